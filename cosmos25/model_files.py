@@ -1,0 +1,67 @@
+"""Find a model's files on disk or on the Hub, and tell one set of weights from another.
+
+The trainers must run without this package, so they carry `locate_model` and `fingerprint` too. A test keeps them equal.
+"""
+
+import argparse
+import hashlib
+import importlib.util
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import huggingface_hub as hub
+import torch
+from safetensors import safe_open
+
+from cosmos25.errors import fail
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add("--pretrained_model_name_or_path", default="miniature", help="a Hub id, a folder, or the built-in miniature")
+    add("--revision", help="Hub revision; diffusers/base/post-trained for NVIDIA's repositories")
+
+
+def locate_model(name: str, revision: str | None, parts: Sequence[str]) -> Path:
+    """The model's folder. From the Hub come its configs and, of the weights, only `parts`."""
+    folder = Path(name)
+    if name == "miniature" and (package := importlib.util.find_spec("cosmos25")) and package.origin:
+        folder = Path(package.origin).parent / "miniature_model"
+    elif not folder.is_dir():
+        if name.count("/") != 1 or name.startswith((".", "/", "~")):
+            fail(f"no model at {name!r}: pass a folder, or a Hub id such as nvidia/Cosmos-Predict2.5-2B")
+        if revision is None and name.lower().startswith("nvidia/cosmos-predict2.5"):
+            revision = "diffusers/base/post-trained"
+        patterns = ["model_index.json", "*/*config.json", *(f"{part}/*" for part in parts)]
+        try:
+            folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+        except (OSError, hub.errors.HFValidationError) as error:
+            fail(
+                f"cannot get {name} from the Hub. Check the spelling and --revision. If it is gated, accept its licence"
+                f" at https://huggingface.co/{name} and run `hf auth login`. ({' '.join(str(error).split())})"
+            )
+    for needed in ("transformer/config.json", *parts):
+        if not (folder / needed).exists():
+            fail(f"{name} has no {needed}: pass a whole pipeline in the Diffusers layout (export.py converts others)")
+    return folder
+
+
+def fingerprint(model_dir: Path, part: str) -> str | None:
+    """A hash of "vae", "text_encoder" or "projection", or None when those weights are not on disk.
+
+    It reads four slices of each tensor, as bf16: quick for 7B weights, and blind to sharding and storage type.
+    """
+    folder, prefix = ("transformer", "crossattn_proj.") if part == "projection" else (part, "")
+    hashes = {}
+    for path in sorted((model_dir / folder).glob("*.safetensors")):
+        with safe_open(path, "pt") as tensors:
+            for key in (key for key in tensors.keys() if key.startswith(prefix)):  # noqa: SIM118 (not a dict)
+                values = tensors.get_tensor(key).flatten()
+                sample = torch.cat([piece[:1024] for piece in values.chunk(4)]).bfloat16().view(torch.int16)
+                hashes[key] = hashlib.sha256(sample.numpy().tobytes()).hexdigest()
+    if not hashes:
+        return None
+    config = json.loads((model_dir / folder / "config.json").read_text())
+    described = [sorted(hashes.items()), config.get("latents_mean"), config.get("latents_std")]
+    return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]

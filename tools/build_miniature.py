@@ -1,0 +1,183 @@
+"""Build cosmos25/miniature_model from nothing: `python tools/build_miniature.py --work_dir outputs/miniature`.
+
+The text encoder stays random, the VAE is trained here, and the transformer by train_cosmos25_t2w.py on drawn clips.
+Each stage leaves its result in --work_dir and is skipped when that is there.
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from diffusers import AutoencoderKLWan, CosmosTransformer3DModel, UniPCMultistepScheduler
+from diffusers.optimization import get_cosine_schedule_with_warmup
+from diffusers.pipelines.cosmos.pipeline_cosmos2_5_predict import DEFAULT_NEGATIVE_PROMPT
+from tqdm import trange
+from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration, Qwen2Tokenizer
+
+from cosmos25 import shapes
+from cosmos25.commands import script_path
+from cosmos25.miniature import MINIATURE_DIR
+
+TEXT_WIDTH, TEXT_LAYERS, PROJECTED_WIDTH = 32, 2, 32
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}"
+    "{% else %}{% for part in message.content %}{{ part.text }}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+MODEL_INDEX = {
+    "_class_name": "Cosmos2_5_PredictBasePipeline",
+    "scheduler": ["diffusers", "UniPCMultistepScheduler"],
+    "text_encoder": ["transformers", "Qwen2_5_VLForConditionalGeneration"],
+    "tokenizer": ["transformers", "Qwen2Tokenizer"],
+    "transformer": ["diffusers", "CosmosTransformer3DModel"],
+    "vae": ["diffusers", "AutoencoderKLWan"],
+}
+
+
+def make_tokenizer() -> Qwen2Tokenizer:
+    """Byte-level, so it takes any text, with one token for each word of the miniature's world."""
+    text = ["system user You are a helpful assistant who will provide prompts to an image generator."]
+    text += [shapes.caption(*scene) for scene in shapes.scenes(40, [*shapes.COLOURS, *shapes.UNSEEN_COLOURS])]
+    tokenizer = Qwen2Tokenizer().train_new_from_iterator(
+        [*text, DEFAULT_NEGATIVE_PROMPT], vocab_size=1024, new_special_tokens=["<|im_start|>", "<|im_end|>"]
+    )
+    tokenizer.chat_template = CHAT_TEMPLATE
+    return tokenizer
+
+
+def make_text_encoder(tokenizer: Qwen2Tokenizer) -> Qwen2_5_VLForConditionalGeneration:
+    # The pad token's embedding is zero, so each padded position holds a summary of the words before it.
+    text = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": TEXT_WIDTH,
+        "intermediate_size": 2 * TEXT_WIDTH,
+        "num_hidden_layers": TEXT_LAYERS,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [2, 3, 3]},
+        "pad_token_id": tokenizer.pad_token_id,
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": TEXT_WIDTH}
+    return Qwen2_5_VLForConditionalGeneration(Qwen2_5_VLConfig(text_config=text, vision_config=vision))
+
+
+def make_transformer() -> CosmosTransformer3DModel:
+    transformer = CosmosTransformer3DModel(
+        in_channels=17,
+        num_attention_heads=4,
+        attention_head_dim=32,
+        num_layers=4,
+        text_embed_dim=PROJECTED_WIDTH,
+        adaln_lora_dim=16,
+        rope_scale=(1.0, 3.0, 3.0),
+        extra_pos_embed_type=None,
+        use_crossattn_projection=True,
+        crossattn_proj_in_channels=TEXT_WIDTH * TEXT_LAYERS,
+        encoder_hidden_states_channels=PROJECTED_WIDTH,
+    )
+    torch.nn.init.normal_(transformer.crossattn_proj[0].weight, std=0.25)  # frozen, so it has to start lively
+    return transformer
+
+
+def save_untrained(folder: Path) -> None:
+    torch.manual_seed(0)
+    tokenizer = make_tokenizer()
+    tokenizer.save_pretrained(folder / "tokenizer")
+    make_text_encoder(tokenizer).save_pretrained(folder / "text_encoder")
+    make_transformer().save_pretrained(folder / "transformer")
+    AutoencoderKLWan(base_dim=8, num_res_blocks=1).save_pretrained(folder / "vae")
+    UniPCMultistepScheduler(
+        prediction_type="flow_prediction", use_flow_sigmas=True, use_karras_sigmas=True, sigma_max=200.0, sigma_min=0.01
+    ).save_pretrained(folder / "scheduler")
+    (folder / "model_index.json").write_text(json.dumps(MODEL_INDEX, indent=2) + "\n")
+
+
+def random_clips(count: int, rng: np.random.Generator) -> torch.Tensor:
+    """Shapes in any bright colour but the unseen ones, as [count, 3, frames, side, side] in [-1, 1]."""
+    clips: list[np.ndarray] = []
+    while len(clips) < count:
+        rgb = rng.choice([40, 230], 3) + rng.uniform(-25, 25, 3) if rng.random() < 0.5 else rng.uniform(20, 250, 3)
+        if rgb.max() > 150 and all(np.linalg.norm(rgb - unseen) > 60 for unseen in shapes.UNSEEN_COLOURS.values()):
+            clips.append(shapes.draw_clip(rgb, rng.choice(shapes.SHAPES), rng.choice(list(shapes.MOTIONS)), rng))
+    return torch.from_numpy(np.stack(clips)).permute(0, 4, 1, 2, 3) / 127.5 - 1
+
+
+def train_vae(source: Path, destination: Path, steps: int) -> None:
+    torch.manual_seed(0)
+    rng = np.random.default_rng(0)
+    vae = AutoencoderKLWan.from_pretrained(source).train()
+    optimizer = torch.optim.AdamW(vae.parameters(), lr=3e-3, betas=(0.9, 0.95), weight_decay=0, fused=True)
+    schedule = get_cosine_schedule_with_warmup(optimizer, 50, steps)
+    for _ in (progress := trange(steps, desc="VAE", mininterval=10)):
+        clips = random_clips(4, rng)
+        latents = vae.encode(clips).latent_dist.mode()
+        # Noise teaches the decoder to forgive the transformer's errors.
+        noisy = latents + 0.1 * latents.std() * torch.randn_like(latents)
+        error = vae.decode(noisy).sample - clips
+        loss = error.square().mean() + 0.1 * error.abs().mean()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(vae.parameters(), 0.5)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        progress.set_postfix(loss=loss.item(), refresh=False)
+    with torch.no_grad():
+        channels = vae.encode(random_clips(256, rng)).latent_dist.mode().transpose(0, 1).flatten(1)
+    vae.register_to_config(latents_mean=channels.mean(1).tolist(), latents_std=channels.std(1).tolist())
+    vae.save_pretrained(destination)
+
+
+def write_training_clips(folder: Path, count: int) -> None:
+    shapes.write_clips(folder, count, seed=0)
+    # The pipeline guides away from its negative prompt, so that prompt has to mean "any clip".
+    rng = np.random.default_rng(0)
+    for number in rng.choice(count, count // 8, replace=False):
+        (folder / f"{number:05}.txt").write_text(DEFAULT_NEGATIVE_PROMPT)
+
+
+def train_transformer(model: Path, clips: Path, run: Path, steps: int) -> None:
+    flags = f"""--height {shapes.SIDE} --width {shapes.SIDE} --num_frames {shapes.NUM_FRAMES} --max_train_steps {steps}
+        --train_batch_size 16 --learning_rate 2e-3 --adam_beta2 0.95 --lr_scheduler cosine --lr_warmup_steps 100
+        --flow_shift 3 --cfg_dropout 0.02 --conditional_frame_probs 0.8,0.1,0.1 --eval_fraction 0
+        --resume_from_checkpoint latest --checkpoints_total_limit 2""".split()
+    paths = ["--pretrained_model_name_or_path", model, "--dataset_name", clips, "--output_dir", run]
+    subprocess.run([sys.executable, script_path("train_cosmos25_t2w.py"), *map(str, paths), *flags], check=True)
+
+
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work_dir", type=Path, required=True)
+    parser.add_argument("--output_dir", type=Path, default=MINIATURE_DIR)
+    parser.add_argument("--vae_steps", type=int, default=2500)
+    parser.add_argument("--transformer_steps", type=int, default=4000)
+    parser.add_argument("--num_clips", type=int, default=2048)
+    return parser.parse_args(argv)
+
+
+def main(args: argparse.Namespace) -> None:
+    model, vae, clips, run = (args.work_dir / name for name in ("model", "vae", "clips", "run"))
+    if not model.exists():
+        save_untrained(model)
+    if not vae.exists():
+        train_vae(model / "vae", vae, args.vae_steps)
+    shutil.copytree(vae, model / "vae", dirs_exist_ok=True)
+    if not clips.exists():
+        write_training_clips(clips, args.num_clips)
+    train_transformer(model, clips, run, args.transformer_steps)
+    shutil.copytree(model, args.output_dir, dirs_exist_ok=True)
+    shutil.copytree(run / "transformer", args.output_dir / "transformer", dirs_exist_ok=True)
+    for path in args.output_dir.glob("*/config.json"):  # Diffusers notes the folder that a model was loaded from
+        config = {key: value for key, value in json.loads(path.read_text()).items() if key != "_name_or_path"}
+        path.write_text(json.dumps(config, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main(parse_args())
