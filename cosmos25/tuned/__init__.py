@@ -1,0 +1,7 @@
+"""The stock Cosmos transformer's outputs and gradients, in less time and memory. See docs/memory-and-speed.md."""
+
+from cosmos25.tuned.float8 import store_base_in_float8
+from cosmos25.tuned.forward import apply_tuned_forward, unsupported_reason
+from cosmos25.tuned.plan import BlockPlan, Plan
+
+__all__ = ["BlockPlan", "Plan", "apply_tuned_forward", "store_base_in_float8", "unsupported_reason"]

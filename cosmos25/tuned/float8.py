@@ -1,0 +1,42 @@
+"""Float8 storage of a frozen base. The only option here that changes the mathematics: weights keep 4 bits of 8."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from diffusers import CosmosTransformer3DModel
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+
+from cosmos25.errors import fail
+
+FLOAT8 = torch.float8_e4m3fn
+
+
+class Float8Linear(nn.Linear):
+    """A linear layer without bias whose true weight is `weight * scale`. It computes in its input's dtype."""
+
+    scale: float
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, self.weight.to(input.dtype) * self.scale)
+
+
+def store_base_in_float8(transformer: CosmosTransformer3DModel) -> None:
+    """Halve the frozen attention and MLP weights, in place. Adapters, modulation and the model's ends stay as they are."""
+    if any(isinstance(layer, LoraLayer) and any(layer.use_dora.values()) for layer in transformer.modules()):
+        fail("DoRA needs the base weights at full precision. Drop either --float8_base or --use_dora.")
+    for block in transformer.transformer_blocks:
+        for part in (block.attn1, block.attn2, block.ff):
+            for name, layer in part.named_modules():
+                if type(layer) is nn.Linear and "lora_" not in name and not layer.weight.requires_grad:
+                    _convert(layer)
+
+
+def _convert(layer: nn.Linear) -> None:
+    # Unscaled, typical weights would fall among float8's subnormals. A power of two is undone without rounding.
+    largest = 0.0 if layer.weight.is_meta else layer.weight.abs().max().item()
+    scale = 2.0 ** math.ceil(math.log2(largest / torch.finfo(FLOAT8).max)) if largest else 1.0
+    layer.weight = nn.Parameter((layer.weight / scale).to(FLOAT8), requires_grad=False)
+    layer.__class__ = Float8Linear
+    vars(layer)["scale"] = scale

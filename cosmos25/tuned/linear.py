@@ -1,0 +1,163 @@
+"""Linear layers, plain or with a LoRA, that share an input and keep as little of it as they can.
+
+Against PEFT's forward: no fp32 copy of the input, no separate scaling and adding of the branch (the matmul's
+accumulator adds it), one down-projection for all layers, and no kept bf16 copy of an fp32 or float8 weight.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from cosmos25.tuned.float8 import Float8Linear
+from cosmos25.tuned.pointwise import Gradients, Operation
+
+
+class _Layer(NamedTuple):
+    """The matrix weight * weight_scale + lora_b @ lora_a * lora_scale."""
+
+    weight: Tensor
+    lora_a: Tensor | None
+    lora_b: Tensor | None
+    weight_scale: float
+    lora_scale: float
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    scales: list[tuple[float, float]]
+    operation: Operation | None
+    outputs_unused: bool
+
+    def unflatten(self, tensors: Sequence[Any]) -> tuple[list[_Layer], Sequence[Tensor]]:
+        """Autograd takes tensors only in a flat list: three a layer, then what the input is rebuilt from."""
+        layers = [_Layer._make((*tensors[3 * i : 3 * i + 3], *scales)) for i, scales in enumerate(self.scales)]
+        return layers, tensors[3 * len(layers) :]
+
+
+def linear(module: nn.Module, hidden: Tensor) -> Tensor:
+    """`module(hidden)`, computed in the dtype of `hidden`."""
+    return project([module], hidden)[0]
+
+
+def project(
+    modules: Sequence[nn.Module], *inputs: Tensor, after: Operation | None = None, outputs_unused: bool = False
+) -> Sequence[Tensor]:
+    """Each module applied to `after(*inputs)`, which is not kept but computed again in the backward pass.
+
+    With `outputs_unused` the caller wants only what the backward pass needs, and the outputs may hold anything.
+    """
+    hidden = after(*inputs) if after else inputs[0]
+    layers = [layer for module in modules if (layer := _read(module))]
+    if len(layers) < len(modules):
+        return [_call(module, hidden) for module in modules]
+    recipe = _Recipe([(layer.weight_scale, layer.lora_scale) for layer in layers], after, outputs_unused)
+    matrices = [matrix for layer in layers for matrix in layer[:3]]
+    return _Project.apply(recipe, hidden, *matrices, *(tensor.detach() for tensor in inputs))
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def _read(module: nn.Module) -> _Layer | None:
+    """The module's matrices, or None if calling it does more than multiply by them (DoRA, dropout, a bias, a hook)."""
+    base: Any = module.base_layer if type(module) is lora.Linear else module
+    if type(base) not in (nn.Linear, Float8Linear) or base.bias is not None or _is_hooked(module) or _is_hooked(base):
+        return None
+    plain = _Layer(base.weight, None, None, base.scale if isinstance(base, Float8Linear) else 1.0, 0.0)
+    if not isinstance(module, lora.Linear):
+        return plain
+    adapters = [name for name in module.active_adapters if name in module.lora_A]
+    if module.merged or len(adapters) > 1:
+        return None
+    if module.disable_adapters or not adapters:
+        return plain
+    name = adapters[0]
+    down, up, dropout = module.lora_A[name], module.lora_B[name], module.lora_dropout[name]
+    drops = dropout.training and not isinstance(dropout, nn.Identity)
+    if drops or name in module.lora_variant or up.bias is not None or _is_hooked(down) or _is_hooked(up):
+        return None
+    return plain._replace(lora_a=down.weight, lora_b=up.weight, lora_scale=module.scaling[name])
+
+
+def _call(module: Any, hidden: Tensor) -> Tensor:
+    stored = module.weight.dtype
+    # Without autocast, a bf16 layer cannot take the modulation's fp32 input.
+    needs_cast = stored.itemsize > 1 and not torch.is_autocast_enabled(hidden.device.type)
+    return module(hidden.to(stored) if needs_cast else hidden).to(hidden.dtype)
+
+
+def _stack_lora_a(layers: list[_Layer], dtype: torch.dtype) -> tuple[Tensor | None, list[int]]:
+    matrices = [layer.lora_a for layer in layers if layer.lora_a is not None]
+    ranks = [0 if layer.lora_a is None else len(layer.lora_a) for layer in layers]
+    return torch.cat(matrices).to(dtype) if matrices else None, ranks
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor, scale: float) -> Tensor:
+    if total is not None:
+        return total.addmm_(left, right, alpha=scale)
+    product = left @ right
+    return product if scale == 1 else product.mul_(scale)
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, recipe: _Recipe, hidden: Tensor, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        layers, sources = recipe.unflatten(tensors)
+        rows, dtype = hidden.flatten(0, -2), hidden.dtype
+        outputs = []
+        with torch.autocast(hidden.device.type, enabled=False):
+            lora_a, ranks = _stack_lora_a(layers, dtype)
+            low_rank = rows.new_empty(len(rows), 0) if lora_a is None else rows @ lora_a.T
+            for layer, part in zip(layers, low_rank.split(ranks, dim=1), strict=True):
+                if recipe.outputs_unused:
+                    output = rows.new_empty(len(rows), len(layer.weight))
+                else:
+                    # The thin product goes first, so that reading it back hides behind the wide one's arithmetic.
+                    branch = None if layer.lora_b is None else part @ (layer.lora_b * layer.lora_scale).to(dtype).T
+                    output = _add_product(branch, rows, layer.weight.to(dtype).T, layer.weight_scale)
+                outputs.append(output.unflatten(0, hidden.shape[:-1]))
+        matrices = tensors[: 3 * len(layers)]
+        trains = any(ctx.needs_input_grad[2:])
+        ctx.recipe, ctx.input_shape = recipe, hidden.shape
+        ctx.save_for_backward(low_rank, *matrices, *(sources if trains else [None] * len(sources)))
+        return tuple(outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grad_outputs: Tensor) -> Gradients:
+        low_rank, *tensors = ctx.saved_tensors
+        layers, sources = ctx.recipe.unflatten(tensors)
+        grads, dtype = [grad.flatten(0, -2) for grad in grad_outputs], low_rank.dtype
+        grad_matrices: list[Tensor | None] = [None] * len(tensors)
+        grad_hidden = None
+        with torch.autocast(low_rank.device.type, enabled=False):
+            lora_a, ranks = _stack_lora_a(layers, dtype)
+            parts = [
+                grad @ (layer.lora_b * layer.lora_scale).to(dtype)
+                for layer, grad in zip(layers, grads, strict=True)
+                if layer.lora_b is not None
+            ]
+            grad_low_rank = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0] if parts else low_rank
+            if any(needs := ctx.needs_input_grad[2:]):
+                operation = ctx.recipe.operation
+                rows = (operation.forward(*sources) if operation else sources[0]).flatten(0, -2)
+                grads_a, parts = (grad_low_rank.T @ rows).split(ranks), list(low_rank.split(ranks, dim=1))
+                for i, (layer, grad) in enumerate(zip(layers, grads, strict=True)):
+                    if needs[3 * i]:
+                        grad_matrices[3 * i] = (grad.T @ rows).to(layer.weight.dtype)
+                    if layer.lora_a is not None and layer.lora_b is not None:
+                        grad_matrices[3 * i + 1] = grads_a[i].to(layer.lora_a.dtype, copy=True)
+                        grad_matrices[3 * i + 2] = (grad.T @ parts[i]).to(layer.lora_b.dtype) * layer.lora_scale
+                del rows  # before its gradient is allocated
+            if ctx.needs_input_grad[1]:
+                total = None if lora_a is None else grad_low_rank @ lora_a
+                for layer, grad in zip(layers, grads, strict=True):
+                    total = _add_product(total, grad, layer.weight.to(dtype), layer.weight_scale)
+                    grad_hidden = total.view(ctx.input_shape)
+        return None, grad_hidden, *grad_matrices

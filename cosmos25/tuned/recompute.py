@@ -1,0 +1,77 @@
+"""Running a block's three stages under a plan: before self-attention, self-attention, and after it."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+from cosmos25.tuned.attention import attend
+from cosmos25.tuned.offload import Offloader, Parked
+from cosmos25.tuned.plan import BlockPlan
+
+Before = Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]  # the block's input -> query, key, value
+After = Callable[[Tensor, Tensor, bool], Tensor]  # the block's input, attention's output, replaying -> the output
+
+
+def run_stages(plan: BlockPlan, before: Before, after: After, hidden: Tensor) -> Tensor:
+    if plan.recompute == "none" or not torch.is_grad_enabled():
+        return after(hidden, attend(*before(hidden)), False)
+    offloader = Offloader() if plan.offload else None
+    with saved_tensors_hooks(offloader.park, Parked.fetch) if offloader else nullcontext():
+        if plan.recompute == "full":
+            return _checkpoint(lambda hidden, replaying: after(hidden, attend(*before(hidden)), replaying), hidden)
+        heads = _checkpoint(lambda hidden, _: _Rebuildable.apply(*before(hidden)), hidden)
+        attended = _attend_without_keeping(heads, offloader)
+        del heads
+        return _checkpoint(after, hidden, attended)
+
+
+def _checkpoint(function: Callable[..., Any], *inputs: Tensor) -> Any:
+    """PyTorch's checkpoint, telling `function` in a last argument whether this is the backward pass's replay."""
+    replaying = False
+    output = checkpoint(lambda *inputs: function(*inputs, replaying), *inputs, use_reentrant=False)
+    replaying = True
+    return output
+
+
+class _Rebuildable(torch.autograd.Function):
+    """The identity. Last in a checkpoint, its node's `saved_tensors` are that checkpoint's outputs, rebuilt."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(*tensors)
+        return tensors
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        return grads
+
+
+def _attend_without_keeping(heads: tuple[Tensor, ...], offloader: Offloader | None) -> Tensor:
+    """Attention that keeps its output and softmax statistics, and has query, key and value rebuilt.
+
+    Hooks on what is saved, unlike a policy that names operators, serve every attention backend.
+    """
+    node: Any = heads[0].grad_fn
+    positions = {id(tensor): position for position, tensor in enumerate(heads)}
+    output_shape = heads[0].shape
+    rebuilt: dict[int, Tensor] = {}
+
+    def pack(tensor: Tensor) -> int | Parked | Tensor:
+        if id(tensor) in positions:
+            return positions[id(tensor)]
+        return offloader.park(tensor) if offloader and tensor.shape == output_shape else tensor.detach()
+
+    def unpack(packed: int | Parked | Tensor) -> Tensor:
+        if not isinstance(packed, int):
+            return packed.fetch() if isinstance(packed, Parked) else packed
+        if packed not in rebuilt:
+            rebuilt.update(enumerate(node.saved_tensors))
+        return rebuilt.pop(packed)
+
+    with saved_tensors_hooks(pack, unpack):
+        return attend(*heads)
