@@ -3,5 +3,14 @@
 from cosmos25.tuned.float8 import store_base_in_float8
 from cosmos25.tuned.forward import apply_tuned_forward, unsupported_reason
 from cosmos25.tuned.plan import BlockPlan, Plan
+from cosmos25.tuned.planning import choose_plan, describe_cost
 
-__all__ = ["BlockPlan", "Plan", "apply_tuned_forward", "store_base_in_float8", "unsupported_reason"]
+__all__ = [
+    "BlockPlan",
+    "Plan",
+    "apply_tuned_forward",
+    "choose_plan",
+    "describe_cost",
+    "store_base_in_float8",
+    "unsupported_reason",
+]

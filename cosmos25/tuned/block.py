@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -12,6 +13,8 @@ from cosmos25.tuned.linear import linear, project
 from cosmos25.tuned.plan import BlockPlan
 from cosmos25.tuned.pointwise import Kernels
 from cosmos25.tuned.recompute import run_stages
+
+MLP_CHUNKS = 4
 
 
 @dataclass(frozen=True)
@@ -57,13 +60,22 @@ def block_forward(
         attended = attend(query.transpose(1, 2), key.transpose(1, 2), heads(value).transpose(1, 2), shared.text_mask)
         return attended.transpose(1, 2).reshape(hidden.shape)
 
+    def feed_forward(inputs: tuple[Tensor, ...], output_unused: bool) -> Tensor:
+        hidden, shift, scale, gate = inputs
+        (wide,) = project([mlp[0].proj], hidden, shift, scale, after=kernels.modulate)
+        (update,) = project([mlp[2]], wide, after=kernels.gelu, outputs_unused=output_unused)
+        return kernels.add_gated(hidden, update, gate)
+
     def after_attention(hidden: Tensor, attended: Tensor, replaying: bool) -> Tensor:
         attended = split.join_heads(attended).reshape(hidden.shape)
         hidden = kernels.add_gated(hidden, linear(own.to_out[0], attended), own_gate)
         hidden = kernels.add_gated(hidden, linear(cross.to_out[0], attend_to_text(hidden)), cross_gate)
-        (wide,) = project([mlp[0].proj], hidden, *mlp_norm, after=kernels.modulate)
         # Only a trained gate needs the last matmul's result in the backward pass.
-        (update,) = project([mlp[2]], wide, after=kernels.gelu, outputs_unused=replaying and not mlp_gate.requires_grad)
-        return kernels.add_gated(hidden, update, mlp_gate)
+        output_unused = replaying and not mlp_gate.requires_grad
+        inputs = (hidden, *mlp_norm, mlp_gate)
+        if not plan.chunk_mlp:
+            return feed_forward(inputs, output_unused)
+        chunks = zip(*(tensor.chunk(MLP_CHUNKS) for tensor in inputs), strict=True)
+        return torch.cat([feed_forward(chunk, output_unused) for chunk in chunks])
 
     return run_stages(plan, before_attention, after_attention, hidden)

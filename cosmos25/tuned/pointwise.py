@@ -44,7 +44,8 @@ def modulate_backward(grad: Tensor, needs: Needs, hidden: Tensor, shift: Tensor,
 
 
 def _inverse_rms(heads: Tensor) -> Tensor:
-    return torch.rsqrt(heads.square().mean(-1, keepdim=True) + HEAD_NORM_EPS)
+    length = torch.linalg.vector_norm(heads, dim=-1, keepdim=True, dtype=torch.float32)
+    return torch.rsqrt(length.square() / heads.shape[-1] + HEAD_NORM_EPS)
 
 
 def _swap_halves(heads: Tensor) -> Tensor:
@@ -53,8 +54,7 @@ def _swap_halves(heads: Tensor) -> Tensor:
 
 def norm_heads(heads: Tensor, weight: Tensor, cos: Tensor | None, sin: Tensor | None) -> Tensor:
     """RMSNorm of [batch, tokens, heads, head width], then the rotation if there are tables (see rotary.py)."""
-    normed = heads.float()
-    normed = normed * _inverse_rms(normed) * weight
+    normed = (heads * _inverse_rms(heads)).mul_(weight)
     if cos is not None and sin is not None:
         normed = torch.addcmul(normed * cos, _swap_halves(normed), sin)
     return normed.to(heads.dtype)
@@ -64,12 +64,13 @@ def norm_heads_backward(
     grad: Tensor, needs: Needs, heads: Tensor, weight: Tensor, cos: Tensor | None, sin: Tensor | None
 ) -> Gradients:
     if cos is not None and sin is not None:
-        grad = grad * cos - _swap_halves(grad) * sin
-    inverse_rms = _inverse_rms(heads.float())
+        grad = torch.addcmul(grad * cos, _swap_halves(grad), sin, value=-1)
+    inverse_rms = _inverse_rms(heads)
     normed = heads * inverse_rms
-    grad_weight = (grad * normed).sum((0, 1, 2)).to(weight.dtype) if needs[1] else None
-    grad = grad * weight.float()
-    grad = (grad - normed * (grad * normed).mean(-1, keepdim=True)) * inverse_rms
+    product = grad * normed
+    grad_weight = product.sum((0, 1, 2)).to(weight.dtype) if needs[1] else None
+    along_input = product.mul_(weight).mean(-1, keepdim=True)
+    grad = normed.mul_(-along_input).addcmul_(grad, weight).mul_(inverse_rms)
     return grad.to(heads.dtype), grad_weight, None, None
 
 
