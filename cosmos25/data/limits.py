@@ -1,0 +1,7 @@
+"""Sizes past which input is refused at once. Each is far above what real data sets hold."""
+
+MAX_FRAME_SIDE = 16_384
+MAX_FRAME_PIXELS = 8_192 * 8_192
+MAX_CAPTION_CHARACTERS = 100_000
+MAX_CAPTION_FILE_BYTES = 16 * 2**20
+MAX_JSON_DEPTH = 64

@@ -1,0 +1,159 @@
+"""Layouts in which a file lists the videos: tables, FastVideo's merge.txt, and finetrainers' two lists."""
+
+import math
+import posixpath
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from cosmos25.data.captions import split_list_cell, to_captions
+from cosmos25.data.columns import caption_ranks, find_column, fold, video_ranks
+from cosmos25.data.file_tree import FileTree, is_media, is_url, suffix_of
+from cosmos25.data.samples import WHOLE_VIDEO, DatasetOptions, Listing, Sample, Segment, Skip
+from cosmos25.data.splits import split_name, split_of_folder, split_of_table
+from cosmos25.data.tables import DELIMITED_SUFFIXES, EmbeddedCell, Table, read_table
+from cosmos25.data.text_files import FormatError, read_text
+
+PROMPT_LISTS = ("prompt.txt", "prompts.txt")
+VIDEO_LISTS = ("videos.txt", "video.txt", "images.txt")
+
+
+class NoVideoColumn(FormatError):
+    """The table lists no videos, so it may be some other table that lies in the folder."""
+
+
+def add_table(
+    listing: Listing, tree: FileTree, name: str, options: DatasetOptions, video_folder: str | None = None
+) -> None:
+    ranks = (video_ranks(options.video_column), caption_ranks(options.caption_column))
+    table = read_table(tree.local(name), name, [set().union(*rank) for rank in ranks])
+    videos, captions = _videos(table, options), _captions(table, name, options)
+    splits, starts, ends = (_optional_column(table, column) for column in ("split", "start_seconds", "end_seconds"))
+    folder = posixpath.dirname(name)
+    folders = [video_folder] if video_folder else []
+    folders += [folder, posixpath.join(folder, "videos"), "", *tree.outside_folders()]
+    embedded_names = Counter(video.name for video in videos if isinstance(video, EmbeddedCell))
+    table_split = split_of_table(name)
+
+    for row, (place, video) in enumerate(zip(table.places, videos, strict=True)):
+        source = place
+        try:
+            if isinstance(video, EmbeddedCell):
+                is_named = video.name and embedded_names[video.name] == 1
+                source = posixpath.basename(str(video.name)) if is_named else f"{name}#{row + 1}"
+            else:
+                video = video.get("path") if isinstance(video, dict) else video
+                source = video.strip() if isinstance(video, str) and video.strip() else place
+                source = _find_video(tree, video, folders, place)
+            media = video.file if isinstance(video, EmbeddedCell) else tree.path(source)
+            split = split_name(str(splits[row] or "")) or table_split or split_of_folder(source) or "train"
+            segment = _segment(starts[row], ends[row], place)
+            listing.samples.append(Sample(source, media, to_captions(captions[row], place), split, segment))
+        except FormatError as error:
+            listing.skipped.append(Skip(source, str(error)))
+
+
+def add_merge_list(listing: Listing, tree: FileTree, name: str, options: DatasetOptions) -> None:
+    """FastVideo's lines of `video_dir,annotation.json`."""
+    folders = [posixpath.dirname(name), "", *tree.outside_folders()]
+    for number, line in enumerate(read_text(tree.local(name), name).split("\n"), start=1):
+        if not line.strip():
+            continue
+        if line.count(",") != 1:
+            raise FormatError(f"{name}, line {number}: video_dir,annotation.json is expected")
+        # The paths start from wherever FastVideo was run, so their last part is also looked for beside this file.
+        video_folder, table = (
+            tree.find(written, folders) or tree.find(written.replace("\\", "/").rstrip("/ ").split("/")[-1], folders)
+            for written in line.split(",")
+        )
+        if table is None:
+            raise FormatError(f"{name}, line {number}: {line.split(',')[1].strip()} is missing")
+        add_table(listing, tree, table, options, video_folder)
+
+
+def add_line_lists(listing: Listing, tree: FileTree, videos_name: str, prompts_name: str) -> None:
+    """finetrainers: the n-th line of the prompts captions the n-th line of the videos."""
+    videos, prompts = (read_text(tree.local(name), name).rstrip().split("\n") for name in (videos_name, prompts_name))
+    pairs = _pair_lines(videos, prompts)
+    if pairs is None:
+        counts = [sum(bool(line.strip()) for line in lines) for lines in (videos, prompts)]
+        raise FormatError(
+            f"{videos_name} lists {counts[0]} videos and {prompts_name} {counts[1]} captions, so from line"
+            f" {min(counts) + 1} or before they do not pair up: give each video one line in both"
+        )
+    folder = posixpath.dirname(videos_name)
+    folders = [folder, posixpath.join(folder, "videos"), *tree.outside_folders()]
+    for number, video, prompt in pairs:
+        try:
+            source = _find_video(tree, video, folders, f"{videos_name}, line {number}")
+            captions = to_captions(prompt, f"{prompts_name}, line {number}")
+            listing.samples.append(Sample(source, tree.path(source), captions, split_of_folder(source) or "train"))
+        except FormatError as error:
+            listing.skipped.append(Skip(video.strip(), str(error)))
+
+
+def _pair_lines(videos: list[str], prompts: list[str]) -> list[tuple[int, str, str]] | None:
+    listed = [(number, video) for number, video in enumerate(videos, start=1) if video.strip()]
+    written = [prompt for prompt in prompts if prompt.strip()]
+    if len(listed) == len(written):
+        return [(number, video, prompt) for (number, video), prompt in zip(listed, written, strict=True)]
+    # Otherwise a blank line is an empty caption, provided that the two files agree line by line.
+    if len(videos) == len(prompts) and sum(bool(prompts[number - 1].strip()) for number, _ in listed) == len(written):
+        return [(number, video, prompts[number - 1]) for number, video in listed]
+    return None
+
+
+def _videos(table: Table, options: DatasetOptions) -> Sequence[Any]:
+    if "vae_latent_bytes" in table.columns:
+        raise FormatError(
+            f"{table.header_place} is a FastVideo cache, whose text features lack the chat template: pass the videos"
+        )
+    position = find_column(table.columns, video_ranks(options.video_column), table.header_place, "--video_column")
+    if position is None:
+        raise NoVideoColumn(_no_column(table, "video", options.video_column))
+    return table.values(position)
+
+
+def _captions(table: Table, name: str, options: DatasetOptions) -> Sequence[Any]:
+    position = find_column(table.columns, caption_ranks(options.caption_column), table.header_place, "--caption_column")
+    if position is not None:
+        cells = table.values(position)
+        return [split_list_cell(cell) for cell in cells] if suffix_of(name) in DELIMITED_SUFFIXES else cells
+    if options.caption_column is not None or options.default_caption is None:
+        raise FormatError(_no_column(table, "caption", options.caption_column) + ", or pass --default_caption")
+    return [None] * len(table.places)
+
+
+def _no_column(table: Table, role: str, asked: str | None) -> str:
+    missing = f"no column {asked!r}" if asked else f"no {role} column"
+    columns = ", ".join(repr(column[:40]) for column in table.columns[:30])
+    return f"{table.header_place}: {missing} among {columns or 'none'}. Name one with --{role}_column"
+
+
+def _optional_column(table: Table, name: str) -> Sequence[Any]:
+    position = find_column(table.columns, [{fold(name)}], table.header_place, name)
+    return [None] * len(table.places) if position is None else table.values(position)
+
+
+def _find_video(tree: FileTree, written: Any, folders: list[str], place: str) -> str:
+    if not isinstance(written, str) or not written.strip():
+        raise FormatError(f"{place}: the row names no video")
+    if is_url(written):
+        raise FormatError(f"{place}: URLs are not opened; download the file and list its path")
+    found = tree.find(written, folders) or (None if is_media(written) else tree.find(written + ".mp4", folders))
+    if found is None:
+        raise FormatError(f"{place}: the file is missing")
+    return found
+
+
+def _segment(start: Any, end: Any, place: str) -> Segment:
+    try:
+        given = zip((start, end), WHOLE_VIDEO, strict=True)
+        segment = Segment(
+            *(whole if cell in (None, "") else float(str(cell).replace(",", ".")) for cell, whole in given)
+        )
+    except ValueError:
+        segment = Segment(math.nan)
+    if not 0 <= segment.start < segment.end:
+        raise FormatError(f"{place}: start_seconds {start!r} and end_seconds {end!r} are not a stretch in seconds")
+    return segment

@@ -1,0 +1,81 @@
+"""Share work among the processes of `accelerate launch`, and among threads within each."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from tqdm import tqdm
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# One process may wait hours for another's share. On the default group, NCCL's watchdog would end it in minutes.
+PATIENCE = timedelta(days=7)
+
+
+class Team:
+    """The processes that build one cache together; a team of one when there is no launcher."""
+
+    def __init__(self) -> None:
+        is_launched = dist.is_available() and dist.is_initialized()
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_launched else (0, 1)
+        self.is_main = self.rank == 0
+        self._group = dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None
+
+    def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        return items[self.rank :: self.size]
+
+    def together(self, work: Callable[[], Result]) -> list[Result]:
+        """Run `work` in every process and return all the results. If it fails in one, it fails in all."""
+        if self.size == 1:
+            return [work()]
+        outcomes: list[Any] = [None] * self.size
+        try:
+            outcome: Any = work()
+        except SystemExit as failure:
+            outcome = failure
+        dist.all_gather_object(outcomes, outcome, group=self._group)
+        for outcome in outcomes:
+            if isinstance(outcome, SystemExit):
+                raise outcome
+        return outcomes
+
+    def on_main(self, work: Callable[[], Result]) -> Result:
+        """Run `work` in the main process, and give every process its result."""
+        results: list[Any] = self.together(lambda: work() if self.is_main else None)
+        result: Result = results[0]
+        return result
+
+    def progress(self, items: Iterable[Item], label: str, total: int, unit: str) -> Iterable[Item]:
+        bar: Iterable[Item] = tqdm(items, label, total, unit=unit, disable=not (self.is_main and total))
+        return bar
+
+
+def default_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+
+def map_ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+    """`map`, in order, with threads that stay at most one result each ahead of the reader.
+
+    Threads suffice, since FFmpeg and hashlib release the interpreter's lock, and they copy no frames between processes.
+    """
+    if threads == 0:
+        yield from map(work, items)
+        return
+    pool = ThreadPoolExecutor(threads)
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
