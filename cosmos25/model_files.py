@@ -1,18 +1,19 @@
 """Find a model's files on disk or on the Hub, and tell one set of weights from another.
 
-The trainers must run without this package, so they carry `locate_model` and `fingerprint` too. A test keeps them equal.
+The trainers must run without this package, so they carry the last three functions too. A test keeps them equal.
 """
 
 import argparse
 import hashlib
 import importlib.util
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import huggingface_hub as hub
 import torch
-from safetensors import safe_open
+from huggingface_hub.errors import HFValidationError, HTTPError
+from safetensors import SafetensorError, safe_open
 
 from cosmos25.errors import fail
 
@@ -36,7 +37,7 @@ def locate_model(name: str, revision: str | None, parts: Sequence[str]) -> Path:
         patterns = ["model_index.json", "*/*config.json", *(f"{part}/*" for part in parts)]
         try:
             folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
-        except (OSError, hub.errors.HFValidationError) as error:
+        except (OSError, HTTPError, HFValidationError) as error:
             fail(
                 f"cannot get {name} from the Hub. Check the spelling and --revision. If it is gated, accept its licence"
                 f" at https://huggingface.co/{name} and run `hf auth login`. ({' '.join(str(error).split())})"
@@ -47,19 +48,26 @@ def locate_model(name: str, revision: str | None, parts: Sequence[str]) -> Path:
     return folder
 
 
+def stored_tensors(folder: Path, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """Tensors mapped from a folder's safetensors files: only what is looked at is read."""
+    for path in sorted(folder.glob("[!.]*.safetensors")):
+        try:
+            with safe_open(path, "pt") as file:
+                yield from ((key, file.get_tensor(key)) for key in file.offset_keys() if key.startswith(prefix))
+        except SafetensorError as error:
+            fail(f"{path} is damaged ({error}): download or export it again")
+
+
 def fingerprint(model_dir: Path, part: str) -> str | None:
-    """A hash of "vae", "text_encoder" or "projection", or None when those weights are not on disk.
+    """A hash of a subfolder's weights, or of the "projection". None when they are not on disk.
 
     It reads four slices of each tensor, as bf16: quick for 7B weights, and blind to sharding and storage type.
     """
     folder, prefix = ("transformer", "crossattn_proj.") if part == "projection" else (part, "")
     hashes = {}
-    for path in sorted((model_dir / folder).glob("*.safetensors")):
-        with safe_open(path, "pt") as tensors:
-            for key in (key for key in tensors.keys() if key.startswith(prefix)):  # noqa: SIM118 (not a dict)
-                values = tensors.get_tensor(key).flatten()
-                sample = torch.cat([piece[:1024] for piece in values.chunk(4)]).bfloat16().view(torch.int16)
-                hashes[key] = hashlib.sha256(sample.numpy().tobytes()).hexdigest()
+    for key, tensor in stored_tensors(model_dir / folder, prefix):
+        sample = torch.cat([piece[:1024] for piece in tensor.flatten().chunk(4)]).bfloat16().view(torch.int16)
+        hashes[key] = hashlib.sha256(sample.numpy().tobytes()).hexdigest()
     if not hashes:
         return None
     config = json.loads((model_dir / folder / "config.json").read_text())

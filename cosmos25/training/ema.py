@@ -1,0 +1,54 @@
+"""NVIDIA's power-function average of the weights (Karras et al., EDM2), whose memory grows with the run."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from cosmos25.errors import fail
+from cosmos25.model_files import stored_tensors
+from cosmos25.training.sharding import local_part, shard_of
+
+WIDEST_RATE = 12**-0.5  # a plain mean over the whole run
+
+
+def exponent_for(rate: float) -> float:
+    """The exponent whose averaging profile has a standard deviation of `rate` times the run so far."""
+    return float(np.roots([1, 7, 16 - rate**-2, 12 - rate**-2]).real.max())
+
+
+class PowerEMA:
+    """An fp32 average of this rank's share of the trained weights, from `checkpoint` if there is one."""
+
+    def __init__(self, transformer: torch.nn.Module, rate: float, on_host: bool, checkpoint: Path | None) -> None:
+        if not 0 < rate < WIDEST_RATE:
+            fail(f"--ema_rate must be above 0 and below {WIDEST_RATE:.3f}, not {rate}; NVIDIA uses 0.1")
+        self.exponent = exponent_for(rate)
+        saved = dict(stored_tensors(checkpoint / "ema" / "transformer")) if checkpoint else None
+        self.pairs = []
+        for name, weight in transformer.named_parameters():
+            if weight.requires_grad:
+                start = local_part(weight) if saved is None else shard_of(saved[name], weight)
+                self.pairs.append((weight, start.to("cpu" if on_host else weight.device, copy=True)))
+
+    def update(self, step: int) -> None:
+        """After optimiser step `step`, counted from 1. The first update copies the weights."""
+        beta = (1 - 1 / step) ** (self.exponent + 1)
+        for weight, average in self.pairs:
+            average.lerp_(local_part(weight).to(average.device), 1 - beta)
+
+    @contextlib.contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for weight, average in self.pairs:
+            plain = local_part(weight).clone()
+            local_part(weight).copy_(average)
+            average.copy_(plain)

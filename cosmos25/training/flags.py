@@ -1,0 +1,69 @@
+"""The trainers' flags that only this package can serve, and argument files."""
+
+import argparse
+import json
+import os
+import shlex
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from cosmos25.errors import fail
+from cosmos25.evaluation.monitor import check_flags
+
+
+def parse_with_extras(
+    parser: argparse.ArgumentParser, argv: list[str] | None, proportions: Callable[[str], list[float]]
+) -> argparse.Namespace:
+    parser.epilog = "@FILE stands for the flags in that file (see recipes/). Flags typed after it win."
+    add = parser.add_argument_group("blends").add_argument
+    add("--dataset_probs", type=proportions, help="each dataset's share, such as 0.7,0.3; by default its size")
+    add("--max_train_samples", type=int, nargs="+", help="a cap on clips: one for all datasets, or one each")
+    strategies = ["first_exhausted", "all_exhausted"]
+    add("--stopping_strategy", choices=strategies, default="all_exhausted", help="where an epoch ends (%(default)s)")
+    add = parser.add_argument_group("evaluation").add_argument
+    add("--eval_steps", type=int, help="steps between held-out losses; by default --checkpointing_steps")
+    add("--max_eval_samples", type=int, help="held-out clips used; by default few enough to cost under 5%%")
+    add("--early_stopping_patience", type=int, help="stop after so many evaluations without a new best")
+    add("--validation_prompt", action="append", help="make videos of this prompt; may be repeated")
+    add("--validation_file", help="prompts as a text file, one a line, or FastVideo's validation.json")
+    add("--validation_steps", type=int, help="steps between videos; by default --checkpointing_steps")
+    add("--num_inference_steps", type=int, default=36, help="(%(default)s)")
+    add("--guidance_scale", type=float, default=7.0, help="(%(default)s)")
+    add("--safety_checker", help="module:Class, in place of NVIDIA's guardrail")
+    add = parser.add_argument_group("planning and watching a run").add_argument
+    add("--dry_run", action="store_true", help="count memory and FLOPs for --height, --width, --num_frames, and stop")
+    add("--gpu_memory_gib", type=float, help="plan for this much memory instead of what is free")
+    add("--checkpointing_minutes", type=float, help="also save after this much time")
+    add("--profile", action="store_true", help="write a PyTorch trace of three steps to the output folder")
+
+    args = parser.parse_args(expand_argument_files(sys.argv[1:] if argv is None else argv))
+    count, caps = len(args.dataset_name), args.max_train_samples or [1]
+    if len(args.dataset_probs or args.dataset_name) != count or len(caps) not in (1, count):
+        fail(f"--dataset_probs and --max_train_samples take one value for each dataset, and there are {count}")
+    if min(caps) < 1:
+        fail(f"--max_train_samples must be a positive number, not {min(caps)}")
+    if not args.dry_run:
+        check_flags(args)
+    return args
+
+
+def expand_argument_files(words: list[str]) -> list[str]:
+    """Put each @FILE's flags in its place. Other words that start with @, such as prompts, stay as they are."""
+    expanded = []
+    for word in words:
+        expanded += read_argument_file(Path(word[1:])) if word[:1] == "@" and os.path.isfile(word[1:]) else [word]
+    return expanded
+
+
+def read_argument_file(path: Path) -> list[str]:
+    """Flags as one would type them in a shell, over any number of lines, with # comments."""
+    content = path.read_bytes()
+    try:
+        text = content.decode(json.detect_encoding(content))  # UTF-8, -16 or -32, with or without a BOM
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+    try:
+        return shlex.split("\n".join(line.rstrip(" \t\\") for line in text.splitlines()), comments=True)
+    except ValueError as error:
+        fail(f"cannot read the flags in {path}: {error}")

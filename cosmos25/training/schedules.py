@@ -1,0 +1,123 @@
+"""NVIDIA's learning-rate schedules. Each is a factor on the base rate, given n, the optimiser steps already taken."""
+
+import argparse
+import bisect
+import itertools
+import json
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from diffusers.optimization import SchedulerType
+
+from cosmos25.errors import fail
+
+Schedule = Callable[[int], float]
+
+
+def half_cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+def straight_line(progress: float) -> float:
+    return 1 - progress
+
+
+def warmup_lambda(warm_up_steps: int) -> Schedule:
+    return lambda n: (n + 1) / warm_up_steps if n < warm_up_steps else 1.0
+
+
+def warmup_cosine(warm_up_steps: int, decay_steps: int, min_lr: float, base_lr: float) -> Schedule:
+    if decay_steps <= warm_up_steps or min_lr >= base_lr:
+        fail("warmup_cosine needs decay_steps above the warm-up, and min_lr below --learning_rate")
+    floor = min_lr / base_lr
+
+    def factor(n: int) -> float:
+        if n < warm_up_steps:
+            return n / warm_up_steps
+        return floor + (1 - floor) * half_cosine(min(1, (n - warm_up_steps) / (decay_steps - warm_up_steps)))
+
+    return factor
+
+
+def cyclic(decay: Callable[[float], float], **settings: Any) -> Schedule:
+    """A setting is a list with one entry a cycle, or one number for all cycles."""
+    counts = {len(value) for value in settings.values() if isinstance(value, list)} or {1}
+    if len(counts) > 1 or 0 in counts:
+        fail("the lists in --lr_scheduler_kwargs must be equally long, with one entry for each cycle")
+    keys = ("warm_up_steps", "f_start", "f_max", "f_min", "cycle_lengths")
+    columns = [value if isinstance(value := settings[key], list) else [value] * max(counts) for key in keys]
+    cycles, ends = list(zip(*columns, strict=True)), list(itertools.accumulate(columns[-1]))
+    if any(length <= warm_up for warm_up, *_, length in cycles):
+        fail("each of cycle_lengths (by default the run's length) must be above its warm_up_steps")
+
+    def factor(n: int) -> float:
+        n = min(n, ends[-1])  # past the last cycle, hold its last value
+        cycle = bisect.bisect_left(ends, n)
+        warm_up, f_start, f_max, f_min, length = cycles[cycle]
+        m = n - (ends[cycle] - length)
+        if m < warm_up:
+            return f_start + (f_max - f_start) * m / warm_up
+        return f_min + (f_max - f_min) * decay((m - warm_up) / (length - warm_up))
+
+    return factor
+
+
+def tero_poly(
+    batch: int,
+    formula: str,
+    poly_exp: float,
+    ref_samples: float,
+    max_lr_ratio: float,
+    min_lr_ratio: float,
+    rampup_samples: float,
+    rampdown_samples: float,
+    total_samples: float,
+) -> Schedule:
+    if formula not in ("poly", "constant") or not ref_samples or min_lr_ratio > max_lr_ratio:
+        fail('tero_poly needs formula "poly" or "constant", ref_samples above 0, and min_lr_ratio <= max_lr_ratio')
+
+    def factor(n: int) -> float:
+        seen = n * batch
+        value = max(seen / ref_samples, 1e-8) ** -poly_exp if formula == "poly" else 1.0
+        value = max(min(value, max_lr_ratio), min_lr_ratio)
+        if seen < rampup_samples:
+            value *= seen / rampup_samples
+        if rampdown_samples and seen > total_samples - rampdown_samples:
+            value *= max(total_samples - seen, 0) / rampdown_samples
+        return value
+
+    return factor
+
+
+def make_nvidia_schedule(args: argparse.Namespace, total_steps: int) -> Schedule:
+    name, given = args.lr_scheduler, args.lr_scheduler_kwargs
+    batch = getattr(args, "global_batch_size", 1)  # unknown while the flags are first checked
+    warm_up = {"warm_up_steps": args.lr_warmup_steps}
+    cycle = warm_up | {"f_start": 1e-6, "f_max": 1.0, "f_min": 0.0, "cycle_lengths": total_steps}
+    tero = {"formula": "poly", "poly_exp": 0.5, "ref_samples": 70000 / 1024 * batch}
+    tero |= {"max_lr_ratio": 1.0, "min_lr_ratio": 0.0, "rampup_samples": args.lr_warmup_steps * batch}
+    tero |= {"rampdown_samples": 0, "total_samples": total_steps * batch}
+    schedules: dict[str, tuple[Callable[..., Schedule], dict[str, Any]]] = {
+        "warmup_lambda": (warmup_lambda, warm_up),
+        "warmup_cosine": (
+            partial(warmup_cosine, base_lr=args.learning_rate),
+            warm_up | {"decay_steps": total_steps, "min_lr": 0.0},
+        ),
+        "lambda_cosine": (partial(cyclic, half_cosine), cycle),
+        "lambda_linear": (partial(cyclic, straight_line), cycle),
+        "tero_poly": (partial(tero_poly, batch), tero),
+    }
+    if name not in schedules:
+        fail(f"no schedule {name!r}: choose from {', '.join([*(kind.value for kind in SchedulerType), *schedules])}")
+    make, defaults = schedules[name]
+    if not isinstance(given, dict) or given.keys() - defaults.keys():
+        fail(f"--lr_scheduler {name} takes {', '.join(defaults)} in --lr_scheduler_kwargs, not {json.dumps(given)}")
+    for key, value in given.items():
+        numbers = value if isinstance(value, list) and defaults is cycle else [value]
+        if key != "formula" and not all(type(number) in (int, float) and 0 <= number < math.inf for number in numbers):
+            fail(f"{key} in --lr_scheduler_kwargs must be a number from 0 up, not {json.dumps(value)}")
+    if args.lr_warmup_steps and given.keys() & {"warm_up_steps", "rampup_samples"}:
+        fail("the warm-up is set both by --lr_warmup_steps and in --lr_scheduler_kwargs: keep one")
+    return make(**defaults | given)

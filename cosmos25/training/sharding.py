@@ -1,0 +1,45 @@
+"""FSDP2, applied with PyTorch's own `fully_shard`.
+
+Accelerate's `prepare` would turn it into DDP without a word on a CPU, and round sigma and the rotary tables to bf16.
+"""
+
+import logging
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+logger = logging.getLogger(__name__)
+
+
+def shard_model(transformer: Any, frozen_dtype: torch.dtype, accelerator: Accelerator) -> torch.nn.Module:
+    """Shard over all ranks, block by block, so that no rank ever holds more than one whole block of its own."""
+    mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
+    compute_dtype = torch.bfloat16 if accelerator.mixed_precision == "bf16" else torch.float32
+    policy = MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    # Frozen and bypassed when the cache is projected: as part of the root it would be gathered in every pass.
+    units = [*transformer.transformer_blocks, transformer.crossattn_proj, transformer]
+    for unit in units:
+        for parameter in unit.parameters():
+            if not isinstance(parameter, DTensor):
+                dtype = torch.float32 if parameter.requires_grad else frozen_dtype
+                parameter.data = parameter.data.to(accelerator.device).to(dtype)
+        fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+    logger.info(f"FSDP2: the weights are sharded over {accelerator.num_processes} processes")
+    return transformer
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+def shard_of(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """The rows of `whole` that this rank holds of the parameter `like`. It reads no others."""
+    if not isinstance(like, DTensor):
+        return whole
+    rows = -(-len(whole) // like.device_mesh.size())
+    start = rows * like.device_mesh.get_local_rank()
+    return whole[start : start + rows]

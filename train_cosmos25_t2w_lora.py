@@ -1,0 +1,886 @@
+"""Train a LoRA adapter for Cosmos-Predict2.5.
+
+    accelerate launch train_cosmos25_t2w_lora.py --pretrained_model_name_or_path nvidia/Cosmos-Predict2.5-2B \\
+        --dataset_name my_clips --height 480 --width 832 --num_frames 49 --max_train_steps 2000 --output_dir my_lora
+
+Copy this file and edit it: alone, it trains from a cache. Extras come from the cosmos25 package where they are used.
+"""
+
+import argparse
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import json
+import logging
+import math
+import os
+import shlex
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NoReturn
+
+import datasets
+import huggingface_hub as hub
+import numpy as np
+import torch
+import xxhash
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from accelerate.utils import broadcast_object_list, send_to_device
+from diffusers import CosmosTransformer3DModel
+from diffusers.loaders import CosmosLoraLoaderMixin
+from diffusers.optimization import SchedulerType, get_scheduler
+from huggingface_hub.errors import HFValidationError, HTTPError, RemoteEntryNotFoundError
+from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from tqdm import tqdm
+
+logger = logging.getLogger("cosmos25")
+Args = argparse.Namespace
+Batch = Row = dict[str, Any]
+Weights = dict[str, torch.Tensor]
+
+CACHE_FORMAT = CHECKPOINT_FORMAT = 1
+HAS_PACKAGE = importlib.util.find_spec("cosmos25") is not None
+WEIGHTS = "pytorch_lora_weights.safetensors"
+LOADING_SNIPPET = "pipe = Cosmos2_5_PredictBasePipeline.from_pretrained({base})\npipe.load_lora_weights({repo})"
+LORA_LAYERS = "to_q,to_k,to_v,to_out.0,ff.net.0.proj,ff.net.2"
+
+# ---- Flags
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    parser = make_parser(learning_rate=1e-4)
+    add = parser.add_argument_group("LoRA").add_argument
+    add("--rank", type=int, help="32, or that of --init_lora")
+    add("--lora_alpha", type=float, help="by default the rank")
+    add("--lora_layers", help=f"ends of layer names, by default {LORA_LAYERS}")
+    add("--lora_dropout", type=float, default=0.0)
+    add("--use_dora", action="store_true")
+    add("--use_rslora", action="store_true")
+    add("--init_lora", help="start from this adapter: a file, a folder or a Hub id")
+    add("--float8_base", action="store_true", help="store the frozen base in float8; changes the numbers a little")
+    args = read_flags(parser, argv, for_package=["init_lora", "float8_base"])
+    if not args.init_lora:
+        args.rank, args.lora_layers = args.rank or 32, args.lora_layers or LORA_LAYERS
+        args.lora_alpha = args.lora_alpha or args.rank
+    return args
+
+
+def make_parser(learning_rate: float) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(usage="%(prog)s [@FILE] [flags]", description=__doc__, allow_abbrev=False)
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    add = parser.add_argument_group("model and data").add_argument
+    add("--pretrained_model_name_or_path", default="miniature", help="a Hub id, a folder, or the built-in miniature")
+    add("--revision", help="Hub revision; diffusers/base/post-trained for NVIDIA's repositories")
+    add("--dataset_name", nargs="+", default=[], help="caches from preprocess.py, or raw data: folders or Hub ids")
+    add("--height", type=int, help="for raw data; a multiple of 16")
+    add("--width", type=int, help="for raw data; a multiple of 16")
+    add("--num_frames", type=int, help="for raw data; 4k+1")
+    add("--eval_fraction", type=float, help="share of source videos held out (0.03); 0 switches held-out loss off")
+    add = parser.add_argument_group("the step").add_argument
+    add("--seed", type=int, default=0)
+    add("--max_train_steps", type=int, help="optimiser steps; overrides --num_train_epochs")
+    add("--num_train_epochs", type=int, default=1)
+    add("--train_batch_size", type=int, default=1, help="clips a pass on each GPU")
+    add("--gradient_accumulation_steps", type=int, default=1)
+    add("--flow_shift", type=float, default=5.0, help="above 1 favours high noise (%(default)s)")
+    add("--high_sigma_prob", type=float, help="share of sigmas from 0.98 to 1; 0.05 for 14B, otherwise 0")
+    add("--cfg_dropout", type=float, default=0.2, help="share of captions dropped (%(default)s)")
+    add("--conditional_frame_probs", type=proportions, default="1,0,0", help="shares with 0, 1, 2 clean latent frames")
+    add("--conditional_frame_timestep", type=float, help="0.0001; negative means sigma, as for pre-trained revisions")
+    add = parser.add_argument_group("optimiser").add_argument
+    add("--learning_rate", type=float, default=learning_rate, help="(%(default)s)")
+    add("--lr_scheduler", default="constant", help="one of Diffusers' or NVIDIA's: see docs/training.md")
+    add("--lr_warmup_steps", type=int, default=0)
+    add("--lr_scheduler_kwargs", type=json.loads, default={}, help="the schedule's other settings, as a JSON object")
+    add("--adam_beta1", type=float, default=0.9)
+    add("--adam_beta2", type=float, default=0.999)
+    add("--adam_epsilon", type=float, default=1e-8)
+    add("--adam_weight_decay", type=float, default=1e-4)
+    add("--max_grad_norm", type=float, default=1.0, help="0 switches clipping off")
+    add("--use_8bit_adam", action="store_true")
+    add("--use_paged_adam", action="store_true", help="8-bit AdamW whose state can spill to the host")
+    add("--max_nonfinite_steps", type=int, default=5, help="stop after so many skipped steps in a row (%(default)s)")
+    add = parser.add_argument_group("speed and memory").add_argument
+    add("--mixed_precision", choices=["no", "bf16", "fp16"], help="bf16 on a GPU, otherwise no")
+    add("--forward", choices=["auto", "tuned", "stock"], default="auto", help="tuned: the same numbers for less work")
+    add("--compile", choices=["auto", "on", "off"], default="auto", help="auto: on for the tuned forward on a GPU")
+    plans = ["auto", "none", "selective", "full"]
+    add("--gradient_checkpointing", choices=plans, nargs="?", default="auto", const="auto", help="auto: what fits")
+    add("--context_parallel_size", type=int, default=1, help="GPUs that share each clip")
+    add = parser.add_argument_group("output").add_argument
+    add("--output_dir", type=Path, default="outputs/run")
+    add("--checkpointing_steps", type=int, default=500, help="(%(default)s)")
+    add("--checkpoints_total_limit", type=int, help="keep this many, and the best")
+    add("--resume_from_checkpoint", help="a checkpoint folder, or latest, which starts afresh when there is none")
+    add("--report_to", default="none", help="wandb, tensorboard, or both with a comma between")
+    add("--push_to_hub", action="store_true", help="log in first, with `hf auth login` or HF_TOKEN")
+    add("--hub_model_id", help="by default the output folder's name")
+    add("--hub_public", action="store_true", help="a new repository is private without this")
+    add("--hub_push_checkpoints", action="store_true", help="also push each checkpoint's weights")
+    return parser
+
+
+def proportions(text: str) -> list[float]:
+    shares = [float(share) for share in text.split(",")]
+    if min(shares) < 0 or not 0 < sum(shares) < math.inf:
+        raise argparse.ArgumentTypeError("shares are numbers from 0 up, and not all 0")
+    return [share / sum(shares) for share in shares]
+
+
+def fail(message: str) -> NoReturn:
+    """Stop with one message and a non-zero status: a traceback would only bury the cause."""
+    raise SystemExit(f"error: {message}")
+
+
+def require_package(feature: str) -> None:
+    if not HAS_PACKAGE:
+        fail(f"{feature} needs the cosmos25 package: run `pip install .` in a clone of its repository")
+
+
+def read_flags(parser: argparse.ArgumentParser, argv: list[str] | None, for_package: list[str]) -> Args:
+    if HAS_PACKAGE:
+        from cosmos25.training.flags import parse_with_extras
+
+        args = parse_with_extras(parser, argv, proportions)
+    else:
+        args, unknown = parser.parse_known_args(argv)
+        if unknown:
+            require_package(f"{unknown[0]} is misspelt, or")
+        for name in [*for_package, "eval_fraction", "context_parallel_size", "report_to"]:
+            if getattr(args, name) not in (parser.get_default(name), 0):
+                require_package(f"--{name}")
+        if args.forward == "tuned" or args.gradient_checkpointing == "selective":
+            require_package("the tuned forward, with selective checkpointing,")
+    for name, value in vars(args).items():
+        if type(value) in (int, float) and name != "conditional_frame_timestep":
+            is_count = type(value) is int and name not in ("seed", "max_train_steps", "lr_warmup_steps")
+            is_share = name.endswith(("_prob", "_dropout", "_fraction", "_beta1", "_beta2"))
+            if not is_count <= value <= (1 if is_share else 2**63) or (not value and name.endswith(("shift", "alpha"))):
+                fail(f"--{name} must be {'from 0 to 1' if is_share else 'a positive number'}, not {value}")
+    if len(args.conditional_frame_probs) != 3:
+        fail("--conditional_frame_probs takes three shares, for 0, 1 and 2 clean latent frames, such as 0.5,0.25,0.25")
+    if args.conditional_frame_timestep is None:
+        args.conditional_frame_timestep = -1.0 if "pre-trained" in (args.revision or "") else 0.0001
+    args.use_8bit_adam |= args.use_paged_adam
+    make_schedule(args, args.max_train_steps or 10**9)  # so that a typo does not wait for the data
+    return args
+
+
+def start_accelerator(args: Args) -> Accelerator:
+    launched = os.getenv("ACCELERATE_MIXED_PRECISION", "no")  # the launcher also says "no" when it was told nothing
+    if args.mixed_precision is None:
+        args.mixed_precision = "bf16" if launched == "no" and torch.cuda.is_available() else launched
+    if args.mixed_precision not in ("no", "bf16"):
+        fail(f"Cosmos was trained in bf16, whose range {args.mixed_precision} lacks: pass --mixed_precision bf16 or no")
+    patience = InitProcessGroupKwargs(timeout=timedelta(hours=2))  # ranks wait while one saves or uploads
+    ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
+    accelerator = Accelerator(mixed_precision=args.mixed_precision, kwargs_handlers=[patience, ddp])
+    logging.basicConfig(format="%(message)s")
+    logger.setLevel(logging.INFO if accelerator.is_main_process else logging.ERROR)
+    datasets.disable_progress_bars()
+    if int(os.getenv("WORLD_SIZE", "1")) != accelerator.num_processes:
+        fail("the launched processes are not connected. Without GPUs, set ACCELERATE_USE_CPU=true")
+    args.fsdp = os.getenv("ACCELERATE_USE_FSDP", "").lower() == "true"
+    if HAS_PACKAGE or args.fsdp:
+        require_package("FSDP2")
+        from cosmos25.training.launch import check_launch
+
+        check_launch(args, accelerator)
+    args.data_parallel_size = accelerator.num_processes // args.context_parallel_size
+    args.global_batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.data_parallel_size
+    return accelerator
+
+
+# ---- The model's files
+
+
+def locate_model(name: str, revision: str | None, parts: Sequence[str]) -> Path:
+    """The model's folder. From the Hub come its configs and, of the weights, only `parts`."""
+    folder = Path(name)
+    if name == "miniature" and (package := importlib.util.find_spec("cosmos25")) and package.origin:
+        folder = Path(package.origin).parent / "miniature_model"
+    elif not folder.is_dir():
+        if name.count("/") != 1 or name.startswith((".", "/", "~")):
+            fail(f"no model at {name!r}: pass a folder, or a Hub id such as nvidia/Cosmos-Predict2.5-2B")
+        if revision is None and name.lower().startswith("nvidia/cosmos-predict2.5"):
+            revision = "diffusers/base/post-trained"
+        patterns = ["model_index.json", "*/*config.json", *(f"{part}/*" for part in parts)]
+        try:
+            folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+        except (OSError, HTTPError, HFValidationError) as error:
+            fail(
+                f"cannot get {name} from the Hub. Check the spelling and --revision. If it is gated, accept its licence"
+                f" at https://huggingface.co/{name} and run `hf auth login`. ({' '.join(str(error).split())})"
+            )
+    for needed in ("transformer/config.json", *parts):
+        if not (folder / needed).exists():
+            fail(f"{name} has no {needed}: pass a whole pipeline in the Diffusers layout (export.py converts others)")
+    return folder
+
+
+def stored_tensors(folder: Path, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """Tensors mapped from a folder's safetensors files: only what is looked at is read."""
+    for path in sorted(folder.glob("[!.]*.safetensors")):
+        try:
+            with safe_open(path, "pt") as file:
+                yield from ((key, file.get_tensor(key)) for key in file.offset_keys() if key.startswith(prefix))
+        except SafetensorError as error:
+            fail(f"{path} is damaged ({error}): download or export it again")
+
+
+def fingerprint(model_dir: Path, part: str) -> str | None:
+    """A hash of a subfolder's weights, or of the "projection". None when they are not on disk.
+
+    It reads four slices of each tensor, as bf16: quick for 7B weights, and blind to sharding and storage type.
+    """
+    folder, prefix = ("transformer", "crossattn_proj.") if part == "projection" else (part, "")
+    hashes = {}
+    for key, tensor in stored_tensors(model_dir / folder, prefix):
+        sample = torch.cat([piece[:1024] for piece in tensor.flatten().chunk(4)]).bfloat16().view(torch.int16)
+        hashes[key] = hashlib.sha256(sample.numpy().tobytes()).hexdigest()
+    if not hashes:
+        return None
+    config = json.loads((model_dir / folder / "config.json").read_text())
+    described = [sorted(hashes.items()), config.get("latents_mean"), config.get("latents_std")]
+    return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
+
+
+# ---- The data
+
+
+@dataclass
+class Cache:
+    name: str
+    folder: Path
+    manifest: dict[str, Any]
+    rows: datasets.Dataset
+    held_out: datasets.Dataset | None
+    null_text: torch.Tensor  # what stands in for every token of a dropped caption
+
+
+def locate_cache(name: str) -> Path | None:
+    """A cache's folder, fetched from the Hub if need be. None for raw data."""
+    source = name if os.path.exists(name) else name.split("@")[0]
+    if os.path.exists(source):
+        return Path(name) if Path(name, "manifest.json").is_file() else None
+    try:
+        if source.count("/") == 1 and hub.hf_hub_download(source, "manifest.json", repo_type="dataset"):
+            return Path(hub.snapshot_download(source, repo_type="dataset"))
+    except RemoteEntryNotFoundError:
+        return None
+    except (OSError, HTTPError, HFValidationError) as error:
+        logger.warning(" ".join(str(error).split()))
+    fail(f"no dataset {name!r}, on disk or on the Hub: check the spelling; for a private one run `hf auth login`")
+
+
+def open_cache(name: str, folder: Path, model_dir: Path) -> Cache:
+    try:
+        manifest = json.loads((folder / "manifest.json").read_bytes())
+        if manifest["format_version"] != CACHE_FORMAT:
+            fail(f"{name} has cache format {manifest['format_version']}, not {CACHE_FORMAT}: update this script")
+        splits = {split: datasets.Dataset.from_parquet(str(folder / path)) for split, path in manifest["index"].items()}
+        rows, held_out = splits["train"], splits.get("validation", splits.get("test"))
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        fail(f"the cache {name} is damaged ({error!r}): run preprocess.py on it again")
+    for part, made_with in manifest["fingerprints"].items():
+        if (ours := fingerprint(model_dir, part)) is None:
+            logger.info(f"This model's {part} is not on disk, so the cache is not compared with it")
+        elif made_with not in (None, ours):
+            fail(f"the cache {name} was made for other weights (its {part} differs): preprocess with this model")
+    # A dropped caption is zeros before the projection, so after it GELU(bias).
+    bias = dict(stored_tensors(model_dir / "transformer", "crossattn_proj."))["crossattn_proj.0.bias"].float()
+    null_text = torch.zeros(()) if manifest["text_features"] == "raw" else torch.nn.functional.gelu(bias)
+    return Cache(name, folder, manifest, rows, held_out, null_text)
+
+
+def open_data(args: Args) -> tuple[Path, list[Cache]]:
+    """The model's folder and the caches. Also settles the flags whose defaults depend on them."""
+    if not (located := [locate_cache(name) for name in args.dataset_name]):
+        fail("--dataset_name is missing: pass a cache, or raw data with --height, --width and --num_frames")
+    if len(folders := list(filter(None, located))) != 1 or len(located) != 1:
+        require_package("anything but one cache (a folder with manifest.json)")
+        from cosmos25.training.selection import encode_raw_data
+
+        folders = encode_raw_data(located, args)
+    model_dir = locate_model(args.pretrained_model_name_or_path, args.revision, ["transformer"])
+    if not fingerprint(model_dir, "projection"):
+        fail(f"{args.pretrained_model_name_or_path} is not Cosmos-Predict2.5 in safetensors: it has no text projection")
+    caches = [open_cache(name, folder, model_dir) for name, folder in zip(args.dataset_name, folders, strict=True)]
+    epoch_size = len(caches[0].rows)
+    if HAS_PACKAGE:
+        from cosmos25.training.selection import select_clips
+
+        epoch_size = select_clips(caches, args)  # holds clips out, and applies caps and blends
+    if args.max_train_steps is None:
+        args.max_train_steps = math.ceil(args.num_train_epochs * epoch_size / args.global_batch_size)
+    if args.high_sigma_prob is None:
+        is_14b = CosmosTransformer3DModel.load_config(model_dir / "transformer")["num_attention_heads"] == 40
+        args.high_sigma_prob = 0.05 if is_14b else 0.0
+    return model_dir, caches
+
+
+@functools.lru_cache(maxsize=64)
+def shuffled(seed: int, dataset: int, size: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, 1, dataset, epoch]).permutation(size)
+
+
+def pick_clip(index: int, caches: list[Cache], args: Args) -> tuple[Cache, Row]:
+    """The clip that is sample `index` of the run. It follows from the seed and the index alone."""
+    dataset = 0
+    if len(caches) > 1:
+        from cosmos25.training.blend import locate_in_blend
+
+        dataset, index = locate_in_blend(index, args.dataset_probs or [len(cache.rows) for cache in caches])
+    rows = caches[dataset].rows
+    epoch, place = divmod(index, len(rows))
+    return caches[dataset], rows[int(shuffled(args.seed, dataset, len(rows), epoch)[place])]
+
+
+def draw_sigma(rng: np.random.Generator, shift: float, high_sigma_prob: float) -> float:
+    u = 1 / (1 + math.exp(-rng.standard_normal()))
+    if rng.random() < high_sigma_prob:
+        u = rng.uniform(0.98 / (shift - (shift - 1) * 0.98), 1)  # the range that the shift maps to [0.98, 1]
+    return shift * u / (1 + (shift - 1) * u)
+
+
+def load_sample(cache: Cache, row: Row, rng: np.random.Generator, args: Args) -> Batch:
+    """A clip with all that is random about it drawn from `rng`, on the CPU so that every device sees the same."""
+    try:
+        latents = load_file(cache.folder / row["latent_file"])["latents"].float()
+        text = load_file(cache.folder / row["text_files"][int(rng.random() * len(row["text_files"]))])["text"]
+    except (OSError, SafetensorError) as error:
+        fail(f"the cache {cache.name} is damaged at {row['source']} ({error}): run preprocess.py on it again")
+    if rng.random() < args.cfg_dropout:
+        text = cache.null_text.to(text.dtype).expand_as(text)
+    frames = latents.shape[1]
+    clean_frames = min(rng.choice(3, p=args.conditional_frame_probs), frames - 1)  # one is always left to predict
+    return {
+        "source": row["source"],
+        "latents": latents,
+        "text": text,
+        "clean": (torch.arange(frames) < clean_frames).view(1, frames, 1, 1),
+        "sigma": torch.tensor(draw_sigma(rng, args.flow_shift, args.high_sigma_prob), dtype=torch.float32),
+        "noise": torch.from_numpy(rng.standard_normal(latents.shape, dtype=np.float32)),
+    }
+
+
+def load_batch(clips: Sequence[tuple[int, Cache, Row]], args: Args, device: torch.device) -> Batch:
+    samples = [load_sample(cache, row, np.random.default_rng([args.seed, 2, i]), args) for i, cache, row in clips]
+    batch = torch.utils.data.default_collate(samples) | {"first_index": clips[0][0], "weight": 1.0}
+    if device.type == "cuda":
+        with torch.cuda.device(device):  # this runs in a thread, which would otherwise open a context on GPU 0
+            batch |= {key: value.pin_memory() for key, value in batch.items() if torch.is_tensor(value)}
+    return batch
+
+
+def load_step(step: int, caches: list[Cache], args: Args, accelerator: Accelerator) -> tuple[list[Batch], list[Any]]:
+    """This rank's batches for a step (counted from 1), each of one shape, and the whole global batch's clips."""
+    indices = range((step - 1) * args.global_batch_size, step * args.global_batch_size)
+    clips, size = [(index, *pick_clip(index, caches, args)) for index in indices], args.train_batch_size
+    buckets: dict[tuple[int, ...], list[Any]] = {}
+    for index, cache, row in clips:
+        buckets.setdefault((row["num_frames"], row["height"], row["width"]), []).append((index, cache, row))
+    passes = [alike[at : at + size] for _, alike in sorted(buckets.items()) for at in range(0, len(alike), size)]
+    ours = passes[accelerator.process_index // args.context_parallel_size :: args.data_parallel_size]
+    batches = [load_batch(part, args, accelerator.device) for part in ours]
+    if len(ours) * args.data_parallel_size < len(passes):  # all ranks must make as many passes: add an idle one
+        batches.append(load_batch(ours[0][:1], args, accelerator.device) | {"weight": 0.0})
+    return batches, clips
+
+
+def prefetched(load: Callable[[int], Any], steps: range) -> Iterator[tuple[int, Any, float]]:
+    """Yield (step, its data, seconds waited for it), loading the next step's meanwhile."""
+    with ThreadPoolExecutor(1) as loader:
+        upcoming = loader.submit(load, steps.start)
+        for step in steps:
+            asked = time.perf_counter()
+            data, upcoming = upcoming.result(), loader.submit(load, step + 1)
+            yield step, data, time.perf_counter() - asked
+
+
+# ---- The transformer
+
+
+def load_transformer(folder: Path, dtype: torch.dtype, caches: list[Cache], args: Args) -> CosmosTransformer3DModel:
+    try:
+        if args.fsdp:  # in their stored type the weights stay mapped from disk until each block is sharded
+            dtype = next(stored_tensors(folder, "proj_out."))[1].dtype
+        model, keys = CosmosTransformer3DModel.from_pretrained(folder, torch_dtype=dtype, output_loading_info=True)
+    except (OSError, ValueError, StopIteration) as error:
+        fail(f"cannot load {folder} ({error!r}): download or export it again")
+    if unmatched := [*keys["missing_keys"], *keys["unexpected_keys"]]:
+        fail(f"the weights in {folder} do not match its config: {len(unmatched)} keys, such as {unmatched[0]}")
+    model.register_to_config(use_crossattn_projection=caches[0].manifest["text_features"] == "raw")
+    return model.train()
+
+
+def add_adapter(transformer: CosmosTransformer3DModel, args: Args, checkpoint: Path | None = None) -> None:
+    """Freeze the base and attach fp32 LoRA layers: new ones, those of --init_lora, or a checkpoint's."""
+    weights = None
+    if args.init_lora:
+        from cosmos25.training.starting_adapter import read_adapter
+
+        weights, config = read_adapter(checkpoint or args.init_lora, args)
+    else:
+        targets = args.lora_layers.replace(",", " ").split()
+        variant = {"use_dora": args.use_dora, "use_rslora": args.use_rslora, "lora_dropout": args.lora_dropout}
+        config = LoraConfig(r=args.rank, lora_alpha=args.lora_alpha, target_modules=targets, **variant)
+        layers = [f".{name}" for name, module in transformer.named_modules() if isinstance(module, torch.nn.Linear)]
+        for target in targets or [""]:  # PEFT objects only when all targets miss
+            if not any(layer.endswith(f".{target}") for layer in layers):
+                fail(f"--lora_layers {target!r} matches no linear layer; their names end like {LORA_LAYERS}")
+        if checkpoint:
+            weights = {key.removeprefix("transformer."): tensor for key, tensor in stored_tensors(checkpoint)}
+    torch.manual_seed(args.seed)
+    transformer.requires_grad_(False).add_adapter(config)
+    for name, parameter in transformer.named_parameters():
+        if "lora_magnitude_vector" in name:  # PEFT takes these norms in bf16, which moves step 0 off the base
+            parameter.data = transformer.get_submodule(name.split(".lora_")[0]).weight.float().norm(dim=1)
+        elif parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    if weights:
+        shapes = [{(k, v.shape) for k, v in each.items()} for each in (weights, get_peft_model_state_dict(transformer))]
+        if unmatched := shapes[0] ^ shapes[1]:
+            fail(f"the adapter does not fit this model: {len(unmatched)} tensors differ, such as {min(unmatched)}")
+        set_peft_model_state_dict(transformer, weights)
+
+
+def prepare_model(model: Any, dtype: torch.dtype, caches: list[Cache], args: Args, accelerator: Accelerator) -> Any:
+    """Choose the forward, put the weights on their devices, and return what the loop calls."""
+    is_tuned = False
+    if HAS_PACKAGE:
+        from cosmos25.training.tuning import tune
+
+        is_tuned = tune(model, caches, args, accelerator.device)
+    else:
+        logger.info("Without the cosmos25 package: the stock forward, no held-out loss, no saving on signals")
+    if not is_tuned:
+        if args.gradient_checkpointing in (("full", "auto") if accelerator.device.type == "cuda" else ("full",)):
+            model.enable_gradient_checkpointing()
+        for block in model.transformer_blocks if args.compile == "on" else ():
+            block.compile()
+    if args.fsdp:
+        from cosmos25.training.sharding import shard_model
+
+        return shard_model(model, dtype, accelerator)
+    return accelerator.prepare(model)
+
+
+# ---- The step
+
+
+def flow_matching_loss(model: torch.nn.Module, batch: Batch, args: Args) -> torch.Tensor:
+    """The loss of each clip in the batch. The network gets here what the stock pipeline gives it."""
+    latents, noise, clean = batch["latents"], batch["noise"], batch["clean"]
+    sigma = batch["sigma"].view(-1, 1, 1, 1, 1)
+    noisy = torch.where(clean, latents, (1 - sigma) * latents + sigma * noise)
+    timestep = torch.where(clean & (args.conditional_frame_timestep >= 0), args.conditional_frame_timestep, sigma)
+    velocity = model(
+        hidden_states=noisy,
+        timestep=timestep,  # sigma itself, in [0, 1]
+        encoder_hidden_states=batch["text"].float() if args.mixed_precision == "no" else batch["text"],
+        condition_mask=clean.expand_as(latents[:, :1]).float(),
+        padding_mask=latents.new_zeros(1, 1, 8 * latents.shape[-2], 8 * latents.shape[-1]),
+        return_dict=False,
+    )[0]
+    error = (velocity.float() - (noise - latents)).masked_fill(clean, 0)  # clean frames still count in the mean
+    return error.square().mean(dim=(1, 2, 3, 4))
+
+
+def accumulate_gradients(model: Any, batches: list[Batch], args: Args, accelerator: Accelerator) -> torch.Tensor:
+    """Add up the global batch's gradient, and return the losses of this rank's clips."""
+    losses = []
+    for batch in batches:
+        torch.manual_seed(hash((args.seed, batch["first_index"])))  # for dropout layers
+        with model.no_sync() if hasattr(model, "no_sync") and batch is not batches[-1] else contextlib.nullcontext():
+            with accelerator.autocast():
+                loss = flow_matching_loss(model, send_to_device(batch, accelerator.device, non_blocking=True), args)
+            loss = loss * batch["weight"]
+            accelerator.backward(loss.sum() * args.data_parallel_size / args.global_batch_size)  # ranks are averaged
+        losses.append(loss.detach())
+    return torch.cat(losses)
+
+
+def measure_step(model: Any, losses: torch.Tensor, notes: Row, args: Args, accelerator: Accelerator) -> Row:
+    """Clip the gradient. Returns its norm, the global batch's loss, and each note's maximum over the ranks."""
+    norm = whole(torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf))
+    extra = torch.tensor(list(notes.values())).to(norm.device, non_blocking=True)
+    # The step's one wait for the device, and its one collective for metrics.
+    ranks = accelerator.gather(torch.cat([torch.stack([losses.sum(), norm]), extra])[None]).cpu()
+    loss = ranks[:, 0].mean().item() * args.data_parallel_size / args.global_batch_size
+    return {"loss": loss, **dict(zip(["grad_norm", *notes], ranks[:, 1:].amax(dim=0).tolist(), strict=True))}
+
+
+def name_bad_clips(step: int, batches: list[Batch], losses: torch.Tensor) -> None:
+    sources = [source for batch in batches for source in batch["source"]]
+    bad = [source for source, loss in zip(sources, losses.tolist(), strict=True) if not math.isfinite(loss)]
+    cause = f"the loss is not finite on {bad}" if bad else f"the gradient is not finite; this process had {sources}"
+    logger.error(f"Step {step} is not applied: {cause}")
+
+
+def make_optimizer(model: torch.nn.Module, checkpoint: Path | None, args: Args) -> Optimizer:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    options = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    options["weight_decay"] = args.adam_weight_decay
+    if args.fsdp:
+        from cosmos25.training.sharded_optimizer import make_sharded_adamw
+
+        optimizer = make_sharded_adamw(parameters, args.use_8bit_adam, **options)
+    elif args.use_8bit_adam:
+        from bitsandbytes.optim import AdamW8bit, PagedAdamW8bit
+
+        optimizer = (PagedAdamW8bit if args.use_paged_adam else AdamW8bit)(parameters, **options)
+    else:
+        optimizer = torch.optim.AdamW(parameters, fused=parameters[0].device.type in ("cuda", "cpu"), **options)
+    if checkpoint:
+        state = torch.load(checkpoint / "optimizer.pt", map_location="cpu", weights_only=True, mmap=True)
+        optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+    return optimizer
+
+
+def make_schedule(args: Args, total_steps: int) -> Callable[[int], float]:
+    """The factor on the learning rate, given the number of steps already taken."""
+    name, options = args.lr_scheduler, args.lr_scheduler_kwargs
+    if name not in [kind.value for kind in SchedulerType]:
+        require_package(f"--lr_scheduler {name}, which is none of Diffusers',")
+        from cosmos25.training.schedules import make_nvidia_schedule
+
+        return make_nvidia_schedule(args, total_steps)
+    known = {"cosine_with_restarts": "num_cycles", "polynomial": "power", "piecewise_constant": "step_rules"}.get(name)
+    if not isinstance(options, dict) or options.keys() - {known}:
+        fail(f"--lr_scheduler {name} takes {known or 'nothing'} in --lr_scheduler_kwargs, not {json.dumps(options)}")
+    name = "constant_with_warmup" if name == "constant" else name  # Diffusers' constant ignores the warm-up
+    stand_in = torch.optim.SGD([torch.zeros(1)], args.learning_rate)
+    steps = {"num_warmup_steps": args.lr_warmup_steps, "num_training_steps": total_steps}
+    try:
+        return get_scheduler(name, stand_in, **steps, **options).lr_lambdas[0]
+    except (ValueError, TypeError, AttributeError) as error:
+        fail(f"cannot make the schedule {name} from --lr_scheduler_kwargs {json.dumps(options)}: {error}")
+
+
+# ---- Checkpoints
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def gather(tensors: Weights, accelerator: Accelerator) -> Weights:
+    """Whole tensors on the main process's host. Every rank must call this."""
+    gathered = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
+    return {name: tensor.cpu() for name, tensor in gathered if accelerator.is_main_process}
+
+
+def check_written(folder: Path, weights: Weights) -> None:
+    stored = dict(stored_tensors(folder))
+    if stored.keys() != weights.keys() or not all(torch.equal(stored[key], weights[key]) for key in weights):
+        fail(f"the weights in {folder} do not read back as they were written: they are not finite, or the disk is bad")
+
+
+def save_adapter(folder: Path, transformer: CosmosTransformer3DModel, accelerator: Accelerator) -> None:
+    trained = gather({name: p for name, p in transformer.named_parameters() if p.requires_grad}, accelerator)
+    if accelerator.is_main_process:
+        weights = get_peft_model_state_dict(transformer, state_dict=trained)
+        # Alpha survives only in this metadata, and a saved dropout would stay on at inference.
+        config = transformer.peft_config["default"].to_dict() | {"lora_dropout": 0.0}
+        config = {key: sorted(value) if isinstance(value, set) else value for key, value in config.items()}
+        CosmosLoraLoaderMixin.save_lora_weights(folder, weights, transformer_lora_adapter_metadata=config)
+        check_written(folder, {f"transformer.{key}": tensor for key, tensor in weights.items()})
+
+
+def discard(path: Path) -> None:
+    """Rename, then delete, so that a kill never leaves half a folder under its real name."""
+    if path.is_dir():
+        trash = path.with_name(f".discarded-{time.time_ns()}")
+        shutil.rmtree(path.rename(trash), ignore_errors=True)
+
+
+@contextlib.contextmanager
+def written_aside(folder: Path, is_writer: bool) -> Iterator[Path]:
+    """A scratch folder whose entries move into `folder` once all are safely on disk."""
+    aside = folder / ".saving"
+    for leftover in [aside, *folder.glob(".discarded-*")] if is_writer else ():
+        shutil.rmtree(leftover, ignore_errors=True)
+    try:
+        yield aside
+        for path in filter(Path.is_file, aside.rglob("*")) if is_writer else ():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        for entry in list(aside.iterdir()) if is_writer else ():
+            discard(folder / entry.name)
+            entry.replace(folder / entry.name)
+    except (OSError, SafetensorError) as error:
+        fail(f"cannot write to {folder} ({error}). Earlier checkpoints are intact: make room, then resume")
+    finally:
+        if is_writer:
+            shutil.rmtree(aside, ignore_errors=True)
+
+
+def checksums(folder: Path) -> dict[str, str]:
+    sums = {}
+    for path in filter(Path.is_file, folder.rglob("[!.]*")):
+        with path.open("rb") as file:
+            sums[path.relative_to(folder).as_posix()] = hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+    return sums
+
+
+def list_checkpoints(output_dir: Path) -> dict[int, Path]:
+    found = {path.name.removeprefix("checkpoint-"): path for path in output_dir.glob("checkpoint-*")}
+    return dict(sorted((int(step), path) for step, path in found.items() if step.isdecimal()))
+
+
+def save_checkpoint(step: int, save: Callable[[Path], None], optimizer: Optimizer, args: Args, is_main: bool) -> None:
+    with written_aside(args.output_dir, is_main) as aside:
+        save(folder := aside / f"checkpoint-{step}")
+        state = optimizer.state_dict()["state"]
+        if is_main:
+            try:
+                torch.save(state, folder / "optimizer.pt")
+            except RuntimeError as error:  # how torch reports a full disk
+                raise OSError(error) from error
+            shutil.copy(args.output_dir / "metrics.jsonl", folder)
+            contents = {"format_version": CHECKPOINT_FORMAT, "step": step, "settings": args.settings}
+            (folder / "checkpoint.json").write_text(json.dumps(contents | {"files": checksums(folder)}, indent=2))
+    if is_main and args.hub_push_checkpoints and (problem := upload([f"checkpoint-{step}/{WEIGHTS}*"], args)):
+        logger.warning(problem)
+
+
+def prune_checkpoints(step: int, best_step: int | None, args: Args) -> None:
+    earlier = {saved: path for saved, path in list_checkpoints(args.output_dir).items() if saved <= step}
+    for saved in set(list(earlier)[: -(args.checkpoints_total_limit or len(earlier))]) - {best_step}:
+        discard(earlier[saved])
+
+
+def is_whole(checkpoint: Path) -> bool:
+    try:
+        contents = json.loads((checkpoint / "checkpoint.json").read_bytes())
+        if contents["format_version"] != CHECKPOINT_FORMAT:
+            fail(f"{checkpoint} has format {contents['format_version']}, not {CHECKPOINT_FORMAT}: update this script")
+        problem = ", ".join(name for name, _ in contents["files"].items() - checksums(checkpoint).items())
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        problem = repr(error)
+    if problem:
+        logger.warning(f"{checkpoint} is damaged ({problem})")
+    return not problem
+
+
+def find_checkpoint(args: Args) -> Path | None:
+    """What to resume from, if anything. Refuses an output folder that a new run would overwrite."""
+    output, wanted = args.output_dir, args.resume_from_checkpoint
+    checkpoints, metrics = list(list_checkpoints(output).values()), output / "metrics.jsonl"
+    results = [output / "transformer", output / "pytorch_lora_weights.safetensors"]
+    if output.is_file():
+        fail(f"--output_dir {output} is a file: name a folder")
+    if not (checkpoints or any(map(Path.exists, results)) or (metrics.exists() and b'"loss"' in metrics.read_bytes())):
+        (output / "run.json").unlink(missing_ok=True)  # left by a start that never took a step
+    elif not (wanted and (checkpoints or (output / "run.json").exists())):
+        fail(f"{output} already holds a run: pass another --output_dir, or --resume_from_checkpoint latest")
+    if wanted not in (None, "latest"):
+        checkpoints = [output / wanted if (output / wanted).is_dir() else Path(wanted)]
+    for newest in reversed(range(len(checkpoints))):
+        if is_whole(checkpoints[newest]):
+            for damaged in checkpoints[newest + 1 :]:  # out of the way of pruning, which would count it
+                damaged.rename(damaged.with_name(f"damaged-{time.time_ns()}-{damaged.name}"))
+            return checkpoints[newest]
+    if checkpoints:
+        fail("no whole checkpoint is there: name another with --resume_from_checkpoint, or use a new --output_dir")
+    return None
+
+
+def run_settings(model_dir: Path, caches: list[Cache], args: Args) -> dict[str, Any]:
+    """All that decides the weights of a run. Every flag counts, a new one too, unless it starts like one of these."""
+    neutral = """revision height width num_frames num_train max_train stopping train_batch gradient_ data_parallel
+        context_ fsdp forward compile gpu_ dry_run profile eval_ max_eval early_ validation_ num_inference guidance
+        safety_ output_ checkpoint resume_ report_ push_ hub_ use_paged max_nonfinite ema_on_host init_lora settings"""
+    settings = {name: value for name, value in vars(args).items() if not name.startswith(tuple(neutral.split()))}
+    schedule, longer = (make_schedule(args, args.max_train_steps * times) for times in (1, 2))
+    if any(schedule(n) != longer(n) for n in (args.max_train_steps - 1, args.max_train_steps)):
+        settings["max_train_steps"] = args.max_train_steps  # otherwise a run may be resumed with another length
+    settings["pretrained_model_name_or_path"] = fingerprint(model_dir, "transformer")
+    settings["dataset_name"] = [f"{len(cache.rows)} clips of {cache.manifest['index']['train']}" for cache in caches]
+    return json.loads(json.dumps(settings, default=str))
+
+
+def open_run(checkpoint: Path | None, args: Args) -> int:
+    """Check that this is the run that the checkpoint and the output folder hold. Returns the steps already done."""
+    record, now = args.output_dir / "run.json", args.settings
+    saved = json.loads((checkpoint / "checkpoint.json").read_bytes()) if checkpoint else {"step": 0, "settings": now}
+    for was in (saved["settings"], json.loads(record.read_bytes())["settings"] if record.exists() else now):
+        if changes := [f"{key} was {was[key]}, is {now[key]}" for key in was if was[key] != now.get(key, was[key])]:
+            fail(f"this is another run: {'; '.join(changes)}. Restore that, or start in a new --output_dir")
+    if saved["step"] > args.max_train_steps:
+        fail(f"{checkpoint} is past the run's end, step {args.max_train_steps}: raise --max_train_steps")
+    versions = {library.name: library.version for library in importlib.metadata.distributions()}
+    contents = {"flags": vars(args) | {"settings": None}, "settings": now, "versions": dict(sorted(versions.items()))}
+    with written_aside(args.output_dir, is_writer=True) as aside:
+        aside.mkdir(parents=True)
+        (aside / "run.json").write_text(json.dumps(contents, indent=2, default=str))
+        (aside / "metrics.jsonl").write_bytes((checkpoint / "metrics.jsonl").read_bytes() if checkpoint else b"")
+    logger.info(f"Training steps {saved['step'] + 1} to {args.max_train_steps}, from {checkpoint or 'the start'}")
+    return saved["step"]
+
+
+def log_metrics(line: dict[str, float] | None, monitor: Any, args: Args, is_main: bool) -> None:
+    if line and is_main:
+        with (args.output_dir / "metrics.jsonl").open("a") as metrics:
+            metrics.write(json.dumps({key: x if math.isfinite(x) else None for key, x in line.items()}) + "\n")
+        if monitor:
+            monitor.log(line)
+
+
+# ---- The loop
+
+
+def main(args: Args) -> None:
+    if getattr(args, "dry_run", False):
+        from cosmos25.training.tuning import print_cost
+
+        return print_cost(args, add_adapter)
+    accelerator = start_accelerator(args)
+    is_main = accelerator.is_main_process
+    checkpoint = broadcast_object_list([find_checkpoint(args) if is_main else None])[0]
+    if is_main:
+        check_hub_access(args)
+    model_dir, caches = open_data(args)
+    schedule = make_schedule(args, args.max_train_steps)
+    args.settings = run_settings(model_dir, caches, args)
+    done = broadcast_object_list([open_run(checkpoint, args) if is_main else None])[0]
+    monitor = watch = None
+    if HAS_PACKAGE:
+        from cosmos25.evaluation.monitor import Monitor  # held-out loss, validation videos, trackers, report.html
+        from cosmos25.training.watch import Watch  # signals, the clock, memory, throughput, the profiler
+
+        monitor = Monitor(args, accelerator, model_dir, caches, loss=flow_matching_loss, load_sample=load_sample)
+        watch = Watch(args, accelerator, caches)
+
+    dtype = torch.bfloat16 if args.mixed_precision == "bf16" else torch.float32
+    transformer = load_transformer(model_dir / "transformer", dtype, caches, args)
+    add_adapter(transformer, args, checkpoint)
+    model = prepare_model(transformer, dtype, caches, args, accelerator)
+    optimizer = make_optimizer(model, checkpoint, args)
+    save = functools.partial(save_adapter, transformer=transformer, accelerator=accelerator)
+    if HAS_PACKAGE:
+        from cosmos25.training.rehearsal import rehearse
+
+        rehearse(model, optimizer, caches, args, accelerator, load_batch, accumulate_gradients)
+    if monitor and not checkpoint:
+        log_metrics(monitor.evaluate(0, transformer), monitor, args, is_main)
+
+    load = functools.partial(load_step, caches=caches, args=args, accelerator=accelerator)
+    steps = prefetched(load, range(done + 1, args.max_train_steps + 1))
+    progress = tqdm(steps, initial=done, total=args.max_train_steps, unit="step", disable=not is_main)
+    bad_steps = 0
+    with watch or contextlib.nullcontext(), contextlib.closing(monitor) if monitor else contextlib.nullcontext():
+        for step, (batches, clips), waited in progress:
+            if monitor and monitor.should_stop:
+                break
+            started, done = time.perf_counter() - waited, step
+            lr = optimizer.param_groups[0]["lr"] = args.learning_rate * schedule(step - 1)
+            losses = accumulate_gradients(model, batches, args, accelerator)
+            notes = {"data_wait_seconds": waited} | (watch.notes() if watch else {})
+            line = {"step": step, "lr": lr} | measure_step(model, losses, notes, args, accelerator)
+            if math.isfinite(line["loss"] + line["grad_norm"]):
+                optimizer.step()
+                bad_steps = 0
+            else:
+                name_bad_clips(step, batches, losses)
+                bad_steps += 1
+            optimizer.zero_grad()
+            line["step_seconds"] = time.perf_counter() - started
+            log_metrics(watch.finish_step(line, clips) if watch else line, monitor, args, is_main)
+            progress.set_postfix(loss=f"{line['loss']:.4f}", refresh=False)
+            if step == 1 and line["grad_norm"] == 0:
+                fail("the first step has no gradient, so nothing can be learnt: check the loss and what is trained")
+            if bad_steps >= args.max_nonfinite_steps:
+                fail(f"{bad_steps} steps in a row were not finite. Look at the clips named, or lower --learning_rate")
+
+            if monitor and monitor.is_due(step):
+                log_metrics(monitor.evaluate(step, transformer), monitor, args, is_main)
+            best_step = monitor.best_step if monitor else None
+            if step % args.checkpointing_steps == 0 or step == best_step or (watch and watch.wants_checkpoint):
+                save_checkpoint(step, save, optimizer, args, is_main)
+                if is_main and not bad_steps:  # in a bad patch, the older checkpoints may be the only good ones
+                    prune_checkpoints(step, best_step, args)
+                if watch:
+                    watch.after_checkpoint(step)
+
+        with written_aside(args.output_dir, is_main) as aside:
+            save(aside)
+    accelerator.end_training()
+    if is_main:
+        publish(args, done, *(monitor.for_model_card() if monitor else ("", [])))
+
+
+# ---- Publishing
+
+
+def check_hub_access(args: Args) -> None:
+    """Before step 1, not after the last."""
+    if args.hub_push_checkpoints and not args.push_to_hub:
+        fail("--hub_push_checkpoints needs --push_to_hub")
+    repo = args.hub_model_id or args.output_dir.resolve().name
+    try:
+        if args.push_to_hub:
+            args.hub_model_id = hub.create_repo(repo, private=not args.hub_public, exist_ok=True).repo_id
+            hub.auth_check(args.hub_model_id, write=True)
+    except (OSError, HTTPError, HFValidationError) as error:
+        fail(f"cannot push to {repo}: check --hub_model_id, and run `hf auth login` with a write token. ({error})")
+
+
+def upload(patterns: list[str], args: Args) -> str | None:
+    """Push these files of the run and nothing else. Returns what went wrong, if anything."""
+    try:
+        hub.upload_folder(repo_id=args.hub_model_id, folder_path=args.output_dir, allow_patterns=patterns)
+    except (OSError, HTTPError, RuntimeError, ValueError) as error:
+        retry = ["hf", "upload", args.hub_model_id, str(args.output_dir), ".", *(f"--include={p}" for p in patterns)]
+        return f"the upload failed ({error}). The files are safe on disk. Retry with:\n{shlex.join(retry)}"
+    return None
+
+
+def publish(args: Args, steps: int, results: str, widgets: list[dict[str, Any]]) -> None:
+    """Write the model card and NVIDIA's notice beside the weights, and push if asked."""
+    base = args.pretrained_model_name_or_path
+    on_hub = base != "miniature" and not Path(base).exists()  # a local path is nobody else's business
+    revision = args.revision or ("diffusers/base/post-trained" if base.lower().startswith("nvidia/") else None)
+    repo = repr(args.hub_model_id) if args.push_to_hub else "THIS_FOLDER"
+    snippet = LOADING_SNIPPET.format(base=f"{base!r}, revision={revision!r}" if on_hub else "BASE_MODEL", repo=repo)
+    data = hub.ModelCardData(
+        base_model=base if on_hub else None,
+        library_name="diffusers",
+        pipeline_tag="text-to-video",
+        tags=["cosmos", *(["lora"] if "rank" in args else [])],
+        license="other",
+        license_name="nvidia-open-model-license",
+        license_link="https://www.nvidia.com/en-us/agreements/enterprise-software/nvidia-open-model-license",
+        widget=widgets or None,
+    )
+    sections = [
+        f"---\n{data.to_yaml()}\n---\n\n# A Cosmos-Predict2.5 fine-tune",
+        "Built on NVIDIA Cosmos. NVIDIA's licence requires its guardrail, or one like it, when you generate.",
+        f"```python\nfrom diffusers import Cosmos2_5_PredictBasePipeline, CosmosTransformer3DModel\n\n{snippet}\n```",
+        results,
+        f"## Settings\n\n```json\n{json.dumps(args.settings | {'steps': steps}, indent=2)}\n```\n",
+    ]
+    (args.output_dir / "README.md").write_text("\n\n".join(filter(None, sections)), encoding="utf-8")
+    (args.output_dir / "Notice").write_text("Licensed by NVIDIA Corporation under the NVIDIA Open Model License\n")
+    logger.info(f"Saved {args.output_dir / WEIGHTS}")
+    if args.push_to_hub:
+        files = ["README.md", "Notice", f"{WEIGHTS}*", f"ema/{WEIGHTS}*", *(each["output"]["url"] for each in widgets)]
+        if problem := upload(files, args):
+            fail(problem)
+        logger.info(f"Pushed to {args.hub_model_id} on the Hub")
+
+
+if __name__ == "__main__":
+    main(parse_args())
