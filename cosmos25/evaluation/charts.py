@@ -1,0 +1,63 @@
+"""Lay out line charts for report.html, which draws them as SVG."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+LEFT, RIGHT, TOP, BOTTOM = 58, 464, 10, 214  # the plot's edges in a 480 by 250 picture
+MOST_POINTS = 200
+
+
+class Series(NamedTuple):
+    label: str
+    x: Sequence[float]
+    y: Sequence[float]
+
+
+class Chart(NamedTuple):
+    title: str
+    x_label: str
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    lines: list[tuple[str, list[tuple[float, float]]]]
+
+
+def lay_out(title: str, x_label: str, series: Sequence[Series]) -> Chart | None:
+    """None when there is nothing to draw."""
+    drawn = {each.label: points for each in series if len(points := _thinned(each))}
+    if not drawn:
+        return None
+    xs, ys = np.concatenate(list(drawn.values())).T
+    x_ticks, y_ticks = _ticks(xs, 1 if x_label == "step" else 0), _ticks(ys, 0)
+
+    def across(x: float) -> float:
+        return round(float(np.interp(x, x_ticks[[0, -1]], [LEFT, RIGHT])), 1)
+
+    def down(y: float) -> float:
+        return round(float(np.interp(y, y_ticks[[0, -1]], [BOTTOM, TOP])), 1)
+
+    lines = [(label, [(across(x), down(y)) for x, y in points]) for label, points in drawn.items()]
+    return Chart(
+        title, x_label, [(across(x), f"{x:.8g}") for x in x_ticks], [(down(y), f"{y:.5g}") for y in y_ticks], lines
+    )
+
+
+def _thinned(series: Series) -> np.ndarray:
+    """The finite points, as [count, 2]; the means of neighbours where there are too many to draw."""
+    points = np.column_stack([series.x, series.y])
+    points = points[np.isfinite(points).all(axis=1)]
+    if len(points) <= MOST_POINTS:
+        return points
+    return np.stack([part.mean(axis=0) for part in np.array_split(points, MOST_POINTS)])
+
+
+def _ticks(values: np.ndarray, least_spacing: float) -> np.ndarray:
+    """A few round numbers that span the values."""
+    low, high = values.min(), values.max()
+    rough = max((high - low) / 5, least_spacing, abs(high) * 1e-3) or 1.0
+    unit = 10.0 ** math.floor(math.log10(rough))
+    spacing = unit * next(factor for factor in (1, 2, 5, 10, 20) if unit * factor >= rough)
+    first = math.floor(low / spacing)
+    return spacing * np.arange(first, max(math.ceil(high / spacing), first + 1) + 1)

@@ -1,0 +1,133 @@
+"""Send a run's numbers and videos to wandb and TensorBoard. A tracker that fails is dropped, and training goes on."""
+
+import argparse
+import importlib.util
+import io
+import json
+import logging
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import av
+
+from cosmos25.errors import fail
+from cosmos25.evaluation.history import Line
+
+if TYPE_CHECKING:
+    from cosmos25.evaluation.videos import Video
+
+logger = logging.getLogger(__name__)
+GIF_SIDE = 640
+
+
+def plain_flags(args: argparse.Namespace) -> dict[str, Any]:
+    return json.loads(json.dumps({key: value for key, value in vars(args).items() if key != "settings"}, default=str))
+
+
+class Wandb:
+    def __init__(self, args: argparse.Namespace, done: int) -> None:
+        import wandb
+
+        id_file = args.output_dir / "wandb_run_id"
+        run_id = id_file.read_text().strip() if done and id_file.exists() else os.getenv("WANDB_RUN_ID")
+        self.run = wandb.init(
+            project=os.getenv("WANDB_PROJECT", "cosmos25"),
+            name=os.getenv("WANDB_NAME", args.output_dir.resolve().name),
+            dir=os.getenv("WANDB_DIR", args.output_dir),
+            id=run_id or secrets.token_hex(6),
+            resume=None if os.getenv("WANDB_MODE") == "offline" else "allow",  # offline, `wandb sync` joins by id
+        )
+        id_file.write_text(self.run.id)
+        self.run.config.update(plain_flags(args), allow_val_change=True)
+        # wandb's own step may never go back, and a resumed run repeats the steps since its checkpoint.
+        self.run.define_metric("*", step_metric="step")
+
+    def log(self, line: Line) -> None:
+        self.run.log(line)
+
+    def log_videos(self, step: int, videos: list["Video"]) -> None:
+        import wandb
+
+        media = {f"validation/{v.number}": wandb.Video(str(v.path), caption=v.prompt, format="mp4") for v in videos}
+        self.run.log({"step": step} | media)
+
+    def close(self) -> None:
+        self.run.finish()
+
+
+class TensorBoard:
+    def __init__(self, args: argparse.Namespace, done: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Purging hides what an earlier attempt logged after its last checkpoint.
+        self.writer = SummaryWriter(args.output_dir / "tensorboard", purge_step=done + 1 if done else 0, flush_secs=30)
+        self.writer.add_text("flags", _as_code(json.dumps(plain_flags(args), indent=2)), done)
+
+    def log(self, line: Line) -> None:
+        for key in line.keys() - {"step"}:
+            self.writer.add_scalar(key, line[key], line["step"])
+
+    def log_videos(self, step: int, videos: list["Video"]) -> None:
+        """As GIFs, the only moving pictures that TensorBoard shows. Its own `add_video` would need moviepy."""
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        for video in videos:
+            with av.open(video.path.resolve()) as container:
+                frames = [frame.to_image() for frame in container.decode(video=0)]
+            for frame in frames:
+                frame.thumbnail((GIF_SIDE, GIF_SIDE))
+            frames[0].save(gif := io.BytesIO(), "GIF", save_all=True, append_images=frames[1:], duration=60, loop=0)
+            width, height = frames[0].size
+            image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=gif.getvalue())
+            summary = Summary(value=[Summary.Value(tag=f"validation/{video.number}", image=image)])
+            self.writer._get_file_writer().add_summary(summary, step)
+            self.writer.add_text(f"validation_prompt/{video.number}", _as_code(video.prompt), step)
+
+    def close(self) -> None:
+        self.writer.close()
+
+
+def _as_code(text: str) -> str:
+    """TensorBoard reads text as Markdown."""
+    return "\n".join(f"    {line}" for line in text.splitlines())
+
+
+KINDS = {"wandb": Wandb, "tensorboard": TensorBoard}
+
+
+def tracker_names(report_to: str) -> list[str]:
+    names = dict.fromkeys(report_to.lower().replace(",", " ").split())
+    if list(names) == ["none"]:
+        return []
+    if list(names) == ["all"]:
+        return list(KINDS)
+    for name in names:
+        if name not in KINDS:
+            fail(f"unknown --report_to {name}: pass wandb, tensorboard, both with a comma between, or none")
+        if importlib.util.find_spec(name) is None:
+            fail(f"--report_to {name} needs its package: run `pip install {name}`")
+    return list(names)
+
+
+class Trackers:
+    def __init__(self, args: argparse.Namespace, done: int) -> None:
+        self.working: dict[str, Any] = {}
+        for name in tracker_names(args.report_to):
+            with self._dropped_on_failure(name):
+                self.working[name] = KINDS[name](args, done)
+
+    def send(self, method: str, *arguments: Any) -> None:
+        for name, tracker in list(self.working.items()):
+            with self._dropped_on_failure(name):
+                getattr(tracker, method)(*arguments)
+
+    @contextmanager
+    def _dropped_on_failure(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001 - whatever a tracker raises, it is not worth a run
+            self.working.pop(name, None)
+            logger.warning(f"{name} failed, so training goes on without it; metrics.jsonl has it all ({error!r})")

@@ -1,0 +1,71 @@
+"""Make videos with the stock pipeline, from prompts that were encoded beforehand."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from cosmos25.encoders import encode_prompts, load_vae, truncated_prompts
+from cosmos25.guardrail import Guardrail, autograd_preserved
+from cosmos25.prompts import Request
+
+with autograd_preserved():
+    from diffusers import Cosmos2_5_PredictBasePipeline, UniPCMultistepScheduler
+    from diffusers.pipelines.cosmos.pipeline_cosmos2_5_predict import DEFAULT_NEGATIVE_PROMPT
+
+__all__ = ["DEFAULT_NEGATIVE_PROMPT", "build_pipeline", "render", "store_prompts"]
+logger = logging.getLogger(__name__)
+
+
+def store_prompts(model_dir: Path, files: dict[str, Path], device: torch.device, *, project: bool) -> None:
+    """Encode each prompt into its file, and free the encoder."""
+    prompts: Sequence[str] = list(files)
+    for prompt in truncated_prompts(model_dir, prompts) - {DEFAULT_NEGATIVE_PROMPT}:
+        logger.warning(f"The model reads only the first 512 tokens of the prompt {prompt[:60]!r}...")
+    for text, path in zip(encode_prompts(model_dir, prompts, device, project=project), files.values(), strict=True):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_file({"text": text[None]}, draft := path.with_suffix(".part"))
+        draft.replace(path)
+
+
+def build_pipeline(model_dir: Path, transformer: Any, guardrail: Guardrail, *, tiling: bool) -> Any:
+    """The stock pipeline without its text encoder. The VAE is on the host."""
+    return Cosmos2_5_PredictBasePipeline(
+        text_encoder=None,
+        tokenizer=None,
+        transformer=transformer,
+        vae=load_vae(model_dir, torch.device("cpu"), tiling=tiling),
+        scheduler=UniPCMultistepScheduler.from_pretrained(model_dir / "scheduler"),
+        safety_checker=guardrail,
+    )
+
+
+def render(
+    pipeline: Any, request: Request, text: torch.Tensor, negative_text: torch.Tensor, conditional_frame_timestep: float
+) -> np.ndarray | None:
+    """uint8 [frames, height, width, 3], or None if the guardrail blocks the video."""
+    start = [] if request.first_frames is None else [Image.fromarray(frame) for frame in request.first_frames]
+    device, dtype = pipeline._execution_device, pipeline.transformer.dtype
+    (videos,) = pipeline(
+        image=start[0] if len(start) == 1 else None,
+        video=start if len(start) > 1 else None,
+        prompt_embeds=text.to(device, dtype),
+        negative_prompt_embeds=negative_text.to(device, dtype),
+        height=request.height,
+        width=request.width,
+        num_frames=request.num_frames,
+        num_inference_steps=request.num_inference_steps,
+        guidance_scale=request.guidance_scale,
+        conditional_frame_timestep=conditional_frame_timestep,
+        generator=torch.Generator().manual_seed(request.seed),  # on the CPU: the same noise on every device
+        output_type="np",
+        return_dict=False,
+    )
+    if not np.isfinite(videos).all():
+        raise FloatingPointError("the model's output is not finite")
+    return pipeline.safety_checker.check_video((videos[0] * 255).round().astype(np.uint8))

@@ -1,0 +1,14 @@
+"""Put two videos of one request next to each other."""
+
+from pathlib import Path
+
+import numpy as np
+
+from cosmos25.data.video import read_clip
+from cosmos25.prompts import Request
+from cosmos25.video_writer import write_mp4
+
+
+def write_side_by_side(path: Path, left: Path, right: Path, request: Request) -> None:
+    shape = {"height": request.height, "width": request.width, "num_frames": request.num_frames}
+    write_mp4(path, np.concatenate([read_clip(left, **shape), read_clip(right, **shape)], axis=2))
