@@ -1,9 +1,10 @@
 """The memory, FLOPs and communication of a step under any plan, from rehearsals of one and two blocks."""
 
+from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 from diffusers import CosmosTransformer3DModel
-from torch import nn
 
 from cosmos25.tuned.plan import BlockPlan, Plan
 from cosmos25.tuned.rehearsal import StepCount, Workload, rehearse, trained_parameters
@@ -12,54 +13,58 @@ GIB = 2**30
 
 
 class Cost(NamedTuple):
-    """Of one process. All but `flops` are bytes."""
+    """Of one process, as in `StepCount`. `memory` is the device's peak, with weights, gradients and optimiser state."""
 
     flops: int
-    memory: int  # the peak on the device, with weights, gradients and optimiser state
+    traffic: int
     offloaded: int
     exchanged: int
+    memory: int
 
 
-def weight_bytes(module: nn.Module) -> int:
-    return sum(parameter.nbytes for parameter in module.parameters())
+class BlockCount(NamedTuple):
+    alone: StepCount  # a model of one such block
+    added: StepCount  # by each further block
+    working: int  # its peak, beyond what earlier blocks keep
+
+    @classmethod
+    def between(cls, one: StepCount, two: StepCount) -> "BlockCount":
+        added = StepCount._make(more - less for less, more in zip(one, two, strict=True))
+        return cls(one, added, two.peak - added.kept)
 
 
+def add_up(blocks: list[BlockCount], resident: int) -> Cost:
+    counts = [blocks[0].alone, *(block.added for block in blocks[1:])]
+    total = StepCount._make(map(sum, zip(*counts, strict=True)))
+    kept_before = accumulate((block.added.kept for block in blocks), initial=0)
+    peak = max(block.working + kept for block, kept in zip(blocks, kept_before, strict=False))
+    return Cost(total.flops, total.traffic, total.offloaded, total.exchanged, resident + peak)
+
+
+@dataclass
 class CostModel:
-    def __init__(
-        self, transformer: CosmosTransformer3DModel, workload: Workload, optimizer_bytes: int, shards: int = 1
-    ) -> None:
-        self.transformer, self.workload, self.shards = transformer, workload, shards
-        self.num_blocks = len(transformer.transformer_blocks)
-        self.weights = weight_bytes(transformer) // shards
-        self.gradients = sum(p.nbytes for p in transformer.parameters() if p.requires_grad) // shards
-        self.optimizer_state = trained_parameters(transformer) * optimizer_bytes // shards
-        self._rehearsals: dict[BlockPlan, tuple[StepCount, StepCount, int]] = {}
+    transformer: CosmosTransformer3DModel
+    workload: Workload
+    optimizer_bytes: int
+    shards: int = 1
+    counted: dict[BlockPlan, BlockCount] = field(default_factory=dict)
 
-    @property
-    def resident(self) -> int:
-        """The bytes that no plan can save."""
-        return self.weights + self.gradients + self.optimizer_state + self._buffers()
+    def __post_init__(self) -> None:
+        parameters = list(self.transformer.parameters())
+        self.num_blocks = len(self.transformer.transformer_blocks)
+        self.weights = sum(parameter.nbytes for parameter in parameters) // self.shards
+        self.gradients = sum(parameter.nbytes for parameter in parameters if parameter.requires_grad) // self.shards
+        self.optimizer_state = trained_parameters(self.transformer) * self.optimizer_bytes // self.shards
+        self.resident = self.weights + self.gradients + self.optimizer_state + self._buffers()  # under any plan
 
     def cost(self, plan: Plan) -> Cost:
-        first, _, _ = self._rehearse(plan.blocks[0])
-        flops, offloaded, exchanged = first.flops, first.offloaded, first.exchanged
-        for block in plan.blocks[1:]:
-            _, added, _ = self._rehearse(block)
-            flops, offloaded, exchanged = flops + added.flops, offloaded + added.offloaded, exchanged + added.exchanged
-        kept = peak = 0
-        for block in plan.blocks:
-            _, added, working = self._rehearse(block)
-            peak = max(peak, kept + working)
-            kept += added.kept
-        return Cost(flops, self.resident + peak, offloaded, exchanged)
+        return add_up([self.count(block) for block in plan.blocks], self.resident)
 
-    def _rehearse(self, block: BlockPlan) -> tuple[StepCount, StepCount, int]:
-        """A model of one such block, what a further block adds, and its peak beyond what earlier blocks keep."""
-        if block not in self._rehearsals:
+    def count(self, block: BlockPlan) -> BlockCount:
+        if block not in self.counted:
             one, two = (rehearse(self.transformer, self.workload, Plan((block,) * count)) for count in (1, 2))
-            added = StepCount._make(more - less for less, more in zip(one, two, strict=True))
-            self._rehearsals[block] = one, added, two.peak - added.kept
-        return self._rehearsals[block]
+            self.counted[block] = BlockCount.between(one, two)
+        return self.counted[block]
 
     def _buffers(self) -> int:
         """What a GPU run allocates and a rehearsal does not see."""
@@ -70,10 +75,8 @@ class CostModel:
         if self.shards == 1:
             return attention
         # FSDP2 holds the root whole, and a block three times: in use, prefetched, and as the all-gather's output.
-        # A unit's gradient is whole in the compute dtype, and in fp32 for its own and the previous reduce-scatter.
+        # A block's gradient is whole in the compute dtype, and in fp32 for its own and the previous reduce-scatter.
         size = 2 if self.workload.bf16 else 4
-        gathered = self.transformer.num_parameters() - (self.num_blocks - 3) * sum(
-            p.numel() for p in block.parameters()
-        )
-        trained = trained_parameters(self.transformer) - (self.num_blocks - 1) * trained_parameters(block)
-        return attention + gathered * size + max(trained, 0) * (size + 8)
+        in_block = sum(parameter.numel() for parameter in block.parameters())
+        in_root = self.transformer.num_parameters() - self.num_blocks * in_block
+        return attention + (in_root + 3 * in_block) * size + trained_parameters(block) * (size + 2 * 4)

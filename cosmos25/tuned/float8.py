@@ -23,7 +23,7 @@ class Float8Linear(nn.Linear):
 
 
 def store_base_in_float8(transformer: CosmosTransformer3DModel) -> None:
-    """Halve the frozen attention and MLP weights, in place. Adapters, modulation and the model's ends stay as they are."""
+    """Halve the frozen attention and MLP weights, in place. Adapters and all other layers stay as they are."""
     if any(isinstance(layer, LoraLayer) and any(layer.use_dora.values()) for layer in transformer.modules()):
         fail("DoRA needs the base weights at full precision. Drop either --float8_base or --use_dora.")
     for block in transformer.transformer_blocks:

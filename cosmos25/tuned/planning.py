@@ -47,7 +47,7 @@ def choose_plan(
     if _generous_bound(costs) <= budget.usable:
         plan = next(_candidates(mode, costs.num_blocks))
         return replace(plan, remark=f"ample room in {budget.free / GIB:.1f} GiB")
-    return _fastest_fitting(costs, mode, budget) or fail(_does_not_fit(costs, mode, budget))
+    return fastest_fitting(costs, mode, budget) or fail(_does_not_fit(costs, mode, budget))
 
 
 def describe_cost(
@@ -81,7 +81,7 @@ def describe_cost(
     for block in (NONE, SELECTIVE, CHUNKED, OFFLOADED, FULL, FULL_OFFLOADED):
         cost = costs.cost(Plan((block,) * costs.num_blocks))
         lines.append(f"{block!s:<46}{cost.flops / 1e12:>10,.1f}{cost.memory / GIB:>10.1f}{cost.offloaded / GIB:>10.1f}")
-    plan = _fastest_fitting(costs, mode, budget)
+    plan = fastest_fitting(costs, mode, budget)
     verdict = plan or _does_not_fit(costs, mode, budget)
     return "\n".join([*lines, f"--gradient_checkpointing {mode}: {verdict}"])
 
@@ -109,7 +109,7 @@ def _candidates(mode: str, num_blocks: int) -> Iterator[Plan]:
             yield Plan((smaller,) * count + (faster,) * (num_blocks - count))
 
 
-def _fastest_fitting(costs: CostModel, mode: str, budget: Budget) -> Plan | None:
+def fastest_fitting(costs: CostModel, mode: str, budget: Budget) -> Plan | None:
     # A plan that the user named is refused only if it cannot fit even without a margin.
     limit = budget.usable if mode == "auto" else budget.free
     for plan in _candidates(mode, costs.num_blocks):

@@ -14,8 +14,8 @@ PLANS = {
     "none": Plan.uniform(3, "none"),
     "selective": Plan.uniform(3, "selective"),
     "full": Plan.uniform(3, "full"),
-    "selective-offload": Plan.uniform(3, "selective", offload=True),
-    "mixed": Plan((BlockPlan("full", offload=True), BlockPlan("selective"), BlockPlan("none"))),
+    "offloaded": Plan.uniform(3, "selective", offload=True, chunk_mlp=True),
+    "mixed": Plan((BlockPlan("full", offload=True), BlockPlan("selective"), BlockPlan("none", chunk_mlp=True))),
 }
 
 

@@ -1,0 +1,50 @@
+"""The released models' configurations with random weights, set up as the trainers set them up."""
+
+import torch
+from diffusers import CosmosTransformer3DModel
+from peft import LoraConfig
+
+SIZES = {"2B": (16, 28), "14B": (40, 36)}  # heads and blocks
+SHAPES = [(49, 480, 832), (93, 432, 768), (93, 704, 1280)]
+LORA_LAYERS = ["to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2"]
+
+
+def build_model(
+    size: str, device: torch.device, *, lora: bool, bf16: bool = True, blocks: int | None = None
+) -> CosmosTransformer3DModel:
+    """Text is taken as already projected. Only a model on the meta device carries the unused projection."""
+    heads, all_blocks = SIZES[size]
+    torch.manual_seed(0)
+    with device:
+        model = CosmosTransformer3DModel(
+            in_channels=17,
+            num_attention_heads=heads,
+            num_layers=blocks or all_blocks,
+            rope_scale=(1.0, 3.0, 3.0),
+            extra_pos_embed_type=None,
+            use_crossattn_projection=device.type == "meta",
+            crossattn_proj_in_channels=100352,
+        )
+        if model.config.use_crossattn_projection:
+            model.crossattn_proj.requires_grad_(False)
+            model.register_to_config(use_crossattn_projection=False)
+        if lora:
+            model.requires_grad_(False)
+            model.add_adapter(LoraConfig(r=32, lora_alpha=32, target_modules=LORA_LAYERS))
+    for name, parameter in model.named_parameters():
+        if lora and bf16 and not parameter.requires_grad:
+            parameter.data = parameter.data.bfloat16()
+        if "lora_B" in name:  # at its initial zero, lora_A would get no gradient to compare
+            torch.nn.init.normal_(parameter, std=0.01)
+    return model.train()
+
+
+def shape_name(shape: tuple[int, int, int]) -> str:
+    return "x".join(map(str, shape))
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    """In Markdown, aligned for a terminal."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for row in (header, ["-" * width for width in widths], *rows):
+        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |", flush=True)

@@ -1,0 +1,107 @@
+"""Context parallelism, DDP and FSDP2 over the tuned forward, on two real processes."""
+
+import copy
+import datetime
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from tuned.small_model import PLANS, assert_same_step, make_inputs, make_model, relative_errors, step, tuned_copy
+
+from cosmos25.tuned import apply_tuned_forward, choose_plan
+
+ENGINES = ("ddp", "fsdp2")
+CASES = [
+    *itertools.product(ENGINES, PLANS, ("lora", "full"), ["eager"]),
+    ("ddp", "offloaded", "lora", "compiled"),
+    ("fsdp2", "selective", "full", "compiled"),
+]
+SIZES = [(3, 6, 10), (2, 4, 4)]  # 15 tokens a frame do not divide by two, and 4 do
+
+
+def shard(model, param_dtype):
+    policy = MixedPrecisionPolicy(param_dtype, torch.float32, cast_forward_inputs=False)
+    mesh = init_device_mesh("cpu", (2,))
+    for module in (*model.transformer_blocks, model):
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+    return model
+
+
+def whole_step(model, inputs, bf16=False):
+    return {
+        name.removeprefix("module."): tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor.clone()
+        for name, tensor in step(model, inputs, bf16).items()
+    }
+
+
+def refusal(function):
+    with pytest.raises(SystemExit) as error:
+        function()
+    return str(error.value)
+
+
+def run_rank(rank, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), 2, rank)
+    group, results = dist.group.WORLD, {}
+    for case in CASES:
+        engine, plan, trainer, mode = case
+        model = make_model(trainer == "lora")
+        options = {"compile": mode == "compiled", "compile_backend": "eager"}
+        apply_tuned_forward(model, plan=PLANS[plan], context_group=group, **options)
+        shares = []
+        model.transformer_blocks[0].register_forward_pre_hook(lambda _, args, to=shares: to.append(args[0].shape[1]))
+        model = DistributedDataParallel(model) if engine == "ddp" else shard(model, torch.float32)
+        results[case] = [whole_step(model, make_inputs(size=size)) for size in SIZES], shares
+
+    model = tuned_copy(make_model(True, base_dtype=torch.bfloat16), plan=PLANS["mixed"], context_group=group)
+    results["bf16"] = whole_step(shard(model, torch.bfloat16), make_inputs(), bf16=True)
+    three_heads = make_model(False, config={"num_attention_heads": 3})
+    results["heads"] = refusal(lambda: apply_tuned_forward(three_heads, context_group=group))
+    results["tokens"] = refusal(
+        lambda: tuned_copy(make_model(False), context_group=group)(**make_inputs(size=(3, 2, 2)))
+    )
+    settings = {"shape": (9, 32, 32), "batch_size": 1, "device": torch.device("cpu"), "bf16": False}
+    plan = choose_plan(make_model(True), "auto", optimizer_bytes=8, memory_gib=(80, 24)[rank], **settings)
+    results["plan"] = str(plan)
+    torch.save(results, f"{folder}/{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    torch.multiprocessing.spawn(run_rank, (str(folder),), nprocs=2)
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+def test_every_rank_gets_one_process_output_and_gradients(ranks):
+    expected = {
+        trainer: [step(make_model(trainer == "lora"), make_inputs(size=size)) for size in SIZES]
+        for trainer in ("lora", "full")
+    }
+    for case, (rank, share) in itertools.product(CASES, enumerate([[8, 2], [7, 2]])):
+        steps, shares = ranks[rank][case]
+        assert shares == share, case
+        for found, stock in zip(steps, expected[case[2]], strict=True):
+            assert_same_step(found, stock)
+
+
+def test_bf16_under_fsdp2_is_no_further_from_fp32_than_stock(ranks):
+    stock = make_model(True, base_dtype=torch.bfloat16)
+    truth = step(copy.deepcopy(stock).float(), make_inputs())
+    theirs = step(stock, make_inputs(), bf16=True)
+    assert sum(relative_errors(ranks[0]["bf16"], truth).values()) <= sum(relative_errors(theirs, truth).values())
+
+
+def test_what_cannot_be_split_is_refused(ranks):
+    assert "--context_parallel_size 2 does not divide the model's 3 attention heads" in ranks[0]["heads"]
+    assert "too few for --context_parallel_size 2" in ranks[1]["tokens"]
+
+
+def test_ranks_plan_for_the_smallest_card(ranks):
+    assert ranks[0]["plan"] == ranks[1]["plan"] and "23.0 GiB" in ranks[0]["plan"]
