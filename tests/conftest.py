@@ -1,10 +1,19 @@
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
+from loopback_hub import TOKEN, LoopbackHub
 
-# Before torch loads: test processes run side by side, and one thread each also makes their sums repeatable.
-os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", HF_HUB_DISABLE_TELEMETRY="1")
+# All this is set before torch and the Hub's client load. No test can reach the real Hub, or the user's token.
+SCRATCH = Path(tempfile.mkdtemp(prefix="cosmos25-tests-"))
+HUB = LoopbackHub(SCRATCH / "pushed")
+os.environ.update(HF_ENDPOINT=HUB.url, HF_HOME=str(SCRATCH / "home"), HF_TOKEN=TOKEN, HF_HUB_DISABLE_XET="1")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0", WANDB_MODE="offline")
+os.environ["OMP_NUM_THREADS"] = "1"  # test processes run side by side, and one thread makes their sums repeatable
+for inherited in ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_HUB_OFFLINE", "HF_HUB_ETAG_TIMEOUT"):
+    os.environ.pop(inherited, None)
 
 
 def pytest_addoption(parser):
@@ -16,11 +25,23 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+def pytest_unconfigure():
+    shutil.rmtree(SCRATCH, ignore_errors=True)
+
+
 @pytest.fixture(scope="session")
 def device(request):
     import torch
 
     return torch.device(request.config.getoption("--device"))
+
+
+@pytest.fixture
+def hub():
+    """An empty loopback Hub, and an empty download cache."""
+    HUB.reset()
+    shutil.rmtree(SCRATCH / "home" / "hub", ignore_errors=True)
+    return HUB
 
 
 @pytest.fixture(scope="session")

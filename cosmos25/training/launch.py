@@ -27,6 +27,9 @@ def check_launch(args: argparse.Namespace, accelerator: Accelerator) -> None:
         fail("take dynamo out of the launcher's config, and pass --compile on instead")
     if accelerator.gradient_accumulation_steps != 1:
         fail("take accumulation out of the launcher's config, and pass --gradient_accumulation_steps to the trainer")
+    # Asked for several CPU processes, the launcher exports these two and then starts one.
+    if accelerator.num_processes == 1 and {"MASTER_ADDR", "KMP_BLOCKTIME"} <= os.environ.keys():
+        fail("MULTI_CPU starts one process: launch accelerate_configs/ddp.yaml with ACCELERATE_USE_CPU=true instead")
     if accelerator.num_processes % args.context_parallel_size:
         fail(
             f"--context_parallel_size {args.context_parallel_size} does not divide the number of processes,"
