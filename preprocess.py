@@ -9,10 +9,9 @@ docs/data.md describes the layouts and every choice.
 
 import argparse
 import logging
+import uuid
 from dataclasses import fields
 from pathlib import Path
-
-from accelerate import PartialState
 
 from cosmos25.data.buckets import Bucket
 from cosmos25.data.build import build_cache, check_usable
@@ -20,6 +19,7 @@ from cosmos25.data.cache import REPORT
 from cosmos25.data.hub_push import create_cache_repo, push_cache
 from cosmos25.data.plan import CacheOptions
 from cosmos25.data.samples import DatasetOptions
+from cosmos25.data.workers import join_processes
 from cosmos25.errors import fail
 from cosmos25.miniature import is_miniature
 from cosmos25.model_files import add_model_flags, locate_model
@@ -99,17 +99,19 @@ def choose_buckets(args: argparse.Namespace) -> list[Bucket]:
 def main(args: argparse.Namespace) -> None:
     logging.basicConfig(format="%(message)s")
     check_flags(args)
-    flags = vars(args) | {"buckets": choose_buckets(args), "max_windows": args.max_windows or None}
-    flags["output_dir"] = args.output_dir or Path("no cache")
+    flags = vars(args).copy()
+    flags.update(buckets=choose_buckets(args), max_windows=args.max_windows or None)
+    flags["output_dir"] = args.output_dir or Path(uuid.uuid4().hex)  # A dry run then compares with an empty cache.
     dataset = DatasetOptions(**{field.name: flags[field.name] for field in fields(DatasetOptions)})
     options = CacheOptions(**{field.name: flags[field.name] for field in fields(CacheOptions)})
-    is_main = PartialState().is_main_process
+    processes = join_processes()
     repo_id = None
-    if args.push_to_hub and is_main and not args.dry_run:
+    if args.push_to_hub and processes.is_main_process and not args.dry_run:
         repo_id = create_cache_repo(args.hub_dataset_id or args.output_dir.resolve().name, private=not args.hub_public)
 
     summary = build_cache(dataset, options)
-    if not is_main:
+    processes.destroy_process_group()
+    if not processes.is_main_process:
         return
     print(summary)
     if args.dry_run:

@@ -7,18 +7,17 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from accelerate import PartialState
-
 from cosmos25 import encoders
 from cosmos25.clip_shape import check_clip_shape
 from cosmos25.data import encoding, report
 from cosmos25.data.buckets import Bucket
 from cosmos25.data.cache import REPORT, Cache
 from cosmos25.data.layouts import read_dataset
+from cosmos25.data.limits import MAX_FRAME_SIDE
 from cosmos25.data.plan import CacheOptions, Clip, FileNames, plan_clips
 from cosmos25.data.samples import DatasetOptions, Listing, Skip
 from cosmos25.data.summary import Summary, bytes_needed, caption_bytes, printable, size_text
-from cosmos25.data.workers import Team, default_threads
+from cosmos25.data.workers import Team, default_threads, join_processes
 from cosmos25.errors import fail
 from cosmos25.model_files import fingerprint, locate_model
 
@@ -41,7 +40,7 @@ def cache_for_training(
     """What preprocess.py makes by default. Call it in every process; each returns when the cache is complete."""
     options = CacheOptions(output_dir, model, revision, [Bucket(num_frames, height, width)], raw_text=raw_text)
     summary = build_cache(DatasetOptions(dataset_name), options)
-    if PartialState().is_main_process:
+    if join_processes().is_main_process:
         level = logging.WARNING if summary.skipped else logging.INFO
         logger.log(level, "%s\nSee what the model will see in %s", summary, output_dir / REPORT)
     return output_dir
@@ -51,6 +50,8 @@ def build_cache(dataset: DatasetOptions, options: CacheOptions) -> Summary:
     """Call it in every process. Bad input fails before any weights are fetched or loaded."""
     for bucket in options.buckets:
         check_clip_shape(bucket.height, bucket.width, bucket.num_frames)
+        if max(bucket.height, bucket.width) > MAX_FRAME_SIDE:
+            fail(f"the shape {bucket} is past the limit of {MAX_FRAME_SIDE} pixels a side")
     run = _Run(options)
     run.team.on_main(run.cache.check_usable)
     listing = run.list_data(dataset)
@@ -64,7 +65,6 @@ def build_cache(dataset: DatasetOptions, options: CacheOptions) -> Summary:
 class _Run:
     def __init__(self, options: CacheOptions) -> None:
         self.options = options
-        self.device = PartialState().device  # This also joins the launcher's other processes.
         self.team = Team()
         self.cache = Cache(options.output_dir)
         self.threads = default_threads() if options.num_workers is None else options.num_workers
@@ -107,7 +107,7 @@ class _Run:
         new_captions = [caption for caption in new_captions if caption in captions]
         if not options.dry_run:
             share, raw = team.share(new_captions), options.raw_text
-            team.together(lambda: encoding.write_text(share, cache, names, model_dir, self.device, team, raw=raw))
+            team.together(lambda: encoding.write_text(share, cache, names, model_dir, team, raw=raw))
 
         summary = Summary(
             layout=listing.layout,
@@ -134,13 +134,11 @@ class _Run:
     def weights(self) -> tuple[Path, dict[str, str | None]]:
         """A dry run touches no weights: it takes them to be those that the cache was last made with."""
         raw = self.options.raw_text
+        parts = ["vae", "text_encoder"] + ([] if raw else ["projection"])
         if self.options.dry_run:
             last = self.cache.manifest().get("fingerprints", {})
-            return self.locate(["tokenizer"]), last | (
-                {"projection": None} if raw else {"projection": last.get("projection") or "new"}
-            )
+            return self.locate(["tokenizer"]), {part: last.get(part) or "unknown" for part in parts}
         model_dir = self.locate(["tokenizer", "vae", "text_encoder"] + ([] if raw else ["transformer"]))
-        parts = ["vae", "text_encoder"] + ([] if raw else ["projection"])
         found = self.team.on_main(lambda: {part: fingerprint(model_dir, part) for part in parts})
         if absent := [part for part, value in found.items() if value is None]:
             fail(f"{model_dir} has no safetensors weights for its {absent[0]}: pass a whole Cosmos-Predict2.5 pipeline")
@@ -173,7 +171,7 @@ class _Run:
                     pass
             else:
                 decoded = report.saving_thumbnails(decoded, shown, self.cache)
-                encoding.write_latents(decoded, self.cache, names, model_dir, self.device, options)
+                encoding.write_latents(decoded, self.cache, names, model_dir, self.team.device, options)
             return failures
 
         return {key: cause for share in self.team.together(encode_share) for key, cause in share.items()}
@@ -222,7 +220,7 @@ def _skip(clip: Clip, cause: str) -> Skip:
 
 
 def _lines(skipped: list[Skip]) -> str:
-    lines = [printable(f"{source}: {cause}") for source, cause in skipped[:SKIPS_IN_AN_ERROR]]
+    lines = [printable(f"{source}: {cause}") for source, cause, _ in skipped[:SKIPS_IN_AN_ERROR]]
     if len(skipped) > len(lines):
         lines.append(f"and {len(skipped) - len(lines):,} more; preprocess.py --dry_run lists them all")
     return "\n".join(lines)

@@ -76,13 +76,12 @@ def write_text(
     cache: Cache,
     names: FileNames,
     model_dir: Path,
-    device: torch.device,
     team: Team,
     *,
     raw: bool,
 ) -> None:
     try:
-        with closing(encoders.encode_prompts(model_dir, captions, device, project=not raw)) as features:
+        with closing(encoders.encode_prompts(model_dir, captions, team.device, project=not raw)) as features:
             for text, caption in zip(
                 team.progress(features, "Captions", len(captions), "caption"), captions, strict=True
             ):

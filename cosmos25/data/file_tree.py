@@ -68,7 +68,8 @@ class FileTree:
         names = [posixpath.normpath(posixpath.join(folder, spelling)) for folder in folders for spelling in spellings]
         exact = next((name for name in names if self.exists(name)), None)
         found = exact or next(filter(None, map(self._match_loosely, names)), None)
-        return os.path.relpath(found, self.root) if found and posixpath.isabs(found) else found
+        leaves_root = found is not None and found.startswith(("/", "../"))
+        return os.path.relpath(self.root / str(found), self.root) if leaves_root else found
 
     def outside_folders(self) -> list[str]:
         """Where else a table's relative paths may start from."""

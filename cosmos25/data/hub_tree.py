@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx2
 import huggingface_hub as hub
 from huggingface_hub.file_download import repo_folder_name
 from tqdm import tqdm
@@ -15,7 +14,7 @@ from tqdm import tqdm
 from cosmos25.data.file_tree import FileTree, is_litter
 from cosmos25.errors import fail
 
-HUB_ERRORS = (OSError, httpx2.HTTPError, hub.errors.HFValidationError, hub.errors.EntryNotFoundError)
+HUB_ERRORS = (OSError, hub.errors.HTTPError, hub.errors.HFValidationError, hub.errors.EntryNotFoundError)
 DOWNLOAD_THREADS = 8
 
 

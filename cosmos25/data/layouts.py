@@ -70,8 +70,8 @@ def _read_file(tree: FileTree, name: str, options: DatasetOptions) -> Listing:
     if is_media(name):
         listing.layout = "one video"
         others = [f"{folder}/{child}" for folder in CAPTION_FOLDERS for child in tree.children(folder)] + neighbours
-        captions = pair_files([name, *(other for other in others if suffix_of(other) in CAPTION_SUFFIXES)])[name]
-        add_pairs(listing, tree, [name, *captions], options)
+        candidates = [other for other in others if suffix_of(other) in CAPTION_SUFFIXES]
+        add_pairs(listing, tree, [name, *pair_files([name, *candidates], options)[name]], options)
     elif name.lower() in PROMPT_LISTS + VIDEO_LISTS:
         return _read_layout(tree, _named(neighbours, PROMPT_LISTS + VIDEO_LISTS), options)
     elif name.lower().endswith("merge.txt"):
@@ -95,7 +95,7 @@ def _read_folder(tree: FileTree, options: DatasetOptions) -> Listing:
         part = _read_layout(tree, files, options)
         whole.layout = part.layout
         whole.samples += [replace(sample, split=split) for sample in part.samples] if split else part.samples
-        whole.skipped += part.skipped
+        whole.skipped += [skip._replace(split=split or skip.split) for skip in part.skipped]
         whole.notes += part.notes
     return whole
 
@@ -123,11 +123,8 @@ def _read_layout(tree: FileTree, files: Sequence[str], options: DatasetOptions) 
 def _read_saved_dataset(tree: FileTree, shards: list[str], options: DatasetOptions) -> Listing:
     listing = Listing("save_to_disk")
     for name in shards:
-        first = len(listing.samples)
-        add_table(listing, tree, name, options)
-        if tree.exists("dataset_dict.json"):
-            split = split_name(posixpath.dirname(name))
-            listing.samples[first:] = [replace(sample, split=split) for sample in listing.samples[first:]]
+        split = split_name(posixpath.dirname(name)) if tree.exists("dataset_dict.json") else None
+        add_table(listing, tree, name, options, split=split)
     return listing
 
 
@@ -138,7 +135,7 @@ def _read_named_tables(tree: FileTree, tables: list[str], files: Sequence[str], 
             add_table(listing, tree, name, options)
     except NoVideoColumn:
         # metadata.json is a common name for other things.
-        if options.video_column or not any(pair_files(files).values()):
+        if options.video_column or not any(pair_files(files, options).values()):
             raise
         return _read_unnamed(tree, files, options)
     return listing
@@ -156,8 +153,11 @@ def _read_line_lists(tree: FileTree, files: Sequence[str]) -> Listing:
 
 def _read_unnamed(tree: FileTree, files: Sequence[str], options: DatasetOptions) -> Listing:
     """No file has a telling name: caption files if there are any, else tables, else videos without captions."""
-    pairs = pair_files(files)
-    if options.video_column or not any(pairs.values()):
+    pairs = pair_files(files, options)
+    paired = {suffix_of(name) for found in pairs.values() for name in found}
+    # Only tables and JSON files have columns to choose from.
+    needs_table = options.video_column or (options.caption_column and ".json" not in paired)
+    if needs_table or not paired:
         listing, used, refusals = Listing("table"), [], []
         for name in (name for name in files if suffix_of(name) in TABLE_SUFFIXES):
             try:
@@ -172,11 +172,16 @@ def _read_unnamed(tree: FileTree, files: Sequence[str], options: DatasetOptions)
         if used:
             listing.note_files([name for name, _ in refusals], "Tables left out for having no video column")
             return listing
-        if refusals and (options.video_column or options.default_caption is None or not pairs):
+        if refusals and (needs_table or options.default_caption is None or not pairs):
             raise refusals[0][1]
-        if not pairs or options.video_column:
-            wanted = "table for --video_column" if options.video_column else "videos, images or tables"
-            raise FormatError(f"{options.dataset_name} holds no {wanted}; unpack any archive first")
+        if needs_table:
+            role, column = (
+                "video" if options.video_column else "caption",
+                options.video_column or options.caption_column,
+            )
+            raise FormatError(f"{options.dataset_name} holds no table for --{role}_column {column} to choose from")
+        if not pairs:
+            raise FormatError(f"{options.dataset_name} holds no videos, images or tables; unpack any archive first")
     listing = Listing("videos with caption files")
     add_pairs(listing, tree, files, options)
     return listing

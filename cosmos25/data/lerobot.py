@@ -32,7 +32,7 @@ def read_lerobot(tree: FileTree, options: DatasetOptions) -> Listing:
                 name = tree.find(written)
                 episode_tag = "" if segment == WHOLE_VIDEO else f"#episode_{index:06}"
                 if name is None:
-                    listing.skipped.append(Skip(written + episode_tag, f"{place}: the file is missing"))
+                    listing.skipped.append(Skip(written + episode_tag, f"{place}: the file is missing", split))
                     continue
                 captions = to_captions(episode["tasks"], place)
                 listing.samples.append(Sample(name + episode_tag, tree.path(name), captions, split, segment))
@@ -51,7 +51,7 @@ def _choose_cameras(info: dict[str, Any], options: DatasetOptions, listing: List
         if len(cameras) > 1:
             listing.notes.append(f"Using the camera {cameras[0]}; --camera chooses among {', '.join(cameras)} or all")
         return cameras[:1]
-    chosen = []
+    chosen: list[str] = []
     for name in asked:
         matches = [name] if name in cameras else [camera for camera in cameras if camera.endswith(f".{name}")]
         if len(matches) != 1 and name != "all":

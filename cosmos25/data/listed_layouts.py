@@ -23,7 +23,13 @@ class NoVideoColumn(FormatError):
 
 
 def add_table(
-    listing: Listing, tree: FileTree, name: str, options: DatasetOptions, video_folder: str | None = None
+    listing: Listing,
+    tree: FileTree,
+    name: str,
+    options: DatasetOptions,
+    *,
+    video_folder: str | None = None,
+    split: str | None = None,
 ) -> None:
     ranks = (video_ranks(options.video_column), caption_ranks(options.caption_column))
     table = read_table(tree.local(name), name, [set().union(*rank) for rank in ranks])
@@ -33,24 +39,23 @@ def add_table(
     folders = [video_folder] if video_folder else []
     folders += [folder, posixpath.join(folder, "videos"), "", *tree.outside_folders()]
     embedded_names = Counter(video.name for video in videos if isinstance(video, EmbeddedCell))
-    table_split = split_of_table(name)
+    table_split = split or split_of_table(name)
 
     for row, (place, video) in enumerate(zip(table.places, videos, strict=True)):
-        source = place
+        video = video.get("path") if isinstance(video, dict) else video
+        source = video.strip() if isinstance(video, str) and video.strip() else place
+        split = split_name(str(splits[row] or "")) or table_split or split_of_folder(source) or "train"
         try:
             if isinstance(video, EmbeddedCell):
                 is_named = video.name and embedded_names[video.name] == 1
                 source = posixpath.basename(str(video.name)) if is_named else f"{name}#{row + 1}"
             else:
-                video = video.get("path") if isinstance(video, dict) else video
-                source = video.strip() if isinstance(video, str) and video.strip() else place
                 source = _find_video(tree, video, folders, place)
             media = video.file if isinstance(video, EmbeddedCell) else tree.path(source)
-            split = split_name(str(splits[row] or "")) or table_split or split_of_folder(source) or "train"
             segment = _segment(starts[row], ends[row], place)
             listing.samples.append(Sample(source, media, to_captions(captions[row], place), split, segment))
         except FormatError as error:
-            listing.skipped.append(Skip(source, str(error)))
+            listing.skipped.append(Skip(source, str(error), split))
 
 
 def add_merge_list(listing: Listing, tree: FileTree, name: str, options: DatasetOptions) -> None:
@@ -68,7 +73,7 @@ def add_merge_list(listing: Listing, tree: FileTree, name: str, options: Dataset
         )
         if table is None:
             raise FormatError(f"{name}, line {number}: {line.split(',')[1].strip()} is missing")
-        add_table(listing, tree, table, options, video_folder)
+        add_table(listing, tree, table, options, video_folder=video_folder)
 
 
 def add_line_lists(listing: Listing, tree: FileTree, videos_name: str, prompts_name: str) -> None:
@@ -84,12 +89,13 @@ def add_line_lists(listing: Listing, tree: FileTree, videos_name: str, prompts_n
     folder = posixpath.dirname(videos_name)
     folders = [folder, posixpath.join(folder, "videos"), *tree.outside_folders()]
     for number, video, prompt in pairs:
+        split = split_of_folder(videos_name) or split_of_folder(video) or "train"
         try:
             source = _find_video(tree, video, folders, f"{videos_name}, line {number}")
             captions = to_captions(prompt, f"{prompts_name}, line {number}")
-            listing.samples.append(Sample(source, tree.path(source), captions, split_of_folder(source) or "train"))
+            listing.samples.append(Sample(source, tree.path(source), captions, split))
         except FormatError as error:
-            listing.skipped.append(Skip(video.strip(), str(error)))
+            listing.skipped.append(Skip(video.strip(), str(error), split))
 
 
 def _pair_lines(videos: list[str], prompts: list[str]) -> list[tuple[int, str, str]] | None:

@@ -15,15 +15,18 @@ MEDIA_FOLDERS = ("videos", "images", "clips")
 CAPTION_FOLDERS = ("metas", "captions")
 
 
-def pair_files(files: Sequence[str]) -> dict[str, list[str]]:
+def pair_files(files: Sequence[str], options: DatasetOptions) -> dict[str, list[str]]:
     """For each video or image, the caption files that could be its own; more than one is ambiguous."""
     caption_files = defaultdict(list)
     for name in files:
         if suffix_of(name) in CAPTION_SUFFIXES:
             caption_files[_folded_stem(name), suffix_of(name)].append(name)
+    # Text comes first, unless a key is asked for: only JSON has keys.
+    suffixes = CAPTION_SUFFIXES[::-1] if options.caption_column else CAPTION_SUFFIXES
     pairs = {}
     for name in filter(is_media, files):
-        keys = ((stem, suffix) for suffix in CAPTION_SUFFIXES for stem in _caption_stems(name))
+        stems = _caption_stems(name)
+        keys = ((stem, suffix) for suffix in suffixes for stem in stems)
         found = next((caption_files[key] for key in keys if key in caption_files), [])
         same_case = [other for other in found if posixpath.splitext(other)[0] == posixpath.splitext(name)[0]]
         pairs[name] = same_case or found
@@ -31,7 +34,7 @@ def pair_files(files: Sequence[str]) -> dict[str, list[str]]:
 
 
 def add_pairs(listing: Listing, tree: FileTree, files: Sequence[str], options: DatasetOptions) -> None:
-    pairs = pair_files(files)
+    pairs = pair_files(files, options)
     used = {caption_file for found in pairs.values() for caption_file in found}
     tree.fetch(used)
     video_stems = {_folded_stem(name) for name in pairs if suffix_of(name) in VIDEO_SUFFIXES}
@@ -40,11 +43,11 @@ def add_pairs(listing: Listing, tree: FileTree, files: Sequence[str], options: D
         if suffix_of(name) in IMAGE_SUFFIXES and _folded_stem(name) in video_stems:
             previews.append(name)
             continue
+        split = split_of_folder(name) or "train"
         try:
-            captions = _captions(tree, name, found, options)
-            listing.samples.append(Sample(name, tree.path(name), captions, split_of_folder(name) or "train"))
+            listing.samples.append(Sample(name, tree.path(name), _captions(tree, name, found, options), split))
         except FormatError as error:
-            listing.skipped.append(Skip(name, str(error)))
+            listing.skipped.append(Skip(name, str(error), split))
     listing.note_files(previews, "Images left out as previews of the videos that they are named after")
     listing.note_files([n for n in files if suffix_of(n) == ".txt" and n not in used], "Text files without a video")
 

@@ -58,6 +58,7 @@ def write_report(summary: Summary, title: str, cache: Cache, threads: int) -> No
     page = environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")).render(
         title=title,
         summary=summary,
+        skipped=[(skip.source, skip.cause) for skip in summary.skipped],
         repeated=summary.repeated(),
         shown=list(zip(shown, map_ahead(picture, shown, threads), strict=True)),
         limit=ENTRIES_SHOWN,

@@ -42,6 +42,7 @@ class Sample:
 class Skip(NamedTuple):
     source: str
     cause: str
+    split: str = "train"
 
 
 @dataclass

@@ -21,8 +21,8 @@ def split_name(written: str) -> str:
 
 def split_of_folder(name: str) -> str | None:
     """The split that a file's folders name. Only a whole name counts: test_drive/ is no test split."""
-    folders = name.lower().split("/")[:-1]
-    if ".." in folders:  # These folders belong to the machine, not to the data set.
+    folders = name.lower().replace("\\", "/").split("/")[:-1]
+    if ".." in folders or folders[:1] == [""]:  # These folders belong to the machine, not to the data set.
         return None
     return next((SPLIT_WORDS[folder] for folder in folders if folder in SPLIT_WORDS), None)
 
@@ -35,7 +35,7 @@ def split_of_table(name: str) -> str | None:
 
 def choose_splits(listing: Listing, asked: str) -> None:
     """Make the asked split the one to train on, keep validation and test as they are, and drop the rest."""
-    found = list(dict.fromkeys(sample.split for sample in listing.samples))
+    found = list(dict.fromkeys([sample.split for sample in listing.samples] + [skip.split for skip in listing.skipped]))
     chosen = split_name(asked)
     if found and chosen not in found:
         if len(found) > 1:
@@ -44,5 +44,6 @@ def choose_splits(listing: Listing, asked: str) -> None:
         listing.notes.append(f"There is no split {asked!r}, so the only split, {chosen!r}, is the one to train on")
     if dropped := [split for split in found if split not in (chosen, *HELD_OUT)]:
         listing.notes.append(f"Splits left out (see --split): {', '.join(dropped)}")
+    listing.skipped = [skip for skip in listing.skipped if skip.split not in dropped]
     kept = (sample for sample in listing.samples if sample.split not in dropped)
     listing.samples = [replace(sample, split="train") if sample.split == chosen else sample for sample in kept]

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from cosmos25.clip_shape import FRAMES_PER_LATENT
@@ -27,7 +27,7 @@ class Summary:
     text_bytes: int  # Of one caption's features.
     free_bytes: int
     dry_run: bool
-    empty: set[str] = field(default_factory=set)
+    empty: set[str]  # What an empty caption has become: nothing, or the trigger word alone.
 
     def bucket_counts(self) -> list[tuple[str, Bucket, int]]:
         counts = Counter((clip.sample.split, clip.bucket) for clip in self.clips)
@@ -59,7 +59,7 @@ class Summary:
     def __str__(self) -> str:
         lines = [f"Layout: {self.layout}", *self.notes, f"Clips: {len(self.clips):,}"]
         lines += [f"  {split:<10} {bucket!s:>12} {count:>9,}" for split, bucket, count in self.bucket_counts()]
-        lines += [f"Skipped: {len(self.skipped):,}", *(f"  {source}: {cause}" for source, cause in self.skipped)]
+        lines += [f"Skipped: {len(self.skipped):,}", *(f"  {source}: {cause}" for source, cause, _ in self.skipped)]
         repeated = [f"{count:,} videos: {_shortened(caption)}" for caption, count in self.repeated().most_common()]
         lines += _section("Videos with an empty caption", self.sources_with(self.empty))
         lines += _section("Repeated captions", repeated)

@@ -96,7 +96,7 @@ def _find_header(lines: list[str], wanted: Sequence[set[str]]) -> tuple[int, str
 
 def parse_json_table(text: str, name: str) -> Table:
     """Take a list of objects, JSON Lines, {"data": [...]}, {column: [...]} or {file: caption}, whatever the suffix."""
-    if re.match(r"\s*+\{[^\n]*\}[ \t]*+\n\s*+\{", text) or (suffix_of(name) != ".json" and _is_one_line_object(text)):
+    if re.match(r"\s*+\{[^\n]*\}[ \t]*+\n\s*+\{", text):
         entries = [(f"{name}, line {number}", entry) for number, entry in parse_json_lines(text, name)]
     else:
         listed = _json_entries(parse_json(text, name))
@@ -117,11 +117,6 @@ def parse_json_table(text: str, name: str) -> Table:
     return Table(list(columns.values()), name, places, lambda position: [row.get(keys[position]) for row in rows])
 
 
-def _is_one_line_object(text: str) -> bool:
-    first_line = text.strip().partition("\n")[0].strip()
-    return first_line.startswith("{") and first_line.endswith("}")
-
-
 def _json_entries(document: Any) -> list[Any]:
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
@@ -130,11 +125,20 @@ def _json_entries(document: Any) -> list[Any]:
             {**value, "file_name": file} if isinstance(value, dict) else {"file_name": file, "caption": value}
             for file, value in document.items()
         ]
-    lists = [value for value in document.values() if isinstance(value, list)]
+    values = list(document.values())
+    if any(isinstance(value, str) and is_media(value) for value in values):
+        return [document]
+    if all(isinstance(value, dict) for value in values):
+        if not all(key.isdigit() for value in values for key in value):
+            return values
+        # pandas' default: each column maps row numbers to cells.
+        numbers = dict.fromkeys(number for value in values for number in value)
+        return [{column: cells.get(number) for column, cells in document.items()} for number in numbers]
+    lists = [value for value in values if isinstance(value, list)]
     records = [value for value in lists if any(isinstance(item, dict) for item in value)]
     if len(records) == 1:
         return records[0]
-    if len(lists) == len(document) and len({len(value) for value in lists}) == 1:
+    if len(lists) == len(values) and len({len(value) for value in lists}) == 1:
         return [dict(zip(document, row, strict=True)) for row in zip(*lists, strict=True)]
     return [document]
 

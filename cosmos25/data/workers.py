@@ -7,7 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
+from accelerate import PartialState
+from accelerate.utils import parse_flag_from_env
 from tqdm import tqdm
 
 Item = TypeVar("Item")
@@ -17,14 +20,19 @@ Result = TypeVar("Result")
 PATIENCE = timedelta(days=7)
 
 
+def join_processes() -> PartialState:
+    # Unless told that it is on CPUs, PartialState leaves each launched process believing that it is alone.
+    return PartialState(cpu=parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available())
+
+
 class Team:
     """The processes that build one cache together; a team of one when there is no launcher."""
 
     def __init__(self) -> None:
-        is_launched = dist.is_available() and dist.is_initialized()
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_launched else (0, 1)
+        state = join_processes()
+        self.device, self.rank, self.size = state.device, state.process_index, state.num_processes
         self.is_main = self.rank == 0
-        self._group = dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None
+        self._group: Any = dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
         return items[self.rank :: self.size]

@@ -1,0 +1,43 @@
+import pytest
+
+from cosmos25.clip_shape import check_clip_shape
+from cosmos25.data.buckets import Bucket, choose_bucket, window_starts
+from cosmos25.data.samples import WHOLE_VIDEO, ClipError
+from cosmos25.data.video import Facts
+
+BUCKETS = [Bucket.parse(text) for text in ["93x480x832", "49x480x832", "49x832x480", "17x480x480", "17x960x960"]]
+
+
+def bucket_of(height, width, frames):
+    facts = Facts(height, width, (frames - 1) / 16, 1 / 16, is_still=frames == 1)
+    return str(choose_bucket(facts, WHOLE_VIDEO, BUCKETS, 16))
+
+
+def test_nearest_aspect_then_longest_length_then_no_enlarging():
+    assert bucket_of(1080, 1920, 93) == "93x480x832"
+    assert bucket_of(1080, 1920, 92) == "49x480x832"
+    assert bucket_of(1920, 1080, 500) == "49x832x480"
+    assert bucket_of(1000, 1100, 500) == "17x960x960"
+    assert bucket_of(900, 900, 500) == bucket_of(64, 64, 17) == "17x480x480"
+    assert bucket_of(1920, 1080, 1) == "1x832x480"
+    with pytest.raises(ClipError, match="48 of the 49 frames"):
+        bucket_of(1080, 1920, 48)
+
+
+def test_windows():
+    assert list(window_starts(27, 9, None, None)) == [0, 9, 18]
+    assert list(window_starts(26, 9, None, None)) == [0, 9]
+    assert list(window_starts(26, 9, 4, 3)) == [0, 4, 8]
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ((720, 1280, 50), "num_frames 50 .* 49 and 53"),
+        ((1080, 1920, 93), "height 1080 .* 1072 and 1088"),
+        ((32, 0, -3), "width 0 .* is 16; num_frames -3 .* is 1"),
+    ],
+)
+def test_a_bad_shape_names_the_nearest_valid_values(shape, message):
+    with pytest.raises(SystemExit, match=message):
+        check_clip_shape(*shape)

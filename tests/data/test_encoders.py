@@ -1,0 +1,78 @@
+"""The cache holds what the stock pipeline computes for the same clip and caption."""
+
+import gc
+
+import av
+import datasets
+import numpy as np
+import pytest
+import torch
+from diffusers import Cosmos2_5_PredictBasePipeline
+from PIL import Image
+from safetensors.torch import load_file
+
+import preprocess
+from cosmos25 import encoders
+from cosmos25.guardrail import MiniatureChecker
+from cosmos25.miniature import MINIATURE_DIR
+from cosmos25.shapes import write_clips
+
+
+@pytest.fixture(scope="module")
+def pipeline(device):
+    return Cosmos2_5_PredictBasePipeline.from_pretrained(MINIATURE_DIR, safety_checker=MiniatureChecker()).to(device)
+
+
+@pytest.mark.parametrize("raw", [False, True])
+@torch.no_grad()
+def test_the_cache_equals_the_stock_pipeline(tmp_path, pipeline, device, raw):
+    write_clips(tmp_path / "clips", 3, seed=0)
+    (tmp_path / "clips/00001.txt").write_text("Ünïcode, and far too long. " * 200, encoding="utf-8")
+    (tmp_path / "clips/00002.txt").write_text("")
+    flags = ["--dataset_name", str(tmp_path / "clips"), "--output_dir", str(tmp_path / "cache")]
+    preprocess.main(preprocess.parse_args(flags + ["--raw_text"] * raw))
+
+    rows = datasets.load_dataset(str(tmp_path / "cache"), split="train")
+    assert len(rows) == 3
+    tolerance = {"rtol": 1e-4, "atol": 1e-4 if device.type == "cpu" else 1e-2}  # CUDA convolves in TF32.
+    for row in rows:
+        with av.open(tmp_path / "clips" / row["source"]) as container:
+            frames = [Image.fromarray(frame.to_ndarray(format="rgb24")) for frame in container.decode(video=0)]
+        video = pipeline.video_processor.preprocess_video(frames, 32, 32).to(device)
+        shape = {"height": 32, "width": 32, "num_frames_in": 9, "num_frames_out": 9}
+        _, latents, *_ = pipeline.prepare_latents(video, 1, **shape, dtype=torch.float32, device=device)
+        cached = load_file(tmp_path / "cache" / row["latent_file"])["latents"]
+        torch.testing.assert_close(cached, latents[0].cpu(), **tolerance)
+
+        text, _ = pipeline.encode_prompt(row["caption"], do_classifier_free_guidance=False, device=device)
+        text = text if raw else pipeline.transformer.crossattn_proj(text)
+        cached = load_file(tmp_path / "cache" / row["text_files"][0])["text"]
+        torch.testing.assert_close(cached, text[0].cpu(), rtol=0, atol=0)
+
+
+def test_truncation_is_reported_from_the_first_token_lost(pipeline):
+    def token_count(prompt):
+        turns = {"system": encoders.SYSTEM_PROMPT, "user": prompt}
+        chat = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns.items()]
+        return len(pipeline.tokenizer.apply_chat_template(chat, return_dict=False))
+
+    prompts = ["7" * length for length in range(300, 520)]
+    expected = {prompt for prompt in prompts if token_count(prompt) > 512}
+    assert 0 < len(expected) < len(prompts)
+    assert encoders.truncated_prompts(MINIATURE_DIR, prompts) == expected
+
+
+def test_only_the_language_model_is_held_and_then_freed(device):
+    def alive():
+        gc.collect()
+        names = [type(thing).__name__ for thing in gc.get_objects()]
+        return np.array(
+            [names.count(f"Qwen2_5_{name}") for name in ("VLTextModel", "VisionTransformerPretrainedModel")]
+        )
+
+    before = alive()
+    features = encoders.encode_prompts(MINIATURE_DIR, ["a", "b"], device)
+    assert next(features).device.type == "cpu"
+    assert (alive() - before).tolist() == [1, 0]
+    assert len(list(features)) == 1
+    assert (alive() - before).tolist() == [0, 0]

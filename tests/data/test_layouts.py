@@ -1,0 +1,229 @@
+import json
+
+import datasets
+import pandas as pd
+import pytest
+from data.media import captions, listing, write_files
+
+from cosmos25.data.samples import Segment
+
+VIDEOS = {"videos/a.mp4": "A", "videos/b.mp4": "B"}
+ROWS = {"videos/a.mp4": ["first"], "videos/b.mp4": ["second"]}
+LITTER = {"videos/._a.mp4": "x", ".DS_Store": "x", "__MACOSX/videos/a.mp4": "x", "._metadata.csv": "x"}
+ANNOTATION = json.dumps([{"path": "b.mp4", "cap": ["second"]}, {"path": "a.mp4", "cap": "first"}])
+PAIRS = pd.DataFrame({"file_name": ["videos/b.mp4", "videos/a.mp4"], "caption": ["second", "first"]})
+LAYOUTS = {
+    "beside": {"videos/a.txt": "first\n", "videos/B.TXT": "second"},
+    "whole_name": {"videos/a.mp4.txt": "first", "videos/b.mp4.txt": "second"},
+    "nvidia_metas": {"metas/a.txt": "first", "metas/b.txt": "second"},
+    "nvidia_json": {"captions/a.json": '{"m": {"long": "first"}}', "captions/b.json": '{"m": {"short": "second"}}'},
+    "videofolder_csv": {"metadata.csv": PAIRS.to_csv(index=False)},
+    "videofolder_jsonl": {"metadata.jsonl": PAIRS.to_json(orient="records", lines=True)},
+    "videofolder_parquet": {"metadata.parquet": PAIRS.to_parquet()},
+    "any_table": {"labels.tsv": PAIRS.to_csv(sep="\t"), "stats.json": '{"count": 2}'},
+    "fastvideo": {"videos2caption.json": ANNOTATION, "validation.json": '{"data": [{"video_path": null}]}'},
+    "fastvideo_merge": {"merge.txt": "data/set/videos,data/set/notes.json\n", "notes.json": ANNOTATION},
+    "finetrainers": {"prompt.txt": "second\r\n\r\nfirst\r\n", "videos.txt": "videos\\b.mp4\nvideos/a.mp4\n\n"},
+}
+
+
+def splits(name, **options):
+    return {sample.source: sample.split for sample in listing(name, **options).samples}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_is_recognised_here_and_on_the_hub(tmp_path, hub, layout):
+    write_files(tmp_path, VIDEOS | LITTER | LAYOUTS[layout])
+    hub.serve("lab/clips", tmp_path, "dataset")
+    for name in (tmp_path, "lab/clips"):
+        assert captions(name) == ROWS
+        assert {sample.source: sample.media.read_text() for sample in listing(name).samples} == VIDEOS
+
+
+@pytest.mark.parametrize(
+    ("layout", "file"),
+    [("any_table", "labels.tsv"), ("fastvideo_merge", "merge.txt"), ("finetrainers", "videos.txt")],
+)
+def test_a_file_as_the_name(tmp_path, layout, file):
+    assert captions(write_files(tmp_path, VIDEOS | LAYOUTS[layout]) / file) == ROWS
+
+
+def test_one_video_as_the_name(tmp_path):
+    assert captions(write_files(tmp_path, VIDEOS | LAYOUTS["beside"]) / "videos/b.mp4") == {"b.mp4": ["second"]}
+
+
+def test_videofolder_agrees_with_datasets(tmp_path):
+    files = {f"{split}/{name}": text for split in ("train", "test") for name, text in VIDEOS.items()}
+    write_files(tmp_path, files | {f"{split}/metadata.csv": PAIRS.to_csv(index=False) for split in ("train", "test")})
+    loaded = datasets.load_dataset("videofolder", data_dir=str(tmp_path)).cast_column(
+        "video", datasets.Video(decode=False)
+    )
+    expected = [(split, row["video"]["path"], row["caption"]) for split, rows in loaded.items() for row in rows]
+    found = listing(tmp_path, video_column="video").samples
+    assert sorted((s.split, str(s.media), s.captions[0]) for s in found) == sorted(expected)
+
+
+def embedded(*contents):
+    rows = {
+        "video": [{"bytes": c, "path": f"{c.decode()}.mp4"} for c in contents],
+        "text": [c.decode() for c in contents],
+    }
+    features = datasets.Features({"video": datasets.Video(decode=False), "text": datasets.Value("string")})
+    return datasets.Dataset.from_dict(rows, features)
+
+
+def contents(name, **options):
+    return [(s.split, s.source, bytes(s.media.data), s.captions) for s in listing(name, **options).samples]
+
+
+def test_embedded_videos(tmp_path):
+    datasets.DatasetDict(train=embedded(b"a", b"b"), test=embedded(b"c")).save_to_disk(tmp_path / "saved")
+    train = [("train", "a.mp4", b"a", ("a",)), ("train", "b.mp4", b"b", ("b",))]
+    assert contents(tmp_path / "saved") == [("test", "c.mp4", b"c", ("c",)), *train]
+    assert contents(tmp_path / "saved/train") == train
+    pd.DataFrame({"video": [b"a", None], "text": ["x", "y"]}).to_parquet(tmp_path / "bare [1].parquet")
+    assert contents(tmp_path / "bare [1].parquet") == [("train", "bare [1].parquet#1", b"a", ("x",))]
+
+
+CARD = """---
+configs:
+- config_name: day
+  data_files: [{split: train, path: day/part-*}, {split: validation, path: day/held.parquet}]
+- config_name: night
+  data_files: [{split: drive, path: night/*.parquet}]
+---
+"""
+
+
+def test_configs_on_the_hub(tmp_path, hub):
+    write_files(tmp_path, {"README.md": CARD})
+    for name, content in {"day/part-0": b"a", "day/part-1": b"b", "day/held": b"c", "night/all": b"d"}.items():
+        embedded(content).to_parquet(tmp_path / f"{name}.parquet")
+    hub.serve("lab/roads", tmp_path, "dataset")
+    found = contents("lab/roads", dataset_config_name="day")
+    assert [(split, data) for split, _, data, _ in found] == [("train", b"a"), ("train", b"b"), ("validation", b"c")]
+    assert "night/all.parquet" not in hub.downloads
+    night = listing("lab/roads", dataset_config_name="night")
+    assert [sample.split for sample in night.samples] == ["train"]
+    assert "the only split, 'drive'" in night.notes[0]
+    for config in (None, "dusk"):
+        with pytest.raises(SystemExit, match="--dataset_config_name takes: day, night"):
+            listing("lab/roads", dataset_config_name=config)
+
+
+def test_a_data_dir_and_a_cap_download_no_more_than_is_used(tmp_path, hub):
+    files = VIDEOS | LAYOUTS["videofolder_csv"]
+    write_files(tmp_path, {f"{folder}/{name}": text for folder in ("one", "two") for name, text in files.items()})
+    hub.serve("lab/clips", tmp_path, "dataset")
+    for name in (tmp_path, "lab/clips"):
+        assert captions(f"{name}@two", max_samples=1) == {"videos/b.mp4": ["second"]}
+    assert hub.downloads == ["two/metadata.csv", "two/videos/b.mp4"]
+
+
+def test_a_hub_table_reaches_no_local_file_and_no_url(tmp_path, hub):
+    write_files(tmp_path, {"private.mp4": "x", "set/a.mp4": "x"})
+    paths = ["a.mp4", tmp_path / "private.mp4", "../" * 20 + str(tmp_path / "private.mp4"), f"{hub.url}/a.mp4"]
+    write_files(tmp_path, {"set/metadata.csv": "file_name,text\n" + "".join(f"{path},x\n" for path in paths)})
+    hub.serve("lab/clips", tmp_path / "set", "dataset")
+    found = listing("lab/clips")
+    assert [sample.source for sample in found.samples] == ["a.mp4"]
+    assert ["missing" in skip.cause for skip in found.skipped] == [True, True, False]
+    assert "URLs are not opened" in found.skipped[2].cause
+    assert list(splits(tmp_path / "set")) == ["a.mp4", "../private.mp4"]
+
+
+def test_captions_pair_by_name_or_row_after_a_skip(tmp_path):
+    write_files(tmp_path / "x", {"1.mp4": "", "10.mp4": "", "2.MOV": "", "10.txt": "ten", "2.txt": "two", "3.txt": ""})
+    found = listing(tmp_path / "x")
+    assert [(s.source, s.captions) for s in found.samples] == [("10.mp4", ("ten",)), ("2.MOV", ("two",))]
+    assert found.skipped[0][:2] == ("1.mp4", "it has no caption: add 1.txt, or pass --default_caption")
+    assert found.notes == ["Text files without a video: 3.txt"]
+    write_files(tmp_path / "y", VIDEOS | {"videos.txt": "gone.mp4\na.mp4\nb.mp4", "prompts.txt": "gone\n\nsecond"})
+    found = listing(tmp_path / "y")
+    assert [sample.captions for sample in found.samples] == [("",), ("second",)]
+    assert found.skipped[0][:2] == ("gone.mp4", "videos.txt, line 1: the file is missing")
+
+
+def test_default_caption_trigger_word_and_columns(tmp_path):
+    write_files(tmp_path, VIDEOS)
+    assert captions(tmp_path, default_caption="a robot") == dict.fromkeys(VIDEOS, ["a robot"])
+    write_files(tmp_path, {"t.csv": "left,words\nvideos/a.mp4,one\nvideos/b.mp4,\nvideos/a.mp4,two\n"})
+    options = {"video_column": "left", "caption_column": "Words", "default_caption": "any", "trigger_word": "TOK"}
+    assert captions(tmp_path, **options) == {"videos/a.mp4": ["TOK one", "TOK two"], "videos/b.mp4": ["TOK any"]}
+
+
+def test_rows_may_name_stretches_of_one_video(tmp_path):
+    table = "video,text,start_seconds,end_seconds\nvideos/a.mp4,x,0,2.5\nvideos/a.mp4,y,2.5,\nvideos/a.mp4,z,3,1\n"
+    found = listing(write_files(tmp_path, VIDEOS | {"t.csv": table}))
+    assert [sample.segment for sample in found.samples] == [Segment(0, 2.5), Segment(2.5)]
+    assert "t.csv, line 4" in found.skipped[0].cause
+    assert found.notes == ["Files that no row lists: videos/b.mp4"]
+
+
+def test_splits(tmp_path):
+    names = ["train/test_1.mp4", "test_drive/a.mp4", "Val/a.mp4", "test/a.mp4"]
+    write_files(tmp_path, dict.fromkeys(names, ""))
+    assert splits(tmp_path, default_caption="x") == dict(
+        zip(names, ["train", "train", "validation", "test"], strict=True)
+    )
+    assert splits(tmp_path, default_caption="x", split="test") == {"Val/a.mp4": "validation", "test/a.mp4": "train"}
+    with pytest.raises(SystemExit, match="no split 'tarin'"):
+        listing(tmp_path, default_caption="x", split="tarin")
+
+
+def test_held_out_clips_never_stand_in_for_missing_training_clips(tmp_path):
+    write_files(tmp_path, VIDEOS | {"t.csv": "video,text,split\ngone.mp4,x,train\nvideos/a.mp4,y,val\n"})
+    assert splits(tmp_path) == {"videos/a.mp4": "validation"}
+
+
+def lerobot_info(version, video_path):
+    features = {f"observation.images.{camera}": {"dtype": "video"} for camera in ("top", "wrist")}
+    info = {"codebase_version": version, "chunks_size": 2, "video_path": video_path, "features": features}
+    return json.dumps(info | {"splits": {"train": "0:2", "val": "2:3"}})
+
+
+def test_lerobot_v2(tmp_path, hub):
+    template = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
+    top, wrist = (
+        [
+            template.format(episode_chunk=n // 2, video_key=f"observation.images.{camera}", episode_index=n)
+            for n in range(3)
+        ]
+        for camera in ("top", "wrist")
+    )
+    episodes = "\n".join(json.dumps({"episode_index": n, "tasks": [f"task {n}"]}) for n in range(3))
+    meta = {"meta/info.json": lerobot_info("v2.1", template), "meta/episodes.jsonl": episodes}
+    hub.serve("lab/arm", write_files(tmp_path, meta | dict.fromkeys(top + wrist, "x")), "dataset")
+    assert captions("lab/arm", camera=["wrist"]) == {name: [f"task {n}"] for n, name in enumerate(wrist)}
+    assert not set(top) & set(hub.downloads)
+    assert splits(tmp_path) == dict(zip(top, ["train", "train", "validation"], strict=True))
+    assert "Using the camera observation.images.top" in listing(tmp_path).notes[0]
+    assert len(captions(tmp_path, camera=["all"])) == 6
+    with pytest.raises(SystemExit, match="choose among observation.images.top, observation.images.wrist"):
+        listing(tmp_path, camera=["side"])
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "message"),
+    [
+        ({"notes.md": ""}, {}, "holds no videos"),
+        ({"metadata.csv": "", "metadata.jsonl": ""}, {}, "metadata.csv and metadata.jsonl could each be meant"),
+        ({"new.csv": PAIRS.to_csv(), "old.csv": PAIRS.to_csv()}, {}, "several tables list videos"),
+        ({"videos.txt": "a.mp4\nb.mp4", "prompts.txt": "one"}, {}, "2 videos and prompts.txt 1 captions"),
+        ({"metadata.csv": PAIRS.to_csv()}, {"caption_column": "words"}, "no column 'words' among"),
+        ({"a.mp4": "", "a.txt": "x"}, {"caption_column": "words"}, "--caption_column words"),
+        ({"a.parquet": pd.DataFrame({"vae_latent_bytes": [1]}).to_parquet()}, {}, "FastVideo cache"),
+        ({"meta/info.json": "{}"}, {}, "meta/info.json: not as LeRobot"),
+        ({"a.mp4": "", "a.txt": "x"}, {"camera": ["top"]}, "--camera is for LeRobot"),
+    ],
+    ids=range(9),
+)
+def test_refusals(tmp_path, files, options, message):
+    with pytest.raises(SystemExit, match=message):
+        listing(write_files(tmp_path, files), **options)
+
+
+@pytest.mark.parametrize(("name", "message"), [("./nowhere", "no folder or file"), ("lab/typo", "Check the spelling")])
+def test_a_missing_data_set(hub, name, message):
+    with pytest.raises(SystemExit, match=message):
+        listing(name)

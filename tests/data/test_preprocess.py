@@ -1,0 +1,447 @@
+"""preprocess.py from end to end, on the miniature."""
+
+import base64
+import io
+import json
+import os
+import re
+import resource
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from data.media import difference, encode, gradient, numbered, numbers, write_files
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+import preprocess
+from cosmos25 import encoders
+from cosmos25.data import report
+from cosmos25.data.build import cache_for_training
+from cosmos25.data.cache import Cache
+from cosmos25.miniature import MINIATURE_DIR
+from cosmos25.shapes import write_clips
+from cosmos25.video_writer import write_mp4
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("original")
+    write_clips(folder / "clips", 4, seed=0)
+    run(folder / "clips", folder / "cache")
+    return folder
+
+
+@pytest.fixture
+def clips(original, tmp_path):
+    return shutil.copytree(original / "clips", tmp_path / "clips")
+
+
+@pytest.fixture
+def cache(original, tmp_path):
+    return shutil.copytree(original / "cache", tmp_path / "cache")
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """Calling it gives the distinct clips and the captions that reached the real encoders since the last call."""
+    seen_clips, seen_captions = {}, []
+    encode_clips, encode_prompts = encoders.encode_clips, encoders.encode_prompts
+
+    def watch_clips(vae, batch):
+        seen_clips.update({clip.tobytes(): clip for clip in batch})
+        return encode_clips(vae, batch)
+
+    def watch_prompts(model_dir, prompts, *args, **kwargs):
+        seen_captions.extend(prompts)
+        return encode_prompts(model_dir, prompts, *args, **kwargs)
+
+    def take():
+        taken = list(seen_clips.values()), list(seen_captions)
+        seen_clips.clear()
+        seen_captions.clear()
+        return taken
+
+    monkeypatch.setattr(encoders, "encode_clips", watch_clips)
+    monkeypatch.setattr(encoders, "encode_prompts", watch_prompts)
+    return take
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    for loader in ("load_vae", "_load_language_model"):
+        monkeypatch.setattr(encoders, loader, lambda *_, **__: pytest.fail("a model was loaded"))
+
+
+def run(dataset, cache, *flags):
+    preprocess.main(preprocess.parse_args(list(map(str, ["--dataset_name", dataset, "--output_dir", cache, *flags]))))
+
+
+def index(cache, split="train"):
+    return pd.read_parquet(cache / json.loads((cache / "manifest.json").read_text())["index"][split])
+
+
+def content(cache):
+    """Every byte that a trainer reads."""
+    rows = index(cache)
+    names = ["manifest.json", *rows.latent_file, *rows.text_files.explode()]
+    return {name: (cache / name).read_bytes() for name in names}
+
+
+def damage_the_middle(path):
+    write_mp4(path, np.random.default_rng(0).integers(0, 255, (9, 64, 64, 3), np.uint8))
+    data = bytearray(path.read_bytes())
+    data[-len(data) // 4 : -len(data) // 8] = bytes(len(data) // 4 - len(data) // 8)
+    path.write_bytes(data)
+
+
+def test_the_format(original):
+    manifest = json.loads((original / "cache/manifest.json").read_text())
+    assert [manifest[key] for key in ("format_version", "model", "fps", "text_features")] == [
+        1,
+        "miniature",
+        16,
+        "projected",
+    ]
+    row = datasets.load_dataset(str(original / "cache"), split="train")[1]
+    assert load_file(original / "cache" / row.pop("latent_file"))["latents"].shape == (16, 3, 4, 4)
+    assert len(load_file(original / "cache" / row.pop("text_files")[0])["text"]) == 512
+    caption = (original / "clips/00001.txt").read_text()
+    shape = {"num_frames": 9, "height": 32, "width": 32}
+    assert row == {"source": "00001.mp4", "caption": caption, "captions": [caption], "start_seconds": 0, **shape}
+    files = (path for path in (original / "cache").rglob("*") if path.is_file())
+    assert not any(str(original).encode() in path.read_bytes() for path in files)
+
+
+def test_a_second_run_loads_nothing_even_after_a_move(original, clips, cache, no_weights):
+    run(clips, cache)
+    arguments = {"model": "miniature", "revision": None, "height": 32, "width": 32, "num_frames": 9}
+    assert content(cache_for_training(str(clips), cache, **arguments)) == content(original / "cache")
+
+
+def test_only_what_changed_is_encoded(clips, cache, encoded, tmp_path):
+    (clips / "00000.txt").write_text("new words")
+    run(clips, cache)
+    assert encoded() == ([], ["new words"])
+
+    write_mp4(clips / "00001.mp4", numbered(9))
+    run(clips, cache)
+    new_clips, new_captions = encoded()
+    assert (list(map(numbers, new_clips)), new_captions) == ([list(range(9))], [])
+
+    (clips / "00002.mp4").unlink()
+    run(clips, cache)
+    assert encoded() == ([], [])
+    assert datasets.load_dataset(str(cache), split="train")["source"] == ["00000.mp4", "00001.mp4", "00003.mp4"]
+    assert len(list(cache.rglob("*.safetensors"))) == 10
+    run(clips, cache, "--prune")
+    assert len(list(cache.rglob("*.safetensors"))) == 6
+
+    run(clips, tmp_path / "fresh", "--num_workers", 0)
+    assert content(cache) == content(tmp_path / "fresh")
+
+
+def test_a_replacement_of_the_same_size_and_date_is_noticed(tmp_path, encoded):
+    for shade in (50, 200):
+        Image.new("RGB", (32, 32), (shade,) * 3).save(tmp_path / "a.bmp")
+        os.utime(tmp_path / "a.bmp", (1, 1))
+        run(tmp_path, tmp_path / "cache inside", "--default_caption", "grey")
+        assert [clip.mean() for clip in encoded()[0]] == [shade]
+
+
+@pytest.mark.parametrize(
+    ("flags", "counts"),
+    [
+        (["--width", 48], [4, 0]),
+        (["--fps", 16.5], [4, 0]),
+        (["--vae_dtype", "bf16"], [4, 0]),
+        (["--raw_text"], [0, 4]),
+        (["--trigger_word", "TOK"], [0, 4]),
+    ],
+)
+def test_changed_settings_are_noticed(clips, cache, encoded, flags, counts):
+    run(clips, cache, *flags)
+    assert list(map(len, encoded())) == counts
+
+
+@pytest.mark.parametrize(("part", "counts"), [("vae", [4, 0]), ("text_encoder", [0, 4]), ("transformer", [0, 4])])
+def test_changed_weights_are_noticed(clips, cache, encoded, tmp_path, part, counts):
+    (path,) = (shutil.copytree(MINIATURE_DIR, tmp_path / "other") / part).glob("*.safetensors")
+    save_file({key: tensor * 1.1 for key, tensor in load_file(path).items()}, path, {"format": "pt"})
+    run(clips, cache, "--pretrained_model_name_or_path", tmp_path / "other", "--buckets", "9x32x32")
+    assert list(map(len, encoded())) == counts
+    assert json.loads((cache / "manifest.json").read_text())["model"] == "other"
+
+
+def test_lost_and_truncated_entries_are_made_again(original, clips, cache):
+    rows = index(cache)
+    os.truncate(cache / rows.latent_file[0], 200)
+    os.truncate(cache / rows.text_files[1][0], 0)
+    (cache / rows.latent_file[2]).unlink()
+    run(clips, cache)
+    assert content(cache) == content(original / "cache")
+
+
+def test_a_full_disk_leaves_the_cache_valid(original, clips, cache, encoded):
+    write_clips(clips / "more", 5, seed=1)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))  # Latents still fit; text features do not.
+    try:
+        with pytest.raises(SystemExit, match="cannot write to .* is intact"):
+            run(clips, cache)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert content(cache) == content(original / "cache")
+    assert all(load_file(path) for path in cache.rglob("*.safetensors"))
+    encoded()
+    run(clips, cache)
+    assert list(map(len, encoded())) == [0, 1]
+    assert len(index(cache)) == 9
+
+
+def test_a_killed_run_carries_on_and_two_processes_give_the_same_bytes(clips, tmp_path, encoded):
+    write_clips(clips / "more", 60, seed=1)
+    damage_the_middle(clips / "00003.mp4")
+    script = [ROOT / "preprocess.py", "--dataset_name", clips, "--output_dir"]
+    killed = subprocess.Popen([sys.executable, *script, tmp_path / "killed"], stderr=subprocess.DEVNULL)
+    while not list((tmp_path / "killed").glob("latents/*/*")):
+        with pytest.raises(subprocess.TimeoutExpired):
+            killed.wait(0.01)
+    killed.kill()
+    assert killed.wait() == -signal.SIGKILL
+    kept = len(list((tmp_path / "killed").glob("latents/*/*")))
+    assert not (tmp_path / "killed/manifest.json").exists()
+    run(clips, tmp_path / "killed")
+    assert len(encoded()[0]) == 63 - kept
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    launch = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2", "--main_process_port", port]
+    on_cpu = {"ACCELERATE_USE_CPU": "true"} if torch.cuda.device_count() < 2 else {}
+    command = [sys.executable, *launch, *script, tmp_path / "shared"]
+    done = subprocess.run(command, env=os.environ | on_cpu, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"Clips: 100%.* 32/32", done.stderr)  # The main process decoded its half.
+    assert done.stdout.count("00003.mp4: it is damaged") == 1
+    if not (on_cpu and torch.cuda.is_available()):  # The same bytes on the same kind of device.
+        assert content(tmp_path / "shared") == content(tmp_path / "killed")
+
+
+def test_buckets_windows_stills_splits_and_several_captions(tmp_path, encoded):
+    folder = write_files(tmp_path / "in", {"val/long.json": '["one", "two"]'})
+    write_mp4(folder / "val/long.mp4", numbered(28))
+    write_mp4(folder / "short.mp4", numbered(7))
+    write_mp4(folder / "wide.mp4", gradient(9, 32, 64))
+    Image.fromarray(gradient(1, 40, 90)[0]).save(folder / "still.png")
+    buckets = ["--buckets", "9x32x32", "5x32x32,9x16x32"]
+    run(folder, tmp_path / "cache", *buckets, "--max_windows", 0, "--default_caption", "any")
+    train, validation = index(tmp_path / "cache"), index(tmp_path / "cache", "validation")
+    shapes = train[["source", "num_frames", "height", "width"]].values.tolist()
+    assert shapes == [["short.mp4", 5, 32, 32], ["still.png", 1, 16, 32], ["wide.mp4", 9, 16, 32]]
+    latent_shapes = [load_file(tmp_path / "cache" / name)["latents"].shape for name in train.latent_file]
+    assert latent_shapes == [(16, 2, 4, 4), (16, 1, 2, 4), (16, 3, 2, 4)]
+    assert validation.start_seconds.tolist() == [0, 9 / 16, 18 / 16]
+    assert (list(validation.captions[2]), len(set(validation.text_files[2]))) == (["one", "two"], 2)
+    assert [n for clip in encoded()[0] if clip.shape == (9, 32, 32, 3) for n in numbers(clip)] == list(range(27))
+    assert list(datasets.load_dataset(str(tmp_path / "cache"))) == ["train", "validation"]
+
+
+def test_lerobot_v3_episodes_are_cut_from_one_file(tmp_path, encoded):
+    camera, ends = "observation.images.top", [0, 20, 25, 60]
+    info = {
+        "codebase_version": "v3.0",
+        "video_path": "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
+        "features": {camera: {"dtype": "video"}, "action": {"dtype": "float32"}},
+    }
+    place = {
+        "chunk_index": 0,
+        "file_index": 2,
+        "from_timestamp": np.divide(ends[:-1], 30),
+        "to_timestamp": np.divide(ends[1:], 30),
+    }
+    episodes = {"episode_index": range(3), "tasks": [["pick"], ["drop"], ["push", "slide"]]}
+    table = pd.DataFrame(episodes | {f"videos/{camera}/{key}": value for key, value in place.items()}).to_parquet()
+    video = f"videos/{camera}/chunk-000/file-002.mp4"
+    files = {"meta/info.json": json.dumps(info), "meta/episodes/chunk-000/file-000.parquet": table, video: ""}
+    folder = write_files(tmp_path / "robot", files)
+    encode(
+        folder / video,
+        numbered(60),
+        "-c:v",
+        "libaom-av1",
+        "-usage",
+        "realtime",
+        "-g",
+        2,
+        "-pix_fmt",
+        "yuv420p",
+        rate=30,
+    )
+    run(folder, tmp_path / "cache")
+    steps = np.array([0, 2, 4, 6, 7, 9, 11, 13, 15])
+    new_clips, new_captions = encoded()
+    assert list(map(numbers, new_clips)) == [steps.tolist(), (25 + steps).tolist()]
+    assert new_captions == ["pick", "push", "slide"]
+    assert index(tmp_path / "cache").source.tolist() == [f"{video}#episode_000000", f"{video}#episode_000002"]
+
+
+def test_embedded_videos_give_the_same_cache(original, clips, cache, no_weights):
+    videos = [{"bytes": path.read_bytes(), "path": path.name} for path in sorted(clips.glob("*.mp4"))]
+    pd.DataFrame({"video": videos, "text": index(cache).caption}).to_parquet(clips / "all.parquet")
+    shutil.rmtree(cache / ".cosmos25")
+    run(clips / "all.parquet", cache)
+    assert content(cache) == content(original / "cache")
+
+
+def test_tiling_encodes_in_tiles(tmp_path):
+    Image.fromarray(gradient(1, 32, 320)[0]).save(tmp_path / "a.png")
+    found = []
+    for flags in ([], ["--vae_tiling"]):
+        run(tmp_path, tmp_path / "cache", "--buckets", "1x32x320", "--default_caption", "x", *flags)
+        found.append(load_file(tmp_path / "cache" / index(tmp_path / "cache").latent_file[0])["latents"])
+    assert found[0].shape == found[1].shape == (16, 1, 4, 40)
+    assert not torch.equal(*found)
+
+
+@pytest.fixture
+def troubled(clips):
+    write_mp4(clips / "short.mp4", numbered(8))
+    damage_the_middle(clips / "damaged.mp4")
+    files = {"empty.mp4": "", "junk.mp4": "junk" * 99, "00000.txt": " ", "00001.txt": "7" * 600}
+    files |= dict.fromkeys(["00002.txt", "00003.txt", "short.txt", "damaged.txt", "empty.txt", "junk.txt"], "same\x1b")
+    return write_files(clips, files)
+
+
+def test_a_dry_run_says_what_the_real_run_does(troubled, tmp_path, hub, capsys):
+    hub.serve("lab/model", MINIATURE_DIR)
+    flags = ["--pretrained_model_name_or_path", "lab/model", "--buckets", "9x32x32", "--raw_text"]
+    run(troubled, tmp_path / "cache", *flags, "--dry_run")
+    said = capsys.readouterr().out
+    assert not (tmp_path / "cache").exists()
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+    for expected in [
+        "train 9x32x32 4 Skipped: 4 empty.mp4: the file is empty junk.mp4: it is damaged",
+        "short.mp4: too short: it gives 8 of the 9 frames needed at 16 fps damaged.mp4: it is damaged",
+        "empty caption: 1 00000.mp4 Repeated captions: 1 2 videos: same\\x1b",
+        "cut at 512 tokens: 1 00001.mp4",
+        "Would encode 4 clips and 3 captions",
+    ]:
+        assert expected in " ".join(said.split())
+
+    run(troubled, tmp_path / "cache", *flags)
+    assert capsys.readouterr().out.startswith(said[: said.index("; ", said.index("Disk"))])
+    assert index(tmp_path / "cache").source.tolist() == [f"0000{n}.mp4" for n in range(4)]
+    size, unit = said[said.index("Disk") :].split()[1:3]
+    on_disk = sum(path.stat().st_size for path in (tmp_path / "cache").rglob("*.safetensors"))
+    assert float(size) * {"kB": 1e3, "MB": 1e6}[unit] == pytest.approx(on_disk, rel=0.05)
+    assert not [name for name in hub.downloads if name.startswith("transformer/diffusion")]  # Raw text needs none.
+
+    run(troubled, tmp_path / "cache", *flags, "--dry_run")
+    assert "Would encode 0 clips and 0 captions" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--strict"], "(?s)--strict.*empty.mp4: the file is empty"),
+        (["--strict", "--dry_run"], "(?s)--strict.*damaged.mp4"),
+        (["--num_frames", 13], "(?s)no usable clip.*9 of the 13 frames"),
+        (["--num_frames", 13, "--dry_run"], "no usable clip"),
+        (["--num_frames", 10], "9 and 13"),
+        (["--height", 40], "32 and 48"),
+        (["--buckets", "32x32"], "FRAMESxHEIGHTxWIDTH"),
+        (["--buckets", "9x32x32", "--width", 32], "drop --width"),
+        (["--buckets", "9x32x160000"], "past the limit"),
+        (["--fps", "nan"], "--fps must be"),
+        (["--max_samples", 0], "at least 1"),
+        (["--window_stride", 4], "--max_windows"),
+        (["--pretrained_model_name_or_path", "lab/typo"], "Check the spelling"),
+        (["--push_to_hub", "--hub_dataset_id", "a/b/c"], "cannot push"),
+    ],
+)
+def test_bad_input_fails_before_any_model_loads(troubled, tmp_path, hub, no_weights, flags, message):
+    with pytest.raises(SystemExit, match=message):
+        run(troubled, tmp_path / "cache", *flags)
+
+
+def test_strict_also_stops_at_damage_that_only_decoding_finds(original, clips, cache):
+    damage_the_middle(clips / "00001.mp4")
+    with pytest.raises(SystemExit, match="00001.mp4: it is damaged"):
+        run(clips, cache, "--strict")
+    assert content(cache) == content(original / "cache")
+
+
+def test_folders_that_are_not_to_be_written(clips, cache, tmp_path, no_weights):
+    with pytest.raises(SystemExit, match="holds other files"):
+        run(clips, clips)
+    with pytest.raises(SystemExit, match="already a cache"):
+        run(cache, tmp_path / "again")
+    with Cache(cache).locked(), pytest.raises(SystemExit, match="another run is writing"):
+        run(clips, cache)
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.pictures, self.text = set(), [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags |= {tag, *dict(attributes)}
+        if tag == "img":
+            self.pictures.append(np.asarray(Image.open(io.BytesIO(base64.b64decode(dict(attributes)["src"][23:])))))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_page_shows_what_the_model_sees_and_text_stays_text(tmp_path):
+    name, caption = '"onload="x"><u>', "<script>alert(1)</script> & {{ 7 * 7 }}"
+    folder = write_files(tmp_path / "<i>", {f"{name}.txt": caption, "<s>.mp4": ""})
+    write_mp4(folder / f"{name}.mp4", gradient(9, 32, 96))
+    run(folder, tmp_path / "cache")
+    page = Page(tmp_path / "cache/report.html")
+    assert not page.tags & {"script", "onload", "u", "i", "s"}
+    assert all(text in page.text for text in (name, caption, "<i>", "<s>.mp4"))
+    assert difference(page.pictures[0][3::6, 3:192:6], gradient(1, 32, 96)[0, :, 32:64]) < 4
+
+
+def test_a_large_set_is_sampled_from_every_bucket(clips, cache, monkeypatch):
+    monkeypatch.setattr(report, "CLIPS_SHOWN", 2)
+    Image.fromarray(gradient()[0]).save(clips / "rare.png")
+    run(clips, cache, "--default_caption", "x")
+    page = Page(cache / "report.html")
+    assert "A sample of 2 among 5 clips" in page.text
+    assert [picture.shape[1] for picture in page.pictures] == [4 * 192, 192]
+
+
+def test_a_push_sends_what_trainers_read_and_then_only_changes(clips, cache, hub):
+    run(clips, cache, "--push_to_hub")
+    repo = hub.repos["dataset", "tester/cache"]
+    assert repo.private
+    assert content(repo.folder) == content(cache)
+    untouched = repo.oid(index(cache).latent_file[0])
+    (clips / "00000.txt").write_text("new words")
+    run(clips, cache, "--push_to_hub", "--hub_dataset_id", "tester/cache")
+    assert repo.oid(index(cache).latent_file[0]) == untouched
+    assert set(repo.files()) == {*content(cache), "README.md", f"index/{next(cache.glob('index/*')).name}"}
+    assert datasets.load_dataset("tester/cache", split="train")[0]["caption"] == "new words"
+
+    hub.faults["/commit/"] = 403
+    (clips / "00000.txt").write_text("newer words")
+    with pytest.raises(SystemExit, match="cannot push to tester/cache"):
+        run(clips, cache, "--push_to_hub")
+    hub.serve("tester/videos", clips, "dataset")
+    with pytest.raises(SystemExit, match="holds other data"):
+        run(clips, cache, "--push_to_hub", "--hub_dataset_id", "tester/videos")

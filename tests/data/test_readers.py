@@ -1,0 +1,164 @@
+"""Files as people save them give the same rows as clean ones."""
+
+import csv
+import io
+import json
+import random
+import unicodedata
+
+import pandas as pd
+import pytest
+from data.media import captions, listing, write_files
+
+from cosmos25.data.captions import read_caption_file, to_captions
+from cosmos25.data.limits import MAX_CAPTION_CHARACTERS
+from cosmos25.data.text_files import FormatError
+
+CLEAN = 'file_name,caption\nclips/a.mp4,"Café, “slow”; pan"\nclips/é b.mp4,NA\nclips/c.mp4,007\n'
+ROWS = {"clips/a.mp4": ["Café, “slow”; pan"], "clips/é b.mp4": ["NA"], "clips/c.mp4": ["007"]}
+RECORDS = [{"video": video, "text": text} for video, (text,) in ROWS.items()]
+LINES = "\n".join(map(json.dumps, RECORDS))
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_files(tmp_path, dict.fromkeys(ROWS, "video"))
+
+
+def delimited(delimiter):
+    return CLEAN.replace("name,", f"name{delimiter}").replace(".mp4,", f".mp4{delimiter}")
+
+
+CSV_FORMS = {
+    **{encoding: CLEAN.encode(encoding) for encoding in ENCODINGS},
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "semicolons": delimited(";"),
+    "tabs": delimited("\t"),
+    "spaces": delimited(" , "),
+    "excel_hint": "sep=;\n" + delimited(";"),
+    "header_case": CLEAN.replace("file_name,caption", " File Name ,CAPTION "),
+    "usual_names": CLEAN.replace("file_name,caption", "video_path,prompt"),
+    "blank_rows": CLEAN.replace("\n", "\n\n,\n"),
+    "title": 'Video, as of "May,\n\n' + CLEAN,
+    "padded": CLEAN.replace("\n", ",,\n"),
+    "backslashes": CLEAN.replace("clips/", ".\\clips\\"),
+    "path_case": CLEAN.replace("clips/a.mp4", "Clips/A.MP4"),
+    "split_accents": unicodedata.normalize("NFD", CLEAN),
+    "repeated_header": CLEAN.replace("clips/c", "\ufefffile_name,caption\nclips/c"),
+    "no_header": CLEAN.partition("\n")[2],
+}
+JSON_FORMS = {
+    "lines": LINES,
+    "utf16_lines": LINES.replace("\n", "\r\n\r\n").encode("utf-16"),
+    "list": json.dumps(RECORDS, indent=2),
+    "wrapped": json.dumps({"version": 1, "data": RECORDS}),
+    "mapping": json.dumps(ROWS),
+    "columns": json.dumps({"Video": list(ROWS), "Caption": list(ROWS.values())}),
+    "pandas_default": pd.DataFrame(RECORDS).to_json(),
+    "uneven_keys": LINES.replace('"text"', '"Text "', 1),
+}
+
+
+@pytest.mark.parametrize("form", CSV_FORMS)
+def test_csv(folder, form):
+    assert captions(write_files(folder, {"Metadata.CSV": CSV_FORMS[form]})) == ROWS
+
+
+@pytest.mark.parametrize("suffix", ["json", "jsonl"])
+@pytest.mark.parametrize("form", JSON_FORMS)
+def test_json(folder, form, suffix):
+    assert captions(write_files(folder, {f"table.{suffix}": JSON_FORMS[form]})) == ROWS
+
+
+def test_numbers_and_lists_stay_what_they_were(folder):
+    write_files(folder, {"a.json": '[{"path": "clips/a.mp4", "cap": 1.50}, {"path": "clips/c.mp4", "cap": NaN}]'})
+    assert captions(folder / "a.json") == {"clips/a.mp4": ["1.50"], "clips/c.mp4": [""]}
+    pd.DataFrame({"video": list(ROWS)[::2], "caption": [["it's", 'a "b"'], "[a] sign"]}).to_csv(folder / "b.csv")
+    assert captions(folder / "b.csv") == {"clips/a.mp4": ["it's", 'a "b"'], "clips/c.mp4": ["[a] sign"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.csv", CLEAN + "clips/a.mp4,one, two\n", "t.csv, line 5: 3 cells under 2 columns"),
+        ("t.csv", CLEAN + 'clips/a.mp4,"open\nclips/c.mp4,x\n', "t.csv, line 5: a quote is left open"),
+        ("t.csv", "video,caption,text\n", "t.csv, line 1: the columns 'caption' and 'text'.*--caption_column"),
+        ("t.csv", "video,caption,Caption\n", "line 1: .*rename one"),
+        ("t.csv", "id,words\n1,a\n", "no video column among 'id', 'words'.*--video_column"),
+        ("t.csv", "video,words\na.mp4,a\n", "no caption column among 'video', 'words'.*--default_caption"),
+        ("t.csv", CLEAN.encode() + "a.mp4,é\n".encode("cp1252"), "t.csv, line 5: the encoding is mixed"),
+        ("t.csv", "video,text\na.mp4,машина едет\n".encode("cp1251"), "t.csv, line 2: .*save it as UTF-8"),
+        ("t.csv", "", "t.csv is empty"),
+        ("t.jsonl", LINES + '\n{"video": \n', "t.jsonl, line 4, column 11: not valid JSON"),
+        ("t.jsonl", LINES + '\n{"text": "a", "text": "b"}', "line 4: one object has two values for 'text'"),
+        ("t.json", "[" * 100_000, "t.json, line 1: JSON nested past the limit of 64"),
+        ("t.json", "[1]", "t.json, entry 1: an object is expected"),
+        ("t.parquet", "PAR1", "t.parquet is not a readable"),
+    ],
+    ids=range(14),
+)
+def test_what_is_ambiguous_names_the_file_the_line_and_the_cause(folder, name, content, message):
+    with pytest.raises(SystemExit, match=message):
+        listing(write_files(folder, {name: content}) / name)
+
+
+def test_an_overlong_or_broken_caption_costs_only_its_row(folder):
+    texts = ["x" * (MAX_CAPTION_CHARACTERS + 1), "\ud83d", "x" * MAX_CAPTION_CHARACTERS]
+    found = listing(write_files(folder, {"t.json": json.dumps(dict(zip(ROWS, texts, strict=True)))}))
+    assert [sample.source for sample in found.samples] == ["clips/c.mp4"]
+    assert "the limit is 100,000" in found.skipped[0].cause
+    assert "half a character" in found.skipped[1].cause
+
+
+def random_caption(rng):
+    pieces = [*"ab ,;\t|\"'\n\\{}#=0", "é", "ñ ", "€", "NA", "caption", ", ", '" ', "b.mp4"]
+    return "".join(rng.choices(pieces, k=rng.randint(1, 12))).strip() or "x"
+
+
+def test_any_caption_survives_any_way_of_saving_it(folder):
+    rng = random.Random(0)
+    for _ in range(400):
+        rows = {video: random_caption(rng) for video in ROWS}
+        encoding, newline = rng.choice(ENCODINGS), rng.choice(["\n", "\r\n"])
+        table = io.StringIO()
+        quoting = rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
+        writer = csv.writer(table, delimiter=rng.choice(",;\t"), quoting=quoting, lineterminator="\n")
+        writer.writerows([("video", "caption"), *rows.items()])
+        lines = (json.dumps({"video": v, "caption": c}, ensure_ascii=rng.random() < 0.5) for v, c in rows.items())
+        texts = {"t.csv": table.getvalue(), "t.jsonl": "\n".join(lines), "a.txt": rows["clips/a.mp4"] + "\n"}
+        write_files(folder, {name: text.replace("\n", newline).encode(encoding) for name, text in texts.items()})
+        expected = {video: [caption] for video, caption in rows.items()}
+        assert captions(folder / "t.csv") == expected
+        assert captions(folder / "t.jsonl") == expected
+        assert read_caption_file(folder / "a.txt", "a.txt") == (rows["clips/a.mp4"],)
+
+
+def test_damaged_files_give_rows_or_a_message_and_never_a_crash(folder):
+    rng = random.Random(1)
+    outcomes = set()
+    for _ in range(600):
+        name, text = rng.choice([("t.csv", CLEAN), ("t.jsonl", LINES), ("t.json", JSON_FORMS["wrapped"])])
+        data = bytearray(text.encode(rng.choice(ENCODINGS)))
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(data))
+            data[at : at + rng.randint(0, 6)] = rng.choice(
+                [b"", b'"', b"\n", b"[", b"\0", b"\\u0000", rng.randbytes(2)]
+            )
+        try:
+            listing(write_files(folder, {name: bytes(data)}) / name)
+            outcomes.add("rows")
+        except SystemExit as refusal:
+            assert name in str(refusal)
+            outcomes.add("message")
+    assert outcomes == {"rows", "message"}
+
+
+def test_caption_objects():
+    nvidia = {"one": {"short": "s", "long": "l", "medium": "m"}, "two": {"long": "l2", "short": "s"}}
+    assert to_captions(nvidia, "f") == ("l", "m", "s", "l2")
+    assert to_captions(nvidia, "f", "short") == ("s",)
+    assert to_captions({"id": "7", "Caption": ["a", "b"]}, "f") == ("a", "b")
+    with pytest.raises(FormatError, match="an object without caption"):
+        to_captions({"id": "7", "fps": "30"}, "f")
