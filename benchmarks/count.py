@@ -78,8 +78,8 @@ def print_clusters() -> None:
         model = build_model(size, META, lora=lora)
         alone, shared = (CostModel(model, Workload(SHAPES[-1], context_size=ranks), ADAM_BYTES) for ranks in (1, 8))
         plan, gradients = Plan((CHUNKED,) * alone.num_blocks), 4 * trained_parameters(model)
-        # Blocks are gathered for both passes, and the root once, all in bf16.
-        gathered = 2 * (model.num_parameters() + sum(p.numel() for p in model.transformer_blocks.parameters()))
+        # In bf16, once for each pass. Cached text bypasses the projection.
+        gathered = 2 * 2 * (model.num_parameters() - sum(each.numel() for each in model.crossattn_proj.parameters()))
         for engine, costs in itertools.product(("DDP", "FSDP2"), (alone, shared)):
             cells = []
             for gpus in (8, 64):

@@ -20,7 +20,7 @@ import torch
 from diffusers import AutoencoderKLWan, CosmosTransformer3DModel
 from torch import Tensor
 
-from benchmarks import count
+from benchmarks.count import ADAM_BYTES, count_stock, print_step_costs
 from benchmarks.step_bf16 import bf16_through_fp32, cpu_lacks_bf16
 from benchmarks.step_device import matmul_rate, peak_allocation, seconds
 from benchmarks.step_models import SHAPES, SIZES, build_model, print_table, shape_name
@@ -31,7 +31,7 @@ from cosmos25.tuned.rehearsal import Workload, trained_parameters
 
 CPU_SHAPE, CPU_BLOCKS = (13, 256, 256), 2
 CHECK_SHAPE = (5, 64, 128)
-ADAM_BYTES = 8
+BASELINE = "baseline, full checkpointing"
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -42,7 +42,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--compile", choices=["on", "off"], default="on")
     parser.add_argument("--blocks", type=int, help="default: 2 on a CPU, all on a GPU")
     parser.add_argument("--shape", type=int, nargs=3, action="append", metavar=("FRAMES", "HEIGHT", "WIDTH"))
-    parser.add_argument("--rounds", type=int, default=3, help="timed steps of each variant; the median is printed")
+    parser.add_argument("--rounds", type=int, default=2, help="timed steps of each variant; the median is printed")
     parser.add_argument("--skip", nargs="+", choices=["check", "vae", "count"], default=[])
     args = parser.parse_args(argv)
     on_gpu = args.device.type == "cuda"
@@ -114,9 +114,9 @@ def make_variants(args: argparse.Namespace, model: CosmosTransformer3DModel, wor
         stock = sharing_weights(model)
         if checkpointing:
             stock.enable_gradient_checkpointing()
-        blocks = count.count_stock("2B", workload, lora=args.lora, checkpointing=checkpointing)
+        blocks = count_stock("2B", workload, lora=args.lora, checkpointing=checkpointing)
         cost = add_up([blocks] * args.blocks, resident=0)
-        name = "baseline, full checkpointing" if checkpointing else "baseline, no recompute"
+        name = BASELINE if checkpointing else "baseline, no recompute"
         variants.append(Variant(name, stock, plain, cost.flops, cost.memory))
     automatic = choose_plan(
         model,
@@ -178,6 +178,8 @@ def compare(args: argparse.Namespace, model: CosmosTransformer3DModel, workload:
     encoding = None if "vae" in args.skip else vae_seconds(args, workload.shape)
     inputs = workload.random_inputs(model, args.device)
     variants = [each for each in make_variants(args, model, workload) if warm_up(each, workload, inputs, args.device)]
+    if not variants:
+        return
     for _ in range(args.rounds):
         for variant in variants:
             variant.times.append(seconds(functools.partial(train_step, variant, workload, inputs), args.device))
@@ -199,7 +201,7 @@ def compare(args: argparse.Namespace, model: CosmosTransformer3DModel, workload:
         ]
 
     rows = [row(variant.name, variant, 0.0) for variant in variants]
-    if encoding is not None:
+    if encoding is not None and variants[0].name == BASELINE:
         rows.insert(1, row(f"{variants[0].name}, with the VAE", variants[0], encoding))
     header = ["step", "seconds", "speed", "tokens/s", "of matmul rate", "peak GiB", "activation MiB / counted", "loss"]
     print_table(header, rows)
@@ -223,7 +225,7 @@ def main(args: argparse.Namespace) -> None:
         for shape in args.shape:
             compare(args, model, Workload(shape, 1, args.bf16, args.compile), rate)
     if "count" not in args.skip:
-        count.print_step_costs(SHAPES[:1], lora=args.lora)
+        print_step_costs(SHAPES[:1], lora=args.lora)
 
 
 if __name__ == "__main__":

@@ -11,11 +11,13 @@ from torch.profiler import ProfilerActivity, profile
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    # One thread's CPU time is its wall time on an idle machine, and on a busy one leaves the other programs out.
+    clock = time.process_time if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
     wait()
-    start = time.perf_counter()
+    start = clock()
     work()
     wait()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def peak_allocation(work: Callable[[], object], device: torch.device) -> int:

@@ -50,10 +50,10 @@ class CostModel:
     counted: dict[BlockPlan, BlockCount] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        parameters = list(self.transformer.parameters())
+        sizes = (each.numel() * self.workload.stored_dtype(each).itemsize for each in self.transformer.parameters())
         self.num_blocks = len(self.transformer.transformer_blocks)
-        self.weights = sum(parameter.nbytes for parameter in parameters) // self.shards
-        self.gradients = sum(parameter.nbytes for parameter in parameters if parameter.requires_grad) // self.shards
+        self.weights = sum(sizes) // self.shards
+        self.gradients = trained_parameters(self.transformer) * 4 // self.shards
         self.optimizer_state = trained_parameters(self.transformer) * self.optimizer_bytes // self.shards
         self.resident = self.weights + self.gradients + self.optimizer_state + self._buffers()  # under any plan
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from cosmos25.tuned.context_parallel import Ranks
+from cosmos25.tuned.float8 import FLOAT8
 from cosmos25.tuned.forward import Tuning, install
 from cosmos25.tuned.plan import Plan
 from cosmos25.tuned.pointwise import Kernels
@@ -32,6 +33,11 @@ class Workload:
     def latent_size(self) -> tuple[int, int, int]:
         frames, height, width = self.shape
         return (frames - 1) // VAE_TIME_STRIDE + 1, height // VAE_SPACE_STRIDE, width // VAE_SPACE_STRIDE
+
+    def stored_dtype(self, parameter: nn.Parameter) -> torch.dtype:
+        """While training. A model about to be sharded may still be in the dtype of its files."""
+        is_widened = parameter.requires_grad or not (self.bf16 or parameter.dtype == FLOAT8)
+        return torch.float32 if is_widened else parameter.dtype
 
     def tokens(self, transformer: CosmosTransformer3DModel) -> int:
         frames, height, width = self.latent_size
@@ -83,7 +89,7 @@ def rehearse(transformer: CosmosTransformer3DModel, workload: Workload, plan: Pl
     """Count a step of the tuned forward with as many blocks as the plan has, or without one of the stock forward."""
     tally, ranks = Tally(), _ImaginedRanks(workload.context_size)
     with FakeTensorMode():
-        model = _fake_copy(transformer, len(plan.blocks if plan else transformer.transformer_blocks))
+        model = _fake_copy(transformer, workload, len(plan.blocks if plan else transformer.transformer_blocks))
         if plan:
             install(model, Tuning(plan, Kernels(tally.fuse) if workload.compile else Kernels(), ranks))
         with tally, torch.enable_grad():
@@ -93,14 +99,16 @@ def rehearse(transformer: CosmosTransformer3DModel, workload: Workload, plan: Pl
     return StepCount(tally.flops, tally.traffic, kept, tally.peak, tally.offloaded, ranks.sent_bytes)
 
 
-def _fake_copy(transformer: CosmosTransformer3DModel, num_blocks: int) -> CosmosTransformer3DModel:
+def _fake_copy(transformer: CosmosTransformer3DModel, workload: Workload, num_blocks: int) -> CosmosTransformer3DModel:
     def fakes(module: nn.Module) -> dict[int, Any]:
-        return {id(parameter): _fake_parameter(parameter) for parameter in module.parameters()}
+        return {id(real): _fake_parameter(real, workload.stored_dtype(real)) for real in module.parameters()}
 
     # Adapters may sit on some blocks only: the block that trains most costs most.
     costliest = max(transformer.transformer_blocks, key=trained_parameters)
     blocks = nn.ModuleList(copy.deepcopy(costliest, fakes(costliest)) for _ in range(num_blocks))
-    replacements = {id(transformer.transformer_blocks): blocks}
+    replacements: dict[int, Any] = {id(transformer.transformer_blocks): blocks}
+    if hasattr(transformer, "tuning"):
+        replacements[id(transformer.tuning)] = None
     for child in transformer.children():
         if child is not transformer.transformer_blocks:
             replacements |= fakes(child)
@@ -111,8 +119,8 @@ def _fake_copy(transformer: CosmosTransformer3DModel, num_blocks: int) -> Cosmos
     return model.train()
 
 
-def _fake_parameter(real: nn.Parameter) -> nn.Parameter:
-    fake = nn.Parameter(torch.empty(real.shape, dtype=real.dtype, device="cpu"), real.requires_grad)
+def _fake_parameter(real: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:
+    fake = nn.Parameter(torch.empty(real.shape, dtype=dtype, device="cpu"), real.requires_grad)
     if fake.requires_grad:
         fake.grad = torch.empty_like(fake)  # as when accumulating, so that gradients are not counted as activations
     return fake

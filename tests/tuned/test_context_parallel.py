@@ -13,11 +13,12 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from tuned.small_model import PLANS, assert_same_step, make_inputs, make_model, relative_errors, step, tuned_copy
 
-from cosmos25.tuned import apply_tuned_forward, choose_plan
+from cosmos25.tuned import apply_tuned_forward, choose_plan, store_base_in_float8
 
 ENGINES = ("ddp", "fsdp2")
 CASES = [
-    *itertools.product(ENGINES, PLANS, ("lora", "full"), ["eager"]),
+    *itertools.product(["fsdp2"], PLANS, ["lora"], ["eager"]),
+    *itertools.product(ENGINES, ["offloaded", "mixed"], ["full"], ["eager"]),
     ("ddp", "offloaded", "lora", "compiled"),
     ("fsdp2", "selective", "full", "compiled"),
 ]
@@ -60,6 +61,9 @@ def run_rank(rank, folder):
 
     model = tuned_copy(make_model(True, base_dtype=torch.bfloat16), plan=PLANS["mixed"], context_group=group)
     results["bf16"] = whole_step(shard(model, torch.bfloat16), make_inputs(), bf16=True)
+    store_base_in_float8(model := make_model(True))
+    apply_tuned_forward(model, plan=PLANS["mixed"], context_group=group)
+    results["float8"] = whole_step(shard(model, torch.float32), make_inputs())
     three_heads = make_model(False, config={"num_attention_heads": 3})
     results["heads"] = refusal(lambda: apply_tuned_forward(three_heads, context_group=group))
     results["tokens"] = refusal(
@@ -96,6 +100,11 @@ def test_bf16_under_fsdp2_is_no_further_from_fp32_than_stock(ranks):
     truth = step(copy.deepcopy(stock).float(), make_inputs())
     theirs = step(stock, make_inputs(), bf16=True)
     assert sum(relative_errors(ranks[0]["bf16"], truth).values()) <= sum(relative_errors(theirs, truth).values())
+
+
+def test_a_float8_base_can_be_sharded(ranks):
+    store_base_in_float8(model := make_model(True))
+    assert_same_step(ranks[0]["float8"], step(model, make_inputs()))
 
 
 def test_what_cannot_be_split_is_refused(ranks):

@@ -1,0 +1,163 @@
+"""What plans keep and repeat, the counts behind the planner, and its choices."""
+
+import gc
+import math
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend
+from torch.utils.flop_counter import FlopCounterMode
+from tuned.small_model import PLANS, make_inputs, make_model, step, tuned_copy
+
+from benchmarks.step_bf16 import bf16_through_fp32
+from benchmarks.step_device import peak_allocation
+from benchmarks.step_models import build_model
+from cosmos25.tuned import BlockPlan, Plan, choose_plan, describe_cost
+from cosmos25.tuned.attention import preferred_backends
+from cosmos25.tuned.budget import Budget, card_bytes
+from cosmos25.tuned.cost import GIB, CostModel
+from cosmos25.tuned.planning import CHUNKED, FULL, NONE, OFFLOADED, SELECTIVE, fastest_fitting
+from cosmos25.tuned.rehearsal import Workload, rehearse
+from cosmos25.tuned.tally import Tally
+
+CPU = torch.device("cpu")
+SETTINGS = {"shape": (49, 480, 832), "batch_size": 1, "device": CPU, "bf16": True, "optimizer_bytes": 8}
+
+
+@pytest.fixture(scope="module")
+def costs():
+    return CostModel(build_model("2B", torch.device("meta"), lora=True), Workload((49, 480, 832)), 8)
+
+
+@pytest.mark.parametrize(("plan", "calls"), [("none", 3), ("selective", 3), ("offloaded", 3), ("full", 6)])
+def test_only_full_recompute_repeats_self_attention(monkeypatch, plan, calls):
+    attention, key_lengths = torch.nn.functional.scaled_dot_product_attention, []
+
+    def spy(query, key, value, **options):
+        key_lengths.append(key.shape[2])
+        return attention(query, key, value, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    step(tuned_copy(make_model(True), plan=PLANS[plan]), make_inputs())
+    assert key_lengths.count(3 * 3 * 5) == calls
+
+
+def test_a_step_reads_no_value_back_from_the_device():
+    # Fake tensors have no values, so `.item()` or a branch on a tensor would raise.
+    assert rehearse(make_model(True), Workload((9, 32, 32)), PLANS["mixed"]).flops > 0
+
+
+@pytest.mark.parametrize("plan", PLANS)
+def test_a_step_frees_everything_without_the_garbage_collector(plan):
+    model, inputs = tuned_copy(make_model(True), plan=PLANS[plan]), make_inputs()
+    step(model, inputs)
+    gc.disable()
+    with Tally() as tally:
+        model(**inputs).sample.sum().backward()
+        model(**inputs)  # and a pass that is dropped without a backward pass
+    gc.enable()
+    assert tally.live == 0 < tally.peak
+
+
+def test_flops_of_2b_equal_a_worked_value(costs):
+    tokens, width, text, rank = 20280, 2048, 512, 32
+    attention = 4 * tokens * (tokens + text) * width
+    linear = 2 * tokens * 14 * width**2
+    adapters = 2 * tokens * rank * 22 * width
+    assert costs.cost(Plan((NONE,) * 28)).flops == pytest.approx(28 * (3 * attention + 2 * linear + 3 * adapters), 3e-3)
+
+
+def test_matmul_flops_equal_pytorchs_own_count():
+    model, workload = make_model(False), Workload((9, 32, 32), bf16=False, compile=False)
+    with FlopCounterMode(display=False) as counter:
+        workload.loss(model, workload.random_inputs(model, CPU)).backward()
+    attention = 3 * 3 * 4 * 12 * (12 + 512) * 64
+    assert rehearse(model, workload, None).flops == counter.get_flop_counts()["Global"][torch.ops.aten.mm] + attention
+
+
+def test_a_block_keeps_16_tensors_or_2_or_1_or_none(costs):
+    tensor = 20280 * 2048 * 2
+    kept = [round(costs.count(block).added.kept / tensor) for block in (NONE, SELECTIVE, FULL, OFFLOADED)]
+    assert kept == [16, 2, 1, 0]
+    assert costs.count(OFFLOADED).added.offloaded == 2 * tensor
+    assert costs.count(CHUNKED).working < costs.count(SELECTIVE).working
+
+
+@pytest.mark.parametrize(
+    ("options", "plan"),
+    [
+        ({"lora": True}, Plan((CHUNKED, SELECTIVE, NONE))),
+        ({"lora": False}, Plan((FULL, SELECTIVE, SELECTIVE))),
+        ({"lora": True, "use_dora": True, "lora_dropout": 0.1}, PLANS["none"]),
+    ],
+    ids=["lora", "full", "dora"],
+)
+def test_counted_memory_is_within_a_tenth_of_real_allocations(options, plan):
+    stock, workload = make_model(**options), Workload((13, 256, 256), bf16=False, compile=False)
+    model = tuned_copy(stock, plan=plan)
+
+    def one_pass():
+        workload.loss(model, workload.random_inputs(model, CPU)).backward()
+
+    one_pass()
+    costs = CostModel(model, workload, 8)
+    assert costs.cost(plan).memory - costs.resident == pytest.approx(peak_allocation(one_pass, CPU), rel=0.1)
+
+
+def test_less_memory_gives_a_slower_plan_that_still_fits(costs):
+    def blocks_on(card, host=math.inf):
+        budget = Budget(card_bytes(card), host)
+        plan = fastest_fitting(costs, "auto", budget)
+        assert costs.cost(plan).memory <= budget.usable and costs.cost(plan).offloaded <= host
+        return plan.blocks
+
+    assert set(blocks_on(80)) == {NONE}
+    assert blocks_on(40).count(NONE) > blocks_on(24).count(NONE) > 0
+    assert (blocks_on(24)[0], blocks_on(24)[-1]) == (SELECTIVE, NONE)
+    assert set(blocks_on(11)) == {OFFLOADED, CHUNKED}
+    assert set(blocks_on(11, host=0)) == {FULL, CHUNKED}
+    assert fastest_fitting(costs, "auto", Budget(5 * GIB, math.inf)) is None
+
+
+def test_a_named_mode_is_kept_or_refused_with_the_flags_that_help(costs):
+    assert choose_plan(costs.transformer, "selective", memory_gib=80, **SETTINGS).blocks == (SELECTIVE,) * 28
+    with pytest.raises(SystemExit, match=r"needs at least 4\d.*23.0 GiB free.*--gradient_checkpointing auto.*float8"):
+        choose_plan(costs.transformer, "none", memory_gib=24, **SETTINGS)
+
+
+def test_sharding_and_context_parallelism_divide_what_they_should():
+    model, shape = build_model("2B", torch.device("meta"), lora=False), (49, 480, 832)
+    alone, split = CostModel(model, Workload(shape), 8), CostModel(model, Workload(shape, context_size=4), 8, shards=8)
+    assert alone.weights == 4 * 2_059_174_912 == 8 * split.weights
+    assert split.count(SELECTIVE).added.kept == pytest.approx(alone.count(SELECTIVE).added.kept / 4, rel=0.05)
+    # Query, key, value and the output cross in the forward pass, its replay and the backward pass.
+    assert split.count(SELECTIVE).added.exchanged == 3 * 4 * (20280 // 4 * 2048 * 2) * 3 // 4
+
+
+def test_dry_run_says_when_nothing_fits():
+    text = describe_cost(make_model(True, "meta"), mode="auto", memory_gib=0.001, **SETTINGS)
+    assert "20,280 tokens" in text and "These would help" in text and text.count("recompute") == 6
+
+
+def test_plans_are_checked():
+    with pytest.raises(ValueError, match="offload needs recompute"):
+        Plan((BlockPlan("none", offload=True),))
+    with pytest.raises(ValueError, match="2 blocks, and the model has 3"):
+        tuned_copy(make_model(True), plan=Plan.uniform(2, "full"))
+
+
+@pytest.mark.parametrize(("capability", "best"), [((8, 9), "FLASH_ATTENTION"), ((9, 0), "CUDNN_ATTENTION")])
+def test_attention_backend_follows_the_card_and_the_user(monkeypatch, capability, best):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert preferred_backends(torch.device("cuda"))[0].name == best
+    with torch.nn.attention.sdpa_kernel([SDPBackend.MATH]):
+        assert preferred_backends(torch.device("cuda")) == [SDPBackend.MATH]
+
+
+@pytest.mark.filterwarnings("ignore:Warning only once for all operators")
+def test_the_benchmarks_bf16_emulation_computes_the_same_step():
+    model, inputs = tuned_copy(make_model(True, base_dtype=torch.bfloat16)), make_inputs()
+    native = step(model, inputs, bf16=True)
+    with bf16_through_fp32():
+        emulated = step(model, inputs, bf16=True)
+    assert all((emulated[name] - value).norm() < 0.03 * value.norm() for name, value in native.items())
