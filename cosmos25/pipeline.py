@@ -1,36 +1,58 @@
 """Make videos with the stock pipeline, from prompts that were encoded beforehand."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from safetensors.torch import save_file
 
 from cosmos25.encoders import encode_prompts, load_vae, truncated_prompts
 from cosmos25.guardrail import Guardrail, autograd_preserved
 from cosmos25.prompts import Request
+from cosmos25.weights import Weights, empty_transformer
 
 with autograd_preserved():
     from diffusers import Cosmos2_5_PredictBasePipeline, UniPCMultistepScheduler
     from diffusers.pipelines.cosmos.pipeline_cosmos2_5_predict import DEFAULT_NEGATIVE_PROMPT
 
-__all__ = ["DEFAULT_NEGATIVE_PROMPT", "build_pipeline", "render", "store_prompts"]
+__all__ = ["DEFAULT_NEGATIVE_PROMPT", "OFFLOADS", "build_pipeline", "encode_texts", "load_pipeline", "render"]
 logger = logging.getLogger(__name__)
+OFFLOADS = ("none", "model", "blocks")
 
 
-def store_prompts(model_dir: Path, files: dict[str, Path], device: torch.device, *, project: bool) -> None:
-    """Encode each prompt into its file, and free the encoder."""
-    prompts: Sequence[str] = list(files)
+def encode_texts(
+    model_dir: Path, prompts: Sequence[str], device: torch.device, *, project: bool
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield each prompt with its features [1, 512, width], and free the encoder."""
     for prompt in truncated_prompts(model_dir, prompts) - {DEFAULT_NEGATIVE_PROMPT}:
         logger.warning(f"The model reads only the first 512 tokens of the prompt {prompt[:60]!r}...")
-    for text, path in zip(encode_prompts(model_dir, prompts, device, project=project), files.values(), strict=True):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save_file({"text": text[None]}, draft := path.with_suffix(".part"))
-        draft.replace(path)
+    for text, prompt in zip(encode_prompts(model_dir, prompts, device, project=project), prompts, strict=True):
+        yield prompt, text[None]
+
+
+def load_pipeline(
+    weights: Weights, guardrail: Guardrail, device: torch.device, dtype: torch.dtype, *, offload: str, tiling: bool
+) -> Any:
+    """The pipeline of a base model, an adapter or a full fine-tune, ready to run on `device`."""
+    transformer = empty_transformer(weights.config)
+    home = device if offload == "none" else "cpu"
+    transformer.load_state_dict({key: each.to(home, dtype) for key, each in weights.tensors().items()}, assign=True)
+    if adapter := weights.adapter:
+        # In order, because Diffusers takes a first key without "lora_A" for an older format.
+        tensors = dict(sorted(adapter.tensors.items()))
+        transformer.load_lora_adapter(tensors, prefix=None, metadata=adapter.config)
+    model_dir = weights.base.locate("vae", "scheduler")
+    pipeline = build_pipeline(model_dir, transformer.eval(), guardrail, tiling=tiling or offload != "none")
+    if offload == "model":
+        pipeline.enable_model_cpu_offload(device=device)
+    else:
+        pipeline.vae.to(device)
+    if offload == "blocks":
+        transformer.enable_group_offload(device, offload_type="block_level", num_blocks_per_group=1)
+    return pipeline
 
 
 def build_pipeline(model_dir: Path, transformer: Any, guardrail: Guardrail, *, tiling: bool) -> Any:

@@ -14,7 +14,7 @@ import torch
 import xxhash
 from accelerate import Accelerator
 from accelerate.utils import gather_object
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from cosmos25.data.video import ClipError
 from cosmos25.encoders import release_memory
@@ -23,7 +23,7 @@ from cosmos25.evaluation.held_out import Cache, shape_of
 from cosmos25.evaluation.ranks import in_lockstep, our_share, reshard
 from cosmos25.guardrail import Guardrail, load_safety_checker
 from cosmos25.model_files import locate_model
-from cosmos25.pipeline import DEFAULT_NEGATIVE_PROMPT, build_pipeline, render, store_prompts
+from cosmos25.pipeline import DEFAULT_NEGATIVE_PROMPT, build_pipeline, encode_texts, render
 from cosmos25.prompts import make_request, read_entries
 from cosmos25.side_by_side import write_side_by_side
 from cosmos25.video_writer import write_mp4
@@ -84,10 +84,13 @@ class ValidationVideos:
             for step in self.steps():
                 if step > done or not done:  # from a future that resuming has undone
                     shutil.rmtree(self.folder / f"step-{step}")
-            if missing := {prompt: path for prompt, path in files.items() if not path.exists()}:
+            if missing := [prompt for prompt, path in files.items() if not path.exists()]:
                 encoder_dir = locate_model(*model, ["tokenizer", "text_encoder"])
                 project = caches[0].manifest["text_features"] != "raw"
-                store_prompts(encoder_dir, missing, accelerator.device, project=project)
+                (self.folder / "prompts").mkdir(parents=True, exist_ok=True)
+                for prompt, text in encode_texts(encoder_dir, missing, accelerator.device, project=project):
+                    save_file({"text": text}, draft := files[prompt].with_suffix(".part"))
+                    draft.replace(files[prompt])
             if done and not all(self._path(0, number).exists() for number in range(len(prompts))):
                 logger.warning("Some validation videos have no partner from step 0: generate.py --side_by_side has one")
         accelerator.wait_for_everyone()

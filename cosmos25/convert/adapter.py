@@ -1,0 +1,77 @@
+"""A LoRA as plain tensors: its strength layer by layer, and what it makes of a weight."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.utils.other import get_pattern_key
+
+Tensors = dict[str, torch.Tensor]
+DOWN, UP, MAGNITUDE = "lora_A.weight", "lora_B.weight", "lora_magnitude_vector"
+
+
+@dataclass
+class Adapter:
+    tensors: Tensors  # under Diffusers' names, without "transformer."
+    config: dict[str, Any]  # PEFT's LoraConfig
+
+    @classmethod
+    def from_alphas(cls, tensors: Tensors, alphas: dict[str, float]) -> "Adapter":
+        """An adapter whose file had no config. `alphas` has an entry for each layer."""
+        ranks = {layer: len(tensors[f"{layer}.{DOWN}"]) for layer in alphas}
+        rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))
+        config = {
+            "r": rank,
+            "lora_alpha": alpha,
+            "target_modules": sorted(alphas),
+            "rank_pattern": {f"^{layer}": value for layer, value in ranks.items() if value != rank},
+            "alpha_pattern": {f"^{layer}": value for layer, value in alphas.items() if value != alpha},
+            "use_dora": any(key.endswith(MAGNITUDE) for key in tensors),
+        }
+        return cls(tensors, config)
+
+    @property
+    def layers(self) -> list[str]:
+        return sorted({key.partition(".lora_")[0] for key in self.tensors})
+
+    def rank(self, layer: str) -> int:
+        return self._setting("r", "rank_pattern", layer)
+
+    def strength(self, layer: str) -> float:
+        """The factor on up @ down."""
+        rank, alpha = self.rank(layer), self._setting("lora_alpha", "alpha_pattern", layer)
+        return alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
+
+    def scaled(self, scale: float) -> "Adapter":
+        """As Diffusers' `set_adapters` scales it."""
+        alphas = {pattern: alpha * scale for pattern, alpha in (self.config.get("alpha_pattern") or {}).items()}
+        return Adapter(
+            self.tensors, self.config | {"lora_alpha": self.config["lora_alpha"] * scale, "alpha_pattern": alphas}
+        )
+
+    def shapes_for(self, model_shapes: dict[str, torch.Size]) -> dict[str, torch.Size]:
+        """The tensors that this adapter must have, to suit its config and this model."""
+        shapes = {}
+        for layer in self.layers:
+            if len(shape := model_shapes.get(f"{layer}.weight", torch.Size())) == 2:
+                shapes[f"{layer}.{DOWN}"] = torch.Size([self.rank(layer), shape[1]])
+                shapes[f"{layer}.{UP}"] = torch.Size([shape[0], self.rank(layer)])
+                if self.config.get("use_dora"):
+                    shapes[f"{layer}.{MAGNITUDE}"] = shape[:1]
+        return shapes
+
+    def merged(self, key: str, weight: torch.Tensor) -> torch.Tensor:
+        """The model's tensor `key` with the adapter folded in: fp32 if it changes."""
+        layer = key.removesuffix(".weight")
+        if f"{layer}.{DOWN}" not in self.tensors:
+            return weight
+        up, down = self.tensors[f"{layer}.{UP}"].float(), self.tensors[f"{layer}.{DOWN}"].float()
+        weight = torch.addmm(weight.float(), up, down, alpha=self.strength(layer))
+        if self.config.get("use_dora"):
+            weight *= (self.tensors[f"{layer}.{MAGNITUDE}"].float() / weight.norm(dim=1))[:, None]
+        return weight
+
+    def _setting(self, name: str, exceptions: str, layer: str) -> Any:
+        patterns = self.config.get(exceptions) or {}
+        return patterns.get(get_pattern_key(patterns.keys(), layer), self.config[name])

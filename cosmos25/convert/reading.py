@@ -1,0 +1,110 @@
+"""Read a file of weights into Diffusers' names. Every key is used, is known to be no weight, or is an error."""
+
+import io
+import json
+import logging
+import pickle
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from cosmos25.convert.adapter import DOWN, MAGNITUDE, UP, Adapter, Tensors
+from cosmos25.convert.names import NOT_WEIGHTS, diffusers_layer, native_layer
+from cosmos25.errors import fail
+
+logger = logging.getLogger(__name__)
+NVIDIA_RANK = 32  # its recipe, in which alpha is 32 too
+WRAPPERS = re.compile(r"(?<![^.])(_checkpoint_wrapped_module|_orig_mod|base_model\.model|base_layer)\.")
+KEY = re.compile(
+    r"(?P<owner>net\.|net_ema\.|(?:model\.)?diffusion_model\.|transformer\.|)(?P<name>(?P<layer>.+?)"
+    r"(?:\.(?P<part>lora_A|lora_B|lora_down|lora_up|lora_magnitude_vector)(?:\.default)?(?:\.weight)?"
+    r"|\.(?P<plain>weight|bias|alpha))?)",
+    re.DOTALL,
+)
+PARTS = {"lora_A": DOWN, "lora_down": DOWN, "lora_B": UP, "lora_up": UP, MAGNITUDE: MAGNITUDE}
+
+
+def read_file(path: Path, *, use_ema: bool = False, lora_alpha: float | None = None) -> tuple[Tensors, Adapter | None]:
+    """(the model's own tensors, its adapter). NVIDIA's LoRA checkpoints hold both. Tensors stay mapped from disk."""
+    state, config = _read_safetensors(path) if path.suffix.lower() == ".safetensors" else (_read_pickle(path), {})
+    has_ema = any(key.startswith("net_ema.") for key in state)
+    if use_ema and not has_ema:
+        fail(f"{path} has no separate EMA weights: drop --use_ema")
+    if has_ema and not use_ema:
+        if all(key.startswith("net_ema.") for key in state):
+            fail(f"{path} has only EMA weights: add --use_ema")
+        logger.info(f"{path.name} also has EMA weights, which --use_ema would take")
+    renamed, unknown, owners = {}, [], set()
+    for key, tensor in state.items():
+        found = KEY.fullmatch(WRAPPERS.sub("", key))
+        if found and ((found["owner"] == "net_ema.") != use_ema or NOT_WEIGHTS.fullmatch(found["name"])):
+            continue
+        if found and (name := _diffusers_key(found)) and name not in renamed and torch.is_tensor(tensor):
+            renamed[name] = tensor
+            owners.add(found["owner"])
+        else:
+            unknown.append(key)
+    if unknown or not renamed:
+        example = (
+            f"{len(unknown)} of its keys have no place there, such as {unknown[0]!r}" if unknown else "it has none"
+        )
+        fail(f"{path} does not hold weights of Cosmos-Predict2.5's transformer: {example}")
+    model = {key: tensor for key, tensor in renamed.items() if ".lora_" not in key and not key.endswith(".alpha")}
+    lora = {key: tensor for key, tensor in renamed.items() if key not in model}
+    is_nvidia = any(owner.startswith("net") for owner in owners)
+    return model, _make_adapter(path, lora, config, lora_alpha, is_nvidia) if lora else None
+
+
+def _diffusers_key(found: re.Match[str]) -> str | None:
+    layer = found["layer"] if native_layer(found["layer"]) else diffusers_layer(found["layer"])
+    part = PARTS.get(found["part"], found["plain"])
+    return layer and part and f"{layer}.{part}"
+
+
+def _make_adapter(path: Path, lora: Tensors, config: dict[str, Any], typed: float | None, is_nvidia: bool) -> Adapter:
+    alphas = {key.removesuffix(".alpha"): lora.pop(key) for key in list(lora) if key.endswith(".alpha")}
+    layers = sorted({key.partition(".lora_")[0] for key in lora} | alphas.keys())
+    for layer in layers:
+        if not all(f"{layer}.{part}" in lora and lora[f"{layer}.{part}"].ndim == 2 for part in (DOWN, UP)):
+            fail(f"{path} is damaged: {layer} lacks one of its two LoRA matrices")
+    if typed and (config or alphas):
+        fail(f"{path} says its own alpha: drop --lora_alpha. --lora_scale changes its strength")
+    if config:
+        return Adapter(lora, config)
+    ranks = {layer: len(lora[f"{layer}.{DOWN}"]) for layer in layers}
+    if not typed and not alphas:
+        if is_nvidia and set(ranks.values()) != {NVIDIA_RANK}:
+            fail(f"{path} does not say its alpha: pass the lora_alpha of its training config as --lora_alpha")
+        logger.warning(f"{path.name} does not say its alpha: taking it to be the rank. --lora_alpha sets another")
+    said = {layer: alpha.item() for layer, alpha in alphas.items()}
+    return Adapter.from_alphas(lora, {layer: said.get(layer, typed or rank) for layer, rank in ranks.items()})
+
+
+def _read_safetensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = json.loads((file.metadata() or {}).get("lora_adapter_metadata", "{}"))
+            config = {key.removeprefix("transformer."): value for key, value in metadata.items()}
+            if config and not config.keys() >= {"r", "lora_alpha"}:
+                fail(f"{path} is damaged: its LoRA metadata lacks the rank or the alpha")
+            return {key: file.get_tensor(key) for key in file.offset_keys()}, config
+    except (OSError, SafetensorError, ValueError, AttributeError) as error:
+        fail(f"cannot read {path} ({error}): download or export it again")
+
+
+def _read_pickle(path: Path) -> dict[str, Any]:
+    try:
+        with torch.serialization.safe_globals([io.BytesIO]):  # Transformer Engine's extra state
+            state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:
+        fail(f"{path} holds more than tensors, and loading it could run code: save its state dict alone")
+    except (OSError, RuntimeError, EOFError, ValueError) as error:
+        fail(f"cannot read {path} as a .pt or .safetensors file of weights ({str(error).splitlines()[0]})")
+    if isinstance(state, dict):
+        state = state.get("model", state.get("state_dict", state))
+    if not isinstance(state, dict) or not all(isinstance(key, str) for key in state):
+        fail(f"{path} is not a state dict")
+    return state

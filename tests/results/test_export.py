@@ -1,0 +1,235 @@
+import io
+import json
+import math
+import shutil
+
+import pytest
+import torch
+from diffusers import CosmosTransformer3DModel
+from diffusers.loaders import CosmosLoraLoaderMixin
+from diffusers.loaders.single_file_utils import convert_cosmos_transformer_checkpoint_to_diffusers
+from peft import LoraConfig, get_peft_model_state_dict
+from results.runs import LORA, evaluations, export, train
+from safetensors.torch import load_file, save_file
+
+from cosmos25.convert import export as exporter
+from cosmos25.miniature import MINIATURE_DIR
+
+ADAPTERS = {
+    "alpha": {},
+    "rslora": {"use_rslora": True},
+    "dora": {"use_dora": True},
+    "patterns": {"rank_pattern": {"to_q": 2}, "alpha_pattern": {"attn2.to_v": 3}},
+    "every layer": {"target_modules": "all-linear"},
+}
+
+
+def load(folder=MINIATURE_DIR):
+    model, keys = CosmosTransformer3DModel.from_pretrained(folder / "transformer", output_loading_info=True)
+    assert not keys["missing_keys"] + keys["unexpected_keys"]
+    return model
+
+
+@torch.no_grad()
+def output(model):
+    generator = torch.Generator().manual_seed(0)
+    latents = torch.randn(1, 16, 2, 4, 4, generator=generator)
+    text = torch.randn(1, 7, model.config.crossattn_proj_in_channels, generator=generator)
+    masks = {"condition_mask": torch.zeros(1, 1, 2, 4, 4), "padding_mask": torch.zeros(1, 1, 32, 32)}
+    return model.eval()(latents, torch.tensor([0.7]), text, **masks).sample
+
+
+def assert_same_function(one, other):
+    torch.testing.assert_close(output(one), output(other), rtol=1e-3, atol=1e-3)
+    assert (output(one) - output(load())).abs().max() > 0.03
+
+
+def save_adapter(folder, **options):
+    """A model with a random adapter, which PEFT and Diffusers also save to `folder`."""
+    torch.manual_seed(0)
+    model = load()
+    model.add_adapter(LoraConfig(**{"r": 4, "lora_alpha": 12, "target_modules": ["to_q", "to_v", "net.2"]} | options))
+    for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    config = model.peft_config["default"].to_dict()
+    CosmosLoraLoaderMixin.save_lora_weights(
+        folder, get_peft_model_state_dict(model), transformer_lora_adapter_metadata=config
+    )
+    return model
+
+
+def with_adapter(folder, base=MINIATURE_DIR):
+    model = load(base)
+    model.load_lora_adapter(str(folder), weight_name=LORA, use_safetensors=True)
+    return model
+
+
+def from_native(state):
+    """Through Diffusers' own converter, which shares nothing with ours."""
+    model = load()
+    model.load_state_dict(convert_cosmos_transformer_checkpoint_to_diffusers(dict(state)))
+    return model
+
+
+@pytest.fixture(scope="module")
+def native_base(tmp_path_factory):
+    return torch.load(export(MINIATURE_DIR, "nvidia", tmp_path_factory.mktemp("native")) / "model.pt")
+
+
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_merged_weights_compute_what_the_adapter_does(tmp_path, kind):
+    adapted = save_adapter(tmp_path, **ADAPTERS[kind])
+    assert_same_function(load(export(tmp_path, "merged", tmp_path / "merged")), adapted)
+
+
+def test_a_scaled_merge_in_shards(lora_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporter, "SHARD_BYTES", 10**6)
+    export(lora_run, "merged", tmp_path, "--lora_scale", 0.5)
+    adapted = with_adapter(lora_run)
+    adapted.set_adapters(adapted.active_adapters(), 0.5)
+    assert_same_function(load(tmp_path), adapted)
+    assert len(list(tmp_path.glob("transformer/*.safetensors"))) > 2
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["Notice", "README.md", "transformer"]
+
+
+def test_a_merge_in_bf16_says_what_rounding_costs(lora_run, tmp_path, caplog):
+    (file,) = export(lora_run / "checkpoint-1", "merged", tmp_path, "--dtype", "bf16").glob("transformer/*.safetensors")
+    assert {tensor.dtype for tensor in load_file(file).values()} == {torch.bfloat16}
+    assert "of the adapter's effect" in caplog.text
+
+
+def test_model_pt_has_nvidias_names_and_the_adapters_effect(lora_run, tmp_path):
+    state = torch.load(export(lora_run, "nvidia", tmp_path) / "model.pt")
+    assert_same_function(from_native(state), with_adapter(lora_run))
+    # The converter would let a Diffusers name through, so here are the parameters of NVIDIA's minimal_v4_dit.py.
+    attention = ("q_proj", "k_proj", "v_proj", "output_proj", "q_norm", "k_norm")
+    block = [f"{kind}_attn.{layer}" for kind in ("self", "cross") for layer in attention]
+    block += [f"adaln_modulation_{part}.{n}" for part in ("self_attn", "cross_attn", "mlp") for n in (1, 2)]
+    layers = [
+        f"blocks.{n}.{layer}" for n in range(load().config.num_layers) for layer in [*block, "mlp.layer1", "mlp.layer2"]
+    ]
+    layers += ["x_embedder.proj.1", "t_embedder.1.linear_1", "t_embedder.1.linear_2", "t_embedding_norm"]
+    layers += ["final_layer.linear", "final_layer.adaln_modulation.1", "final_layer.adaln_modulation.2"]
+    assert state.keys() == {f"net.{layer}.weight" for layer in [*layers, "crossattn_proj.0"]} | {
+        "net.crossattn_proj.0.bias"
+    }
+
+
+@pytest.mark.parametrize("kind", ["alpha", "rslora", "patterns", "every layer"])
+def test_a_comfyui_lora_has_its_strength_there_and_back(tmp_path, native_base, kind):
+    adapted = save_adapter(tmp_path, **ADAPTERS[kind])
+    lora, patched = load_file(export(tmp_path, "comfyui", tmp_path / "comfy") / "comfyui_lora.safetensors"), {}
+    for key, weight in native_base.items():
+        name = key.replace("net.", "diffusion_model.", 1).removesuffix(".weight")
+        if f"{name}.alpha" in lora:  # ComfyUI's rule: alpha over the rank, times up @ down
+            alpha, up, down = (lora.pop(f"{name}.{part}") for part in ("alpha", "lora_B.weight", "lora_A.weight"))
+            weight = weight + alpha / len(down) * up @ down
+        patched[key] = weight
+    assert not lora
+    assert_same_function(from_native(patched), adapted)
+    assert_same_function(with_adapter(export(tmp_path / "comfy", "diffusers", tmp_path / "back")), adapted)
+
+
+def test_a_native_checkpoint_becomes_a_pipeline_that_trains(full_run, yellow_cache, native_base, tmp_path):
+    tuned = torch.load(export(full_run, "nvidia", tmp_path / "native", "--use_ema") / "model.pt")
+    state = native_base | {key.replace("net.", "net_ema.", 1): tensor for key, tensor in tuned.items()}
+    state |= {"net.accum_iteration": torch.tensor(9), "net.pos_embedder.seq": torch.arange(128.0)}
+    state |= {
+        "net.blocks.0.self_attn.q_norm._extra_state": io.BytesIO(b"fp8"),
+        "net.t_embedding_norm._extra_state": None,
+    }
+    torch.save(state, tmp_path / "nvidia.pt")
+    model = export(tmp_path / "nvidia.pt", "diffusers", tmp_path / "model", "--use_ema")
+    torch.testing.assert_close(load(model).state_dict(), load(full_run / "ema").state_dict(), rtol=0, atol=0)
+    flags = ["--pretrained_model_name_or_path", model, "--eval_fraction", 0.25, "--eval_steps", 2]
+    run = train(yellow_cache, tmp_path / "run", *flags, "--validation_prompt", "a", "--max_train_steps", 1)
+    assert evaluations(run)[0]["eval_loss"] == pytest.approx(evaluations(full_run)[-1]["eval_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("own_base", [False, True])
+def test_a_native_lora_becomes_an_adapter_that_trains(lora_run, yellow_cache, native_base, tmp_path, own_base):
+    lora = load_file(export(lora_run, "comfyui", tmp_path / "comfy") / "comfyui_lora.safetensors")
+    state = {}
+    for key, tensor in native_base.items():  # as PEFT leaves NVIDIA's network
+        layer = key.removeprefix("net.").removesuffix(".weight")
+        if f"diffusion_model.{layer}.alpha" in lora:
+            key = f"net.{layer}.base_layer.weight"
+            state |= {
+                f"net.{layer}.lora_{m}.default.weight": lora[f"diffusion_model.{layer}.lora_{m}.weight"] for m in "AB"
+            }
+        state[key] = tensor * (1.1 if own_base and layer == "final_layer.linear" else 1)
+    torch.save(state, tmp_path / "model.pt")
+    with pytest.raises(SystemExit, match="pass the lora_alpha of its training config"):
+        export(tmp_path, "diffusers", tmp_path / "out")
+    imported = export(tmp_path, "diffusers", tmp_path / "out", "--lora_alpha", 12)
+    assert (imported / "transformer").exists() == own_base
+    if own_base:
+        merged = load(export(imported, "merged", tmp_path / "merged"))
+        torch.testing.assert_close(output(merged), 1.1 * output(with_adapter(lora_run)), rtol=1e-3, atol=1e-3)
+    else:
+        run = train(yellow_cache, tmp_path / "run", "--init_lora", imported, "--eval_fraction", 0.25, "--eval_steps", 2)
+        assert evaluations(run)[0]["eval_loss"] == pytest.approx(evaluations(lora_run)[-1]["eval_loss"], rel=1e-4)
+
+
+class Trap:
+    def __reduce__(self):
+        return print, ("code ran",)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"net.crossattn_proj.0.weight": None}, r"crossattn_proj.0.weight is absent"),
+        ({"net.action_embedder.weight": torch.ones(1)}, "no place there, such as 'net.action_embedder.weight'"),
+        ({"net.final_layer.linear.weight": torch.ones(2, 2)}, r"proj_out.weight is \[2, 2\]"),
+        ({"net.blocks.0.mlp.layer1.lora_A.weight": torch.ones(2, 2)}, "lacks one of its two LoRA matrices"),
+        ({"config": Trap()}, "could run code"),
+    ],
+)
+def test_every_key_is_accounted_for(native_base, tmp_path, change, message):
+    torch.save({key: value for key, value in (native_base | change).items() if value is not None}, tmp_path / "a.pt")
+    with pytest.raises(SystemExit, match=message):
+        export(tmp_path / "a.pt", "merged", tmp_path / "out")
+
+
+@pytest.mark.parametrize("kind", ["merged", "nvidia", "comfyui"])
+def test_a_result_that_does_not_read_back_is_not_kept(lora_run, tmp_path, monkeypatch, kind):
+    def save_wrongly(tensors, path, metadata):
+        save_file(tensors | {max(tensors): tensors[max(tensors)] + 1}, path, metadata)
+
+    monkeypatch.setattr(exporter, "save_file", save_wrongly)
+    with pytest.raises(SystemExit, match="does not read back"):
+        export(lora_run, kind, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_cannot_be_exported_is_refused(lora_run, full_run, tmp_path):
+    def refused(message, weights, kind="merged", *flags, folder=tmp_path / "out"):
+        with pytest.raises(SystemExit, match=message):
+            export(weights, kind, folder, *flags)
+
+    refused("whole weights", full_run, "comfyui")
+    refused("already there", full_run, folder=full_run)
+    refused("no separate EMA", lora_run, "merged", "--use_ema")
+    refused("says its own alpha", lora_run, "merged", "--lora_alpha", 3)
+    save_adapter(tmp_path / "dora", use_dora=True)
+    refused("DoRA", tmp_path / "dora", "comfyui")
+    shutil.copytree(lora_run / "checkpoint-1", tmp_path / "unfinished" / "checkpoint-1")
+    refused("has not finished.*checkpoint-1", tmp_path / "unfinished")
+    (tmp_path / "cut.safetensors").write_bytes((lora_run / LORA).read_bytes()[:-9])
+    refused("cannot read", tmp_path / "cut.safetensors")
+    save_file(
+        {key: tensor * math.nan for key, tensor in load_file(lora_run / LORA).items()}, tmp_path / "nan.safetensors"
+    )
+    refused("not finite", tmp_path / "nan.safetensors")
+
+
+def test_a_run_knows_its_base_and_notices_another(lora_run, full_run, tmp_path, caplog):
+    run = shutil.copytree(lora_run, tmp_path / "run")
+    record = json.loads((run / "run.json").read_text())
+    record["flags"]["pretrained_model_name_or_path"] = str(full_run)
+    (run / "run.json").write_text(json.dumps(record))
+    merged = export(run / "checkpoint-1", "merged", tmp_path / "merged")
+    assert_same_function(load(merged), with_adapter(run / "checkpoint-1", base=full_run))
+    assert "is not the model that these weights were trained on" in caplog.text
+    assert str(full_run) not in (merged / "README.md").read_text() + (merged / "transformer/config.json").read_text()

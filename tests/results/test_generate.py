@@ -1,0 +1,111 @@
+import json
+import shutil
+
+import av
+import numpy as np
+import pytest
+from diffusers import CosmosTransformer3DModel
+from PIL import Image
+from results.runs import PROMPT, RECORDER, decoded, gap, generate, stock_pipeline, stock_video, write_picture
+
+from cosmos25.data.video import read_clip
+from cosmos25.miniature import MINIATURE_DIR
+
+
+def test_an_adapter_at_a_scale_beside_its_base(lora_run, tmp_path, recorder, device):
+    generate(tmp_path, "--weights", lora_run, "--lora_scale", 0.5, "--prompt", PROMPT, "--side_by_side", *RECORDER)
+    pipeline = stock_pipeline(device, lora_run)
+    at_full_strength = stock_video(pipeline)
+    pipeline.set_adapters("ours", 0.5)
+    tuned, base = recorder.videos
+    assert gap(tuned, stock_video(pipeline)) <= 1 < gap(tuned, at_full_strength)
+    assert gap(base, stock_video(stock_pipeline(device))) <= 1
+    with av.open(tmp_path / "0001-a-yellow-ball-moves-left-seed0-compared.mp4") as container:
+        stream = container.streams.video[0]
+        found = stream.codec_context.name, stream.format.name, stream.average_rate, stream.width, stream.frames
+    assert found == ("h264", "yuv420p", 16, 64, 9)
+
+
+@pytest.mark.parametrize("ema", [False, True])
+def test_a_full_fine_tune_from_a_picture(full_run, tmp_path, recorder, device, ema):
+    picture = write_picture(tmp_path / "start.png")
+    flags = ["--weights", full_run, *["--use_ema"] * ema, "--image", tmp_path / "start.png"]
+    generate(tmp_path, *flags, "--prompt", PROMPT, *RECORDER)
+    transformer = CosmosTransformer3DModel.from_pretrained(full_run / ("ema/transformer" if ema else "transformer"))
+    assert gap(recorder.videos[0], stock_video(stock_pipeline(device, transformer=transformer), image=picture)) <= 1
+
+
+@pytest.mark.parametrize("offload", ["model", "blocks"])
+def test_offloading_an_adapter_that_goes_on_from_a_video(lora_run, yellow_cache, tmp_path, recorder, device, offload):
+    clip = yellow_cache.parent / "clips" / "00001.mp4"
+    flags = ["--weights", lora_run, "--video", clip, "--offload", offload, "--negative_prompt", "blur"]
+    generate(tmp_path, *flags, "--prompt", PROMPT, *RECORDER)
+    frames = [Image.fromarray(frame) for frame in read_clip(clip, height=32, width=32, num_frames=9)]
+    expected = stock_video(stock_pipeline(device, lora_run), video=frames, negative_prompt="blur")
+    assert gap(recorder.videos[0], expected) <= 1
+
+
+def test_several_prompts_and_seeds_overwrite_nothing(tmp_path, recorder, device, monkeypatch):
+    monkeypatch.setattr("generate.PROMPTS_AT_A_TIME", 1)
+    generate(tmp_path, "--prompt", "../a", "b", "--seed", 3, 4, "--num_frames", 1, *RECORDER)
+    generate(tmp_path, "--prompt", "../a", "--seed", 3, "--num_frames", 1, "--mixed_precision", "bf16")
+    index = [json.loads(line) for line in (tmp_path / "videos.jsonl").read_text().splitlines()]
+    assert [(line["prompt"], line["seed"]) for line in index] == [
+        ("../a", 3),
+        ("../a", 4),
+        ("b", 3),
+        ("b", 4),
+        ("../a", 3),
+    ]
+    assert [line["file"] for line in index] == sorted(path.name for path in tmp_path.glob("*.mp4"))
+    assert gap(recorder.videos[3], stock_video(stock_pipeline(device), "b", seed=4, num_frames=1)) <= 1
+
+
+def test_the_video_saved_is_the_one_that_the_checker_returns(tmp_path, recorder, monkeypatch):
+    answers = iter([None, np.full((9, 32, 32, 3), 77, np.uint8)])
+    monkeypatch.setattr(recorder, "check_video_safety", lambda self, frames: next(answers))
+    with pytest.raises(SystemExit, match="blocked 1 of the videos"):
+        generate(tmp_path, "--prompt", "a", "b", *RECORDER)
+    (saved,) = tmp_path.glob("*.mp4")
+    assert saved.name == "0002-b-seed0.mp4" and gap(decoded(saved), 77) <= 3
+
+
+def test_a_hub_id_brings_its_base_from_the_card(lora_run, tmp_path, hub, recorder, device):
+    import train_cosmos25_t2w_lora as trainer
+
+    repo = shutil.copytree(lora_run, tmp_path / "repo")
+    (repo / "run.json").unlink()
+    flags = ["--pretrained_model_name_or_path", "lab/base", "--revision", "v2", "--output_dir", str(repo)]
+    args = trainer.parse_args([*flags, "--dataset_name", "unused"])
+    args.settings = {"conditional_frame_timestep": -1.0}
+    trainer.publish(args, 2, "", [])
+    hub.serve("lab/base", MINIATURE_DIR, revision="v2")
+    hub.serve("lab/adapter", repo)
+    picture = write_picture(tmp_path / "start.png")
+    generate(tmp_path, "--weights", "lab/adapter", "--prompt", PROMPT, "--image", tmp_path / "start.png", *RECORDER)
+    expected = stock_video(stock_pipeline(device, lora_run), image=picture, conditional_frame_timestep=-1)
+    assert gap(recorder.videos[0], expected) <= 1
+    assert "optimizer" not in str(hub.downloads) and "vae" in str(hub.downloads)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--height", 40], "32 and 48"),
+        (["--image", "absent.png"], "absent.png"),
+        (["--image", "a.png", "--video", "a.mp4"], "drop one"),
+        (["--video", "a.mp4", "--num_frames", 5], "leaving none to make"),
+        (["--weights", "./absent"], "no weights at"),
+        (["--weights", ""], "no weights at"),
+        (["--weights", "lab/absent"], "neither on disk nor"),
+        (["--side_by_side"], "add --weights"),
+        (["--lora_scale", 2], "need an adapter"),
+        (["--seed", -1], "--seed"),
+        (["--device", "gpu"], "cannot use --device"),
+        (["--prompt", "A forbidden ball", *RECORDER], "refuses the prompt"),
+    ],
+)
+def test_bad_input_is_refused_before_any_model_loads(tmp_path, hub, monkeypatch, flags, message):
+    monkeypatch.setattr("generate.encode_texts", None)
+    with pytest.raises(SystemExit, match=message):
+        generate(tmp_path, "--prompt", PROMPT, *flags)

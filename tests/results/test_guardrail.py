@@ -1,0 +1,87 @@
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from results.runs import LORA, PROMPT, decoded, gap, generate, train
+from safetensors.torch import load_file, save_file
+
+from cosmos25.commands import script_path
+from cosmos25.guardrail import Guardrail, MiniatureChecker, load_safety_checker
+from cosmos25.miniature import MINIATURE_DIR
+
+# The interface of cosmos_guardrail 0.3.2, whose weights are gated: `to` returns nothing, and the import ends autograd.
+STAND_IN = """
+import numpy, torch
+torch.set_grad_enabled(False)
+
+class CosmosSafetyChecker(torch.nn.Module):
+    def to(self, device=None, dtype=None):
+        pass
+
+    def check_text_safety(self, prompt):
+        print("checked:", prompt)
+        return True
+
+    def check_video_safety(self, frames):
+        return frames // 255 + numpy.uint8(77)
+"""
+
+
+@pytest.fixture(scope="module")
+def other_model(tmp_path_factory):
+    """Not the miniature, so it stands for NVIDIA's weights."""
+    folder = shutil.copytree(MINIATURE_DIR, tmp_path_factory.mktemp("other") / "model")
+    (vae,) = (folder / "vae").glob("*.safetensors")
+    save_file({key: tensor * 0.9 for key, tensor in load_file(vae).items()}, vae.with_suffix(".new"))
+    vae.with_suffix(".new").replace(vae)
+    return folder
+
+
+@pytest.mark.skipif(importlib.util.find_spec("cosmos_guardrail") is not None, reason="the guardrail is installed")
+def test_a_missing_guardrail_is_an_error_at_start_up_only_when_videos_are_asked_for(other_model, tmp_path, hub):
+    for model in (other_model, "nvidia/Cosmos-Predict2.5-2B"):
+        flags = ["--pretrained_model_name_or_path", model]
+        with pytest.raises(SystemExit, match="pip install cosmos_guardrail"):
+            train(tmp_path / "no-data", tmp_path, *flags, "--validation_prompt", PROMPT)
+        with pytest.raises(SystemExit, match="pip install cosmos_guardrail"):
+            generate(tmp_path, *flags, "--prompt", PROMPT)
+        with pytest.raises(SystemExit, match="no dataset at"):
+            train(tmp_path / "no-data", tmp_path, *flags)
+    assert not hub.downloads
+
+
+def test_the_checker_that_passes_everything_serves_only_the_miniature(other_model):
+    assert isinstance(load_safety_checker(MINIATURE_DIR, None), MiniatureChecker)
+    with pytest.raises(SystemExit, match="serves only the miniature"):
+        load_safety_checker(other_model, "cosmos25.guardrail:MiniatureChecker")
+
+
+def test_a_checker_that_answers_true_is_not_taken_for_a_video(recorder, monkeypatch):
+    monkeypatch.setattr(recorder, "check_video_safety", lambda self, frames: True)
+    with pytest.raises(SystemExit, match="must return uint8 frames"):
+        Guardrail(recorder(), torch.device("cpu")).check_video(np.zeros((1, 16, 16, 3), np.uint8))
+
+
+def test_nvidias_guardrail_sees_prompts_and_videos_and_training_keeps_its_gradients(
+    other_model, yellow_cache, tmp_path
+):
+    (tmp_path / "cosmos_guardrail.py").write_text(STAND_IN)
+    (metadata := tmp_path / "cosmos_guardrail-0.3.2.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: cosmos_guardrail\nVersion: 0.3.2\n")
+    flags = ["--height", "32", "--width", "32", "--num_frames", "9", "--max_train_steps", "1", "--num_inference_steps", "1", "--compile", "off"]
+    flags += ["--dataset_name", yellow_cache.parent / "clips", "--pretrained_model_name_or_path", other_model]
+    command = [sys.executable, script_path("train_cosmos25_t2w_lora.py"), *flags, "--validation_prompt", PROMPT]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    result = subprocess.run(
+        [*command, "--output_dir", tmp_path / "run"], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert f"checked: {PROMPT}" in result.stdout
+    assert any(tensor.any() for key, tensor in load_file(tmp_path / "run" / LORA).items() if "lora_B" in key)
+    videos = list((tmp_path / "run" / "validation").rglob("*.mp4"))
+    assert len(videos) == 3 and all(gap(decoded(video), 77) <= 4 for video in videos)
