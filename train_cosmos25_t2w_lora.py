@@ -162,12 +162,7 @@ def read_flags(parser: argparse.ArgumentParser, argv: list[str] | None, for_pack
                 require_package(f"--{name}")
         if args.forward == "tuned" or args.gradient_checkpointing == "selective":
             require_package("the tuned forward, with selective checkpointing,")
-    for name, value in vars(args).items():
-        if type(value) in (int, float) and name != "conditional_frame_timestep":
-            is_count = type(value) is int and name not in ("seed", "max_train_steps", "lr_warmup_steps")
-            is_share = name.endswith(("_prob", "_dropout", "_fraction", "_beta1", "_beta2"))
-            if not is_count <= value <= (1 if is_share else 2**63) or (not value and name.endswith(("shift", "alpha"))):
-                fail(f"--{name} must be {'from 0 to 1' if is_share else 'a positive number'}, not {value}")
+    check_ranges(args)
     if len(args.conditional_frame_probs) != 3:
         fail("--conditional_frame_probs takes three shares, for 0, 1 and 2 clean latent frames, such as 0.5,0.25,0.25")
     if args.conditional_frame_timestep is None:
@@ -175,6 +170,18 @@ def read_flags(parser: argparse.ArgumentParser, argv: list[str] | None, for_pack
     args.use_8bit_adam |= args.use_paged_adam
     make_schedule(args, args.max_train_steps or 10**9)  # so that a typo does not wait for the data
     return args
+
+
+def check_ranges(args: Args) -> None:
+    may_be_zero = ("seed", "train_steps", "warmup_steps", "learning_rate", "decay", "grad_norm", "guidance_scale")
+    for name, value in vars(args).items():
+        if type(value) not in (int, float) or name == "conditional_frame_timestep":
+            continue
+        if name.endswith(("_prob", "_dropout", "_fraction", "_beta1", "_beta2")):
+            if not 0 <= value <= 1 or (value == 1 and "beta" in name):
+                fail(f"--{name} must be from 0 to {'below ' * ('beta' in name)}1, not {value}")
+        elif not (0 < value < math.inf or (value == 0 and name.endswith(may_be_zero))):
+            fail(f"--{name} must be a positive number, not {value}")
 
 
 def start_accelerator(args: Args) -> Accelerator:
@@ -565,7 +572,7 @@ def make_schedule(args: Args, total_steps: int) -> Callable[[int], float]:
     steps = {"num_warmup_steps": args.lr_warmup_steps, "num_training_steps": total_steps}
     try:
         return get_scheduler(name, stand_in, **steps, **options).lr_lambdas[0]
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
         fail(f"cannot make the schedule {name} from --lr_scheduler_kwargs {json.dumps(options)}: {error}")
 
 
@@ -688,6 +695,8 @@ def find_checkpoint(args: Args) -> Path | None:
         fail(f"{output} already holds a run: pass another --output_dir, or --resume_from_checkpoint latest")
     if wanted not in (None, "latest"):
         checkpoints = [output / wanted if (output / wanted).is_dir() else Path(wanted)]
+        if not checkpoints[0].is_dir():
+            fail(f"no checkpoint at {wanted}: pass a checkpoint-N folder, or latest")
     for newest in reversed(range(len(checkpoints))):
         if is_whole(checkpoints[newest]):
             for damaged in checkpoints[newest + 1 :]:  # out of the way of pruning, which would count it
@@ -703,7 +712,7 @@ def run_settings(model_dir: Path, caches: list[Cache], args: Args) -> dict[str, 
     neutral = """revision height width num_frames num_train max_train stopping train_batch gradient_ data_parallel
         context_ fsdp forward compile gpu_ dry_run profile eval_ max_eval early_ validation_ num_inference guidance
         safety_ output_ checkpoint resume_ report_ push_ hub_ use_paged max_nonfinite ema_on_host init_lora settings"""
-    settings = {name: value for name, value in vars(args).items() if not name.startswith(tuple(neutral.split()))}
+    settings = {"trained": WEIGHTS} | {k: v for k, v in vars(args).items() if not k.startswith(tuple(neutral.split()))}
     schedule, longer = (make_schedule(args, args.max_train_steps * times) for times in (1, 2))
     if any(schedule(n) != longer(n) for n in (args.max_train_steps - 1, args.max_train_steps)):
         settings["max_train_steps"] = args.max_train_steps  # otherwise a run may be resumed with another length

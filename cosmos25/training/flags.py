@@ -10,6 +10,7 @@ from pathlib import Path
 
 from cosmos25.errors import fail
 from cosmos25.evaluation.monitor import check_flags
+from cosmos25.training.tuning import flag_that_needs_tuning
 
 
 def parse_with_extras(
@@ -43,6 +44,8 @@ def parse_with_extras(
         fail(f"--dataset_probs and --max_train_samples take one value for each dataset, and there are {count}")
     if min(caps) < 1:
         fail(f"--max_train_samples must be a positive number, not {min(caps)}")
+    if args.forward == "stock" and (flag := flag_that_needs_tuning(args)):
+        fail(f"{flag} needs the tuned forward: drop it, or --forward stock")
     if not args.dry_run:
         check_flags(args)
     return args

@@ -1,0 +1,119 @@
+"""Things to do to a trainer in a forked rank, before it starts. They live here because ranks import them by name."""
+
+import os
+import resource
+import signal
+import sys
+import threading
+import time
+
+import torch
+from torch.distributed.tensor import DTensor
+
+
+def after_loss(trainer, act):
+    loss = trainer.flow_matching_loss
+
+    def wrapped(model, batch, args):
+        result = loss(model, batch, args)
+        act(model, batch, args)
+        return result
+
+    trainer.flow_matching_loss = wrapped
+
+
+def is_last_rank():
+    return int(os.getenv("RANK", "0")) == int(os.getenv("WORLD_SIZE", "1")) - 1
+
+
+def in_step(step, batch, args):
+    return batch.get("first_index", -1) // args.global_batch_size == step - 1
+
+
+def signal_in_step(number, step, trainer):
+    """Once, and to one rank only."""
+    unsent = [number]
+
+    def send(model, batch, args):
+        if is_last_rank() and in_step(step, batch, args) and unsent:
+            os.kill(os.getpid(), unsent.pop())
+
+    after_loss(trainer, send)
+
+
+def crash_in_step(step, trainer):
+    def crash(model, batch, args):
+        if is_last_rank() and in_step(step, batch, args):
+            raise RuntimeError("this rank's card fell off the bus")
+
+    after_loss(trainer, crash)
+
+
+def fill_disk_in_step(step, limit, trainer):
+    def fill(model, batch, args):
+        if in_step(step, batch, args):
+            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+
+    after_loss(trainer, fill)
+
+
+def kill_at_file_operation(count, trainer):
+    """SIGKILL just before the count-th open, rename or deletion inside a save."""
+    left = [count]
+
+    def audit(event, arguments):
+        is_file_operation = event in ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "shutil.rmtree")
+        if is_file_operation and any(part in str(arguments[:2]) for part in (".saving/checkpoint", ".discarded")):
+            left[0] -= 1
+            if not left[0]:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(audit)
+
+
+def kill_soon(steps, trainer):
+    """SIGKILL from a timer, so at any instruction: `steps` step times into this start's second step, or in its fourth."""
+    measure, seen = trainer.measure_step, []
+
+    def wrapped(*arguments):
+        seen.append(time.monotonic())
+        if len(seen) == 2:
+            threading.Timer(steps * (seen[1] - seen[0]), os.kill, (os.getpid(), signal.SIGKILL)).start()
+        if len(seen) == 4:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return measure(*arguments)
+
+    trainer.measure_step = wrapped
+
+
+def report_parallelism(trainer):
+    """Print what is really in force, for the test to read."""
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def spy(query, *others, **options):
+        print(f"heads={query.shape[1]}", file=sys.stderr)
+        return attend(query, *others, **options)
+
+    def report(model, batch, args):
+        sharded = all(isinstance(parameter, DTensor) for parameter in model.parameters())
+        world = torch.distributed.get_world_size()
+        print(f"world={world} sharded={sharded} ddp={hasattr(model, 'no_sync')}", file=sys.stderr)
+
+    torch.nn.functional.scaled_dot_product_attention = spy
+    after_loss(trainer, report)
+
+
+def report_input_types(trainer):
+    """Print the types in which sigma and the rotary tables reach the modules that use them."""
+
+    def report(module, inputs, output):
+        if type(module).__name__ == "Timesteps":
+            print(f"sigma={inputs[0].dtype}", file=sys.stderr)
+        if type(module).__name__.endswith("CosmosTransformerBlock"):
+            tables = next(
+                each for each in inputs if isinstance(each, tuple) or hasattr(each, "cos") and not torch.is_tensor(each)
+            )
+            print(f"rotary={(tables.cos if hasattr(tables, 'cos') else tables[0]).dtype}", file=sys.stderr)
+
+    torch.nn.modules.module.register_module_forward_hook(report)

@@ -1,0 +1,150 @@
+"""Bad input ends in one message, before any model loads."""
+
+import json
+import shutil
+
+import pytest
+from diffusers import AutoencoderKLWan, CosmosTransformer3DModel
+from runs import FULL, LORA, SHAPE, column, train
+from safetensors.torch import load_file, save_file
+
+import train_cosmos25_t2w_lora
+from cosmos25.miniature import MINIATURE_DIR
+
+
+@pytest.fixture
+def no_models(monkeypatch):
+    for model in (AutoencoderKLWan, CosmosTransformer3DModel):
+        monkeypatch.setattr(model, "from_pretrained", lambda *_, **__: pytest.fail("a model was loaded"))
+
+
+def edited_model(tmp_path, part, edit):
+    model = shutil.copytree(MINIATURE_DIR, tmp_path / "model")
+    (file,) = (model / part).glob("*.safetensors")
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    edit(tensors)
+    file.unlink()
+    save_file(tensors, file, {"format": "pt"})
+    return "--pretrained_model_name_or_path", model
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--dataset_name no_such_folder", "no dataset 'no_such_folder'"),
+        ("--dataset_name someone/misspelt", "check the spelling"),
+        ("--pretrained_model_name_or_path ./nowhere", "no model at"),
+        ("--pretrained_model_name_or_path nvidia/Cosmos-Predict2.5-2b-typo", "Check the spelling"),
+        ("--pretrained_model_name_or_path nvidia/Cosmos-Predict2.5-2B", "accept its licence .* `hf auth login`"),
+        ("--mixed_precision fp16", "trained in bf16"),
+        ("--train_batch_size 0", "--train_batch_size must be a positive number"),
+        ("--learning_rate nan", "--learning_rate must be"),
+        ("--flow_shift 0", "--flow_shift must be"),
+        ("--cfg_dropout 20", "--cfg_dropout must be from 0 to 1"),
+        ("--adam_beta2 1", "--adam_beta2 must be"),
+        ("--conditional_frame_probs 1,0", "three shares"),
+        ("--dataset_probs 1,1", "one value for each dataset"),
+        ("--height 64", "no clip in the cache has --height 64"),
+        ("--context_parallel_size 2", "does not divide"),
+        ("--forward stock --gradient_checkpointing selective", "needs the tuned forward"),
+        ("--resume_from_checkpoint nowhere", "no checkpoint at nowhere"),
+        ("--hub_push_checkpoints", "needs --push_to_hub"),
+    ],
+)
+@pytest.mark.parametrize("name", [LORA, FULL])
+def test_bad_flags(cache, tmp_path, hub, no_models, name, flags, message):
+    hub.serve("nvidia/Cosmos-Predict2.5-2B", MINIATURE_DIR, revision="diffusers/base/post-trained", gated=True)
+    with pytest.raises(SystemExit, match=message):
+        train(name, cache, tmp_path / "run", flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "add --height, --width and --num_frames"),
+        ("--height 32 --width 32 --num_frames 10", "9 or 13"),
+        ("--height 40 --width 32 --num_frames 9", "32 or 48"),
+    ],
+)
+def test_bad_shapes_for_raw_data(clips, tmp_path, no_models, flags, message):
+    with pytest.raises(SystemExit, match=message):
+        train(LORA, clips, tmp_path / "run", flags)
+
+
+@pytest.mark.parametrize(
+    ("folder", "key", "part"),
+    [
+        ("vae", "quant_conv.weight", "vae"),
+        ("text_encoder", "mlp.up_proj.weight", "text_encoder"),
+        ("transformer", "crossattn_proj.0.bias", "projection"),
+    ],
+)
+def test_a_cache_made_for_other_weights(cache, tmp_path, no_models, folder, key, part):
+    model = edited_model(tmp_path, folder, lambda tensors: next(x for k, x in tensors.items() if key in k).mul_(1.1))
+    with pytest.raises(SystemExit, match=f"other weights .its {part} differs"):
+        train(LORA, cache, tmp_path / "run", *model)
+
+
+def test_training_needs_no_encoder_on_disk(cache, tmp_path):
+    shutil.copytree(MINIATURE_DIR / "transformer", tmp_path / "model" / "transformer")
+    run = train(
+        LORA, cache, tmp_path / "run", "--max_train_steps 1 --pretrained_model_name_or_path", tmp_path / "model"
+    )
+    assert column(run, "step") == [1]
+
+
+@pytest.mark.parametrize(("manifest", "message"), [({"format_version": 2}, "update this script"), ([], "is damaged")])
+def test_a_cache_that_cannot_be_read(tmp_path, no_models, manifest, message):
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(SystemExit, match=message):
+        train(LORA, tmp_path, tmp_path / "run")
+
+
+def test_an_output_folder_with_another_run_is_left_alone(clips, cache, tmp_path):
+    run = train(LORA, cache, tmp_path / "run", "--max_train_steps 2")
+    before = {path: path.read_bytes() for path in run.iterdir()}
+    for name, data, flags, message in [
+        (LORA, clips, SHAPE, "already holds a run"),
+        (FULL, cache, "", "already holds a run"),
+        (FULL, cache, "--resume_from_checkpoint latest", "another run: trained"),
+        (LORA, cache, "--resume_from_checkpoint latest --seed 1", "seed was 0, is 1"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            train(name, data, run, flags)
+    assert {path: path.read_bytes() for path in run.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"), [("to_q,to_x", "'to_x' matches no linear layer"), ("to_q,crossattn_proj.0", "no gradient")]
+)
+def test_an_adapter_that_would_not_train(cache, tmp_path, layers, message):
+    with pytest.raises(SystemExit, match=message):
+        train(LORA, cache, tmp_path / "run", "--lora_layers", layers)
+    assert column(train(LORA, cache, tmp_path / "run", "--max_train_steps 1"), "step") == [1]
+
+
+def test_a_first_step_without_gradient_stops_the_run(cache, tmp_path, monkeypatch):
+    loss = train_cosmos25_t2w_lora.flow_matching_loss
+    monkeypatch.setattr(train_cosmos25_t2w_lora, "flow_matching_loss", lambda *inputs: 0 * loss(*inputs))
+    with pytest.raises(SystemExit, match="first step has no gradient"):
+        train(LORA, cache, tmp_path / "run")
+
+
+def test_weights_with_a_missing_key(cache, tmp_path):
+    model = edited_model(tmp_path, "transformer", lambda tensors: tensors.pop("norm_out.linear_1.weight"))
+    with pytest.raises(SystemExit, match="norm_out.linear_1.weight"):
+        train(FULL, cache, tmp_path / "run", *model)
+
+
+def test_the_largest_bucket_is_tried_before_step_one(bucket_cache, tmp_path, monkeypatch):
+    loss = train_cosmos25_t2w_lora.flow_matching_loss
+
+    def small_card(model, batch, args):
+        if batch["latents"].shape == (3, 16, 3, 6, 6):
+            raise train_cosmos25_t2w_lora.torch.OutOfMemoryError("no room")
+        return loss(model, batch, args)
+
+    monkeypatch.setattr(train_cosmos25_t2w_lora, "flow_matching_loss", small_card)
+    with pytest.raises(SystemExit, match="9x48x48.* do not fit .*--gradient_checkpointing full"):
+        train(LORA, bucket_cache, tmp_path / "run", "--train_batch_size 3")
+    assert column(tmp_path / "run", "step") == []

@@ -1,0 +1,184 @@
+"""No work is lost: kills, signals, damage, a full disk and losses that are not finite."""
+
+import json
+import pickle
+import random
+import shutil
+import signal
+from functools import partial
+
+import faults
+import pytest
+import torch
+from runs import FULL, LORA, assert_identical, column, finish, history, start, train, weights
+from safetensors.torch import load_file, save_file
+
+import train_cosmos25_t2w_lora as trainer
+
+SHORT = "--max_train_steps 6 --checkpointing_steps 2 --rank 4 --lora_dropout 0.1"
+LATEST = "--resume_from_checkpoint latest"
+
+
+def checkpoints(run):
+    return list(trainer.list_checkpoints(run))
+
+
+@pytest.fixture(scope="module")
+def unbroken(cache, tmp_path_factory):
+    """Forked, like the runs that it is compared with, so on the CPU whatever the device under test."""
+    finish(start(LORA, cache, run := tmp_path_factory.mktemp("unbroken") / "run", SHORT))
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [(LORA, "--lora_dropout 0.1"), (FULL, "--use_ema --use_8bit_adam")],
+)
+def test_twelve_kills_at_random_moments_change_nothing(cache, bucket_cache, tmp_path, name, flags):
+    data, rng, steps = [cache, bucket_cache], random.Random(name), 32
+    flags += f" --max_train_steps {steps} --gradient_accumulation_steps 2 --dataset_probs 1,2 --lr_scheduler cosine"
+    flags += f" --checkpointing_steps 2 --checkpoints_total_limit 1 --eval_fraction 0.3 --eval_steps 8 {LATEST}"
+    finish(start(name, data, reference := tmp_path / "unbroken", flags))
+    run, died_saving = tmp_path / "killed", 0
+    for kill in range(12):
+        if kill % 2:
+            processes = start(
+                name, data, run, flags, prepare=partial(faults.kill_at_file_operation, rng.randint(1, 20))
+            )
+        else:
+            processes = start(name, data, run, flags, prepare=partial(faults.kill_soon, rng.uniform(0, 1.5)))
+        finish(processes, -signal.SIGKILL)
+        died_saving += (run / ".saving").exists() or any(run.glob(".discarded-*"))
+        assert all(trainer.is_whole(path) for path in trainer.list_checkpoints(run).values())
+    assert died_saving >= 4 and 0 < max(checkpoints(run)) < steps
+    finish(start(name, data, run, flags))
+    assert_identical(run, reference)
+    assert column(run, "eval_loss") and not list(run.glob(".[sd]*"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+def test_a_signal_saves_and_exits_for_a_requeue(cache, tmp_path, unbroken, number):
+    finish(start(LORA, cache, run := tmp_path / "run", SHORT, prepare=partial(faults.signal_in_step, number, 3)), 75)
+    assert checkpoints(run) == [2, 3]
+    finish(start(LORA, cache, run, SHORT, LATEST))
+    assert_identical(run, unbroken)
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("pytorch_lora_weights.safetensors", flip_a_bit),
+        ("optimizer.pt", lambda path: path.unlink()),
+        ("checkpoint.json", lambda path: path.write_text("")),
+    ],
+)
+def test_a_damaged_checkpoint_is_named_and_the_one_before_used(cache, tmp_path, unbroken, file, damage):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    damage(run / "checkpoint-6" / file)
+    (log,) = finish(start(LORA, cache, run, SHORT, LATEST))
+    assert "checkpoint-6 is damaged" in log and "Training steps 5 to 6" in log
+    assert_identical(run, unbroken)
+
+
+def test_when_all_checkpoints_are_damaged_the_run_does_not_start_over(cache, tmp_path, unbroken):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    for path in run.glob("checkpoint-*/optimizer.pt"):
+        flip_a_bit(path)
+    with pytest.raises(SystemExit, match="no whole checkpoint"):
+        train(LORA, cache, run, SHORT, LATEST)
+    assert history(run) == history(unbroken)
+
+
+@pytest.mark.parametrize("limit", [20_000, 200_000], ids=["weights", "optimiser"])
+def test_a_full_disk_loses_nothing(cache, tmp_path, unbroken, limit):
+    flags, fill = f"{SHORT} --checkpoints_total_limit 1", partial(faults.fill_disk_in_step, 3, limit)
+    (log,) = finish(start(LORA, cache, run := tmp_path / "run", flags, prepare=fill), 1)
+    assert "Earlier checkpoints are intact" in log and "Traceback" not in log
+    assert checkpoints(run) == [2] and not (run / ".saving").exists()
+    finish(start(LORA, cache, run, flags, LATEST))
+    assert checkpoints(run) == [6]
+    assert_identical(run, unbroken)
+
+
+def test_resuming_as_another_run_names_what_differs(cache, bucket_cache, tmp_path, unbroken):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    for data, flags, message in [
+        (bucket_cache, "", "dataset_name was .'8 clips.* is .'7 clips"),
+        (cache, "--train_batch_size 2", "global_batch_size was 1, is 2"),
+        (cache, "--learning_rate 0.5 --use_dora", "learning_rate was 0.001, is 0.5; use_dora was False"),
+        (cache, "--max_train_steps 4", "past the run's end"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            train(LORA, data, run, SHORT, LATEST, flags)
+    assert_identical(run, unbroken)
+
+
+def test_a_run_is_lengthened_unless_its_schedule_ends_with_it(cache, tmp_path, unbroken):
+    finish(start(LORA, cache, run := tmp_path / "run", SHORT, "--max_train_steps 3"))
+    finish(start(LORA, cache, run, SHORT, LATEST, "--gradient_checkpointing none"))
+    assert_identical(run, unbroken)
+    train(LORA, cache, cosine := tmp_path / "cosine", SHORT, "--lr_scheduler cosine --max_train_steps 2")
+    with pytest.raises(SystemExit, match="max_train_steps was 2, is 6"):
+        train(LORA, cache, cosine, SHORT, "--lr_scheduler cosine", LATEST)
+
+
+def test_a_checkpoint_is_a_versioned_adapter_without_the_base(cache, tmp_path, unbroken, load_pipeline):
+    checkpoint = shutil.copytree(unbroken / "checkpoint-2", tmp_path / "checkpoint")
+    assert all("lora_" in key for _, key in weights(checkpoint))
+    (pipeline := load_pipeline()).load_lora_weights(checkpoint)
+    assert pipeline.get_active_adapters()
+    contents = json.loads((checkpoint / "checkpoint.json").read_text())
+    (checkpoint / "checkpoint.json").write_text(json.dumps(contents | {"format_version": 2}))
+    with pytest.raises(SystemExit, match="has format 2, not 1"):
+        train(LORA, cache, tmp_path / "run", SHORT, "--resume_from_checkpoint", checkpoint)
+
+    torch.save({0: random.Random()}, checkpoint / "optimizer.pt")
+    contents["files"]["optimizer.pt"] = trainer.checksums(checkpoint)["optimizer.pt"]
+    (checkpoint / "checkpoint.json").write_text(json.dumps(contents))
+    with pytest.raises(pickle.UnpicklingError, match="Weights only"):
+        train(LORA, cache, tmp_path / "run", SHORT, "--resume_from_checkpoint", checkpoint)
+
+
+@pytest.fixture
+def poisoned(cache, tmp_path):
+    """A cache in which 00003.mp4 has a NaN."""
+    folder = shutil.copytree(cache, tmp_path / "poisoned")
+    rows = trainer.datasets.load_dataset(str(folder), split="train")
+    file = folder / next(row["latent_file"] for row in rows if row["source"] == "00003.mp4")
+    save_file({"latents": load_file(file)["latents"] * torch.nan}, file)
+    return folder
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_step_that_is_not_finite_is_skipped_and_its_clip_named(poisoned, tmp_path, ranks):
+    flags = f"--max_train_steps 8 --checkpointing_steps 1 --rank 4 --train_batch_size {2 // ranks}"
+    logs = finish(start(LORA, poisoned, run := tmp_path / "run", flags, ranks=ranks))
+    skipped = [line["step"] for line in history(run) if line["loss"] is None]
+    assert len(
+        skipped
+    ) == 2 and f"Step {skipped[1]} is not applied: the loss is not finite on ['00003.mp4']" in "".join(logs)
+    before, after = (weights(run / f"checkpoint-{step}") for step in (skipped[1] - 1, skipped[1]))
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    assert all(tensor.isfinite().all() for tensor in weights(run).values())
+
+
+def test_a_run_of_bad_gradients_stops_with_the_last_good_checkpoint_intact(cache, tmp_path, monkeypatch):
+    loss = trainer.flow_matching_loss
+
+    def diverging(model, batch, args):
+        losses = loss(model, batch, args)
+        if batch["first_index"] >= 2:
+            losses.register_hook(lambda gradient: gradient * torch.inf)
+        return losses
+
+    monkeypatch.setattr(trainer, "flow_matching_loss", diverging)
+    with pytest.raises(SystemExit, match="5 steps in a row"):
+        train(LORA, cache, run := tmp_path / "run", SHORT, "--max_train_steps 50 --checkpoints_total_limit 1")
+    assert [norm is None for norm in column(run, "grad_norm")] == [False] * 2 + [True] * 5
+    assert trainer.is_whole(run / "checkpoint-2")
