@@ -111,7 +111,8 @@ class Merge:
 
 def _write_transformer(source: Merge, config: dict[str, object], folder: Path) -> None:
     folder.mkdir()
-    files, size = {}, 0
+    files: dict[str, str] = {}
+    size = 0
     for name, shard in source.shards():
         save_file(shard, folder / name, {"format": "pt"})
         files |= dict.fromkeys(shard, name)
@@ -143,7 +144,7 @@ def _native_key(key: str) -> str:
 
 
 def _write_comfyui(adapter: Adapter, folder: Path) -> None:
-    state = {}
+    state: Tensors = {}
     for layer in adapter.layers:
         name = f"diffusion_model.{native_layer(layer)}"
         state |= {f"{name}.{part}": adapter.tensors[f"{layer}.{part}"] for part in (DOWN, UP)}

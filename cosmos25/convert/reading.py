@@ -3,11 +3,16 @@
 import io
 import json
 import logging
+import mmap
+import os
 import pickle
 import re
+import sys
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from safetensors import SafetensorError, safe_open
 
@@ -95,9 +100,16 @@ def _read_safetensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
         fail(f"cannot read {path} ({error}): download or export it again")
 
 
+def _mapping_for(path: Path) -> AbstractContextManager[Any]:
+    """Linux refuses a private mapping larger than its memory, as 14B's can be. We never write to the tensors."""
+    if sys.platform == "linux" and path.stat().st_size > psutil.virtual_memory().total and os.access(path, os.W_OK):
+        return torch.serialization.set_default_mmap_options(mmap.MAP_SHARED)
+    return nullcontext()
+
+
 def _read_pickle(path: Path) -> dict[str, Any]:
     try:
-        with torch.serialization.safe_globals([io.BytesIO]):  # Transformer Engine's extra state
+        with _mapping_for(path), torch.serialization.safe_globals([io.BytesIO]):  # Transformer Engine's extra state
             state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:
         fail(f"{path} holds more than tensors, and loading it could run code: save its state dict alone")

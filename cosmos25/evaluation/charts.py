@@ -56,6 +56,8 @@ def _thinned(series: Series) -> np.ndarray:
 def _ticks(values: np.ndarray, least_spacing: float) -> np.ndarray:
     """A few round numbers that span the values."""
     low, high = values.min(), values.max()
+    if math.isclose(low, high):
+        low, high = min(low, 0), max(high, 0)
     rough = max((high - low) / 5, least_spacing, abs(high) * 1e-3) or 1.0
     unit = 10.0 ** math.floor(math.log10(rough))
     spacing = unit * next(factor for factor in (1, 2, 5, 10, 20) if unit * factor >= rough)

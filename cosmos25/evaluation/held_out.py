@@ -107,7 +107,7 @@ class HeldOutLoss:
         logger.info(f"Held-out loss on {len(clips)} clips every {eval_interval(args)} steps{cost}")
 
     def measure(self, transformer: torch.nn.Module) -> Line:
-        ours = []
+        ours: list[tuple[tuple[int, int], float]] = []
         for pairs, counts in our_share(self.batches, self.args, self.accelerator):
             batch = torch.utils.data.default_collate([self._sample(*pair) for pair in pairs])
             torch.manual_seed(hash(pairs[0]))  # for an edited loss that draws numbers of its own

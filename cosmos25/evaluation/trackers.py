@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import secrets
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -39,6 +40,8 @@ class Wandb:
             dir=os.getenv("WANDB_DIR", args.output_dir),
             id=run_id or secrets.token_hex(6),
             resume=None if os.getenv("WANDB_MODE") == "offline" else "allow",  # offline, `wandb sync` joins by id
+            # By default it waits for ever for a server that is down, and the run would never be published.
+            settings=wandb.Settings(finish_timeout=float(os.getenv("WANDB_FINISH_TIMEOUT", "600"))),
         )
         id_file.write_text(self.run.id)
         self.run.config.update(plain_flags(args), allow_val_change=True)
@@ -55,7 +58,7 @@ class Wandb:
         self.run.log({"step": step} | media)
 
     def close(self) -> None:
-        self.run.finish()
+        self.run.finish(exit_code=int(sys.exception() is not None))  # the trainer also closes us on its way down
 
 
 class TensorBoard:

@@ -2,7 +2,9 @@ import io
 import json
 import math
 import shutil
+import sys
 
+import psutil
 import pytest
 import torch
 from diffusers import CosmosTransformer3DModel
@@ -11,8 +13,10 @@ from diffusers.loaders.single_file_utils import convert_cosmos_transformer_check
 from peft import LoraConfig, get_peft_model_state_dict
 from results.runs import LORA, evaluations, export, train
 from safetensors.torch import load_file, save_file
+from torch._subclasses import FakeTensorMode
 
 from cosmos25.convert import export as exporter
+from cosmos25.convert.reading import read_file
 from cosmos25.miniature import MINIATURE_DIR
 
 ADAPTERS = {
@@ -169,6 +173,19 @@ def test_a_native_lora_becomes_an_adapter_that_trains(lora_run, yellow_cache, na
     else:
         run = train(yellow_cache, tmp_path / "run", "--init_lora", imported, "--eval_fraction", 0.25, "--eval_steps", 2)
         assert evaluations(run)[0]["eval_loss"] == pytest.approx(evaluations(lora_run)[-1]["eval_loss"], rel=1e-4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files, and Linux's rule on mappings")
+def test_a_checkpoint_larger_than_the_hosts_memory_can_be_read(tmp_path):
+    size = psutil.virtual_memory().total + psutil.swap_memory().total + 2**30
+    with FakeTensorMode():
+        state = {"net.final_layer.linear.weight": torch.empty(size, dtype=torch.uint8)}
+    with torch.serialization.skip_data(materialize_fake_tensors=True):  # a hole, which takes no disk
+        torch.save(state, tmp_path / "model.pt")
+    try:
+        assert read_file(tmp_path / "model.pt")[0]["proj_out.weight"][size - 1] == 0
+    finally:
+        (tmp_path / "model.pt").unlink()
 
 
 class Trap:

@@ -50,7 +50,7 @@ def test_a_missing_guardrail_is_an_error_at_start_up_only_when_videos_are_asked_
             train(tmp_path / "no-data", tmp_path, *flags, "--validation_prompt", PROMPT)
         with pytest.raises(SystemExit, match="pip install cosmos_guardrail"):
             generate(tmp_path, *flags, "--prompt", PROMPT)
-        with pytest.raises(SystemExit, match="no dataset at"):
+        with pytest.raises(SystemExit, match="no-data"):
             train(tmp_path / "no-data", tmp_path, *flags)
     assert not hub.downloads
 
@@ -73,7 +73,7 @@ def test_nvidias_guardrail_sees_prompts_and_videos_and_training_keeps_its_gradie
     (tmp_path / "cosmos_guardrail.py").write_text(STAND_IN)
     (metadata := tmp_path / "cosmos_guardrail-0.3.2.dist-info").mkdir()
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: cosmos_guardrail\nVersion: 0.3.2\n")
-    flags = ["--height", "32", "--width", "32", "--num_frames", "9", "--max_train_steps", "1", "--num_inference_steps", "1", "--compile", "off"]
+    flags = ["--height=32", "--width=32", "--num_frames=9", "--max_train_steps=1", "--num_inference_steps=1"]
     flags += ["--dataset_name", yellow_cache.parent / "clips", "--pretrained_model_name_or_path", other_model]
     command = [sys.executable, script_path("train_cosmos25_t2w_lora.py"), *flags, "--validation_prompt", PROMPT]
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}

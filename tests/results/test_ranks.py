@@ -29,6 +29,7 @@ def runs(yellow_cache, tmp_path_factory):
     environment = os.environ | {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": paths}
     result = subprocess.run(list(map(str, launch)), env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr[-4000:]
+    assert result.stderr.count("sharded over 2 processes") == 1
     return folder, list(Recorder.videos), result.stderr
 
 
