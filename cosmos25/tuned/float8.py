@@ -1,4 +1,4 @@
-"""Float8 storage of a frozen base. The only option here that changes the mathematics: weights keep 4 bits of 8."""
+"""Float8 storage of a frozen base. The only option here that changes the result: it rounds the weights."""
 
 import math
 
