@@ -8,11 +8,14 @@ docs/data.md describes the layouts and every choice.
 """
 
 import argparse
+import io
 import logging
+import sys
 import uuid
 from dataclasses import fields
 from pathlib import Path
 
+from cosmos25.clip_shape import check_clip_shape
 from cosmos25.data.buckets import Bucket
 from cosmos25.data.build import build_cache, check_usable
 from cosmos25.data.cache import REPORT
@@ -92,6 +95,7 @@ def choose_buckets(args: argparse.Namespace) -> list[Bucket]:
         return [Bucket.parse(text) for word in args.buckets for text in word.split(",") if text]
     if len(given) == len(Bucket._fields):
         return [Bucket(**given)]
+    check_clip_shape(**TRAINED_SHAPE._replace(**given)._asdict())  # Before anything is downloaded.
     model_dir = locate_model(args.pretrained_model_name_or_path, args.revision, [] if args.dry_run else ["vae"])
     return [(MINIATURE_SHAPE if is_miniature(model_dir) else TRAINED_SHAPE)._replace(**given)]
 
@@ -113,6 +117,8 @@ def main(args: argparse.Namespace) -> None:
     processes.destroy_process_group()
     if not processes.is_main_process:
         return
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names and captions may not fit the terminal's encoding.
     print(summary)
     if args.dry_run:
         check_usable(summary.clips, summary.skipped, strict=args.strict)

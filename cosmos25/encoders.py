@@ -1,6 +1,7 @@
 """The two frozen encoders, computing what `Cosmos2_5_PredictBasePipeline` computes."""
 
 import gc
+import json
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,9 @@ def load_tokenizer(model_dir: Path) -> Any:
     tokenizer: Any = AutoTokenizer.from_pretrained(model_dir / "tokenizer")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
+    # Saved as part of a processor, the template may lie in a file that only processors read.
+    if tokenizer.chat_template is None and (path := model_dir / "tokenizer/chat_template.json").exists():
+        tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
     return tokenizer
 
 

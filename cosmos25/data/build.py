@@ -1,5 +1,6 @@
 """Build or update a cache: list the data, plan the clips, encode what is missing, publish the index."""
 
+import json
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from cosmos25 import encoders
 from cosmos25.clip_shape import check_clip_shape
 from cosmos25.data import encoding, report
 from cosmos25.data.buckets import Bucket
-from cosmos25.data.cache import REPORT, Cache
+from cosmos25.data.cache import REPORT, TRUNCATIONS, Cache
 from cosmos25.data.layouts import read_dataset
 from cosmos25.data.limits import MAX_FRAME_SIDE
 from cosmos25.data.plan import CacheOptions, Clip, FileNames, plan_clips
@@ -115,7 +116,7 @@ class _Run:
             clips=clips,
             skipped=skipped,
             empty={"", (dataset.trigger_word or "").strip()},
-            truncated=team.on_main(lambda: encoders.truncated_prompts(model_dir, list(captions))),
+            truncated=team.on_main(lambda: self.truncated(list(captions), names, model_dir)),
             new_clips=new_clips,
             new_captions=new_captions,
             text_bytes=text_bytes,
@@ -175,6 +176,17 @@ class _Run:
             return failures
 
         return {key: cause for share in self.team.together(encode_share) for key, cause in share.items()}
+
+    def truncated(self, captions: list[str], names: FileNames, model_dir: Path) -> set[str]:
+        """The captions that are cut. Remembered, as counting tokens would be most of a run that encodes nothing."""
+        files = {caption: names.text_file(caption) for caption in captions}
+        is_cut = self.cache.read_json(TRUNCATIONS)
+        if unknown := [caption for caption in captions if files[caption] not in is_cut]:
+            cut = encoders.truncated_prompts(model_dir, unknown)
+            is_cut |= {files[caption]: caption in cut for caption in unknown}
+            if not self.options.dry_run:
+                self.cache.write(TRUNCATIONS, json.dumps(is_cut).encode())
+        return {caption for caption in captions if is_cut[files[caption]]}
 
     def publish(self, summary: Summary, names: FileNames, fingerprints: dict[str, str | None], title: str) -> None:
         options, cache = self.options, self.cache

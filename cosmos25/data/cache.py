@@ -24,6 +24,8 @@ FORMAT_VERSION = 1
 RECIPE_VERSION = 1
 MANIFEST, CARD, REPORT = "manifest.json", "README.md", "report.html"
 THUMBNAILS = f"{CACHE_STATE_FOLDER}/thumbnails"
+INSPECTIONS = f"{CACHE_STATE_FOLDER}/inspected-{RECIPE_VERSION}.json"
+TRUNCATIONS = f"{CACHE_STATE_FOLDER}/truncated.json"
 INDEX_SCHEMA = pa.schema(
     {
         "source": pa.string(),

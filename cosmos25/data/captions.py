@@ -12,6 +12,8 @@ from cosmos25.data.limits import MAX_CAPTION_CHARACTERS, MAX_CAPTION_FILE_BYTES
 from cosmos25.data.text_files import FormatError, parse_json, read_text
 
 NVIDIA_LENGTHS = ("long", "medium", "short")
+# Left by fixed-width exports, and by captioners whose terminal output was saved.
+INVISIBLE = re.compile(r"\0|\x1b\[[0-9;?]*+[A-Za-z]")
 QUOTED = r"""(?:"(?:[^"\\\n]|\\[\\"'nrt]|\\u[0-9a-fA-F]{4})*+"|'(?:[^'\\\n]|\\[\\"'nrt]|\\x[0-9a-f]{2})*+')"""
 QUOTED_LIST = re.compile(rf"\[\s*+(?:{QUOTED}\s*+,?\s*+)++\]")
 
@@ -43,7 +45,8 @@ def clean_caption(text: str, place: str) -> str:
         text = text.encode("utf-16", "surrogatepass").decode("utf-16")
     except UnicodeDecodeError as error:
         raise FormatError(f"{place}: the caption holds half a character (a lone surrogate)") from error
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n")).strip()
+    text = INVISIBLE.sub("", text).replace("\r\n", "\n").replace("\xa0", " ")
+    return unicodedata.normalize("NFC", text).strip()
 
 
 def _texts(value: Any, place: str, key: str | None) -> list[str]:

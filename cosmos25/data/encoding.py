@@ -33,9 +33,8 @@ def decode_clips(
         except ClipError as error:
             return str(error)
 
-    for pixels, clip in zip(
-        team.progress(map_ahead(decode, clips, threads), "Clips", len(clips), "clip"), clips, strict=True
-    ):
+    decoded = team.progress(map_ahead(decode, clips, threads), "Clips", len(clips), "clip")
+    for pixels, clip in zip(decoded, clips, strict=True):
         if isinstance(pixels, np.ndarray):
             yield clip, pixels
         else:
@@ -72,19 +71,12 @@ def write_latents(
 
 
 def write_text(
-    captions: Sequence[str],
-    cache: Cache,
-    names: FileNames,
-    model_dir: Path,
-    team: Team,
-    *,
-    raw: bool,
+    captions: Sequence[str], cache: Cache, names: FileNames, model_dir: Path, team: Team, *, raw: bool
 ) -> None:
     try:
         with closing(encoders.encode_prompts(model_dir, captions, team.device, project=not raw)) as features:
-            for text, caption in zip(
-                team.progress(features, "Captions", len(captions), "caption"), captions, strict=True
-            ):
+            counted = team.progress(features, "Captions", len(captions), "caption")
+            for text, caption in zip(counted, captions, strict=True):
                 _write(cache, names.text_file(caption), "text", text, f"the caption {caption[:60]!r}")
     except torch.OutOfMemoryError:
         fail("the text encoder ran out of memory: free the GPU, or run again with CUDA_VISIBLE_DEVICES= to use the CPU")

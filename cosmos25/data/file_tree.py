@@ -26,7 +26,7 @@ CACHE_STATE_FOLDER = ".cosmos25"
 
 def fold_name(name: str) -> str:
     """Windows and macOS ignore case, and macOS splits an accented letter in two."""
-    return unicodedata.normalize("NFC", name).casefold()
+    return unicodedata.normalize("NFC", name).casefold().replace("\xa0", " ")
 
 
 def suffix_of(name: str) -> str:
@@ -73,7 +73,7 @@ class FileTree:
 
     def outside_folders(self) -> list[str]:
         """Where else a table's relative paths may start from."""
-        return [os.getcwd()]
+        return [os.getcwd(), ".."]
 
     def exists(self, name: str) -> bool:
         return os.path.lexists(os.path.join(self.root, name))

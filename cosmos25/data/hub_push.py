@@ -1,22 +1,21 @@
 """Publish a cache as a data set on the Hub."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub as hub
 import pyarrow.parquet as pq
 
 from cosmos25.data.cache import CARD, MANIFEST, Cache
-from cosmos25.data.hub_tree import HUB_ERRORS
+from cosmos25.data.hub_errors import failing_with
 from cosmos25.errors import fail
 
 FILES_PER_COMMIT = 500
+ADVICE = "cannot push to {}. Check the name, run `hf auth login` with a token that may write, and run this again."
 
 
 def create_cache_repo(repo_id: str, *, private: bool) -> str:
     """Return the repository's full id. Called before encoding, so that a missing login costs no hours."""
-    with _explained(repo_id):
+    with failing_with(ADVICE.format(repo_id)):
         full_id: str = hub.create_repo(repo_id, repo_type="dataset", private=private, exist_ok=True).repo_id
         present = hub.list_repo_files(full_id, repo_type="dataset")
     own = (MANIFEST, CARD, ".git", "index/", "latents/", "text/")
@@ -38,21 +37,10 @@ def push_cache(folder: Path, repo_id: str) -> None:
         operations += [hub.CommitOperationDelete(name) for name in removed]
         hub.create_commit(repo_id, operations, commit_message=message, repo_type="dataset")
 
-    with _explained(repo_id):
+    with failing_with(ADVICE.format(repo_id)):
         present = set(hub.list_repo_files(repo_id, repo_type="dataset"))
         missing = sorted(tensors - present)  # A name stands for its content.
         for start in range(0, len(missing), FILES_PER_COMMIT):
             commit("Add latents and text features", missing[start : start + FILES_PER_COMMIT], [])
         stale = [name for name in present - tensors - set(index) if name.startswith(("index/", "latents/", "text/"))]
         commit("Update the index", [*index, CARD, MANIFEST], sorted(stale))
-
-
-@contextmanager
-def _explained(repo_id: str) -> Iterator[None]:
-    try:
-        yield
-    except HUB_ERRORS as error:
-        fail(
-            f"cannot push to {repo_id}. Check the name, run `hf auth login` with a token that may write, and run the"
-            f" same command to carry on. ({' '.join(str(error).split())})"
-        )

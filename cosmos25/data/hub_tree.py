@@ -2,27 +2,28 @@
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import nullcontext
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import disable_progress_bars
 from tqdm import tqdm
 
 from cosmos25.data.file_tree import FileTree, is_litter
-from cosmos25.errors import fail
+from cosmos25.data.hub_errors import failing_with
 
-HUB_ERRORS = (OSError, hub.errors.HTTPError, hub.errors.HFValidationError, hub.errors.EntryNotFoundError)
+ADVICE = (
+    "{} is not a folder or a file here, and cannot be had from the Hub. Check the spelling; if it is private or gated,"
+    " get access and run `hf auth login`."
+)
 DOWNLOAD_THREADS = 8
 
 
 def open_hub_tree(repo_id: str, revision: str | None, data_dir: str) -> FileTree:
-    with _explained(repo_id):
-        if hub.constants.HF_HUB_OFFLINE:
-            snapshot = hub.snapshot_download(repo_id, repo_type="dataset", revision=revision, local_files_only=True)
-            return FileTree(Path(snapshot) / data_dir)
+    with failing_with(ADVICE.format(repo_id)):
         commit = hub.dataset_info(repo_id, revision=revision).sha or "main"
         return HubTree(repo_id, commit, data_dir, hub.list_repo_files(repo_id, repo_type="dataset", revision=commit))
 
@@ -47,7 +48,9 @@ class HubTree(FileTree):
         missing = sorted({name for name in names if name not in self._children and not self.path(name).exists()})
         if not missing:
             return
-        with _explained(self.repo_id), ThreadPoolExecutor(DOWNLOAD_THREADS) as pool:
+        # A few files may be large, and keep their own bars. Many get one bar between them.
+        own_bars = nullcontext() if len(missing) <= DOWNLOAD_THREADS else disable_progress_bars()
+        with failing_with(ADVICE.format(self.repo_id)), own_bars, ThreadPoolExecutor(DOWNLOAD_THREADS) as pool:
             downloads = pool.map(self._download, missing)
             for _ in tqdm(downloads, "Downloading", len(missing), unit="file", disable=None, delay=1):
                 pass
@@ -64,14 +67,3 @@ class HubTree(FileTree):
 
     def _download(self, name: str) -> None:
         hub.hf_hub_download(self.repo_id, self.prefix + name, repo_type="dataset", revision=self.commit)
-
-
-@contextmanager
-def _explained(repo_id: str) -> Iterator[None]:
-    try:
-        yield
-    except HUB_ERRORS as error:
-        fail(
-            f"{repo_id} is not a folder or a file here, and cannot be had from the Hub. Check the spelling; if it is"
-            f" private or gated, get access and run `hf auth login`. ({' '.join(str(error).split())})"
-        )

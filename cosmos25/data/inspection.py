@@ -7,13 +7,11 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cosmos25.data.cache import RECIPE_VERSION, Cache, content_key
-from cosmos25.data.file_tree import CACHE_STATE_FOLDER
+from cosmos25.data.cache import INSPECTIONS, Cache, content_key
 from cosmos25.data.samples import ClipError, EmbeddedFile, Media
 from cosmos25.data.video import Facts, open_media, probe
 from cosmos25.data.workers import Team, map_ahead
 
-RECORD = f"{CACHE_STATE_FOLDER}/inspected-{RECIPE_VERSION}.json"
 SECONDS_BETWEEN_SAVES = 60
 
 
@@ -29,14 +27,14 @@ def inspect_files(
     files: Sequence[Media], cache: Cache, team: Team, threads: int, *, remember: bool
 ) -> dict[Media, Finding]:
     """For each file, what it holds or why it cannot be used."""
-    stamps, record = team.on_main(lambda: ([_stamp(media) for media in files], cache.read_json(RECORD)))
+    stamps, record = team.on_main(lambda: ([_stamp(media) for media in files], cache.read_json(INSPECTIONS)))
     found: dict[str, Finding] = {stamp: Inspected(digest, Facts(*facts)) for stamp, (digest, facts) in record.items()}
     unknown = [(stamp, media) for stamp, media in zip(stamps, files, strict=True) if stamp not in found]
 
     def save() -> None:
         if remember and team.is_main and unknown:
             good = {stamp: finding for stamp, finding in found.items() if isinstance(finding, Inspected)}
-            cache.write(RECORD, json.dumps(good).encode())
+            cache.write(INSPECTIONS, json.dumps(good).encode())
 
     def inspect_share() -> dict[str, Finding]:
         mine = team.share(unknown)

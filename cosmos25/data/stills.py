@@ -25,6 +25,9 @@ def open_still(file: BinaryIO) -> Image.Image:
     try:
         image = Image.open(file, formats=FORMATS)
         check_frame_size(*image.size)
+        # A phone's JPEG, or a TIFF, may hold further pictures too, but they are no animation.
+        if image.format in ("PNG", "WEBP", "AVIF") and getattr(image, "is_animated", False):
+            raise ClipError(f"an animated {image.format} is not read: convert it to a video")
         return _to_srgb(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError as error:
         raise ClipError(f"the image is past the limit of {MAX_FRAME_PIXELS:,} pixels") from error

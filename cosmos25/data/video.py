@@ -52,7 +52,7 @@ def probe(media: Media) -> Facts:
         if _holds_still(file):
             image = stills.open_still(file)
             return Facts(image.height, image.width, is_still=True)
-        with _open_video(file) as video:
+        with _open_video(file, threaded=False) as video:  # Threads would decode frames past the first.
             return Facts(*video.shown_size, *video.scan_to_last_frame())
 
 
@@ -75,7 +75,7 @@ def read_clip(
             if num_frames != 1:
                 raise ClipError(f"it is a still image, and {num_frames} frames are needed")
             return stills.fit_still(stills.open_still(file), height, width)[None].copy()
-        with _open_video(file) as video:
+        with _open_video(file, threaded=True) as video:
             frames = takewhile(lambda f: f.seconds < segment.end - SEGMENT_SLACK, video.frames_from(start_seconds))
             inside = (frame for frame in frames if frame.seconds > segment.start - SEGMENT_SLACK)
             clip = np.empty((num_frames, height, width, 3), np.uint8)
@@ -131,14 +131,14 @@ def _holds_still(file: BinaryIO) -> bool:
 
 
 @contextmanager
-def _open_video(file: BinaryIO) -> Iterator["_Video"]:
+def _open_video(file: BinaryIO, *, threaded: bool) -> Iterator["_Video"]:
     try:
         container = av.open(file, "r", container_options=OPEN_OPTIONS, metadata_errors="replace")
     except av.FFmpegError as error:
         raise ClipError("it is damaged, cut short, or not a video in a supported container") from error
     with container:
         try:
-            yield _Video(container)
+            yield _Video(container, threaded)
         except av.FFmpegError as error:
             raise ClipError(f"it is damaged ({error.strerror})") from error
 
@@ -146,12 +146,12 @@ def _open_video(file: BinaryIO) -> Iterator["_Video"]:
 class _Video:
     """The main video stream of an open file, decoded up to its first frame, from which all times count."""
 
-    def __init__(self, container: av.container.InputContainer) -> None:
+    def __init__(self, container: av.container.InputContainer, threaded: bool) -> None:
         self.container = container
         self.stream = _main_stream(container)
         check_frame_size(self.stream.width, self.stream.height)
         self.stream.thread_type = "AUTO"
-        self.stream.thread_count = 0 if self.stream.width * self.stream.height > THREADED_PIXELS else 1
+        self.stream.thread_count = 0 if threaded and self.stream.width * self.stream.height > THREADED_PIXELS else 1
         self.time_base = float(self.stream.time_base or 0)
         self.usual_duration = 1 / float(self.stream.guessed_rate or self.stream.average_rate or 25)
         # AVI stores only decoding times. Each frame is shown a fixed delay after its own.

@@ -1,6 +1,9 @@
 """The cache holds what the stock pipeline computes for the same clip and caption."""
 
 import gc
+import json
+import shutil
+import weakref
 
 import av
 import datasets
@@ -76,3 +79,33 @@ def test_only_the_language_model_is_held_and_then_freed(device):
     assert (alive() - before).tolist() == [1, 0]
     assert len(list(features)) == 1
     assert (alive() - before).tolist() == [0, 0]
+
+
+def test_the_vae_is_gone_before_the_text_encoder_loads(tmp_path, monkeypatch):
+    vaes, alive_at_text = [], []
+    load_vae, encode_prompts = encoders.load_vae, encoders.encode_prompts
+
+    def watch_vae(*args, **kwargs):
+        vaes.append(weakref.ref(vae := load_vae(*args, **kwargs)))
+        return vae
+
+    def watch_prompts(*args, **kwargs):
+        alive_at_text.extend(vae() for vae in vaes)
+        return encode_prompts(*args, **kwargs)
+
+    monkeypatch.setattr(encoders, "load_vae", watch_vae)
+    monkeypatch.setattr(encoders, "encode_prompts", watch_prompts)
+    write_clips(tmp_path, 1, seed=0)
+    preprocess.main(preprocess.parse_args(["--dataset_name", str(tmp_path), "--output_dir", str(tmp_path / "cache")]))
+    assert alive_at_text == [None]
+
+
+def test_a_tokenizer_from_a_processor_and_without_a_pad_token(tmp_path):
+    folder = shutil.copytree(MINIATURE_DIR / "tokenizer", tmp_path / "tokenizer")
+    template = (folder / "chat_template.jinja").read_text()
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"pad_token": None}))
+    tokenizer = encoders.load_tokenizer(tmp_path)
+    assert (tokenizer.chat_template, tokenizer.pad_token) == (template, config["eos_token"])

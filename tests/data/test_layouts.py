@@ -227,3 +227,14 @@ def test_refusals(tmp_path, files, options, message):
 def test_a_missing_data_set(hub, name, message):
     with pytest.raises(SystemExit, match=message):
         listing(name)
+
+
+def test_many_files_from_the_hub_and_a_hub_that_fails_midway(tmp_path, hub):
+    files = {f"{number}.{suffix}": str(number) for number in range(10) for suffix in ("mp4", "txt")}
+    hub.serve("lab/clips", write_files(tmp_path, files), "dataset")
+    hub.faults["7.mp4"] = 403
+    with pytest.raises(SystemExit, match="cannot be had from the Hub"):
+        listing("lab/clips")
+    hub.faults.clear()
+    assert [sample.media.read_text() for sample in listing("lab/clips").samples] == list("0123456789")
+    assert sorted(hub.downloads) == sorted(files)

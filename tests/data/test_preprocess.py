@@ -375,6 +375,12 @@ def test_bad_input_fails_before_any_model_loads(troubled, tmp_path, hub, no_weig
         run(troubled, tmp_path / "cache", *flags)
 
 
+def test_the_summary_prints_on_an_ascii_terminal(clips, cache, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    run(write_files(clips, {"é.mp4": ""}), cache)
+    assert b"\\xe9.mp4: it has no caption" in sys.stdout.buffer.getvalue()
+
+
 def test_strict_also_stops_at_damage_that_only_decoding_finds(original, clips, cache):
     damage_the_middle(clips / "00001.mp4")
     with pytest.raises(SystemExit, match="00001.mp4: it is damaged"):

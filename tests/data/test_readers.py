@@ -47,6 +47,8 @@ CSV_FORMS = {
     "path_case": CLEAN.replace("clips/a.mp4", "Clips/A.MP4"),
     "split_accents": unicodedata.normalize("NFD", CLEAN),
     "repeated_header": CLEAN.replace("clips/c", "\ufefffile_name,caption\nclips/c"),
+    "no_break_spaces": CLEAN.replace(" ", "\xa0"),
+    "colour_codes": CLEAN.replace("NA", "\x1b[1;32mNA\x1b[0m"),
     "no_header": CLEAN.partition("\n")[2],
 }
 JSON_FORMS = {

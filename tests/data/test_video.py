@@ -202,6 +202,13 @@ def test_stills_honour_orientation_depth_and_transparency(tmp_path):
     assert (read_clip(tmp_path / "clear.png", **SMALL, num_frames=1) == 255).all()
 
 
+def test_an_animation_is_not_taken_for_a_still(tmp_path):
+    first, second = map(Image.fromarray, numbered(2))
+    first.save(tmp_path / "a.webp", save_all=True, append_images=[second])
+    with pytest.raises(ClipError, match="animated WEBP"):
+        probe(tmp_path / "a.webp")
+
+
 def png_header(width, height):
     def chunk(body):
         return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
