@@ -101,23 +101,44 @@ def _read_folder(tree: FileTree, options: DatasetOptions) -> Listing:
 
 
 def _read_layout(tree: FileTree, files: Sequence[str], options: DatasetOptions) -> Listing:
-    """Try the layouts from the most telling sign to the least."""
-    if _named(files, ["state.json"]) and (shards := [name for name in files if re.search(r"data-.*\.arrow$", name)]):
+    listing = _read_listed(tree, files, options)
+    if listing is None:
+        if not any(map(is_media, files)):
+            raise FormatError(f"{options.dataset_name} holds no videos, images or tables; unpack any archive first")
+        listing = Listing("videos with caption files")
+        add_pairs(listing, tree, files, options)
+    else:
+        seen = {sample.source for sample in listing.samples} | {skip.source for skip in listing.skipped}
+        listing.note_files([name for name in files if is_media(name) and name not in seen], "Files that no row lists")
+    return listing
+
+
+def _read_listed(tree: FileTree, files: Sequence[str], options: DatasetOptions) -> Listing | None:
+    """Try the layouts in which a file lists the videos, from the most telling sign to the least."""
+    caption_files = {name for found in pair_files(files, options).values() for name in found}
+    others = [name for name in files if name not in caption_files]  # merge.txt may just be the caption of merge.mp4.
+    if _named(others, ["state.json"]) and (shards := [name for name in others if re.search(r"data-.*\.arrow$", name)]):
         return _read_saved_dataset(tree, shards, options)
-    if merge_lists := _named(files, ["merge.txt"]):
+    if merge_lists := _named(others, ["merge.txt"]):
         listing = Listing("FastVideo")
         for name in merge_lists:
             add_merge_list(listing, tree, name, options)
-    elif tables := _named(files, ["videos2caption.json"]) or _named(files, METADATA_TABLES):
-        listing = _read_named_tables(tree, tables, files, options)
-    elif _named(files, VIDEO_LISTS) and _named(files, PROMPT_LISTS):
-        listing = _read_line_lists(tree, files)
-    else:
-        listing = _read_unnamed(tree, files, options)
-    seen = {sample.source for sample in listing.samples} | {skip.source for skip in listing.skipped}
-    if listing.layout != "videos with caption files":
-        listing.note_files([name for name in files if is_media(name) and name not in seen], "Files that no row lists")
-    return listing
+        return listing
+    if tables := _named(others, ["videos2caption.json"]) or _named(others, METADATA_TABLES):
+        try:
+            return _read_named_tables(tree, tables, options)
+        except NoVideoColumn:
+            if not caption_files:  # With them, metadata.json is just a common name for other things.
+                raise
+    if _named(others, VIDEO_LISTS) and _named(others, PROMPT_LISTS):
+        return _read_line_lists(tree, others)
+
+    # Only tables and JSON files have columns to choose from.
+    if options.video_column:
+        return _read_any_tables(tree, others, options, needed_for=f"--video_column {options.video_column}")
+    if options.caption_column and ".json" not in map(suffix_of, caption_files):
+        return _read_any_tables(tree, others, options, needed_for=f"--caption_column {options.caption_column}")
+    return None if caption_files else _read_any_tables(tree, others, options, needed_for=None)
 
 
 def _read_saved_dataset(tree: FileTree, shards: list[str], options: DatasetOptions) -> Listing:
@@ -128,16 +149,10 @@ def _read_saved_dataset(tree: FileTree, shards: list[str], options: DatasetOptio
     return listing
 
 
-def _read_named_tables(tree: FileTree, tables: list[str], files: Sequence[str], options: DatasetOptions) -> Listing:
+def _read_named_tables(tree: FileTree, tables: list[str], options: DatasetOptions) -> Listing:
     listing = Listing("FastVideo" if tables[0].lower().endswith("videos2caption.json") else "videofolder")
-    try:
-        for name in _one_in_each_folder(tables):
-            add_table(listing, tree, name, options)
-    except NoVideoColumn:
-        # metadata.json is a common name for other things.
-        if options.video_column or not any(pair_files(files, options).values()):
-            raise
-        return _read_unnamed(tree, files, options)
+    for name in _one_in_each_folder(tables):
+        add_table(listing, tree, name, options)
     return listing
 
 
@@ -151,40 +166,28 @@ def _read_line_lists(tree: FileTree, files: Sequence[str]) -> Listing:
     return listing
 
 
-def _read_unnamed(tree: FileTree, files: Sequence[str], options: DatasetOptions) -> Listing:
-    """No file has a telling name: caption files if there are any, else tables, else videos without captions."""
-    pairs = pair_files(files, options)
-    paired = {suffix_of(name) for found in pairs.values() for name in found}
-    # Only tables and JSON files have columns to choose from.
-    needs_table = options.video_column or (options.caption_column and ".json" not in paired)
-    if needs_table or not paired:
-        listing, used, refusals = Listing("table"), [], []
-        for name in (name for name in files if suffix_of(name) in TABLE_SUFFIXES):
-            try:
-                add_table(listing, tree, name, options)
-                used.append(name)
-            except NoVideoColumn as refusal:
-                refusals.append((name, refusal))
-        # Shards and splits belong together. Other tables could as well be drafts of each other.
-        kinds = Counter(split for split, _ in {(split_of_table(name), re.sub(r"\d+", "", name)) for name in used})
-        if max(kinds.values(), default=0) > 1:
-            raise FormatError(f"several tables list videos ({', '.join(used[:10])}): pass one as --dataset_name")
-        if used:
-            listing.note_files([name for name, _ in refusals], "Tables left out for having no video column")
-            return listing
-        if refusals and (needs_table or options.default_caption is None or not pairs):
-            raise refusals[0][1]
-        if needs_table:
-            role, column = (
-                "video" if options.video_column else "caption",
-                options.video_column or options.caption_column,
-            )
-            raise FormatError(f"{options.dataset_name} holds no table for --{role}_column {column} to choose from")
-        if not pairs:
-            raise FormatError(f"{options.dataset_name} holds no videos, images or tables; unpack any archive first")
-    listing = Listing("videos with caption files")
-    add_pairs(listing, tree, files, options)
-    return listing
+def _read_any_tables(
+    tree: FileTree, files: Sequence[str], options: DatasetOptions, needed_for: str | None
+) -> Listing | None:
+    listing, used, refusals = Listing("table"), [], {}
+    for name in (name for name in files if suffix_of(name) in TABLE_SUFFIXES):
+        try:
+            add_table(listing, tree, name, options)
+            used.append(name)
+        except NoVideoColumn as refusal:
+            refusals[name] = refusal
+    # Shards and splits belong together. Other tables could as well be drafts of each other.
+    kinds = Counter(split for split, _ in {(split_of_table(name), re.sub(r"\d+", "", name)) for name in used})
+    if max(kinds.values(), default=0) > 1:
+        raise FormatError(f"several tables list videos ({', '.join(used[:10])}): pass one as --dataset_name")
+    if used:
+        listing.note_files(list(refusals), "Tables left out for having no video column")
+        return listing
+    if refusals and (needed_for or options.default_caption is None):
+        raise next(iter(refusals.values()))
+    if needed_for:
+        raise FormatError(f"{options.dataset_name} holds no table for {needed_for} to choose from")
+    return None
 
 
 def _named(files: Sequence[str], names: Sequence[str]) -> list[str]:

@@ -40,9 +40,9 @@ def add_table(
     folders += [folder, posixpath.join(folder, "videos"), "", *tree.outside_folders()]
     embedded_names = Counter(video.name for video in videos if isinstance(video, EmbeddedCell))
     table_split = split or split_of_table(name)
+    found = _find_videos(tree, videos, folders)
 
     for row, (place, video) in enumerate(zip(table.places, videos, strict=True)):
-        video = video.get("path") if isinstance(video, dict) else video
         source = video.strip() if isinstance(video, str) and video.strip() else place
         split = split_name(str(splits[row] or "")) or table_split or split_of_folder(source) or "train"
         try:
@@ -50,7 +50,7 @@ def add_table(
                 is_named = video.name and embedded_names[video.name] == 1
                 source = posixpath.basename(str(video.name)) if is_named else f"{name}#{row + 1}"
             else:
-                source = _find_video(tree, video, folders, place)
+                source = _require(found[row], video, place)
             media = video.file if isinstance(video, EmbeddedCell) else tree.path(source)
             segment = _segment(starts[row], ends[row], place)
             listing.samples.append(Sample(source, media, to_captions(captions[row], place), split, segment))
@@ -88,10 +88,11 @@ def add_line_lists(listing: Listing, tree: FileTree, videos_name: str, prompts_n
         )
     folder = posixpath.dirname(videos_name)
     folders = [folder, posixpath.join(folder, "videos"), *tree.outside_folders()]
-    for number, video, prompt in pairs:
+    found = _find_videos(tree, [video for _, video, _ in pairs], folders)
+    for (number, video, prompt), name in zip(pairs, found, strict=True):
         split = split_of_folder(videos_name) or split_of_folder(video) or "train"
         try:
-            source = _find_video(tree, video, folders, f"{videos_name}, line {number}")
+            source = _require(name, video, f"{videos_name}, line {number}")
             captions = to_captions(prompt, f"{prompts_name}, line {number}")
             listing.samples.append(Sample(source, tree.path(source), captions, split))
         except FormatError as error:
@@ -117,7 +118,7 @@ def _videos(table: Table, options: DatasetOptions) -> Sequence[Any]:
     position = find_column(table.columns, video_ranks(options.video_column), table.header_place, "--video_column")
     if position is None:
         raise NoVideoColumn(_no_column(table, "video", options.video_column))
-    return table.values(position)
+    return [cell.get("path") if isinstance(cell, dict) else cell for cell in table.values(position)]
 
 
 def _captions(table: Table, name: str, options: DatasetOptions) -> Sequence[Any]:
@@ -141,25 +142,41 @@ def _optional_column(table: Table, name: str) -> Sequence[Any]:
     return [None] * len(table.places) if position is None else table.values(position)
 
 
-def _find_video(tree: FileTree, written: Any, folders: list[str], place: str) -> str:
+def _find_videos(tree: FileTree, paths: Sequence[Any], folders: list[str]) -> list[str | None]:
+    """Resolve all paths from the one folder that suits most, so that a missing video is not swapped for a namesake."""
+
+    def find(written: Any, folder: str) -> str | None:
+        if not isinstance(written, str) or not written.strip() or is_url(written):
+            return None
+        return tree.find(written, [folder]) or (None if is_media(written) else tree.find(f"{written}.mp4", [folder]))
+
+    attempts = []
+    for folder in dict.fromkeys(folders):
+        attempts.append([find(written, folder) for written in paths])
+        if None not in attempts[-1]:
+            break
+    return min(attempts, key=lambda found: found.count(None))
+
+
+def _require(found: str | None, written: Any, place: str) -> str:
+    if found is not None:
+        return found
     if not isinstance(written, str) or not written.strip():
         raise FormatError(f"{place}: the row names no video")
     if is_url(written):
         raise FormatError(f"{place}: URLs are not opened; download the file and list its path")
-    found = tree.find(written, folders) or (None if is_media(written) else tree.find(written + ".mp4", folders))
-    if found is None:
-        raise FormatError(f"{place}: the file is missing")
-    return found
+    raise FormatError(f"{place}: the file is missing")
 
 
 def _segment(start: Any, end: Any, place: str) -> Segment:
     try:
-        given = zip((start, end), WHOLE_VIDEO, strict=True)
-        segment = Segment(
-            *(whole if cell in (None, "") else float(str(cell).replace(",", ".")) for cell, whole in given)
-        )
+        segment = Segment(_seconds(start, WHOLE_VIDEO.start), _seconds(end, WHOLE_VIDEO.end))
     except ValueError:
         segment = Segment(math.nan)
     if not 0 <= segment.start < segment.end:
         raise FormatError(f"{place}: start_seconds {start!r} and end_seconds {end!r} are not a stretch in seconds")
     return segment
+
+
+def _seconds(cell: Any, default: float) -> float:
+    return default if cell in (None, "") else float(str(cell).replace(",", "."))

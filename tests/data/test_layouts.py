@@ -238,3 +238,15 @@ def test_many_files_from_the_hub_and_a_hub_that_fails_midway(tmp_path, hub):
     hub.faults.clear()
     assert [sample.media.read_text() for sample in listing("lab/clips").samples] == list("0123456789")
     assert sorted(hub.downloads) == sorted(files)
+
+
+def test_a_missing_video_is_not_swapped_for_a_namesake(tmp_path):
+    table = "file_name,text\na.mp4,first\nb.mp4,second\n"
+    found = listing(write_files(tmp_path, {"day/metadata.csv": table, "day/a.mp4": "", "b.mp4": ""}))
+    assert [sample.source for sample in found.samples] == ["day/a.mp4"]
+    assert [skip.source for skip in found.skipped] == ["b.mp4"]
+
+
+def test_a_caption_file_may_have_a_layouts_name(tmp_path):
+    files = {"merge.mp4": "", "merge.txt": "A car merges, slowly.", "metadata.json": '{"city": "Oslo"}'}
+    assert captions(write_files(tmp_path, files)) == {"merge.mp4": ["A car merges, slowly."]}
