@@ -10,7 +10,6 @@ import argparse
 import contextlib
 import functools
 import hashlib
-import importlib.metadata
 import importlib.util
 import json
 import logging
@@ -20,7 +19,6 @@ import shlex
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -30,13 +28,12 @@ import datasets
 import huggingface_hub as hub
 import numpy as np
 import torch
-import xxhash
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.utils import broadcast_object_list, send_to_device
 from diffusers import CosmosTransformer3DModel
 from diffusers.loaders import CosmosLoraLoaderMixin
 from diffusers.optimization import SchedulerType, get_scheduler
-from huggingface_hub.errors import HFValidationError, HTTPError, RemoteEntryNotFoundError
+from huggingface_hub.errors import HFValidationError, HTTPError
 from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
@@ -162,7 +159,6 @@ def read_flags(parser: argparse.ArgumentParser, argv: list[str] | None, for_pack
                 require_package(f"--{name}")
         if args.forward == "tuned" or args.gradient_checkpointing == "selective":
             require_package("the tuned forward, with selective checkpointing,")
-    check_ranges(args)
     if len(args.conditional_frame_probs) != 3:
         fail("--conditional_frame_probs takes three shares, for 0, 1 and 2 clean latent frames, such as 0.5,0.25,0.25")
     if args.conditional_frame_timestep is None:
@@ -170,18 +166,6 @@ def read_flags(parser: argparse.ArgumentParser, argv: list[str] | None, for_pack
     args.use_8bit_adam |= args.use_paged_adam
     make_schedule(args, args.max_train_steps or 10**9)  # so that a typo does not wait for the data
     return args
-
-
-def check_ranges(args: Args) -> None:
-    may_be_zero = ("seed", "train_steps", "warmup_steps", "learning_rate", "decay", "grad_norm", "guidance_scale")
-    for name, value in vars(args).items():
-        if type(value) not in (int, float) or name == "conditional_frame_timestep":
-            continue
-        if name.endswith(("_prob", "_dropout", "_fraction", "_beta1", "_beta2")):
-            if not 0 <= value <= 1 or (value == 1 and "beta" in name):
-                fail(f"--{name} must be from 0 to {'below ' * ('beta' in name)}1, not {value}")
-        elif not (0 < value < math.inf or (value == 0 and name.endswith(may_be_zero))):
-            fail(f"--{name} must be a positive number, not {value}")
 
 
 def start_accelerator(args: Args) -> Accelerator:
@@ -276,21 +260,6 @@ class Cache:
     null_text: torch.Tensor  # what stands in for every token of a dropped caption
 
 
-def locate_cache(name: str) -> Path | None:
-    """A cache's folder, fetched from the Hub if need be. None for raw data."""
-    source = name if os.path.exists(name) else name.split("@")[0]
-    if os.path.exists(source):
-        return Path(name) if Path(name, "manifest.json").is_file() else None
-    try:
-        if source.count("/") == 1 and hub.hf_hub_download(source, "manifest.json", repo_type="dataset"):
-            return Path(hub.snapshot_download(source, repo_type="dataset"))
-    except RemoteEntryNotFoundError:
-        return None
-    except (OSError, HTTPError, HFValidationError) as error:
-        logger.warning(" ".join(str(error).split()))
-    fail(f"no dataset {name!r}, on disk or on the Hub: check the spelling; for a private one run `hf auth login`")
-
-
 def open_cache(name: str, folder: Path, model_dir: Path) -> Cache:
     try:
         manifest = json.loads((folder / "manifest.json").read_bytes())
@@ -313,13 +282,12 @@ def open_cache(name: str, folder: Path, model_dir: Path) -> Cache:
 
 def open_data(args: Args) -> tuple[Path, list[Cache]]:
     """The model's folder and the caches. Also settles the flags whose defaults depend on them."""
-    if not (located := [locate_cache(name) for name in args.dataset_name]):
-        fail("--dataset_name is missing: pass a cache, or raw data with --height, --width and --num_frames")
-    if len(folders := list(filter(None, located))) != 1 or len(located) != 1:
-        require_package("anything but one cache (a folder with manifest.json)")
-        from cosmos25.training.selection import encode_raw_data
+    folders = [Path(name) for name in args.dataset_name]
+    if len(folders) != 1 or not (folders[0] / "manifest.json").is_file():
+        require_package(f"--dataset_name {args.dataset_name} is not one cache folder, and anything else")
+        from cosmos25.training.selection import locate_caches
 
-        folders = encode_raw_data(located, args)
+        folders = locate_caches(args)  # fetches those on the Hub, and encodes raw data
     model_dir = locate_model(args.pretrained_model_name_or_path, args.revision, ["transformer"])
     if not fingerprint(model_dir, "projection"):
         fail(f"{args.pretrained_model_name_or_path} is not Cosmos-Predict2.5 in safetensors: it has no text projection")
@@ -382,13 +350,9 @@ def load_sample(cache: Cache, row: Row, rng: np.random.Generator, args: Args) ->
     }
 
 
-def load_batch(clips: Sequence[tuple[int, Cache, Row]], args: Args, device: torch.device) -> Batch:
+def load_batch(clips: Sequence[tuple[int, Cache, Row]], args: Args) -> Batch:
     samples = [load_sample(cache, row, np.random.default_rng([args.seed, 2, i]), args) for i, cache, row in clips]
-    batch = torch.utils.data.default_collate(samples) | {"first_index": clips[0][0], "weight": 1.0}
-    if device.type == "cuda":
-        with torch.cuda.device(device):  # this runs in a thread, which would otherwise open a context on GPU 0
-            batch |= {key: value.pin_memory() for key, value in batch.items() if torch.is_tensor(value)}
-    return batch
+    return torch.utils.data.default_collate(samples) | {"first_index": clips[0][0], "weight": 1.0}
 
 
 def load_step(step: int, caches: list[Cache], args: Args, accelerator: Accelerator) -> tuple[list[Batch], list[Any]]:
@@ -400,20 +364,10 @@ def load_step(step: int, caches: list[Cache], args: Args, accelerator: Accelerat
         buckets.setdefault((row["num_frames"], row["height"], row["width"]), []).append((index, cache, row))
     passes = [alike[at : at + size] for _, alike in sorted(buckets.items()) for at in range(0, len(alike), size)]
     ours = passes[accelerator.process_index // args.context_parallel_size :: args.data_parallel_size]
-    batches = [load_batch(part, args, accelerator.device) for part in ours]
+    batches = [load_batch(part, args) for part in ours]
     if len(ours) * args.data_parallel_size < len(passes):  # all ranks must make as many passes: add an idle one
-        batches.append(load_batch(ours[0][:1], args, accelerator.device) | {"weight": 0.0})
+        batches.append(load_batch(ours[0][:1], args) | {"weight": 0.0})
     return batches, clips
-
-
-def prefetched(load: Callable[[int], Any], steps: range) -> Iterator[tuple[int, Any, float]]:
-    """Yield (step, its data, seconds waited for it), loading the next step's meanwhile."""
-    with ThreadPoolExecutor(1) as loader:
-        upcoming = loader.submit(load, steps.start)
-        for step in steps:
-            asked = time.perf_counter()
-            data, upcoming = upcoming.result(), loader.submit(load, step + 1)
-            yield step, data, time.perf_counter() - asked
 
 
 # ---- The transformer
@@ -471,7 +425,9 @@ def prepare_model(model: Any, dtype: torch.dtype, caches: list[Cache], args: Arg
 
         is_tuned = tune(model, caches, args, accelerator.device)
     else:
-        logger.info("Without the cosmos25 package: the stock forward, no held-out loss, no saving on signals")
+        logger.info(
+            "Without the cosmos25 package: the stock forward, and no held-out loss, checksums or saving on signals"
+        )
     if not is_tuned:
         if args.gradient_checkpointing in (("full", "auto") if accelerator.device.type == "cuda" else ("full",)):
             model.enable_gradient_checkpointing()
@@ -620,6 +576,8 @@ def written_aside(folder: Path, is_writer: bool) -> Iterator[Path]:
     for leftover in [aside, *folder.glob(".discarded-*")] if is_writer else ():
         shutil.rmtree(leftover, ignore_errors=True)
     try:
+        if is_writer:
+            aside.mkdir(parents=True)
         yield aside
         for path in filter(Path.is_file, aside.rglob("*")) if is_writer else ():
             with path.open("rb+") as file:
@@ -632,14 +590,6 @@ def written_aside(folder: Path, is_writer: bool) -> Iterator[Path]:
     finally:
         if is_writer:
             shutil.rmtree(aside, ignore_errors=True)
-
-
-def checksums(folder: Path) -> dict[str, str]:
-    sums = {}
-    for path in filter(Path.is_file, folder.rglob("[!.]*")):
-        with path.open("rb") as file:
-            sums[path.relative_to(folder).as_posix()] = hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
-    return sums
 
 
 def list_checkpoints(output_dir: Path) -> dict[int, Path]:
@@ -658,7 +608,11 @@ def save_checkpoint(step: int, save: Callable[[Path], None], optimizer: Optimize
                 raise OSError(error) from error
             shutil.copy(args.output_dir / "metrics.jsonl", folder)
             contents = {"format_version": CHECKPOINT_FORMAT, "step": step, "settings": args.settings}
-            (folder / "checkpoint.json").write_text(json.dumps(contents | {"files": checksums(folder)}, indent=2))
+            if HAS_PACKAGE:
+                from cosmos25.training.integrity import checksums
+
+                contents["files"] = checksums(folder)
+            (folder / "checkpoint.json").write_text(json.dumps(contents, indent=2))
     if is_main and args.hub_push_checkpoints and (problem := upload([f"checkpoint-{step}/{WEIGHTS}*"], args)):
         logger.warning(problem)
 
@@ -669,72 +623,40 @@ def prune_checkpoints(step: int, best_step: int | None, args: Args) -> None:
         discard(earlier[saved])
 
 
-def is_whole(checkpoint: Path) -> bool:
-    try:
-        contents = json.loads((checkpoint / "checkpoint.json").read_bytes())
-        if contents["format_version"] != CHECKPOINT_FORMAT:
-            fail(f"{checkpoint} has format {contents['format_version']}, not {CHECKPOINT_FORMAT}: update this script")
-        problem = ", ".join(name for name, _ in contents["files"].items() - checksums(checkpoint).items())
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        problem = repr(error)
-    if problem:
-        logger.warning(f"{checkpoint} is damaged ({problem})")
-    return not problem
-
-
 def find_checkpoint(args: Args) -> Path | None:
     """What to resume from, if anything. Refuses an output folder that a new run would overwrite."""
     output, wanted = args.output_dir, args.resume_from_checkpoint
     checkpoints, metrics = list(list_checkpoints(output).values()), output / "metrics.jsonl"
-    results = [output / "transformer", output / "pytorch_lora_weights.safetensors"]
-    if output.is_file():
-        fail(f"--output_dir {output} is a file: name a folder")
-    if not (checkpoints or any(map(Path.exists, results)) or (metrics.exists() and b'"loss"' in metrics.read_bytes())):
-        (output / "run.json").unlink(missing_ok=True)  # left by a start that never took a step
-    elif not (wanted and (checkpoints or (output / "run.json").exists())):
+    has_steps = metrics.exists() and b'"loss"' in metrics.read_bytes()
+    has_result = (output / "transformer").exists() or (output / "pytorch_lora_weights.safetensors").exists()
+    if output.is_file() or ((checkpoints or has_steps or has_result) and not (wanted and (checkpoints or has_steps))):
         fail(f"{output} already holds a run: pass another --output_dir, or --resume_from_checkpoint latest")
     if wanted not in (None, "latest"):
         checkpoints = [output / wanted if (output / wanted).is_dir() else Path(wanted)]
-        if not checkpoints[0].is_dir():
+        if not (checkpoints[0] / "checkpoint.json").is_file():
             fail(f"no checkpoint at {wanted}: pass a checkpoint-N folder, or latest")
-    for newest in reversed(range(len(checkpoints))):
-        if is_whole(checkpoints[newest]):
-            for damaged in checkpoints[newest + 1 :]:  # out of the way of pruning, which would count it
-                damaged.rename(damaged.with_name(f"damaged-{time.time_ns()}-{damaged.name}"))
-            return checkpoints[newest]
-    if checkpoints:
-        fail("no whole checkpoint is there: name another with --resume_from_checkpoint, or use a new --output_dir")
-    return None
+    if HAS_PACKAGE and checkpoints:
+        from cosmos25.training.integrity import newest_whole
+
+        return newest_whole(checkpoints)
+    return checkpoints[-1] if checkpoints else None
 
 
-def run_settings(model_dir: Path, caches: list[Cache], args: Args) -> dict[str, Any]:
-    """All that decides the weights of a run. Every flag counts, a new one too, unless it starts like one of these."""
-    neutral = """revision height width num_frames num_train max_train stopping train_batch gradient_ data_parallel
-        context_ fsdp forward compile gpu_ dry_run profile eval_ max_eval early_ validation_ num_inference guidance
-        safety_ output_ checkpoint resume_ report_ push_ hub_ use_paged max_nonfinite ema_on_host init_lora settings"""
-    settings = {"trained": WEIGHTS} | {k: v for k, v in vars(args).items() if not k.startswith(tuple(neutral.split()))}
-    schedule, longer = (make_schedule(args, args.max_train_steps * times) for times in (1, 2))
-    if any(schedule(n) != longer(n) for n in (args.max_train_steps - 1, args.max_train_steps)):
-        settings["max_train_steps"] = args.max_train_steps  # otherwise a run may be resumed with another length
-    settings["pretrained_model_name_or_path"] = fingerprint(model_dir, "transformer")
-    settings["dataset_name"] = [f"{len(cache.rows)} clips of {cache.manifest['index']['train']}" for cache in caches]
-    return json.loads(json.dumps(settings, default=str))
-
-
-def open_run(checkpoint: Path | None, args: Args) -> int:
-    """Check that this is the run that the checkpoint and the output folder hold. Returns the steps already done."""
-    record, now = args.output_dir / "run.json", args.settings
-    saved = json.loads((checkpoint / "checkpoint.json").read_bytes()) if checkpoint else {"step": 0, "settings": now}
-    for was in (saved["settings"], json.loads(record.read_bytes())["settings"] if record.exists() else now):
-        if changes := [f"{key} was {was[key]}, is {now[key]}" for key in was if was[key] != now.get(key, was[key])]:
-            fail(f"this is another run: {'; '.join(changes)}. Restore that, or start in a new --output_dir")
+def open_run(checkpoint: Path | None, model_dir: Path, caches: list[Cache], args: Args) -> int:
+    """Set the output folder to the start of the run, or to the checkpoint. Returns the steps already done."""
+    saved = json.loads((checkpoint / "checkpoint.json").read_bytes()) if checkpoint else {"step": 0}
+    if saved.get("format_version", CHECKPOINT_FORMAT) != CHECKPOINT_FORMAT:
+        fail(f"{checkpoint} has format {saved['format_version']}, not {CHECKPOINT_FORMAT}: update this script")
     if saved["step"] > args.max_train_steps:
         fail(f"{checkpoint} is past the run's end, step {args.max_train_steps}: raise --max_train_steps")
-    versions = {library.name: library.version for library in importlib.metadata.distributions()}
-    contents = {"flags": vars(args) | {"settings": None}, "settings": now, "versions": dict(sorted(versions.items()))}
+    args.settings = {"trained": WEIGHTS, "conditional_frame_timestep": args.conditional_frame_timestep}
     with written_aside(args.output_dir, is_writer=True) as aside:
-        aside.mkdir(parents=True)
-        (aside / "run.json").write_text(json.dumps(contents, indent=2, default=str))
+        if HAS_PACKAGE:
+            from cosmos25.training.run_record import check_same_run, run_settings, write_record
+
+            args.settings |= run_settings(model_dir, caches, args, make_schedule)
+            check_same_run(saved, args)
+            write_record(aside, args)
         (aside / "metrics.jsonl").write_bytes((checkpoint / "metrics.jsonl").read_bytes() if checkpoint else b"")
     logger.info(f"Training steps {saved['step'] + 1} to {args.max_train_steps}, from {checkpoint or 'the start'}")
     return saved["step"]
@@ -763,12 +685,11 @@ def main(args: Args) -> None:
         check_hub_access(args)
     model_dir, caches = open_data(args)
     schedule = make_schedule(args, args.max_train_steps)
-    args.settings = run_settings(model_dir, caches, args)
-    done = broadcast_object_list([open_run(checkpoint, args) if is_main else None])[0]
+    done = broadcast_object_list([open_run(checkpoint, model_dir, caches, args) if is_main else None])[0]
     monitor = watch = None
     if HAS_PACKAGE:
         from cosmos25.evaluation.monitor import Monitor  # held-out loss, validation videos, trackers, report.html
-        from cosmos25.training.watch import Watch  # signals, the clock, memory, throughput, the profiler
+        from cosmos25.training.watch import Watch  # prefetching, signals, the clock, throughput, the profiler
 
         monitor = Monitor(args, accelerator, model_dir, caches, loss=flow_matching_loss, load_sample=load_sample)
         watch = Watch(args, accelerator, caches)
@@ -787,17 +708,23 @@ def main(args: Args) -> None:
         log_metrics(monitor.evaluate(0, transformer), monitor, args, is_main)
 
     load = functools.partial(load_step, caches=caches, args=args, accelerator=accelerator)
-    steps = prefetched(load, range(done + 1, args.max_train_steps + 1))
-    progress = tqdm(steps, initial=done, total=args.max_train_steps, unit="step", disable=not is_main)
+    progress = tqdm(
+        range(done + 1, args.max_train_steps + 1),
+        initial=done,
+        total=args.max_train_steps,
+        unit="step",
+        disable=not is_main,
+    )
     bad_steps = 0
     with watch or contextlib.nullcontext(), contextlib.closing(monitor) if monitor else contextlib.nullcontext():
-        for step, (batches, clips), waited in progress:
+        for step in progress:
             if monitor and monitor.should_stop:
                 break
-            started, done = time.perf_counter() - waited, step
+            started, done = time.perf_counter(), step
+            batches, clips = watch.fetch(load, step) if watch else load(step)
             lr = optimizer.param_groups[0]["lr"] = args.learning_rate * schedule(step - 1)
             losses = accumulate_gradients(model, batches, args, accelerator)
-            notes = {"data_wait_seconds": waited} | (watch.notes() if watch else {})
+            notes = watch.notes() if watch else {}
             line = {"step": step, "lr": lr} | measure_step(model, losses, notes, args, accelerator)
             if math.isfinite(line["loss"] + line["grad_norm"]):
                 optimizer.step()

@@ -73,7 +73,7 @@ def kill_at_file_operation(count, trainer):
 
 
 def kill_soon(steps, trainer):
-    """SIGKILL from a timer, so at any instruction: `steps` step times into this start's second step, or in its fourth."""
+    """SIGKILL from a timer, `steps` step times into this start's second step; at the latest in its fourth."""
     measure, seen = trainer.measure_step, []
 
     def wrapped(*arguments):

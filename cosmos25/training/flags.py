@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import shlex
 import sys
@@ -39,6 +40,7 @@ def parse_with_extras(
     add("--profile", action="store_true", help="write a PyTorch trace of three steps to the output folder")
 
     args = parser.parse_args(expand_argument_files(sys.argv[1:] if argv is None else argv))
+    check_ranges(args)
     count, caps = len(args.dataset_name), args.max_train_samples or [1]
     if len(args.dataset_probs or args.dataset_name) != count or len(caps) not in (1, count):
         fail(f"--dataset_probs and --max_train_samples take one value for each dataset, and there are {count}")
@@ -49,6 +51,18 @@ def parse_with_extras(
     if not args.dry_run:
         check_flags(args)
     return args
+
+
+def check_ranges(args: argparse.Namespace) -> None:
+    may_be_zero = ("seed", "train_steps", "warmup_steps", "learning_rate", "decay", "grad_norm", "guidance_scale")
+    for name, value in vars(args).items():
+        if type(value) not in (int, float) or name == "conditional_frame_timestep":
+            continue
+        if name.endswith(("_prob", "_dropout", "_fraction", "_beta1", "_beta2")):
+            if not 0 <= value <= 1 or (value == 1 and "beta" in name):
+                fail(f"--{name} must be from 0 to {'below ' * ('beta' in name)}1, not {value}")
+        elif not (0 < value < math.inf or (value == 0 and name.endswith(may_be_zero))):
+            fail(f"--{name} must be a positive number, not {value}")
 
 
 def expand_argument_files(words: list[str]) -> list[str]:

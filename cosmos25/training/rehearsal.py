@@ -23,7 +23,7 @@ def rehearse(
     accumulate_gradients: Callable[..., Any],
 ) -> None:
     cache, row = largest_clip(caches)
-    batch = load_batch([(index, cache, row) for index in range(args.train_batch_size)], args, accelerator.device)
+    batch = load_batch([(index, cache, row) for index in range(args.train_batch_size)], args)
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     is_state_to_come = accelerator.device.type == "cuda" and not optimizer.state and not args.use_paged_adam
     sizes = [optimizer_bytes(args) * local_part(weight).numel() for weight in trained.values() if is_state_to_come]

@@ -2,11 +2,14 @@
 
 import argparse
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
 import numpy as np
+from huggingface_hub.errors import HFValidationError, HTTPError, RemoteEntryNotFoundError
 
 from cosmos25.clip_shape import check_clip_shape
 from cosmos25.errors import fail
@@ -17,10 +20,25 @@ logger = logging.getLogger(__name__)
 SHAPE_COLUMNS = ["num_frames", "height", "width"]
 
 
-def encode_raw_data(located: Sequence[Path | None], args: argparse.Namespace) -> list[Path]:
-    """A cache folder for each dataset. Those that are not located are raw, and are encoded into the output folder."""
-    from cosmos25.data.build import cache_for_training  # slow to import, and a run on caches never needs it
+def locate_cache(name: str) -> Path | None:
+    """A cache's folder, fetched from the Hub if need be. None for raw data."""
+    source = name if os.path.exists(name) else name.split("@")[0]
+    if os.path.exists(source):
+        return Path(name) if Path(name, "manifest.json").is_file() else None
+    try:
+        if source.count("/") == 1 and hub.hf_hub_download(source, "manifest.json", repo_type="dataset"):
+            return Path(hub.snapshot_download(source, repo_type="dataset"))
+    except RemoteEntryNotFoundError:
+        return None
+    except (OSError, HTTPError, HFValidationError) as error:
+        logger.warning(" ".join(str(error).split()))
+    fail(f"no dataset {name!r}, on disk or on the Hub: check the spelling; for a private one run `hf auth login`")
 
+
+def locate_caches(args: argparse.Namespace) -> list[Path]:
+    """A cache folder for each of --dataset_name. Raw data is encoded into the output folder."""
+    if not (located := [locate_cache(name) for name in args.dataset_name]):
+        fail("--dataset_name is missing: pass a cache, or raw data with --height, --width and --num_frames")
     shape = {flag: getattr(args, flag) for flag in SHAPE_COLUMNS}
     model = {"model": args.pretrained_model_name_or_path, "revision": args.revision}
     folders = []
@@ -29,6 +47,8 @@ def encode_raw_data(located: Sequence[Path | None], args: argparse.Namespace) ->
             if None in shape.values():
                 fail(f"{name} is raw data (no manifest.json): add --height, --width and --num_frames, or preprocess it")
             check_clip_shape(**shape)
+            from cosmos25.data.build import cache_for_training  # slow to import, and a run on caches never needs it
+
             folder = cache_for_training(name, args.output_dir / f"cache{number or ''}", **model, **shape)
         folders.append(folder)
     return folders

@@ -1,4 +1,4 @@
-"""What goes on around the steps: stop signals, saving by the clock, throughput, memory and the profiler."""
+"""What goes on around the steps: prefetching, stop signals, saving by the clock, throughput and the profiler."""
 
 import argparse
 import contextlib
@@ -8,7 +8,8 @@ import signal
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 import torch
@@ -31,9 +32,12 @@ class Watch:
         self._profiler: torch.profiler.profile | None = None
         self._cleanup = contextlib.ExitStack()
         self._drawn: Counter[str] = Counter()
+        self._upcoming: Future[Any] | None = None
+        self._waited = 0.0
 
     def __enter__(self) -> Self:
         self._last_saved = time.monotonic()
+        self._loader = self._cleanup.enter_context(ThreadPoolExecutor(1))
         for number in STOP_SIGNALS:
             self._cleanup.callback(signal.signal, number, signal.signal(number, self._note_signal))
         if self.args.profile and self.accelerator.is_main_process:
@@ -57,10 +61,26 @@ class Watch:
         if number == signal.SIGINT:
             signal.signal(number, signal.default_int_handler)  # a second Ctrl-C interrupts at once
 
+    def fetch(self, load: Callable[[int], Any], step: int) -> Any:
+        """`load(step)`, which was begun during the step before. Steps must come in order."""
+        asked = time.perf_counter()
+        data = (self._upcoming or self._loader.submit(self._pinned, load, step)).result()
+        self._upcoming = self._loader.submit(self._pinned, load, step + 1)
+        self._waited = time.perf_counter() - asked
+        return data
+
+    def _pinned(self, load: Callable[[int], Any], step: int) -> Any:
+        batches, clips = load(step)
+        if self.accelerator.device.type == "cuda":
+            with torch.cuda.device(self.accelerator.device):  # a new thread would open a context on GPU 0
+                for batch in batches:
+                    batch |= {key: value.pin_memory() for key, value in batch.items() if torch.is_tensor(value)}
+        return batches, clips
+
     def notes(self) -> dict[str, float]:
         is_overdue = time.monotonic() - self._last_saved > 60 * (self.args.checkpointing_minutes or math.inf)
-        memory = peak_memory_bytes(self.accelerator.device) / 2**30
-        return {"peak_memory_gib": memory, "signalled": self._is_signalled, "overdue": is_overdue}
+        figures = {"data_wait_seconds": self._waited, "peak_memory_gib": peak_bytes(self.accelerator.device) / 2**30}
+        return figures | {"signalled": self._is_signalled, "overdue": is_overdue}
 
     def finish_step(self, line: dict[str, float], clips: Sequence[tuple[int, Any, Any]]) -> dict[str, float]:
         """Take the ranks' requests out of a step's metrics, and add its throughput and each dataset's share."""
@@ -85,7 +105,7 @@ class Watch:
             sys.exit(REQUEUE_STATUS)
 
 
-def peak_memory_bytes(device: torch.device) -> int:
+def peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":

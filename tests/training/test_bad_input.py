@@ -62,8 +62,8 @@ def test_bad_flags(cache, tmp_path, hub, no_models, name, flags, message):
     ("flags", "message"),
     [
         ("", "add --height, --width and --num_frames"),
-        ("--height 32 --width 32 --num_frames 10", "9 or 13"),
-        ("--height 40 --width 32 --num_frames 9", "32 or 48"),
+        ("--height 32 --width 32 --num_frames 10", "9 and 13"),
+        ("--height 40 --width 32 --num_frames 9", "32 and 48"),
     ],
 )
 def test_bad_shapes_for_raw_data(clips, tmp_path, no_models, flags, message):

@@ -99,7 +99,7 @@ def test_the_high_sigma_option_moves_its_share_to_the_top():
 def test_dropout_conditioning_and_caption_are_drawn_afresh_for_one_clip(cache):
     args, opened = open_data(cache, "--conditional_frame_probs 0.5,0.25,0.25")
     row = opened.rows[0] | {"text_files": [opened.rows[0]["text_files"][0], opened.rows[1]["text_files"][0]]}
-    samples = trainer.load_batch([(index, opened, row) for index in range(1000)], args, torch.device("cpu"))
+    samples = trainer.load_batch([(index, opened, row) for index in range(1000)], args)
     texts, counts = samples["text"][:, 100].unique(dim=0, return_counts=True)
     assert (counts.sort().values / 1000).tolist() == pytest.approx([0.2, 0.4, 0.4], abs=0.04)
     assert torch.equal(texts[counts.argmin()], opened.null_text)

@@ -14,6 +14,7 @@ from runs import FULL, LORA, assert_identical, column, finish, history, start, t
 from safetensors.torch import load_file, save_file
 
 import train_cosmos25_t2w_lora as trainer
+from cosmos25.training.integrity import checksums, is_whole
 
 SHORT = "--max_train_steps 6 --checkpointing_steps 2 --rank 4 --lora_dropout 0.1"
 LATEST = "--resume_from_checkpoint latest"
@@ -49,7 +50,7 @@ def test_twelve_kills_at_random_moments_change_nothing(cache, bucket_cache, tmp_
             processes = start(name, data, run, flags, prepare=partial(faults.kill_soon, rng.uniform(0, 1.5)))
         finish(processes, -signal.SIGKILL)
         died_saving += (run / ".saving").exists() or any(run.glob(".discarded-*"))
-        assert all(trainer.is_whole(path) for path in trainer.list_checkpoints(run).values())
+        assert all(is_whole(path) for path in trainer.list_checkpoints(run).values())
     assert died_saving >= 4 and 0 < max(checkpoints(run)) < steps
     finish(start(name, data, run, flags))
     assert_identical(run, reference)
@@ -139,7 +140,7 @@ def test_a_checkpoint_is_a_versioned_adapter_without_the_base(cache, tmp_path, u
         train(LORA, cache, tmp_path / "run", SHORT, "--resume_from_checkpoint", checkpoint)
 
     torch.save({0: random.Random()}, checkpoint / "optimizer.pt")
-    contents["files"]["optimizer.pt"] = trainer.checksums(checkpoint)["optimizer.pt"]
+    contents["files"]["optimizer.pt"] = checksums(checkpoint)["optimizer.pt"]
     (checkpoint / "checkpoint.json").write_text(json.dumps(contents))
     with pytest.raises(pickle.UnpicklingError, match="Weights only"):
         train(LORA, cache, tmp_path / "run", SHORT, "--resume_from_checkpoint", checkpoint)
@@ -181,4 +182,4 @@ def test_a_run_of_bad_gradients_stops_with_the_last_good_checkpoint_intact(cache
     with pytest.raises(SystemExit, match="5 steps in a row"):
         train(LORA, cache, run := tmp_path / "run", SHORT, "--max_train_steps 50 --checkpoints_total_limit 1")
     assert [norm is None for norm in column(run, "grad_norm")] == [False] * 2 + [True] * 5
-    assert trainer.is_whole(run / "checkpoint-2")
+    assert is_whole(run / "checkpoint-2")

@@ -5,7 +5,6 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
-import torch
 from runs import LORA, column, train, words
 
 import train_cosmos25_t2w_lora as trainer
@@ -38,14 +37,14 @@ def test_any_split_of_a_global_batch_gives_the_same_samples(bucket_cache):
         args.train_batch_size, args.data_parallel_size, accumulation = (rng.randint(1, 3) for _ in range(3))
         size = args.global_batch_size = args.train_batch_size * args.data_parallel_size * accumulation
         step = rng.randint(1, 3)
-        ranks = [SimpleNamespace(process_index=n, device=torch.device("cpu")) for n in range(args.data_parallel_size)]
+        ranks = [SimpleNamespace(process_index=n) for n in range(args.data_parallel_size)]
         loaded = [trainer.load_step(step, caches, args, rank)[0] for rank in ranks]
         assert len({len(batches) for batches in loaded}) == 1
         batches = [batch for batches in loaded for batch in batches if batch["weight"]]
         assert max(len(batch["source"]) for batch in batches) <= args.train_batch_size
         samples = [pair for batch in batches for pair in zip(batch["source"], batch["sigma"].tolist(), strict=True)]
         for index in set(wanted := range((step - 1) * size, step * size)) - seen.keys():
-            alone = trainer.load_batch([(index, *trainer.pick_clip(index, caches, args))], args, torch.device("cpu"))
+            alone = trainer.load_batch([(index, *trainer.pick_clip(index, caches, args))], args)
             seen[index] = alone["source"][0], alone["sigma"].item()
         assert sorted(samples) == sorted(seen[index] for index in wanted)
 

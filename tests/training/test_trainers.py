@@ -207,7 +207,7 @@ def test_real_clips_under_the_launcher_lower_the_loss(shared_clips, tmp_path, lo
     pipeline, trainer = load_pipeline(), train_cosmos25_t2w_lora
     args = trainer.parse_args(["--dataset_name", str(tmp_path / "cache"), "--max_train_steps=1", "--seed=99"])
     cache = trainer.open_data(args)[1][0]
-    fixed = trainer.load_batch([(n, cache, cache.rows[n % 3]) for n in range(48)], args, torch.device("cpu"))
+    fixed = trainer.load_batch([(n, cache, cache.rows[n % 3]) for n in range(48)], args)
 
     def loss(transformer):
         transformer.register_to_config(use_crossattn_projection=False)

@@ -1,0 +1,47 @@
+"""Tell a whole checkpoint from a damaged one."""
+
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import xxhash
+
+from cosmos25.errors import fail
+
+logger = logging.getLogger(__name__)
+
+
+def checksums(folder: Path) -> dict[str, str]:
+    sums = {}
+    for path in filter(Path.is_file, folder.rglob("[!.]*")):
+        with path.open("rb") as file:
+            sums[path.relative_to(folder).as_posix()] = hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+    return sums
+
+
+def is_whole(checkpoint: Path) -> bool:
+    """Logs what is wrong with one that is not."""
+    try:
+        contents = json.loads((checkpoint / "checkpoint.json").read_bytes())
+        expected = contents.get("files", {})  # a trainer that runs without this package writes none
+        problem = ", ".join(name for name, _ in expected.items() - checksums(checkpoint).items())
+        if missing := {"format_version", "step", "settings"} - contents.keys():
+            problem = f"checkpoint.json has no {min(missing)}"
+    except (OSError, ValueError, AttributeError) as error:
+        problem = repr(error)
+    if problem:
+        logger.warning(f"{checkpoint} is damaged ({problem})")
+    return not problem
+
+
+def newest_whole(checkpoints: Sequence[Path]) -> Path:
+    """The last whole one. Damaged ones after it are renamed, since pruning would count them as kept."""
+    for newest in reversed(range(len(checkpoints))):
+        if is_whole(checkpoints[newest]):
+            for damaged in checkpoints[newest + 1 :]:
+                damaged.rename(damaged.with_name(f"damaged-{time.time_ns()}-{damaged.name}"))
+            return checkpoints[newest]
+    fail("no whole checkpoint is there: name another with --resume_from_checkpoint, or use a new --output_dir")
