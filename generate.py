@@ -99,7 +99,7 @@ def name_videos(requests: list[Request], folder: Path) -> dict[Request, str]:
     first = max((int(number[0]) for number in numbers if number), default=0) + 1
     names = {}
     for number, request in enumerate(requests, start=first):
-        words = re.sub(r"\W+", "-", request.prompt.lower())[:40].strip("-")
+        words = re.sub(r"[^a-z0-9]+", "-", request.prompt.lower())[:40].strip("-")
         names[request] = f"{number:04}-{words}-seed{request.seed}"
     return names
 

@@ -10,13 +10,17 @@ import torch
 from PIL import Image
 
 from cosmos25.encoders import encode_prompts, load_vae, truncated_prompts
+from cosmos25.errors import fail
 from cosmos25.guardrail import Guardrail, autograd_preserved
 from cosmos25.prompts import Request
 from cosmos25.weights import Weights, empty_transformer
 
-with autograd_preserved():
-    from diffusers import Cosmos2_5_PredictBasePipeline, UniPCMultistepScheduler
-    from diffusers.pipelines.cosmos.pipeline_cosmos2_5_predict import DEFAULT_NEGATIVE_PROMPT
+try:
+    with autograd_preserved():
+        from diffusers import Cosmos2_5_PredictBasePipeline, UniPCMultistepScheduler
+        from diffusers.pipelines.cosmos.pipeline_cosmos2_5_predict import DEFAULT_NEGATIVE_PROMPT
+except RuntimeError as error:  # how Diffusers reports a cosmos_guardrail whose OpenCV lacks libGL, say
+    fail(f"the pipeline, or the cosmos_guardrail that it imports, is not properly installed: {error.__cause__}")
 
 __all__ = ["DEFAULT_NEGATIVE_PROMPT", "OFFLOADS", "build_pipeline", "encode_texts", "load_pipeline", "render"]
 logger = logging.getLogger(__name__)

@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 
 from cosmos25.clip_shape import check_clip_shape
+from cosmos25.data.captions import clean_caption
 from cosmos25.data.text_files import FormatError, parse_json, parse_json_lines, read_text
 from cosmos25.data.video import ClipError, read_clip, read_last_frames
 from cosmos25.errors import fail
@@ -57,7 +58,8 @@ def read_entries(prompts: list[str] | None, file: str | Path | None) -> list[Ent
         elif path.suffix.lower() in (".csv", ".tsv", ".yaml", ".yml", ".rtf"):
             fail(f"cannot read prompts from {path}: pass a .txt file with one a line, or a validation.json")
         else:
-            found = [{"prompt": line.strip()} for line in text.split("\n") if line.strip()]
+            lines = (clean_caption(line, f"{path}, line {n}") for n, line in enumerate(text.split("\n"), start=1))
+            found = [{"prompt": line} for line in lines if line]
     except FormatError as error:
         fail(str(error))
     if not found:
@@ -96,7 +98,7 @@ def _entry(item: Any, place: str, file: Path) -> Entry:
     for key in given.keys() - KEYS:  # other trainers' keys may stay, but a misspelt one would be lost unseen
         if meant := difflib.get_close_matches(key, KEYS, n=1, cutoff=0.8):
             fail(f"{place}: unknown key {key!r}. Did you mean {meant[0]!r}?")
-    entry: Entry = {"prompt": _checked_prompt(given.get("caption", given.get("prompt")), f'{place}: "caption"').strip()}
+    entry: Entry = {"prompt": _checked_prompt(given.get("caption", given.get("prompt")), f'{place}: "caption"')}
     for key in given.keys() & SMALLEST:
         entry[key] = _number(given[key], SMALLEST[key], f"{place}: {key}")
     # FastVideo's files often name both: the video is then the truth to compare with, and the image its start.
@@ -106,11 +108,13 @@ def _entry(item: Any, place: str, file: Path) -> Entry:
 
 
 def _checked_prompt(prompt: Any, place: str) -> str:
-    if not isinstance(prompt, str) or not prompt.strip():
-        fail(f"{place} is missing or empty, or is not text")
-    if any("\ud800" <= character <= "\udfff" for character in prompt):
-        fail(f"{place} is not valid Unicode: {prompt!a}")
-    return prompt
+    """Cleaned as captions are, so that a training caption is the same text here."""
+    try:
+        if isinstance(prompt, str) and (cleaned := clean_caption(prompt, place)):
+            return cleaned
+    except FormatError as error:
+        fail(str(error))
+    fail(f"{place} is missing or empty, or is not text")
 
 
 def _number(text: Any, smallest: float, place: str) -> float:

@@ -104,7 +104,7 @@ class HeldOutLoss:
             pairs, size = list(itertools.product(alike, range(len(SIGMAS)))), args.train_batch_size
             self.batches += [pairs[at : at + size] for at in range(0, len(pairs), size)]
         cost = f", at most {len(clips) / whole:.1%} of the run's work" if (whole := clips_for_whole_run(args)) else ""
-        logger.info(f"Held-out loss on {len(clips)} clips every {eval_interval(args)} steps{cost}")
+        logger.info(f"Held-out loss every {eval_interval(args)} steps, on {len(clips)} of the clips{cost}")
 
     def measure(self, transformer: torch.nn.Module) -> Line:
         ours: list[tuple[tuple[int, int], float]] = []

@@ -13,7 +13,7 @@ def held_out_section(history: History, start_name: str) -> str:
     cells = [["", *(f"step {line['step']}" for line in lines)], ["---"] * (len(lines) + 1)]
     cells += [[_as_text(label), *(f"{value:.4f}" for value in values)] for label, values in rows]
     table = "\n".join(f"| {' | '.join(row)} |" for row in cells)
-    method = f"Measured on {lines[-1]['eval_clips']} clips, with fixed noise at fixed noise levels."
+    method = f"Measured on {lines[-1]['eval_clips']} of the held-out clips, with fixed noise at fixed noise levels."
     weights = f"The weights here are those of step {history.last_step}."
     return f"## Held-out loss\n\n{history.verdict(start_name)} {method} {weights}\n\n{table}"
 

@@ -119,8 +119,9 @@ class ValidationVideos:
             logger.warning(f"Step {step}: {problem}. Training goes on")
         if self.accelerator.is_main_process:
             self._put_start_beside(step)
-            count, seconds = len(self.at(step)), time.perf_counter() - started
-            logger.info(f"Step {step}: {count} validation videos in {self._path(step, 0).parent} ({seconds:.0f} s)")
+            if videos := self.at(step):
+                seconds = time.perf_counter() - started
+                logger.info(f"Step {step}: validation videos are in {videos[0].path.parent} ({seconds:.0f} s)")
 
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))

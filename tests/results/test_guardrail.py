@@ -44,6 +44,7 @@ def other_model(tmp_path_factory):
 
 @pytest.mark.skipif(importlib.util.find_spec("cosmos_guardrail") is not None, reason="the guardrail is installed")
 def test_a_missing_guardrail_is_an_error_at_start_up_only_when_videos_are_asked_for(other_model, tmp_path, hub):
+    hub.serve("nvidia/Cosmos-Predict2.5-2B", other_model, revision="diffusers/base/post-trained")
     for model in (other_model, "nvidia/Cosmos-Predict2.5-2B"):
         flags = ["--pretrained_model_name_or_path", model]
         with pytest.raises(SystemExit, match="pip install cosmos_guardrail"):
@@ -52,7 +53,7 @@ def test_a_missing_guardrail_is_an_error_at_start_up_only_when_videos_are_asked_
             generate(tmp_path, *flags, "--prompt", PROMPT)
         with pytest.raises(SystemExit, match="no-data"):
             train(tmp_path / "no-data", tmp_path, *flags)
-    assert not hub.downloads
+    assert "safetensors" not in str(hub.downloads)
 
 
 def test_the_checker_that_passes_everything_serves_only_the_miniature(other_model):

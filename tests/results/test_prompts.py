@@ -14,7 +14,7 @@ DEFAULTS = {"height": 32, "width": 32, "num_frames": 9, "num_inference_steps": 2
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("prompts.txt", "\r\n\r\n".join(f" {prompt}\t" for prompt in PROMPTS)),
+        ("prompts.txt", "\r\n\r\n".join(f" {prompt}\t".replace(" ", "\xa0") for prompt in PROMPTS)),
         ("validation.json", json.dumps({"data": [{"caption": prompt, "notes": 1} for prompt in PROMPTS]})),
         ("list.JSON", json.dumps(PROMPTS, ensure_ascii=False)),
         ("lines.jsonl", "\n".join(json.dumps({"Prompt": prompt}) for prompt in PROMPTS)),
