@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import copy
 import functools
+import math
 import statistics
 import sys
 from dataclasses import dataclass, field
@@ -163,13 +164,15 @@ def warm_up(variant: Variant, workload: Workload, inputs: dict[str, Tensor], dev
 
 
 def vae_seconds(args: argparse.Namespace, shape: tuple[int, int, int]) -> float:
-    """Encoding one clip, as a share: a model of fewer blocks is charged for less of it."""
+    """Encoding one clip. A share of the model's blocks is charged for the same share of the picture."""
+    frames, height, width = shape
+    share = args.blocks / SIZES["2B"][1]
+    sides = [max(16, round(side * share**0.5 / 16) * 16) for side in (height, width)]
     dtype = torch.bfloat16 if args.bf16 and args.device.type == "cuda" else torch.float32
     vae = AutoencoderKLWan().type(dtype).to(args.device).requires_grad_(False)
-    clip = torch.randn(1, 3, *shape, device=args.device, dtype=dtype)
-    if args.device.type == "cuda":
-        vae.encode(clip[:, :, :9])
-    return seconds(lambda: vae.encode(clip), args.device) * args.blocks / SIZES["2B"][1]
+    clip = torch.randn(1, 3, frames, *sides, device=args.device, dtype=dtype)
+    vae.encode(clip[:, :, :5])
+    return seconds(lambda: vae.encode(clip), args.device) * share * height * width / math.prod(sides)
 
 
 def compare(args: argparse.Namespace, model: CosmosTransformer3DModel, workload: Workload, rate: float) -> None:

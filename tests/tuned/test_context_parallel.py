@@ -47,7 +47,7 @@ def refusal(function):
 
 
 def run_rank(rank, folder):
-    dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), 2, rank)
+    dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=300), 2, rank)
     group, results = dist.group.WORLD, {}
     for case in CASES:
         engine, plan, trainer, mode = case

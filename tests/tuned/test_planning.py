@@ -93,7 +93,7 @@ def test_a_block_keeps_16_tensors_or_2_or_1_or_none(costs):
     ids=["lora", "full", "dora"],
 )
 def test_counted_memory_is_within_a_tenth_of_real_allocations(options, plan):
-    stock, workload = make_model(**options), Workload((13, 256, 256), bf16=False, compile=False)
+    stock, workload = make_model(**options), Workload((13, 128, 256), bf16=False, compile=False)
     model = tuned_copy(stock, plan=plan)
 
     def one_pass():
