@@ -10,13 +10,18 @@ install: .venv/installed
 	$(BIN)/pip install --editable ".[dev]"
 	touch $@
 
+# Apart from the rest because Diffusers prints warnings at import whenever torchao is there.
+.venv/installed-fsdp-8bit: .venv/installed
+	$(BIN)/pip install --editable ".[fsdp-8bit]"
+	touch $@
+
 quickstart: install
 	$(BIN)/python quickstart.py
 
-test: install
+test: .venv/installed-fsdp-8bit
 	$(BIN)/pytest --numprocesses 2
 
-test-gpu: install
+test-gpu: .venv/installed-fsdp-8bit
 	$(BIN)/pytest --device cuda
 
 lint: install

@@ -39,7 +39,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from tqdm import tqdm
+from tqdm.contrib.logging import tqdm_logging_redirect
 
 logger = logging.getLogger("cosmos25")
 Args = argparse.Namespace
@@ -708,15 +708,12 @@ def main(args: Args) -> None:
         log_metrics(monitor.evaluate(0, transformer), monitor, args, is_main)
 
     load = functools.partial(load_step, caches=caches, args=args, accelerator=accelerator)
-    progress = tqdm(
-        range(done + 1, args.max_train_steps + 1),
-        initial=done,
-        total=args.max_train_steps,
-        unit="step",
-        disable=not is_main,
-    )
-    bad_steps = 0
-    with watch or contextlib.nullcontext(), contextlib.closing(monitor) if monitor else contextlib.nullcontext():
+    steps, bad_steps = range(done + 1, args.max_train_steps + 1), 0
+    with (
+        tqdm_logging_redirect(steps, initial=done, total=steps.stop - 1, unit="step", disable=not is_main) as progress,
+        contextlib.closing(monitor) if monitor else contextlib.nullcontext(),
+        watch or contextlib.nullcontext(),
+    ):
         for step in progress:
             if monitor and monitor.should_stop:
                 break

@@ -10,8 +10,8 @@ from cosmos25.video_writer import write_mp4
 
 NUM_FRAMES, SIDE = 9, 32
 BACKGROUND = np.array([24, 24, 32])
-COLOURS = {"red": (230, 40, 40), "green": (40, 210, 60), "blue": (60, 90, 240), "white": (230, 230, 230)}
-UNSEEN_COLOURS = {"yellow": (240, 220, 40)}  # kept from the miniature, for the quickstart to teach
+COLOURS = {"red": (235, 30, 30), "green": (30, 225, 40), "blue": (35, 50, 240), "white": (235, 235, 235)}
+UNSEEN_COLOURS = {"yellow": (240, 225, 30)}  # kept from the transformer, for the quickstart to teach
 SHAPES = ("ball", "square")
 MOTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 
@@ -20,15 +20,18 @@ def caption(colour: str, shape: str, motion: str) -> str:
     return f"A {colour} {shape} moves {motion}."
 
 
-def draw_clip(rgb: Sequence[float], shape: str, motion: str, rng: np.random.Generator) -> np.ndarray:
-    """uint8 [frames, side, side, 3]. Size, speed and place are random; the shape stays in view."""
-    radius, travel = rng.uniform(5, 6.5), rng.uniform(11, 15)
+def draw_clip(
+    rgb: Sequence[float], shape: str, motion: str, rng: np.random.Generator, varied: bool = False
+) -> np.ndarray:
+    """uint8 [frames, side, side, 3]. The lane is random; if `varied`, so are the size, the speed and the start."""
+    radius, travel = (rng.uniform(5.5, 6.5), rng.uniform(10, 13)) if varied else (6, 13)
     direction = np.array(MOTIONS[motion])
     slack = SIDE / 2 - radius - np.abs(direction) * travel / 2
+    slack = slack if varied else 5 * (direction == 0)
     centres = SIDE / 2 + rng.uniform(-slack, slack) + np.linspace(-0.5, 0.5, NUM_FRAMES)[:, None] * travel * direction
     dx = np.abs(np.arange(SIDE)[None, None, :] + 0.5 - centres[:, 0, None, None])
     dy = np.abs(np.arange(SIDE)[None, :, None] + 0.5 - centres[:, 1, None, None])
-    distance = np.hypot(dx, dy) if shape == "ball" else np.maximum(dx, dy)
+    distance = np.hypot(dx, dy) if shape == "ball" else 1.1 * np.maximum(dx, dy)  # of about the same area
     coverage = np.clip(radius - distance + 0.5, 0, 1)[..., None]
     return (BACKGROUND + coverage * (np.array(rgb) - BACKGROUND)).round().astype(np.uint8)
 
@@ -50,7 +53,7 @@ def judge(clip: np.ndarray) -> tuple[str | None, str | None]:
     """The colour and the motion that a uint8 clip shows; None for either that is not clearly there."""
     lit = np.abs(clip - BACKGROUND).max(axis=-1) > 110
     area = lit.sum(axis=(1, 2))
-    if area.min() < 30 or area.max() > 300:  # a drawn shape covers 78 to 169 pixels
+    if area.min() < 30 or area.max() > 300:  # a drawn shape covers 95 to 140 pixels
         return None, None
     palette = COLOURS | UNSEEN_COLOURS
     errors = {name: np.linalg.norm(np.median(clip[lit], axis=0) - rgb) for name, rgb in palette.items()}

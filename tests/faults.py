@@ -73,14 +73,14 @@ def kill_at_file_operation(count, trainer):
 
 
 def kill_soon(steps, trainer):
-    """SIGKILL from a timer, `steps` step times into this start's second step; at the latest in its fourth."""
+    """SIGKILL from a timer, `steps` step times into this start's third step; at the latest in its fifth."""
     measure, seen = trainer.measure_step, []
 
     def wrapped(*arguments):
         seen.append(time.monotonic())
-        if len(seen) == 2:
-            threading.Timer(steps * (seen[1] - seen[0]), os.kill, (os.getpid(), signal.SIGKILL)).start()
-        if len(seen) == 4:
+        if len(seen) == 3:
+            threading.Timer(steps * (seen[2] - seen[0]) / 2, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        if len(seen) == 5:
             os.kill(os.getpid(), signal.SIGKILL)
         return measure(*arguments)
 

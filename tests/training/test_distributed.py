@@ -143,7 +143,8 @@ def test_an_fsdp_setting_that_is_not_applied_is_an_error(cache, tmp_path):
 
 @pytest.mark.parametrize(("status", "is_requeued"), [(75, True), (0, False), (1, False)])
 def test_the_slurm_example_requeues_only_a_stopped_run(tmp_path, status, is_requeued):
-    stand_ins = {"scontrol": f'echo "$@" >> {tmp_path}/calls; echo 127.0.0.1', "srun": 'shift; SLURM_PROCID=3 "$@"'}
+    stand_ins = {"scontrol": f'echo "$@" >> {tmp_path}/calls; [ $1 != show ] || echo 127.0.0.1'}
+    stand_ins["srun"] = 'shift; SLURM_PROCID=3 "$@"'
     stand_ins["python"] = f'echo "rank $RANK of $WORLD_SIZE at $MASTER_ADDR:" "$@"; exit {status}'
     for name, script in stand_ins.items():
         (tmp_path / name).write_text(f"#!/bin/bash\n{script}\n")

@@ -36,7 +36,7 @@ def unbroken(cache, tmp_path_factory):
     [(LORA, "--lora_dropout 0.1"), (FULL, "--use_ema --use_8bit_adam")],
 )
 def test_twelve_kills_at_random_moments_change_nothing(cache, bucket_cache, tmp_path, name, flags):
-    data, rng, steps = [cache, bucket_cache], random.Random(name), 32
+    data, rng, steps = [cache, bucket_cache], random.Random(name), 40
     flags += f" --max_train_steps {steps} --gradient_accumulation_steps 2 --dataset_probs 1,2 --lr_scheduler cosine"
     flags += f" --checkpointing_steps 2 --checkpoints_total_limit 1 --eval_fraction 0.3 --eval_steps 8 {LATEST}"
     finish(start(name, data, reference := tmp_path / "unbroken", flags))

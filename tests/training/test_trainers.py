@@ -32,6 +32,12 @@ def test_functions_of_one_name_are_identical():
         assert package[name] == lora[name]
 
 
+def test_the_package_imports_no_script():
+    scripts = {path.stem for path in ROOT.glob("*.py")}
+    for path in (ROOT / "cosmos25").rglob("*.py"):
+        assert not scripts & set(re.findall(r"^\s*(?:from|import) (\w+)", path.read_text(), re.MULTILINE)), path
+
+
 def predict(transformer, text):
     generator, device = torch.Generator().manual_seed(0), transformer.device
     inputs = {"hidden_states": torch.randn(1, 16, 3, 4, 4, generator=generator), "timestep": torch.tensor([0.6])}

@@ -1,0 +1,74 @@
+"""The commands in the README and the docs run on the miniature, with smaller shapes and step counts."""
+
+import re
+import runpy
+import shlex
+import sys
+
+import pytest
+from PIL import Image
+from runs import ROOT, reset_accelerate
+
+from cosmos25 import shapes
+
+SMALLER = {
+    r"nvidia/Cosmos-Predict2.5-2B": "miniature",
+    r"--(height|width) \d+": r"--\1 32",
+    r"--num_frames \d+": "--num_frames 9",
+    r"--buckets( \d+x\d+x\d+)+": "--buckets 9x32x32 5x32x32",
+    r"--(max_train|checkpointing)_steps \d+": r"--\1_steps 2",
+    r"generate.py": "generate.py --num_inference_steps 1",
+    r"--validation_prompt": "--num_inference_steps 1 --validation_prompt",
+}
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```bash" in page.read_text()]
+
+
+def commands(page):
+    """Blocks marked bash. Those marked sh install things, need several GPUs or take long."""
+    for block in re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL):
+        block = block.replace("\\\n", " ")
+        for name, value in re.findall(r'^(\w+)="(.*?)"\n', block, re.DOTALL | re.MULTILINE):
+            block = block.replace(f'{name}="{value}"', "").replace(f"${name}", " ".join(value.split()))
+        for pattern, replacement in SMALLER.items():
+            block = re.sub(pattern, replacement, block)
+        yield from filter(None, map(str.strip, block.splitlines()))
+
+
+def run(line, monkeypatch):
+    script, *flags = shlex.split(re.sub(r"^(python|accelerate launch) ", "", line), comments=True)
+    monkeypatch.setattr(sys, "argv", [script, *flags])
+    reset_accelerate()
+    runpy.run_path(str(ROOT / script), run_name="__main__")
+    reset_accelerate()
+    return flags
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands(page, cache, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shapes.write_clips(tmp_path / "my_clips", 2, seed=0)
+    (tmp_path / "recipes").symlink_to(ROOT / "recipes")
+    (tmp_path / "other_cache").symlink_to(cache)
+    if "preprocess.py" not in " ".join(commands(page)):
+        (tmp_path / "cache").symlink_to(cache)
+    if page.name == "generate-and-export.md":
+        Image.new("RGB", (40, 40), "red").save("junction.png")
+        (tmp_path / "prompts.txt").write_text("A red ball moves up.\n")
+        run("train_cosmos25_t2w_lora.py --dataset_name cache --output_dir my_lora --max_train_steps 2", monkeypatch)
+        run("export.py --weights my_lora --format nvidia --output_dir native", monkeypatch)
+        run("export.py --weights my_lora --format comfyui --output_dir native_lora", monkeypatch)
+        (tmp_path / "model_ema_bf16.pt").symlink_to("native/model.pt")
+        (tmp_path / "comfy_lora.safetensors").symlink_to(next(tmp_path.glob("native_lora/*.safetensors")))
+    for line in commands(page):
+        flags = run(line, monkeypatch)
+        if "--output_dir" in flags and "--dry_run" not in flags:
+            assert any((tmp_path / flags[flags.index("--output_dir") + 1]).iterdir()), line
+
+
+def test_links_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)(?:#([^)]*))?\)", page.read_text()):
+            assert (path := page.parent / target if target else page).exists(), (page, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
