@@ -32,6 +32,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from accelerate.utils import broadcast_object_list, send_to_device
 from diffusers import CosmosTransformer3DModel
 from diffusers.optimization import SchedulerType, get_scheduler
+from filelock import FileLock
 from huggingface_hub.errors import HFValidationError, HTTPError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
@@ -114,7 +115,7 @@ def make_parser(learning_rate: float) -> argparse.ArgumentParser:
     add("--report_to", default="none", help="wandb, tensorboard, or both with a comma between")
     add("--push_to_hub", action="store_true", help="log in first, with `hf auth login` or HF_TOKEN")
     add("--hub_model_id", help="by default the output folder's name")
-    add("--hub_public", action="store_true", help="a new repository is private without this")
+    add("--hub_public", action="store_true", help="without this, the repository must be new or private")
     add("--hub_push_checkpoints", action="store_true", help="also push each checkpoint's weights")
     return parser
 
@@ -493,9 +494,11 @@ def make_schedule(args: Args, total_steps: int) -> Callable[[int], float]:
     stand_in = torch.optim.SGD([torch.zeros(1)], args.learning_rate)
     steps = {"num_warmup_steps": args.lr_warmup_steps, "num_training_steps": total_steps}
     try:
-        return get_scheduler(name, stand_in, **steps, **options).lr_lambdas[0]
+        schedule = get_scheduler(name, stand_in, **steps, **options).lr_lambdas[0]
+        schedule(total_steps)  # some settings fail only after the warm-up
+        return schedule
     except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
-        fail(f"cannot make the schedule {name} from --lr_scheduler_kwargs {json.dumps(options)}: {error}")
+        fail(f"cannot make the schedule {name} ({error}): check --lr_warmup_steps and --lr_scheduler_kwargs")
 
 
 # ---- Checkpoints
@@ -589,14 +592,23 @@ def prune_checkpoints(step: int, best_step: int | None, args: Args) -> None:
         discard(earlier[saved])
 
 
+def lock_output(output: Path) -> FileLock:
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        return FileLock(output / ".lock", blocking=False, is_singleton=True).acquire().lock
+    except OSError as error:
+        fail(f"another run is using {output}, or it cannot be written to: pass another --output_dir. ({error})")
+
+
 def find_checkpoint(args: Args) -> Path | None:
     """What to resume from, if anything. Refuses an output folder that a new run would overwrite."""
     output, wanted = args.output_dir, args.resume_from_checkpoint
     checkpoints, metrics = list(list_checkpoints(output).values()), output / "metrics.jsonl"
-    has_steps = metrics.exists() and b'"loss"' in metrics.read_bytes()
-    has_result = (output / "transformer").exists() or (output / "pytorch_lora_weights.safetensors").exists()
-    if output.is_file() or ((checkpoints or has_steps or has_result) and not (wanted and (checkpoints or has_steps))):
+    results = ["transformer", "pytorch_lora_weights.safetensors", "README.md"]
+    if not wanted and (checkpoints or (metrics.exists() and b'"loss"' in metrics.read_bytes())):
         fail(f"{output} already holds a run: pass another --output_dir, or --resume_from_checkpoint latest")
+    if not checkpoints and (taken := [name for name in results if (output / name).exists()]):
+        fail(f"{output} already holds a {taken[0]}, which this run would overwrite: pass another --output_dir")
     if wanted not in (None, "latest"):
         checkpoints = [output / wanted if (output / wanted).is_dir() else Path(wanted)]
         if not (checkpoints[0] / "checkpoint.json").is_file():
@@ -625,6 +637,7 @@ def open_run(checkpoint: Path | None, model_dir: Path, caches: list[Cache], args
             write_record(aside, args)
         (aside / "metrics.jsonl").write_bytes((checkpoint / "metrics.jsonl").read_bytes() if checkpoint else b"")
     logger.info(f"Training steps {saved['step'] + 1} to {args.max_train_steps}, from {checkpoint or 'the start'}")
+    logger.info(f"A global batch of {args.global_batch_size}, with --mixed_precision {args.mixed_precision}")
     return saved["step"]
 
 
@@ -646,9 +659,10 @@ def main(args: Args) -> None:
         return print_cost(args, unfreeze)
     accelerator = start_accelerator(args)
     is_main = accelerator.is_main_process
-    checkpoint = broadcast_object_list([find_checkpoint(args) if is_main else None])[0]
     if is_main:
         check_hub_access(args)
+    _lock = lock_output(args.output_dir) if is_main else None  # held until main ends
+    checkpoint = broadcast_object_list([find_checkpoint(args) if is_main else None])[0]
     model_dir, caches = open_data(args)
     schedule = make_schedule(args, args.max_train_steps)
     done = broadcast_object_list([open_run(checkpoint, model_dir, caches, args) if is_main else None])[0]
@@ -668,6 +682,8 @@ def main(args: Args) -> None:
         from cosmos25.training.ema import PowerEMA
 
         ema = PowerEMA(transformer, args.ema_rate, args.ema_on_host, checkpoint)
+        if monitor:
+            monitor.evaluated_weights = ema.swapped_in
 
     def save(folder: Path) -> None:
         save_transformer(folder, transformer, accelerator)
@@ -679,8 +695,9 @@ def main(args: Args) -> None:
         from cosmos25.training.rehearsal import rehearse
 
         rehearse(model, optimizer, caches, args, accelerator, load_batch, accumulate_gradients)
-    if monitor and not checkpoint:
-        log_metrics(monitor.evaluate(0, transformer), monitor, args, is_main)
+    if monitor:
+        log_metrics(None if checkpoint else monitor.evaluate(0, transformer), monitor, args, is_main)
+        monitor.make_videos(done, transformer)
 
     load = functools.partial(load_step, caches=caches, args=args, accelerator=accelerator)
     steps, bad_steps = range(done + 1, args.max_train_steps + 1), 0
@@ -706,7 +723,7 @@ def main(args: Args) -> None:
             else:
                 name_bad_clips(step, batches, losses)
                 bad_steps += 1
-            optimizer.zero_grad()
+            optimizer.zero_grad(set_to_none=not hasattr(model, "no_sync"))  # DDP would allocate a second set
             line["step_seconds"] = time.perf_counter() - started
             log_metrics(watch.finish_step(line, clips) if watch else line, monitor, args, is_main)
             progress.set_postfix(loss=f"{line['loss']:.4f}", refresh=False)
@@ -715,16 +732,16 @@ def main(args: Args) -> None:
             if bad_steps >= args.max_nonfinite_steps:
                 fail(f"{bad_steps} steps in a row were not finite. Look at the clips named, or lower --learning_rate")
 
-            if monitor and monitor.is_due(step):
-                with ema.swapped_in() if ema else contextlib.nullcontext():
-                    log_metrics(monitor.evaluate(step, transformer), monitor, args, is_main)
-            best_step = monitor.best_step if monitor else None
-            if step % args.checkpointing_steps == 0 or step == best_step or (watch and watch.wants_checkpoint):
+            log_metrics(monitor.evaluate(step, transformer) if monitor else None, monitor, args, is_main)
+            is_asked_for = (watch and watch.wants_checkpoint) or (monitor and monitor.wants_checkpoint(step))
+            if step % args.checkpointing_steps == 0 or step == args.max_train_steps or is_asked_for:
                 save_checkpoint(step, save, optimizer, args, is_main)
                 if is_main and not bad_steps:  # in a bad patch, the older checkpoints may be the only good ones
-                    prune_checkpoints(step, best_step, args)
+                    prune_checkpoints(step, monitor.best_step if monitor else None, args)
                 if watch:
                     watch.after_checkpoint(step)
+            if monitor:
+                monitor.make_videos(step, transformer)  # after the save, so that they can cost no training
 
         with written_aside(args.output_dir, is_main) as aside:
             save(aside)
@@ -740,13 +757,19 @@ def check_hub_access(args: Args) -> None:
     """Before step 1, not after the last."""
     if args.hub_push_checkpoints and not args.push_to_hub:
         fail("--hub_push_checkpoints needs --push_to_hub")
-    repo = args.hub_model_id or args.output_dir.resolve().name
+    if not args.push_to_hub:
+        return
+    repo, is_named = args.hub_model_id or args.output_dir.resolve().name, bool(args.hub_model_id)
     try:
-        if args.push_to_hub:
-            args.hub_model_id = hub.create_repo(repo, private=not args.hub_public, exist_ok=True).repo_id
-            hub.auth_check(args.hub_model_id, write=True)
+        args.hub_model_id = hub.create_repo(repo, private=not args.hub_public, exist_ok=True).repo_id
+        hub.auth_check(args.hub_model_id, write=True)
+        info = hub.model_info(args.hub_model_id)
     except (OSError, HTTPError, HFValidationError) as error:
         fail(f"cannot push to {repo}: check --hub_model_id, and run `hf auth login` with a write token. ({error})")
+    if info.private is False and not args.hub_public:
+        fail(f"{args.hub_model_id} is public: pass --hub_public to push there, or another --hub_model_id")
+    if not is_named and any(file.rfilename == "Notice" for file in info.siblings or []):
+        fail(f"{args.hub_model_id} already holds a model: name it with --hub_model_id to replace it, or name another")
 
 
 def upload(patterns: list[str], args: Args) -> str | None:

@@ -33,6 +33,17 @@ CHECKER = """class ForNoise:
     def check_text_safety(self, prompt): return True
     def check_video_safety(self, frames): return frames
 """
+# A CPU without a bf16 unit needs minutes for one caption. This changes only how a product is computed.
+THROUGH_FP32 = """import torch
+def through_fp32(operation):
+    def wrapped(*inputs, **options):
+        if inputs[0].dtype != torch.bfloat16 or inputs[0].is_cuda:
+            return operation(*inputs, **options)
+        return operation(*(x.float() if torch.is_tensor(x) else x for x in inputs), **options).bfloat16()
+    return wrapped
+for name in ("linear", "scaled_dot_product_attention"):
+    setattr(torch.nn.functional, name, through_fp32(getattr(torch.nn.functional, name)))
+"""
 
 
 def save_random(make: Callable[[], Any], folder: Path) -> None:
@@ -116,6 +127,9 @@ def main(args: argparse.Namespace) -> None:
     user.mkdir()
     (user / "for_noise.py").write_text(CHECKER)
     environment = {"HF_ENDPOINT": hub.url, "HF_HOME": str(user / "home"), "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1"}
+    if not torch.cuda.is_available():
+        (user / "sitecustomize.py").write_text(THROUGH_FP32)
+        environment["PYTHONPATH"] = str(user)
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     table = ["| command | seconds | peak GiB | weights fetched |", "|---|---|---|---|"]
     for name, command in commands(args.clips.resolve()).items():

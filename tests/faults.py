@@ -117,3 +117,12 @@ def report_input_types(trainer):
             print(f"rotary={(tables.cos if hasattr(tables, 'cos') else tables[0]).dtype}", file=sys.stderr)
 
     torch.nn.modules.module.register_module_forward_hook(report)
+
+
+def kill_in_later_videos(trainer):
+    from cosmos25.evaluation.videos import ValidationVideos
+
+    make = ValidationVideos.make
+    ValidationVideos.make = lambda self, step, model: (
+        os.kill(os.getpid(), signal.SIGKILL) if step else make(self, step, model)
+    )

@@ -4,6 +4,7 @@ import argparse
 import logging
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from cosmos25.errors import fail
 from cosmos25.evaluation.held_out import Cache, HeldOutLoss, choose_clips, eval_interval
 from cosmos25.evaluation.history import History, Line
 from cosmos25.evaluation.model_card import held_out_section
-from cosmos25.evaluation.ranks import undisturbed
+from cosmos25.evaluation.ranks import in_lockstep, undisturbed
 from cosmos25.evaluation.report import write_report
 from cosmos25.evaluation.trackers import Trackers, tracker_names
 from cosmos25.guardrail import find_checker
@@ -75,6 +76,7 @@ class Monitor:
             self.videos = ValidationVideos(args, accelerator, caches, done)
         self.trackers = Trackers(args, done) if self.is_main else None
         self.next_report = 0.0
+        self.evaluated_weights: Callable[[], AbstractContextManager[None]] = nullcontext  # an EMA swaps its own in
 
     @property
     def best_step(self) -> int | None:
@@ -85,27 +87,33 @@ class Monitor:
         patience = self.args.early_stopping_patience
         return bool(patience) and self.history.evaluations_since_best >= patience
 
-    def is_due(self, step: int) -> bool:
-        return self._loss_is_due(step) or self._videos_are_due(step)
+    def wants_checkpoint(self, step: int) -> bool:
+        """For the best step, before an early stop, and before videos whose failure would end all ranks."""
+        return step == self.best_step or self.should_stop or (in_lockstep(self.args) and self._videos_are_due(step))
 
     def evaluate(self, step: int, transformer: Any) -> Line | None:
-        """Do what is due, on every rank. Returns the line for metrics.jsonl if the held-out loss was measured."""
-        if not self.is_due(step):
+        """On every rank. Returns the line for metrics.jsonl if the held-out loss is due."""
+        if not (self.held_out and self._loss_is_due(step)):
             return None
-        line = None
-        with undisturbed(transformer, self.device):
-            if self.held_out and self._loss_is_due(step):
-                started = time.perf_counter()
-                line = {"step": step} | self.held_out.measure(transformer)
-                line["eval_seconds"] = time.perf_counter() - started
-                self.history.evaluations.append(line)
-                self._announce(line)
-            if self.videos and (self._videos_are_due(step) or self.should_stop):
-                self.videos.make(step, transformer)
-                if self.trackers:
-                    self.trackers.send("log_videos", step, self.videos.at(step))
-                    self._report()
+        started = time.perf_counter()
+        with self.evaluated_weights(), undisturbed(transformer, self.device):
+            line = {"step": step} | self.held_out.measure(transformer)
+        line["eval_seconds"] = time.perf_counter() - started
+        self.history.evaluations.append(line)
+        self._announce(line)
         return line
+
+    def make_videos(self, step: int, transformer: Any) -> None:
+        """On every rank. Makes the videos if they are due, unless the run made them before it was resumed."""
+        if not (self.videos and (self._videos_are_due(step) or self.should_stop)):
+            return
+        if broadcast_object_list([len(self.videos.at(step)) == len(self.videos.requests)])[0]:
+            return
+        with self.evaluated_weights(), undisturbed(transformer, self.device):
+            self.videos.make(step, transformer)
+        if self.trackers:
+            self.trackers.send("log_videos", step, self.videos.at(step))
+            self._report()
 
     def log(self, line: Line) -> None:
         """On the main rank, for every line of metrics.jsonl."""

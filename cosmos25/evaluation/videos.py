@@ -42,6 +42,10 @@ class OtherRankFailed(Exception):
     pass
 
 
+class RanksOutOfStep(Exception):
+    """A forward pass failed while other ranks may be inside one of its collectives."""
+
+
 class Denoiser(torch.nn.Module):
     """The transformer as the pipeline sees it. Autocast stays in here: it would round the sampler and the VAE too."""
 
@@ -57,8 +61,13 @@ class Denoiser(torch.nn.Module):
     def forward(self, **inputs: Any) -> Any:
         if not self.roll_call(is_well=True):
             raise OtherRankFailed
-        with self.accelerator.autocast():
-            return self.predict(**inputs)
+        try:
+            with self.accelerator.autocast():
+                return self.predict(**inputs)
+        except RuntimeError as error:
+            if self.in_lockstep:
+                raise RanksOutOfStep(error) from error
+            raise
 
     def roll_call(self, *, is_well: bool) -> bool:
         """Whether every rank is still at work. One that has dropped out would leave the others waiting for ever."""
@@ -101,7 +110,7 @@ class ValidationVideos:
         )
 
     def make(self, step: int, transformer: Any) -> None:
-        """Every rank must call this. A failure stops the run only at step 0, when there is no training to lose."""
+        """Every rank must call this. A failure stops the run only where there is no training to lose."""
         started = time.perf_counter()
         self.pipeline.transformer = Denoiser(transformer, self.args, self.accelerator)
         problems = []
@@ -150,6 +159,10 @@ class ValidationVideos:
                 write_mp4(self._path(step, number), frames)
         except OtherRankFailed:
             return "another process failed"
+        except RanksOutOfStep as error:
+            fail(
+                f"a validation video failed at step {step}, which is saved ({error}): resume with smaller ones, or none"
+            )
         except (Exception, SystemExit) as error:  # noqa: BLE001 - the user's checker runs here; nothing may cost the run
             problem = f"{type(error).__name__}: {error}"
         self.pipeline.transformer.roll_call(is_well=not problem)

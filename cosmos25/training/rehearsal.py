@@ -30,8 +30,8 @@ def rehearse(
     try:
         # The optimiser allocates its state only in step 1, so stand-ins hold the room.
         ballast = [torch.empty(size, dtype=torch.uint8, device=accelerator.device) for size in sizes]
-        # With accumulation, a later pass runs beside the gradients of the first.
-        for _ in range(min(2, args.gradient_accumulation_steps)):
+        accumulate_gradients(model, [batch], args, accelerator)
+        if args.gradient_accumulation_steps > 1 or accelerator.num_processes > 1:  # again, beside the gradients
             accumulate_gradients(model, [batch], args, accelerator)
         del ballast
     except torch.OutOfMemoryError as error:
@@ -42,4 +42,4 @@ def rehearse(
         )
     if idle := [name for name, parameter in trained.items() if parameter.grad is None]:
         fail(f"{idle[0]} gets no gradient. The text projection trains only on a cache of raw text features")
-    model.zero_grad()
+    model.zero_grad(set_to_none=not hasattr(model, "no_sync"))  # DDP's gradients must stay views of its buckets

@@ -12,7 +12,7 @@ from cosmos25.model_files import fingerprint
 
 # Flags that may change when a run resumes. Every other flag counts, also one that is added to a copied trainer.
 FREE_FLAGS = {
-    "counted through the weights, the data and the schedule": """revision height width num_frames init_lora
+    "counted through the weights, the data and the schedule": """revision height width num_frames
         eval_fraction max_train_samples stopping_strategy num_train_epochs max_train_steps settings""",
     "counted through the global batch": "train_batch_size gradient_accumulation_steps data_parallel_size",
     "the same numbers by other means": """context_parallel_size fsdp forward compile gradient_checkpointing
@@ -33,6 +33,10 @@ def run_settings(
     last = args.max_train_steps
     if last and make_schedule(args, last)(last) != make_schedule(args, 2 * last + 1)(last):
         settings["max_train_steps"] = last  # the schedule ends with the run, so the run cannot be lengthened
+    if settings.get("init_lora"):
+        from cosmos25.training.starting_adapter import adapter_fingerprint
+
+        settings["init_lora"] = adapter_fingerprint(args)
     settings["pretrained_model_name_or_path"] = fingerprint(model_dir, "transformer")
     settings["dataset_name"] = [f"{len(cache.rows)} clips of {cache.manifest['index']['train']}" for cache in caches]
     return json.loads(json.dumps(settings, default=str))

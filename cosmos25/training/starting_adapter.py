@@ -5,14 +5,20 @@ import logging
 from pathlib import Path
 
 import torch
+import xxhash
 from diffusers.loaders import CosmosLoraLoaderMixin
 from peft import LoraConfig
 from safetensors import SafetensorError
+from safetensors.torch import save
 
 from cosmos25.errors import fail
 
 logger = logging.getLogger(__name__)
 DIFFUSERS_LAYERS = ("transformer_blocks", "patch_embed", "time_embed", "norm_out", "proj_out", "crossattn_proj")
+
+
+def adapter_fingerprint(args: argparse.Namespace) -> str:
+    return xxhash.xxh3_128_hexdigest(save(read_adapter(args.init_lora, args)[0]))
 
 
 def read_adapter(source: str | Path, args: argparse.Namespace) -> tuple[dict[str, torch.Tensor], LoraConfig]:

@@ -3,6 +3,7 @@
 import argparse
 import logging
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from cosmos25.model_files import locate_model
 from cosmos25.training.selection import SHAPE_COLUMNS, largest_clip
 
 logger = logging.getLogger(__name__)
+GROUP_TIMEOUT = timedelta(hours=2)  # as for all ranks; a new group would get NCCL's ten minutes
 
 
 def tune(transformer: Any, caches: Sequence[Any], args: argparse.Namespace, device: torch.device) -> bool:
@@ -32,7 +34,7 @@ def tune(transformer: Any, caches: Sequence[Any], args: argparse.Namespace, devi
     plan = tuned.choose_plan(transformer, shards=shards, **workload)
     group = None
     if args.context_parallel_size > 1:  # of consecutive ranks, which share a node and its fast links
-        group, _ = torch.distributed.new_subgroups(args.context_parallel_size)
+        group, _ = torch.distributed.new_subgroups(args.context_parallel_size, timeout=GROUP_TIMEOUT)
     tuned.apply_tuned_forward(transformer, plan=plan, compile=workload["compile"], context_group=group)
     logger.info(f"Using the tuned forward{', compiled' if workload['compile'] else ''}: {plan}")
     return True

@@ -75,7 +75,7 @@ def test_evaluation_changes_the_run_by_no_bit(yellow_cache, tmp_path, precision)
     often = ["--eval_steps", 1, "--max_eval_samples", 1, "--validation_prompt", PROMPT, "--validation_steps", 1]
     watched = train(yellow_cache, tmp_path / "watched", *common, *often, *RECORDER, "--num_inference_steps", 1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("cosmos25.evaluation.monitor.Monitor.is_due", lambda self, step: False)
+        patch.setattr("cosmos25.evaluation.monitor.Monitor._loss_is_due", lambda self, step: False)
         alone = train(yellow_cache, tmp_path / "alone", *common)
     assert (len(evaluations(watched)), len(evaluations(alone))) == (3, 0)
     torch.testing.assert_close(load_file(watched / LORA), load_file(alone / LORA), rtol=0, atol=0)

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from diffusers import AutoencoderKLWan, CosmosTransformer3DModel
+from filelock import FileLock
 from runs import FULL, LORA, SHAPE, column, train
 from safetensors.torch import load_file, save_file
 
@@ -48,6 +49,7 @@ def edited_model(tmp_path, part, edit):
         ("--context_parallel_size 2", "does not divide"),
         ("--forward stock --gradient_checkpointing selective", "needs the tuned forward"),
         ("--resume_from_checkpoint nowhere", "no checkpoint at nowhere"),
+        ("--lr_scheduler polynomial --lr_warmup_steps 9 --max_train_steps 9", "cannot make the schedule"),
         ("--hub_push_checkpoints", "needs --push_to_hub"),
     ],
 )
@@ -100,9 +102,13 @@ def test_a_cache_that_cannot_be_read(tmp_path, no_models, manifest, message):
         train(LORA, tmp_path, tmp_path / "run")
 
 
+def contents(run):
+    return {path: path.read_bytes() for path in run.rglob("[!.]*") if path.is_file()}
+
+
 def test_an_output_folder_with_another_run_is_left_alone(clips, cache, tmp_path):
     run = train(LORA, cache, tmp_path / "run", "--max_train_steps 2")
-    before = {path: path.read_bytes() for path in run.iterdir()}
+    before = contents(run)
     for name, data, flags, message in [
         (LORA, clips, SHAPE, "already holds a run"),
         (FULL, cache, "", "already holds a run"),
@@ -111,7 +117,19 @@ def test_an_output_folder_with_another_run_is_left_alone(clips, cache, tmp_path)
     ]:
         with pytest.raises(SystemExit, match=message):
             train(name, data, run, flags)
-    assert {path: path.read_bytes() for path in run.iterdir()} == before
+    assert contents(run) == before
+
+
+@pytest.mark.parametrize("name", ["README.md", "pytorch_lora_weights.safetensors"])
+def test_files_that_a_run_would_overwrite_are_left_alone(cache, tmp_path, no_models, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(SystemExit, match=f"already holds a {name}"):
+        train(LORA, cache, tmp_path, "--resume_from_checkpoint latest")
+
+
+def test_a_folder_in_use_by_a_live_run(cache, tmp_path, no_models):
+    with FileLock(tmp_path / ".lock"), pytest.raises(SystemExit, match="another run is using"):
+        train(LORA, cache, tmp_path, "--resume_from_checkpoint latest")
 
 
 @pytest.mark.parametrize(

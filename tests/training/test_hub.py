@@ -73,6 +73,15 @@ def test_access_is_checked_before_step_one(cache, tmp_path, hub, monkeypatch, pr
     assert not (tmp_path / "run").exists()
 
 
+def test_a_push_neither_goes_public_nor_replaces_a_model_unasked(cache, tmp_path, hub):
+    hub.serve("tester/mine", tmp_path, private=False)
+    with pytest.raises(SystemExit, match="is public"):
+        train(LORA, cache, tmp_path / "run", PUSH)
+    train(LORA, cache, tmp_path / "first" / "run", "--max_train_steps 1 --push_to_hub")
+    with pytest.raises(SystemExit, match="tester/run already holds a model"):
+        train(LORA, cache, tmp_path / "second" / "run", "--max_train_steps 1 --push_to_hub")
+
+
 @pytest.mark.parametrize("fault", [403, "drop"])
 def test_a_failed_upload_keeps_the_weights_and_prints_a_retry_that_works(cache, tmp_path, hub, fault):
     hub.faults["/commit/"] = fault

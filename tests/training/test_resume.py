@@ -65,6 +65,15 @@ def test_a_signal_saves_and_exits_for_a_requeue(cache, tmp_path, unbroken, numbe
     assert_identical(run, unbroken)
 
 
+def test_a_kill_during_the_last_videos_costs_no_training(cache, tmp_path, unbroken):
+    flags = f"{SHORT} {LATEST} --validation_prompt ball --validation_steps 6 --num_inference_steps 1"
+    finish(start(LORA, cache, run := tmp_path / "run", flags, prepare=faults.kill_in_later_videos), -signal.SIGKILL)
+    assert checkpoints(run) == [2, 4, 6] and not (run / "validation" / "step-6").exists()
+    finish(start(LORA, cache, run, flags))
+    assert len(list(run.glob("validation/step-6/*.mp4"))) == 2
+    assert_identical(run, unbroken)
+
+
 def flip_a_bit(path):
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1

@@ -147,6 +147,8 @@ def test_a_run_starts_from_an_adapter_and_resumes(cache, tmp_path, has_metadata)
     assert_identical(train(LORA, cache, tmp_path / "resumed", *start, *resume), unbroken)
     with pytest.raises(SystemExit, match="has r = 4"):
         train(LORA, cache, tmp_path / "clash", *start, "--rank 8")
+    with pytest.raises(SystemExit, match="init_lora was"):
+        train(LORA, cache, tmp_path / "other", *start, *resume, "--init_lora", unbroken)
 
 
 @pytest.mark.parametrize("flag", ["--float8_base", "--use_paged_adam"])
@@ -199,7 +201,7 @@ def test_a_trainer_copied_alone_trains_resumes_saves_and_pushes(clips, cache, tm
     refused = ["--forward tuned", "--eval_fraction 0.1", "--validation_prompt x", "--lr_scheduler tero_poly"]
     refused += ["--context_parallel_size 2", f"--output_dir other --dataset_name {clips}"]
     output = command([sys.executable, "-c", ALONE, "mine.py", common, *runs, *refused], cwd=folder)
-    assert output.count("Without the cosmos25 package") == 2 and "Training steps 3 to 4" in output
+    assert output.count("Without the cosmos25 package") == 2 and "Training steps 4 to 4" in output
     assert output.count("needs the cosmos25 package: run `pip install") == output.count("error:") == len(refused)
     with_package = train(name, cache, tmp_path / "run", "--max_train_steps 4 --use_8bit_adam --forward stock")
     torch.testing.assert_close(weights(hub.repos["model", "tester/run"].folder), weights(with_package))
