@@ -57,11 +57,12 @@ def run(script: str, **flags: object) -> None:
 
 
 def sample(pipeline: Any, seed: int) -> np.ndarray:
-    """uint8 clips of the new colour in every shape and motion, with the pipeline's default settings."""
+    """uint8 clips of the new colour in every shape and motion."""
     scenes = shapes.scenes(len(shapes.SHAPES) * len(shapes.MOTIONS), [NEW_COLOUR])
     clips = pipeline(
         prompt=[shapes.caption(*scene) for scene in scenes for _ in range(VIDEOS_A_PROMPT)],
         generator=torch.Generator().manual_seed(seed),
+        guidance_scale=1,  # none: so small a model overshoots at the 7 that suits the real one
         output_type="np",
         **SHAPE,
     ).frames

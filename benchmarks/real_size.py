@@ -36,10 +36,11 @@ CHECKER = """class ForNoise:
 # A CPU without a bf16 unit needs minutes for one caption. This changes only how a product is computed.
 THROUGH_FP32 = """import torch
 def through_fp32(operation):
-    def wrapped(*inputs, **options):
-        if inputs[0].dtype != torch.bfloat16 or inputs[0].is_cuda:
-            return operation(*inputs, **options)
-        return operation(*(x.float() if torch.is_tensor(x) else x for x in inputs), **options).bfloat16()
+    def wide(x):
+        return x.float() if torch.is_tensor(x) and x.dtype == torch.bfloat16 else x
+    def wrapped(*inputs, **named):
+        dtype = (inputs[0] if inputs else named["query"]).dtype
+        return operation(*map(wide, inputs), **{name: wide(x) for name, x in named.items()}).to(dtype)
     return wrapped
 for name in ("linear", "scaled_dot_product_attention"):
     setattr(torch.nn.functional, name, through_fp32(getattr(torch.nn.functional, name)))
@@ -123,8 +124,9 @@ def main(args: argparse.Namespace) -> None:
         save_pipeline(model)
     hub, user = LoopbackHub(args.work_dir / "pushed"), args.work_dir / "user"
     hub.serve(REPO, model, revision=REVISION)
-    shutil.rmtree(user, ignore_errors=True)
-    user.mkdir()
+    if not args.skip:
+        shutil.rmtree(user, ignore_errors=True)
+    user.mkdir(exist_ok=True)
     (user / "for_noise.py").write_text(CHECKER)
     environment = {"HF_ENDPOINT": hub.url, "HF_HOME": str(user / "home"), "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1"}
     if not torch.cuda.is_available():
@@ -132,7 +134,7 @@ def main(args: argparse.Namespace) -> None:
         environment["PYTHONPATH"] = str(user)
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     table = ["| command | seconds | peak GiB | weights fetched |", "|---|---|---|---|"]
-    for name, command in commands(args.clips.resolve()).items():
+    for name, command in list(commands(args.clips.resolve()).items())[args.skip :]:
         shutil.rmtree(user / "home", ignore_errors=True)  # so that each command has to fetch all that it needs
         hub.downloads.clear()
         seconds, peak = run(command, environment, args)
@@ -146,6 +148,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--clips", type=Path, required=True, help="a few captioned clips")
     parser.add_argument("--work_dir", type=Path, default="outputs/real_size")
+    parser.add_argument("--skip", type=int, default=0, help="go on after so many commands of an earlier rehearsal")
     parser.add_argument("--memory_gib", type=float, default=16, help="a command that takes more is stopped")
     parser.add_argument("--minutes", type=float, default=20, help="a command that takes longer is stopped")
     main(parser.parse_args())

@@ -20,7 +20,17 @@ FSDP = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
 
 # A rank forked from a server that has done the imports starts in a moment, not in ten seconds.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload([LORA, FULL, "cosmos25.training.flags", "cosmos25.training.rehearsal"])
+FORKS.set_forkserver_preload(
+    [
+        LORA,
+        FULL,
+        "cosmos25.training.flags",
+        "cosmos25.training.rehearsal",
+        "bitsandbytes",
+        "torchao.optim",
+        "cosmos25.evaluation.videos",
+    ]
+)
 
 
 def words(*flags):

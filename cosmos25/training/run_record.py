@@ -10,6 +10,8 @@ from typing import Any
 from cosmos25.errors import fail
 from cosmos25.model_files import fingerprint
 
+LIBRARIES = ["cosmos25", "torch", "diffusers", "accelerate", "transformers", "peft", "datasets", "numpy"]
+LIBRARIES += ["safetensors", "huggingface_hub", "bitsandbytes", "torchao", "av", "wandb", "tensorboard"]
 # Flags that may change when a run resumes. Every other flag counts, also one that is added to a copied trainer.
 FREE_FLAGS = {
     "counted through the weights, the data and the schedule": """revision height width num_frames
@@ -63,6 +65,6 @@ def read_if_there(path: Path) -> bytes:
 def write_record(folder: Path, args: argparse.Namespace) -> None:
     """No flag takes a token, so none can end up here."""
     flags = {name: value for name, value in vars(args).items() if name != "settings"}
-    versions = dict(sorted((each.name, each.version) for each in importlib.metadata.distributions() if each.name))
+    versions = {name: each.version for name in LIBRARIES for each in importlib.metadata.distributions(name=name)}
     record = {"flags": flags, "settings": args.settings, "versions": versions}
     (folder / "run.json").write_text(json.dumps(record, indent=2, default=str))
