@@ -19,7 +19,7 @@ quickstart: install
 	$(BIN)/python quickstart.py
 
 test: .venv/installed-fsdp-8bit
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-gpu: .venv/installed-fsdp-8bit
 	$(BIN)/pytest --device cuda

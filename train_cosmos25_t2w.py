@@ -42,7 +42,8 @@ from tqdm.contrib.logging import tqdm_logging_redirect
 
 logger = logging.getLogger("cosmos25")
 Args = argparse.Namespace
-Batch = Row = dict[str, Any]
+Batch = dict[str, Any]
+Row = dict[str, Any]
 Weights = dict[str, torch.Tensor]
 
 CACHE_FORMAT = CHECKPOINT_FORMAT = 1

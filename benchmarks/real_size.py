@@ -51,7 +51,7 @@ def save_random(make: Callable[[], Any], folder: Path) -> None:
     with torch.device("meta"):
         model = make()
     pool = (torch.randn(2**24 + 1) * 0.02).bfloat16()  # drawing billions of values would take minutes
-    weights = {}
+    weights: dict[str, torch.Tensor] = {}
     for name, like in model.state_dict().items():
         values = pool.roll(len(weights) * 7919).repeat(like.numel() // len(pool) + 1)[: like.numel()]
         is_gain = "norm" in name and like.squeeze().ndim == 1

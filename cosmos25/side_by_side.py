@@ -1,5 +1,6 @@
 """Put two videos of one request next to each other."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,5 +11,5 @@ from cosmos25.video_writer import write_mp4
 
 
 def write_side_by_side(path: Path, left: Path, right: Path, request: Request) -> None:
-    shape = {"height": request.height, "width": request.width, "num_frames": request.num_frames}
-    write_mp4(path, np.concatenate([read_clip(left, **shape), read_clip(right, **shape)], axis=2))
+    read = partial(read_clip, height=request.height, width=request.width, num_frames=request.num_frames)
+    write_mp4(path, np.concatenate([read(left), read(right)], axis=2))

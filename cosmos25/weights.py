@@ -176,10 +176,10 @@ def _recorded_base(path: Path) -> Base:
     if (folder / "run.json").is_file():
         run = _read_json(folder / "run.json")
         try:
-            flags = [
-                run["flags"][key] for key in ("pretrained_model_name_or_path", "revision", "conditional_frame_timestep")
-            ]
-            return Base(*flags[:3], run["settings"].get("pretrained_model_name_or_path"))
+            flags, model = run["flags"], "pretrained_model_name_or_path"
+            return Base(
+                flags[model], flags["revision"], flags["conditional_frame_timestep"], run["settings"].get(model)
+            )
         except (KeyError, TypeError) as error:
             fail(f"{folder / 'run.json'} is damaged ({error!r}): remove it, and pass --pretrained_model_name_or_path")
     return _base_in_card(folder / "README.md") if (folder / "README.md").is_file() else Base()

@@ -108,12 +108,12 @@ def save_untrained(folder: Path) -> None:
     (folder / "model_index.json").write_text(json.dumps(MODEL_INDEX, indent=2) + "\n")
 
 
-def random_colour(rng: np.random.Generator) -> np.ndarray:
+def random_colour(rng: np.random.Generator) -> list[float]:
     """Any bright colour: like the real one, this VAE has to carry things that the transformer never saw."""
     while True:
         rgb = rng.choice([35, 230], 3) + rng.uniform(-25, 25, 3) if rng.random() < 0.7 else rng.uniform(20, 250, 3)
         if rgb.max() > 150:
-            return rgb
+            return rgb.tolist()
 
 
 def random_clips(count: int, layers: int, rng: np.random.Generator) -> torch.Tensor:

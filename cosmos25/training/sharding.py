@@ -33,7 +33,7 @@ def shard_model(transformer: Any, frozen_dtype: torch.dtype, accelerator: Accele
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor.detach()
 
 
 def shard_of(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
