@@ -20,12 +20,11 @@ from diffusers import AutoencoderKLWan, CosmosTransformer3DModel
 from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration
 
 from cosmos25.miniature import MINIATURE_DIR
+from cosmos25.released import released_config
 
 ROOT = Path(__file__).parents[1]
-sys.path[:0] = [str(ROOT / "tests"), str(ROOT)]
+sys.path.insert(0, str(ROOT / "tests"))
 from loopback_hub import TOKEN, LoopbackHub  # noqa: E402
-
-from benchmarks.step_models import build_model  # noqa: E402
 
 REPO, REVISION = "nvidia/Cosmos-Predict2.5-2B", "diffusers/base/post-trained"
 # The weights are noise and hold nothing of NVIDIA's, so a checker that passes everything is in order here.
@@ -73,8 +72,7 @@ def save_pipeline(folder: Path) -> None:
         text_config={**text, **tokens, "rope_parameters": rope}, vision_config=small.vision_config.to_dict()
     )
     save_random(lambda: Qwen2_5_VLForConditionalGeneration(config), draft / "text_encoder")
-    real = {**build_model("2B", torch.device("meta"), lora=False).config, "use_crossattn_projection": True}
-    save_random(lambda: CosmosTransformer3DModel.from_config(real), draft / "transformer")
+    save_random(lambda: CosmosTransformer3DModel(**released_config("2B")), draft / "transformer")
     save_random(AutoencoderKLWan, draft / "vae")
     draft.rename(folder)
 

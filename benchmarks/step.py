@@ -24,8 +24,9 @@ from torch import Tensor
 from benchmarks.count import ADAM_BYTES, count_stock, print_step_costs
 from benchmarks.step_bf16 import bf16_through_fp32, cpu_lacks_bf16
 from benchmarks.step_device import matmul_rate, peak_allocation, seconds
-from benchmarks.step_models import SHAPES, SIZES, build_model, print_table, shape_name
+from benchmarks.step_models import SHAPES, build_model, print_table, shape_name
 from cosmos25.errors import fail
+from cosmos25.released import SIZES
 from cosmos25.tuned import BlockPlan, Plan, apply_tuned_forward, choose_plan
 from cosmos25.tuned.cost import GIB, CostModel, add_up
 from cosmos25.tuned.rehearsal import Workload, trained_parameters

@@ -4,7 +4,8 @@ import torch
 from diffusers import CosmosTransformer3DModel
 from peft import LoraConfig
 
-SIZES = {"2B": (16, 28), "14B": (40, 36)}  # heads and blocks
+from cosmos25.released import released_config
+
 SHAPES = [(49, 480, 832), (93, 432, 768), (93, 704, 1280)]
 LORA_LAYERS = ["to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2"]
 
@@ -13,18 +14,11 @@ def build_model(
     size: str, device: torch.device, *, lora: bool, bf16: bool = True, blocks: int | None = None
 ) -> CosmosTransformer3DModel:
     """Text is taken as already projected. Only a model on the meta device carries the unused projection."""
-    heads, all_blocks = SIZES[size]
+    config = released_config(size)
+    config |= {"num_layers": blocks or config["num_layers"], "use_crossattn_projection": device.type == "meta"}
     torch.manual_seed(0)
     with device:
-        model = CosmosTransformer3DModel(
-            in_channels=17,
-            num_attention_heads=heads,
-            num_layers=blocks or all_blocks,
-            rope_scale=(1.0, 3.0, 3.0),
-            extra_pos_embed_type=None,
-            use_crossattn_projection=device.type == "meta",
-            crossattn_proj_in_channels=100352,
-        )
+        model = CosmosTransformer3DModel(**config)
         if model.config.use_crossattn_projection:
             model.crossattn_proj.requires_grad_(False)
             model.register_to_config(use_crossattn_projection=False)

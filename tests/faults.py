@@ -126,3 +126,15 @@ def kill_in_later_videos(trainer):
     ValidationVideos.make = lambda self, step, model: (
         os.kill(os.getpid(), signal.SIGKILL) if step else make(self, step, model)
     )
+
+
+def fail_inside_later_videos(trainer):
+    """On one rank, between two of a sharded forward pass's collectives."""
+    has_trained = []
+    after_loss(trainer, lambda model, batch, args: in_step(2, batch, args) and has_trained.append(True))
+
+    def crash(module, inputs, output):
+        if is_last_rank() and has_trained and not torch.is_grad_enabled() and "Block" in type(module).__name__:
+            raise torch.OutOfMemoryError("no room for this video")
+
+    torch.nn.modules.module.register_module_forward_hook(crash)

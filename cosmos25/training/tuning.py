@@ -13,6 +13,7 @@ from cosmos25 import tuned
 from cosmos25.clip_shape import check_clip_shape
 from cosmos25.errors import fail
 from cosmos25.model_files import locate_model
+from cosmos25.released import SIZES, released_config
 from cosmos25.training.selection import SHAPE_COLUMNS, largest_clip
 
 logger = logging.getLogger(__name__)
@@ -77,8 +78,11 @@ def print_cost(args: argparse.Namespace, make_trainable: Callable[[Any, argparse
     if None in shape.values():
         fail("--dry_run counts for one shape: add --height, --width and --num_frames")
     check_clip_shape(**shape)
-    model_dir = locate_model(args.pretrained_model_name_or_path, args.revision, parts=())
-    config = CosmosTransformer3DModel.load_config(model_dir / "transformer")
+    name = args.pretrained_model_name_or_path
+    if (size := name.removeprefix("nvidia/Cosmos-Predict2.5-")) != name and size in SIZES:
+        config = released_config(size)
+    else:
+        config = CosmosTransformer3DModel.load_config(locate_model(name, args.revision, parts=()) / "transformer")
     with torch.device("meta"):
         transformer = CosmosTransformer3DModel.from_config(config)
     is_bf16_base = "rank" in args and args.mixed_precision != "no"

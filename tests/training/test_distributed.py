@@ -12,6 +12,7 @@ from runs import (
     FSDP,
     FULL,
     LORA,
+    SHAPE,
     assert_equivalent,
     assert_identical,
     column,
@@ -120,6 +121,21 @@ def test_sigma_and_rotary_tables_stay_fp32_under_sharded_bf16(cache, tmp_path, n
 def test_one_ranks_failure_ends_all_with_its_cause(cache, tmp_path):
     logs = finish(start(LORA, cache, tmp_path / "run", ranks=2, prepare=partial(faults.crash_in_step, 2)), 1)
     assert "fell off the bus" in logs[1]
+
+
+def test_a_failure_inside_a_sharded_video_ends_all_after_a_save(cache, tmp_path):
+    flags = "--validation_prompt ball --validation_steps 2 --num_inference_steps 1"
+    options = {"ranks": 2, "environment": FSDP, "prepare": faults.fail_inside_later_videos}
+    logs = finish(start(LORA, cache, tmp_path / "run", flags, **options), 1)
+    assert "failed at step 2, which is saved (no room for this video)" in logs[1]
+    assert (tmp_path / "run" / "checkpoint-2" / "checkpoint.json").exists()
+
+
+def test_two_ranks_encode_raw_data_together(clips, cache, tmp_path):
+    flags = "--max_train_steps 2 --adam_epsilon 1e-4"
+    finish(start(LORA, clips, tmp_path / "raw", flags, SHAPE, ranks=2))
+    finish(start(LORA, cache, tmp_path / "cached", flags, "--train_batch_size 2"))
+    assert_equivalent(tmp_path / "raw", tmp_path / "cached")
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import train_cosmos25_t2w_lora
 from cosmos25.miniature import MINIATURE_DIR
+from cosmos25.released import released_config
 
 BASE = load_file(MINIATURE_DIR / "transformer" / "diffusion_pytorch_model.safetensors")
 
@@ -175,6 +176,11 @@ def test_a_run_records_itself_but_no_token(cache, tmp_path):
 def test_a_dry_run_counts_and_writes_nothing(name, tmp_path, capsys):
     run = train(name, tmp_path / "no data", tmp_path / "run", "--dry_run --gpu_memory_gib 24", SHAPE)
     assert "FLOP" in capsys.readouterr().out and not run.exists()
+
+
+def test_the_released_config_has_the_published_parameter_count():
+    with torch.device("meta"):
+        assert CosmosTransformer3DModel(**released_config("2B")).num_parameters() == 2_059_174_912
 
 
 ALONE = """
