@@ -81,6 +81,9 @@ def read_argument_file(path: Path) -> list[str]:
     except UnicodeDecodeError:
         text = content.decode("cp1252", errors="replace")
     try:
-        return shlex.split("\n".join(line.rstrip(" \t\\") for line in text.splitlines()), comments=True)
+        flags = shlex.split("\n".join(line.rstrip(" \t\\") for line in text.splitlines()), comments=True)
     except ValueError as error:
         fail(f"cannot read the flags in {path}: {error}")
+    if not flags:
+        fail(f"{path} holds no flags: fill it in, or leave it out")
+    return flags

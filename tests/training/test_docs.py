@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from PIL import Image
-from runs import ROOT, reset_accelerate
+from runs import ROOT, metrics, reset_accelerate
 
 from cosmos25 import shapes
 
@@ -63,6 +63,20 @@ def test_commands(page, cache, tmp_path, monkeypatch):
         flags = run(line, monkeypatch)
         if "--output_dir" in flags and "--dry_run" not in flags:
             assert any((tmp_path / flags[flags.index("--output_dir") + 1]).iterdir()), line
+
+
+def test_the_edited_loss_of_the_training_page_is_trained_and_evaluated(cache, tmp_path, monkeypatch):
+    (edit,) = re.findall(r"```python\n(return error.*)\n```", (ROOT / "docs" / "training.md").read_text())
+    source = (ROOT / "train_cosmos25_t2w_lora.py").read_text()
+    (tmp_path / "mine.py").write_text(source.replace("return error.square().mean(dim=(1, 2, 3, 4))", edit))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cache").symlink_to(cache)
+    flags = "--dataset_name cache --max_train_steps 1 --eval_fraction 0.3 --output_dir"
+    run(f"train_cosmos25_t2w_lora.py {flags} plain", monkeypatch)
+    run(f"{shlex.quote(str(tmp_path / 'mine.py'))} {flags} edited", monkeypatch)
+    plain, edited = (metrics(tmp_path / name) for name in ("plain", "edited"))
+    assert edited[0]["eval_loss_by_sigma/0.6"] == pytest.approx(1.6 * plain[0]["eval_loss_by_sigma/0.6"])
+    assert plain[1]["loss"] < edited[1]["loss"] < 2 * plain[1]["loss"]
 
 
 def test_links_lead_somewhere():

@@ -98,6 +98,13 @@ def test_an_argument_file_reads_however_it_was_saved_and_later_flags_win(tmp_pat
     assert (args.seed, args.flow_shift, args.validation_prompt) == (4, 2, ["un café #1", "@home"])
 
 
+@pytest.mark.parametrize(("text", "message"), [("# to do\n", "holds no flags"), ("--seed '1", "No closing quotation")])
+def test_a_bad_argument_file_is_named(tmp_path, text, message):
+    (tmp_path / "flags").write_text(text)
+    with pytest.raises(SystemExit, match=message):
+        parse([f"@{tmp_path}/flags"])
+
+
 def test_each_step_logs_the_rate_that_it_used(cache, tmp_path):
     run = train(LORA, cache, tmp_path / "run", "--max_train_steps 3 --lr_warmup_steps 2 --checkpointing_steps 1")
     assert column(run, "lr") == [0, 5e-4, 1e-3]
