@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cosmos25.tuned.attention import attend
 from cosmos25.tuned.context_parallel import TokenSplit
 from cosmos25.tuned.linear import linear, project
 from cosmos25.tuned.plan import BlockPlan
@@ -57,7 +56,8 @@ def block_forward(
         key, value = project([cross.to_k, cross.to_v], text)
         query = kernels.norm_heads(heads(query), cross.norm_q.weight, None, None)
         key = kernels.norm_heads(heads(key), cross.norm_k.weight, None, None)
-        attended = attend(query.transpose(1, 2), key.transpose(1, 2), heads(value).transpose(1, 2), shared.text_mask)
+        query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, heads(value)))
+        attended = F.scaled_dot_product_attention(query, key, value, attn_mask=shared.text_mask)
         return attended.transpose(1, 2).reshape(hidden.shape)
 
     def feed_forward(inputs: tuple[Tensor, ...], output_unused: bool) -> Tensor:

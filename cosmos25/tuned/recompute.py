@@ -5,11 +5,11 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from cosmos25.tuned.attention import attend
 from cosmos25.tuned.offload import Offloader, Parked
 from cosmos25.tuned.plan import BlockPlan
 
@@ -18,12 +18,15 @@ After = Callable[[Tensor, Tensor, bool], Tensor]  # the block's input, attention
 
 
 def run_stages(plan: BlockPlan, before: Before, after: After, hidden: Tensor) -> Tensor:
+    def all_stages(hidden: Tensor, replaying: bool) -> Tensor:
+        return after(hidden, F.scaled_dot_product_attention(*before(hidden)), replaying)
+
     if plan.recompute == "none" or not torch.is_grad_enabled():
-        return after(hidden, attend(*before(hidden)), False)
+        return all_stages(hidden, replaying=False)
     offloader = Offloader() if plan.offload else None
     with saved_tensors_hooks(offloader.park, Parked.fetch) if offloader else nullcontext():
         if plan.recompute == "full":
-            return _checkpoint(lambda hidden, replaying: after(hidden, attend(*before(hidden)), replaying), hidden)
+            return _checkpoint(all_stages, hidden)
         heads = _checkpoint(lambda hidden, _: _Rebuildable.apply(*before(hidden)), hidden)
         attended = _attend_without_keeping(heads, offloader)
         del heads
@@ -74,4 +77,4 @@ def _attend_without_keeping(heads: tuple[Tensor, ...], offloader: Offloader | No
         return rebuilt.pop(packed)
 
     with saved_tensors_hooks(pack, unpack):
-        return attend(*heads)
+        return F.scaled_dot_product_attention(*heads)

@@ -5,7 +5,6 @@ import math
 
 import pytest
 import torch
-from torch.nn.attention import SDPBackend
 from torch.utils.flop_counter import FlopCounterMode
 from tuned.small_model import PLANS, make_inputs, make_model, step, tuned_copy
 
@@ -13,7 +12,6 @@ from benchmarks.step_bf16 import bf16_through_fp32
 from benchmarks.step_device import peak_allocation
 from benchmarks.step_models import build_model
 from cosmos25.tuned import BlockPlan, Plan, choose_plan, describe_cost
-from cosmos25.tuned.attention import preferred_backends
 from cosmos25.tuned.budget import Budget, card_bytes
 from cosmos25.tuned.cost import GIB, CostModel
 from cosmos25.tuned.planning import CHUNKED, FULL, NONE, OFFLOADED, SELECTIVE, fastest_fitting
@@ -146,12 +144,22 @@ def test_plans_are_checked():
         tuned_copy(make_model(True), plan=Plan.uniform(2, "full"))
 
 
-@pytest.mark.parametrize(("capability", "best"), [((8, 9), "FLASH_ATTENTION"), ((9, 0), "CUDNN_ATTENTION")])
-def test_attention_backend_follows_the_card_and_the_user(monkeypatch, capability, best):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert preferred_backends(torch.device("cuda"))[0].name == best
-    with torch.nn.attention.sdpa_kernel([SDPBackend.MATH]):
-        assert preferred_backends(torch.device("cuda")) == [SDPBackend.MATH]
+CUDA_ATTENTION = {
+    "flash": lambda *heads: torch.ops.aten._scaled_dot_product_flash_attention(*heads),
+    "efficient": lambda *heads: torch.ops.aten._scaled_dot_product_efficient_attention(*heads, None, True),
+    "cudnn": lambda *heads: torch.ops.aten._scaled_dot_product_cudnn_attention(*heads, None, True),
+}
+
+
+@pytest.mark.parametrize("kernel", CUDA_ATTENTION)
+def test_with_each_cuda_kernel_a_block_offloads_two_tensors_and_keeps_none(monkeypatch, kernel):
+    """Fake tensors run these operators' shape functions and autograd formulas without a GPU."""
+    attention = CUDA_ATTENTION[kernel]
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda *heads, **_: attention(*heads)[0])
+    model, workload = make_model(True), Workload((9, 512, 512))
+    tensor = workload.tokens(model) * 64 * 2
+    added = CostModel(model, workload, 8).count(OFFLOADED).added
+    assert added.offloaded == 2 * tensor and added.kept < tensor / 4
 
 
 @pytest.mark.filterwarnings("ignore:Warning only once for all operators")
