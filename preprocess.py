@@ -42,7 +42,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--split", default="train", help="the split to train on; validation and test are kept as such")
     add("--video_column", help="by default found by its name: file_name, video, path, ...")
     add("--caption_column", help="by default found by its name: caption, text, prompt, ...")
-    add("--camera", nargs="+", default=[], help="LeRobot cameras, or all; by default the first")
+    add("--camera", nargs="+", default=[], help="LeRobot cameras, or all; by default the first that is no depth map")
     add("--max_samples", type=int, help="take only the first N videos of each split")
     add("--default_caption", help="for videos whose caption is missing or empty")
     add("--trigger_word", help="put before every caption")

@@ -14,6 +14,8 @@ from cosmos25.data.text_files import FormatError, parse_json, parse_json_lines, 
 INFO = "meta/info.json"
 EPISODES_V2 = "meta/episodes.jsonl"
 EPISODES_V3 = "meta/episodes/"
+# GR00T data sets list an annotator's verdict among an episode's tasks.
+VERDICTS = ("valid", "invalid")
 MALFORMED = (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError)
 
 
@@ -22,7 +24,7 @@ def read_lerobot(tree: FileTree, options: DatasetOptions) -> Listing:
     place = INFO
     try:
         listing = Listing(f"LeRobot {info['codebase_version']}")
-        cameras = _choose_cameras(info, options, listing)
+        cameras = _choose_cameras(info, tree, options, listing)
         splits = {split_name(name): range(*map(int, span.split(":"))) for name, span in info.get("splits", {}).items()}
         for place, episode in _episodes(tree):
             index = int(episode["episode_index"])
@@ -34,7 +36,7 @@ def read_lerobot(tree: FileTree, options: DatasetOptions) -> Listing:
                 if name is None:
                     listing.skipped.append(Skip(written + episode_tag, f"{place}: the file is missing", split))
                     continue
-                captions = to_captions(episode["tasks"], place)
+                captions = tuple(task for task in to_captions(episode["tasks"], place) if task not in VERDICTS)
                 listing.samples.append(Sample(name + episode_tag, tree.path(name), captions, split, segment))
     except MALFORMED as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
@@ -42,22 +44,35 @@ def read_lerobot(tree: FileTree, options: DatasetOptions) -> Listing:
     return listing
 
 
-def _choose_cameras(info: dict[str, Any], options: DatasetOptions, listing: Listing) -> list[str]:
+def _choose_cameras(info: dict[str, Any], tree: FileTree, options: DatasetOptions, listing: Listing) -> list[str]:
     cameras = [key for key, feature in info["features"].items() if feature.get("dtype") == "video"]
     if not cameras:
-        raise FormatError(f"{INFO} lists no camera that is stored as video")
+        raise FormatError(
+            f"{INFO} lists no camera that is stored as video. For frames stored as images, first run"
+            " `lerobot-edit-dataset --operation.type convert_image_to_video`"
+        )
+    in_colour = [camera for camera in cameras if not _is_depth(info["features"][camera])] or cameras
     asked = options.camera or ([options.video_column] if options.video_column else [])
     if not asked:
+        # A listed camera may never have been published, or not have been downloaded.
+        folders = {folder for name in tree.files for folder in name.split("/")[:-1]}
+        first = next((camera for camera in in_colour if camera in folders), in_colour[0])
         if len(cameras) > 1:
-            listing.notes.append(f"Using the camera {cameras[0]}; --camera chooses among {', '.join(cameras)} or all")
-        return cameras[:1]
+            listing.notes.append(f"Using the camera {first}; --camera chooses among {', '.join(cameras)} or all")
+        return [first]
     chosen: list[str] = []
     for name in asked:
         matches = [name] if name in cameras else [camera for camera in cameras if camera.endswith(f".{name}")]
         if len(matches) != 1 and name != "all":
             raise FormatError(f"--camera {name} names no single camera of {INFO}: choose among {', '.join(cameras)}")
-        chosen += matches or cameras
+        chosen += matches or in_colour
     return list(dict.fromkeys(chosen))
+
+
+def _is_depth(feature: dict[str, Any]) -> bool:
+    """The mark has moved from one LeRobot version to the next."""
+    details = (feature.get("video_info") or {}) | (feature.get("info") or {})
+    return bool(details.get("is_depth_map") or details.get("video.is_depth_map"))
 
 
 def _episodes(tree: FileTree) -> Iterator[tuple[str, dict[str, Any]]]:

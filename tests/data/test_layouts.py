@@ -204,6 +204,25 @@ def test_lerobot_v2(tmp_path, hub):
 
 
 @pytest.mark.parametrize(
+    "mark",
+    [
+        {"info": {"is_depth_map": True}},
+        {"info": {"video.is_depth_map": True}},
+        {"info": None, "video_info": {"video.is_depth_map": True}},
+    ],
+)
+def test_lerobot_depth_maps_absent_cameras_and_verdicts_are_not_trained_on(tmp_path, mark):
+    features = {"depth": {"dtype": "video"} | mark, "absent": {"dtype": "video"}, "ego": {"dtype": "video"}}
+    info = {"codebase_version": "v2.0", "video_path": "{video_key}/{episode_index}.mp4", "features": features}
+    episode = {"episode_index": 0, "tasks": ["pick the plum", "valid"]}
+    meta = {"meta/info.json": json.dumps(info), "meta/episodes.jsonl": json.dumps(episode)}
+    write_files(tmp_path, meta | {"depth/0.mp4": "", "ego/0.mp4": ""})
+    assert captions(tmp_path) == {"ego/0.mp4": ["pick the plum"]}
+    assert list(splits(tmp_path, camera=["all"])) == ["ego/0.mp4"]
+    assert list(splits(tmp_path, camera=["depth"])) == ["depth/0.mp4"]
+
+
+@pytest.mark.parametrize(
     ("files", "options", "message"),
     [
         ({"notes.md": ""}, {}, "holds no videos"),
