@@ -21,8 +21,11 @@ QUOTED_LIST = re.compile(rf"\[\s*+(?:{QUOTED}\s*+,?\s*+)++\]")
 def read_caption_file(path: Path, name: str, key: str | None = None) -> tuple[str, ...]:
     """A .json file may hold several captions. Any other file is one caption, however many lines it has."""
     text = read_text(path, name, MAX_CAPTION_FILE_BYTES)
-    is_json = name.lower().endswith(".json") and text.strip()
-    return to_captions(parse_json(text, name) if is_json else text, name, key)
+    if not name.lower().endswith(".json") or not text.strip():
+        return to_captions(text, name)
+    # NVIDIA's loader takes an object without its outer braces.
+    is_bare = re.match(r'\s*+"[^"\\]*+"\s*+:', text)
+    return to_captions(parse_json(f"{{{text}}}" if is_bare else text, name), name, key)
 
 
 def to_captions(value: Any, place: str, key: str | None = None) -> tuple[str, ...]:

@@ -107,6 +107,7 @@ def _read_layout(tree: FileTree, files: Sequence[str], options: DatasetOptions) 
             raise FormatError(f"{options.dataset_name} holds no videos, images or tables; unpack any archive first")
         listing = Listing("videos with caption files")
         add_pairs(listing, tree, files, options)
+        listing.note_files(_named(files, METADATA_TABLES), "Tables left out, as there are caption files")
     else:
         seen = {sample.source for sample in listing.samples} | {skip.source for skip in listing.skipped}
         listing.note_files([name for name in files if is_media(name) and name not in seen], "Files that no row lists")
@@ -124,7 +125,10 @@ def _read_listed(tree: FileTree, files: Sequence[str], options: DatasetOptions) 
         for name in merge_lists:
             add_merge_list(listing, tree, name, options)
         return listing
-    if tables := _named(others, ["videos2caption.json"]) or _named(others, METADATA_TABLES):
+    # NVIDIA's scripts write metas/ from a metadata.csv, which stays in the folder, and its trainer reads only metas/.
+    is_nvidia = any("metas" in name.split("/") for name in caption_files)
+    metadata = [] if is_nvidia else _named(others, METADATA_TABLES)
+    if tables := _named(others, ["videos2caption.json"]) or metadata:
         try:
             return _read_named_tables(tree, tables, options)
         except NoVideoColumn:

@@ -41,6 +41,9 @@ def add_table(
     embedded_names = Counter(video.name for video in videos if isinstance(video, EmbeddedCell))
     table_split = split or split_of_table(name)
     found = _find_videos(tree, videos, folders)
+    if not any(found) and posixpath.basename(name).lower().startswith("metadata."):
+        found = _find_moved_videos(tree, videos, posixpath.join(folder, "videos"))
+        listing.note_files(list(filter(None, found)), f"Videos found by name, not where {name} says")
 
     for row, (place, video) in enumerate(zip(table.places, videos, strict=True)):
         source = video.strip() if isinstance(video, str) and video.strip() else place
@@ -156,6 +159,14 @@ def _find_videos(tree: FileTree, paths: Sequence[Any], folders: list[str]) -> li
         if None not in attempts[-1]:
             break
     return min(attempts, key=lambda found: found.count(None))
+
+
+def _find_moved_videos(tree: FileTree, paths: Sequence[Any], folder: str) -> list[str | None]:
+    """By name alone, where that is enough: NVIDIA's guide moves a data set's videos and leaves its table as it is."""
+    names = {path: posixpath.basename(path) for path in paths if isinstance(path, str) and not is_url(path)}
+    if len(set(names.values())) < len(names):
+        return [None] * len(paths)
+    return _find_videos(tree, [names.get(path) if isinstance(path, str) else None for path in paths], [folder])
 
 
 def _require(found: str | None, written: Any, place: str) -> str:

@@ -17,6 +17,13 @@ LAYOUTS = {
     "whole_name": {"videos/a.mp4.txt": "first", "videos/b.mp4.txt": "second"},
     "nvidia_metas": {"metas/a.txt": "first", "metas/b.txt": "second"},
     "nvidia_json": {"captions/a.json": '{"m": {"long": "first"}}', "captions/b.json": '{"m": {"short": "second"}}'},
+    "nvidia_bare_json": {"captions/a.json": '"m": {"long": "first"}', "captions/b.json": '"second"'},
+    "nvidia_moved": {"metadata.csv": PAIRS.to_csv(index=False).replace("videos/", "gr1/")},
+    "nvidia_metas_from_a_table": {
+        "metadata.csv": "file_name,text\ngr1/a.mp4,raw, unquoted\n",
+        "metas/a.txt": "first",
+        "metas/b.txt": "second",
+    },
     "videofolder_csv": {"metadata.csv": PAIRS.to_csv(index=False)},
     "videofolder_jsonl": {"metadata.jsonl": PAIRS.to_json(orient="records", lines=True)},
     "videofolder_parquet": {"metadata.parquet": PAIRS.to_parquet()},
@@ -264,6 +271,8 @@ def test_a_missing_video_is_not_swapped_for_a_namesake(tmp_path):
     found = listing(write_files(tmp_path, {"day/metadata.csv": table, "day/a.mp4": "", "b.mp4": ""}))
     assert [sample.source for sample in found.samples] == ["day/a.mp4"]
     assert [skip.source for skip in found.skipped] == ["b.mp4"]
+    table = "file_name,text\ndawn/a.mp4,first\ndusk/a.mp4,second\n"
+    assert not listing(write_files(tmp_path / "moved", VIDEOS | {"metadata.csv": table})).samples
 
 
 def test_a_caption_file_may_have_a_layouts_name(tmp_path):
