@@ -144,29 +144,56 @@ def _json_entries(document: Any) -> list[Any]:
 
 
 def read_arrow(path: Path, name: str) -> pa.Table:
-    """Tables that embed files are memory-mapped through `datasets`, so their size costs no memory."""
+    """Tables that embed files are memory-mapped, so their size costs no memory."""
     try:
-        is_parquet = suffix_of(name) == ".parquet"
-        if is_parquet and not any("binary" in str(column) for column in pq.read_schema(path).types):
-            return pq.ParquetFile(path).read()
-        import datasets  # Seconds to import, and most data sets do not need it.
-
-        if not is_parquet:
-            return datasets.Dataset.from_file(str(path)).data.table
-        try:
-            return datasets.Dataset.from_parquet(glob.escape(str(path))).data.table
-        except datasets.exceptions.DatasetGenerationError as error:
-            raise FormatError(f"{name} cannot be unpacked: {error.__cause__}") from error
+        return _read_parquet(path, name) if suffix_of(name) == ".parquet" else _map_arrow(path)
     except (pa.ArrowException, OSError) as error:
         raise FormatError(f"{name} is not a readable {suffix_of(name)} file ({error})") from error
+
+
+def _map_arrow(path: Path) -> pa.Table:
+    """`datasets` writes Arrow's stream format; pandas and Polars write its file format."""
+    with pa.memory_map(str(path)) as file:
+        is_file_format = file.read(6) == b"ARROW1"
+        file.seek(0)
+        return (pa.ipc.open_file if is_file_format else pa.ipc.open_stream)(file).read_all()
+
+
+def _read_parquet(path: Path, name: str) -> pa.Table:
+    with pq.ParquetFile(path) as file:
+        # `datasets` refuses a shard without rows.
+        if not file.metadata.num_rows or not any("binary" in str(column) for column in file.schema_arrow.types):
+            return file.read()
+    import datasets  # Seconds to import, and most data sets do not need it.
+
+    try:
+        return datasets.Dataset.from_parquet(glob.escape(str(path))).data.table
+    except datasets.exceptions.DatasetGenerationError as error:
+        raise FormatError(f"{name} cannot be unpacked: {error.__cause__}") from error
 
 
 def _arrow_table(table: pa.Table, name: str) -> Table:
     def values(position: int) -> list[Any]:
         column = table.column(position)
-        return [_unpack(cell) for cell in column] if "binary" in str(column.type) else column.to_pylist()
+        if "binary" in str(column.type):
+            return [_unpack(cell) for cell in column]
+        return _with_label_names(column.to_pylist(), table.schema, table.column_names[position])
 
     return Table(table.column_names, name, [f"{name}, row {row + 1}" for row in range(len(table))], values)
+
+
+def _with_label_names(cells: list[Any], schema: pa.Schema, column: str) -> list[Any]:
+    """`datasets` stores a ClassLabel as a number, -1 for none, and the names in the schema."""
+    if b'"ClassLabel"' not in (schema.metadata or {}).get(b"huggingface", b""):
+        return cells
+    import datasets
+
+    feature = datasets.Features.from_arrow_schema(schema)[column]
+    label = getattr(feature, "feature", feature)
+    if not isinstance(label, datasets.ClassLabel):
+        return cells
+    names = dict(enumerate(label.names))
+    return [list(map(names.get, cell)) if isinstance(cell, list) else names.get(cell) for cell in cells]
 
 
 def _unpack(cell: Any) -> EmbeddedCell | str | None:

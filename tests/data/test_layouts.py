@@ -1,11 +1,19 @@
+import io
 import json
 
 import datasets
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 from data.media import captions, listing, write_files
 
 from cosmos25.data.samples import Segment
+
+
+def arrow_file(frame):
+    frame.to_feather(file := io.BytesIO())
+    return file.getvalue()
+
 
 VIDEOS = {"videos/a.mp4": "A", "videos/b.mp4": "B"}
 ROWS = {"videos/a.mp4": ["first"], "videos/b.mp4": ["second"]}
@@ -27,6 +35,7 @@ LAYOUTS = {
     "videofolder_csv": {"metadata.csv": PAIRS.to_csv(index=False)},
     "videofolder_jsonl": {"metadata.jsonl": PAIRS.to_json(orient="records", lines=True)},
     "videofolder_parquet": {"metadata.parquet": PAIRS.to_parquet()},
+    "arrow_file": {"labels.arrow": arrow_file(PAIRS)},
     "any_table": {"labels.tsv": PAIRS.to_csv(sep="\t"), "stats.json": '{"count": 2}'},
     "fastvideo": {"videos2caption.json": ANNOTATION, "validation.json": '{"data": [{"video_path": null}]}'},
     "fastvideo_merge": {"merge.txt": "data/set/videos,data/set/notes.json\n", "notes.json": ANNOTATION},
@@ -90,6 +99,25 @@ def test_embedded_videos(tmp_path):
     assert contents(tmp_path / "saved/train") == train
     pd.DataFrame({"video": [b"a", None], "text": ["x", "y"]}).to_parquet(tmp_path / "bare [1].parquet")
     assert contents(tmp_path / "bare [1].parquet") == [("train", "bare [1].parquet#1", b"a", ("x",))]
+
+
+def test_a_shard_may_be_empty(tmp_path):
+    embedded(b"a").to_parquet(tmp_path / "train-0.parquet")
+    pq.write_table(pq.read_table(tmp_path / "train-0.parquet")[:0], tmp_path / "train-1.parquet")
+    assert contents(tmp_path) == [("train", "a.mp4", b"a", ("a",))]
+
+
+def test_class_labels_are_read_as_their_names(tmp_path):
+    action, split = datasets.ClassLabel(names=["run", "swim"]), datasets.ClassLabel(names=["test", "train"])
+    table = embedded(b"a", b"b")
+    table = table.add_column("action", [1, -1], feature=action).add_column("split", [1, 0], feature=split)
+    table = table.add_column("tags", [[0, 1], []], feature=datasets.List(action))
+    table.to_parquet(tmp_path / "t.parquet")
+    table.save_to_disk(tmp_path / "saved")
+    for name in (tmp_path / "t.parquet", tmp_path / "saved"):
+        expected = [("train", "a.mp4", b"a", ("swim",)), ("test", "b.mp4", b"b", ("",))]
+        assert contents(name, caption_column="action") == expected
+        assert captions(name, caption_column="tags")["a.mp4"] == ["run", "swim"]
 
 
 CARD = """---
