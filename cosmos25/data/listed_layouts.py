@@ -16,6 +16,7 @@ from cosmos25.data.text_files import FormatError, read_text
 
 PROMPT_LISTS = ("prompt.txt", "prompts.txt")
 VIDEO_LISTS = ("videos.txt", "video.txt", "images.txt")
+NO_VALUE = {"", "none", "null", "nan", "na", "n/a", "#n/a"}  # As Python, SQL, R and spreadsheets write it.
 
 
 class NoVideoColumn(FormatError):
@@ -35,6 +36,7 @@ def add_table(
     table = read_table(tree.local(name), name, [set().union(*rank) for rank in ranks])
     videos, captions = _videos(table, options), _captions(table, name, options)
     splits, starts, ends = (_optional_column(table, column) for column in ("split", "start_seconds", "end_seconds"))
+    _check_decimal_mark([*starts, *ends], [*table.places, *table.places])
     folder = posixpath.dirname(name)
     folders = [video_folder] if video_folder else []
     folders += [folder, posixpath.join(folder, "videos"), "", *tree.outside_folders()]
@@ -179,6 +181,17 @@ def _require(found: str | None, written: Any, place: str) -> str:
     raise FormatError(f"{place}: the file is missing")
 
 
+def _check_decimal_mark(cells: Sequence[Any], places: Sequence[str]) -> None:
+    """Beside 2.5, the comma of 1,200 may mark thousands; beside 2,5, so may the point of 1.200."""
+    written = [(place, cell) for place, cell in zip(places, cells, strict=True) if isinstance(cell, str)]
+    point, comma = (next((entry for entry in written if mark in entry[1]), None) for mark in ".,")
+    if point and comma:
+        other = "" if comma == point else f", and {point[0]} has {point[1]!r}"
+        raise FormatError(
+            f"{comma[0]}: the seconds are {comma[1]!r}{other}; use one decimal mark, and none for thousands"
+        )
+
+
 def _segment(start: Any, end: Any, place: str) -> Segment:
     try:
         segment = Segment(_seconds(start, WHOLE_VIDEO.start), _seconds(end, WHOLE_VIDEO.end))
@@ -190,4 +203,4 @@ def _segment(start: Any, end: Any, place: str) -> Segment:
 
 
 def _seconds(cell: Any, default: float) -> float:
-    return default if cell in (None, "") else float(str(cell).replace(",", "."))
+    return default if str(cell).lower() in NO_VALUE else float(str(cell).replace(",", "."))

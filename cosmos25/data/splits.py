@@ -2,8 +2,10 @@
 
 import posixpath
 import re
+import unicodedata
 from dataclasses import replace
 
+from cosmos25.data.columns import fold
 from cosmos25.data.samples import Listing
 from cosmos25.errors import fail
 
@@ -16,7 +18,7 @@ HELD_OUT = ("validation", "test")
 
 
 def split_name(written: str) -> str:
-    return SPLIT_WORDS.get(written.strip().lower(), written.strip())
+    return SPLIT_WORDS.get(fold(unicodedata.normalize("NFKC", written)), written.strip())
 
 
 def split_of_folder(name: str) -> str | None:

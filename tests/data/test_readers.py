@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import random
 import unicodedata
 
@@ -93,17 +94,24 @@ def test_numbers_and_lists_stay_what_they_were(folder):
         ("t.csv", CLEAN.encode() + "a.mp4,é\n".encode("cp1252"), "t.csv, line 5: the encoding is mixed"),
         ("t.csv", "video,text\na.mp4,машина едет\n".encode("cp1251"), "t.csv, line 2: .*save it as UTF-8"),
         ("t.csv", "", "t.csv is empty"),
+        ("t.csv", 'video,text,end_seconds\na,x,2.5\nb,y,"1,200"', "line 3: .*'1,200', and t.csv, line 2 has '2.5'"),
         ("t.jsonl", LINES + '\n{"video": \n', "t.jsonl, line 4, column 11: not valid JSON"),
         ("t.jsonl", LINES + '\n{"text": "a", "text": "b"}', "line 4: one object has two values for 'text'"),
         ("t.json", "[" * 100_000, "t.json, line 1: JSON nested past the limit of 64"),
         ("t.json", "[1]", "t.json, entry 1: an object is expected"),
         ("t.parquet", "PAR1", "t.parquet is not a readable"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_what_is_ambiguous_names_the_file_the_line_and_the_cause(folder, name, content, message):
     with pytest.raises(SystemExit, match=message):
         listing(write_files(folder, {name: content}) / name)
+
+
+def test_seconds_and_splits_as_people_type_them(folder):
+    rows = ["video;text;start_seconds;end_seconds;split", "clips/a.mp4;x;NA;1,250;Train.", "clips/c.mp4;y;2;NaN;ｖａｌ"]
+    found = listing(write_files(folder, {"t.csv": "\n".join(rows)})).samples
+    assert [(s.segment, s.split) for s in found] == [((0, 1.25), "train"), ((2, math.inf), "validation")]
 
 
 def test_an_overlong_or_broken_caption_costs_only_its_row(folder):
