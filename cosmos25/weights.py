@@ -14,10 +14,10 @@ import huggingface_hub as hub
 import torch
 import yaml
 from diffusers import CosmosTransformer3DModel
-from huggingface_hub.errors import HFValidationError, HTTPError
 
 from cosmos25.convert.adapter import Adapter, Tensors
 from cosmos25.convert.reading import read_file
+from cosmos25.data.hub_errors import failing_with
 from cosmos25.errors import fail
 from cosmos25.model_files import add_model_flags, fingerprint, locate_model, stored_tensors
 
@@ -156,11 +156,8 @@ def _download(name: str, use_ema: bool) -> Path:
     wanted = ["ema/transformer/*"] if use_ema else ["transformer/*", LORA_FILE, COMFYUI_FILE]
     place = glob.escape(inside.strip("/"))
     patterns = ["README.md", place, *(f"{place}/{each}".lstrip("/") for each in [*wanted, NVIDIA_FILE])]
-    try:
+    with failing_with(f"{name!r} is neither on disk nor to be had from the Hub: check it, or run `hf auth login`."):
         path = Path(hub.snapshot_download(f"{owner}/{repo}", allow_patterns=list(filter(None, patterns)))) / inside
-    except (OSError, HFValidationError, HTTPError) as error:
-        cause = " ".join(str(error).split())
-        fail(f"{name!r} is neither on disk nor to be had from the Hub: check it, or run `hf auth login`. ({cause})")
     if not path.exists():
         fail(f"the Hub's {owner}/{repo} has no weights at {inside!r}")
     return path

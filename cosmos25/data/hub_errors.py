@@ -12,5 +12,6 @@ from cosmos25.errors import fail
 def failing_with(advice: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, HTTPError, HFValidationError, EntryNotFoundError) as error:
+    # RuntimeError is how a failed LFS upload or Xet transfer is reported.
+    except (OSError, HTTPError, HFValidationError, EntryNotFoundError, RuntimeError) as error:
         fail(f"{advice} ({' '.join(str(error).split())})")

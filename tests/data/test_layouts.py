@@ -1,5 +1,6 @@
 import io
 import json
+from unittest.mock import Mock
 
 import datasets
 import pandas as pd
@@ -292,6 +293,13 @@ def test_many_files_from_the_hub_and_a_hub_that_fails_midway(tmp_path, hub):
     hub.faults.clear()
     assert [sample.media.read_text() for sample in listing("lab/clips").samples] == list("0123456789")
     assert sorted(hub.downloads) == sorted(files)
+
+
+def test_a_failed_transfer_is_a_message(tmp_path, hub, monkeypatch):
+    hub.serve("lab/clips", write_files(tmp_path, VIDEOS), "dataset")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", Mock(side_effect=RuntimeError("CAS service error")))
+    with pytest.raises(SystemExit, match="cannot be had from the Hub.*CAS service error"):
+        listing("lab/clips", default_caption="x")
 
 
 def test_a_missing_video_is_not_swapped_for_a_namesake(tmp_path):
