@@ -31,6 +31,7 @@ BLOCK_LAYERS = {
 }
 OUTER_LAYERS_BY_NATIVE = {theirs: ours for ours, theirs in OUTER_LAYERS.items()}
 BLOCK_LAYERS_BY_NATIVE = {theirs: ours for ours, theirs in BLOCK_LAYERS.items()}
+DOTTED = {name.replace(".", "_"): name for name in (*OUTER_LAYERS.values(), *BLOCK_LAYERS.values())}
 # Training counters, rotary tables that follow from the config, and Transformer Engine's float8 state.
 NOT_WEIGHTS = re.compile(r"accum_\w+|pos_embedder\.(seq|dim_spatial_range|dim_temporal_range)|.*\._extra_state")
 
@@ -46,3 +47,10 @@ def diffusers_layer(layer: str) -> str | None:
         inner = BLOCK_LAYERS_BY_NATIVE.get(block[2])
         return inner and f"transformer_blocks.{block[1]}.{inner}"
     return OUTER_LAYERS_BY_NATIVE.get(layer)
+
+
+def from_underscores(layer: str) -> str:
+    """NVIDIA's name for a layer that a LoRA calls lora_unet_<layer>, with underscores for its dots."""
+    if block := re.fullmatch(r"blocks_(\d+)_(.+)", layer):
+        return f"blocks.{block[1]}.{DOTTED.get(block[2], block[2])}"
+    return DOTTED.get(layer, layer)

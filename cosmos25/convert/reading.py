@@ -17,14 +17,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from cosmos25.convert.adapter import DOWN, MAGNITUDE, UP, Adapter, Tensors
-from cosmos25.convert.names import NOT_WEIGHTS, diffusers_layer, native_layer
+from cosmos25.convert.names import NOT_WEIGHTS, diffusers_layer, from_underscores, native_layer
 from cosmos25.errors import fail
 
 logger = logging.getLogger(__name__)
 NVIDIA_RANK = 32  # its recipe, in which alpha is 32 too
 WRAPPERS = re.compile(r"(?<![^.])(_checkpoint_wrapped_module|_orig_mod|base_model\.model|base_layer)\.")
 KEY = re.compile(
-    r"(?P<owner>net\.|net_ema\.|(?:model\.)?diffusion_model\.|transformer\.|)(?P<name>(?P<layer>.+?)"
+    r"(?P<owner>net\.|net_ema\.|(?:model\.)?diffusion_model\.|lora_unet_|transformer\.|)(?P<name>(?P<layer>.+?)"
     r"(?:\.(?P<part>lora_A|lora_B|lora_down|lora_up|lora_magnitude_vector)(?:\.default)?(?:\.weight)?"
     r"|\.(?P<plain>weight|bias|alpha))?)",
     re.DOTALL,
@@ -64,7 +64,8 @@ def read_file(path: Path, *, use_ema: bool = False, lora_alpha: float | None = N
 
 
 def _diffusers_key(found: re.Match[str]) -> str | None:
-    layer = found["layer"] if native_layer(found["layer"]) else diffusers_layer(found["layer"])
+    written = from_underscores(found["layer"]) if found["owner"] == "lora_unet_" else found["layer"]
+    layer = written if native_layer(written) else diffusers_layer(written)
     part = PARTS.get(found["part"], found["plain"])
     return layer and part and f"{layer}.{part}"
 

@@ -1,6 +1,7 @@
 import io
 import json
 import math
+import re
 import shutil
 import sys
 
@@ -132,6 +133,17 @@ def test_a_comfyui_lora_has_its_strength_there_and_back(tmp_path, native_base, k
     assert not lora
     assert_same_function(from_native(patched), adapted)
     assert_same_function(with_adapter(export(tmp_path / "comfy", "diffusers", tmp_path / "back")), adapted)
+
+
+def test_a_comfyui_lora_may_have_underscores_for_dots(tmp_path):
+    adapted = save_adapter(tmp_path, **ADAPTERS["every layer"])
+    renamed = {}
+    for key, tensor in load_file(export(tmp_path, "comfyui", tmp_path / "comfy") / "comfyui_lora.safetensors").items():
+        layer, part = re.fullmatch(r"diffusion_model\.(.+)\.(alpha|lora_.\.weight)", key).groups()
+        part = part.replace("lora_A", "lora_down").replace("lora_B", "lora_up")
+        renamed[f"lora_unet_{layer.replace('.', '_')}.{part}"] = tensor
+    save_file(renamed, tmp_path / "other.safetensors")
+    assert_same_function(load(export(tmp_path / "other.safetensors", "merged", tmp_path / "merged")), adapted)
 
 
 def test_a_native_checkpoint_becomes_a_pipeline_that_trains(full_run, yellow_cache, native_base, tmp_path):
