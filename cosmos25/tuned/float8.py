@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from diffusers import CosmosTransformer3DModel
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from cosmos25.errors import fail
 
@@ -31,6 +32,9 @@ def store_base_in_float8(transformer: CosmosTransformer3DModel) -> None:
             for name, layer in part.named_modules():
                 if type(layer) is nn.Linear and "lora_" not in name and not layer.weight.requires_grad:
                     _convert(layer)
+    # DDP starts by broadcasting frozen weights too, and not every backend takes float8. All ranks read the same files.
+    names = [name for name, parameter in transformer.named_parameters() if parameter.dtype == FLOAT8]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(transformer, names)
 
 
 def _convert(layer: nn.Linear) -> None:

@@ -1,4 +1,4 @@
-"""Context parallelism, DDP and FSDP2 over the tuned forward, on two real processes."""
+"""Context parallelism, DDP and FSDP2 over the tuned forward, on two real processes: with NCCL given two GPUs."""
 
 import copy
 import datetime
@@ -27,7 +27,7 @@ SIZES = [(3, 6, 10), (2, 4, 4)]  # 15 tokens a frame do not divide by two, and 4
 
 def shard(model, param_dtype):
     policy = MixedPrecisionPolicy(param_dtype, torch.float32, cast_forward_inputs=False)
-    mesh = init_device_mesh("cpu", (2,))
+    mesh = init_device_mesh(model.device.type, (2,))
     for module in (*model.transformer_blocks, model):
         fully_shard(module, mesh=mesh, mp_policy=policy)
     return model
@@ -35,7 +35,7 @@ def shard(model, param_dtype):
 
 def whole_step(model, inputs, bf16=False):
     return {
-        name.removeprefix("module."): tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor.clone()
+        name.removeprefix("module."): (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor.clone()).cpu()
         for name, tensor in step(model, inputs, bf16).items()
     }
 
@@ -46,30 +46,35 @@ def refusal(function):
     return str(error.value)
 
 
-def run_rank(rank, folder):
-    dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=300), 2, rank)
+def run_rank(rank, folder, backend):
+    device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
+    if backend == "nccl":
+        torch.cuda.set_device(device)
+    dist.init_process_group(backend, f"file://{folder}/store", datetime.timedelta(seconds=300), 2, rank)
     group, results = dist.group.WORLD, {}
     for case in CASES:
         engine, plan, trainer, mode = case
-        model = make_model(trainer == "lora")
+        model = make_model(trainer == "lora", device)
         options = {"compile": mode == "compiled", "compile_backend": "eager"}
         apply_tuned_forward(model, plan=PLANS[plan], context_group=group, **options)
         shares = []
         model.transformer_blocks[0].register_forward_pre_hook(lambda _, args, to=shares: to.append(args[0].shape[1]))
         model = DistributedDataParallel(model) if engine == "ddp" else shard(model, torch.float32)
-        results[case] = [whole_step(model, make_inputs(size=size)) for size in SIZES], shares
+        results[case] = [whole_step(model, make_inputs(device, size=size)) for size in SIZES], shares
 
-    model = tuned_copy(make_model(True, base_dtype=torch.bfloat16), plan=PLANS["mixed"], context_group=group)
-    results["bf16"] = whole_step(shard(model, torch.bfloat16), make_inputs(), bf16=True)
-    store_base_in_float8(model := make_model(True))
-    apply_tuned_forward(model, plan=PLANS["mixed"], context_group=group)
-    results["float8"] = whole_step(shard(model, torch.float32), make_inputs())
+    model = tuned_copy(make_model(True, device, torch.bfloat16), plan=PLANS["mixed"], context_group=group)
+    results["bf16"] = whole_step(shard(model, torch.bfloat16), make_inputs(device), bf16=True)
+    for engine in ENGINES:
+        store_base_in_float8(model := make_model(True))
+        apply_tuned_forward(model.to(device), plan=PLANS["mixed"], context_group=group)
+        model = DistributedDataParallel(model) if engine == "ddp" else shard(model, torch.float32)
+        results["float8", engine] = whole_step(model, make_inputs(device))
     three_heads = make_model(False, config={"num_attention_heads": 3})
     results["heads"] = refusal(lambda: apply_tuned_forward(three_heads, context_group=group))
     results["tokens"] = refusal(
         lambda: tuned_copy(make_model(False), context_group=group)(**make_inputs(size=(3, 2, 2)))
     )
-    settings = {"shape": (9, 32, 32), "batch_size": 1, "device": torch.device("cpu"), "bf16": False}
+    settings = {"shape": (9, 32, 32), "batch_size": 1, "device": device, "bf16": False}
     plan = choose_plan(make_model(True), "auto", optimizer_bytes=8, memory_gib=(80, 24)[rank], **settings)
     results["plan"] = str(plan)
     torch.save(results, f"{folder}/{rank}.pt")
@@ -77,9 +82,13 @@ def run_rank(rank, folder):
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
+def ranks(tmp_path_factory, device):
     folder = tmp_path_factory.mktemp("ranks")
-    torch.multiprocessing.spawn(run_rank, (str(folder),), nprocs=2)
+    backend = "nccl" if device.type == "cuda" and torch.cuda.device_count() > 1 else "gloo"
+    with pytest.MonkeyPatch.context() as patch:
+        if backend == "gloo":
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        torch.multiprocessing.spawn(run_rank, (str(folder), backend), nprocs=2)
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 
@@ -102,9 +111,10 @@ def test_bf16_under_fsdp2_is_no_further_from_fp32_than_stock(ranks):
     assert sum(relative_errors(ranks[0]["bf16"], truth).values()) <= sum(relative_errors(theirs, truth).values())
 
 
-def test_a_float8_base_can_be_sharded(ranks):
+def test_a_float8_base_can_be_replicated_or_sharded(ranks):
     store_base_in_float8(model := make_model(True))
-    assert_same_step(ranks[0]["float8"], step(model, make_inputs()))
+    for engine in ENGINES:
+        assert_same_step(ranks[0]["float8", engine], step(model, make_inputs()))
 
 
 def test_what_cannot_be_split_is_refused(ranks):
