@@ -27,7 +27,7 @@ from benchmarks.step_device import matmul_rate, peak_allocation, seconds
 from benchmarks.step_models import SHAPES, build_model, print_table, shape_name
 from cosmos25.errors import fail
 from cosmos25.released import SIZES
-from cosmos25.tuned import BlockPlan, Plan, apply_tuned_forward, choose_plan
+from cosmos25.tuned import BlockPlan, Plan, apply_tuned_forward, choose_plan, compile_problem
 from cosmos25.tuned.cost import GIB, CostModel, add_up
 from cosmos25.tuned.rehearsal import Workload, trained_parameters
 
@@ -215,6 +215,8 @@ def main(args: argparse.Namespace) -> None:
     on_gpu = args.device.type == "cuda"
     if on_gpu and args.device.index is not None:
         torch.cuda.set_device(args.device)
+    if args.compile and (problem := compile_problem(args.device)):
+        fail(f"cannot compile on this machine ({problem}): pass --compile off")
     emulate = args.bf16 and not on_gpu and cpu_lacks_bf16()
     with bf16_through_fp32() if emulate else contextlib.nullcontext():
         dtype, size = torch.bfloat16 if args.bf16 else torch.float32, 8192 if on_gpu else 2048

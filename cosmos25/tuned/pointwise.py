@@ -155,3 +155,14 @@ def compile_kernel(function: Callable[..., Any], backend: str | Callable[..., An
             return compiled(*plain)
 
     return call
+
+
+def compile_problem(device: torch.device) -> str | None:
+    """Why kernels cannot be compiled here, if they cannot. Triton needs a C compiler and Python's headers."""
+    from torch._dynamo.exc import ShortenTraceback  # the base of the backend's errors; slow to import
+
+    try:
+        torch.compile(lambda tensor: tensor + 1)(torch.zeros(8, device=device))
+    except ShortenTraceback as error:
+        return str(getattr(error, "inner_exception", error)).partition("\n")[0]
+    return None

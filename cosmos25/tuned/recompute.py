@@ -54,7 +54,7 @@ class _Rebuildable(torch.autograd.Function):
         return grads
 
 
-def _attend_without_keeping(heads: tuple[Tensor, ...], offloader: Offloader | None) -> Tensor:
+def _attend_without_keeping(heads: tuple[Tensor, Tensor, Tensor], offloader: Offloader | None) -> Tensor:
     """Attention that keeps its output and softmax statistics, and has query, key and value rebuilt.
 
     Hooks on what is saved, unlike a policy that names operators, serve every attention backend.

@@ -21,7 +21,7 @@ from tuned.small_model import (
     tuned_copy,
 )
 
-from cosmos25.tuned import Plan, apply_tuned_forward, unsupported_reason
+from cosmos25.tuned import Plan, apply_tuned_forward, compile_problem, unsupported_reason
 
 both_trainers = pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 
@@ -43,6 +43,17 @@ def test_inductor_equals_stock(device):
     stock, inputs = make_model(True, device), make_inputs(device)
     tuned = tuned_copy(stock, plan=PLANS["selective"], compile=True)
     assert_same_step(step(tuned, inputs), step(stock, inputs))
+
+
+def test_a_machine_that_cannot_compile_is_told_why(device, monkeypatch):
+    def compile_without_a_compiler(*args, **kwargs):
+        raise RuntimeError("Failed to find C compiler.")
+
+    with torch.compiler.set_stance(force_backend="eager"):
+        assert compile_problem(device) is None
+    torch.compiler.reset()
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_without_a_compiler)
+    assert "Failed to find C compiler." in compile_problem(device)
 
 
 def test_more_buckets_and_batch_sizes_compile_nothing_more(device):
