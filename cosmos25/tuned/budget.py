@@ -1,6 +1,7 @@
 """How much memory a run may plan with, on its device and on the host."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from cosmos25.tuned.cost import GIB
 
 DRIVER_BYTES = GIB  # of a card's nominal size, what the driver, its libraries and NCCL take
 USABLE_SHARE = 0.92  # the rest is left to the allocator's fragmentation
+LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # by controller; v2 names none
 
 
 class Budget(NamedTuple):
@@ -32,7 +34,7 @@ def card_bytes(memory_gib: float) -> int:
 
 def measure_budget(transformer: nn.Module, device: torch.device, memory_gib: float | None) -> Budget:
     """The least that any rank has, so that all choose one plan. Weights already on the device count as free."""
-    host = _free_host_bytes() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    host = min([psutil.virtual_memory().available, *memory_limits()]) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     placed = sum(parameter.nbytes for parameter in transformer.parameters() if parameter.device.type == device.type)
     if memory_gib is not None:
         free = card_bytes(memory_gib)
@@ -50,14 +52,14 @@ def measure_budget(transformer: nn.Module, device: torch.device, memory_gib: flo
     return Budget(*sizes)
 
 
-def _free_host_bytes() -> int:
-    """Slurm and containers cap memory through control groups, which psutil does not look at."""
-    free = psutil.virtual_memory().available
-    membership = Path("/proc/self/cgroup")
+def memory_limits(root: Path = Path("/")) -> Iterator[int]:
+    """Slurm's and containers' caps on this process, which psutil does not look at. Control groups v2 and v1."""
+    membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else []:
-        if line.startswith("0::/"):
-            group = Path(line.removeprefix("0::/"))
-            limits = [Path("/sys/fs/cgroup", folder, "memory.max") for folder in (group, *group.parents)]
-            texts = [limit.read_text().strip() for limit in limits if limit.exists()]
-            free = min([free, *(int(text) for text in texts if text != "max")])
-    return free
+        _, controllers, path = line.split(":", 2)
+        if controllers in LIMIT_FILES:
+            group = Path(path.lstrip("/"))
+            for folder in (group, *group.parents):
+                limit = root / "sys/fs/cgroup" / controllers / folder / LIMIT_FILES[controllers]
+                if limit.exists() and (text := limit.read_text().strip()) != "max":
+                    yield int(text)

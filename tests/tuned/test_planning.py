@@ -12,7 +12,7 @@ from benchmarks.step_bf16 import bf16_through_fp32
 from benchmarks.step_device import peak_allocation
 from benchmarks.step_models import build_model
 from cosmos25.tuned import BlockPlan, Plan, choose_plan, describe_cost
-from cosmos25.tuned.budget import Budget, card_bytes
+from cosmos25.tuned.budget import Budget, card_bytes, memory_limits
 from cosmos25.tuned.cost import GIB, CostModel
 from cosmos25.tuned.planning import CHUNKED, FULL, NONE, OFFLOADED, SELECTIVE, fastest_fitting
 from cosmos25.tuned.rehearsal import Workload, rehearse
@@ -135,6 +135,23 @@ def test_sharding_and_context_parallelism_divide_what_they_should():
 def test_dry_run_says_when_nothing_fits():
     text = describe_cost(make_model(True, "meta"), mode="auto", memory_gib=0.001, **SETTINGS)
     assert "20,280 tokens" in text and "These would help" in text and text.count("recompute") == 6
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/job/step", {"job/memory.max": "700", "job/step/memory.max": "max"}),
+        ("5:cpu,cpuacct:/job\n4:memory:/job/step", {"memory/job/memory.limit_in_bytes": "700"}),
+        ("4:memory:/docker/abc\n0::/", {"memory/memory.limit_in_bytes": "700"}),
+    ],
+    ids=["v2", "v1", "v1 in a container"],
+)
+def test_a_control_groups_cap_on_host_memory_is_seen(tmp_path, membership, files):
+    texts = {"proc/self/cgroup": membership} | {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in texts.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert list(memory_limits(tmp_path)) == [700]
 
 
 def test_plans_are_checked():
