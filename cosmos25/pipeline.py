@@ -1,7 +1,8 @@
 """Make videos with the stock pipeline, from prompts that were encoded beforehand."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from cosmos25.encoders import encode_prompts, load_vae, truncated_prompts
+from cosmos25.encoders import encode_prompts, load_vae, release_memory, truncated_prompts
 from cosmos25.errors import fail
 from cosmos25.guardrail import Guardrail, autograd_preserved
 from cosmos25.prompts import Request
@@ -29,12 +30,21 @@ OFFLOADS = ("none", "model", "blocks")
 
 def encode_texts(
     model_dir: Path, prompts: Sequence[str], device: torch.device, *, project: bool
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield each prompt with its features [1, 512, width], and free the encoder."""
+) -> list[tuple[str, torch.Tensor]]:
+    """Each prompt with its features [1, 512, width]. The encoder is freed afterwards."""
     for prompt in truncated_prompts(model_dir, prompts) - {DEFAULT_NEGATIVE_PROMPT}:
         logger.warning(f"The model reads only the first 512 tokens of the prompt {prompt[:60]!r}...")
-    for text, prompt in zip(encode_prompts(model_dir, prompts, device, project=project), prompts, strict=True):
-        yield prompt, text[None]
+
+    def encode(device: torch.device) -> list[tuple[str, torch.Tensor]]:
+        texts = encode_prompts(model_dir, prompts, device, project=project)
+        return [(prompt, text[None]) for text, prompt in zip(texts, prompts, strict=True)]
+
+    # The 7B encoder takes 13 GiB: more than a card needs for the 2B transformer.
+    with suppress(torch.OutOfMemoryError):
+        return encode(device)
+    logger.warning("The text encoder does not fit on the GPU, so it runs on the CPU")
+    release_memory()
+    return encode(torch.device("cpu"))
 
 
 def load_pipeline(
@@ -61,14 +71,31 @@ def load_pipeline(
 
 def build_pipeline(model_dir: Path, transformer: Any, guardrail: Guardrail, *, tiling: bool) -> Any:
     """The stock pipeline without its text encoder. The VAE is on the host."""
+    vae = load_vae(model_dir, torch.device("cpu"), tiling=tiling)
+    if not tiling:
+        _tile_when_out_of_memory(vae)
     return Cosmos2_5_PredictBasePipeline(
         text_encoder=None,
         tokenizer=None,
         transformer=transformer,
-        vae=load_vae(model_dir, torch.device("cpu"), tiling=tiling),
+        vae=vae,
         scheduler=UniPCMultistepScheduler.from_pretrained(model_dir / "scheduler"),
         safety_checker=guardrail,
     )
+
+
+def _tile_when_out_of_memory(vae: Any) -> None:
+    """Decoding 704x1280 whole takes over 16 GiB, and comes last: failing then would waste all the denoising."""
+    decode = vae.decode
+
+    def decode_or_tile(*args: Any, **kwargs: Any) -> Any:
+        with suppress(torch.OutOfMemoryError):
+            return decode(*args, **kwargs)
+        logger.warning("The VAE ran out of GPU memory, so from now on it works in tiles, as with --vae_tiling")
+        vae.enable_tiling()
+        return decode(*args, **kwargs)
+
+    vae.decode = decode_or_tile
 
 
 def render(

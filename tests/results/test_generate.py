@@ -4,10 +4,12 @@ import shutil
 import av
 import numpy as np
 import pytest
-from diffusers import CosmosTransformer3DModel
+import torch
+from diffusers import AutoencoderKLWan, CosmosTransformer3DModel
 from PIL import Image
 from results.runs import PROMPT, RECORDER, decoded, gap, generate, stock_pipeline, stock_video, write_picture
 
+from cosmos25 import encoders
 from cosmos25.data.video import read_clip
 from cosmos25.miniature import MINIATURE_DIR
 
@@ -59,6 +61,28 @@ def test_several_prompts_and_seeds_overwrite_nothing(tmp_path, recorder, device,
     ]
     assert [line["file"] for line in index] == sorted(path.name for path in tmp_path.glob("*.mp4"))
     assert gap(recorder.videos[3], stock_video(stock_pipeline(device), "b", seed=4, num_frames=1)) <= 1
+
+
+def test_a_card_too_small_for_the_text_encoder_and_a_whole_decode(tmp_path, recorder, device, monkeypatch, caplog):
+    expected = stock_video(stock_pipeline(device))
+    decode, devices = AutoencoderKLWan._decode, []
+
+    def encode_on_second_try(model_dir, prompts, asked, **options):
+        devices.append(asked.type)
+        if len(devices) == 1:
+            raise torch.OutOfMemoryError
+        yield from encoders.encode_prompts(model_dir, prompts, device, **options)
+
+    def decode_only_in_tiles(vae, latents):
+        if not vae.use_tiling:
+            raise torch.OutOfMemoryError
+        return decode(vae, latents)
+
+    monkeypatch.setattr("cosmos25.pipeline.encode_prompts", encode_on_second_try)
+    monkeypatch.setattr(AutoencoderKLWan, "_decode", decode_only_in_tiles)
+    generate(tmp_path, "--prompt", PROMPT, *RECORDER)
+    assert devices == [device.type, "cpu"] and gap(recorder.videos[0], expected) <= 1
+    assert "runs on the CPU" in caplog.text and "in tiles" in caplog.text
 
 
 def test_the_video_saved_is_the_one_that_the_checker_returns(tmp_path, recorder, monkeypatch):
