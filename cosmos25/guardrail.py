@@ -1,5 +1,6 @@
 """The safety check that NVIDIA's licence asks for, on every prompt and every video."""
 
+import functools
 import importlib.util
 import pkgutil
 import sys
@@ -38,6 +39,17 @@ def autograd_preserved() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _loading_to_host() -> Iterator[None]:
+    """cosmos_guardrail calls torch.load without map_location: tensors saved from a GPU would go to GPU 0, or fail."""
+    load = torch.load
+    torch.load = functools.partial(load, map_location="cpu")
+    try:
+        yield
+    finally:
+        torch.load = load
+
+
 def find_checker(model: str | Path, spec: str | None) -> Callable[[], Any]:
     """The checker's class for a model's name or folder. Loads no weights, so it suits a check at start-up."""
     for_miniature = model == "miniature" or (Path(model).is_dir() and is_miniature(Path(model)))
@@ -66,7 +78,7 @@ def find_checker(model: str | Path, spec: str | None) -> Callable[[], Any]:
 def load_safety_checker(model_dir: Path, spec: str | None) -> Any:
     checker = find_checker(model_dir, spec)
     try:
-        with autograd_preserved():
+        with autograd_preserved(), _loading_to_host():
             return checker()
     except OSError as error:
         advice = "" if spec else "Accept the licence of nvidia/Cosmos-1.0-Guardrail on the Hub, run `hf auth login`. "

@@ -62,6 +62,15 @@ def test_the_checker_that_passes_everything_serves_only_the_miniature(other_mode
         load_safety_checker(other_model, "cosmos25.guardrail:MiniatureChecker")
 
 
+def test_a_checkers_weights_that_were_saved_from_a_gpu_load_on_the_host(recorder, monkeypatch, tmp_path):
+    with monkeypatch.context() as saving:
+        saving.setattr(torch.serialization, "location_tag", lambda storage: "cuda:0")
+        torch.save(torch.ones(1), tmp_path / "faces.pth")
+    monkeypatch.setattr(recorder, "__init__", lambda self: setattr(self, "faces", torch.load(tmp_path / "faces.pth")))
+    assert load_safety_checker(MINIATURE_DIR, "results.runs:Recorder").faces.is_cpu
+    assert torch.load is torch.serialization.load
+
+
 def test_a_checker_that_answers_true_is_not_taken_for_a_video(recorder, monkeypatch):
     monkeypatch.setattr(recorder, "check_video_safety", lambda self, frames: True)
     with pytest.raises(SystemExit, match="must return uint8 frames"):
