@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 from diffusers import AutoencoderKLWan
-from safetensors import safe_open
 from transformers import AutoTokenizer, Qwen2_5_VLForConditionalGeneration
 from transformers.utils import logging as transformers_logging
 
 from cosmos25.errors import fail
+from cosmos25.model_files import stored_tensors
 
 TEXT_TOKENS = 512
 SYSTEM_PROMPT = "You are a helpful assistant who will provide prompts to an image generator."
@@ -109,11 +109,8 @@ def _no_loading_bar() -> Iterator[None]:
 
 def _read_projection(model_dir: Path) -> list[torch.Tensor]:
     """The weight and bias of the text projection, read without the rest of the transformer."""
-    tensors = {}
-    for shard in sorted((model_dir / "transformer").glob("*.safetensors")):
-        with safe_open(shard, framework="pt") as file:
-            tensors.update({key: file.get_tensor(key) for key in set(file.keys()).intersection(PROJECTION_KEYS)})
-    if len(tensors) != len(PROJECTION_KEYS):
+    tensors = dict(stored_tensors(model_dir / "transformer", "crossattn_proj."))
+    if tensors.keys() != set(PROJECTION_KEYS):
         fail(f"{model_dir / 'transformer'} has no text projection (crossattn_proj): is it a Cosmos-Predict2.5 model?")
     return [tensors[key] for key in PROJECTION_KEYS]
 

@@ -52,10 +52,8 @@ class Denoiser(torch.nn.Module):
     def __init__(self, transformer: Any, args: argparse.Namespace, accelerator: Accelerator) -> None:
         super().__init__()
         self.predict, self.config, self.accelerator = transformer.__call__, transformer.config, accelerator
-        self.device, self.dtype = (
-            accelerator.device,
-            torch.bfloat16 if args.mixed_precision == "bf16" else torch.float32,
-        )
+        self.device = accelerator.device
+        self.dtype = torch.bfloat16 if args.mixed_precision == "bf16" else torch.float32
         self.in_lockstep = in_lockstep(args)
 
     def forward(self, **inputs: Any) -> Any:
