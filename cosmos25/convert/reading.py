@@ -25,11 +25,15 @@ NVIDIA_RANK = 32  # its recipe, in which alpha is 32 too
 WRAPPERS = re.compile(r"(?<![^.])(_checkpoint_wrapped_module|_orig_mod|base_model\.model|base_layer)\.")
 KEY = re.compile(
     r"(?P<owner>net\.|net_ema\.|(?:model\.)?diffusion_model\.|lora_unet_|transformer\.|)(?P<name>(?P<layer>.+?)"
-    r"(?:\.(?P<part>lora_A|lora_B|lora_down|lora_up|lora_magnitude_vector)(?:\.default)?(?:\.weight)?"
+    r"(?:\.(?P<part>lora_A|lora_B|lora[._]down|lora[._]up|lora_magnitude_vector)(?:\.default)?(?:\.weight)?"
     r"|\.(?P<plain>weight|bias|alpha))?)",
     re.DOTALL,
 )
-PARTS = {"lora_A": DOWN, "lora_down": DOWN, "lora_B": UP, "lora_up": UP, MAGNITUDE: MAGNITUDE}
+PARTS = {  # as PEFT, ComfyUI and Diffusers' examples name them
+    **dict.fromkeys(("lora_A", "lora_down", "lora.down"), DOWN),
+    **dict.fromkeys(("lora_B", "lora_up", "lora.up"), UP),
+    MAGNITUDE: MAGNITUDE,
+}
 
 
 def read_file(path: Path, *, use_ema: bool = False, lora_alpha: float | None = None) -> tuple[Tensors, Adapter | None]:

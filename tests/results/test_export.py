@@ -11,6 +11,7 @@ import torch
 from diffusers import CosmosTransformer3DModel
 from diffusers.loaders import CosmosLoraLoaderMixin
 from diffusers.loaders.single_file_utils import convert_cosmos_transformer_checkpoint_to_diffusers
+from diffusers.utils import convert_state_dict_to_diffusers
 from peft import LoraConfig, get_peft_model_state_dict
 from results.runs import LORA, evaluations, export, train
 from safetensors.torch import load_file, save_file
@@ -144,6 +145,14 @@ def test_a_comfyui_lora_may_have_underscores_for_dots(tmp_path):
         renamed[f"lora_unet_{layer.replace('.', '_')}.{part}"] = tensor
     save_file(renamed, tmp_path / "other.safetensors")
     assert_same_function(load(export(tmp_path / "other.safetensors", "merged", tmp_path / "merged")), adapted)
+
+
+@pytest.mark.parametrize("dora", [False, True])
+def test_a_lora_as_diffusers_examples_save_it(tmp_path, dora):
+    adapted = save_adapter(tmp_path, lora_alpha=4, use_dora=dora)
+    state = convert_state_dict_to_diffusers(get_peft_model_state_dict(adapted))
+    CosmosLoraLoaderMixin.save_lora_weights(tmp_path, state)
+    assert_same_function(load(export(tmp_path, "merged", tmp_path / "merged")), adapted)
 
 
 def test_a_native_checkpoint_becomes_a_pipeline_that_trains(full_run, yellow_cache, native_base, tmp_path):
