@@ -3,7 +3,7 @@
     accelerate launch train_cosmos25_t2w_lora.py --pretrained_model_name_or_path nvidia/Cosmos-Predict2.5-2B \\
         --dataset_name my_clips --height 480 --width 832 --num_frames 49 --max_train_steps 2000 --output_dir my_lora
 
-Copy this file and edit it: alone, it trains from a cache. Extras come from the cosmos25 package where they are used.
+Copy this file and edit it: alone, it trains from a cache. All that starts with `extras.` is the cosmos25 package's.
 """
 
 import argparse
@@ -18,11 +18,14 @@ import os
 import shlex
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn
+
+if HAS_PACKAGE := bool(getattr(importlib.util.find_spec("cosmos25"), "origin", None)):
+    from cosmos25.training import extras  # before the libraries, since it names those that are too old
 
 import datasets
 import huggingface_hub as hub
@@ -30,28 +33,28 @@ import numpy as np
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.utils import broadcast_object_list, send_to_device
-from diffusers import CosmosTransformer3DModel
-from diffusers.loaders import CosmosLoraLoaderMixin
+from diffusers import CosmosTransformer3DModel, loaders
 from diffusers.optimization import SchedulerType, get_scheduler
-from filelock import FileLock
-from huggingface_hub.errors import HFValidationError, HTTPError
+from diffusers.utils import check_min_version
 from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
-from torch.distributed.tensor import DTensor
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.optim import Optimizer
 from tqdm.contrib.logging import tqdm_logging_redirect
+
+check_min_version("0.43.0")
 
 logger = logging.getLogger("cosmos25")
 Args = argparse.Namespace
 Batch = dict[str, Any]
 Row = dict[str, Any]
-Weights = dict[str, torch.Tensor]
 
 CACHE_FORMAT = CHECKPOINT_FORMAT = 1
-HAS_PACKAGE = importlib.util.find_spec("cosmos25") is not None
+HUB_ERRORS = (OSError, hub.errors.HTTPError, hub.errors.HFValidationError)
 WEIGHTS = "pytorch_lora_weights.safetensors"
-LOADING_SNIPPET = "pipe = Cosmos2_5_PredictBasePipeline.from_pretrained({base})\npipe.load_lora_weights({repo})"
+SNIPPET = "pipe = Cosmos2_5_PredictBasePipeline.from_pretrained({base})\npipe.load_lora_weights({repo})"
+TAGS = ["cosmos", "lora"]
 LORA_LAYERS = "to_q,to_k,to_v,to_out.0,ff.net.0.proj,ff.net.2"
 
 # ---- Flags
@@ -108,8 +111,6 @@ def make_parser(learning_rate: float) -> argparse.ArgumentParser:
     add("--adam_weight_decay", type=float, default=1e-4)
     add("--max_grad_norm", type=float, default=1.0, help="0 switches clipping off")
     add("--use_8bit_adam", action="store_true")
-    add("--use_paged_adam", action="store_true", help="8-bit AdamW whose state can spill to the host")
-    add("--max_nonfinite_steps", type=int, default=5, help="stop after so many skipped steps in a row (%(default)s)")
     add = parser.add_argument_group("speed and memory").add_argument
     add("--mixed_precision", choices=["no", "bf16", "fp16"], help="bf16 on a GPU, otherwise no")
     add("--forward", choices=["auto", "tuned", "stock"], default="auto", help="tuned: the same numbers for less work")
@@ -126,7 +127,6 @@ def make_parser(learning_rate: float) -> argparse.ArgumentParser:
     add("--push_to_hub", action="store_true", help="log in first, with `hf auth login` or HF_TOKEN")
     add("--hub_model_id", help="by default the output folder's name")
     add("--hub_public", action="store_true", help="without this, the repository must be new or private")
-    add("--hub_push_checkpoints", action="store_true", help="also push each checkpoint's weights")
     return parser
 
 
@@ -148,25 +148,25 @@ def require_package(feature: str) -> None:
 
 
 def read_flags(parser: argparse.ArgumentParser, argv: list[str] | None, for_package: list[str]) -> Args:
-    if HAS_PACKAGE:
-        from cosmos25.training.flags import parse_with_extras
-
-        args = parse_with_extras(parser, argv, proportions)
+    if HAS_PACKAGE:  # it adds the flags for blends, evaluation and more, and checks all values
+        args = extras.parse_flags(parser, argv, proportions, make_schedule)
     else:
         args, unknown = parser.parse_known_args(argv)
         if unknown:
             require_package(f"{unknown[0]} is misspelt, or")
-        for name in [*for_package, "eval_fraction", "context_parallel_size", "report_to"]:
+        for name in [*for_package, "eval_fraction", "context_parallel_size", "report_to", "lr_scheduler_kwargs"]:
             if getattr(args, name) not in (parser.get_default(name), 0):
                 require_package(f"--{name}")
         if args.forward == "tuned" or args.gradient_checkpointing == "selective":
             require_package("the tuned forward, with selective checkpointing,")
-    if len(args.conditional_frame_probs) != 3:
-        fail("--conditional_frame_probs takes three shares, for 0, 1 and 2 clean latent frames, such as 0.5,0.25,0.25")
+        if len(args.dataset_name) != 1 or not Path(args.dataset_name[0], "manifest.json").is_file():
+            require_package(f"--dataset_name {args.dataset_name} is not one cache folder, and anything else")
+        make_schedule(args, 10**9)  # refuses NVIDIA's
+        logger.warning("Without the cosmos25 package: the stock forward, no held-out loss, and fewer checks")
+    if args.revision is None and args.pretrained_model_name_or_path.lower().startswith("nvidia/cosmos-predict2.5"):
+        args.revision = "diffusers/base/post-trained"
     if args.conditional_frame_timestep is None:
         args.conditional_frame_timestep = -1.0 if "pre-trained" in (args.revision or "") else 0.0001
-    args.use_8bit_adam |= args.use_paged_adam
-    make_schedule(args, args.max_train_steps or 10**9)  # so that a typo does not wait for the data
     return args
 
 
@@ -182,14 +182,12 @@ def start_accelerator(args: Args) -> Accelerator:
     logging.basicConfig(format="%(message)s")
     logger.setLevel(logging.INFO if accelerator.is_main_process else logging.ERROR)
     datasets.disable_progress_bars()
+    args.fsdp = os.getenv("ACCELERATE_USE_FSDP", "").lower() == "true"
     if int(os.getenv("WORLD_SIZE", "1")) != accelerator.num_processes:
         fail("the launched processes are not connected. Without GPUs, set ACCELERATE_USE_CPU=true")
-    args.fsdp = os.getenv("ACCELERATE_USE_FSDP", "").lower() == "true"
     if HAS_PACKAGE or args.fsdp:
         require_package("FSDP2")
-        from cosmos25.training.launch import check_launch
-
-        check_launch(args, accelerator)
+        extras.check_launch(args, accelerator)
     args.data_parallel_size = accelerator.num_processes // args.context_parallel_size
     args.global_batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.data_parallel_size
     return accelerator
@@ -198,28 +196,16 @@ def start_accelerator(args: Args) -> Accelerator:
 # ---- The model's files
 
 
-def locate_model(name: str, revision: str | None, parts: Sequence[str]) -> Path:
-    """The model's folder. From the Hub come its configs and, of the weights, only `parts`."""
-    folder = Path(name)
-    if name == "miniature" and (package := importlib.util.find_spec("cosmos25")) and package.origin:
-        folder = Path(package.origin).parent / "miniature_model"
-    elif not folder.is_dir():
-        if name.count("/") != 1 or name.startswith((".", "/", "~")):
-            fail(f"no model at {name!r}: pass a folder, or a Hub id such as nvidia/Cosmos-Predict2.5-2B")
-        if revision is None and name.lower().startswith("nvidia/cosmos-predict2.5"):
-            revision = "diffusers/base/post-trained"
-        patterns = ["model_index.json", "*/*config.json", *(f"{part}/*" for part in parts)]
-        try:
-            folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
-        except (OSError, HTTPError, HFValidationError) as error:
-            fail(
-                f"cannot get {name} from the Hub. Check the spelling and --revision. If it is gated, accept its licence"
-                f" at https://huggingface.co/{name} and run `hf auth login`. ({' '.join(str(error).split())})"
-            )
-    for needed in ("transformer/config.json", *parts):
-        if not (folder / needed).exists():
-            fail(f"{name} has no {needed}: pass a whole pipeline in the Diffusers layout (export.py converts others)")
-    return folder
+def locate_transformer(name: str, revision: str | None) -> Path:
+    """The model's folder. Of a model on the Hub, only the transformer is fetched."""
+    if HAS_PACKAGE:
+        return extras.locate_model(name, revision, ["transformer"])  # it also knows the miniature
+    if Path(name).is_dir():
+        return Path(name)
+    try:
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns="transformer/*"))
+    except HUB_ERRORS as error:
+        fail(f"no model {name}: check the spelling; if it is gated, accept its licence and log in. ({error})")
 
 
 def stored_tensors(folder: Path, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
@@ -271,34 +257,25 @@ def open_cache(name: str, folder: Path, model_dir: Path) -> Cache:
         rows, held_out = splits["train"], splits.get("validation", splits.get("test"))
     except (OSError, ValueError, KeyError, TypeError) as error:
         fail(f"the cache {name} is damaged ({error!r}): run preprocess.py on it again")
+    if not (projection := dict(stored_tensors(model_dir / "transformer", "crossattn_proj."))):
+        fail(f"{model_dir} is not Cosmos-Predict2.5 in Diffusers' safetensors: it has no text projection")
     for part, made_with in manifest["fingerprints"].items():
         if (ours := fingerprint(model_dir, part)) is None:
             logger.info(f"This model's {part} is not on disk, so the cache is not compared with it")
         elif made_with not in (None, ours):
             fail(f"the cache {name} was made for other weights (its {part} differs): preprocess with this model")
     # A dropped caption is zeros before the projection, so after it GELU(bias).
-    bias = dict(stored_tensors(model_dir / "transformer", "crossattn_proj."))["crossattn_proj.0.bias"].float()
+    bias = projection["crossattn_proj.0.bias"].float()
     null_text = torch.zeros(()) if manifest["text_features"] == "raw" else torch.nn.functional.gelu(bias)
     return Cache(name, folder, manifest, rows, held_out, null_text)
 
 
 def open_data(args: Args) -> tuple[Path, list[Cache]]:
     """The model's folder and the caches. Also settles the flags whose defaults depend on them."""
-    folders = [Path(name) for name in args.dataset_name]
-    if len(folders) != 1 or not (folders[0] / "manifest.json").is_file():
-        require_package(f"--dataset_name {args.dataset_name} is not one cache folder, and anything else")
-        from cosmos25.training.selection import locate_caches
-
-        folders = locate_caches(args)  # fetches those on the Hub, and encodes raw data
-    model_dir = locate_model(args.pretrained_model_name_or_path, args.revision, ["transformer"])
-    if not fingerprint(model_dir, "projection"):
-        fail(f"{args.pretrained_model_name_or_path} is not Cosmos-Predict2.5 in safetensors: it has no text projection")
+    folders = extras.locate_caches(args) if HAS_PACKAGE else [Path(args.dataset_name[0])]  # this encodes raw data
+    model_dir = locate_transformer(args.pretrained_model_name_or_path, args.revision)
     caches = [open_cache(name, folder, model_dir) for name, folder in zip(args.dataset_name, folders, strict=True)]
-    epoch_size = len(caches[0].rows)
-    if HAS_PACKAGE:
-        from cosmos25.training.selection import select_clips
-
-        epoch_size = select_clips(caches, args)  # holds clips out, and applies caps and blends
+    epoch_size = extras.select_clips(caches, args) if HAS_PACKAGE else len(caches[0].rows)  # this holds clips out
     if args.max_train_steps is None:
         args.max_train_steps = math.ceil(args.num_train_epochs * epoch_size / args.global_batch_size)
     if args.high_sigma_prob is None:
@@ -316,9 +293,7 @@ def pick_clip(index: int, caches: list[Cache], args: Args) -> tuple[Cache, Row]:
     """The clip that is sample `index` of the run. It follows from the seed and the index alone."""
     dataset = 0
     if len(caches) > 1:
-        from cosmos25.training.blend import locate_in_blend
-
-        dataset, index = locate_in_blend(index, args.dataset_probs or [len(cache.rows) for cache in caches])
+        dataset, index = extras.locate_in_blend(index, args.dataset_probs or [len(cache.rows) for cache in caches])
     rows = caches[dataset].rows
     epoch, place = divmod(index, len(rows))
     return caches[dataset], rows[int(shuffled(args.seed, dataset, len(rows), epoch)[place])]
@@ -390,11 +365,8 @@ def load_transformer(folder: Path, dtype: torch.dtype, caches: list[Cache], args
 
 def add_adapter(transformer: CosmosTransformer3DModel, args: Args, checkpoint: Path | None = None) -> None:
     """Freeze the base and attach fp32 LoRA layers: new ones, those of --init_lora, or a checkpoint's."""
-    weights = None
     if args.init_lora:
-        from cosmos25.training.starting_adapter import read_adapter
-
-        weights, config = read_adapter(checkpoint or args.init_lora, args)
+        weights, config = extras.read_adapter(checkpoint or args.init_lora, args)
     else:
         targets = args.lora_layers.replace(",", " ").split()
         variant = {"use_dora": args.use_dora, "use_rslora": args.use_rslora, "lora_dropout": args.lora_dropout}
@@ -403,8 +375,7 @@ def add_adapter(transformer: CosmosTransformer3DModel, args: Args, checkpoint: P
         for target in targets or [""]:  # PEFT objects only when all targets miss
             if not any(layer.endswith(f".{target}") for layer in layers):
                 fail(f"--lora_layers {target!r} matches no linear layer; their names end like {LORA_LAYERS}")
-        if checkpoint:
-            weights = {key.removeprefix("transformer."): tensor for key, tensor in stored_tensors(checkpoint)}
+        weights = {key.removeprefix("transformer."): x for key, x in (stored_tensors(checkpoint) if checkpoint else ())}
     torch.manual_seed(args.seed)
     transformer.requires_grad_(False).add_adapter(config)
     for name, parameter in transformer.named_parameters():
@@ -412,7 +383,7 @@ def add_adapter(transformer: CosmosTransformer3DModel, args: Args, checkpoint: P
             parameter.data = transformer.get_submodule(name.split(".lora_")[0]).weight.float().norm(dim=1)
         elif parameter.requires_grad:
             parameter.data = parameter.data.float()
-    if weights:
+    if checkpoint or args.init_lora:
         shapes = [{(k, v.shape) for k, v in each.items()} for each in (weights, get_peft_model_state_dict(transformer))]
         if unmatched := shapes[0] ^ shapes[1]:
             fail(f"the adapter does not fit this model: {len(unmatched)} tensors differ, such as {min(unmatched)}")
@@ -421,25 +392,12 @@ def add_adapter(transformer: CosmosTransformer3DModel, args: Args, checkpoint: P
 
 def prepare_model(model: Any, dtype: torch.dtype, caches: list[Cache], args: Args, accelerator: Accelerator) -> Any:
     """Choose the forward, put the weights on their devices, and return what the loop calls."""
-    is_tuned = False
-    if HAS_PACKAGE:
-        from cosmos25.training.tuning import tune
-
-        is_tuned = tune(model, caches, args, accelerator.device)
-    else:
-        logger.info(
-            "Without the cosmos25 package: the stock forward, and no held-out loss, checksums or saving on signals"
-        )
-    if not is_tuned:
+    if not (HAS_PACKAGE and extras.tune(model, caches, args, accelerator.device)):
         if args.gradient_checkpointing in (("full", "auto") if accelerator.device.type == "cuda" else ("full",)):
             model.enable_gradient_checkpointing()
         for block in model.transformer_blocks if args.compile == "on" else ():
             block.compile()
-    if args.fsdp:
-        from cosmos25.training.sharding import shard_model
-
-        return shard_model(model, dtype, accelerator)
-    return accelerator.prepare(model)
+    return extras.shard_model(model, dtype, accelerator) if args.fsdp else accelerator.prepare(model)
 
 
 # ---- The step
@@ -477,9 +435,11 @@ def accumulate_gradients(model: Any, batches: list[Batch], args: Args, accelerat
     return torch.cat(losses)
 
 
-def measure_step(model: Any, losses: torch.Tensor, notes: Row, args: Args, accelerator: Accelerator) -> Row:
-    """Clip the gradient. Returns its norm, the global batch's loss, and each note's maximum over the ranks."""
-    norm = whole(torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf))
+def measure_step(model: Any, losses: torch.Tensor, watch: Any, args: Args, accelerator: Accelerator) -> Row:
+    """Clip the gradient. Returns its norm, the global batch's loss, and the ranks' maximum of `watch`'s notes."""
+    notes = watch.notes() if watch else {}
+    norm: Any = torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf)
+    norm = norm.full_tensor() if args.fsdp else norm
     extra = torch.tensor(list(notes.values())).to(norm.device, non_blocking=True)
     # The step's one wait for the device, and its one collective for metrics.
     ranks = accelerator.gather(torch.cat([torch.stack([losses.sum(), norm]), extra])[None]).cpu()
@@ -487,25 +447,16 @@ def measure_step(model: Any, losses: torch.Tensor, notes: Row, args: Args, accel
     return {"loss": loss, **dict(zip(["grad_norm", *notes], ranks[:, 1:].amax(dim=0).tolist(), strict=True))}
 
 
-def name_bad_clips(step: int, batches: list[Batch], losses: torch.Tensor) -> None:
-    sources = [source for batch in batches for source in batch["source"]]
-    bad = [source for source, loss in zip(sources, losses.tolist(), strict=True) if not math.isfinite(loss)]
-    cause = f"the loss is not finite on {bad}" if bad else f"the gradient is not finite; this process had {sources}"
-    logger.error(f"Step {step} is not applied: {cause}")
-
-
 def make_optimizer(model: torch.nn.Module, checkpoint: Path | None, args: Args) -> Optimizer:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     options = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
     options["weight_decay"] = args.adam_weight_decay
     if args.fsdp:
-        from cosmos25.training.sharded_optimizer import make_sharded_adamw
-
-        optimizer = make_sharded_adamw(parameters, args.use_8bit_adam, **options)
+        optimizer = extras.make_sharded_adamw(parameters, args.use_8bit_adam, **options)
     elif args.use_8bit_adam:
-        from bitsandbytes.optim import AdamW8bit, PagedAdamW8bit
+        from bitsandbytes.optim import AdamW8bit
 
-        optimizer = (PagedAdamW8bit if args.use_paged_adam else AdamW8bit)(parameters, **options)
+        optimizer = AdamW8bit(parameters, is_paged=HAS_PACKAGE and args.use_paged_adam, **options)
     else:
         optimizer = torch.optim.AdamW(parameters, fused=parameters[0].device.type in ("cuda", "cpu"), **options)
     if checkpoint:
@@ -516,84 +467,59 @@ def make_optimizer(model: torch.nn.Module, checkpoint: Path | None, args: Args) 
 
 def make_schedule(args: Args, total_steps: int) -> Callable[[int], float]:
     """The factor on the learning rate, given the number of steps already taken."""
-    name, options = args.lr_scheduler, args.lr_scheduler_kwargs
+    name = "constant_with_warmup" if args.lr_scheduler == "constant" else args.lr_scheduler  # or it has no warm-up
     if name not in [kind.value for kind in SchedulerType]:
         require_package(f"--lr_scheduler {name}, which is none of Diffusers',")
-        from cosmos25.training.schedules import make_nvidia_schedule
-
-        return make_nvidia_schedule(args, total_steps)
-    known = {"cosine_with_restarts": "num_cycles", "polynomial": "power", "piecewise_constant": "step_rules"}.get(name)
-    if not isinstance(options, dict) or options.keys() - {known}:
-        fail(f"--lr_scheduler {name} takes {known or 'nothing'} in --lr_scheduler_kwargs, not {json.dumps(options)}")
-    name = "constant_with_warmup" if name == "constant" else name  # Diffusers' constant ignores the warm-up
+        return extras.make_nvidia_schedule(args, total_steps)
     stand_in = torch.optim.SGD([torch.zeros(1)], args.learning_rate)
     steps = {"num_warmup_steps": args.lr_warmup_steps, "num_training_steps": total_steps}
-    try:
-        schedule = get_scheduler(name, stand_in, **steps, **options).lr_lambdas[0]
-        schedule(total_steps)  # some settings fail only after the warm-up
-        return schedule
-    except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
-        fail(f"cannot make the schedule {name} ({error}): check --lr_warmup_steps and --lr_scheduler_kwargs")
+    return get_scheduler(name, stand_in, **steps, **args.lr_scheduler_kwargs).lr_lambdas[0]
 
 
 # ---- Checkpoints
 
 
-def whole(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def gather(tensors: Weights, accelerator: Accelerator) -> Weights:
-    """Whole tensors on the main process's host. Every rank must call this."""
-    gathered = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
-    return {name: tensor.cpu() for name, tensor in gathered if accelerator.is_main_process}
-
-
-def check_written(folder: Path, weights: Weights) -> None:
-    stored = dict(stored_tensors(folder))
-    if stored.keys() != weights.keys() or not all(torch.equal(stored[key], weights[key]) for key in weights):
-        fail(f"the weights in {folder} do not read back as they were written: they are not finite, or the disk is bad")
-
-
 def save_adapter(folder: Path, transformer: CosmosTransformer3DModel, accelerator: Accelerator) -> None:
-    trained = gather({name: p for name, p in transformer.named_parameters() if p.requires_grad}, accelerator)
+    whole = StateDictOptions(full_state_dict=True, cpu_offload=True, ignore_frozen_params=True)
+    trained = get_model_state_dict(transformer, options=whole)  # every rank takes part, and the main one receives
     if accelerator.is_main_process:
         weights = get_peft_model_state_dict(transformer, state_dict=trained)
         # Alpha survives only in this metadata, and a saved dropout would stay on at inference.
         config = transformer.peft_config["default"].to_dict() | {"lora_dropout": 0.0}
         config = {key: sorted(value) if isinstance(value, set) else value for key, value in config.items()}
-        CosmosLoraLoaderMixin.save_lora_weights(folder, weights, transformer_lora_adapter_metadata=config)
-        check_written(folder, {f"transformer.{key}": tensor for key, tensor in weights.items()})
+        loaders.CosmosLoraLoaderMixin.save_lora_weights(folder, weights, transformer_lora_adapter_metadata=config)
+        if HAS_PACKAGE:
+            extras.check_written(folder, {f"transformer.{key}": tensor for key, tensor in weights.items()})
 
 
 def discard(path: Path) -> None:
     """Rename, then delete, so that a kill never leaves half a folder under its real name."""
     if path.is_dir():
-        trash = path.with_name(f".discarded-{time.time_ns()}")
-        shutil.rmtree(path.rename(trash), ignore_errors=True)
+        shutil.rmtree(path.rename(path.with_name(f".discarded-{time.time_ns()}")), ignore_errors=True)
 
 
 @contextlib.contextmanager
 def written_aside(folder: Path, is_writer: bool) -> Iterator[Path]:
     """A scratch folder whose entries move into `folder` once all are safely on disk."""
     aside = folder / ".saving"
-    for leftover in [aside, *folder.glob(".discarded-*")] if is_writer else ():
+    if not is_writer:
+        yield aside
+        return
+    for leftover in [aside, *folder.glob(".discarded-*")]:
         shutil.rmtree(leftover, ignore_errors=True)
     try:
-        if is_writer:
-            aside.mkdir(parents=True)
+        aside.mkdir(parents=True)
         yield aside
-        for path in filter(Path.is_file, aside.rglob("*")) if is_writer else ():
+        for path in filter(Path.is_file, aside.rglob("*")):
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
-        for entry in list(aside.iterdir()) if is_writer else ():
+        for entry in list(aside.iterdir()):
             discard(folder / entry.name)
             entry.replace(folder / entry.name)
     except (OSError, SafetensorError) as error:
         fail(f"cannot write to {folder} ({error}). Earlier checkpoints are intact: make room, then resume")
     finally:
-        if is_writer:
-            shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(aside, ignore_errors=True)
 
 
 def list_checkpoints(output_dir: Path) -> dict[int, Path]:
@@ -601,7 +527,7 @@ def list_checkpoints(output_dir: Path) -> dict[int, Path]:
     return dict(sorted((int(step), path) for step, path in found.items() if step.isdecimal()))
 
 
-def save_checkpoint(step: int, save: Callable[[Path], None], optimizer: Optimizer, args: Args, is_main: bool) -> None:
+def save_checkpoint(step: int, save: Callable, optimizer: Optimizer, watch: Any, args: Args, is_main: bool) -> None:
     with written_aside(args.output_dir, is_main) as aside:
         save(folder := aside / f"checkpoint-{step}")
         state = optimizer.state_dict()["state"]
@@ -612,27 +538,15 @@ def save_checkpoint(step: int, save: Callable[[Path], None], optimizer: Optimize
                 raise OSError(error) from error
             shutil.copy(args.output_dir / "metrics.jsonl", folder)
             contents = {"format_version": CHECKPOINT_FORMAT, "step": step, "settings": args.settings}
-            if HAS_PACKAGE:
-                from cosmos25.training.integrity import checksums
-
-                contents["files"] = checksums(folder)
+            contents |= {"files": extras.checksums(folder)} if HAS_PACKAGE else {}
             (folder / "checkpoint.json").write_text(json.dumps(contents, indent=2))
-    if is_main and args.hub_push_checkpoints and (problem := upload([f"checkpoint-{step}/{WEIGHTS}*"], args)):
-        logger.warning(problem)
-
-
-def prune_checkpoints(step: int, best_step: int | None, args: Args) -> None:
-    earlier = {saved: path for saved, path in list_checkpoints(args.output_dir).items() if saved <= step}
-    for saved in set(list(earlier)[: -(args.checkpoints_total_limit or len(earlier))]) - {best_step}:
-        discard(earlier[saved])
-
-
-def lock_output(output: Path) -> FileLock:
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-        return FileLock(output / ".lock", blocking=False, is_singleton=True).acquire().lock
-    except OSError as error:
-        fail(f"another run is using {output}, or it cannot be written to: pass another --output_dir. ({error})")
+    if is_main and args.checkpoints_total_limit:
+        earlier = [(saved, path) for saved, path in list_checkpoints(args.output_dir).items() if saved <= step]
+        for saved, path in earlier[: -args.checkpoints_total_limit]:
+            if not (watch and watch.spares(saved)):
+                discard(path)
+    if watch:
+        watch.after_checkpoint(step)
 
 
 def find_checkpoint(args: Args) -> Path | None:
@@ -649,9 +563,7 @@ def find_checkpoint(args: Args) -> Path | None:
         if not (checkpoints[0] / "checkpoint.json").is_file():
             fail(f"no checkpoint at {wanted}: pass a checkpoint-N folder, or latest")
     if HAS_PACKAGE and checkpoints:
-        from cosmos25.training.integrity import newest_whole
-
-        return newest_whole(checkpoints)
+        return extras.newest_whole(checkpoints)
     return checkpoints[-1] if checkpoints else None
 
 
@@ -665,49 +577,35 @@ def open_run(checkpoint: Path | None, model_dir: Path, caches: list[Cache], args
     args.settings = {"trained": WEIGHTS, "conditional_frame_timestep": args.conditional_frame_timestep}
     with written_aside(args.output_dir, is_writer=True) as aside:
         if HAS_PACKAGE:
-            from cosmos25.training.run_record import check_same_run, run_settings, write_record
-
-            args.settings |= run_settings(model_dir, caches, args, make_schedule)
-            check_same_run(saved, args)
-            write_record(aside, args)
+            extras.record_run(aside, saved, model_dir, caches, args, make_schedule)  # refuses to resume another run
         (aside / "metrics.jsonl").write_bytes((checkpoint / "metrics.jsonl").read_bytes() if checkpoint else b"")
     logger.info(f"Training steps {saved['step'] + 1} to {args.max_train_steps}, from {checkpoint or 'the start'}")
-    logger.info(f"A global batch of {args.global_batch_size}, with --mixed_precision {args.mixed_precision}")
     return saved["step"]
 
 
-def log_metrics(line: dict[str, float] | None, monitor: Any, args: Args, is_main: bool) -> None:
-    if line and is_main:
-        with (args.output_dir / "metrics.jsonl").open("a") as metrics:
-            metrics.write(json.dumps({key: x if math.isfinite(x) else None for key, x in line.items()}) + "\n")
-        if monitor:
-            monitor.log(line)
+def log_metrics(line: Row, args: Args) -> None:
+    with (args.output_dir / "metrics.jsonl").open("a") as metrics:
+        metrics.write(json.dumps({key: x if math.isfinite(x) else None for key, x in line.items()}) + "\n")
 
 
 # ---- The loop
 
 
 def main(args: Args) -> None:
-    if getattr(args, "dry_run", False):
-        from cosmos25.training.tuning import print_cost
-
-        return print_cost(args, add_adapter)
+    if HAS_PACKAGE and args.dry_run:
+        return extras.print_cost(args, add_adapter)
     accelerator = start_accelerator(args)
     is_main = accelerator.is_main_process
-    if is_main:
+    if is_main and args.push_to_hub:
         check_hub_access(args)
-    _lock = lock_output(args.output_dir) if is_main else None  # held until main ends
+    _lock = extras.lock_output(args.output_dir) if HAS_PACKAGE and is_main else None  # held until main ends
     checkpoint = broadcast_object_list([find_checkpoint(args) if is_main else None])[0]
     model_dir, caches = open_data(args)
-    schedule = make_schedule(args, args.max_train_steps)
     done = broadcast_object_list([open_run(checkpoint, model_dir, caches, args) if is_main else None])[0]
-    monitor = watch = None
+    schedule = make_schedule(args, args.max_train_steps)
+    watch = None  # prefetching, held-out loss, validation videos, trackers, report.html, signals
     if HAS_PACKAGE:
-        from cosmos25.evaluation.monitor import Monitor  # held-out loss, validation videos, trackers, report.html
-        from cosmos25.training.watch import Watch  # prefetching, signals, the clock, throughput, the profiler
-
-        monitor = Monitor(args, accelerator, model_dir, caches, loss=flow_matching_loss, load_sample=load_sample)
-        watch = Watch(args, accelerator, caches)
+        watch = extras.Watch(args, accelerator, model_dir, caches, flow_matching_loss, load_sample, log_metrics)
 
     dtype = torch.bfloat16 if args.mixed_precision == "bf16" else torch.float32
     transformer = load_transformer(model_dir / "transformer", dtype, caches, args)
@@ -715,61 +613,42 @@ def main(args: Args) -> None:
     model = prepare_model(transformer, dtype, caches, args, accelerator)
     optimizer = make_optimizer(model, checkpoint, args)
     save = functools.partial(save_adapter, transformer=transformer, accelerator=accelerator)
-    if HAS_PACKAGE:
-        from cosmos25.training.rehearsal import rehearse
 
-        rehearse(model, optimizer, caches, args, accelerator, load_batch, accumulate_gradients)
-    if monitor:
-        log_metrics(None if checkpoint else monitor.evaluate(0, transformer), monitor, args, is_main)
-        monitor.make_videos(done, transformer)
-
-    load = functools.partial(load_step, caches=caches, args=args, accelerator=accelerator)
-    steps, bad_steps = range(done + 1, args.max_train_steps + 1), 0
-    with (
-        tqdm_logging_redirect(steps, initial=done, total=steps.stop - 1, unit="step", disable=not is_main) as progress,
-        contextlib.closing(monitor) if monitor else contextlib.nullcontext(),
-        watch or contextlib.nullcontext(),
-    ):
+    load: Callable[[int], Any] = functools.partial(load_step, caches=caches, args=args, accelerator=accelerator)
+    steps: Iterable[int] = range(done + 1, args.max_train_steps + 1)
+    if watch:
+        extras.rehearse(model, optimizer, caches, args, accelerator, load_batch, accumulate_gradients)
+        steps, load = watch.start(transformer, done, load)
+    bar = tqdm_logging_redirect(steps, initial=done, total=args.max_train_steps, unit="step", disable=not is_main)
+    with watch or contextlib.nullcontext(), bar as progress:
         for step in progress:
-            if monitor and monitor.should_stop:
-                break
             started, done = time.perf_counter(), step
-            batches, clips = watch.fetch(load, step) if watch else load(step)
+            batches, clips = load(step)
             lr = optimizer.param_groups[0]["lr"] = args.learning_rate * schedule(step - 1)
             losses = accumulate_gradients(model, batches, args, accelerator)
-            notes = watch.notes() if watch else {}
-            line = {"step": step, "lr": lr} | measure_step(model, losses, notes, args, accelerator)
+            line = {"step": step, "lr": lr} | measure_step(model, losses, watch, args, accelerator)
             if math.isfinite(line["loss"] + line["grad_norm"]):
                 optimizer.step()
-                bad_steps = 0
-            else:
-                name_bad_clips(step, batches, losses)
-                bad_steps += 1
+            elif not watch:  # with it, the step is skipped, and only several in a row end the run
+                fail(f"step {step} is not finite: look at {[row['source'] for *_, row in clips]}, or lower the rate")
             optimizer.zero_grad(set_to_none=not hasattr(model, "no_sync"))  # DDP would allocate a second set
             line["step_seconds"] = time.perf_counter() - started
-            log_metrics(watch.finish_step(line, clips) if watch else line, monitor, args, is_main)
+
             progress.set_postfix(loss=f"{line['loss']:.4f}", refresh=False)
+            if watch:
+                watch.finish_step(line, clips, batches, losses)  # logs the line, and evaluates when that is due
+            elif is_main:
+                log_metrics(line, args)
             if step == 1 and line["grad_norm"] == 0:
                 fail("the first step has no gradient, so nothing can be learnt: check the loss and what is trained")
-            if bad_steps >= args.max_nonfinite_steps:
-                fail(f"{bad_steps} steps in a row were not finite. Look at the clips named, or lower --learning_rate")
-
-            log_metrics(monitor.evaluate(step, transformer) if monitor else None, monitor, args, is_main)
-            is_asked_for = (watch and watch.wants_checkpoint) or (monitor and monitor.wants_checkpoint(step))
-            if step % args.checkpointing_steps == 0 or step == args.max_train_steps or is_asked_for:
-                save_checkpoint(step, save, optimizer, args, is_main)
-                if is_main and not bad_steps:  # in a bad patch, the older checkpoints may be the only good ones
-                    prune_checkpoints(step, monitor.best_step if monitor else None, args)
-                if watch:
-                    watch.after_checkpoint(step)
-            if monitor:
-                monitor.make_videos(step, transformer)  # after the save, so that they can cost no training
+            if step % args.checkpointing_steps == 0 or step == args.max_train_steps or (watch and watch.wants_save):
+                save_checkpoint(step, save, optimizer, watch, args, is_main)
 
         with written_aside(args.output_dir, is_main) as aside:
             save(aside)
     accelerator.end_training()
     if is_main:
-        publish(args, done, *(monitor.for_model_card() if monitor else ("", [])))
+        publish(args, done, *(watch.monitor.for_model_card() if watch else ("", [])))
 
 
 # ---- Publishing
@@ -777,50 +656,27 @@ def main(args: Args) -> None:
 
 def check_hub_access(args: Args) -> None:
     """Before step 1, not after the last."""
-    if args.hub_push_checkpoints and not args.push_to_hub:
-        fail("--hub_push_checkpoints needs --push_to_hub")
-    if not args.push_to_hub:
-        return
-    repo, is_named = args.hub_model_id or args.output_dir.resolve().name, bool(args.hub_model_id)
+    name = args.hub_model_id or args.output_dir.resolve().name
     try:
-        args.hub_model_id = hub.create_repo(repo, private=not args.hub_public, exist_ok=True).repo_id
-        hub.auth_check(args.hub_model_id, write=True)
-        info = hub.model_info(args.hub_model_id)
-    except (OSError, HTTPError, HFValidationError) as error:
-        fail(f"cannot push to {repo}: check --hub_model_id, and run `hf auth login` with a write token. ({error})")
-    if info.private is False and not args.hub_public:
-        fail(f"{args.hub_model_id} is public: pass --hub_public to push there, or another --hub_model_id")
-    if not is_named and any(file.rfilename == "Notice" for file in info.siblings or []):
-        fail(f"{args.hub_model_id} already holds a model: name it with --hub_model_id to replace it, or name another")
-
-
-def upload(patterns: list[str], args: Args) -> str | None:
-    """Push these files of the run and nothing else. Returns what went wrong, if anything."""
-    try:
-        hub.upload_folder(repo_id=args.hub_model_id, folder_path=args.output_dir, allow_patterns=patterns)
-    except (OSError, HTTPError, RuntimeError, ValueError) as error:
-        retry = ["hf", "upload", args.hub_model_id, str(args.output_dir), ".", *(f"--include={p}" for p in patterns)]
-        return f"the upload failed ({error}). The files are safe on disk. Retry with:\n{shlex.join(retry)}"
-    return None
+        repo = hub.create_repo(name, private=not args.hub_public, exist_ok=True).repo_id
+        hub.auth_check(repo, write=True)
+        if HAS_PACKAGE:
+            extras.check_repository(repo, args)
+    except HUB_ERRORS as error:
+        fail(f"cannot push to {name}: check --hub_model_id, and run `hf auth login` with a write token. ({error})")
+    args.hub_model_id = repo
 
 
 def publish(args: Args, steps: int, results: str, widgets: list[dict[str, Any]]) -> None:
     """Write the model card and NVIDIA's notice beside the weights, and push if asked."""
-    base = args.pretrained_model_name_or_path
+    base, output = args.pretrained_model_name_or_path, args.output_dir
     on_hub = base != "miniature" and not Path(base).exists()  # a local path is nobody else's business
-    revision = args.revision or ("diffusers/base/post-trained" if base.lower().startswith("nvidia/") else None)
     repo = repr(args.hub_model_id) if args.push_to_hub else "THIS_FOLDER"
-    snippet = LOADING_SNIPPET.format(base=f"{base!r}, revision={revision!r}" if on_hub else "BASE_MODEL", repo=repo)
-    data = hub.ModelCardData(
-        base_model=base if on_hub else None,
-        library_name="diffusers",
-        pipeline_tag="text-to-video",
-        tags=["cosmos", *(["lora"] if "rank" in args else [])],
-        license="other",
-        license_name="nvidia-open-model-license",
-        license_link="https://www.nvidia.com/en-us/agreements/enterprise-software/nvidia-open-model-license",
-        widget=widgets or None,
-    )
+    snippet = SNIPPET.format(base=f"{base!r}, revision={args.revision!r}" if on_hub else "BASE_MODEL", repo=repo)
+    kind: Row = {"library_name": "diffusers", "pipeline_tag": "text-to-video", "tags": TAGS}
+    link = "https://www.nvidia.com/en-us/agreements/enterprise-software/nvidia-open-model-license"
+    licence: Row = {"license": "other", "license_name": "nvidia-open-model-license", "license_link": link}
+    data = hub.ModelCardData(base_model=base if on_hub else None, widget=widgets or None, **licence, **kind)
     sections = [
         f"---\n{data.to_yaml()}\n---\n\n# A Cosmos-Predict2.5 fine-tune",
         "Built on NVIDIA Cosmos. NVIDIA's licence requires its guardrail, or one like it, when you generate.",
@@ -828,13 +684,16 @@ def publish(args: Args, steps: int, results: str, widgets: list[dict[str, Any]])
         results,
         f"## Settings\n\n```json\n{json.dumps(args.settings | {'steps': steps}, indent=2)}\n```\n",
     ]
-    (args.output_dir / "README.md").write_text("\n\n".join(filter(None, sections)), encoding="utf-8")
-    (args.output_dir / "Notice").write_text("Licensed by NVIDIA Corporation under the NVIDIA Open Model License\n")
-    logger.info(f"Saved {args.output_dir / WEIGHTS}")
+    (output / "README.md").write_text("\n\n".join(filter(None, sections)), encoding="utf-8")
+    (output / "Notice").write_text("Licensed by NVIDIA Corporation under the NVIDIA Open Model License\n")
+    logger.info(f"Saved {output / WEIGHTS}")
     if args.push_to_hub:
         files = ["README.md", "Notice", f"{WEIGHTS}*", f"ema/{WEIGHTS}*", *(each["output"]["url"] for each in widgets)]
-        if problem := upload(files, args):
-            fail(problem)
+        try:
+            hub.upload_folder(repo_id=args.hub_model_id, folder_path=output, allow_patterns=files)
+        except (*HUB_ERRORS, RuntimeError, ValueError) as error:
+            retry = ["hf", "upload", args.hub_model_id, str(output), ".", *(f"--include={file}" for file in files)]
+            fail(f"the upload failed ({error}). The files are safe on disk. Retry with:\n{shlex.join(retry)}")
         logger.info(f"Pushed to {args.hub_model_id} on the Hub")
 
 

@@ -1,6 +1,6 @@
 """Find a model's files on disk or on the Hub, and tell one set of weights from another.
 
-The trainers must run without this package, so they carry the last three functions too. A test keeps them equal.
+The trainers must run without this package, so they carry the last two functions too. A test keeps them equal.
 """
 
 import argparse

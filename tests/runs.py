@@ -24,8 +24,6 @@ FORKS.set_forkserver_preload(
     [
         LORA,
         FULL,
-        "cosmos25.training.flags",
-        "cosmos25.training.rehearsal",
         "bitsandbytes",
         "torchao.optim",
         "cosmos25.evaluation.videos",

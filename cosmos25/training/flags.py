@@ -10,13 +10,29 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cosmos25.errors import fail
-from cosmos25.evaluation.monitor import check_flags
+from cosmos25.evaluation.monitor import check_flags as check_evaluation_flags
+from cosmos25.training.schedules import Schedule, check_schedule
 from cosmos25.training.tuning import flag_that_needs_tuning
 
 
-def parse_with_extras(
-    parser: argparse.ArgumentParser, argv: list[str] | None, proportions: Callable[[str], list[float]]
+def parse_flags(
+    parser: argparse.ArgumentParser,
+    argv: list[str] | None,
+    proportions: Callable[[str], list[float]],
+    make_schedule: Callable[..., Schedule],
 ) -> argparse.Namespace:
+    add_flags(parser, proportions)
+    args = parser.parse_args(expand_argument_files(sys.argv[1:] if argv is None else argv))
+    args.use_8bit_adam |= args.use_paged_adam
+    check_ranges(args)
+    check_combinations(args)
+    check_schedule(args, args.max_train_steps or 10**9, make_schedule)  # so that a typo does not wait for the data
+    if not args.dry_run:
+        check_evaluation_flags(args)
+    return args
+
+
+def add_flags(parser: argparse.ArgumentParser, proportions: Callable[[str], list[float]]) -> None:
     parser.epilog = "@FILE stands for the flags in that file (see recipes/). Flags typed after it win."
     add = parser.add_argument_group("blends").add_argument
     add("--dataset_probs", type=proportions, help="each dataset's share, such as 0.7,0.3; by default its size")
@@ -33,14 +49,18 @@ def parse_with_extras(
     add("--num_inference_steps", type=int, default=36, help="(%(default)s)")
     add("--guidance_scale", type=float, default=7.0, help="(%(default)s)")
     add("--safety_checker", help="module:Class, in place of NVIDIA's guardrail")
-    add = parser.add_argument_group("planning and watching a run").add_argument
+    add = parser.add_argument_group("fitting a card").add_argument
     add("--dry_run", action="store_true", help="count memory and FLOPs for --height, --width, --num_frames, and stop")
     add("--gpu_memory_gib", type=float, help="plan for this much memory instead of what is free")
+    add("--use_paged_adam", action="store_true", help="8-bit AdamW whose state can spill to the host")
+    add = parser.add_argument_group("long runs").add_argument
+    add("--max_nonfinite_steps", type=int, default=5, help="stop after so many skipped steps in a row (%(default)s)")
+    add("--hub_push_checkpoints", action="store_true", help="also push each checkpoint's weights")
     add("--checkpointing_minutes", type=float, help="also save after this much time")
     add("--profile", action="store_true", help="write a PyTorch trace of three steps to the output folder")
 
-    args = parser.parse_args(expand_argument_files(sys.argv[1:] if argv is None else argv))
-    check_ranges(args)
+
+def check_combinations(args: argparse.Namespace) -> None:
     count, caps = len(args.dataset_name), args.max_train_samples or [1]
     if len(args.dataset_probs or args.dataset_name) != count or len(caps) not in (1, count):
         fail(f"--dataset_probs and --max_train_samples take one value for each dataset, and there are {count}")
@@ -48,9 +68,10 @@ def parse_with_extras(
         fail(f"--max_train_samples must be a positive number, not {min(caps)}")
     if args.forward == "stock" and (flag := flag_that_needs_tuning(args)):
         fail(f"{flag} needs the tuned forward: drop it, or --forward stock")
-    if not args.dry_run:
-        check_flags(args)
-    return args
+    if len(args.conditional_frame_probs) != 3:
+        fail("--conditional_frame_probs takes three shares, for 0, 1 and 2 clean latent frames, such as 0.5,0.25,0.25")
+    if args.hub_push_checkpoints and not args.push_to_hub:
+        fail("--hub_push_checkpoints needs --push_to_hub")
 
 
 def check_ranges(args: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Tell a whole checkpoint from a damaged one."""
+"""Keep a run's files sound: one writer, weights read back, and whole checkpoints told from damaged ones."""
 
 import hashlib
 import json
@@ -7,11 +7,28 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 import xxhash
+from filelock import FileLock
 
 from cosmos25.errors import fail
+from cosmos25.model_files import stored_tensors
 
 logger = logging.getLogger(__name__)
+
+
+def lock_output(output: Path) -> FileLock:
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        return FileLock(output / ".lock", blocking=False, is_singleton=True).acquire().lock
+    except OSError as error:
+        fail(f"another run is using {output}, or it cannot be written to: pass another --output_dir. ({error})")
+
+
+def check_written(folder: Path, weights: dict[str, torch.Tensor]) -> None:
+    stored = dict(stored_tensors(folder))
+    if stored.keys() != weights.keys() or not all(torch.equal(stored[key], weights[key]) for key in weights):
+        fail(f"the weights in {folder} do not read back as they were written: they are not finite, or the disk is bad")
 
 
 def checksums(folder: Path) -> dict[str, str]:

@@ -3,13 +3,17 @@
 import argparse
 import importlib.metadata
 import json
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from cosmos25.errors import fail
 from cosmos25.model_files import fingerprint
+from cosmos25.training.schedules import check_schedule
+from cosmos25.training.starting_adapter import adapter_fingerprint
 
+logger = logging.getLogger(__name__)
 LIBRARIES = ["cosmos25", "torch", "diffusers", "accelerate", "transformers", "peft", "datasets", "numpy"]
 LIBRARIES += ["safetensors", "huggingface_hub", "bitsandbytes", "torchao", "av", "wandb", "tensorboard"]
 # Flags that may change when a run resumes. Every other flag counts, also one that is added to a copied trainer.
@@ -26,6 +30,21 @@ FREE_FLAGS = {
 }
 
 
+def record_run(
+    folder: Path,
+    checkpoint: dict[str, Any],
+    model_dir: Path,
+    caches: Sequence[Any],
+    args: argparse.Namespace,
+    make_schedule: Callable[..., Any],
+) -> None:
+    """Complete `args.settings`, refuse to go on from another run, and write run.json into `folder`."""
+    args.settings |= run_settings(model_dir, caches, args, make_schedule)
+    check_same_run(checkpoint, args)
+    write_record(folder, args)
+    logger.info(f"A global batch of {args.global_batch_size}, with --mixed_precision {args.mixed_precision}")
+
+
 def run_settings(
     model_dir: Path, caches: Sequence[Any], args: argparse.Namespace, make_schedule: Callable[..., Any]
 ) -> dict[str, Any]:
@@ -33,11 +52,10 @@ def run_settings(
     free = " ".join(FREE_FLAGS.values()).split()
     settings = {name: value for name, value in vars(args).items() if name not in free}
     last = args.max_train_steps
+    check_schedule(args, last, make_schedule)  # now that the run's length is known
     if last and make_schedule(args, last)(last) != make_schedule(args, 2 * last + 1)(last):
         settings["max_train_steps"] = last  # the schedule ends with the run, so the run cannot be lengthened
     if settings.get("init_lora"):
-        from cosmos25.training.starting_adapter import adapter_fingerprint
-
         settings["init_lora"] = adapter_fingerprint(args)
     settings["pretrained_model_name_or_path"] = fingerprint(model_dir, "transformer")
     settings["dataset_name"] = [f"{len(cache.rows)} clips of {cache.manifest['index']['train']}" for cache in caches]

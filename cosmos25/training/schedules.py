@@ -14,6 +14,8 @@ from diffusers.optimization import SchedulerType
 from cosmos25.errors import fail
 
 Schedule = Callable[[int], float]
+DIFFUSERS_SCHEDULES = [kind.value for kind in SchedulerType]
+DIFFUSERS_SETTINGS = {"cosine_with_restarts": "num_cycles", "polynomial": "power", "piecewise_constant": "step_rules"}
 
 
 def half_cosine(progress: float) -> float:
@@ -91,6 +93,18 @@ def tero_poly(
     return factor
 
 
+def check_schedule(args: argparse.Namespace, total_steps: int, make_schedule: Callable[..., Schedule]) -> None:
+    """Try a trainer's `make_schedule`. Diffusers ignores settings that it has no use for, and fails late on others."""
+    name, given = args.lr_scheduler, args.lr_scheduler_kwargs
+    if name in DIFFUSERS_SCHEDULES and (not isinstance(given, dict) or given.keys() - {DIFFUSERS_SETTINGS.get(name)}):
+        known = DIFFUSERS_SETTINGS.get(name, "nothing")
+        fail(f"--lr_scheduler {name} takes {known} in --lr_scheduler_kwargs, not {json.dumps(given)}")
+    try:
+        make_schedule(args, total_steps)(total_steps)
+    except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+        fail(f"cannot make the schedule {name} ({error}): check --lr_warmup_steps and --lr_scheduler_kwargs")
+
+
 def make_nvidia_schedule(args: argparse.Namespace, total_steps: int) -> Schedule:
     name, given = args.lr_scheduler, args.lr_scheduler_kwargs
     batch = getattr(args, "global_batch_size", 1)  # unknown while the flags are first checked
@@ -110,7 +124,7 @@ def make_nvidia_schedule(args: argparse.Namespace, total_steps: int) -> Schedule
         "tero_poly": (partial(tero_poly, batch), tero),
     }
     if name not in schedules:
-        fail(f"no schedule {name!r}: choose from {', '.join([*(kind.value for kind in SchedulerType), *schedules])}")
+        fail(f"no schedule {name!r}: choose from {', '.join([*DIFFUSERS_SCHEDULES, *schedules])}")
     make, defaults = schedules[name]
     if not isinstance(given, dict) or given.keys() - defaults.keys():
         fail(f"--lr_scheduler {name} takes {', '.join(defaults)} in --lr_scheduler_kwargs, not {json.dumps(given)}")

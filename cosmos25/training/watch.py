@@ -1,4 +1,4 @@
-"""What goes on around the steps: prefetching, stop signals, saving by the clock, throughput and the profiler."""
+"""When each extra acts during a run: signals, steps that are not finite, evaluation, and saving out of turn."""
 
 import argparse
 import contextlib
@@ -7,15 +7,19 @@ import math
 import signal
 import sys
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from accelerate import Accelerator
 
-from cosmos25.training.selection import count_tokens
+from cosmos25.errors import fail
+from cosmos25.evaluation.history import Line
+from cosmos25.evaluation.monitor import Monitor
+from cosmos25.training.prefetch import Prefetcher
+from cosmos25.training.repository import push_checkpoint
+from cosmos25.training.throughput import Throughput, peak_bytes
 
 logger = logging.getLogger(__name__)
 REQUEUE_STATUS = 75  # EX_TEMPFAIL: stopped on request, with a checkpoint to go on from
@@ -23,21 +27,49 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT
 
 
 class Watch:
-    """A context around the loop. A rank's `notes` travel with the step's metrics, so all ranks act together."""
+    """A context around the loop. A rank's `notes` travel with the step's metrics, so all ranks act together.
 
-    def __init__(self, args: argparse.Namespace, accelerator: Accelerator, caches: Sequence[Any]) -> None:
-        self.args, self.accelerator, self.caches = args, accelerator, caches
-        self.wants_checkpoint = False
+    Make it before the transformer loads, since it may need the memory to encode validation prompts.
+    """
+
+    def __init__(
+        self,
+        args: argparse.Namespace,
+        accelerator: Accelerator,
+        model_dir: Path,
+        caches: Sequence[Any],
+        loss: Callable[..., torch.Tensor],
+        load_sample: Callable[..., dict[str, Any]],
+        write_metrics: Callable[[Line, argparse.Namespace], None],
+    ) -> None:
+        self.args, self.accelerator, self.write_metrics = args, accelerator, write_metrics
+        self.monitor = Monitor(args, accelerator, model_dir, caches, loss=loss, load_sample=load_sample)
+        self.throughput = Throughput(caches)
+        self.wants_save = False
         self._is_signalled = self._is_stopping = False
+        self._bad_steps = 0
         self._profiler: torch.profiler.profile | None = None
         self._cleanup = contextlib.ExitStack()
-        self._drawn: Counter[str] = Counter()
-        self._upcoming: Future[Any] | None = None
-        self._waited = 0.0
+
+    def start(self, transformer: Any, done: int, load: Callable[[int], Any]) -> tuple[Iterator[int], Prefetcher]:
+        """Evaluate the starting point. Returns the steps to take, and a `load` that works ahead."""
+        self.transformer, self._load = transformer, Prefetcher(load, self.accelerator.device)
+        if not self.monitor.history.evaluations and not done:
+            self._log(self.monitor.evaluate(0, transformer))
+        self.monitor.make_videos(done, transformer)
+        return self._steps_after(done), self._load
+
+    def _steps_after(self, done: int) -> Iterator[int]:
+        for step in range(done + 1, self.args.max_train_steps + 1):
+            if self.monitor.should_stop:
+                return
+            yield step
+            self.monitor.make_videos(step, self.transformer)  # after the step's save, so they can cost no training
 
     def __enter__(self) -> Self:
         self._last_saved = time.monotonic()
-        self._loader = self._cleanup.enter_context(ThreadPoolExecutor(1))
+        for finish in (self.monitor.close, self.throughput.log_shares, self._load.close):
+            self._cleanup.callback(finish)
         for number in STOP_SIGNALS:
             self._cleanup.callback(signal.signal, number, signal.signal(number, self._note_signal))
         if self.args.profile and self.accelerator.is_main_process:
@@ -52,52 +84,48 @@ class Watch:
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
-        if len(self.caches) > 1 and self._drawn:
-            shares = (f"{cache.name} {self._drawn[cache.name] / self._drawn.total():.1%}" for cache in self.caches)
-            logger.info(f"Shares of the samples drawn since this start: {', '.join(shares)}")
 
     def _note_signal(self, number: int, _: object) -> None:
         self._is_signalled = True
         if number == signal.SIGINT:
             signal.signal(number, signal.default_int_handler)  # a second Ctrl-C interrupts at once
 
-    def fetch(self, load: Callable[[int], Any], step: int) -> Any:
-        """`load(step)`, which was begun during the step before. Steps must come in order."""
-        asked = time.perf_counter()
-        data = (self._upcoming or self._loader.submit(self._pinned, load, step)).result()
-        self._upcoming = self._loader.submit(self._pinned, load, step + 1)
-        self._waited = time.perf_counter() - asked
-        return data
-
-    def _pinned(self, load: Callable[[int], Any], step: int) -> Any:
-        batches, clips = load(step)
-        if self.accelerator.device.type == "cuda":
-            with torch.cuda.device(self.accelerator.device):  # a new thread would open a context on GPU 0
-                for batch in batches:
-                    batch |= {key: value.pin_memory() for key, value in batch.items() if torch.is_tensor(value)}
-        return batches, clips
-
     def notes(self) -> dict[str, float]:
-        is_overdue = time.monotonic() - self._last_saved > 60 * (self.args.checkpointing_minutes or math.inf)
-        figures = {"data_wait_seconds": self._waited, "peak_memory_gib": peak_bytes(self.accelerator.device) / 2**30}
-        return figures | {"signalled": self._is_signalled, "overdue": is_overdue}
+        return {
+            "data_wait_seconds": self._load.waited_seconds,
+            "peak_memory_gib": peak_bytes(self.accelerator.device) / 2**30,
+            "signalled": self._is_signalled,
+            "overdue": time.monotonic() - self._last_saved > 60 * (self.args.checkpointing_minutes or math.inf),
+        }
 
-    def finish_step(self, line: dict[str, float], clips: Sequence[tuple[int, Any, Any]]) -> dict[str, float]:
-        """Take the ranks' requests out of a step's metrics, and add its throughput and each dataset's share."""
-        line = dict(line)
-        self._is_stopping = bool(line.pop("signalled"))
-        self.wants_checkpoint = bool(line.pop("overdue")) or self._is_stopping
-        line["samples_per_second"] = len(clips) / line["step_seconds"]
-        line["tokens_per_second"] = sum(count_tokens(row) for *_, row in clips) / line["step_seconds"]
-        self._drawn.update(drawn := Counter(cache.name for _, cache, _ in clips))
-        if len(self.caches) > 1:
-            line |= {f"share/{cache.name}": drawn[cache.name] / len(clips) for cache in self.caches}
+    def finish_step(self, line: Line, clips: Sequence[Any], batches: Sequence[Any], losses: torch.Tensor) -> None:
+        """`clips` are the global batch's, `batches` and `losses` this rank's."""
+        step, line = line["step"], line | self.throughput.measure(clips, line["step_seconds"])
+        self._is_stopping, is_overdue = bool(line.pop("signalled")), bool(line.pop("overdue"))
+        self._log(line)
         if self._profiler:
             self._profiler.step()
-        return line
+        self._bad_steps = 0 if math.isfinite(line["loss"] + line["grad_norm"]) else self._bad_steps + 1
+        if self._bad_steps:
+            logger.error(f"Step {step} is not applied: {blame(batches, losses)}")
+        if self._bad_steps >= self.args.max_nonfinite_steps:
+            fail(f"{self._bad_steps} steps in a row were not finite. Look at the clips named, or lower --learning_rate")
+        self._log(self.monitor.evaluate(step, self.transformer))
+        self.wants_save = self._is_stopping or is_overdue or self.monitor.wants_checkpoint(step)
+
+    def _log(self, line: Line | None) -> None:
+        if line and self.accelerator.is_main_process:
+            self.write_metrics(line, self.args)
+            self.monitor.log(line)
+
+    def spares(self, step: int) -> bool:
+        """Whether that step's checkpoint must outlive pruning. In a bad patch, old ones may be the only good ones."""
+        return step == self.monitor.best_step or self._bad_steps > 0
 
     def after_checkpoint(self, step: int) -> None:
         """Restart the clock, and exit if a signal asked for this checkpoint."""
+        if self.args.hub_push_checkpoints and self.accelerator.is_main_process:
+            push_checkpoint(step, self.args)
         self._last_saved = time.monotonic()
         if self._is_stopping:
             logger.info(f"Saved and stopped after step {step}. Go on with --resume_from_checkpoint latest")
@@ -105,13 +133,7 @@ class Watch:
             sys.exit(REQUEUE_STATUS)
 
 
-def peak_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    if sys.platform == "win32":
-        import psutil
-
-        return psutil.Process().memory_info().peak_wset
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def blame(batches: Sequence[Any], losses: torch.Tensor) -> str:
+    sources = [source for batch in batches for source in batch["source"]]
+    bad = [source for source, loss in zip(sources, losses.tolist(), strict=True) if not math.isfinite(loss)]
+    return f"the loss is not finite on {bad}" if bad else f"the gradient is not finite; this process had {sources}"

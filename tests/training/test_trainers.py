@@ -29,7 +29,7 @@ def test_functions_of_one_name_are_identical():
     lora, full = definitions(f"{LORA}.py"), definitions(f"{FULL}.py")
     assert {name for name in lora.keys() & full.keys() if lora[name] != full[name]} == {"parse_args", "main"}
     package = definitions("cosmos25/model_files.py") | definitions("cosmos25/errors.py")
-    for name in ("locate_model", "stored_tensors", "fingerprint", "fail"):
+    for name in ("stored_tensors", "fingerprint", "fail"):
         assert package[name] == lora[name]
 
 

@@ -1,0 +1,36 @@
+"""Load the next step's batches while this one runs."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+
+class Prefetcher:
+    """Stands in for a trainer's `load(step)`. Steps must come in order."""
+
+    def __init__(self, load: Callable[[int], Any], device: torch.device) -> None:
+        self.load, self.device = load, device
+        self.waited_seconds = 0.0
+        self._thread = ThreadPoolExecutor(1)
+        self._upcoming: Future[Any] | None = None
+
+    def __call__(self, step: int) -> Any:
+        asked = time.perf_counter()
+        data = (self._upcoming or self._thread.submit(self._pinned, step)).result()
+        self._upcoming = self._thread.submit(self._pinned, step + 1)
+        self.waited_seconds = time.perf_counter() - asked
+        return data
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _pinned(self, step: int) -> Any:
+        batches, clips = self.load(step)
+        if self.device.type == "cuda":
+            with torch.cuda.device(self.device):  # a new thread would open a context on GPU 0
+                for batch in batches:
+                    batch |= {key: value.pin_memory() for key, value in batch.items() if torch.is_tensor(value)}
+        return batches, clips

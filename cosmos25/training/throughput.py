@@ -1,0 +1,42 @@
+"""What a step got through, and the memory that it took."""
+
+import logging
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from cosmos25.training.selection import count_tokens
+
+logger = logging.getLogger(__name__)
+
+
+class Throughput:
+    def __init__(self, caches: Sequence[Any]) -> None:
+        self.blended = [cache.name for cache in caches] if len(caches) > 1 else []
+        self._drawn: Counter[str] = Counter()
+
+    def measure(self, clips: Sequence[tuple[int, Any, Any]], seconds: float) -> dict[str, float]:
+        self._drawn.update(drawn := Counter(cache.name for _, cache, _ in clips))
+        tokens = sum(count_tokens(row) for *_, row in clips)
+        rates = {"samples_per_second": len(clips) / seconds, "tokens_per_second": tokens / seconds}
+        return rates | {f"share/{name}": drawn[name] / len(clips) for name in self.blended}
+
+    def log_shares(self) -> None:
+        if self.blended and self._drawn:
+            shares = (f"{name} {self._drawn[name] / self._drawn.total():.1%}" for name in self.blended)
+            logger.info(f"Shares of the samples drawn since this start: {', '.join(shares)}")
+
+
+def peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,36 @@
+"""Importing this module stops a script whose libraries are too old, before one of them fails in its own words."""
+
+import importlib.metadata
+import os
+import shlex
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from cosmos25.errors import fail
+
+OVERRIDE = "COSMOS25_ALLOW_OLD_LIBRARIES"
+
+
+def requirements() -> list[Requirement]:
+    """From requirements.txt, which lies beside the package in a clone and inside it in the wheel."""
+    package = Path(__file__).parent
+    file = next(filter(Path.is_file, [package / "requirements.txt", package.parent / "requirements.txt"]), None)
+    return [Requirement(line) for line in file.read_text().split()] if file else []
+
+
+def check_versions() -> None:
+    """A missing library passes: not every script needs every one, and its import names it."""
+    outdated = {}
+    for needed in requirements():
+        found = next(iter(importlib.metadata.distributions(name=needed.name)), None)
+        if found and not needed.specifier.contains(found.version, prereleases=True):
+            outdated[str(needed)] = f"{needed.name} {found.version}"
+    if outdated and not os.getenv(OVERRIDE):
+        fail(
+            f"older than cosmos25 was tested with: {', '.join(outdated.values())}."
+            f" Run `pip install {shlex.join(outdated)}`, or set {OVERRIDE}=1 to try as it is"
+        )
+
+
+check_versions()
