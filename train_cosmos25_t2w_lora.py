@@ -51,7 +51,7 @@ Batch = dict[str, Any]
 Row = dict[str, Any]
 
 CACHE_FORMAT = CHECKPOINT_FORMAT = 1
-HUB_ERRORS = (OSError, hub.errors.HTTPError, hub.errors.HFValidationError)
+HUB_ERRORS = (OSError, RuntimeError, hub.errors.HTTPError, hub.errors.HFValidationError)
 WEIGHTS = "pytorch_lora_weights.safetensors"
 SNIPPET = "pipe = Cosmos2_5_PredictBasePipeline.from_pretrained({base})\npipe.load_lora_weights({repo})"
 TAGS = ["cosmos", "lora"]
@@ -691,7 +691,7 @@ def publish(args: Args, steps: int, results: str, widgets: list[dict[str, Any]])
         files = ["README.md", "Notice", f"{WEIGHTS}*", f"ema/{WEIGHTS}*", *(each["output"]["url"] for each in widgets)]
         try:
             hub.upload_folder(repo_id=args.hub_model_id, folder_path=output, allow_patterns=files)
-        except (*HUB_ERRORS, RuntimeError, ValueError) as error:
+        except (*HUB_ERRORS, ValueError) as error:
             retry = ["hf", "upload", args.hub_model_id, str(output), ".", *(f"--include={file}" for file in files)]
             fail(f"the upload failed ({error}). The files are safe on disk. Retry with:\n{shlex.join(retry)}")
         logger.info(f"Pushed to {args.hub_model_id} on the Hub")

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import huggingface_hub as hub
 import torch
-from huggingface_hub.errors import HFValidationError, HTTPError
 from safetensors import SafetensorError, safe_open
 
 from cosmos25.errors import fail
+from cosmos25.hub_errors import failing_with
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -35,13 +35,11 @@ def locate_model(name: str, revision: str | None, parts: Sequence[str]) -> Path:
         if revision is None and name.lower().startswith("nvidia/cosmos-predict2.5"):
             revision = "diffusers/base/post-trained"
         patterns = ["model_index.json", "*/*config.json", *(f"{part}/*" for part in parts)]
-        try:
+        with failing_with(
+            f"cannot get {name} from the Hub. Check the spelling and --revision. If it is gated, accept its licence"
+            f" at https://huggingface.co/{name} and run `hf auth login`."
+        ):
             folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
-        except (OSError, HTTPError, HFValidationError) as error:
-            fail(
-                f"cannot get {name} from the Hub. Check the spelling and --revision. If it is gated, accept its licence"
-                f" at https://huggingface.co/{name} and run `hf auth login`. ({' '.join(str(error).split())})"
-            )
     for needed in ("transformer/config.json", *parts):
         if not (folder / needed).exists():
             fail(f"{name} has no {needed}: pass a whole pipeline in the Diffusers layout (export.py converts others)")

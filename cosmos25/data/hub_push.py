@@ -6,8 +6,8 @@ import huggingface_hub as hub
 import pyarrow.parquet as pq
 
 from cosmos25.data.cache import CARD, MANIFEST, Cache
-from cosmos25.data.hub_errors import failing_with
 from cosmos25.errors import fail
+from cosmos25.hub_errors import failing_with
 
 FILES_PER_COMMIT = 500
 ADVICE = "cannot push to {}. Check the name, run `hf auth login` with a token that may write, and run this again."

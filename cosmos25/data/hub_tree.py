@@ -13,7 +13,7 @@ from huggingface_hub.utils import disable_progress_bars
 from tqdm import tqdm
 
 from cosmos25.data.file_tree import FileTree, is_litter
-from cosmos25.data.hub_errors import failing_with
+from cosmos25.hub_errors import failing_with
 
 ADVICE = (
     "{} is not a folder or a file here, and cannot be had from the Hub. Check the spelling; if it is private or gated,"

@@ -16,7 +16,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from safetensors.torch import load_file, save_file
 
-from cosmos25.data.video import ClipError
+from cosmos25.data.samples import ClipError
 from cosmos25.encoders import release_memory
 from cosmos25.errors import fail
 from cosmos25.evaluation.held_out import Cache, shape_of

@@ -4,9 +4,9 @@ import argparse
 import logging
 
 import huggingface_hub as hub
-from huggingface_hub.errors import HTTPError
 
 from cosmos25.errors import fail
+from cosmos25.hub_errors import HUB_ERRORS
 
 logger = logging.getLogger(__name__)
 
@@ -25,5 +25,5 @@ def push_checkpoint(step: int, args: argparse.Namespace) -> None:
     weights = f"checkpoint-{step}/{args.settings['trained']}*"
     try:
         hub.upload_folder(repo_id=args.hub_model_id, folder_path=args.output_dir, allow_patterns=weights)
-    except (OSError, HTTPError, RuntimeError, ValueError) as error:
+    except (*HUB_ERRORS, ValueError) as error:
         logger.warning(f"checkpoint-{step} is on disk, but could not be pushed ({error})")

@@ -4,16 +4,18 @@ import argparse
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
 import numpy as np
-from huggingface_hub.errors import HFValidationError, HTTPError, RemoteEntryNotFoundError
+from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from cosmos25.clip_shape import check_clip_shape
 from cosmos25.errors import fail
 from cosmos25.evaluation.split import hold_out
+from cosmos25.hub_errors import failing_with
 from cosmos25.training.blend import epoch_size
 
 logger = logging.getLogger(__name__)
@@ -25,14 +27,13 @@ def locate_cache(name: str) -> Path | None:
     source = name if os.path.exists(name) else name.split("@")[0]
     if os.path.exists(source):
         return Path(name) if Path(name, "manifest.json").is_file() else None
-    try:
-        if source.count("/") == 1 and hub.hf_hub_download(source, "manifest.json", repo_type="dataset"):
-            return Path(hub.snapshot_download(source, repo_type="dataset"))
-    except RemoteEntryNotFoundError:
-        return None
-    except (OSError, HTTPError, HFValidationError) as error:
-        logger.warning(" ".join(str(error).split()))
-    fail(f"no dataset {name!r}, on disk or on the Hub: check the spelling; for a private one run `hf auth login`")
+    missing = f"no dataset {name!r}, on disk or on the Hub: check the spelling; for a private one run `hf auth login`."
+    if source.count("/") != 1:
+        fail(missing)
+    with failing_with(missing), suppress(RemoteEntryNotFoundError):  # raw data has no manifest
+        hub.hf_hub_download(source, "manifest.json", repo_type="dataset")
+        return Path(hub.snapshot_download(source, repo_type="dataset"))
+    return None
 
 
 def locate_caches(args: argparse.Namespace) -> list[Path]:

@@ -7,11 +7,13 @@ from huggingface_hub.errors import EntryNotFoundError, HFValidationError, HTTPEr
 
 from cosmos25.errors import fail
 
+# RuntimeError is how a failed LFS upload or Xet transfer is reported.
+HUB_ERRORS = (OSError, HTTPError, HFValidationError, EntryNotFoundError, RuntimeError)
+
 
 @contextmanager
 def failing_with(advice: str) -> Iterator[None]:
     try:
         yield
-    # RuntimeError is how a failed LFS upload or Xet transfer is reported.
-    except (OSError, HTTPError, HFValidationError, EntryNotFoundError, RuntimeError) as error:
+    except HUB_ERRORS as error:
         fail(f"{advice} ({' '.join(str(error).split())})")
