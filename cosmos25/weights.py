@@ -17,8 +17,8 @@ from diffusers import CosmosTransformer3DModel
 
 from cosmos25.convert.adapter import Adapter, Tensors
 from cosmos25.convert.reading import read_file
-from cosmos25.data.hub_errors import failing_with
 from cosmos25.errors import fail
+from cosmos25.hub_errors import failing_with
 from cosmos25.model_files import add_model_flags, fingerprint, locate_model, stored_tensors
 
 logger = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ def open_weights(args: argparse.Namespace) -> Weights:
     """Maps the files, and checks every name and shape against the base's config."""
     if not math.isfinite(args.lora_scale) or not (args.lora_alpha is None or 0 < args.lora_alpha < math.inf):
         fail("--lora_scale must be a finite number, and --lora_alpha one above 0")
-    path = _locate(args.weights, args.use_ema) if args.weights is not None else None
+    path = locate_weights(args.weights, args.use_ema) if args.weights is not None else None
     base = _recorded_base(path) if path else Base()
     if args.pretrained_model_name_or_path not in (None, base.name):
         base.name, base.revision = args.pretrained_model_name_or_path, None
@@ -127,7 +127,7 @@ def _check_fit(tensors: Tensors, shapes: dict[str, torch.Size], complaint: str) 
         fail(f"{complaint}. {len(wrong)} tensors differ: {wrong[0]} is {has}, and should be {needs}")
 
 
-def _locate(name: str, use_ema: bool) -> Path:
+def locate_weights(name: str, use_ema: bool) -> Path:
     """A file of weights, or a transformer's folder."""
     path = Path(name) if name and Path(name).exists() else _download(name, use_ema)
     if not path.is_dir():

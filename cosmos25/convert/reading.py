@@ -80,8 +80,9 @@ def _make_adapter(path: Path, lora: Tensors, config: dict[str, Any], typed: floa
     for layer in layers:
         if not all(f"{layer}.{part}" in lora and lora[f"{layer}.{part}"].ndim == 2 for part in (DOWN, UP)):
             fail(f"{path} is damaged: {layer} lacks one of its two LoRA matrices")
-    if typed and (config or alphas):
-        fail(f"{path} says its own alpha: drop --lora_alpha. --lora_scale changes its strength")
+    said = {layer: alpha.item() for layer, alpha in alphas.items()}
+    if typed and (others := ({config["lora_alpha"]} if config else set(said.values())) - {typed}):
+        fail(f"{path} says its own alpha, {min(others):g}: drop --lora_alpha")
     if config:
         return Adapter(lora, config)
     ranks = {layer: len(lora[f"{layer}.{DOWN}"]) for layer in layers}
@@ -89,7 +90,6 @@ def _make_adapter(path: Path, lora: Tensors, config: dict[str, Any], typed: floa
         if is_nvidia and set(ranks.values()) != {NVIDIA_RANK}:
             fail(f"{path} does not say its alpha: pass the lora_alpha of its training config as --lora_alpha")
         logger.warning(f"{path.name} does not say its alpha: taking it to be the rank. --lora_alpha sets another")
-    said = {layer: alpha.item() for layer, alpha in alphas.items()}
     return Adapter.from_alphas(lora, {layer: said.get(layer, typed or rank) for layer, rank in ranks.items()})
 
 
