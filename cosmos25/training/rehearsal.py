@@ -31,6 +31,8 @@ def rehearse(
         # The optimiser allocates its state only in step 1, so stand-ins hold the room.
         ballast = [torch.empty(size, dtype=torch.uint8, device=accelerator.device) for size in sizes]
         accumulate_gradients(model, [batch], args, accelerator)
+        if idle := [name for name, parameter in trained.items() if parameter.grad is None]:
+            fail(f"{idle[0]} gets no gradient. The text projection trains only on a cache of raw text features")
         if args.gradient_accumulation_steps > 1 or accelerator.num_processes > 1:  # again, beside the gradients
             accumulate_gradients(model, [batch], args, accelerator)
         del ballast
@@ -40,6 +42,4 @@ def rehearse(
             " lower --gpu_memory_gib or --train_batch_size, --gradient_checkpointing full, --use_8bit_adam, smaller"
             f" clips, or several GPUs with accelerate_configs/fsdp2.yaml and --context_parallel_size. ({error})"
         )
-    if idle := [name for name, parameter in trained.items() if parameter.grad is None]:
-        fail(f"{idle[0]} gets no gradient. The text projection trains only on a cache of raw text features")
     model.zero_grad(set_to_none=not hasattr(model, "no_sync"))  # DDP's gradients must stay views of its buckets

@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from diffusers import CosmosTransformer3DModel
 
 from cosmos25 import tuned
@@ -24,6 +25,7 @@ def tune(transformer: Any, caches: Sequence[Any], args: argparse.Namespace, devi
     """Apply the tuned forward, unless the flags or the model rule it out. Returns whether it is in force."""
     if getattr(args, "float8_base", False):
         tuned.store_base_in_float8(transformer)
+    check_compiler(args, device)
     if reason := "--forward stock was passed" if args.forward == "stock" else tuned.unsupported_reason(transformer):
         if flag := flag_that_needs_tuning(args):
             fail(f"{flag} needs the tuned forward, but {reason}")
@@ -39,6 +41,23 @@ def tune(transformer: Any, caches: Sequence[Any], args: argparse.Namespace, devi
     tuned.apply_tuned_forward(transformer, plan=plan, compile=workload["compile"], context_group=group)
     logger.info(f"Using the tuned forward{', compiled' if workload['compile'] else ''}: {plan}")
     return True
+
+
+def wants_compile(args: argparse.Namespace, device: torch.device) -> bool:
+    by_default = args.forward != "stock" and (device.type == "cuda" or args.dry_run)
+    return args.compile == "on" or (args.compile == "auto" and by_default)
+
+
+def check_compiler(args: argparse.Namespace, device: torch.device) -> None:
+    """Slim containers lack the compiler that Triton needs. `auto` then does without, on all ranks alike."""
+    if not wants_compile(args, device):
+        return
+    if problem := next(filter(None, gather_object([tuned.compile_problem(device)])), None):
+        advice = f"cannot compile kernels here ({problem}): install a C and C++ compiler and Python's headers"
+        if args.compile == "on":
+            fail(f"{advice}, or pass --compile off")
+        logger.warning(f"Steps will be slower, since we {advice}")
+        args.compile = "off"
 
 
 def flag_that_needs_tuning(args: argparse.Namespace) -> str | None:
@@ -68,7 +87,7 @@ def describe_workload(shape: tuple[int, ...], args: argparse.Namespace, device: 
         "optimizer_bytes": optimizer_bytes(args) + ema_bytes,
         "context_size": args.context_parallel_size,
         "memory_gib": args.gpu_memory_gib,
-        "compile": args.compile == "on" or (args.compile == "auto" and (device.type == "cuda" or args.dry_run)),
+        "compile": wants_compile(args, device),
     }
 
 
