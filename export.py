@@ -14,6 +14,9 @@ import argparse
 import logging
 from pathlib import Path
 
+import cosmos25.version_check  # noqa: F401
+
+# isort: split
 import torch
 
 from cosmos25.convert.export import FORMATS, export

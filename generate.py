@@ -14,6 +14,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+import cosmos25.version_check  # noqa: F401
+
+# isort: split
 import torch
 
 from cosmos25.encoders import release_memory

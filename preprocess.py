@@ -15,6 +15,9 @@ import uuid
 from dataclasses import fields
 from pathlib import Path
 
+import cosmos25.version_check  # noqa: F401
+
+# isort: split
 from cosmos25.clip_shape import check_clip_shape
 from cosmos25.data.buckets import Bucket
 from cosmos25.data.build import build_cache, check_usable

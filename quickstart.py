@@ -8,6 +8,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import cosmos25.version_check  # noqa: F401
+
+# isort: split
 import diffusers
 import numpy as np
 import torch
