@@ -12,6 +12,7 @@ HUB = LoopbackHub(SCRATCH / "pushed")
 os.environ.update(HF_ENDPOINT=HUB.url, HF_HOME=str(SCRATCH / "home"), HF_TOKEN=TOKEN, HF_HUB_DISABLE_XET="1")
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0", WANDB_MODE="offline")
 os.environ["OMP_NUM_THREADS"] = "1"  # test processes run side by side, and one thread makes their sums repeatable
+os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # the same for a GPU's matmuls
 for inherited in ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_HUB_OFFLINE", "HF_HUB_ETAG_TIMEOUT"):
     os.environ.pop(inherited, None)
 
@@ -34,6 +35,16 @@ def device(request):
     import torch
 
     return torch.device(request.config.getoption("--device"))
+
+
+@pytest.fixture
+def repeatable(device):
+    """For tests that compare two runs bit for bit: a GPU's usual backward kernels add up in no fixed order."""
+    import torch
+
+    torch.use_deterministic_algorithms(device.type == "cuda")
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture

@@ -7,7 +7,9 @@ import os
 import socket
 import subprocess
 import sys
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 import torch
 from accelerate.state import AcceleratorState, GradientState
@@ -71,6 +73,8 @@ def run_rank(environment, log, prepare, arguments):
 
 def start(name, data, output, *flags, ranks=1, environment=None, prepare=None):
     """Real processes on the CPU, connected by gloo. `prepare(trainer)` runs first in each; see faults.py."""
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):  # a server that has touched CUDA cannot be forked
+        forkserver.ensure_running()
     shared = {"ACCELERATE_USE_CPU": "true"} | (environment or {})
     if ranks > 1:
         shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

@@ -70,7 +70,7 @@ def test_an_edited_loss_is_logged_by_noise_level_and_by_dataset(yellow_cache, tm
 
 
 @pytest.mark.parametrize("precision", ["no", "bf16"])
-def test_evaluation_changes_the_run_by_no_bit(yellow_cache, tmp_path, precision):
+def test_evaluation_changes_the_run_by_no_bit(yellow_cache, tmp_path, precision, repeatable):
     common = [*HELD_OUT, "--lora_dropout", 0.3, "--mixed_precision", precision]
     often = ["--eval_steps", 1, "--max_eval_samples", 1, "--validation_prompt", PROMPT, "--validation_steps", 1]
     watched = train(yellow_cache, tmp_path / "watched", *common, *often, *RECORDER, "--num_inference_steps", 1)

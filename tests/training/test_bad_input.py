@@ -2,11 +2,12 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 from diffusers import AutoencoderKLWan, CosmosTransformer3DModel
 from filelock import FileLock
-from runs import FULL, LORA, SHAPE, column, train
+from runs import FULL, LORA, SHAPE, column, command, train
 from safetensors.torch import load_file, save_file
 
 import train_cosmos25_t2w_lora
@@ -100,6 +101,28 @@ def test_a_cache_that_cannot_be_read(tmp_path, no_models, manifest, message):
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(SystemExit, match=message):
         train(LORA, tmp_path, tmp_path / "run")
+
+
+@pytest.mark.parametrize("script", [LORA, FULL, "preprocess", "generate", "export", "quickstart"])
+def test_a_library_that_is_too_old_is_named_before_it_is_imported(tmp_path, script):
+    (tmp_path / "torch-1.13.0.dist-info").mkdir()
+    (tmp_path / "torch-1.13.0.dist-info" / "METADATA").write_text("Name: torch\nVersion: 1.13.0\n")
+    (tmp_path / "torch.py").write_text("raise SystemExit('the old torch was imported')")
+    launch, old = [sys.executable, f"{script}.py"], {"PYTHONPATH": str(tmp_path)}
+    assert "torch 1.13.0. Run `pip install 'torch>=" in command(launch, status=1, environment=old)
+    allowed = old | {"COSMOS25_ALLOW_OLD_LIBRARIES": "1"}
+    assert "the old torch was imported" in command(launch, status=1, environment=allowed)
+
+
+def test_a_transfer_that_breaks_off(cache, tmp_path, monkeypatch):
+    def break_off(*_, **__):
+        raise RuntimeError("Data processing error: CAS service error")  # how hf_xet reports it
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", break_off)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", break_off)
+    for flag in ("--pretrained_model_name_or_path", "--dataset_name", "--init_lora"):
+        with pytest.raises(SystemExit, match="CAS service error"):
+            train(LORA, cache, tmp_path / "run", flag, "someone/something")
 
 
 def contents(run):

@@ -123,6 +123,11 @@ def test_one_ranks_failure_ends_all_with_its_cause(cache, tmp_path):
     assert "fell off the bus" in logs[1]
 
 
+def test_a_layer_without_gradient_is_named_under_ddp(cache, tmp_path):
+    logs = finish(start(LORA, cache, tmp_path / "run", "--lora_layers to_q,crossattn_proj.0", ranks=2), 1)
+    assert "crossattn_proj.0.lora_A.default.weight gets no gradient" in logs[0]
+
+
 def test_a_failure_inside_a_sharded_video_ends_all_after_a_save(cache, tmp_path):
     flags = "--validation_prompt ball --validation_steps 2 --num_inference_steps 1"
     options = {"ranks": 2, "environment": FSDP, "prepare": faults.fail_inside_later_videos}

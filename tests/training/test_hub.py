@@ -94,7 +94,7 @@ def test_a_failed_upload_keeps_the_weights_and_prints_a_retry_that_works(cache, 
     torch.testing.assert_close(weights(repo.folder), weights(run))
 
 
-def test_a_cache_trains_by_its_hub_id(cache, tmp_path, hub):
+def test_a_cache_trains_by_its_hub_id(cache, tmp_path, hub, repeatable):
     hub.serve("tester/clips", cache, kind="dataset")
     by_id = train(LORA, "tester/clips", tmp_path / "by id", "--max_train_steps 2")
     assert_identical(by_id, train(LORA, cache, tmp_path / "local", "--max_train_steps 2"))

@@ -9,12 +9,17 @@ import sys
 import pytest
 import torch
 from diffusers import CosmosTransformer3DModel
-from runs import FULL, LORA, ROOT, SHAPE, assert_equivalent, assert_identical, column, command, train, weights
+from diffusers.loaders import CosmosLoraLoaderMixin
+from diffusers.utils import convert_state_dict_to_diffusers
+from runs import FULL, LORA, ROOT, SHAPE, assert_equivalent, assert_identical, column, command, train, weights, words
 from safetensors.torch import load_file, save_file
 
+import export
 import train_cosmos25_t2w_lora
+from cosmos25 import tuned
 from cosmos25.miniature import MINIATURE_DIR
 from cosmos25.released import released_config
+from cosmos25.training import tuning
 
 BASE = load_file(MINIATURE_DIR / "transformer" / "diffusion_pytorch_model.safetensors")
 
@@ -127,14 +132,14 @@ def test_one_step_is_adamw_on_the_clipped_gradient(cache, tmp_path):
     torch.testing.assert_close(ours, expected, rtol=0, atol=1e-6)
 
 
-def test_raw_data_gives_the_run_that_its_cache_gives(clips, cache, tmp_path):
+def test_raw_data_gives_the_run_that_its_cache_gives(clips, cache, tmp_path, repeatable):
     direct = train(LORA, clips, tmp_path / "direct", SHAPE, "--num_train_epochs 2 --train_batch_size 5")
     assert column(direct, "step") == [1, 2, 3, 4]
     assert_identical(direct, train(LORA, cache, tmp_path / "cached", "--max_train_steps 4 --train_batch_size 5"))
 
 
 @pytest.mark.parametrize("has_metadata", [True, False])
-def test_a_run_starts_from_an_adapter_and_resumes(cache, tmp_path, has_metadata):
+def test_a_run_starts_from_an_adapter_and_resumes(cache, tmp_path, has_metadata, repeatable):
     first = train(LORA, cache, tmp_path / "first", "--max_train_steps 2 --rank 4 --lora_alpha 12")
     file = first / "pytorch_lora_weights.safetensors"
     if not has_metadata:
@@ -150,6 +155,34 @@ def test_a_run_starts_from_an_adapter_and_resumes(cache, tmp_path, has_metadata)
         train(LORA, cache, tmp_path / "clash", *start, "--rank 8")
     with pytest.raises(SystemExit, match="init_lora was"):
         train(LORA, cache, tmp_path / "other", *start, *resume, "--init_lora", unbroken)
+
+
+@pytest.mark.parametrize("saved_by", ["a Diffusers example", "ComfyUI"])
+def test_a_run_starts_from_an_adapter_under_other_names(cache, tmp_path, saved_by):
+    first = train(LORA, cache, tmp_path / "first", "--max_train_steps 2 --rank 4 --lora_layers to_q,to_out.0")
+    if saved_by == "ComfyUI":
+        export.main(export.parse_args(words("--format comfyui --weights", first, "--output_dir", tmp_path / "other")))
+    else:
+        state = {key.removeprefix("transformer."): tensor for (_, key), tensor in weights(first).items()}
+        CosmosLoraLoaderMixin.save_lora_weights(tmp_path / "other", convert_state_dict_to_diffusers(state))
+    start = "--max_train_steps 1 --learning_rate 0 --init_lora", tmp_path / "other"
+    still = train(LORA, cache, tmp_path / "still", *start, "--lora_layers to_out.0,to_q")
+    torch.testing.assert_close(weights(still), weights(first), rtol=0, atol=0)
+    for layers in ("to_q", "to_q,to_k,to_out.0"):
+        with pytest.raises(SystemExit, match="other layers"):
+            train(LORA, cache, tmp_path / "clash", *start, "--lora_layers", layers)
+    with pytest.raises(SystemExit, match="holds a whole model"):
+        train(LORA, cache, tmp_path / "whole", "--init_lora", MINIATURE_DIR)
+
+
+def test_a_machine_without_a_compiler_trains_unless_compiling_was_typed(cache, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(tuned, "compile_problem", lambda device: "no C compiler")
+    with pytest.raises(SystemExit, match="no C compiler.* --compile off"):
+        train(LORA, cache, tmp_path / "run", "--compile on")
+    args, gpu = train_cosmos25_t2w_lora.parse_args([]), torch.device("cuda")
+    assert tuning.wants_compile(args, gpu)
+    tuning.check_compiler(args, gpu)
+    assert not tuning.wants_compile(args, gpu) and "Steps will be slower" in caplog.text
 
 
 @pytest.mark.parametrize("flag", ["--float8_base", "--use_paged_adam"])
@@ -206,9 +239,11 @@ def test_a_trainer_copied_alone_trains_resumes_saves_and_pushes(clips, cache, tm
     runs = ["--max_train_steps 3", "--max_train_steps 4 --resume_from_checkpoint latest --push_to_hub"]
     refused = ["--forward tuned", "--eval_fraction 0.1", "--validation_prompt x", "--lr_scheduler tero_poly"]
     refused += ["--context_parallel_size 2", f"--output_dir other --dataset_name {clips}"]
+    runs += ["--max_train_steps 9 --output_dir diverging --learning_rate 1e30"]
     output = command([sys.executable, "-c", ALONE, "mine.py", common, *runs, *refused], cwd=folder)
-    assert output.count("Without the cosmos25 package") == 2 and "Training steps 4 to 4" in output
-    assert output.count("needs the cosmos25 package: run `pip install") == output.count("error:") == len(refused)
+    assert output.count("Without the cosmos25 package") == 3 and "Training steps 4 to 4" in output
+    assert "error: step 2 is not finite" in output
+    assert output.count("needs the cosmos25 package: run `pip install") == output.count("error:") - 1 == len(refused)
     with_package = train(name, cache, tmp_path / "run", "--max_train_steps 4 --use_8bit_adam --forward stock")
     torch.testing.assert_close(weights(hub.repos["model", "tester/run"].folder), weights(with_package))
 
