@@ -14,12 +14,13 @@ import argparse
 import logging
 from pathlib import Path
 
-import cosmos25.version_check  # noqa: F401
+import cosmos25.libraries  # noqa: F401
 
 # isort: split
 import torch
 
 from cosmos25.convert.export import FORMATS, export
+from cosmos25.help_text import complete_help
 from cosmos25.weights import add_weights_flags, open_weights
 
 logger = logging.getLogger("cosmos25")
@@ -33,7 +34,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--format", choices=FORMATS, required=True)
     add("--dtype", choices=DTYPES, help="by default as stored, and fp32 for a merge, which then loses nothing")
     add("--output_dir", type=Path, required=True)
-    return parser.parse_args(argv)
+    return complete_help(parser).parse_args(argv)
 
 
 def main(args: argparse.Namespace) -> None:

@@ -14,7 +14,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-import cosmos25.version_check  # noqa: F401
+import cosmos25.libraries  # noqa: F401
 
 # isort: split
 import torch
@@ -22,6 +22,7 @@ import torch
 from cosmos25.encoders import release_memory
 from cosmos25.errors import fail
 from cosmos25.guardrail import Guardrail, find_checker, load_safety_checker
+from cosmos25.help_text import complete_help
 from cosmos25.miniature import is_miniature
 from cosmos25.pipeline import DEFAULT_NEGATIVE_PROMPT, OFFLOADS, encode_texts, load_pipeline, render
 from cosmos25.prompts import Request, make_request, read_entries
@@ -61,7 +62,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("output").add_argument
     add("--output_dir", type=Path, default="outputs/videos")
     add("--side_by_side", action="store_true", help="also make the base model's video, and put it on the left")
-    return parser.parse_args(argv)
+    return complete_help(parser).parse_args(argv)
 
 
 def check_args(args: argparse.Namespace) -> torch.device:

@@ -15,7 +15,7 @@ import uuid
 from dataclasses import fields
 from pathlib import Path
 
-import cosmos25.version_check  # noqa: F401
+import cosmos25.libraries  # noqa: F401
 
 # isort: split
 from cosmos25.clip_shape import check_clip_shape
@@ -27,6 +27,7 @@ from cosmos25.data.plan import CacheOptions
 from cosmos25.data.samples import DatasetOptions
 from cosmos25.data.workers import join_processes
 from cosmos25.errors import fail
+from cosmos25.help_text import complete_help
 from cosmos25.miniature import is_miniature
 from cosmos25.model_files import add_model_flags, locate_model
 
@@ -73,7 +74,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--push_to_hub", action="store_true", help="upload the cache as a private data set")
     add("--hub_dataset_id", help="where to; by default the name of --output_dir")
     add("--hub_public", action="store_true", help="make a new repository public")
-    return parser.parse_args(argv)
+    return complete_help(parser).parse_args(argv)
 
 
 def check_flags(args: argparse.Namespace) -> None:

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import cosmos25.version_check  # noqa: F401
+import cosmos25.libraries  # noqa: F401
 
 # isort: split
 import diffusers
@@ -21,6 +21,7 @@ from cosmos25 import shapes
 from cosmos25.commands import script_path
 from cosmos25.errors import fail
 from cosmos25.guardrail import MiniatureChecker
+from cosmos25.help_text import complete_help
 from cosmos25.miniature import MINIATURE_DIR
 from cosmos25.video_writer import write_mp4
 
@@ -38,7 +39,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--output_dir", type=Path, default="outputs/quickstart")
     parser.add_argument("--max_train_steps", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    return parser.parse_args(argv)
+    return complete_help(parser).parse_args(argv)
 
 
 def clear(folder: Path) -> None:
@@ -52,9 +53,14 @@ def clear(folder: Path) -> None:
     marker.touch()
 
 
+def as_typed(script: str) -> str:
+    """A script as it is named from here: a file in a clone, and otherwise an installed module."""
+    return script if Path(script).exists() else f"-m {script_path(script).stem}"
+
+
 def run(script: str, **flags: object) -> None:
     words = [str(word) for flag, value in flags.items() for word in (f"--{flag}", value)]
-    print(f"\n$ python {script} {shlex.join(words)}", flush=True)
+    print(f"\n$ python {as_typed(script)} {shlex.join(words)}", flush=True)
     if subprocess.run([sys.executable, script_path(script), *words]).returncode:
         fail(f"{script} failed: its message is above")
 
@@ -108,10 +114,8 @@ def main(args: argparse.Namespace) -> None:
     pipeline.load_lora_weights(lora, weight_name="pytorch_lora_weights.safetensors")
     show("after", sample(pipeline, args.seed), args.output_dir)
 
-    trainer = "train_cosmos25_t2w_lora"
-    launch = f"{trainer}.py" if Path(f"{trainer}.py").exists() else f"-m {trainer}"
     print("\nFor the real 2B model, on a GPU, with your clips and their captions in my_clips:\n")
-    print(REAL_COMMAND.format(launch=launch))
+    print(REAL_COMMAND.format(launch=as_typed("train_cosmos25_t2w_lora.py")))
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     parser = make_parser(learning_rate=5e-5)
     add = parser.add_argument_group("averaged weights").add_argument
     add("--use_ema", action="store_true", help="keep NVIDIA's power EMA, evaluate it, and save it in ema/")
-    add("--ema_rate", type=float, default=0.1, help="the average's width, as a share of the run (%(default)s)")
+    add("--ema_rate", type=float, default=0.1, help="the average's width, as a share of the run")
     add("--ema_on_host", action="store_true", help="keep the average in host memory")
     args = read_flags(parser, argv, for_package=["use_ema", "ema_on_host"])
     args.use_ema |= args.ema_on_host
@@ -87,13 +87,13 @@ def make_parser(learning_rate: float) -> argparse.ArgumentParser:
     add("--num_train_epochs", type=int, default=1)
     add("--train_batch_size", type=int, default=1, help="clips a pass on each GPU")
     add("--gradient_accumulation_steps", type=int, default=1)
-    add("--flow_shift", type=float, default=5.0, help="above 1 favours high noise (%(default)s)")
+    add("--flow_shift", type=float, default=5.0, help="above 1 favours high noise")
     add("--high_sigma_prob", type=float, help="share of sigmas from 0.98 to 1; 0.05 for 14B, otherwise 0")
-    add("--cfg_dropout", type=float, default=0.2, help="share of captions dropped (%(default)s)")
+    add("--cfg_dropout", type=float, default=0.2, help="share of captions dropped")
     add("--conditional_frame_probs", type=proportions, default="1,0,0", help="shares with 0, 1, 2 clean latent frames")
     add("--conditional_frame_timestep", type=float, help="0.0001; negative means sigma, as for pre-trained revisions")
     add = parser.add_argument_group("optimiser").add_argument
-    add("--learning_rate", type=float, default=learning_rate, help="(%(default)s)")
+    add("--learning_rate", type=float, default=learning_rate)
     add("--lr_scheduler", default="constant", help="one of Diffusers' or NVIDIA's: see docs/training.md")
     add("--lr_warmup_steps", type=int, default=0)
     add("--lr_scheduler_kwargs", type=json.loads, default={}, help="the schedule's other settings, as a JSON object")
@@ -112,7 +112,7 @@ def make_parser(learning_rate: float) -> argparse.ArgumentParser:
     add("--context_parallel_size", type=int, default=1, help="GPUs that share each clip")
     add = parser.add_argument_group("output").add_argument
     add("--output_dir", type=Path, default="outputs/run")
-    add("--checkpointing_steps", type=int, default=500, help="(%(default)s)")
+    add("--checkpointing_steps", type=int, default=500)
     add("--checkpoints_total_limit", type=int, help="keep this many, and the best")
     add("--resume_from_checkpoint", help="a checkpoint folder, or latest, which starts afresh when there is none")
     add("--report_to", default="none", help="wandb, tensorboard, or both with a comma between")

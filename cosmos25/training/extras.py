@@ -1,6 +1,6 @@
 """All that the two trainers take from this package, under one name."""
 
-import cosmos25.version_check  # noqa: F401
+import cosmos25.libraries  # noqa: F401
 
 # isort: split
 from cosmos25.model_files import locate_model

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from cosmos25.errors import fail
 from cosmos25.evaluation.monitor import check_flags as check_evaluation_flags
+from cosmos25.help_text import complete_help
 from cosmos25.training.schedules import Schedule, check_schedule
 from cosmos25.training.tuning import flag_that_needs_tuning
 
@@ -22,7 +23,7 @@ def parse_flags(
     make_schedule: Callable[..., Schedule],
 ) -> argparse.Namespace:
     add_flags(parser, proportions)
-    args = parser.parse_args(expand_argument_files(sys.argv[1:] if argv is None else argv))
+    args = complete_help(parser).parse_args(expand_argument_files(sys.argv[1:] if argv is None else argv))
     args.use_8bit_adam |= args.use_paged_adam
     check_ranges(args)
     check_combinations(args)
@@ -38,7 +39,7 @@ def add_flags(parser: argparse.ArgumentParser, proportions: Callable[[str], list
     add("--dataset_probs", type=proportions, help="each dataset's share, such as 0.7,0.3; by default its size")
     add("--max_train_samples", type=int, nargs="+", help="a cap on clips: one for all datasets, or one each")
     strategies = ["first_exhausted", "all_exhausted"]
-    add("--stopping_strategy", choices=strategies, default="all_exhausted", help="where an epoch ends (%(default)s)")
+    add("--stopping_strategy", choices=strategies, default="all_exhausted", help="where an epoch ends")
     add = parser.add_argument_group("evaluation").add_argument
     add("--eval_steps", type=int, help="steps between held-out losses; by default --checkpointing_steps")
     add("--max_eval_samples", type=int, help="held-out clips used; by default few enough to cost under 5%%")
@@ -46,15 +47,15 @@ def add_flags(parser: argparse.ArgumentParser, proportions: Callable[[str], list
     add("--validation_prompt", action="append", help="make videos of this prompt; may be repeated")
     add("--validation_file", help="prompts as a text file, one a line, or FastVideo's validation.json")
     add("--validation_steps", type=int, help="steps between videos; by default --checkpointing_steps")
-    add("--num_inference_steps", type=int, default=36, help="(%(default)s)")
-    add("--guidance_scale", type=float, default=7.0, help="(%(default)s)")
+    add("--num_inference_steps", type=int, default=36)
+    add("--guidance_scale", type=float, default=7.0)
     add("--safety_checker", help="module:Class, in place of NVIDIA's guardrail")
     add = parser.add_argument_group("fitting a card").add_argument
     add("--dry_run", action="store_true", help="count memory and FLOPs for --height, --width, --num_frames, and stop")
     add("--gpu_memory_gib", type=float, help="plan for this much memory instead of what is free")
     add("--use_paged_adam", action="store_true", help="8-bit AdamW whose state can spill to the host")
     add = parser.add_argument_group("long runs").add_argument
-    add("--max_nonfinite_steps", type=int, default=5, help="stop after so many skipped steps in a row (%(default)s)")
+    add("--max_nonfinite_steps", type=int, default=5, help="stop after so many skipped steps in a row")
     add("--hub_push_checkpoints", action="store_true", help="also push each checkpoint's weights")
     add("--checkpointing_minutes", type=float, help="also save after this much time")
     add("--profile", action="store_true", help="write a PyTorch trace of three steps to the output folder")

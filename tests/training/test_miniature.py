@@ -46,6 +46,7 @@ def test_the_quickstart_teaches_a_new_colour(tmp_path):
     output = command(sys.executable, "quickstart.py --output_dir", tmp_path)
     before, after = map(int, re.findall(r"yellow in \d+ of 32 videos \((\d+)%\)", output))
     assert before < 25 and after >= 90
+    assert not re.findall(r".*(?:Warning|deprecat|torchao).*", output)
     assert "nvidia/Cosmos-Predict2.5-2B" in "".join(output.split("For the real 2B model")[1:])
     for name in ("before", "after"):
         with av.open(tmp_path / f"{name}.mp4") as video:

@@ -1,6 +1,7 @@
 """The two trainers, run for real on the miniature."""
 
 import ast
+import importlib
 import json
 import re
 import shutil
@@ -214,6 +215,16 @@ def test_a_dry_run_counts_and_writes_nothing(name, tmp_path, capsys):
 def test_the_released_config_has_the_published_parameter_count():
     with torch.device("meta"):
         assert CosmosTransformer3DModel(**released_config("2B")).num_parameters() == 2_059_174_912
+
+
+@pytest.mark.parametrize("script", [LORA, FULL, "preprocess", "generate", "export", "quickstart"])
+def test_help_gives_each_default(script, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        importlib.import_module(script).parse_args(["--help"])
+    shown = {"preprocess": "at 16 (default: 16)", "generate": "--num_inference_steps N (default: 36)"}
+    shown |= {"export": "the trained one (default: 1.0)", "quickstart": "--max_train_steps N (default: 200)"}
+    text = " ".join(capsys.readouterr().out.split())
+    assert shown.get(script, "--adam_beta2 X (default: 0.999)") in text and "default: None" not in text
 
 
 ALONE = """

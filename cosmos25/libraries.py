@@ -1,6 +1,7 @@
-"""Importing this module stops a script whose libraries are too old, before one of them fails in its own words."""
+"""Import this before the libraries. It names those that are too old, and quiets what the others print at import."""
 
 import importlib.metadata
+import logging
 import os
 import shlex
 from pathlib import Path
@@ -10,6 +11,11 @@ from packaging.requirements import Requirement
 from cosmos25.errors import fail
 
 OVERRIDE = "COSMOS25_ALLOW_OLD_LIBRARIES"
+# By logger: what importing Diffusers prints whenever torchao is installed. Neither concerns us.
+IMPORT_NOISE = {
+    "torch.utils._pytree": "Calling register_constant() on Enum subclasses is deprecated",
+    "diffusers.quantizers.torchao.torchao_quantizer": "Unable to import `torchao` Tensor objects",
+}
 
 
 def requirements() -> list[Requirement]:
@@ -33,4 +39,10 @@ def check_versions() -> None:
         )
 
 
+def is_news(record: logging.LogRecord) -> bool:
+    return IMPORT_NOISE[record.name] not in str(record.msg)
+
+
 check_versions()
+for name in IMPORT_NOISE:
+    logging.getLogger(name).addFilter(is_news)
