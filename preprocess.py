@@ -22,6 +22,7 @@ from cosmos25.clip_shape import check_clip_shape
 from cosmos25.data.buckets import Bucket
 from cosmos25.data.build import build_cache, check_usable
 from cosmos25.data.cache import REPORT
+from cosmos25.data.flags import add_encoding_flags, add_reading_flags
 from cosmos25.data.hub_push import create_cache_repo, push_cache
 from cosmos25.data.plan import CacheOptions
 from cosmos25.data.samples import DatasetOptions
@@ -41,15 +42,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
     add = parser.add_argument_group("data").add_argument
     add("--dataset_name", required=True, help="a folder, a file or a Hub id; name@data_dir takes a subfolder")
-    add("--dataset_config_name", help="one of the configs in the data set's card")
-    add("--dataset_revision", help="the data set's Hub revision")
-    add("--split", default="train", help="the split to train on; validation and test are kept as such")
-    add("--video_column", help="by default found by its name: file_name, video, path, ...")
-    add("--caption_column", help="by default found by its name: caption, text, prompt, ...")
-    add("--camera", nargs="+", default=[], help="LeRobot cameras, or all; by default the first that is no depth map")
+    add_reading_flags(add)
     add("--max_samples", type=int, help="take only the first N videos of each split")
-    add("--default_caption", help="for videos whose caption is missing or empty")
-    add("--trigger_word", help="put before every caption")
 
     add = parser.add_argument_group("clips").add_argument
     add("--height", type=int, help="a multiple of 16; 704, or 32 for the miniature")
@@ -61,9 +55,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--window_stride", type=int, help="frames from one window's start to the next; by default its length")
 
     add = parser.add_argument_group("encoding").add_argument
-    add("--raw_text", action="store_true", help="store text before the projection, to train it too (100x the disk)")
-    add("--vae_tiling", action="store_true", help="encode in tiles, for small cards")
-    add("--vae_dtype", choices=["fp32", "bf16"], default="fp32", help="the precision that the VAE computes in")
+    add_encoding_flags(add)
     add("--num_workers", type=int, help="threads that decode ahead of the VAE; by default the cores, up to 8")
 
     add = parser.add_argument_group("output").add_argument

@@ -682,7 +682,8 @@ def publish(args: Args, steps: int, results: str, widgets: list[dict[str, Any]])
         "Built on NVIDIA Cosmos. NVIDIA's licence requires its guardrail, or one like it, when you generate.",
         f"```python\nfrom diffusers import Cosmos2_5_PredictBasePipeline, CosmosTransformer3DModel\n\n{snippet}\n```",
         results,
-        f"## Settings\n\n```json\n{json.dumps(args.settings | {'steps': steps}, indent=2)}\n```\n",
+        "## Settings\n\nWeights and data go by their hashes.",
+        f"```json\n{json.dumps(args.settings | {'steps': steps}, indent=2)}\n```\n",
     ]
     (output / "README.md").write_text("\n\n".join(filter(None, sections)), encoding="utf-8")
     (output / "Notice").write_text("Licensed by NVIDIA Corporation under the NVIDIA Open Model License\n")

@@ -13,6 +13,7 @@ from cosmos25.clip_shape import check_clip_shape
 from cosmos25.data import encoding, report
 from cosmos25.data.buckets import Bucket
 from cosmos25.data.cache import REPORT, TRUNCATIONS, Cache
+from cosmos25.data.flags import READING_DEFAULTS
 from cosmos25.data.layouts import read_dataset
 from cosmos25.data.limits import MAX_FRAME_SIDE
 from cosmos25.data.plan import CacheOptions, Clip, FileNames, plan_clips
@@ -36,11 +37,12 @@ def cache_for_training(
     height: int,
     width: int,
     num_frames: int,
-    raw_text: bool = False,
+    **flags: Any,
 ) -> Path:
-    """What preprocess.py makes by default. Call it in every process; each returns when the cache is complete."""
-    options = CacheOptions(output_dir, model, revision, [Bucket(num_frames, height, width)], raw_text=raw_text)
-    summary = build_cache(DatasetOptions(dataset_name), options)
+    """`flags` are those of `data.flags`. Call it in every process; each returns when the cache is complete."""
+    reading = {flag: flags.pop(flag) for flag in READING_DEFAULTS if flag in flags}
+    options = CacheOptions(output_dir, model, revision, [Bucket(num_frames, height, width)], **flags)
+    summary = build_cache(DatasetOptions(dataset_name, **reading), options)
     if join_processes().is_main_process:
         level = logging.WARNING if summary.skipped else logging.INFO
         logger.log(level, "%s\nSee what the model will see in %s", summary, output_dir / REPORT)

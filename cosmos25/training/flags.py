@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from cosmos25.data.flags import add_encoding_flags, add_reading_flags
 from cosmos25.errors import fail
 from cosmos25.evaluation.monitor import check_flags as check_evaluation_flags
 from cosmos25.help_text import complete_help
@@ -35,6 +36,9 @@ def parse_flags(
 
 def add_flags(parser: argparse.ArgumentParser, proportions: Callable[[str], list[float]]) -> None:
     parser.epilog = "@FILE stands for the flags in that file (see recipes/). Flags typed after it win."
+    add = parser.add_argument_group("raw data", "preprocess.py has more: buckets, windows, --fps.").add_argument
+    add_reading_flags(add)
+    add_encoding_flags(add)
     add = parser.add_argument_group("blends").add_argument
     add("--dataset_probs", type=proportions, help="each dataset's share, such as 0.7,0.3; by default its size")
     add("--max_train_samples", type=int, nargs="+", help="a cap on clips: one for all datasets, or one each")

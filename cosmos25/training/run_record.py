@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from cosmos25.data.flags import RAW_DATA_DEFAULTS
 from cosmos25.errors import fail
 from cosmos25.model_files import fingerprint
 from cosmos25.training.schedules import check_schedule
@@ -20,6 +21,7 @@ LIBRARIES += ["safetensors", "huggingface_hub", "bitsandbytes", "torchao", "av",
 FREE_FLAGS = {
     "counted through the weights, the data and the schedule": """revision height width num_frames
         eval_fraction max_train_samples stopping_strategy num_train_epochs max_train_steps settings""",
+    "counted through the cache's index": " ".join(RAW_DATA_DEFAULTS),
     "counted through the global batch": "train_batch_size gradient_accumulation_steps data_parallel_size",
     "the same numbers by other means": """context_parallel_size fsdp forward compile gradient_checkpointing
         gpu_memory_gib use_paged_adam ema_on_host""",

@@ -13,6 +13,7 @@ import numpy as np
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from cosmos25.clip_shape import check_clip_shape
+from cosmos25.data.flags import RAW_DATA_DEFAULTS
 from cosmos25.errors import fail
 from cosmos25.evaluation.split import hold_out
 from cosmos25.hub_errors import failing_with
@@ -42,6 +43,9 @@ def locate_caches(args: argparse.Namespace) -> list[Path]:
         fail("--dataset_name is missing: pass a cache, or raw data with --height, --width and --num_frames")
     shape = {flag: getattr(args, flag) for flag in SHAPE_COLUMNS}
     model = {"model": args.pretrained_model_name_or_path, "revision": args.revision}
+    typed = {flag: vars(args)[flag] for flag, default in RAW_DATA_DEFAULTS.items() if vars(args)[flag] != default}
+    if typed and all(located):
+        fail(f"--{min(typed)} is for raw data, and a cache is already encoded: drop it, or pass it to preprocess.py")
     folders = []
     for number, (name, folder) in enumerate(zip(args.dataset_name, located, strict=True)):
         if folder is None:
@@ -50,7 +54,7 @@ def locate_caches(args: argparse.Namespace) -> list[Path]:
             check_clip_shape(**shape)
             from cosmos25.data.build import cache_for_training  # slow to import, and a run on caches never needs it
 
-            folder = cache_for_training(name, args.output_dir / f"cache{number or ''}", **model, **shape)
+            folder = cache_for_training(name, args.output_dir / f"cache{number or ''}", **model, **shape, **typed)
         folders.append(folder)
     return folders
 

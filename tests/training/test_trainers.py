@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 
+import datasets
 import pytest
 import torch
 from diffusers import CosmosTransformer3DModel
@@ -137,6 +138,21 @@ def test_raw_data_gives_the_run_that_its_cache_gives(clips, cache, tmp_path, rep
     direct = train(LORA, clips, tmp_path / "direct", SHAPE, "--num_train_epochs 2 --train_batch_size 5")
     assert column(direct, "step") == [1, 2, 3, 4]
     assert_identical(direct, train(LORA, cache, tmp_path / "cached", "--max_train_steps 4 --train_batch_size 5"))
+
+
+def test_a_trainer_takes_the_flags_that_the_data_messages_advise(clips, cache, tmp_path):
+    (bare := tmp_path / "bare").mkdir()
+    shutil.copy(next(clips.glob("*.mp4")), bare)
+    with pytest.raises(SystemExit, match="--default_caption"):
+        train(LORA, bare, tmp_path / "run", SHAPE)
+    flags = "--default_caption ball --trigger_word sks --raw_text --vae_tiling"
+    run = train(LORA, bare, tmp_path / "run", SHAPE, flags)
+    assert list(datasets.load_dataset(str(run / "cache"), split="train")["caption"]) == ["sks ball"]
+    assert json.loads((run / "cache" / "manifest.json").read_text())["text_features"] == "raw"
+    with pytest.raises(SystemExit, match="another run: dataset_name was"):
+        train(LORA, bare, run, SHAPE, flags, "--trigger_word other --resume_from_checkpoint latest")
+    with pytest.raises(SystemExit, match="--camera is for raw data"):
+        train(LORA, cache, tmp_path / "cached", "--camera top")
 
 
 @pytest.mark.parametrize("has_metadata", [True, False])
