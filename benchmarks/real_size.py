@@ -2,11 +2,13 @@
 
     python benchmarks/real_size.py --clips FOLDER --work_dir outputs/real_size
 
-It needs Linux and 25 GB of disk. For each command it prints the time, the peak host memory and the weights fetched.
+It needs Linux and 30 GB of disk. For each command it prints the time, the peak host memory and the weights fetched.
 """
 
 import argparse
 import os
+import re
+import shlex
 import shutil
 import sys
 import time
@@ -77,18 +79,23 @@ def save_pipeline(folder: Path) -> None:
     draft.rename(folder)
 
 
-def commands(clips: Path) -> dict[str, str]:
-    model, shape = f"--pretrained_model_name_or_path {REPO}", "--height 32 --width 48 --num_frames 5"
+def commands() -> dict[str, str]:
+    """The README's three commands as they stand there, and the other scripts. Of a repeated flag, the last counts."""
+    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    train, generate, export = "".join(blocks).replace("\\\n", "").splitlines()
+    shape = "--height 32 --width 48 --num_frames 5"
     videos = "--num_inference_steps 1 --safety_checker for_noise:ForNoise"
-    train = f"accelerate launch {ROOT}/train_cosmos25_t2w_lora.py {model} --dataset_name cache --output_dir my_lora"
-    train += " --checkpointing_steps 1 --resume_from_checkpoint latest"
-    export = f"python {ROOT}/export.py --weights my_lora --format"
+    train += f" {shape} --max_train_steps 1"
+    resume = "--resume_from_checkpoint latest --max_train_steps 2"
+    preprocess = f"python preprocess.py --pretrained_model_name_or_path {REPO} --dataset_name my_clips"
     return {
-        "preprocess": f"python {ROOT}/preprocess.py {model} --dataset_name {clips} --output_dir cache {shape}",
-        "LoRA": f"{train} --max_train_steps 1",
-        "resume, validation, push": f"{train} --max_train_steps 2 --validation_prompt robot {videos} --push_to_hub",
-        "generate": f"python {ROOT}/generate.py --weights my_lora --prompt robot --output_dir videos {shape} {videos}",
-        **{f"export {kind}": f"{export} {kind} --output_dir {kind}" for kind in ("merged", "nvidia", "comfyui")},
+        "LoRA from raw clips": train,
+        "resume, validation, push": f"{train} {resume} --validation_prompt robot {videos} --push_to_hub",
+        "generate": f"{generate} {shape} {videos}",
+        "export merged": export,
+        **{f"export {kind}": f"{export} --format {kind} --output_dir {kind}" for kind in ("nvidia", "comfyui")},
+        "preprocess": f"{preprocess} --output_dir cache {shape}",
+        "LoRA from a cache": f"{train} --dataset_name cache --output_dir from_cache",
     }
 
 
@@ -103,7 +110,8 @@ def own_memory(process: psutil.Process) -> int:
 def run(command: str, environment: dict[str, str], args: argparse.Namespace) -> tuple[float, int]:
     """Seconds and peak bytes."""
     started, peak, cap = time.perf_counter(), 0, int(args.memory_gib * 2**30)
-    with psutil.Popen(command.split(), cwd=args.work_dir / "user", env=os.environ | environment) as process:
+    words = [str(ROOT / word) if word.endswith(".py") else word for word in shlex.split(command)]
+    with psutil.Popen(words, cwd=args.work_dir / "user", env=os.environ | environment) as process:
         while process.poll() is None:
             peak = max(peak, own_memory(process))
             if peak > cap or time.perf_counter() - started > 60 * args.minutes:
@@ -124,7 +132,8 @@ def main(args: argparse.Namespace) -> None:
     hub.serve(REPO, model, revision=REVISION)
     if not args.skip:
         shutil.rmtree(user, ignore_errors=True)
-    user.mkdir(exist_ok=True)
+        user.mkdir()
+        (user / "my_clips").symlink_to(args.clips.resolve())
     (user / "for_noise.py").write_text(CHECKER)
     environment = {"HF_ENDPOINT": hub.url, "HF_HOME": str(user / "home"), "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1"}
     if not torch.cuda.is_available():
@@ -132,7 +141,7 @@ def main(args: argparse.Namespace) -> None:
         environment["PYTHONPATH"] = str(user)
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     table = ["| command | seconds | peak GiB | weights fetched |", "|---|---|---|---|"]
-    for name, command in list(commands(args.clips.resolve()).items())[args.skip :]:
+    for name, command in list(commands().items())[args.skip :]:
         shutil.rmtree(user / "home", ignore_errors=True)  # so that each command has to fetch all that it needs
         hub.downloads.clear()
         seconds, peak = run(command, environment, args)
