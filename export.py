@@ -20,8 +20,8 @@ import cosmos25.libraries  # noqa: F401
 import torch
 
 from cosmos25.convert.export import FORMATS, export
+from cosmos25.convert.weights import add_weights_flags, open_weights
 from cosmos25.help_text import complete_help
-from cosmos25.weights import add_weights_flags, open_weights
 
 logger = logging.getLogger("cosmos25")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}

@@ -19,20 +19,19 @@ import cosmos25.libraries  # noqa: F401
 # isort: split
 import torch
 
+from cosmos25.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE
+from cosmos25.convert.weights import Weights, add_weights_flags, open_weights
 from cosmos25.encoders import release_memory
 from cosmos25.errors import fail
+from cosmos25.generation.pipeline import DEFAULT_NEGATIVE_PROMPT, OFFLOADS, encode_texts, load_pipeline, render
+from cosmos25.generation.prompts import Request, make_request, read_entries
+from cosmos25.generation.side_by_side import write_side_by_side
 from cosmos25.guardrail import Guardrail, find_checker, load_safety_checker
 from cosmos25.help_text import complete_help
 from cosmos25.miniature import is_miniature
-from cosmos25.pipeline import DEFAULT_NEGATIVE_PROMPT, OFFLOADS, encode_texts, load_pipeline, render
-from cosmos25.prompts import Request, make_request, read_entries
-from cosmos25.side_by_side import write_side_by_side
 from cosmos25.video_writer import write_mp4
-from cosmos25.weights import Weights, add_weights_flags, open_weights
 
 logger = logging.getLogger("cosmos25")
-TRAINED_SHAPE = {"num_frames": 93, "height": 704, "width": 1280}
-MINIATURE_SHAPE = {"num_frames": 9, "height": 32, "width": 32}
 PROMPTS_AT_A_TIME = 16  # the real encoder makes 103 MB of each
 
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import cosmos25.libraries  # noqa: F401
 
 # isort: split
-from cosmos25.clip_shape import check_clip_shape
+from cosmos25.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE, check_clip_shape
 from cosmos25.data.buckets import Bucket
 from cosmos25.data.build import build_cache, check_usable
 from cosmos25.data.cache import REPORT
@@ -32,7 +32,6 @@ from cosmos25.help_text import complete_help
 from cosmos25.miniature import is_miniature
 from cosmos25.model_files import add_model_flags, locate_model
 
-TRAINED_SHAPE, MINIATURE_SHAPE = Bucket(93, 704, 1280), Bucket(9, 32, 32)
 MAX_FPS = 1000
 
 
@@ -63,9 +62,9 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--dry_run", action="store_true", help="say what would be made; load no weights and write nothing")
     add("--strict", action="store_true", help="fail if any clip has to be skipped")
     add("--prune", action="store_true", help="delete cached files that no clip uses any more")
-    add("--push_to_hub", action="store_true", help="upload the cache as a private data set")
+    add("--push_to_hub", action="store_true", help="upload the cache as a private dataset")
     add("--hub_dataset_id", help="where to; by default the name of --output_dir")
-    add("--hub_public", action="store_true", help="make a new repository public")
+    add("--hub_public", action="store_true", help="without this, the repository must be new or private")
     return complete_help(parser).parse_args(argv)
 
 
@@ -91,9 +90,9 @@ def choose_buckets(args: argparse.Namespace) -> list[Bucket]:
         return [Bucket.parse(text) for word in args.buckets for text in word.split(",") if text]
     if len(given) == len(Bucket._fields):
         return [Bucket(**given)]
-    check_clip_shape(**TRAINED_SHAPE._replace(**given)._asdict())  # Before anything is downloaded.
+    check_clip_shape(**TRAINED_SHAPE | given)  # Before anything is downloaded.
     model_dir = locate_model(args.pretrained_model_name_or_path, args.revision, [] if args.dry_run else ["vae"])
-    return [(MINIATURE_SHAPE if is_miniature(model_dir) else TRAINED_SHAPE)._replace(**given)]
+    return [Bucket(**(MINIATURE_SHAPE if is_miniature(model_dir) else TRAINED_SHAPE) | given)]
 
 
 def main(args: argparse.Namespace) -> None:

@@ -35,6 +35,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from accelerate.utils import broadcast_object_list, send_to_device
 from diffusers import CosmosTransformer3DModel, loaders
 from diffusers.optimization import SchedulerType, get_scheduler
+from diffusers.training_utils import cast_training_params
 from diffusers.utils import check_min_version
 from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors import SafetensorError, safe_open
@@ -51,6 +52,7 @@ Batch = dict[str, Any]
 Row = dict[str, Any]
 
 CACHE_FORMAT = CHECKPOINT_FORMAT = 1
+DIFFUSERS_SCHEDULES = [kind.value for kind in SchedulerType]
 HUB_ERRORS = (OSError, RuntimeError, hub.errors.HTTPError, hub.errors.HFValidationError)
 WEIGHTS = "pytorch_lora_weights.safetensors"
 SNIPPET = "pipe = Cosmos2_5_PredictBasePipeline.from_pretrained({base})\npipe.load_lora_weights({repo})"
@@ -85,9 +87,6 @@ def make_parser(learning_rate: float) -> argparse.ArgumentParser:
     add("--pretrained_model_name_or_path", default="miniature", help="a Hub id, a folder, or the built-in miniature")
     add("--revision", help="Hub revision; diffusers/base/post-trained for NVIDIA's repositories")
     add("--dataset_name", nargs="+", default=[], help="caches from preprocess.py, or raw data: folders or Hub ids")
-    add("--height", type=int, help="for raw data; a multiple of 16")
-    add("--width", type=int, help="for raw data; a multiple of 16")
-    add("--num_frames", type=int, help="for raw data; 4k+1")
     add("--eval_fraction", type=float, help="share of source videos held out (0.03); 0 switches held-out loss off")
     add = parser.add_argument_group("the step").add_argument
     add("--seed", type=int, default=0)
@@ -104,7 +103,6 @@ def make_parser(learning_rate: float) -> argparse.ArgumentParser:
     add("--learning_rate", type=float, default=learning_rate)
     add("--lr_scheduler", default="constant", help="one of Diffusers' or NVIDIA's: see docs/training.md")
     add("--lr_warmup_steps", type=int, default=0)
-    add("--lr_scheduler_kwargs", type=json.loads, default={}, help="the schedule's other settings, as a JSON object")
     add("--adam_beta1", type=float, default=0.9)
     add("--adam_beta2", type=float, default=0.999)
     add("--adam_epsilon", type=float, default=1e-8)
@@ -117,13 +115,11 @@ def make_parser(learning_rate: float) -> argparse.ArgumentParser:
     add("--compile", choices=["auto", "on", "off"], default="auto", help="auto: on for the tuned forward on a GPU")
     plans = ["auto", "none", "selective", "full"]
     add("--gradient_checkpointing", choices=plans, nargs="?", default="auto", const="auto", help="auto: what fits")
-    add("--context_parallel_size", type=int, default=1, help="GPUs that share each clip")
     add = parser.add_argument_group("output").add_argument
     add("--output_dir", type=Path, default="outputs/run")
     add("--checkpointing_steps", type=int, default=500)
     add("--checkpoints_total_limit", type=int, help="keep this many, and the best")
     add("--resume_from_checkpoint", help="a checkpoint folder, or latest, which starts afresh when there is none")
-    add("--report_to", default="none", help="wandb, tensorboard, or both with a comma between")
     add("--push_to_hub", action="store_true", help="log in first, with `hf auth login` or HF_TOKEN")
     add("--hub_model_id", help="by default the output folder's name")
     add("--hub_public", action="store_true", help="without this, the repository must be new or private")
@@ -142,26 +138,25 @@ def fail(message: str) -> NoReturn:
     raise SystemExit(f"error: {message}")
 
 
-def require_package(feature: str) -> None:
-    if not HAS_PACKAGE:
-        fail(f"{feature} needs the cosmos25 package: run `pip install .` in a clone of its repository")
+def refuse_alone(feature: str) -> NoReturn:
+    fail(f"{feature} needs the cosmos25 package: run `pip install .` in a clone of its repository")
 
 
 def read_flags(parser: argparse.ArgumentParser, argv: list[str] | None, for_package: list[str]) -> Args:
     if HAS_PACKAGE:  # it adds the flags for blends, evaluation and more, and checks all values
         args = extras.parse_flags(parser, argv, proportions, make_schedule)
     else:
-        args, unknown = parser.parse_known_args(argv)
-        if unknown:
-            require_package(f"{unknown[0]} is misspelt, or")
-        for name in [*for_package, "eval_fraction", "context_parallel_size", "report_to", "lr_scheduler_kwargs"]:
-            if getattr(args, name) not in (parser.get_default(name), 0):
-                require_package(f"--{name}")
+        args, unknown = parser.parse_known_args(argv, Args(context_parallel_size=1, lr_scheduler_kwargs={}))
+        if typed := unknown or [f"--{name}" for name in [*for_package, "eval_fraction"] if getattr(args, name)]:
+            refuse_alone(f"{typed[0]}, unless it is misspelt,")
         if args.forward == "tuned" or args.gradient_checkpointing == "selective":
-            require_package("the tuned forward, with selective checkpointing,")
+            refuse_alone("the tuned forward, with selective checkpointing,")
         if len(args.dataset_name) != 1 or not Path(args.dataset_name[0], "manifest.json").is_file():
-            require_package(f"--dataset_name {args.dataset_name} is not one cache folder, and anything else")
-        make_schedule(args, 10**9)  # refuses NVIDIA's
+            refuse_alone(f"anything but one cache folder in --dataset_name {args.dataset_name}")
+        if args.lr_scheduler not in DIFFUSERS_SCHEDULES:
+            refuse_alone(f"--lr_scheduler {args.lr_scheduler}, which is none of Diffusers',")
+        if args.pretrained_model_name_or_path == "miniature":
+            refuse_alone("the miniature, which --pretrained_model_name_or_path defaults to,")
         logger.warning("Without the cosmos25 package: the stock forward, no held-out loss, and fewer checks")
     if args.revision is None and args.pretrained_model_name_or_path.lower().startswith("nvidia/cosmos-predict2.5"):
         args.revision = "diffusers/base/post-trained"
@@ -171,6 +166,7 @@ def read_flags(parser: argparse.ArgumentParser, argv: list[str] | None, for_pack
 
 
 def start_accelerator(args: Args) -> Accelerator:
+    """Also adds `fsdp`, `data_parallel_size` and `global_batch_size` to `args`."""
     launched = os.getenv("ACCELERATE_MIXED_PRECISION", "no")  # the launcher also says "no" when it was told nothing
     if args.mixed_precision is None:
         args.mixed_precision = "bf16" if launched == "no" and torch.cuda.is_available() else launched
@@ -185,9 +181,10 @@ def start_accelerator(args: Args) -> Accelerator:
     args.fsdp = os.getenv("ACCELERATE_USE_FSDP", "").lower() == "true"
     if int(os.getenv("WORLD_SIZE", "1")) != accelerator.num_processes:
         fail("the launched processes are not connected. Without GPUs, set ACCELERATE_USE_CPU=true")
-    if HAS_PACKAGE or args.fsdp:
-        require_package("FSDP2")
+    if HAS_PACKAGE:
         extras.check_launch(args, accelerator)
+    elif args.fsdp:
+        refuse_alone("FSDP2")
     args.data_parallel_size = accelerator.num_processes // args.context_parallel_size
     args.global_batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.data_parallel_size
     return accelerator
@@ -340,7 +337,8 @@ def load_step(step: int, caches: list[Cache], args: Args, accelerator: Accelerat
     for index, cache, row in clips:
         buckets.setdefault((row["num_frames"], row["height"], row["width"]), []).append((index, cache, row))
     passes = [alike[at : at + size] for _, alike in sorted(buckets.items()) for at in range(0, len(alike), size)]
-    ours = passes[accelerator.process_index // args.context_parallel_size :: args.data_parallel_size]
+    data_rank = accelerator.process_index // args.context_parallel_size
+    ours = passes[data_rank :: args.data_parallel_size]
     batches = [load_batch(part, args) for part in ours]
     if len(ours) * args.data_parallel_size < len(passes):  # all ranks must make as many passes: add an idle one
         batches.append(load_batch(ours[0][:1], args) | {"weight": 0.0})
@@ -375,14 +373,14 @@ def add_adapter(transformer: CosmosTransformer3DModel, args: Args, checkpoint: P
         for target in targets or [""]:  # PEFT objects only when all targets miss
             if not any(layer.endswith(f".{target}") for layer in layers):
                 fail(f"--lora_layers {target!r} matches no linear layer; their names end like {LORA_LAYERS}")
-        weights = {key.removeprefix("transformer."): x for key, x in (stored_tensors(checkpoint) if checkpoint else ())}
+        saved = stored_tensors(checkpoint) if checkpoint else ()
+        weights = {key.removeprefix("transformer."): tensor for key, tensor in saved}
     torch.manual_seed(args.seed)
     transformer.requires_grad_(False).add_adapter(config)
     for name, parameter in transformer.named_parameters():
         if "lora_magnitude_vector" in name:  # PEFT takes these norms in bf16, which moves step 0 off the base
             parameter.data = transformer.get_submodule(name.split(".lora_")[0]).weight.float().norm(dim=1)
-        elif parameter.requires_grad:
-            parameter.data = parameter.data.float()
+    cast_training_params(transformer, torch.float32)
     if checkpoint or args.init_lora:
         shapes = [{(k, v.shape) for k, v in each.items()} for each in (weights, get_peft_model_state_dict(transformer))]
         if unmatched := shapes[0] ^ shapes[1]:
@@ -393,10 +391,12 @@ def add_adapter(transformer: CosmosTransformer3DModel, args: Args, checkpoint: P
 def prepare_model(model: Any, dtype: torch.dtype, caches: list[Cache], args: Args, accelerator: Accelerator) -> Any:
     """Choose the forward, put the weights on their devices, and return what the loop calls."""
     if not (HAS_PACKAGE and extras.tune(model, caches, args, accelerator.device)):
-        if args.gradient_checkpointing in (("full", "auto") if accelerator.device.type == "cuda" else ("full",)):
+        plan = args.gradient_checkpointing
+        if plan == "full" or (plan == "auto" and accelerator.device.type == "cuda"):
             model.enable_gradient_checkpointing()
-        for block in model.transformer_blocks if args.compile == "on" else ():
-            block.compile()
+        if args.compile == "on":
+            for block in model.transformer_blocks:
+                block.compile()
     return extras.shard_model(model, dtype, accelerator) if args.fsdp else accelerator.prepare(model)
 
 
@@ -426,7 +426,8 @@ def accumulate_gradients(model: Any, batches: list[Batch], args: Args, accelerat
     losses = []
     for batch in batches:
         torch.manual_seed(hash((args.seed, batch["first_index"])))  # for dropout layers
-        with model.no_sync() if hasattr(model, "no_sync") and batch is not batches[-1] else contextlib.nullcontext():
+        defers_sync = hasattr(model, "no_sync") and batch is not batches[-1]  # DDP averages after the last pass
+        with model.no_sync() if defers_sync else contextlib.nullcontext():
             with accelerator.autocast():
                 loss = flow_matching_loss(model, send_to_device(batch, accelerator.device, non_blocking=True), args)
             loss = loss * batch["weight"]
@@ -444,7 +445,8 @@ def measure_step(model: Any, losses: torch.Tensor, watch: Any, args: Args, accel
     # The step's one wait for the device, and its one collective for metrics.
     ranks = accelerator.gather(torch.cat([torch.stack([losses.sum(), norm]), extra])[None]).cpu()
     loss = ranks[:, 0].mean().item() * args.data_parallel_size / args.global_batch_size
-    return {"loss": loss, **dict(zip(["grad_norm", *notes], ranks[:, 1:].amax(dim=0).tolist(), strict=True))}
+    grad_norm, *noted = ranks[:, 1:].amax(dim=0).tolist()
+    return {"loss": loss, "grad_norm": grad_norm, **dict(zip(notes, noted, strict=True))}
 
 
 def make_optimizer(model: torch.nn.Module, checkpoint: Path | None, args: Args) -> Optimizer:
@@ -468,8 +470,7 @@ def make_optimizer(model: torch.nn.Module, checkpoint: Path | None, args: Args) 
 def make_schedule(args: Args, total_steps: int) -> Callable[[int], float]:
     """The factor on the learning rate, given the number of steps already taken."""
     name = "constant_with_warmup" if args.lr_scheduler == "constant" else args.lr_scheduler  # or it has no warm-up
-    if name not in [kind.value for kind in SchedulerType]:
-        require_package(f"--lr_scheduler {name}, which is none of Diffusers',")
+    if name not in DIFFUSERS_SCHEDULES:
         return extras.make_nvidia_schedule(args, total_steps)
     stand_in = torch.optim.SGD([torch.zeros(1)], args.learning_rate)
     steps = {"num_warmup_steps": args.lr_warmup_steps, "num_training_steps": total_steps}
@@ -605,7 +606,7 @@ def main(args: Args) -> None:
     schedule = make_schedule(args, args.max_train_steps)
     watch = None  # prefetching, held-out loss, validation videos, trackers, report.html, signals
     if HAS_PACKAGE:
-        watch = extras.Watch(args, accelerator, model_dir, caches, flow_matching_loss, load_sample, log_metrics)
+        watch = extras.Watch(args, accelerator, caches, flow_matching_loss, load_sample, log_metrics)
 
     dtype = torch.bfloat16 if args.mixed_precision == "bf16" else torch.float32
     transformer = load_transformer(model_dir / "transformer", dtype, caches, args)
@@ -617,7 +618,7 @@ def main(args: Args) -> None:
     load: Callable[[int], Any] = functools.partial(load_step, caches=caches, args=args, accelerator=accelerator)
     steps: Iterable[int] = range(done + 1, args.max_train_steps + 1)
     if watch:
-        extras.rehearse(model, optimizer, caches, args, accelerator, load_batch, accumulate_gradients)
+        extras.try_largest_clip(model, optimizer, caches, args, accelerator, load_batch, accumulate_gradients)
         steps, load = watch.start(transformer, done, load)
     bar = tqdm_logging_redirect(steps, initial=done, total=args.max_train_steps, unit="step", disable=not is_main)
     with watch or contextlib.nullcontext(), bar as progress:
@@ -648,7 +649,7 @@ def main(args: Args) -> None:
             save(aside)
     accelerator.end_training()
     if is_main:
-        publish(args, done, *(watch.monitor.for_model_card() if watch else ("", [])))
+        publish(args, done, watch)
 
 
 # ---- Publishing
@@ -667,8 +668,9 @@ def check_hub_access(args: Args) -> None:
     args.hub_model_id = repo
 
 
-def publish(args: Args, steps: int, results: str, widgets: list[dict[str, Any]]) -> None:
+def publish(args: Args, steps: int, watch: Any) -> None:
     """Write the model card and NVIDIA's notice beside the weights, and push if asked."""
+    results, widgets = watch.monitor.for_model_card() if watch else ("", [])
     base, output = args.pretrained_model_name_or_path, args.output_dir
     on_hub = base != "miniature" and not Path(base).exists()  # a local path is nobody else's business
     repo = repr(args.hub_model_id) if args.push_to_hub else "THIS_FOLDER"

@@ -1,10 +1,22 @@
 """The clip shapes that the model accepts."""
 
+from typing import Any
+
 from cosmos25.errors import fail
 
 # The VAE keeps the first frame and packs each further 4 into one; it shrinks a side by 8, and a patch by 2 more.
 FRAMES_PER_LATENT = 4
 PIXELS_PER_TOKEN = 16
+TEXT_TOKENS = 512  # every caption is padded or cut to this
+SHAPE_COLUMNS = ["num_frames", "height", "width"]
+TRAINED_SHAPE = {"num_frames": 93, "height": 704, "width": 1280}
+MINIATURE_SHAPE = {"num_frames": 9, "height": 32, "width": 32}
+
+
+def count_tokens(shape: Any) -> Any:
+    """For an index row, or for whole columns of them."""
+    latent_frames = (shape["num_frames"] - 1) // FRAMES_PER_LATENT + 1
+    return latent_frames * (shape["height"] // PIXELS_PER_TOKEN) * (shape["width"] // PIXELS_PER_TOKEN)
 
 
 def check_clip_shape(height: int, width: int, num_frames: int) -> None:

@@ -13,10 +13,10 @@ from diffusers import AutoencoderKLWan
 from transformers import AutoTokenizer, Qwen2_5_VLForConditionalGeneration
 from transformers.utils import logging as transformers_logging
 
+from cosmos25.clip_shape import TEXT_TOKENS
 from cosmos25.errors import fail
 from cosmos25.model_files import stored_tensors
 
-TEXT_TOKENS = 512
 SYSTEM_PROMPT = "You are a helpful assistant who will provide prompts to an image generator."
 PROJECTION_KEYS = ("crossattn_proj.0.weight", "crossattn_proj.0.bias")
 

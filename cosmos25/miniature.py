@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from cosmos25.model_files import fingerprint
+from cosmos25.model_files import MINIATURE_DIR, fingerprint
 
-MINIATURE_DIR = Path(__file__).parent / "miniature_model"
+__all__ = ["MINIATURE_DIR", "is_miniature"]
 
 
 def is_miniature(model_dir: Path) -> bool:

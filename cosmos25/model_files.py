@@ -5,7 +5,6 @@ The trainers must run without this package, so they carry the last two functions
 
 import argparse
 import hashlib
-import importlib.util
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,6 +16,8 @@ from safetensors import SafetensorError, safe_open
 from cosmos25.errors import fail
 from cosmos25.hub_errors import failing_with
 
+MINIATURE_DIR = Path(__file__).parent / "miniature_model"
+
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
@@ -26,10 +27,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 def locate_model(name: str, revision: str | None, parts: Sequence[str]) -> Path:
     """The model's folder. From the Hub come its configs and, of the weights, only `parts`."""
-    folder = Path(name)
-    if name == "miniature" and (package := importlib.util.find_spec("cosmos25")) and package.origin:
-        folder = Path(package.origin).parent / "miniature_model"
-    elif not folder.is_dir():
+    folder = MINIATURE_DIR if name == "miniature" else Path(name)
+    if not folder.is_dir():
         if name.count("/") != 1 or name.startswith((".", "/", "~")):
             fail(f"no model at {name!r}: pass a folder, or a Hub id such as nvidia/Cosmos-Predict2.5-2B")
         if revision is None and name.lower().startswith("nvidia/cosmos-predict2.5"):

@@ -57,7 +57,7 @@ def hub():
 
 @pytest.fixture(scope="session")
 def shared_clips():
-    folder = Path(__file__).parents[2] / "shared" / "clips"
+    folder = Path(os.getenv("COSMOS25_SAMPLE_CLIPS", Path(__file__).parents[2] / "shared" / "clips"))
     if not folder.is_dir():
-        pytest.skip("the public sample clips are not beside the checkout")
+        pytest.skip("needs the public sample clips: see CONTRIBUTING.md")
     return folder

@@ -1,1 +1,1 @@
-"""Weights between Diffusers', NVIDIA's and ComfyUI's formats. `cosmos25.weights` reads them; `export` writes them."""
+"""Weights between Diffusers', NVIDIA's and ComfyUI's formats. `weights` reads them; `export` writes them."""

@@ -16,11 +16,13 @@ from safetensors.torch import save_file
 from tqdm import tqdm
 
 from cosmos25.convert.adapter import DOWN, UP, Adapter, Tensors
+from cosmos25.convert.base_model import Base
+from cosmos25.convert.locating import COMFYUI_FILE, LORA_FILE, NVIDIA_FILE
 from cosmos25.convert.names import native_layer
 from cosmos25.convert.reading import read_file
+from cosmos25.convert.weights import Weights, base_tensors
 from cosmos25.errors import fail
 from cosmos25.model_files import stored_tensors
-from cosmos25.weights import COMFYUI_FILE, LORA_FILE, NVIDIA_FILE, Base, Weights
 
 logger = logging.getLogger(__name__)
 FORMATS = ("merged", "nvidia", "comfyui", "diffusers")
@@ -64,7 +66,7 @@ def _has_own_model(weights: Weights) -> bool:
     """False for an adapter on the base, though NVIDIA's LoRA checkpoints carry a copy of it, in fp32 or bf16."""
     if not weights.own or not weights.adapter:
         return bool(weights.own)
-    base = weights.base.tensors()
+    base = base_tensors(weights.base)
     return not all(torch.equal(tensor.bfloat16(), base[key].bfloat16()) for key, tensor in weights.own.items())
 
 
@@ -189,7 +191,7 @@ def _compare_adapters(source: Adapter, written: Adapter | None) -> None:
 
 
 def _write_card(base: Base, folder: Path) -> None:
-    """The licence's terms, and the base in the form that `cosmos25.weights` reads from a trainer's card."""
+    """The licence's terms, and the base in the form that `base_model` reads from a trainer's card."""
     on_hub = base.name != "miniature" and not Path(base.name).exists()
     data = hub.ModelCardData(
         base_model=base.name if on_hub else None,

@@ -1,4 +1,4 @@
-"""The configs that a data set's README.md declares, as on the Hub."""
+"""The configs that a dataset's README.md declares, as on the Hub."""
 
 import posixpath
 import re
@@ -26,7 +26,7 @@ def config_files(tree: FileTree, asked: str | None) -> dict[str | None, list[str
         chosen = asked or next(iter(defaults or (configs if len(configs) == 1 else ())), None)
         if chosen not in configs:
             problem = f"has no config {asked!r}" if asked else "has several configs and no default"
-            raise FormatError(f"the data set {problem}; --dataset_config_name takes: {', '.join(configs) or 'none'}")
+            raise FormatError(f"the dataset {problem}; --dataset_config_name takes: {', '.join(configs) or 'none'}")
         folder = configs[chosen].get("data_dir", "")
         patterns = _patterns_by_split(configs[chosen].get("data_files", "**"))
         return {split: _matching(tree.files, folder, found) for split, found in patterns.items()}

@@ -1,4 +1,4 @@
-"""A data set's files by name, matched as forgivingly as the systems that people save them on."""
+"""A dataset's files by name, matched as forgivingly as the systems that people save them on."""
 
 import os
 import posixpath

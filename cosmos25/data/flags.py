@@ -7,8 +7,8 @@ AddArgument = Callable[..., argparse.Action]
 
 
 def add_reading_flags(add: AddArgument) -> None:
-    add("--dataset_config_name", help="one of the configs in the data set's card")
-    add("--dataset_revision", help="the data set's Hub revision")
+    add("--dataset_config_name", help="one of the configs in the dataset's card")
+    add("--dataset_revision", help="the dataset's Hub revision")
     add("--split", default="train", help="the split to train on; validation and test are kept as such")
     add("--video_column", help="by default found by its name: file_name, video, path, ...")
     add("--caption_column", help="by default found by its name: caption, text, prompt, ...")

@@ -1,4 +1,4 @@
-"""Publish a cache as a data set on the Hub."""
+"""Publish a cache as a dataset on the Hub."""
 
 from pathlib import Path
 
@@ -18,9 +18,12 @@ def create_cache_repo(repo_id: str, *, private: bool) -> str:
     with failing_with(ADVICE.format(repo_id)):
         full_id: str = hub.create_repo(repo_id, repo_type="dataset", private=private, exist_ok=True).repo_id
         present = hub.list_repo_files(full_id, repo_type="dataset")
+        is_public = hub.dataset_info(full_id).private is False
     own = (MANIFEST, CARD, ".git", "index/", "latents/", "text/")
     if others := [name for name in present if not name.startswith(own)]:
         fail(f"{full_id} holds other data ({others[0]}), whose card a cache would replace: pass a new --hub_dataset_id")
+    if is_public and private:
+        fail(f"{full_id} is public: pass --hub_public to push there, or another --hub_dataset_id")
     return full_id
 
 

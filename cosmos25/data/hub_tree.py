@@ -1,4 +1,4 @@
-"""A data set on the Hub as a file tree. Files come down when they are asked for, so a cap or a camera saves traffic."""
+"""A dataset on the Hub as a file tree. Files come down when they are asked for, so a cap or a camera saves traffic."""
 
 import posixpath
 from collections import defaultdict

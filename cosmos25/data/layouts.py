@@ -1,4 +1,4 @@
-"""Recognise a data set's layout and read it into samples."""
+"""Recognise a dataset's layout and read it into samples."""
 
 import os
 import posixpath
@@ -44,7 +44,7 @@ def read_dataset(options: DatasetOptions) -> Listing:
     except FormatError as error:
         fail(str(error))
     if options.camera and not listing.layout.startswith("LeRobot"):
-        fail(f"--camera is for LeRobot data sets, and this layout is: {listing.layout}. In a table, use --video_column")
+        fail(f"--camera is for LeRobot datasets, and this layout is: {listing.layout}. In a table, use --video_column")
     return listing
 
 

@@ -1,4 +1,4 @@
-"""LeRobot data sets: v2 has a file for each episode and camera, v3 many episodes in a file. The task is the caption."""
+"""LeRobot datasets: v2 has a file for each episode and camera, v3 many episodes in a file. The task is the caption."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from cosmos25.data.text_files import FormatError, parse_json, parse_json_lines, 
 INFO = "meta/info.json"
 EPISODES_V2 = "meta/episodes.jsonl"
 EPISODES_V3 = "meta/episodes/"
-# GR00T data sets list an annotator's verdict among an episode's tasks.
+# GR00T datasets list an annotator's verdict among an episode's tasks.
 VERDICTS = ("valid", "invalid")
 MALFORMED = (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError)
 
@@ -98,6 +98,6 @@ def _locate(info: dict[str, Any], episode: dict[str, Any], camera: str) -> tuple
         segment = Segment(*(float(episode[f"videos/{camera}/{end}_timestamp"]) for end in ("from", "to")))
     else:
         fields["episode_chunk"] = index // int(info.get("chunks_size", 1000))
-    # Not str.format: the template comes from the data set, and may do no more than pad a number.
+    # Not str.format: the template comes from the dataset, and may do no more than pad a number.
     path = re.sub(r"\{(\w+)(?::0(\d)d)?\}", lambda m: str(fields[m[1]]).zfill(int(m[2] or 0)), info["video_path"])
     return path, segment

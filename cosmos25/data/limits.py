@@ -1,4 +1,4 @@
-"""Sizes past which input is refused at once. Each is far above what real data sets hold."""
+"""Sizes past which input is refused at once. Each is far above what real datasets hold."""
 
 MAX_FRAME_SIDE = 16_384
 MAX_FRAME_PIXELS = 8_192 * 8_192

@@ -164,7 +164,7 @@ def _find_videos(tree: FileTree, paths: Sequence[Any], folders: list[str]) -> li
 
 
 def _find_moved_videos(tree: FileTree, paths: Sequence[Any], folder: str) -> list[str | None]:
-    """By name alone, where that is enough: NVIDIA's guide moves a data set's videos and leaves its table as it is."""
+    """By name alone, where that is enough: NVIDIA's guide moves a dataset's videos and leaves its table as it is."""
     names = {path: posixpath.basename(path) for path in paths if isinstance(path, str) and not is_url(path)}
     if len(set(names.values())) < len(names):
         return [None] * len(paths)

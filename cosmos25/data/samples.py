@@ -47,7 +47,7 @@ class Skip(NamedTuple):
 
 @dataclass
 class Listing:
-    """The samples of a data set, and the entries that could not become one."""
+    """The samples of a dataset, and the entries that could not become one."""
 
     layout: str
     samples: list[Sample] = field(default_factory=list)

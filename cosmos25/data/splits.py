@@ -24,7 +24,7 @@ def split_name(written: str) -> str:
 def split_of_folder(name: str) -> str | None:
     """The split that a file's folders name. Only a whole name counts: test_drive/ is no test split."""
     folders = name.lower().replace("\\", "/").split("/")[:-1]
-    if ".." in folders or folders[:1] == [""]:  # These folders belong to the machine, not to the data set.
+    if ".." in folders or folders[:1] == [""]:  # These folders belong to the machine, not to the dataset.
         return None
     return next((SPLIT_WORDS[folder] for folder in folders if folder in SPLIT_WORDS), None)
 
@@ -41,7 +41,7 @@ def choose_splits(listing: Listing, asked: str) -> None:
     chosen = split_name(asked)
     if found and chosen not in found:
         if len(found) > 1:
-            fail(f"the data set has no split {asked!r}: choose among {', '.join(found)} with --split")
+            fail(f"the dataset has no split {asked!r}: choose among {', '.join(found)} with --split")
         chosen = found[0]
         listing.notes.append(f"There is no split {asked!r}, so the only split, {chosen!r}, is the one to train on")
     if dropped := [split for split in found if split not in (chosen, *HELD_OUT)]:

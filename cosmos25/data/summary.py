@@ -6,11 +6,10 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from cosmos25.clip_shape import FRAMES_PER_LATENT
+from cosmos25.clip_shape import FRAMES_PER_LATENT, TEXT_TOKENS
 from cosmos25.data.buckets import Bucket
 from cosmos25.data.plan import Clip
 from cosmos25.data.samples import Skip
-from cosmos25.encoders import TEXT_TOKENS
 
 LATENT_CHANNELS, VAE_SHRINK = 16, 8
 NAMES_SHOWN = 20

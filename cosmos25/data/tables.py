@@ -164,7 +164,7 @@ def _read_parquet(path: Path, name: str) -> pa.Table:
         # `datasets` refuses a shard without rows.
         if not file.metadata.num_rows or not any("binary" in str(column) for column in file.schema_arrow.types):
             return file.read()
-    import datasets  # Seconds to import, and most data sets do not need it.
+    import datasets  # Seconds to import, and most datasets do not need it.
 
     try:
         return datasets.Dataset.from_parquet(glob.escape(str(path))).data.table

@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,7 +36,7 @@ def check_flags(args: argparse.Namespace) -> None:
     if args.eval_fraction == 0 and args.early_stopping_patience:
         fail("--early_stopping_patience needs the held-out loss, which --eval_fraction 0 switches off: drop one")
     if wants_videos(args):
-        from cosmos25.prompts import make_request, read_entries
+        from cosmos25.generation.prompts import make_request, read_entries
 
         # Sizes that the file leaves open come from the data later; these stand in so that the rest is checked now.
         defaults = {"height": 16, "width": 16, "num_frames": 9, "num_inference_steps": 1, "guidance_scale": 1.0}
@@ -55,7 +54,6 @@ class Monitor:
         self,
         args: argparse.Namespace,
         accelerator: Accelerator,
-        model_dir: Path,
         caches: Sequence[Cache],
         *,
         loss: Callable[..., torch.Tensor],

@@ -9,8 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from cosmos25.errors import fail
-
 logger = logging.getLogger(__name__)
 DEFAULT_FRACTION = 0.03
 
@@ -27,8 +25,6 @@ def hold_out(
         if count := pc.sum(in_both).as_py():
             logger.warning(f"{count} held-out clips of {name} come from videos that it also trains on")
         return rows, own_split
-    if fraction == 1:
-        fail("--eval_fraction 1 leaves nothing to train on: pass a small share, such as 0.03")
     places = places_of(table["source"])
     videos = np.unique(places)
     limit = DEFAULT_FRACTION if fraction is None else fraction

@@ -5,19 +5,21 @@ import cosmos25.libraries  # noqa: F401
 # isort: split
 from cosmos25.model_files import locate_model
 from cosmos25.training.blend import locate_in_blend
+from cosmos25.training.caches import locate_caches
+from cosmos25.training.dry_run import print_cost
 from cosmos25.training.ema import PowerEMA
 from cosmos25.training.flags import parse_flags
 from cosmos25.training.integrity import check_written, checksums, lock_output, newest_whole
 from cosmos25.training.launch import check_launch
-from cosmos25.training.rehearsal import rehearse
 from cosmos25.training.repository import check_repository
 from cosmos25.training.run_record import record_run
 from cosmos25.training.schedules import make_nvidia_schedule
-from cosmos25.training.selection import locate_caches, select_clips
+from cosmos25.training.selection import select_clips
 from cosmos25.training.sharded_optimizer import make_sharded_adamw
 from cosmos25.training.sharding import shard_model
 from cosmos25.training.starting_adapter import read_adapter
-from cosmos25.training.tuning import print_cost, tune
+from cosmos25.training.trial_pass import try_largest_clip
+from cosmos25.training.tuning import tune
 from cosmos25.training.watch import Watch
 
 __all__ = [
@@ -38,8 +40,8 @@ __all__ = [
     "print_cost",
     "read_adapter",
     "record_run",
-    "rehearse",
     "select_clips",
     "shard_model",
+    "try_largest_clip",
     "tune",
 ]

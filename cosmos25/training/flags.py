@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cosmos25.data.flags import add_encoding_flags, add_reading_flags
+from cosmos25.data.text_files import FormatError, read_text
 from cosmos25.errors import fail
 from cosmos25.evaluation.monitor import check_flags as check_evaluation_flags
 from cosmos25.help_text import complete_help
@@ -37,8 +38,13 @@ def parse_flags(
 def add_flags(parser: argparse.ArgumentParser, proportions: Callable[[str], list[float]]) -> None:
     parser.epilog = "@FILE stands for the flags in that file (see recipes/). Flags typed after it win."
     add = parser.add_argument_group("raw data", "preprocess.py has more: buckets, windows, --fps.").add_argument
+    add("--height", type=int, help="a multiple of 16")
+    add("--width", type=int, help="a multiple of 16")
+    add("--num_frames", type=int, help="4k+1")
     add_reading_flags(add)
     add_encoding_flags(add)
+    add = parser.add_argument_group("schedules", "docs/training.md lists them, with their settings.").add_argument
+    add("--lr_scheduler_kwargs", type=json.loads, default={}, help="the schedule's other settings, as a JSON object")
     add = parser.add_argument_group("blends").add_argument
     add("--dataset_probs", type=proportions, help="each dataset's share, such as 0.7,0.3; by default its size")
     add("--max_train_samples", type=int, nargs="+", help="a cap on clips: one for all datasets, or one each")
@@ -46,15 +52,17 @@ def add_flags(parser: argparse.ArgumentParser, proportions: Callable[[str], list
     add("--stopping_strategy", choices=strategies, default="all_exhausted", help="where an epoch ends")
     add = parser.add_argument_group("evaluation").add_argument
     add("--eval_steps", type=int, help="steps between held-out losses; by default --checkpointing_steps")
-    add("--max_eval_samples", type=int, help="held-out clips used; by default few enough to cost under 5%%")
+    add("--max_eval_samples", type=int, help="held-out clips used; by default few enough to cost 4%% of the run")
     add("--early_stopping_patience", type=int, help="stop after so many evaluations without a new best")
     add("--validation_prompt", action="append", help="make videos of this prompt; may be repeated")
     add("--validation_file", help="prompts as a text file, one a line, or FastVideo's validation.json")
     add("--validation_steps", type=int, help="steps between videos; by default --checkpointing_steps")
     add("--num_inference_steps", type=int, default=36)
     add("--guidance_scale", type=float, default=7.0)
+    add("--report_to", default="none", help="wandb, tensorboard, or both with a comma between")
     add("--safety_checker", help="module:Class, in place of NVIDIA's guardrail")
     add = parser.add_argument_group("fitting a card").add_argument
+    add("--context_parallel_size", type=int, default=1, help="GPUs that share each clip")
     add("--dry_run", action="store_true", help="count memory and FLOPs for --height, --width, --num_frames, and stop")
     add("--gpu_memory_gib", type=float, help="plan for this much memory instead of what is free")
     add("--use_paged_adam", action="store_true", help="8-bit AdamW whose state can spill to the host")
@@ -101,14 +109,10 @@ def expand_argument_files(words: list[str]) -> list[str]:
 
 def read_argument_file(path: Path) -> list[str]:
     """Flags as one would type them in a shell, over any number of lines, with # comments."""
-    content = path.read_bytes()
     try:
-        text = content.decode(json.detect_encoding(content))  # UTF-8, -16 or -32, with or without a BOM
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    try:
+        text = read_text(path, str(path))
         flags = shlex.split("\n".join(line.rstrip(" \t\\") for line in text.splitlines()), comments=True)
-    except ValueError as error:
+    except (FormatError, ValueError) as error:
         fail(f"cannot read the flags in {path}: {error}")
     if not flags:
         fail(f"{path} holds no flags: fill it in, or leave it out")

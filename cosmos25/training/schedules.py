@@ -99,6 +99,8 @@ def check_schedule(args: argparse.Namespace, total_steps: int, make_schedule: Ca
     if name in DIFFUSERS_SCHEDULES and (not isinstance(given, dict) or given.keys() - {DIFFUSERS_SETTINGS.get(name)}):
         known = DIFFUSERS_SETTINGS.get(name, "nothing")
         fail(f"--lr_scheduler {name} takes {known} in --lr_scheduler_kwargs, not {json.dumps(given)}")
+    if name == "piecewise_constant" and args.lr_warmup_steps:
+        fail("--lr_scheduler piecewise_constant has no warm-up: drop --lr_warmup_steps, and add steps to step_rules")
     try:
         make_schedule(args, total_steps)(total_steps)
     except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:

@@ -8,9 +8,9 @@ import xxhash
 from peft import LoraConfig
 from safetensors.torch import save
 
+from cosmos25.convert.locating import locate_weights
 from cosmos25.convert.reading import read_file
 from cosmos25.errors import fail
-from cosmos25.weights import locate_weights
 
 
 def adapter_fingerprint(args: argparse.Namespace) -> str:

@@ -8,21 +8,23 @@ from typing import Any
 
 import torch
 
-from cosmos25.training.selection import count_tokens
+from cosmos25.clip_shape import count_tokens
+from cosmos25.evaluation.held_out import dataset_labels
 
 logger = logging.getLogger(__name__)
 
 
 class Throughput:
     def __init__(self, caches: Sequence[Any]) -> None:
-        self.blended = [cache.name for cache in caches] if len(caches) > 1 else []
+        self.blended = dict(zip(dataset_labels(caches), caches, strict=True)) if len(caches) > 1 else {}
         self._drawn: Counter[str] = Counter()
 
     def measure(self, clips: Sequence[tuple[int, Any, Any]], seconds: float) -> dict[str, float]:
-        self._drawn.update(drawn := Counter(cache.name for _, cache, _ in clips))
+        drawn = {name: sum(cache is each for _, cache, _ in clips) for name, each in self.blended.items()}
+        self._drawn.update(drawn)
         tokens = sum(count_tokens(row) for *_, row in clips)
         rates = {"samples_per_second": len(clips) / seconds, "tokens_per_second": tokens / seconds}
-        return rates | {f"share/{name}": drawn[name] / len(clips) for name in self.blended}
+        return rates | {f"share/{name}": count / len(clips) for name, count in drawn.items()}
 
     def log_shares(self) -> None:
         if self.blended and self._drawn:

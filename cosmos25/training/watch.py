@@ -8,7 +8,6 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -36,14 +35,13 @@ class Watch:
         self,
         args: argparse.Namespace,
         accelerator: Accelerator,
-        model_dir: Path,
         caches: Sequence[Any],
         loss: Callable[..., torch.Tensor],
         load_sample: Callable[..., dict[str, Any]],
         write_metrics: Callable[[Line, argparse.Namespace], None],
     ) -> None:
         self.args, self.accelerator, self.write_metrics = args, accelerator, write_metrics
-        self.monitor = Monitor(args, accelerator, model_dir, caches, loss=loss, load_sample=load_sample)
+        self.monitor = Monitor(args, accelerator, caches, loss=loss, load_sample=load_sample)
         self.throughput = Throughput(caches)
         self.wants_save = False
         self._is_signalled = self._is_stopping = False

@@ -7,13 +7,14 @@ from dataclasses import replace
 import torch
 from diffusers import CosmosTransformer3DModel
 
+from cosmos25.clip_shape import TEXT_TOKENS
 from cosmos25.errors import fail
 from cosmos25.tuned.budget import Budget, card_bytes, measure_budget
 from cosmos25.tuned.context_parallel import check_heads
 from cosmos25.tuned.cost import GIB, CostModel
 from cosmos25.tuned.float8 import Float8Linear
 from cosmos25.tuned.plan import BlockPlan, Plan
-from cosmos25.tuned.rehearsal import TEXT_TOKENS, Workload, trained_parameters
+from cosmos25.tuned.rehearsal import Workload, trained_parameters
 
 NONE, SELECTIVE = BlockPlan("none"), BlockPlan("selective")
 CHUNKED, OFFLOADED = (BlockPlan("selective", offload, chunk_mlp=True) for offload in (False, True))

@@ -10,6 +10,7 @@ from diffusers import CosmosTransformer3DModel
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from cosmos25.clip_shape import TEXT_TOKENS
 from cosmos25.tuned.context_parallel import Ranks
 from cosmos25.tuned.float8 import FLOAT8
 from cosmos25.tuned.forward import Tuning, install
@@ -17,7 +18,6 @@ from cosmos25.tuned.plan import Plan
 from cosmos25.tuned.pointwise import Kernels
 from cosmos25.tuned.tally import Tally
 
-TEXT_TOKENS = 512
 VAE_TIME_STRIDE, VAE_SPACE_STRIDE = 4, 8
 
 

@@ -432,6 +432,16 @@ def test_a_large_set_is_sampled_from_every_bucket(clips, cache, monkeypatch):
     assert [picture.shape[1] for picture in page.pictures] == [4 * 192, 192]
 
 
+def test_a_cache_goes_public_only_when_asked(clips, cache, hub, tmp_path):
+    (tmp_path / "empty").mkdir()
+    hub.serve("tester/cache", tmp_path / "empty", "dataset")
+    with pytest.raises(SystemExit, match="is public: pass --hub_public"):
+        run(clips, cache, "--push_to_hub")
+    assert not list((tmp_path / "empty").iterdir())
+    run(clips, cache, "--push_to_hub", "--hub_public")
+    assert content(tmp_path / "empty") == content(cache)
+
+
 def test_a_push_sends_what_trainers_read_and_then_only_changes(clips, cache, hub):
     run(clips, cache, "--push_to_hub")
     repo = hub.repos["dataset", "tester/cache"]

@@ -78,7 +78,7 @@ def test_a_card_too_small_for_the_text_encoder_and_a_whole_decode(tmp_path, reco
             raise torch.OutOfMemoryError
         return decode(vae, latents)
 
-    monkeypatch.setattr("cosmos25.pipeline.encode_prompts", encode_on_second_try)
+    monkeypatch.setattr("cosmos25.generation.pipeline.encode_prompts", encode_on_second_try)
     monkeypatch.setattr(AutoencoderKLWan, "_decode", decode_only_in_tiles)
     generate(tmp_path, "--prompt", PROMPT, *RECORDER)
     assert devices == [device.type, "cpu"] and gap(recorder.videos[0], expected) <= 1
@@ -102,7 +102,7 @@ def test_a_hub_id_brings_its_base_from_the_card(lora_run, tmp_path, hub, recorde
     flags = ["--pretrained_model_name_or_path", "lab/base", "--revision", "v2", "--output_dir", str(repo)]
     args = trainer.parse_args([*flags, "--dataset_name", "unused"])
     args.settings = {"conditional_frame_timestep": -1.0}
-    trainer.publish(args, 2, "", [])
+    trainer.publish(args, 2, watch=None)
     hub.serve("lab/base", MINIATURE_DIR, revision="v2")
     hub.serve("lab/adapter", repo)
     picture = write_picture(tmp_path / "start.png")

@@ -4,7 +4,7 @@ import random
 import pytest
 from results.runs import write_picture
 
-from cosmos25.prompts import make_request, read_entries
+from cosmos25.generation.prompts import make_request, read_entries
 
 PROMPTS = ['A café, "at night"', "[Wide shot] NA", "1.50", "# 机器人"]
 DEFAULTS = {"height": 32, "width": 32, "num_frames": 9, "num_inference_steps": 2, "guidance_scale": 7.0}

@@ -76,7 +76,7 @@ def test_a_resumed_run_loads_no_text_encoder_and_forgets_undone_videos(yellow_ca
     prompt = "<script>alert(1)</script> {{ 7 * 7 }} é"
     flags = ["--validation_prompt", prompt, "--checkpointing_steps", 1]
     train(yellow_cache, tmp_path, *flags)
-    monkeypatch.setattr("cosmos25.pipeline.encode_prompts", None)
+    monkeypatch.setattr("cosmos25.generation.pipeline.encode_prompts", None)
     more = ["--max_train_steps", 3, "--validation_steps", 3, "--resume_from_checkpoint", "checkpoint-1"]
     train(yellow_cache, tmp_path, *flags, *more)
     assert sorted(path.name for path in tmp_path.glob("validation/step-*")) == ["step-0", "step-1", "step-3"]

@@ -51,6 +51,7 @@ def edited_model(tmp_path, part, edit):
         ("--forward stock --gradient_checkpointing selective", "needs the tuned forward"),
         ("--resume_from_checkpoint nowhere", "no checkpoint at nowhere"),
         ("--lr_scheduler polynomial --lr_warmup_steps 9 --max_train_steps 9", "cannot make the schedule"),
+        ("--lr_scheduler piecewise_constant --lr_warmup_steps 9", "has no warm-up"),
         ("--hub_push_checkpoints", "needs --push_to_hub"),
     ],
 )

@@ -79,7 +79,11 @@ def test_one_process_resumes_on_two_under_the_launcher(reference, bucket_cache, 
         pipeline = load_pipeline(transformer=CosmosTransformer3DModel.from_pretrained(tmp_path / "transformer"))
     else:
         (pipeline := load_pipeline()).load_lora_weights(tmp_path)
-    assert pipeline(prompt="A ball.", height=32, width=32, num_frames=9, num_inference_steps=1).frames
+    options = {"height": 32, "width": 32, "num_frames": 9, "num_inference_steps": 1, "output_type": "pt"}
+    tuned, base = (
+        each(prompt="A ball.", generator=torch.manual_seed(0), **options) for each in (pipeline, load_pipeline())
+    )
+    assert tuned.frames.isfinite().all() and not torch.allclose(tuned.frames, base.frames, atol=1e-3)
 
 
 @pytest.mark.parametrize("optimizer", ["", "--use_8bit_adam"])

@@ -62,7 +62,15 @@ def test_commands(page, cache, tmp_path, monkeypatch):
     for line in commands(page):
         flags = run(line, monkeypatch)
         if "--output_dir" in flags and "--dry_run" not in flags:
-            assert any((tmp_path / flags[flags.index("--output_dir") + 1]).iterdir()), line
+            made = (tmp_path / flags[flags.index("--output_dir") + 1]).rglob("*")
+            assert {".safetensors", ".mp4"} & {path.suffix for path in made}, line
+
+
+def test_the_cache_page_reads_a_cache(cache, monkeypatch):
+    monkeypatch.chdir(cache.parent)
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "cache-format.md").read_text(), re.DOTALL)
+    exec(code, names := {})
+    assert names["latents"].shape == (16, 3, 4, 4) and len(names["text"]) == 512
 
 
 def test_the_edited_loss_of_the_training_page_is_trained_and_evaluated(cache, tmp_path, monkeypatch):

@@ -77,5 +77,5 @@ def test_a_cap_keeps_the_same_clips_in_every_epoch(cache, bucket_cache):
 def test_a_blended_run_logs_each_real_share(cache, bucket_cache, tmp_path):
     flags = "--dataset_probs 3,1 --stopping_strategy first_exhausted --train_batch_size 4"
     run = train(LORA, [cache, bucket_cache], tmp_path / "run", flags)
-    assert column(run, f"share/{cache}") == [0.75] * 3
-    assert column(run, f"share/{bucket_cache}") == [0.25] * 3
+    assert column(run, "share/cache_1") == [0.75] * 3
+    assert column(run, "share/cache_2") == [0.25] * 3

@@ -46,6 +46,14 @@ def test_the_package_imports_no_script():
         assert not scripts & set(re.findall(r"^\s*(?:from|import) (\w+)", path.read_text(), re.MULTILINE)), path
 
 
+def test_imports_run_one_way():
+    layers = ["", "data", "tuned", "convert", "generation", "evaluation", "training"]
+    for path in (ROOT / "cosmos25").rglob("*.py"):
+        own = layers.index("" if path.parent.name == "cosmos25" else path.parent.name)
+        used = re.findall(r"^\s*(?:from|import) cosmos25(?:\.| import )(\w+)", path.read_text(), re.MULTILINE)
+        assert not set(used) & set(layers[own + 1 :]), path
+
+
 def predict(transformer, text):
     generator, device = torch.Generator().manual_seed(0), transformer.device
     inputs = {"hidden_states": torch.randn(1, 16, 3, 4, 4, generator=generator), "timestep": torch.tensor([0.6])}
@@ -257,21 +265,23 @@ for flags in runs:
 """
 
 
+@pytest.mark.parametrize("optimizer", ["--adam_beta1=0.9", "--use_8bit_adam"], ids=["AdamW", "8-bit"])
 @pytest.mark.parametrize("name", [LORA, FULL])
-def test_a_trainer_copied_alone_trains_resumes_saves_and_pushes(clips, cache, tmp_path, hub, name):
+def test_a_trainer_copied_alone_trains_resumes_saves_and_pushes(clips, cache, tmp_path, hub, name, optimizer):
     (folder := tmp_path / "empty").mkdir()
     shutil.copy(ROOT / f"{name}.py", folder / "mine.py")
     common = f"--pretrained_model_name_or_path|{MINIATURE_DIR}|--dataset_name|{cache}|--mixed_precision|no"
-    common += "|--checkpointing_steps|2|--learning_rate|1e-3|--use_8bit_adam"
+    common += f"|--checkpointing_steps|2|--learning_rate|1e-3|{optimizer}"
     runs = ["--max_train_steps 3", "--max_train_steps 4 --resume_from_checkpoint latest --push_to_hub"]
     refused = ["--forward tuned", "--eval_fraction 0.1", "--validation_prompt x", "--lr_scheduler tero_poly"]
     refused += ["--context_parallel_size 2", f"--output_dir other --dataset_name {clips}"]
+    refused += ["--height 64", "--pretrained_model_name_or_path miniature"]
     runs += ["--max_train_steps 9 --output_dir diverging --learning_rate 1e30"]
     output = command([sys.executable, "-c", ALONE, "mine.py", common, *runs, *refused], cwd=folder)
     assert output.count("Without the cosmos25 package") == 3 and "Training steps 4 to 4" in output
     assert "error: step 2 is not finite" in output
     assert output.count("needs the cosmos25 package: run `pip install") == output.count("error:") - 1 == len(refused)
-    with_package = train(name, cache, tmp_path / "run", "--max_train_steps 4 --use_8bit_adam --forward stock")
+    with_package = train(name, cache, tmp_path / "run", "--max_train_steps 4 --forward stock", optimizer)
     torch.testing.assert_close(weights(hub.repos["model", "tester/run"].folder), weights(with_package))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from cosmos25.data.video import read_clip
-from cosmos25.prompts import Request
+from cosmos25.generation.prompts import Request
 from cosmos25.video_writer import write_mp4
 
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from cosmos25.convert.weights import Weights, empty_transformer
 from cosmos25.encoders import encode_prompts, load_vae, release_memory, truncated_prompts
 from cosmos25.errors import fail
+from cosmos25.generation.prompts import Request
 from cosmos25.guardrail import Guardrail, autograd_preserved
-from cosmos25.prompts import Request
-from cosmos25.weights import Weights, empty_transformer
 
 try:
     with autograd_preserved():

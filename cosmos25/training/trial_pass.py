@@ -13,7 +13,7 @@ from cosmos25.training.sharding import local_part
 from cosmos25.training.tuning import optimizer_bytes
 
 
-def rehearse(
+def try_largest_clip(
     model: torch.nn.Module,
     optimizer: torch.optim.Optimizer,
     caches: Sequence[Any],

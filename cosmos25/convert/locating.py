@@ -1,0 +1,50 @@
+"""Find the file or the folder that --weights or --init_lora names, on disk or on the Hub."""
+
+import glob
+import logging
+from pathlib import Path
+
+import huggingface_hub as hub
+
+from cosmos25.errors import fail
+from cosmos25.hub_errors import failing_with
+
+logger = logging.getLogger(__name__)
+LORA_FILE, NVIDIA_FILE, COMFYUI_FILE = "pytorch_lora_weights.safetensors", "model.pt", "comfyui_lora.safetensors"
+ENTRIES = (LORA_FILE, "transformer", NVIDIA_FILE, COMFYUI_FILE)
+
+
+def locate_weights(name: str, use_ema: bool) -> Path:
+    """A file of weights, or a transformer's folder."""
+    path = Path(name) if name and Path(name).exists() else _download(name, use_ema)
+    if not path.is_dir():
+        return path
+    if (path / "ema").is_dir():
+        if use_ema:
+            return path / "ema" / "transformer"
+        logger.info(f"{name} also has EMA weights, which its evaluation used and --use_ema would take")
+    found = path if (path / "config.json").is_file() else next(filter(Path.exists, (path / e for e in ENTRIES)), None)
+    if found and found.is_dir() and use_ema:
+        fail(f"{name} has no separate EMA weights: drop --use_ema")
+    if found:
+        return found
+    if checkpoints := [each for each in path.glob("checkpoint-*") if each.name.partition("-")[2].isdecimal()]:
+        newest = max(checkpoints, key=lambda each: int(each.name.partition("-")[2]))
+        fail(f"the run in {name} has not finished: name one of its checkpoints, such as {newest}")
+    if any(path.glob("*.distcp")) or any(path.glob("model/*.distcp")):
+        fail(f"{name} is a sharded checkpoint: make a model.pt of it with NVIDIA's scripts/convert_distcp_to_pt.py")
+    fail(f"{name} holds none of {', '.join(ENTRIES)}: name a run, a checkpoint, or the file itself")
+
+
+def _download(name: str, use_ema: bool) -> Path:
+    owner, repo, inside = [*name.split("/", 2), "", ""][:3]
+    if not repo or name.startswith((".", "/", "~")) or ".." in inside.split("/") or Path(owner).is_dir():
+        fail(f"no weights at {name!r}: pass a run's folder, a checkpoint, a file or a Hub id")
+    wanted = ["ema/transformer/*"] if use_ema else ["transformer/*", LORA_FILE, COMFYUI_FILE]
+    place = glob.escape(inside.strip("/"))
+    patterns = ["README.md", place, *(f"{place}/{each}".lstrip("/") for each in [*wanted, NVIDIA_FILE])]
+    with failing_with(f"{name!r} is neither on disk nor to be had from the Hub: check it, or run `hf auth login`."):
+        path = Path(hub.snapshot_download(f"{owner}/{repo}", allow_patterns=list(filter(None, patterns)))) / inside
+    if not path.exists():
+        fail(f"the Hub's {owner}/{repo} has no weights at {inside!r}")
+    return path

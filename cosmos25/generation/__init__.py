@@ -1,0 +1,1 @@
+"""From prompts to videos, through the stock pipeline."""
