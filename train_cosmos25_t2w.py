@@ -51,7 +51,8 @@ Row = dict[str, Any]
 
 CACHE_FORMAT = CHECKPOINT_FORMAT = 1
 DIFFUSERS_SCHEDULES = [kind.value for kind in SchedulerType]
-HUB_ERRORS = (OSError, RuntimeError, hub.errors.HTTPError, hub.errors.HFValidationError)
+HUB_ERRORS = (OSError, RuntimeError, ValueError, hub.errors.HTTPError)
+KEPT_ON_RESUME = "seed global_batch_size use_8bit_adam use_ema rank lora_alpha use_rslora conditional_frame_timestep"
 WEIGHTS = "transformer/"
 SNIPPET = """transformer = CosmosTransformer3DModel.from_pretrained({repo}, subfolder="transformer")
 pipe = Cosmos2_5_PredictBasePipeline.from_pretrained({base}, transformer=transformer)"""
@@ -129,6 +130,15 @@ def fail(message: str) -> NoReturn:
     raise SystemExit(f"error: {message}")
 
 
+@contextlib.contextmanager
+def or_fail(message: str, *errors: type[Exception]) -> Iterator[None]:
+    errors += (OSError, SafetensorError)
+    try:
+        yield
+    except errors as error:
+        fail(f"{message} ({type(error).__name__}: {error})")
+
+
 def refuse_alone(feature: str) -> NoReturn:
     fail(f"{feature} needs the cosmos25 package: run `pip install .` in a clone of its repository")
 
@@ -148,6 +158,10 @@ def read_flags(parser: argparse.ArgumentParser, argv: list[str] | None, for_pack
             refuse_alone(f"--lr_scheduler {args.lr_scheduler}, which is none of Diffusers',")
         if args.pretrained_model_name_or_path == "miniature":
             refuse_alone("the miniature, which --pretrained_model_name_or_path defaults to,")
+        for name, value in vars(args).items():
+            most = 1 if name.endswith(("_prob", "_dropout")) else math.inf
+            if type(value) in (int, float) and not 0 <= value <= most and name != "conditional_frame_timestep":
+                fail(f"--{name} must be from 0 to {most}, not {value}")
         logger.warning("Without the cosmos25 package: the stock forward, no held-out loss, and fewer checks")
     if args.revision is None and args.pretrained_model_name_or_path.lower().startswith("nvidia/cosmos-predict2.5"):
         args.revision = "diffusers/base/post-trained"
@@ -190,10 +204,8 @@ def locate_transformer(name: str, revision: str | None) -> Path:
         return extras.locate_model(name, revision, ["transformer"])  # it also knows the miniature
     if Path(name).is_dir():
         return Path(name)
-    try:
+    with or_fail(f"no model {name}: check the spelling; if it is gated, accept its licence and log in", *HUB_ERRORS):
         return Path(hub.snapshot_download(name, revision=revision, allow_patterns="transformer/*"))
-    except HUB_ERRORS as error:
-        fail(f"no model {name}: check the spelling; if it is gated, accept its licence and log in. ({error})")
 
 
 def stored_tensors(folder: Path, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
@@ -237,14 +249,12 @@ class Cache:
 
 
 def open_cache(name: str, folder: Path, model_dir: Path) -> Cache:
-    try:
+    with or_fail(f"the cache {name} is damaged: run preprocess.py on it again", ValueError, KeyError, TypeError):
         manifest = json.loads((folder / "manifest.json").read_bytes())
         if manifest["format_version"] != CACHE_FORMAT:
             fail(f"{name} has cache format {manifest['format_version']}, not {CACHE_FORMAT}: update this script")
         splits = {split: datasets.Dataset.from_parquet(str(folder / path)) for split, path in manifest["index"].items()}
         rows, held_out = splits["train"], splits.get("validation", splits.get("test"))
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        fail(f"the cache {name} is damaged ({error!r}): run preprocess.py on it again")
     if not (projection := dict(stored_tensors(model_dir / "transformer", "crossattn_proj."))):
         fail(f"{model_dir} is not Cosmos-Predict2.5 in Diffusers' safetensors: it has no text projection")
     for part, made_with in manifest["fingerprints"].items():
@@ -296,11 +306,9 @@ def draw_sigma(rng: np.random.Generator, shift: float, high_sigma_prob: float) -
 
 def load_sample(cache: Cache, row: Row, rng: np.random.Generator, args: Args) -> Batch:
     """A clip with all that is random about it drawn from `rng`, on the CPU so that every device sees the same."""
-    try:
+    with or_fail(f"the cache {cache.name} is damaged at {row['source']}: run preprocess.py on it again"):
         latents = load_file(cache.folder / row["latent_file"])["latents"].float()
         text = load_file(cache.folder / row["text_files"][int(rng.random() * len(row["text_files"]))])["text"]
-    except (OSError, SafetensorError) as error:
-        fail(f"the cache {cache.name} is damaged at {row['source']} ({error}): run preprocess.py on it again")
     if rng.random() < args.cfg_dropout:
         text = cache.null_text.to(text.dtype).expand_as(text)
     frames = latents.shape[1]
@@ -340,12 +348,10 @@ def load_step(step: int, caches: list[Cache], args: Args, accelerator: Accelerat
 
 
 def load_transformer(folder: Path, dtype: torch.dtype, caches: list[Cache], args: Args) -> CosmosTransformer3DModel:
-    try:
+    with or_fail(f"cannot load {folder}: download or export it again", ValueError, StopIteration):
         if args.fsdp:  # in their stored type the weights stay mapped from disk until each block is sharded
             dtype = next(stored_tensors(folder, "proj_out."))[1].dtype
         model, keys = CosmosTransformer3DModel.from_pretrained(folder, torch_dtype=dtype, output_loading_info=True)
-    except (OSError, ValueError, StopIteration) as error:
-        fail(f"cannot load {folder} ({error!r}): download or export it again")
     if unmatched := [*keys["missing_keys"], *keys["unexpected_keys"]]:
         fail(f"the weights in {folder} do not match its config: {len(unmatched)} keys, such as {unmatched[0]}")
     model.register_to_config(use_crossattn_projection=caches[0].manifest["text_features"] == "raw")
@@ -432,7 +438,8 @@ def make_optimizer(model: torch.nn.Module, checkpoint: Path | None, args: Args) 
     else:
         optimizer = torch.optim.AdamW(parameters, fused=parameters[0].device.type in ("cuda", "cpu"), **options)
     if checkpoint:
-        state = torch.load(checkpoint / "optimizer.pt", map_location="cpu", weights_only=True, mmap=True)
+        with or_fail(f"{checkpoint} is damaged: resume from an earlier one", RuntimeError):
+            state = torch.load(checkpoint / "optimizer.pt", map_location="cpu", weights_only=True, mmap=True)
         optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
     return optimizer
 
@@ -540,22 +547,28 @@ def find_checkpoint(args: Args) -> Path | None:
 
 def open_run(checkpoint: Path | None, model_dir: Path, caches: list[Cache], args: Args) -> int:
     """Set the output folder to the start of the run, or to the checkpoint. Returns the steps already done."""
-    saved = json.loads((checkpoint / "checkpoint.json").read_bytes()) if checkpoint else {"step": 0}
+    with or_fail(f"{checkpoint} is damaged: resume from an earlier one", ValueError):
+        saved = json.loads((checkpoint / "checkpoint.json").read_bytes() if checkpoint else '{"step": 0}')
     if saved.get("format_version", CHECKPOINT_FORMAT) != CHECKPOINT_FORMAT:
         fail(f"{checkpoint} has format {saved['format_version']}, not {CHECKPOINT_FORMAT}: update this script")
     if saved["step"] > args.max_train_steps:
         fail(f"{checkpoint} is past the run's end, step {args.max_train_steps}: raise --max_train_steps")
-    args.settings = {"trained": WEIGHTS, "conditional_frame_timestep": args.conditional_frame_timestep}
+    was = saved.get("settings", {})
+    args.settings = {name: getattr(args, name) for name in KEPT_ON_RESUME.split() if name in args}
+    args.settings |= {"trained": WEIGHTS, "clips": [len(cache.rows) for cache in caches]}
     with written_aside(args.output_dir, is_writer=True) as aside:
         if HAS_PACKAGE:
-            extras.record_run(aside, saved, model_dir, caches, args, make_schedule)  # refuses to resume another run
+            extras.record_run(aside, saved, model_dir, caches, args, make_schedule)  # it compares every setting
+        elif changed := [name for name, now in args.settings.items() if was.get(name, now) != now]:
+            fail(f"{checkpoint} is of another run: its {changed[0]} was {was[changed[0]]}")
         (aside / "metrics.jsonl").write_bytes((checkpoint / "metrics.jsonl").read_bytes() if checkpoint else b"")
     logger.info(f"Training steps {saved['step'] + 1} to {args.max_train_steps}, from {checkpoint or 'the start'}")
     return saved["step"]
 
 
 def log_metrics(line: Row, args: Args) -> None:
-    with (args.output_dir / "metrics.jsonl").open("a") as metrics:
+    path = args.output_dir / "metrics.jsonl"
+    with or_fail(f"cannot write {path}: make room, then resume"), path.open("a") as metrics:
         metrics.write(json.dumps({key: x if math.isfinite(x) else None for key, x in line.items()}) + "\n")
 
 
@@ -637,22 +650,21 @@ def main(args: Args) -> None:
 def check_hub_access(args: Args) -> None:
     """Before step 1, not after the last."""
     name = args.hub_model_id or args.output_dir.resolve().name
-    try:
+    advice = f"cannot push to {name}: check --hub_model_id, and run `hf auth login` with a write token"
+    with or_fail(advice, *HUB_ERRORS):
         repo = hub.create_repo(name, private=not args.hub_public, exist_ok=True).repo_id
         hub.auth_check(repo, write=True)
         if HAS_PACKAGE:
-            extras.check_repository(repo, args)
-    except HUB_ERRORS as error:
-        fail(f"cannot push to {name}: check --hub_model_id, and run `hf auth login` with a write token. ({error})")
+            extras.check_repository(repo, WEIGHTS, args)
     args.hub_model_id = repo
 
 
 def publish(args: Args, steps: int, watch: Any) -> None:
     """Write the model card and NVIDIA's notice beside the weights, and push if asked."""
     results, widgets = watch.monitor.for_model_card() if watch else ("", [])
-    base, output = args.pretrained_model_name_or_path, args.output_dir
+    base, output, repo_id = args.pretrained_model_name_or_path, args.output_dir, args.hub_model_id
     on_hub = base != "miniature" and not Path(base).exists()  # a local path is nobody else's business
-    repo = repr(args.hub_model_id) if args.push_to_hub else "THIS_FOLDER"
+    repo = repr(repo_id) if args.push_to_hub else "THIS_FOLDER"
     snippet = SNIPPET.format(base=f"{base!r}, revision={args.revision!r}" if on_hub else "BASE_MODEL", repo=repo)
     kind: Row = {"library_name": "diffusers", "pipeline_tag": "text-to-video", "tags": TAGS}
     link = "https://www.nvidia.com/en-us/agreements/enterprise-software/nvidia-open-model-license"
@@ -670,13 +682,15 @@ def publish(args: Args, steps: int, watch: Any) -> None:
     (output / "Notice").write_text("Licensed by NVIDIA Corporation under the NVIDIA Open Model License\n")
     logger.info(f"Saved {output / WEIGHTS}")
     if args.push_to_hub:
-        files = ["README.md", "Notice", f"{WEIGHTS}*", f"ema/{WEIGHTS}*", *(each["output"]["url"] for each in widgets)]
+        stale = [f"{WEIGHTS}*", f"ema/{WEIGHTS}*"]  # or an earlier push's shards and average would linger
+        files = ["README.md", "Notice", *stale, *(each["output"]["url"] for each in widgets)]
         try:
-            hub.upload_folder(repo_id=args.hub_model_id, folder_path=output, allow_patterns=files)
-        except (*HUB_ERRORS, ValueError) as error:
-            retry = ["hf", "upload", args.hub_model_id, str(output), ".", *(f"--include={file}" for file in files)]
+            hub.upload_folder(repo_id=repo_id, folder_path=output, allow_patterns=files, delete_patterns=stale)
+        except HUB_ERRORS as error:
+            retry = ["hf", "upload", repo_id, str(output), "."]
+            retry += [*(f"--include={file}" for file in files), *(f"--delete={file}" for file in stale)]
             fail(f"the upload failed ({error}). The files are safe on disk. Retry with:\n{shlex.join(retry)}")
-        logger.info(f"Pushed to {args.hub_model_id} on the Hub")
+        logger.info(f"Pushed to {repo_id} on the Hub")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from cosmos25.errors import fail
 # The VAE keeps the first frame and packs each further 4 into one; it shrinks a side by 8, and a patch by 2 more.
 FRAMES_PER_LATENT = 4
 PIXELS_PER_TOKEN = 16
+MAX_TOKENS_AN_AXIS = 128  # the length of the transformer's rotary tables
 TEXT_TOKENS = 512  # every caption is padded or cut to this
 SHAPE_COLUMNS = ["num_frames", "height", "width"]
 TRAINED_SHAPE = {"num_frames": 93, "height": 704, "width": 1280}
@@ -29,7 +30,9 @@ def check_clip_shape(height: int, width: int, num_frames: int) -> None:
     problems = []
     for name, value, smallest, step, rule in rules:
         below = value - (value - smallest) % step
-        if value < smallest:
+        if value > (largest := smallest + (MAX_TOKENS_AN_AXIS - 1) * step):
+            problems.append(f"{name} {value} is past the limit of the model's positions, {largest}")
+        elif value < smallest:
             problems.append(f"{name} {value} is not {rule}: the nearest valid value is {smallest}")
         elif value != below:
             problems.append(f"{name} {value} is not {rule}: the nearest valid values are {below} and {below + step}")

@@ -4,9 +4,10 @@ import importlib.metadata
 import logging
 import os
 import shlex
+from contextlib import suppress
 from pathlib import Path
 
-from packaging.requirements import Requirement
+from packaging.requirements import InvalidRequirement, Requirement
 
 from cosmos25.errors import fail
 
@@ -22,7 +23,11 @@ def requirements() -> list[Requirement]:
     """From requirements.txt, which lies beside the package in a clone and inside it in the wheel."""
     package = Path(__file__).parent
     file = next(filter(Path.is_file, [package / "requirements.txt", package.parent / "requirements.txt"]), None)
-    return [Requirement(line) for line in file.read_text().split()] if file else []
+    found = []
+    for line in file.read_text("utf-8-sig", errors="replace").splitlines() if file else []:
+        with suppress(InvalidRequirement):  # a user may have added comments, or pip's own options
+            found.append(Requirement(line.partition("#")[0].strip()))
+    return found
 
 
 def check_versions() -> None:

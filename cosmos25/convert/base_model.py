@@ -52,7 +52,12 @@ def recorded_base(path: Path) -> Base:
             )
         except (KeyError, TypeError) as error:
             fail(f"{folder / 'run.json'} is damaged ({error!r}): remove it, and pass --pretrained_model_name_or_path")
-    return _base_in_card(folder / "README.md") if (folder / "README.md").is_file() else Base()
+    base = _base_in_card(folder / "README.md") if (folder / "README.md").is_file() else Base()
+    if (checkpoint := path.with_name("checkpoint.json")).is_file():  # copied out of its run
+        settings = read_json(checkpoint).get("settings", {})
+        base.fingerprint = settings.get("pretrained_model_name_or_path")
+        base.conditional_frame_timestep = settings.get("conditional_frame_timestep")
+    return base
 
 
 def _base_in_card(card: Path) -> Base:
@@ -71,6 +76,8 @@ def _base_in_card(card: Path) -> Base:
     timestep = re.search(r'"conditional_frame_timestep": (-?\d+(\.\d+)?(e-?\d+)?)', body)
     base = Base(name, revision[1] if revision else None) if isinstance(name, str) else Base()
     base.conditional_frame_timestep = float(timestep[1]) if timestep else None
+    fingerprint = re.search(r'"pretrained_model_name_or_path": "([0-9a-f]{32})"', body)
+    base.fingerprint = fingerprint[1] if fingerprint else None
     return base
 
 

@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import re
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -11,7 +12,8 @@ from cosmos25.hub_errors import failing_with
 
 logger = logging.getLogger(__name__)
 LORA_FILE, NVIDIA_FILE, COMFYUI_FILE = "pytorch_lora_weights.safetensors", "model.pt", "comfyui_lora.safetensors"
-ENTRIES = (LORA_FILE, "transformer", NVIDIA_FILE, COMFYUI_FILE)
+PEFT_FILE, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+ENTRIES = (LORA_FILE, "transformer", NVIDIA_FILE, COMFYUI_FILE, PEFT_FILE)
 
 
 def locate_weights(name: str, use_ema: bool) -> Path:
@@ -19,6 +21,9 @@ def locate_weights(name: str, use_ema: bool) -> Path:
     path = Path(name) if name and Path(name).exists() else _download(name, use_ema)
     if not path.is_dir():
         return path
+    checkpoints = checkpoints_in(path)
+    if (finished := _finished_steps(path)) is not None and finished < max(checkpoints, default=0):
+        logger.warning(f"The weights in {name} are of step {finished}, and {checkpoints[max(checkpoints)]} is newer")
     if (path / "ema").is_dir():
         if use_ema:
             return path / "ema" / "transformer"
@@ -28,19 +33,32 @@ def locate_weights(name: str, use_ema: bool) -> Path:
         fail(f"{name} has no separate EMA weights: drop --use_ema")
     if found:
         return found
-    if checkpoints := [each for each in path.glob("checkpoint-*") if each.name.partition("-")[2].isdecimal()]:
-        newest = max(checkpoints, key=lambda each: int(each.name.partition("-")[2]))
-        fail(f"the run in {name} has not finished: name one of its checkpoints, such as {newest}")
+    if checkpoints:
+        fail(
+            f"the run in {name} has not finished: name one of its checkpoints, such as {checkpoints[max(checkpoints)]}"
+        )
     if any(path.glob("*.distcp")) or any(path.glob("model/*.distcp")):
         fail(f"{name} is a sharded checkpoint: make a model.pt of it with NVIDIA's scripts/convert_distcp_to_pt.py")
     fail(f"{name} holds none of {', '.join(ENTRIES)}: name a run, a checkpoint, or the file itself")
+
+
+def checkpoints_in(run: Path) -> dict[int, Path]:
+    found = {path.name.partition("-")[2]: path for path in run.glob("checkpoint-*")}
+    return {int(step): path for step, path in found.items() if step.isdecimal()}
+
+
+def _finished_steps(run: Path) -> int | None:
+    """From the model card, which is written with the final weights. A lengthened run may not have finished again."""
+    card = run / "README.md"
+    steps = re.search(rb'^  "steps": (\d+)', card.read_bytes(), re.MULTILINE) if card.is_file() else None
+    return int(steps[1]) if steps else None
 
 
 def _download(name: str, use_ema: bool) -> Path:
     owner, repo, inside = [*name.split("/", 2), "", ""][:3]
     if not repo or name.startswith((".", "/", "~")) or ".." in inside.split("/") or Path(owner).is_dir():
         fail(f"no weights at {name!r}: pass a run's folder, a checkpoint, a file or a Hub id")
-    wanted = ["ema/transformer/*"] if use_ema else ["transformer/*", LORA_FILE, COMFYUI_FILE]
+    wanted = ["ema/transformer/*"] if use_ema else ["transformer/*", LORA_FILE, COMFYUI_FILE, PEFT_FILE, PEFT_CONFIG]
     place = glob.escape(inside.strip("/"))
     patterns = ["README.md", place, *(f"{place}/{each}".lstrip("/") for each in [*wanted, NVIDIA_FILE])]
     with failing_with(f"{name!r} is neither on disk nor to be had from the Hub: check it, or run `hf auth login`."):

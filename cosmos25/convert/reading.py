@@ -1,5 +1,6 @@
 """Read a file of weights into Diffusers' names. Every key is used, is known to be no weight, or is an error."""
 
+import dataclasses
 import io
 import json
 import logging
@@ -14,9 +15,11 @@ from typing import Any
 
 import psutil
 import torch
+from peft import LoraConfig
 from safetensors import SafetensorError, safe_open
 
 from cosmos25.convert.adapter import DOWN, MAGNITUDE, UP, Adapter, Tensors
+from cosmos25.convert.locating import PEFT_CONFIG, PEFT_FILE
 from cosmos25.convert.names import NOT_WEIGHTS, diffusers_layer, from_underscores, native_layer
 from cosmos25.errors import fail
 
@@ -84,19 +87,27 @@ def _make_adapter(path: Path, lora: Tensors, config: dict[str, Any], typed: floa
     if typed and (others := ({config["lora_alpha"]} if config else set(said.values())) - {typed}):
         fail(f"{path} says its own alpha, {min(others):g}: drop --lora_alpha")
     if config:
-        return Adapter(lora, config)
+        known = {field.name for field in dataclasses.fields(LoraConfig)}
+        if newer := [key for key, value in config.items() if value and key not in known]:
+            fail(f"{path} uses {newer[0]}, which this version of PEFT does not know: run `pip install -U peft`")
+        return Adapter(lora, {key: value for key, value in config.items() if key in known})
     ranks = {layer: len(lora[f"{layer}.{DOWN}"]) for layer in layers}
     if not typed and not alphas:
         if is_nvidia and set(ranks.values()) != {NVIDIA_RANK}:
             fail(f"{path} does not say its alpha: pass the lora_alpha of its training config as --lora_alpha")
         logger.warning(f"{path.name} does not say its alpha: taking it to be the rank. --lora_alpha sets another")
-    return Adapter.from_alphas(lora, {layer: said.get(layer, typed or rank) for layer, rank in ranks.items()})
+    adapter = Adapter.from_alphas(lora, {layer: said.get(layer, typed or rank) for layer, rank in ranks.items()})
+    if said:  # ComfyUI's alphas are divided by the rank, however they were trained
+        adapter.config["use_rslora"] = False
+    return adapter
 
 
 def _read_safetensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
     try:
         with safe_open(path, "pt") as file:
             metadata = json.loads((file.metadata() or {}).get("lora_adapter_metadata", "{}"))
+            if path.name == PEFT_FILE and not metadata and path.with_name(PEFT_CONFIG).is_file():
+                metadata = json.loads(path.with_name(PEFT_CONFIG).read_bytes())
             config = {key.removeprefix("transformer."): value for key, value in metadata.items()}
             if config and not config.keys() >= {"r", "lora_alpha"}:
                 fail(f"{path} is damaged: its LoRA metadata lacks the rank or the alpha")

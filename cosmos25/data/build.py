@@ -15,7 +15,6 @@ from cosmos25.data.buckets import Bucket
 from cosmos25.data.cache import REPORT, TRUNCATIONS, Cache
 from cosmos25.data.flags import READING_DEFAULTS
 from cosmos25.data.layouts import read_dataset
-from cosmos25.data.limits import MAX_FRAME_SIDE
 from cosmos25.data.plan import CacheOptions, Clip, FileNames, plan_clips
 from cosmos25.data.samples import DatasetOptions, Listing, Skip
 from cosmos25.data.summary import Summary, bytes_needed, caption_bytes, printable, size_text
@@ -53,8 +52,6 @@ def build_cache(dataset: DatasetOptions, options: CacheOptions) -> Summary:
     """Call it in every process. Bad input fails before any weights are fetched or loaded."""
     for bucket in options.buckets:
         check_clip_shape(bucket.height, bucket.width, bucket.num_frames)
-        if max(bucket.height, bucket.width) > MAX_FRAME_SIDE:
-            fail(f"the shape {bucket} is past the limit of {MAX_FRAME_SIDE} pixels a side")
     run = _Run(options)
     run.team.on_main(run.cache.check_usable)
     listing = run.list_data(dataset)

@@ -22,6 +22,7 @@ MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES | UNREADABLE_SUFFIXES
 LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
 # Marks a cache, which may well lie inside the folder that it is made from.
 CACHE_STATE_FOLDER = ".cosmos25"
+RUN_FILES = ("run.json", "metrics.jsonl")  # So may a run, whose validation videos are no data.
 
 
 def fold_name(name: str) -> str:
@@ -102,6 +103,8 @@ class FileTree:
     def _walk(self, folder: str, ancestors: frozenset[Path]) -> Iterator[str]:
         real = self.path(folder).resolve()
         if real in ancestors or (real / CACHE_STATE_FOLDER).is_dir():
+            return
+        if folder and all((real / name).is_file() for name in RUN_FILES):
             return
         try:
             entries = list(os.scandir(real))

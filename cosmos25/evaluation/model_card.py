@@ -5,6 +5,11 @@ import string
 
 from cosmos25.evaluation.history import History
 
+EMA_NOTE = (
+    'That loads the last step\'s own weights. Their moving average is at `subfolder="ema/transformer"`, and any'
+    " held-out losses and videos below are the average's."
+)
+
 
 def held_out_section(history: History, start_name: str) -> str:
     lines, rows = history.table()

@@ -14,7 +14,7 @@ from accelerate.utils import broadcast_object_list
 from cosmos25.errors import fail
 from cosmos25.evaluation.held_out import Cache, HeldOutLoss, choose_clips, eval_interval
 from cosmos25.evaluation.history import History, Line
-from cosmos25.evaluation.model_card import held_out_section
+from cosmos25.evaluation.model_card import EMA_NOTE, held_out_section
 from cosmos25.evaluation.ranks import in_lockstep, undisturbed
 from cosmos25.evaluation.report import write_report
 from cosmos25.evaluation.trackers import Trackers, tracker_names
@@ -132,6 +132,8 @@ class Monitor:
     def for_model_card(self) -> tuple[str, list[dict[str, Any]]]:
         """Markdown, and the Hub's widgets with paths relative to the run."""
         sections, widgets = [held_out_section(self.history, self.start_name)], []
+        if getattr(self.args, "use_ema", False):
+            sections.insert(0, EMA_NOTE)
         videos = self.videos.at(self.history.last_step) if self.videos else []
         for video in videos:
             url = video.path.relative_to(self.args.output_dir).as_posix()
@@ -154,7 +156,7 @@ class Monitor:
         )
         logger.info(f"Step {line['step']}: held-out loss {line['eval_loss']:.4f}{note}")
         if self.should_stop:
-            logger.info(f"Stopping early: no new best in {self.history.evaluations_since_best} evaluations")
+            logger.info(f"Stopping early: no gain in {self.history.evaluations_since_best} evaluations")
 
     def _report(self) -> None:
         self.next_report = time.monotonic() + REPORT_SECONDS

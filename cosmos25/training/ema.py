@@ -16,6 +16,8 @@ WIDEST_RATE = 12**-0.5  # a plain mean over the whole run
 
 def exponent_for(rate: float) -> float:
     """The exponent whose averaging profile has a standard deviation of `rate` times the run so far."""
+    if not 0 < rate < WIDEST_RATE:
+        fail(f"--ema_rate must be above 0 and below {WIDEST_RATE:.3f}, not {rate}; NVIDIA uses 0.1")
     return float(np.roots([1, 7, 16 - rate**-2, 12 - rate**-2]).real.max())
 
 
@@ -23,8 +25,6 @@ class PowerEMA:
     """An fp32 average of this rank's share of the trained weights, from `checkpoint` if there is one."""
 
     def __init__(self, transformer: torch.nn.Module, rate: float, on_host: bool, checkpoint: Path | None) -> None:
-        if not 0 < rate < WIDEST_RATE:
-            fail(f"--ema_rate must be above 0 and below {WIDEST_RATE:.3f}, not {rate}; NVIDIA uses 0.1")
         self.exponent = exponent_for(rate)
         saved = dict(stored_tensors(checkpoint / "ema" / "transformer")) if checkpoint else None
         self.pairs = []

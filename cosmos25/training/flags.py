@@ -9,11 +9,13 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from cosmos25.convert.locating import locate_weights
 from cosmos25.data.flags import add_encoding_flags, add_reading_flags
 from cosmos25.data.text_files import FormatError, read_text
 from cosmos25.errors import fail
 from cosmos25.evaluation.monitor import check_flags as check_evaluation_flags
 from cosmos25.help_text import complete_help
+from cosmos25.training.ema import exponent_for
 from cosmos25.training.schedules import Schedule, check_schedule
 from cosmos25.training.tuning import flag_that_needs_tuning
 
@@ -30,6 +32,10 @@ def parse_flags(
     check_ranges(args)
     check_combinations(args)
     check_schedule(args, args.max_train_steps or 10**9, make_schedule)  # so that a typo does not wait for the data
+    if "ema_rate" in args:
+        exponent_for(args.ema_rate)
+    if getattr(args, "init_lora", None) and not args.resume_from_checkpoint:
+        locate_weights(args.init_lora, use_ema=False)
     if not args.dry_run:
         check_evaluation_flags(args)
     return args
@@ -53,7 +59,11 @@ def add_flags(parser: argparse.ArgumentParser, proportions: Callable[[str], list
     add = parser.add_argument_group("evaluation").add_argument
     add("--eval_steps", type=int, help="steps between held-out losses; by default --checkpointing_steps")
     add("--max_eval_samples", type=int, help="held-out clips used; by default few enough to cost 4%% of the run")
-    add("--early_stopping_patience", type=int, help="stop after so many evaluations without a new best")
+    add(
+        "--early_stopping_patience",
+        type=int,
+        help="stop after so many evaluations without a lower loss, step 0's included",
+    )
     add("--validation_prompt", action="append", help="make videos of this prompt; may be repeated")
     add("--validation_file", help="prompts as a text file, one a line, or FastVideo's validation.json")
     add("--validation_steps", type=int, help="steps between videos; by default --checkpointing_steps")

@@ -4,13 +4,16 @@ import hashlib
 import json
 import logging
 import time
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 import xxhash
 from filelock import FileLock
+from safetensors import SafetensorError, safe_open
 
+from cosmos25.convert.locating import checkpoints_in
 from cosmos25.errors import fail
 from cosmos25.model_files import stored_tensors
 
@@ -39,15 +42,25 @@ def checksums(folder: Path) -> dict[str, str]:
     return sums
 
 
+def cut_short(checkpoint: Path) -> list[str]:
+    """Safetensors and zip files both know their own length."""
+    for path in (weights := list(checkpoint.rglob("[!.]*.safetensors"))):
+        safe_open(path, "pt")
+    is_there = {"the weights": bool(weights), "optimizer.pt": zipfile.is_zipfile(checkpoint / "optimizer.pt")}
+    return [name for name, whole in is_there.items() if not whole]
+
+
 def is_whole(checkpoint: Path) -> bool:
     """Logs what is wrong with one that is not."""
     try:
         contents = json.loads((checkpoint / "checkpoint.json").read_bytes())
-        expected = contents.get("files", {})  # a trainer that runs without this package writes none
-        problem = ", ".join(name for name, _ in expected.items() - checksums(checkpoint).items())
+        if "files" in contents:
+            problem = ", ".join(name for name, _ in contents["files"].items() - checksums(checkpoint).items())
+        else:  # a trainer that runs without this package writes no checksums
+            problem = ", ".join(cut_short(checkpoint))
         if missing := {"format_version", "step", "settings"} - contents.keys():
             problem = f"checkpoint.json has no {min(missing)}"
-    except (OSError, ValueError, AttributeError) as error:
+    except (OSError, ValueError, AttributeError, TypeError, SafetensorError) as error:
         problem = repr(error)
     if problem:
         logger.warning(f"{checkpoint} is damaged ({problem})")
@@ -62,3 +75,11 @@ def newest_whole(checkpoints: Sequence[Path]) -> Path:
                 damaged.rename(damaged.with_name(f"damaged-{time.time_ns()}-{damaged.name}"))
             return checkpoints[newest]
     fail("no whole checkpoint is there: name another with --resume_from_checkpoint, or use a new --output_dir")
+
+
+def set_aside_later(output: Path, step: int) -> None:
+    """A run that goes back to `step` leaves later checkpoints behind, where `latest` must not find them."""
+    for number, later in checkpoints_in(output).items():
+        if number > step:
+            kept = later.rename(later.with_name(f"abandoned-{time.time_ns()}-{later.name}"))
+            logger.warning(f"The run goes on from step {step}, so {later.name} is now {kept}")

@@ -11,6 +11,7 @@ from typing import Any
 from cosmos25.data.flags import RAW_DATA_DEFAULTS
 from cosmos25.errors import fail
 from cosmos25.model_files import fingerprint
+from cosmos25.training.integrity import set_aside_later
 from cosmos25.training.schedules import check_schedule
 from cosmos25.training.starting_adapter import adapter_fingerprint
 
@@ -42,7 +43,12 @@ def record_run(
 ) -> None:
     """Complete `args.settings`, refuse to go on from another run, and write run.json into `folder`."""
     args.settings |= run_settings(model_dir, caches, args, make_schedule)
+    if getattr(args, "init_lora", None):  # a checkpoint holds all of the adapter, so the original may be gone by now
+        is_same = args.init_lora == flags_before_resuming(args).get("init_lora")
+        known = checkpoint.get("settings", {}).get("init_lora")
+        args.settings["init_lora"] = known if is_same and known else adapter_fingerprint(args)
     check_same_run(checkpoint, args)
+    set_aside_later(args.output_dir, checkpoint["step"])
     write_record(folder, args)
     logger.info(f"A global batch of {args.global_batch_size}, with --mixed_precision {args.mixed_precision}")
 
@@ -57,10 +63,9 @@ def run_settings(
     check_schedule(args, last, make_schedule)  # now that the run's length is known
     if last and make_schedule(args, last)(last) != make_schedule(args, 2 * last + 1)(last):
         settings["max_train_steps"] = last  # the schedule ends with the run, so the run cannot be lengthened
-    if settings.get("init_lora"):
-        settings["init_lora"] = adapter_fingerprint(args)
     settings["pretrained_model_name_or_path"] = fingerprint(model_dir, "transformer")
     settings["dataset_name"] = [f"{len(cache.rows)} clips of {cache.manifest['index']['train']}" for cache in caches]
+    settings["held_out_clips"] = [len(cache.held_out or ()) for cache in caches]
     return json.loads(json.dumps(settings, default=str))
 
 
@@ -68,14 +73,24 @@ def check_same_run(checkpoint: dict[str, Any], args: argparse.Namespace) -> None
     """Compare `args.settings` with the checkpoint's, and with those of the run in the output folder."""
     earlier, record = [checkpoint.get("settings", {})], args.output_dir / "run.json"
     if record.exists() and b'"loss"' in read_if_there(args.output_dir / "metrics.jsonl"):  # else it never took a step
-        try:
-            earlier.append(json.loads(record.read_bytes())["settings"])
-        except (ValueError, KeyError, TypeError) as error:
-            fail(f"{record} is damaged ({error!r}): delete it, and it will be written again")
+        earlier.append(read_record(record, "settings"))
     for was in earlier:
         now = {"max_train_steps": args.max_train_steps} | args.settings
         if changes := [f"{key} was {was[key]}, is {now[key]}" for key in was if was[key] != now.get(key, was[key])]:
             fail(f"this is another run: {'; '.join(changes)}. Restore that, or start in a new --output_dir")
+
+
+def flags_before_resuming(args: argparse.Namespace) -> dict[str, Any]:
+    """Those that the run in the output folder was last started with; none for a new run."""
+    record = args.output_dir / "run.json"
+    return read_record(record, "flags") if args.resume_from_checkpoint and record.exists() else {}
+
+
+def read_record(record: Path, part: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(record.read_bytes())[part])
+    except (ValueError, KeyError, TypeError) as error:
+        fail(f"{record} is damaged ({error!r}): delete it, and it will be written again")
 
 
 def read_if_there(path: Path) -> bytes:
@@ -85,6 +100,11 @@ def read_if_there(path: Path) -> bytes:
 def write_record(folder: Path, args: argparse.Namespace) -> None:
     """No flag takes a token, so none can end up here."""
     flags = {name: value for name, value in vars(args).items() if name != "settings"}
+    if (
+        args.pretrained_model_name_or_path != "miniature"
+        and (base := Path(args.pretrained_model_name_or_path)).is_dir()
+    ):
+        flags["pretrained_model_name_or_path"] = base.absolute()  # export.py may be run from another folder
     versions = {name: each.version for name in LIBRARIES for each in importlib.metadata.distributions(name=name)}
     record = {"flags": flags, "settings": args.settings, "versions": versions}
     (folder / "run.json").write_text(json.dumps(record, indent=2, default=str))

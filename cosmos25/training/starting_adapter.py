@@ -27,7 +27,7 @@ def read_adapter(source: str | Path, args: argparse.Namespace) -> tuple[dict[str
             f"{source} holds a whole model, and --init_lora takes only an adapter: run `export.py --format diffusers`"
             " on it, and pass the result as --pretrained_model_name_or_path"
         )
-    config = {"use_rslora": args.use_rslora} | adapter.config  # only Diffusers' metadata says whether it is rsLoRA
+    config = {"use_rslora": args.use_rslora} | adapter.config  # a file without an alpha does not say this either
     typed = {"r": args.rank, "use_dora": args.use_dora, "use_rslora": args.use_rslora}
     clashes = [f"{key} = {config.get(key)}" for key, value in typed.items() if value and value != config.get(key)]
     if args.lora_layers and not names_the_layers(args.lora_layers.replace(",", " ").split(), adapter.layers):

@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from accelerate import Accelerator
@@ -11,6 +11,10 @@ from cosmos25.errors import fail
 from cosmos25.training.selection import largest_clip
 from cosmos25.training.sharding import local_part
 from cosmos25.training.tuning import optimizer_bytes
+
+
+def fail_for_gradient(name: str) -> NoReturn:
+    fail(f"{name} gets no gradient. The text projection trains only on a cache of raw text features")
 
 
 def try_largest_clip(
@@ -25,6 +29,8 @@ def try_largest_clip(
     cache, row = largest_clip(caches)
     batch = load_batch([(index, cache, row) for index in range(args.train_batch_size)], args)
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    if cache.manifest["text_features"] != "raw" and all("crossattn_proj" in name for name in trained):
+        fail_for_gradient(next(iter(trained)))
     is_state_to_come = accelerator.device.type == "cuda" and not optimizer.state and not args.use_paged_adam
     sizes = [optimizer_bytes(args) * local_part(weight).numel() for weight in trained.values() if is_state_to_come]
     try:
@@ -32,7 +38,7 @@ def try_largest_clip(
         ballast = [torch.empty(size, dtype=torch.uint8, device=accelerator.device) for size in sizes]
         accumulate_gradients(model, [batch], args, accelerator)
         if idle := [name for name, parameter in trained.items() if parameter.grad is None]:
-            fail(f"{idle[0]} gets no gradient. The text projection trains only on a cache of raw text features")
+            fail_for_gradient(idle[0])
         if args.gradient_accumulation_steps > 1 or accelerator.num_processes > 1:  # again, beside the gradients
             accumulate_gradients(model, [batch], args, accelerator)
         del ballast

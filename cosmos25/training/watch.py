@@ -82,6 +82,8 @@ class Watch:
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
+        if self._bad_steps > 1 and self.accelerator.is_main_process:
+            logger.warning(f"The last {self._bad_steps} steps were not finite: these weights have probably diverged")
 
     def _note_signal(self, number: int, _: object) -> None:
         self._is_signalled = True

@@ -271,3 +271,18 @@ def test_a_run_knows_its_base_and_notices_another(lora_run, full_run, tmp_path, 
     assert_same_function(load(merged), with_adapter(run / "checkpoint-1", base=full_run))
     assert "is not the model that these weights were trained on" in caplog.text
     assert str(full_run) not in (merged / "README.md").read_text() + (merged / "transformer/config.json").read_text()
+
+
+def test_a_local_base_is_found_from_elsewhere_and_missed_when_it_is_not_recorded(
+    full_run, yellow_cache, tmp_path, monkeypatch, caplog
+):
+    shutil.copytree(full_run / "transformer", tmp_path / "base" / "transformer")
+    monkeypatch.chdir(tmp_path)
+    run = train(yellow_cache, tmp_path / "run", "--pretrained_model_name_or_path", "base")
+    monkeypatch.chdir(run)
+    assert_same_function(load(export(run, "merged", tmp_path / "merged")), with_adapter(run, base=full_run))
+    (run / "run.json").unlink()
+    for number, weights in enumerate([run, shutil.copytree(run / "checkpoint-2", tmp_path / "copied")]):
+        caplog.clear()
+        export(weights, "merged", tmp_path / f"wrong{number}")
+        assert "miniature is not the model that these weights were trained on" in caplog.text

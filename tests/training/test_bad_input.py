@@ -5,13 +5,17 @@ import shutil
 import sys
 
 import pytest
+import torch
 from diffusers import AutoencoderKLWan, CosmosTransformer3DModel
 from filelock import FileLock
 from runs import FULL, LORA, SHAPE, column, command, train
 from safetensors.torch import load_file, save_file
 
 import train_cosmos25_t2w_lora
+from cosmos25 import libraries
+from cosmos25.clip_shape import MAX_TOKENS_AN_AXIS
 from cosmos25.miniature import MINIATURE_DIR
+from cosmos25.released import released_config
 
 
 @pytest.fixture
@@ -67,6 +71,8 @@ def test_bad_flags(cache, tmp_path, hub, no_models, name, flags, message):
     [
         ("", "add --height, --width and --num_frames"),
         ("--height 32 --width 32 --num_frames 10", "9 and 13"),
+        ("--height 32 --width 2064 --num_frames 513", "positions, 2048; num_frames 513 is past the limit .* 509"),
+        ("--height 32 --width 32 --num_frames 9 --init_lora typo", "no weights at 'typo'"),
         ("--height 40 --width 32 --num_frames 9", "32 and 48"),
     ],
 )
@@ -157,7 +163,13 @@ def test_a_folder_in_use_by_a_live_run(cache, tmp_path, no_models):
 
 
 @pytest.mark.parametrize(
-    ("layers", "message"), [("to_q,to_x", "'to_x' matches no linear layer"), ("to_q,crossattn_proj.0", "no gradient")]
+    ("layers", "message"),
+    [
+        ("to_q,to_x", "'to_x' matches no linear layer"),
+        ("to_q,crossattn_proj.0", "no gradient"),
+        ("crossattn_proj.0", "no gradient"),
+        ("2", "not this model's linear layers"),
+    ],
 )
 def test_an_adapter_that_would_not_train(cache, tmp_path, layers, message):
     with pytest.raises(SystemExit, match=message):
@@ -183,10 +195,25 @@ def test_the_largest_bucket_is_tried_before_step_one(bucket_cache, tmp_path, mon
 
     def small_card(model, batch, args):
         if batch["latents"].shape == (3, 16, 3, 6, 6):
-            raise train_cosmos25_t2w_lora.torch.OutOfMemoryError("no room")
+            raise torch.OutOfMemoryError("no room")
         return loss(model, batch, args)
 
     monkeypatch.setattr(train_cosmos25_t2w_lora, "flow_matching_loss", small_card)
     with pytest.raises(SystemExit, match="9x48x48.* do not fit .*--gradient_checkpointing full"):
         train(LORA, bucket_cache, tmp_path / "run", "--train_batch_size 3")
     assert column(tmp_path / "run", "step") == []
+
+
+@pytest.mark.parametrize(("frames", "width"), [(128, 1), (1, 128)])
+def test_the_limits_on_a_shape_are_the_stock_models(frames, width):
+    with torch.device("meta"):
+        rope = CosmosTransformer3DModel(**released_config("2B")).rope
+    assert len(rope(torch.zeros(1, 1, frames, 2, 2 * width))[0]) == MAX_TOKENS_AN_AXIS
+    with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+        rope(torch.zeros(1, 1, frames + (frames > 1), 2, 2 * (width + (width > 1))))
+
+
+def test_a_users_additions_to_requirements_are_read_as_pip_reads_them(tmp_path, monkeypatch):
+    (tmp_path / "requirements.txt").write_text("\ufeff# mine\r\n\r\n--no-index\r\nnumpy >= 1.0  # why\r\n", "utf-8")
+    monkeypatch.setattr(libraries, "__file__", str(tmp_path / "libraries.py"))
+    assert list(map(str, libraries.requirements())) == ["numpy>=1.0"]

@@ -98,3 +98,23 @@ def test_a_cache_trains_by_its_hub_id(cache, tmp_path, hub, repeatable):
     hub.serve("tester/clips", cache, kind="dataset")
     by_id = train(LORA, "tester/clips", tmp_path / "by id", "--max_train_steps 2")
     assert_identical(by_id, train(LORA, cache, tmp_path / "local", "--max_train_steps 2"))
+
+
+def test_a_push_replaces_weights_whole_and_never_mixes_kinds(cache, tmp_path, hub):
+    train(FULL, cache, tmp_path / "first", PUSH, "--use_ema --hub_push_checkpoints")
+    repo = hub.repos["model", "tester/mine"]
+    assert 'subfolder="ema/transformer"' in (repo.folder / "README.md").read_text()
+    assert "checkpoint-2/ema/transformer/config.json" in repo.files()
+    second = train(FULL, cache, tmp_path / "second", PUSH, "--seed 1 --hub_push_checkpoints")
+    assert not [file for file in repo.files() if "ema/" in file]
+    torch.testing.assert_close(weights(repo.folder), weights(second))
+    with pytest.raises(SystemExit, match="another kind of weights"):
+        train(LORA, cache, tmp_path / "third", PUSH)
+
+
+def test_a_lengthened_run_pushes_to_its_own_repository(cache, tmp_path, hub):
+    for steps in (1, 2):
+        run = train(
+            LORA, cache, tmp_path / "run", "--push_to_hub --resume_from_checkpoint latest --max_train_steps", steps
+        )
+    torch.testing.assert_close(weights(hub.repos["model", "tester/run"].folder), weights(run))

@@ -10,10 +10,11 @@ from functools import partial
 import faults
 import pytest
 import torch
-from runs import FULL, LORA, assert_identical, column, finish, history, start, train, weights
+from runs import FULL, LORA, SHAPE, assert_identical, column, finish, history, start, train, weights
 from safetensors.torch import load_file, save_file
 
 import train_cosmos25_t2w_lora as trainer
+from cosmos25.convert.locating import locate_weights
 from cosmos25.training.integrity import checksums, is_whole
 
 SHORT = "--max_train_steps 6 --checkpointing_steps 2 --rank 4 --lora_dropout 0.1"
@@ -192,3 +193,46 @@ def test_a_run_of_bad_gradients_stops_with_the_last_good_checkpoint_intact(cache
         train(LORA, cache, run := tmp_path / "run", SHORT, "--max_train_steps 50 --checkpoints_total_limit 1")
     assert [norm is None for norm in column(run, "grad_norm")] == [False] * 2 + [True] * 5
     assert is_whole(run / "checkpoint-2")
+
+
+def test_other_held_out_clips_are_noticed_under_a_cap(cache, tmp_path):
+    flags = "--max_train_samples 2 --max_train_steps 1", LATEST
+    train(LORA, cache, tmp_path / "run", *flags, "--eval_fraction 0.2")
+    for fraction in (0, 0.6):
+        with pytest.raises(SystemExit, match="held_out_clips was"):
+            train(LORA, cache, tmp_path / "run", *flags, "--eval_fraction", fraction)
+
+
+def test_a_run_inside_its_dataset_does_not_learn_from_its_own_videos(clips, tmp_path):
+    own = shutil.copytree(clips, tmp_path / "own")
+    flags = "--default_caption thing --validation_prompt hi --num_inference_steps 1", SHAPE, LATEST
+    for steps in (1, 2):
+        run = train(LORA, own, own / "run", *flags, "--max_train_steps", steps)
+    assert list(json.loads((run / "cache" / "manifest.json").read_text())["index"]) == ["train"]
+
+
+def test_going_back_sets_later_checkpoints_aside(cache, tmp_path):
+    run = train(LORA, cache, tmp_path / "run", "--max_train_steps 3 --checkpointing_steps 1")
+    train(LORA, cache, run, "--max_train_steps 2 --resume_from_checkpoint checkpoint-1")
+    assert sorted(path.name for path in run.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-2"]
+    assert len(list(run.glob("abandoned-*/optimizer.pt"))) == 2
+
+
+def test_final_weights_that_a_lengthened_run_has_passed_are_named(cache, tmp_path, caplog):
+    run = train(LORA, cache, tmp_path / "run", "--max_train_steps 1")
+    locate_weights(str(run), use_ema=False)
+    assert "is newer" not in caplog.text
+    shutil.copytree(run / "checkpoint-1", run / "checkpoint-7")
+    locate_weights(str(run), use_ema=False)
+    assert "are of step 1, and" in caplog.text and "checkpoint-7 is newer" in caplog.text
+
+
+@pytest.mark.parametrize("file", ["optimizer.pt", "pytorch_lora_weights.safetensors"])
+def test_damage_is_found_in_a_checkpoint_without_checksums(tmp_path, unbroken, file):
+    checkpoint = shutil.copytree(unbroken / "checkpoint-2", tmp_path / "checkpoint")
+    contents = json.loads((checkpoint / "checkpoint.json").read_text())
+    del contents["files"]
+    (checkpoint / "checkpoint.json").write_text(json.dumps(contents))
+    assert is_whole(checkpoint)
+    (checkpoint / file).write_bytes((checkpoint / file).read_bytes()[:-50])
+    assert not is_whole(checkpoint)

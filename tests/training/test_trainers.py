@@ -13,6 +13,7 @@ import torch
 from diffusers import CosmosTransformer3DModel
 from diffusers.loaders import CosmosLoraLoaderMixin
 from diffusers.utils import convert_state_dict_to_diffusers
+from peft import LoraConfig, get_peft_model
 from runs import FULL, LORA, ROOT, SHAPE, assert_equivalent, assert_identical, column, command, train, weights, words
 from safetensors.torch import load_file, save_file
 
@@ -196,8 +197,27 @@ def test_a_run_starts_from_an_adapter_under_other_names(cache, tmp_path, saved_b
     for layers in ("to_q", "to_q,to_k,to_out.0"):
         with pytest.raises(SystemExit, match="other layers"):
             train(LORA, cache, tmp_path / "clash", *start, "--lora_layers", layers)
+    if saved_by == "ComfyUI":
+        with pytest.raises(SystemExit, match="has use_rslora = False"):
+            train(LORA, cache, tmp_path / "stronger", *start, "--use_rslora")
+    shutil.rmtree(tmp_path / "other")
+    resume = "--lora_layers to_out.0,to_q --max_train_steps 2 --resume_from_checkpoint latest"
+    assert column(train(LORA, cache, still, *start, resume), "step") == [1, 2]
     with pytest.raises(SystemExit, match="holds a whole model"):
         train(LORA, cache, tmp_path / "whole", "--init_lora", MINIATURE_DIR)
+
+
+def test_a_run_starts_from_pefts_own_folder_at_its_alpha(cache, tmp_path):
+    config = LoraConfig(r=2, lora_alpha=6, target_modules=["to_q"], init_lora_weights=False)
+    base = CosmosTransformer3DModel.from_pretrained(MINIATURE_DIR / "transformer")
+    get_peft_model(base, config).save_pretrained(folder := tmp_path / "peft")
+    written = json.loads((folder / "adapter_config.json").read_text())
+    (folder / "adapter_config.json").write_text(json.dumps(written | {"of_a_later_peft": None}))
+    run = train(LORA, cache, tmp_path / "run", "--max_train_steps 1 --init_lora", folder)
+    assert b'lora_alpha\\": 6' in (run / "pytorch_lora_weights.safetensors").read_bytes()
+    (folder / "adapter_config.json").write_text(json.dumps(written | {"of_a_later_peft": True}))
+    with pytest.raises(SystemExit, match="uses of_a_later_peft"):
+        train(LORA, cache, tmp_path / "refused", "--init_lora", folder)
 
 
 def test_a_machine_without_a_compiler_trains_unless_compiling_was_typed(cache, tmp_path, monkeypatch, caplog):
@@ -276,11 +296,20 @@ def test_a_trainer_copied_alone_trains_resumes_saves_and_pushes(clips, cache, tm
     refused = ["--forward tuned", "--eval_fraction 0.1", "--validation_prompt x", "--lr_scheduler tero_poly"]
     refused += ["--context_parallel_size 2", f"--output_dir other --dataset_name {clips}"]
     refused += ["--height 64", "--pretrained_model_name_or_path miniature"]
-    runs += ["--max_train_steps 9 --output_dir diverging --learning_rate 1e30"]
-    output = command([sys.executable, "-c", ALONE, "mine.py", common, *runs, *refused], cwd=folder)
-    assert output.count("Without the cosmos25 package") == 3 and "Training steps 4 to 4" in output
-    assert "error: step 2 is not finite" in output
-    assert output.count("needs the cosmos25 package: run `pip install") == output.count("error:") - 1 == len(refused)
+    bad = {
+        "--max_train_steps 9 --output_dir diverging --learning_rate 1e30": "step 2 is not finite",
+        "--max_train_steps 9 --resume_from_checkpoint latest --seed 1": "its seed was 0",
+        "--max_grad_norm -1": "--max_grad_norm must be from 0",
+        "--cfg_dropout 20": "--cfg_dropout must be from 0 to 1",
+    }
+    output = command([sys.executable, "-c", ALONE, "mine.py", common, *runs, *bad, *refused], cwd=folder)
+    assert output.count("Without the cosmos25 package") == 4 and "Training steps 4 to 4" in output
+    assert all(message in output for message in bad.values())
+    assert (
+        output.count("needs the cosmos25 package: run `pip install")
+        == output.count("error:") - len(bad)
+        == len(refused)
+    )
     with_package = train(name, cache, tmp_path / "run", "--max_train_steps 4 --forward stock", optimizer)
     torch.testing.assert_close(weights(hub.repos["model", "tester/run"].folder), weights(with_package))
 
