@@ -1,5 +1,6 @@
-"""Import this before the libraries. It names those that are too old, and quiets what the others print at import."""
+"""Import this before the libraries. It names those that are too old, and brings in the rest quietly and quickly."""
 
+import gc
 import importlib.metadata
 import logging
 import os
@@ -48,6 +49,19 @@ def is_news(record: logging.LogRecord) -> bool:
     return IMPORT_NOISE[record.name] not in str(record.msg)
 
 
+def import_model_libraries() -> None:
+    """They make a host of objects that live for good. Sweeping those again and again is a quarter of the start-up."""
+    for name in IMPORT_NOISE:
+        logging.getLogger(name).addFilter(is_news)
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        from diffusers import CosmosTransformer3DModel  # noqa: F401
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()
+
+
 check_versions()
-for name in IMPORT_NOISE:
-    logging.getLogger(name).addFilter(is_news)
+import_model_libraries()

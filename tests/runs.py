@@ -61,6 +61,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def start_fork_server():
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):  # a server that has touched CUDA cannot be forked
+        forkserver.ensure_running()
+
+
 def run_rank(environment, log, prepare, arguments):
     os.environ.update(environment)
     with open(log, "w") as file:
@@ -73,8 +78,7 @@ def run_rank(environment, log, prepare, arguments):
 
 def start(name, data, output, *flags, ranks=1, environment=None, prepare=None):
     """Real processes on the CPU, connected by gloo. `prepare(trainer)` runs first in each; see faults.py."""
-    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):  # a server that has touched CUDA cannot be forked
-        forkserver.ensure_running()
+    start_fork_server()
     shared = {"ACCELERATE_USE_CPU": "true"} | (environment or {})
     if ranks > 1:
         shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

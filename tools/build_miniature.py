@@ -12,6 +12,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import cosmos25.libraries  # noqa: F401
+
+# isort: split
 import numpy as np
 import torch
 from diffusers import AutoencoderKLWan, CosmosTransformer3DModel, UniPCMultistepScheduler

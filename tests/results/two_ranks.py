@@ -6,6 +6,9 @@ import sys
 import time
 from pathlib import Path
 
+import cosmos25.libraries  # noqa: F401
+
+# isort: split
 import numpy as np
 from accelerate import Accelerator
 from diffusers import AutoencoderKLWan

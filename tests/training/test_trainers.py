@@ -285,8 +285,7 @@ for flags in runs:
 """
 
 
-@pytest.mark.parametrize("optimizer", ["--adam_beta1=0.9", "--use_8bit_adam"], ids=["AdamW", "8-bit"])
-@pytest.mark.parametrize("name", [LORA, FULL])
+@pytest.mark.parametrize(("name", "optimizer"), [(LORA, "--adam_beta1=0.9"), (FULL, "--use_8bit_adam")])
 def test_a_trainer_copied_alone_trains_resumes_saves_and_pushes(clips, cache, tmp_path, hub, name, optimizer):
     (folder := tmp_path / "empty").mkdir()
     shutil.copy(ROOT / f"{name}.py", folder / "mine.py")

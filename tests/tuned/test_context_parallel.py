@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+from runs import start_fork_server
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -85,10 +86,9 @@ def run_rank(rank, folder, backend):
 def ranks(tmp_path_factory, device):
     folder = tmp_path_factory.mktemp("ranks")
     backend = "nccl" if device.type == "cuda" and torch.cuda.device_count() > 1 else "gloo"
-    with pytest.MonkeyPatch.context() as patch:
-        if backend == "gloo":
-            patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        torch.multiprocessing.spawn(run_rank, (str(folder), backend), nprocs=2)
+    start_fork_server()
+    method = "spawn" if backend == "nccl" else "forkserver"
+    torch.multiprocessing.start_processes(run_rank, (str(folder), backend), nprocs=2, start_method=method)
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 
