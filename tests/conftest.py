@@ -14,6 +14,8 @@ os.environ.update(HF_ENDPOINT=HUB.url, HF_HOME=str(SCRATCH / "home"), HF_TOKEN=T
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0", WANDB_MODE="offline")
 os.environ["OMP_NUM_THREADS"] = "1"  # test processes run side by side, and one thread makes their sums repeatable
 os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # the same for a GPU's matmuls
+# In the processes started from here, glibc keeps freed tensors' pages instead of faulting them in again and again.
+os.environ.update(MALLOC_TRIM_THRESHOLD_=str(2**30), MALLOC_MMAP_THRESHOLD_=str(2**25))
 for inherited in ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_HUB_OFFLINE", "HF_HUB_ETAG_TIMEOUT"):
     os.environ.pop(inherited, None)
 
