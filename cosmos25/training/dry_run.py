@@ -9,6 +9,7 @@ from diffusers import CosmosTransformer3DModel
 
 from cosmos25 import tuned
 from cosmos25.clip_shape import SHAPE_COLUMNS, check_clip_shape
+from cosmos25.convert.weights import empty_transformer
 from cosmos25.errors import fail
 from cosmos25.model_files import locate_model
 from cosmos25.released import SIZES, released_config
@@ -25,8 +26,7 @@ def print_cost(args: argparse.Namespace, make_trainable: Callable[[Any, argparse
         config = released_config(size)
     else:
         config = CosmosTransformer3DModel.load_config(locate_model(name, args.revision, parts=()) / "transformer")
-    with torch.device("meta"):
-        transformer = CosmosTransformer3DModel.from_config(config)
+    transformer = empty_transformer(config)
     is_bf16_base = "rank" in args and args.mixed_precision != "no"
     torch.nn.Module.to(transformer, torch.bfloat16 if is_bf16_base else torch.float32)
     transformer.register_to_config(use_crossattn_projection=False)

@@ -58,7 +58,7 @@ def add_flags(parser: argparse.ArgumentParser, proportions: Callable[[str], list
     add("--stopping_strategy", choices=strategies, default="all_exhausted", help="where an epoch ends")
     add = parser.add_argument_group("evaluation").add_argument
     add("--eval_steps", type=int, help="steps between held-out losses; by default --checkpointing_steps")
-    add("--max_eval_samples", type=int, help="held-out clips used; by default few enough to cost 4%% of the run")
+    add("--max_eval_samples", type=int, help="held-out clips used; by default at most 4%% of a long run's work")
     add(
         "--early_stopping_patience",
         type=int,

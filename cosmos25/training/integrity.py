@@ -67,12 +67,17 @@ def is_whole(checkpoint: Path) -> bool:
     return not problem
 
 
+def set_aside(checkpoint: Path, reason: str) -> Path:
+    """Kept, under a name that neither resuming nor pruning looks at."""
+    return checkpoint.rename(checkpoint.with_name(f"{reason}-{time.time_ns()}-{checkpoint.name}"))
+
+
 def newest_whole(checkpoints: Sequence[Path]) -> Path:
     """The last whole one. Damaged ones after it are renamed, since pruning would count them as kept."""
     for newest in reversed(range(len(checkpoints))):
         if is_whole(checkpoints[newest]):
             for damaged in checkpoints[newest + 1 :]:
-                damaged.rename(damaged.with_name(f"damaged-{time.time_ns()}-{damaged.name}"))
+                set_aside(damaged, "damaged")
             return checkpoints[newest]
     fail("no whole checkpoint is there: name another with --resume_from_checkpoint, or use a new --output_dir")
 
@@ -81,5 +86,5 @@ def set_aside_later(output: Path, step: int) -> None:
     """A run that goes back to `step` leaves later checkpoints behind, where `latest` must not find them."""
     for number, later in checkpoints_in(output).items():
         if number > step:
-            kept = later.rename(later.with_name(f"abandoned-{time.time_ns()}-{later.name}"))
+            kept = set_aside(later, "abandoned")
             logger.warning(f"The run goes on from step {step}, so {later.name} is now {kept}")
