@@ -1,0 +1,181 @@
+"""Make videos from text, an image or a video, with the base model, a LoRA or a full fine-tune.
+
+    python generate.py --weights my_lora --prompt "A robot arm folds a towel." --seed 0 1 2 --side_by_side
+
+docs/generate-and-export.md has the details.
+"""
+
+import argparse
+import dataclasses
+import json
+import logging
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import cosmos25.libraries  # noqa: F401
+
+# isort: split
+import torch
+
+from cosmos25.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE
+from cosmos25.convert.weights import Weights, add_weights_flags, open_weights
+from cosmos25.encoders import release_memory
+from cosmos25.errors import fail
+from cosmos25.generation.pipeline import DEFAULT_NEGATIVE_PROMPT, OFFLOADS, encode_texts, load_pipeline, render
+from cosmos25.generation.prompts import Request, make_request, read_entries
+from cosmos25.generation.side_by_side import write_side_by_side
+from cosmos25.guardrail import Guardrail, find_checker, load_safety_checker
+from cosmos25.help_text import complete_help
+from cosmos25.miniature import is_miniature
+from cosmos25.video_writer import write_mp4
+
+logger = logging.getLogger("cosmos25")
+PROMPTS_AT_A_TIME = 16  # the real encoder makes 103 MB of each
+
+
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add_weights_flags(parser, required=False)
+    add = parser.add_argument_group("what to make").add_argument
+    add("--prompt", action="extend", nargs="+", help="one or more, each in quotes; may be repeated")
+    add("--prompt_file", help="a text file with one prompt a line, or FastVideo's validation.json")
+    add("--image", type=Path, help="start from this picture")
+    add("--video", type=Path, help="go on from this video's last 5 frames")
+    add("--seed", type=int, action="extend", nargs="+", help="a video of each prompt for each of these (0)")
+    add("--height", type=int, help="704; 32 for the miniature")
+    add("--width", type=int, help="1280; 32 for the miniature")
+    add("--num_frames", type=int, help="93; 9 for the miniature")
+    add = parser.add_argument_group("sampling").add_argument
+    add("--num_inference_steps", type=int, default=36)
+    add("--guidance_scale", type=float, default=7.0)
+    add("--negative_prompt", default=DEFAULT_NEGATIVE_PROMPT, help="by default the stock pipeline's")
+    add("--conditional_frame_timestep", type=float, help="by default as trained; negative means sigma")
+    add("--safety_checker", help="module:Class, in place of NVIDIA's guardrail")
+    add = parser.add_argument_group("memory").add_argument
+    add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--mixed_precision", choices=["no", "bf16"], help="bf16 on a GPU, otherwise no")
+    add("--offload", choices=OFFLOADS, default="none", help="model: one model on the GPU at a time; blocks: one block")
+    add("--vae_tiling", action="store_true", help="decode in tiles, as validation and --offload do")
+    add = parser.add_argument_group("output").add_argument
+    add("--output_dir", type=Path, default="outputs/videos")
+    add("--side_by_side", action="store_true", help="also make the base model's video, and put it on the left")
+    return complete_help(parser).parse_args(argv)
+
+
+def check_args(args: argparse.Namespace) -> torch.device:
+    if not args.prompt and not args.prompt_file:
+        fail("there is no prompt: pass --prompt or --prompt_file")
+    if args.image and args.video:
+        fail("a video starts from --image or from --video: drop one")
+    if args.side_by_side and not args.weights:
+        fail("--side_by_side compares --weights with their base: add --weights")
+    if args.num_inference_steps < 1 or not 0 <= args.guidance_scale < math.inf:
+        fail("--num_inference_steps must be 1 or more, and --guidance_scale a number from 0 up")
+    if not all(0 <= seed < 2**64 for seed in args.seed or ()):
+        fail("a --seed is a whole number from 0 to 2**64 - 1")
+    try:
+        return torch.empty(0, device=args.device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        fail(f"cannot use --device {args.device}: {str(error).splitlines()[0]}")
+
+
+def list_requests(args: argparse.Namespace, entries: list[dict[str, Any]], shape: dict[str, int]) -> list[Request]:
+    """A file's own settings win over the flags."""
+    flags = {key: vars(args)[key] for key in (*shape, "num_inference_steps", "guidance_scale")}
+    defaults = shape | {key: value for key, value in flags.items() if value is not None}
+    requests = []
+    for entry in entries:
+        start = (
+            {} if entry.keys() & {"image_path", "video_path"} else {"image_path": args.image, "video_path": args.video}
+        )
+        request = make_request(entry, defaults | start)
+        seeds = [entry["seed"]] if "seed" in entry else dict.fromkeys(args.seed or [0])
+        requests += [dataclasses.replace(request, seed=seed) for seed in seeds]
+    return requests
+
+
+def name_videos(requests: list[Request], folder: Path) -> dict[Request, str]:
+    """Numbered on from the videos already there, so that none is overwritten."""
+    numbers = (re.match(r"\d+(?=-)", path.name) for path in folder.glob("*-seed*.mp4"))
+    first = max((int(number[0]) for number in numbers if number), default=0) + 1
+    names = {}
+    for number, request in enumerate(requests, start=first):
+        words = re.sub(r"[^a-z0-9]+", "-", request.prompt.lower())[:40].strip("-")
+        names[request] = f"{number:04}-{words}-seed{request.seed}"
+    return names
+
+
+def make_videos(
+    paths: dict[Request, Path], weights: Weights, texts: dict[str, Any], guardrail: Guardrail, args: argparse.Namespace
+) -> None:
+    dtype = torch.bfloat16 if args.mixed_precision == "bf16" else torch.float32
+    pipeline = load_pipeline(weights, guardrail, args.device, dtype, offload=args.offload, tiling=args.vae_tiling)
+    pipeline.set_progress_bar_config(leave=False, disable=None)
+    for request, path in paths.items():
+        negative = texts[args.negative_prompt]
+        frames = render(pipeline, request, texts[request.prompt], negative, args.conditional_frame_timestep)
+        if frames is None:
+            logger.error(f"The safety checker blocked {path.name}")
+            continue
+        write_mp4(path, frames)
+        settings = {key: value for key, value in vars(request).items() if key != "first_frames"}
+        with (args.output_dir / "videos.jsonl").open("a") as index:
+            print(json.dumps({"file": path.name} | settings), file=index)
+        logger.info(f"Saved {path}")
+
+
+def main(args: argparse.Namespace) -> None:
+    logging.basicConfig(format="%(message)s")
+    logger.setLevel(logging.INFO)
+    args.device = check_args(args)
+    args.mixed_precision = args.mixed_precision or ("bf16" if args.device.type == "cuda" else "no")
+    entries = read_entries(args.prompt, args.prompt_file)
+    weights = open_weights(args)
+    base = weights.base
+    if args.conditional_frame_timestep is None:
+        args.conditional_frame_timestep = base.timestep_of_clean_frames()
+    find_checker(base.name, args.safety_checker)  # before anything large is downloaded
+    requests = list_requests(args, entries, MINIATURE_SHAPE if is_miniature(base.locate("vae")) else TRAINED_SHAPE)
+    models = {"": weights} | ({"-base": Weights(base, base.config(), {}, None)} if args.side_by_side else {})
+    prompts = list(dict.fromkeys(request.prompt for request in requests))
+    try:
+        args.output_dir.mkdir(parents=True, exist_ok=True)
+        names = name_videos(requests, args.output_dir)
+        guardrail = Guardrail(load_safety_checker(base.locate(), args.safety_checker), args.device)
+        guardrail.check_prompts(prompts)
+        encoder_device = torch.device("cpu") if args.offload == "blocks" else args.device
+        for first in range(0, len(prompts), PROMPTS_AT_A_TIME):
+            some = prompts[first : first + PROMPTS_AT_A_TIME]
+            encoder_dir = base.locate("tokenizer", "text_encoder")
+            texts = dict(encode_texts(encoder_dir, [*some, args.negative_prompt], encoder_device, project=False))
+            for suffix, model in models.items():
+                paths = {each: args.output_dir / f"{names[each]}{suffix}.mp4" for each in names if each.prompt in some}
+                make_videos(paths, model, texts, guardrail, args)
+                release_memory()
+        blocked = finish(names, list(models), args.output_dir)
+    except torch.OutOfMemoryError:
+        fail("out of GPU memory: try --offload model, then --offload blocks, or a smaller video")
+    except FloatingPointError as error:
+        fail(f"{error}: try an earlier checkpoint, or a lower --lora_scale")
+    except OSError as error:
+        fail(str(error))
+    if blocked:
+        fail(f"the safety checker blocked {blocked} of the videos")
+
+
+def finish(names: dict[Request, str], suffixes: list[str], folder: Path) -> int:
+    """Put each pair side by side, and count the videos that are missing."""
+    missing = 0
+    for request, name in names.items():
+        made = [path for suffix in suffixes if (path := folder / f"{name}{suffix}.mp4").exists()]
+        missing += len(suffixes) - len(made)
+        if len(made) == 2:
+            write_side_by_side(folder / f"{name}-compared.mp4", made[1], made[0], request)
+            logger.info(f"Saved {folder / name}-compared.mp4, with the base model on the left")
+    return missing
+
+
+if __name__ == "__main__":
+    main(parse_args())

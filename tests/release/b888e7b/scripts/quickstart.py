@@ -1,0 +1,122 @@
+"""Teach the miniature a colour that it never saw, with the real scripts, in a few minutes on any CPU."""
+
+import argparse
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import cosmos25.libraries  # noqa: F401
+
+# isort: split
+import diffusers
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+from cosmos25 import shapes
+from cosmos25.commands import script_path
+from cosmos25.errors import fail
+from cosmos25.guardrail import MiniatureChecker
+from cosmos25.help_text import complete_help
+from cosmos25.miniature import MINIATURE_DIR
+from cosmos25.video_writer import write_mp4
+
+NEW_COLOUR = "yellow"
+SHAPE = {"height": shapes.SIDE, "width": shapes.SIDE, "num_frames": shapes.NUM_FRAMES}
+VIDEOS_A_PROMPT, ZOOM = 4, 4
+REAL_COMMAND = """accelerate launch {launch} \\
+    --pretrained_model_name_or_path nvidia/Cosmos-Predict2.5-2B \\
+    --dataset_name my_clips --height 480 --width 832 --num_frames 49 \\
+    --max_train_steps 2000 --output_dir my_lora"""
+
+
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output_dir", type=Path, default="outputs/quickstart")
+    parser.add_argument("--max_train_steps", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    return complete_help(parser).parse_args(argv)
+
+
+def clear(folder: Path) -> None:
+    """Remove an earlier quickstart's work, and nobody else's."""
+    marker = folder / ".quickstart"
+    if folder.exists() and not marker.exists() and (folder.is_file() or any(folder.iterdir())):
+        fail(f"{folder} holds other files: pass another --output_dir")
+    for made in ("clips", "cache", "lora"):
+        shutil.rmtree(folder / made, ignore_errors=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    marker.touch()
+
+
+def as_typed(script: str) -> str:
+    """A script as it is named from here: a file in a clone, and otherwise an installed module."""
+    return script if Path(script).exists() else f"-m {script_path(script).stem}"
+
+
+def run(script: str, **flags: object) -> None:
+    words = [str(word) for flag, value in flags.items() for word in (f"--{flag}", value)]
+    print(f"\n$ python {as_typed(script)} {shlex.join(words)}", flush=True)
+    if subprocess.run([sys.executable, script_path(script), *words]).returncode:
+        fail(f"{script} failed: its message is above")
+
+
+def sample(pipeline: Any, seed: int) -> np.ndarray:
+    """uint8 clips of the new colour in every shape and motion."""
+    scenes = shapes.scenes(len(shapes.SHAPES) * len(shapes.MOTIONS), [NEW_COLOUR])
+    clips = pipeline(
+        prompt=[shapes.caption(*scene) for scene in scenes for _ in range(VIDEOS_A_PROMPT)],
+        generator=torch.Generator().manual_seed(seed),
+        guidance_scale=1,  # none: so small a model overshoots at the 7 that suits the real one
+        output_type="np",
+        **SHAPE,
+    ).frames
+    return (clips * 255).round().astype(np.uint8)
+
+
+def enlarge(clips: np.ndarray) -> np.ndarray:
+    """One video that shows a clip of each prompt: a row a shape, a column a motion."""
+    framed = np.pad(clips[::VIDEOS_A_PROMPT], [(0, 0), (0, 0), (1, 1), (1, 1), (0, 0)], constant_values=90)
+    rows = [np.concatenate(row, axis=2) for row in np.split(framed, len(shapes.SHAPES))]
+    return np.concatenate(rows, axis=1).repeat(ZOOM, axis=1).repeat(ZOOM, axis=2)
+
+
+def show(name: str, clips: np.ndarray, folder: Path) -> None:
+    video = enlarge(clips)
+    write_mp4(folder / f"{name}.mp4", np.concatenate([video] * 6))  # one pass lasts only half a second
+    first, *others = map(Image.fromarray, video)
+    first.save(folder / f"{name}.gif", save_all=True, append_images=others, duration=120, loop=0)
+    count = sum(shapes.judge(clip)[0] == NEW_COLOUR for clip in clips)
+    print(f"{name:>6}: {NEW_COLOUR} in {count} of {len(clips)} videos ({count / len(clips):.0%})  {folder / name}.mp4")
+
+
+def main(args: argparse.Namespace) -> None:
+    clips, cache, lora = (args.output_dir / name for name in ("clips", "cache", "lora"))
+    clear(args.output_dir)
+    print(f"The miniature knows {', '.join(shapes.COLOURS)}. Drawing {NEW_COLOUR} clips in {clips}")
+    shapes.write_clips(clips, 64, args.seed, [NEW_COLOUR])
+    run("preprocess.py", dataset_name=clips, output_dir=cache, **SHAPE)
+    training = {"max_train_steps": args.max_train_steps, "train_batch_size": 8, "rank": 8, "learning_rate": 2e-3}
+    training |= {"lr_scheduler": "cosine", "eval_fraction": 0.1, "eval_steps": 50, "seed": args.seed}
+    run("train_cosmos25_t2w_lora.py", dataset_name=cache, output_dir=lora, compile="off", **training)
+
+    print(f"\nAsking the stock pipeline for {NEW_COLOUR} shapes, without and with the adapter", flush=True)
+    for library in (diffusers, transformers):
+        library.utils.logging.set_verbosity_error()  # the miniature's checker is not of NVIDIA's class
+        library.utils.logging.disable_progress_bar()
+    pipeline = diffusers.Cosmos2_5_PredictBasePipeline.from_pretrained(MINIATURE_DIR, safety_checker=MiniatureChecker())
+    pipeline.set_progress_bar_config(disable=True)
+    show("before", sample(pipeline, args.seed), args.output_dir)
+    pipeline.load_lora_weights(lora, weight_name="pytorch_lora_weights.safetensors")
+    show("after", sample(pipeline, args.seed), args.output_dir)
+
+    print("\nFor the real 2B model, on a GPU, with your clips and their captions in my_clips:\n")
+    print(REAL_COMMAND.format(launch=as_typed("train_cosmos25_t2w_lora.py")))
+
+
+if __name__ == "__main__":
+    main(parse_args())
