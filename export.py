@@ -14,14 +14,14 @@ import argparse
 import logging
 from pathlib import Path
 
-import cosmos25.libraries  # noqa: F401
+import cosmos25.cli.libraries  # noqa: F401
 
 # isort: split
 import torch
 
+from cosmos25.cli.help_text import complete_help
 from cosmos25.convert.export import FORMATS, export
 from cosmos25.convert.weights import add_weights_flags, open_weights
-from cosmos25.help_text import complete_help
 
 logger = logging.getLogger("cosmos25")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}

@@ -14,22 +14,22 @@ import re
 from pathlib import Path
 from typing import Any
 
-import cosmos25.libraries  # noqa: F401
+import cosmos25.cli.libraries  # noqa: F401
 
 # isort: split
 import torch
 
-from cosmos25.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE
+from cosmos25.cli.help_text import complete_help
 from cosmos25.convert.weights import Weights, add_weights_flags, open_weights
-from cosmos25.encoders import release_memory
 from cosmos25.errors import fail
+from cosmos25.generation.guardrail import Guardrail, find_checker, load_safety_checker
 from cosmos25.generation.pipeline import DEFAULT_NEGATIVE_PROMPT, OFFLOADS, encode_texts, load_pipeline, render
 from cosmos25.generation.prompts import Request, make_request, read_entries
 from cosmos25.generation.side_by_side import write_side_by_side
-from cosmos25.guardrail import Guardrail, find_checker, load_safety_checker
-from cosmos25.help_text import complete_help
-from cosmos25.miniature import is_miniature
-from cosmos25.video_writer import write_mp4
+from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE
+from cosmos25.model.encoders import release_memory
+from cosmos25.model.miniature import is_miniature
+from cosmos25.storage.video_writer import write_mp4
 
 logger = logging.getLogger("cosmos25")
 PROMPTS_AT_A_TIME = 16  # the real encoder makes 103 MB of each

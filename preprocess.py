@@ -15,22 +15,22 @@ import uuid
 from dataclasses import fields
 from pathlib import Path
 
-import cosmos25.libraries  # noqa: F401
+import cosmos25.cli.libraries  # noqa: F401
 
 # isort: split
-from cosmos25.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE, check_clip_shape
-from cosmos25.data.buckets import Bucket
-from cosmos25.data.build import build_cache, check_usable
-from cosmos25.data.cache import REPORT
+from cosmos25.cli.help_text import complete_help
+from cosmos25.data.cache.buckets import Bucket
+from cosmos25.data.cache.build import build_cache, check_usable
+from cosmos25.data.cache.folder import REPORT
+from cosmos25.data.cache.hub_push import create_cache_repo, push_cache
+from cosmos25.data.cache.plan import CacheOptions
 from cosmos25.data.flags import add_encoding_flags, add_reading_flags
-from cosmos25.data.hub_push import create_cache_repo, push_cache
-from cosmos25.data.plan import CacheOptions
 from cosmos25.data.samples import DatasetOptions
 from cosmos25.data.workers import join_processes
 from cosmos25.errors import fail
-from cosmos25.help_text import complete_help
-from cosmos25.miniature import is_miniature
-from cosmos25.model_files import add_model_flags, locate_model
+from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE, check_clip_shape
+from cosmos25.model.files import add_model_flags, locate_model
+from cosmos25.model.miniature import is_miniature
 
 MAX_FPS = 1000
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import cosmos25.libraries  # noqa: F401
+import cosmos25.cli.libraries  # noqa: F401
 
 # isort: split
 import diffusers
@@ -17,13 +17,13 @@ import torch
 import transformers
 from PIL import Image
 
-from cosmos25 import shapes
-from cosmos25.commands import script_path
+from cosmos25.cli.commands import script_path
+from cosmos25.cli.help_text import complete_help
 from cosmos25.errors import fail
-from cosmos25.guardrail import MiniatureChecker
-from cosmos25.help_text import complete_help
-from cosmos25.miniature import MINIATURE_DIR
-from cosmos25.video_writer import write_mp4
+from cosmos25.generation.guardrail import MiniatureChecker
+from cosmos25.model import shapes
+from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.storage.video_writer import write_mp4
 
 NEW_COLOUR = "yellow"
 SHAPE = {"height": shapes.SIDE, "width": shapes.SIDE, "num_frames": shapes.NUM_FRAMES}

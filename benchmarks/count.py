@@ -16,10 +16,10 @@ import torch
 
 from benchmarks.step_models import SHAPES, build_model, print_table, shape_name
 from cosmos25.tuned import Plan, store_base_in_float8
-from cosmos25.tuned.budget import Budget, card_bytes
-from cosmos25.tuned.cost import GIB, BlockCount, CostModel, add_up
-from cosmos25.tuned.planning import CHUNKED, FULL, NONE, OFFLOADED, SELECTIVE, fastest_fitting
-from cosmos25.tuned.rehearsal import Workload, rehearse, trained_parameters
+from cosmos25.tuned.memory.budget import Budget, card_bytes
+from cosmos25.tuned.memory.cost import GIB, BlockCount, CostModel, add_up
+from cosmos25.tuned.memory.planning import CHUNKED, FULL, NONE, OFFLOADED, SELECTIVE, fastest_fitting
+from cosmos25.tuned.memory.rehearsal import Workload, rehearse, trained_parameters
 
 META = torch.device("meta")
 ADAM_BYTES, ADAM_8BIT_BYTES = 8, 2

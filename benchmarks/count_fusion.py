@@ -18,7 +18,7 @@ import torch._inductor.config
 
 from benchmarks.step_models import print_table
 from cosmos25.tuned import pointwise
-from cosmos25.tuned.tally import Tally
+from cosmos25.tuned.memory.tally import Tally
 
 FRAMES, FRAME_TOKENS, HEADS, HEAD_WIDTH = 13, 1560, 16, 128
 

@@ -38,7 +38,7 @@ def make_videos(folder: Path) -> tuple[Path, Path]:
 
 
 def ours(path: Path, start_seconds: float) -> Callable[[], object]:
-    from cosmos25.data.video import probe, read_clip
+    from cosmos25.data.frames.video import probe, read_clip
 
     def load() -> object:
         probe(path)  # As preprocess.py does first; it reads through the whole file.

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cosmos25.video_writer import write_mp4
+from cosmos25.storage.video_writer import write_mp4
 
 NUM_FRAMES, SIDE = 5, 16
 
@@ -41,9 +41,9 @@ def peak_megabytes() -> float:
 
 def measure(clips: Path, cache: Path) -> str:
     """Seconds, seconds of CPU, and the rise of peak memory, all after imports."""
-    from cosmos25.data.buckets import Bucket
-    from cosmos25.data.build import build_cache
-    from cosmos25.data.plan import CacheOptions
+    from cosmos25.data.cache.buckets import Bucket
+    from cosmos25.data.cache.build import build_cache
+    from cosmos25.data.cache.plan import CacheOptions
     from cosmos25.data.samples import DatasetOptions
 
     options = CacheOptions(cache, "miniature", None, [Bucket(NUM_FRAMES, SIDE, SIDE)])

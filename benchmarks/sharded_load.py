@@ -16,7 +16,7 @@ import psutil
 import torch
 
 import train_cosmos25_t2w as trainer
-from cosmos25.training.sharding import local_part, shard_model
+from cosmos25.training.parallel.sharding import local_part, shard_model
 
 GIB = 2**30
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cosmos25 import shapes
-from cosmos25.commands import script_path
+from cosmos25.cli.commands import script_path
+from cosmos25.model import shapes
 
 
 def write_cache(folder: Path, rows: int) -> None:

@@ -26,10 +26,10 @@ from benchmarks.step_bf16 import bf16_through_fp32, cpu_lacks_bf16
 from benchmarks.step_device import matmul_rate, peak_allocation, seconds
 from benchmarks.step_models import SHAPES, build_model, print_table, shape_name
 from cosmos25.errors import fail
-from cosmos25.released import SIZES
+from cosmos25.model.released_configs import SIZES
 from cosmos25.tuned import BlockPlan, Plan, apply_tuned_forward, choose_plan, compile_problem
-from cosmos25.tuned.cost import GIB, CostModel, add_up
-from cosmos25.tuned.rehearsal import Workload, trained_parameters
+from cosmos25.tuned.memory.cost import GIB, CostModel, add_up
+from cosmos25.tuned.memory.rehearsal import Workload, trained_parameters
 
 CPU_SHAPE, CPU_BLOCKS = (13, 256, 256), 2
 CHECK_SHAPE = (5, 64, 128)

@@ -4,7 +4,7 @@ import torch
 from diffusers import CosmosTransformer3DModel
 from peft import LoraConfig
 
-from cosmos25.released import released_config
+from cosmos25.model.released_configs import released_config
 
 SHAPES = [(49, 480, 832), (93, 432, 768), (93, 704, 1280)]
 LORA_LAYERS = ["to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2"]

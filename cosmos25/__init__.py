@@ -1,1 +1,7 @@
-"""What the Cosmos-Predict2.5 scripts draw on. Importing the package itself loads nothing."""
+"""What the Cosmos-Predict2.5 scripts draw on. Importing the package itself loads no library."""
+
+import sys
+
+from cosmos25.compatibility.moved_modules import MovedModules
+
+sys.meta_path.append(MovedModules())

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import cosmos25.libraries  # noqa: F401
+import cosmos25.cli.libraries  # noqa: F401
 
 # isort: split
 import numpy as np
@@ -24,9 +24,9 @@ from safetensors.torch import load_file, save_file
 from tqdm import trange
 from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration, Qwen2Tokenizer
 
-from cosmos25 import shapes
-from cosmos25.commands import script_path
-from cosmos25.miniature import MINIATURE_DIR
+from cosmos25.cli.commands import script_path
+from cosmos25.model import shapes
+from cosmos25.model.miniature import MINIATURE_DIR
 
 TEXT_WIDTH, TEXT_LAYERS, PROJECTED_WIDTH = 32, 2, 32
 CHAT_TEMPLATE = (

@@ -11,7 +11,7 @@ import yaml
 
 from cosmos25.convert.locating import LORA_FILE
 from cosmos25.errors import fail
-from cosmos25.model_files import locate_model
+from cosmos25.model.files import locate_model
 
 logger = logging.getLogger(__name__)
 

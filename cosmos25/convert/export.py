@@ -22,7 +22,7 @@ from cosmos25.convert.names import native_layer
 from cosmos25.convert.reading import read_file
 from cosmos25.convert.weights import Weights, base_tensors
 from cosmos25.errors import fail
-from cosmos25.model_files import stored_tensors
+from cosmos25.model.files import stored_tensors
 
 logger = logging.getLogger(__name__)
 FORMATS = ("merged", "nvidia", "comfyui", "diffusers")

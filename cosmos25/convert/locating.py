@@ -8,7 +8,7 @@ from pathlib import Path
 import huggingface_hub as hub
 
 from cosmos25.errors import fail
-from cosmos25.hub_errors import failing_with
+from cosmos25.storage.hub import failing_with
 
 logger = logging.getLogger(__name__)
 LORA_FILE, NVIDIA_FILE, COMFYUI_FILE = "pytorch_lora_weights.safetensors", "model.pt", "comfyui_lora.safetensors"

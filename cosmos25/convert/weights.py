@@ -14,7 +14,7 @@ from cosmos25.convert.base_model import Base, read_json, recorded_base
 from cosmos25.convert.locating import locate_weights
 from cosmos25.convert.reading import read_file
 from cosmos25.errors import fail
-from cosmos25.model_files import add_model_flags, fingerprint, stored_tensors
+from cosmos25.model.files import add_model_flags, fingerprint, stored_tensors
 
 logger = logging.getLogger(__name__)
 

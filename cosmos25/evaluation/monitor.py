@@ -18,7 +18,7 @@ from cosmos25.evaluation.model_card import EMA_NOTE, held_out_section
 from cosmos25.evaluation.ranks import in_lockstep, undisturbed
 from cosmos25.evaluation.report import write_report
 from cosmos25.evaluation.trackers import Trackers, tracker_names
-from cosmos25.guardrail import find_checker
+from cosmos25.generation.guardrail import find_checker
 
 logger = logging.getLogger(__name__)
 REPORT_SECONDS = 30

@@ -17,16 +17,16 @@ from accelerate.utils import gather_object
 from safetensors.torch import load_file, save_file
 
 from cosmos25.data.samples import ClipError
-from cosmos25.encoders import release_memory
 from cosmos25.errors import fail
 from cosmos25.evaluation.held_out import Cache, shape_of
 from cosmos25.evaluation.ranks import in_lockstep, our_share, reshard
+from cosmos25.generation.guardrail import Guardrail, load_safety_checker
 from cosmos25.generation.pipeline import DEFAULT_NEGATIVE_PROMPT, build_pipeline, encode_texts, render
 from cosmos25.generation.prompts import make_request, read_entries
 from cosmos25.generation.side_by_side import write_side_by_side
-from cosmos25.guardrail import Guardrail, load_safety_checker
-from cosmos25.model_files import locate_model
-from cosmos25.video_writer import write_mp4
+from cosmos25.model.encoders import release_memory
+from cosmos25.model.files import locate_model
+from cosmos25.storage.video_writer import write_mp4
 
 logger = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 
 from cosmos25.convert.weights import Weights, empty_transformer
-from cosmos25.encoders import encode_prompts, load_vae, release_memory, truncated_prompts
 from cosmos25.errors import fail
+from cosmos25.generation.guardrail import Guardrail, autograd_preserved
 from cosmos25.generation.prompts import Request
-from cosmos25.guardrail import Guardrail, autograd_preserved
+from cosmos25.model.encoders import encode_prompts, load_vae, release_memory, truncated_prompts
 
 try:
     with autograd_preserved():

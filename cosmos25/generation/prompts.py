@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from cosmos25.clip_shape import check_clip_shape
-from cosmos25.data.captions import clean_caption
+from cosmos25.data.frames.video import read_clip, read_last_frames
 from cosmos25.data.samples import ClipError
-from cosmos25.data.text_files import FormatError, parse_json, parse_json_lines, read_text
-from cosmos25.data.video import read_clip, read_last_frames
+from cosmos25.data.sources.captions import clean_caption
 from cosmos25.errors import fail
+from cosmos25.model.clip_shape import check_clip_shape
+from cosmos25.storage.text_files import FormatError, parse_json, parse_json_lines, read_text
 
 MAX_FILE_BYTES = 16 * 2**20
 VIDEO_CONDITION_FRAMES = 5  # two latent frames

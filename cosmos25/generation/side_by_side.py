@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from cosmos25.data.video import read_clip
+from cosmos25.data.frames.video import read_clip
 from cosmos25.generation.prompts import Request
-from cosmos25.video_writer import write_mp4
+from cosmos25.storage.video_writer import write_mp4
 
 
 def write_side_by_side(path: Path, left: Path, right: Path, request: Request) -> None:

@@ -8,11 +8,11 @@ import torch
 from diffusers import CosmosTransformer3DModel
 
 from cosmos25 import tuned
-from cosmos25.clip_shape import SHAPE_COLUMNS, check_clip_shape
 from cosmos25.convert.weights import empty_transformer
 from cosmos25.errors import fail
-from cosmos25.model_files import locate_model
-from cosmos25.released import SIZES, released_config
+from cosmos25.model.clip_shape import SHAPE_COLUMNS, check_clip_shape
+from cosmos25.model.files import locate_model
+from cosmos25.model.released_configs import SIZES, released_config
 from cosmos25.training.tuning import describe_workload
 
 

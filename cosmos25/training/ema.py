@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from cosmos25.errors import fail
-from cosmos25.model_files import stored_tensors
-from cosmos25.training.sharding import local_part, shard_of
+from cosmos25.model.files import stored_tensors
+from cosmos25.training.parallel.sharding import local_part, shard_of
 
 WIDEST_RATE = 12**-0.5  # a plain mean over the whole run
 

@@ -9,12 +9,12 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from cosmos25.cli.help_text import complete_help
 from cosmos25.convert.locating import locate_weights
 from cosmos25.data.flags import add_encoding_flags, add_reading_flags
-from cosmos25.data.text_files import FormatError, read_text
 from cosmos25.errors import fail
 from cosmos25.evaluation.monitor import check_flags as check_evaluation_flags
-from cosmos25.help_text import complete_help
+from cosmos25.storage.text_files import FormatError, read_text
 from cosmos25.training.ema import exponent_for
 from cosmos25.training.schedules import Schedule, check_schedule
 from cosmos25.training.tuning import flag_that_needs_tuning

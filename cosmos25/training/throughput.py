@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from cosmos25.clip_shape import count_tokens
 from cosmos25.evaluation.held_out import dataset_labels
+from cosmos25.model.clip_shape import count_tokens
 
 logger = logging.getLogger(__name__)
 

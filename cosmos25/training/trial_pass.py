@@ -8,8 +8,8 @@ import torch
 from accelerate import Accelerator
 
 from cosmos25.errors import fail
-from cosmos25.training.selection import largest_clip
-from cosmos25.training.sharding import local_part
+from cosmos25.training.clips.selection import largest_clip
+from cosmos25.training.parallel.sharding import local_part
 from cosmos25.training.tuning import optimizer_bytes
 
 

@@ -10,9 +10,9 @@ import torch
 from accelerate.utils import gather_object
 
 from cosmos25 import tuned
-from cosmos25.clip_shape import SHAPE_COLUMNS
 from cosmos25.errors import fail
-from cosmos25.training.selection import largest_clip
+from cosmos25.model.clip_shape import SHAPE_COLUMNS
+from cosmos25.training.clips.selection import largest_clip
 
 logger = logging.getLogger(__name__)
 GROUP_TIMEOUT = timedelta(hours=2)  # as for all ranks; a new group would get NCCL's ten minutes

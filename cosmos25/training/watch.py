@@ -16,8 +16,8 @@ from accelerate import Accelerator
 from cosmos25.errors import fail
 from cosmos25.evaluation.history import Line
 from cosmos25.evaluation.monitor import Monitor
-from cosmos25.training.prefetch import Prefetcher
-from cosmos25.training.repository import push_checkpoint
+from cosmos25.training.checkpoints.repository import push_checkpoint
+from cosmos25.training.clips.prefetch import Prefetcher
 from cosmos25.training.throughput import Throughput, peak_bytes
 
 logger = logging.getLogger(__name__)

@@ -2,8 +2,8 @@
 
 from cosmos25.tuned.float8 import store_base_in_float8
 from cosmos25.tuned.forward import apply_tuned_forward, unsupported_reason
+from cosmos25.tuned.memory.planning import choose_plan, describe_cost
 from cosmos25.tuned.plan import BlockPlan, Plan
-from cosmos25.tuned.planning import choose_plan, describe_cost
 from cosmos25.tuned.pointwise import compile_problem
 
 __all__ = [

@@ -6,8 +6,8 @@ import av
 import imageio_ffmpeg
 import numpy as np
 
-from cosmos25.data.layouts import read_dataset
 from cosmos25.data.samples import DatasetOptions
+from cosmos25.data.sources.layouts import read_dataset
 
 BITS = 10
 

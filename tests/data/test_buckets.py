@@ -1,9 +1,9 @@
 import pytest
 
-from cosmos25.clip_shape import check_clip_shape
-from cosmos25.data.buckets import Bucket, choose_bucket, window_starts
+from cosmos25.data.cache.buckets import Bucket, choose_bucket, window_starts
+from cosmos25.data.frames.video import Facts
 from cosmos25.data.samples import WHOLE_VIDEO, ClipError
-from cosmos25.data.video import Facts
+from cosmos25.model.clip_shape import check_clip_shape
 
 BUCKETS = [Bucket.parse(text) for text in ["93x480x832", "49x480x832", "49x832x480", "17x480x480", "17x960x960"]]
 

@@ -15,10 +15,10 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import preprocess
-from cosmos25 import encoders
-from cosmos25.guardrail import MiniatureChecker
-from cosmos25.miniature import MINIATURE_DIR
-from cosmos25.shapes import write_clips
+from cosmos25.generation.guardrail import MiniatureChecker
+from cosmos25.model import encoders
+from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.shapes import write_clips
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ from fractions import Fraction
 
 import pytest
 
-from cosmos25.data.frame_picker import Timed, count_ticks, pick_frames
+from cosmos25.data.frames.frame_picker import Timed, count_ticks, pick_frames
 
 
 def picked(times, duration, fps, start=0):

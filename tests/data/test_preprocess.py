@@ -24,13 +24,13 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import preprocess
-from cosmos25 import encoders
-from cosmos25.data import report
-from cosmos25.data.build import cache_for_training
-from cosmos25.data.cache import Cache
-from cosmos25.miniature import MINIATURE_DIR
-from cosmos25.shapes import write_clips
-from cosmos25.video_writer import write_mp4
+from cosmos25.data.cache import report
+from cosmos25.data.cache.build import cache_for_training
+from cosmos25.data.cache.folder import Cache
+from cosmos25.model import encoders
+from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.shapes import write_clips
+from cosmos25.storage.video_writer import write_mp4
 
 ROOT = Path(__file__).parents[2]
 

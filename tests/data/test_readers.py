@@ -11,9 +11,9 @@ import pandas as pd
 import pytest
 from data.media import captions, listing, write_files
 
-from cosmos25.data.captions import read_caption_file, to_captions
 from cosmos25.data.limits import MAX_CAPTION_CHARACTERS
-from cosmos25.data.text_files import FormatError
+from cosmos25.data.sources.captions import read_caption_file, to_captions
+from cosmos25.storage.text_files import FormatError
 
 CLEAN = 'file_name,caption\nclips/a.mp4,"Café, “slow”; pan"\nclips/é b.mp4,NA\nclips/c.mp4,007\n'
 ROWS = {"clips/a.mp4": ["Café, “slow”; pan"], "clips/é b.mp4": ["NA"], "clips/c.mp4": ["007"]}

@@ -7,8 +7,8 @@ import pytest
 from data.media import difference, encode, ffmpeg, gradient, numbered, numbers, reference, write_timed
 from PIL import Image, ImageOps
 
+from cosmos25.data.frames.video import ClipError, probe, read_clip, read_last_frames
 from cosmos25.data.samples import Segment
-from cosmos25.data.video import ClipError, probe, read_clip, read_last_frames
 
 SMALL = {"height": 32, "width": 32}
 X265 = ("-c:v", "libx265", "-x265-params", "log-level=none")

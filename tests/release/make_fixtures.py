@@ -12,8 +12,8 @@ from diffusers import CosmosTransformer3DModel
 from frozen import COMMON_FLAGS, RUNS, SCRIPTS
 
 import preprocess
-from cosmos25 import shapes
-from cosmos25.miniature import MINIATURE_DIR
+from cosmos25.model import shapes
+from cosmos25.model.miniature import MINIATURE_DIR
 
 checkout = Path(preprocess.__file__).parent
 Path("scripts").mkdir()

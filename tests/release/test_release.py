@@ -108,7 +108,7 @@ def test_the_frozen_adapter_generates(version):
 
 @BY_BOTH
 def test_the_frozen_adapter_merges_at_its_trained_strength(version):
-    from cosmos25.miniature import MINIATURE_DIR
+    from cosmos25.model.miniature import MINIATURE_DIR
 
     run_script("export", version, "--weights lora --format merged --output_dir merged")
     file, layer = "transformer/diffusion_pytorch_model.safetensors", "transformer_blocks.0.attn1.to_q"

@@ -4,7 +4,7 @@ import pytest
 @pytest.fixture(scope="session")
 def yellow_cache(tmp_path_factory):
     import preprocess
-    from cosmos25.shapes import write_clips
+    from cosmos25.model.shapes import write_clips
 
     folder = tmp_path_factory.mktemp("yellow")
     write_clips(folder / "clips", 12, 0, ["yellow"])

@@ -19,7 +19,7 @@ from torch._subclasses import FakeTensorMode
 
 from cosmos25.convert import export as exporter
 from cosmos25.convert.reading import read_file
-from cosmos25.miniature import MINIATURE_DIR
+from cosmos25.model.miniature import MINIATURE_DIR
 
 ADAPTERS = {
     "alpha": {},

@@ -9,9 +9,9 @@ from diffusers import AutoencoderKLWan, CosmosTransformer3DModel
 from PIL import Image
 from results.runs import PROMPT, RECORDER, decoded, gap, generate, stock_pipeline, stock_video, write_picture
 
-from cosmos25 import encoders
-from cosmos25.data.video import read_clip
-from cosmos25.miniature import MINIATURE_DIR
+from cosmos25.data.frames.video import read_clip
+from cosmos25.model import encoders
+from cosmos25.model.miniature import MINIATURE_DIR
 
 
 def test_an_adapter_at_a_scale_beside_its_base(lora_run, tmp_path, recorder, device):

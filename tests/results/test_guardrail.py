@@ -10,9 +10,9 @@ import torch
 from results.runs import LORA, PROMPT, decoded, gap, generate, train
 from safetensors.torch import load_file, save_file
 
-from cosmos25.commands import script_path
-from cosmos25.guardrail import Guardrail, MiniatureChecker, load_safety_checker
-from cosmos25.miniature import MINIATURE_DIR
+from cosmos25.cli.commands import script_path
+from cosmos25.generation.guardrail import Guardrail, MiniatureChecker, load_safety_checker
+from cosmos25.model.miniature import MINIATURE_DIR
 
 # The interface of cosmos_guardrail 0.3.2, whose weights are gated: `to` returns nothing, and the import ends autograd.
 STAND_IN = """
@@ -59,7 +59,7 @@ def test_a_missing_guardrail_is_an_error_at_start_up_only_when_videos_are_asked_
 def test_the_checker_that_passes_everything_serves_only_the_miniature(other_model):
     assert isinstance(load_safety_checker(MINIATURE_DIR, None), MiniatureChecker)
     with pytest.raises(SystemExit, match="serves only the miniature"):
-        load_safety_checker(other_model, "cosmos25.guardrail:MiniatureChecker")
+        load_safety_checker(other_model, "cosmos25.generation.guardrail:MiniatureChecker")
 
 
 def test_a_checkers_weights_that_were_saved_from_a_gpu_load_on_the_host(recorder, monkeypatch, tmp_path):

@@ -20,7 +20,7 @@ from results.runs import (
 )
 
 import preprocess
-from cosmos25.data.video import read_clip
+from cosmos25.data.frames.video import read_clip
 
 
 def test_they_are_what_the_stock_pipeline_makes_of_the_saved_adapter(yellow_cache, tmp_path, recorder, device):

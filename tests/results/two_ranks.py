@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-import cosmos25.libraries  # noqa: F401
+import cosmos25.cli.libraries  # noqa: F401
 
 # isort: split
 import numpy as np

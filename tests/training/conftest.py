@@ -3,8 +3,8 @@ import pytest
 from runs import SHAPE, reset_accelerate, words
 
 import preprocess
-from cosmos25 import shapes
-from cosmos25.video_writer import write_mp4
+from cosmos25.model import shapes
+from cosmos25.storage.video_writer import write_mp4
 
 
 def make_cache(clips, *flags):
@@ -49,7 +49,7 @@ def load_pipeline():
     """The stock pipeline, loaded with no code of ours."""
     from diffusers import Cosmos2_5_PredictBasePipeline
 
-    from cosmos25.miniature import MINIATURE_DIR
+    from cosmos25.model.miniature import MINIATURE_DIR
 
     class Unchecked:
         def to(self, device):

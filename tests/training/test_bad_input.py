@@ -12,10 +12,10 @@ from runs import FULL, LORA, SHAPE, column, command, train
 from safetensors.torch import load_file, save_file
 
 import train_cosmos25_t2w_lora
-from cosmos25 import libraries
-from cosmos25.clip_shape import MAX_TOKENS_AN_AXIS
-from cosmos25.miniature import MINIATURE_DIR
-from cosmos25.released import released_config
+from cosmos25.cli import libraries
+from cosmos25.model.clip_shape import MAX_TOKENS_AN_AXIS
+from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.released_configs import released_config
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from runs import ROOT, metrics, reset_accelerate
 
-from cosmos25 import shapes
+from cosmos25.model import shapes
 
 SMALLER = {
     r"nvidia/Cosmos-Predict2.5-2B": "miniature",

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import train_cosmos25_t2w_lora as trainer
 from cosmos25.convert.locating import locate_weights
-from cosmos25.training.integrity import checksums, is_whole
+from cosmos25.training.checkpoints.integrity import checksums, is_whole
 
 SHORT = "--max_train_steps 6 --checkpointing_steps 2 --rank 4 --lora_dropout 0.1"
 LATEST = "--resume_from_checkpoint latest"

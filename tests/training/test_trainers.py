@@ -20,8 +20,8 @@ from safetensors.torch import load_file, save_file
 import export
 import train_cosmos25_t2w_lora
 from cosmos25 import tuned
-from cosmos25.miniature import MINIATURE_DIR
-from cosmos25.released import released_config
+from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.released_configs import released_config
 from cosmos25.training import tuning
 
 BASE = load_file(MINIATURE_DIR / "transformer" / "diffusion_pytorch_model.safetensors")
@@ -36,7 +36,7 @@ def definitions(path):
 def test_functions_of_one_name_are_identical():
     lora, full = definitions(f"{LORA}.py"), definitions(f"{FULL}.py")
     assert {name for name in lora.keys() & full.keys() if lora[name] != full[name]} == {"parse_args", "main"}
-    package = definitions("cosmos25/model_files.py") | definitions("cosmos25/errors.py")
+    package = definitions("cosmos25/model/files.py") | definitions("cosmos25/errors.py")
     for name in ("stored_tensors", "fingerprint", "fail"):
         assert package[name] == lora[name]
 
@@ -48,9 +48,10 @@ def test_the_package_imports_no_script():
 
 
 def test_imports_run_one_way():
-    layers = ["", "data", "tuned", "convert", "generation", "evaluation", "training"]
-    for path in (ROOT / "cosmos25").rglob("*.py"):
-        own = layers.index("" if path.parent.name == "cosmos25" else path.parent.name)
+    layers = ["storage", "cli", "model", "data", "tuned", "convert", "generation", "evaluation", "training"]
+    layers += ["checkup", "compatibility"]
+    for path in (ROOT / "cosmos25").glob("*/**/*.py"):
+        own = layers.index(path.relative_to(ROOT).parts[1])
         used = re.findall(r"^\s*(?:from|import) cosmos25(?:\.| import )(\w+)", path.read_text(), re.MULTILINE)
         assert not set(used) & set(layers[own + 1 :]), path
 

@@ -12,11 +12,11 @@ from benchmarks.step_bf16 import bf16_through_fp32
 from benchmarks.step_device import peak_allocation
 from benchmarks.step_models import build_model
 from cosmos25.tuned import BlockPlan, Plan, choose_plan, describe_cost
-from cosmos25.tuned.budget import Budget, card_bytes, memory_limits
-from cosmos25.tuned.cost import GIB, CostModel
-from cosmos25.tuned.planning import CHUNKED, FULL, NONE, OFFLOADED, SELECTIVE, fastest_fitting
-from cosmos25.tuned.rehearsal import Workload, rehearse
-from cosmos25.tuned.tally import Tally
+from cosmos25.tuned.memory.budget import Budget, card_bytes, memory_limits
+from cosmos25.tuned.memory.cost import GIB, CostModel
+from cosmos25.tuned.memory.planning import CHUNKED, FULL, NONE, OFFLOADED, SELECTIVE, fastest_fitting
+from cosmos25.tuned.memory.rehearsal import Workload, rehearse
+from cosmos25.tuned.memory.tally import Tally
 
 CPU = torch.device("cpu")
 SETTINGS = {"shape": (49, 480, 832), "batch_size": 1, "device": CPU, "bf16": True, "optimizer_bytes": 8}

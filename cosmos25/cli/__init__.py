@@ -1,0 +1,1 @@
+"""What every script does before its own work: library checks, help, and the installed commands."""

@@ -1,0 +1,9 @@
+"""Planning, encoding, the index, the report and the Hub."""
+
+import importlib
+from typing import Any
+
+
+def __getattr__(name: str) -> Any:
+    """The module `folder` was released under this package's name."""
+    return getattr(importlib.import_module("cosmos25.data.cache.folder"), name)

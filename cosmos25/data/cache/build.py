@@ -1,0 +1,237 @@
+"""Build or update a cache: list the data, plan the clips, encode what is missing, publish the index."""
+
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from cosmos25.data.cache import encoding, report
+from cosmos25.data.cache.buckets import Bucket
+from cosmos25.data.cache.folder import REPORT, TRUNCATIONS, Cache
+from cosmos25.data.cache.plan import CacheOptions, Clip, FileNames, plan_clips
+from cosmos25.data.cache.summary import Summary, bytes_needed, caption_bytes, printable, size_text
+from cosmos25.data.flags import READING_DEFAULTS
+from cosmos25.data.samples import DatasetOptions, Listing, Skip
+from cosmos25.data.sources.layouts import read_dataset
+from cosmos25.data.workers import Team, default_threads, join_processes
+from cosmos25.errors import fail
+from cosmos25.model import encoders
+from cosmos25.model.clip_shape import check_clip_shape
+from cosmos25.model.files import fingerprint, locate_model
+
+logger = logging.getLogger(__name__)
+
+SKIPS_IN_AN_ERROR = 20
+
+
+def cache_for_training(
+    dataset_name: str,
+    output_dir: Path,
+    *,
+    model: str,
+    revision: str | None,
+    height: int,
+    width: int,
+    num_frames: int,
+    **flags: Any,
+) -> Path:
+    """`flags` are those of `data.flags`. Call it in every process; each returns when the cache is complete."""
+    reading = {flag: flags.pop(flag) for flag in READING_DEFAULTS if flag in flags}
+    options = CacheOptions(output_dir, model, revision, [Bucket(num_frames, height, width)], **flags)
+    summary = build_cache(DatasetOptions(dataset_name, **reading), options)
+    if join_processes().is_main_process:
+        level = logging.WARNING if summary.skipped else logging.INFO
+        logger.log(level, "%s\nSee what the model will see in %s", summary, output_dir / REPORT)
+    return output_dir
+
+
+def build_cache(dataset: DatasetOptions, options: CacheOptions) -> Summary:
+    """Call it in every process. Bad input fails before any weights are fetched or loaded."""
+    for bucket in options.buckets:
+        check_clip_shape(bucket.height, bucket.width, bucket.num_frames)
+    run = _Run(options)
+    run.team.on_main(run.cache.check_usable)
+    listing = run.list_data(dataset)
+    run.locate(["tokenizer"])
+    with ExitStack() as held:
+        if not options.dry_run:
+            run.team.on_main(lambda: held.enter_context(run.cache.locked()))
+        return run.build(listing, dataset)
+
+
+class _Run:
+    def __init__(self, options: CacheOptions) -> None:
+        self.options = options
+        self.team = Team()
+        self.cache = Cache(options.output_dir)
+        self.threads = default_threads() if options.num_workers is None else options.num_workers
+
+    def list_data(self, dataset: DatasetOptions) -> Listing:
+        # Every process reads for itself, as embedded videos are mapped memory; only the sources are compared.
+        listings: list[Listing] = []
+
+        def read() -> list[str]:
+            listings.append(read_dataset(dataset))
+            return [sample.source for sample in listings[0].samples]
+
+        first, *others = self.team.together(read)
+        if any(other != first for other in others):
+            fail(f"the processes see different files in {dataset.dataset_name}: put it on a disk that all share")
+        return listings[0]
+
+    def locate(self, parts: Sequence[str]) -> Path:
+        name, revision = self.options.pretrained_model_name_or_path, self.options.revision
+        return self.team.together(lambda: locate_model(name, revision, parts))[self.team.rank]
+
+    def build(self, listing: Listing, dataset: DatasetOptions) -> Summary:
+        options, team, cache = self.options, self.team, self.cache
+        clips, skipped = plan_clips(listing, options, cache, team, self.threads)
+        self.check(clips, skipped)
+
+        model_dir, fingerprints = self.weights()
+        names = FileNames(fingerprints, model_dir, options)
+        text_bytes = caption_bytes(model_dir, raw=options.raw_text)
+        new_clips = sorted(self.missing({names.latent_file(clip): clip for clip in clips}), key=lambda c: c.bucket)
+        new_captions = self.missing({names.text_file(caption): caption for caption in _captions(clips)})
+        if team.is_main and not options.dry_run:
+            self.warn_early(skipped, bytes_needed(new_clips, len(new_captions), text_bytes))
+
+        failures = self.encode_clips(new_clips, report.choose_shown(clips), names, model_dir)
+        skipped += [_skip(clip, failures[clip.pixels_key]) for clip in clips if clip.pixels_key in failures]
+        clips, new_clips = ([clip for clip in some if clip.pixels_key not in failures] for some in (clips, new_clips))
+        self.check(clips, skipped)
+        captions = _captions(clips)
+        new_captions = [caption for caption in new_captions if caption in captions]
+        if not options.dry_run:
+            share, raw = team.share(new_captions), options.raw_text
+            team.together(lambda: encoding.write_text(share, cache, names, model_dir, team, raw=raw))
+
+        summary = Summary(
+            layout=listing.layout,
+            notes=listing.notes,
+            clips=clips,
+            skipped=skipped,
+            empty={"", (dataset.trigger_word or "").strip()},
+            truncated=team.on_main(lambda: self.truncated(list(captions), names, model_dir)),
+            new_clips=new_clips,
+            new_captions=new_captions,
+            text_bytes=text_bytes,
+            free_bytes=cache.free_bytes(),
+            dry_run=options.dry_run,
+        )
+        if not options.dry_run:
+            team.on_main(lambda: self.publish(summary, names, fingerprints, Path(dataset.dataset_name).absolute().name))
+        return summary
+
+    def check(self, clips: list[Clip], skipped: list[Skip]) -> None:
+        """A dry run goes on to its report, and the script fails after printing it."""
+        if not self.options.dry_run:
+            check_usable(clips, skipped, strict=self.options.strict)
+
+    def weights(self) -> tuple[Path, dict[str, str | None]]:
+        """A dry run touches no weights: it takes them to be those that the cache was last made with."""
+        raw = self.options.raw_text
+        parts = ["vae", "text_encoder"] + ([] if raw else ["projection"])
+        if self.options.dry_run:
+            last = self.cache.manifest().get("fingerprints", {})
+            return self.locate(["tokenizer"]), {part: last.get(part) or "unknown" for part in parts}
+        model_dir = self.locate(["tokenizer", "vae", "text_encoder"] + ([] if raw else ["transformer"]))
+        found = self.team.on_main(lambda: {part: fingerprint(model_dir, part) for part in parts})
+        if absent := [part for part, value in found.items() if value is None]:
+            fail(f"{model_dir} has no safetensors weights for its {absent[0]}: pass a whole Cosmos-Predict2.5 pipeline")
+        return model_dir, {"projection": None} | found
+
+    def missing(self, by_file: dict[str, Any]) -> list[Any]:
+        # One process looks, so that all agree even while another is already writing.
+        absent = self.team.on_main(lambda: [name for name in by_file if not self.cache.has_tensors(name)])
+        return [by_file[name] for name in absent]
+
+    def warn_early(self, skipped: list[Skip], needed: int) -> None:
+        """The summary comes only after hours of encoding."""
+        if skipped and needed:
+            logger.warning("Skipping %d, to be listed at the end. The first is %s", len(skipped), _lines(skipped[:1]))
+        if needed > (free := self.cache.free_bytes()):
+            logger.warning("This needs %s of disk, and only %s is free.", size_text(needed), size_text(free))
+
+    def encode_clips(self, clips: list[Clip], shown: list[Clip], names: FileNames, model_dir: Path) -> dict[str, str]:
+        """Return the cause of each clip that could not be decoded. A dry run only decodes."""
+        options = self.options
+
+        def encode_share() -> dict[str, str]:
+            failures: dict[str, str] = {}
+            stop_early = options.strict and not options.dry_run
+            decoded = encoding.decode_clips(
+                self.team.share(clips), failures, self.team, self.threads, strict=stop_early
+            )
+            if options.dry_run:
+                for _ in decoded:
+                    pass
+            else:
+                decoded = report.saving_thumbnails(decoded, shown, self.cache)
+                encoding.write_latents(decoded, self.cache, names, model_dir, self.team.device, options)
+            return failures
+
+        return {key: cause for share in self.team.together(encode_share) for key, cause in share.items()}
+
+    def truncated(self, captions: list[str], names: FileNames, model_dir: Path) -> set[str]:
+        """The captions that are cut. Remembered, as counting tokens would be most of a run that encodes nothing."""
+        files = {caption: names.text_file(caption) for caption in captions}
+        is_cut = self.cache.read_json(TRUNCATIONS)
+        if unknown := [caption for caption in captions if files[caption] not in is_cut]:
+            cut = encoders.truncated_prompts(model_dir, unknown)
+            is_cut |= {files[caption]: caption in cut for caption in unknown}
+            if not self.options.dry_run:
+                self.cache.write(TRUNCATIONS, json.dumps(is_cut).encode())
+        return {caption for caption in captions if is_cut[files[caption]]}
+
+    def publish(self, summary: Summary, names: FileNames, fingerprints: dict[str, str | None], title: str) -> None:
+        options, cache = self.options, self.cache
+        written = [*map(names.latent_file, summary.new_clips), *map(names.text_file, summary.new_captions)]
+        if not all(map(cache.has_tensors, written)):
+            fail(f"files just written to {cache.folder} are not there: all processes must share that disk")
+        rows = defaultdict(list)
+        for clip in summary.clips:
+            rows[clip.sample.split].append(names.index_row(clip))
+        model = options.pretrained_model_name_or_path
+        description = {
+            "model": Path(model).resolve().name if Path(model).is_dir() else model,
+            "fps": int(options.fps) if options.fps == int(options.fps) else options.fps,
+            "text_features": "raw" if options.raw_text else "projected",
+            "fingerprints": fingerprints,
+        }
+        cache.publish(rows, description)
+
+        used = (name for split in rows.values() for row in split for name in (row["latent_file"], *row["text_files"]))
+        unused = cache.files_other_than(used, "latents", "text")
+        size = size_text(sum(path.stat().st_size for path in unused))
+        if options.prune:
+            cache.remove(unused)
+        report.write_report(summary, title, cache, self.threads)
+        if unused:
+            fate = "were deleted" if options.prune else "are kept; preprocess.py --prune deletes them"
+            summary.notes.append(f"{len(unused):,} files that no clip uses any more ({size}) {fate}")
+
+
+def check_usable(clips: list[Clip], skipped: list[Skip], *, strict: bool) -> None:
+    if not any(clip.sample.split == "train" for clip in clips):
+        fail(f"there is no usable clip to train on.\n{_lines(skipped)}".strip())
+    if strict and skipped:
+        fail(f"--strict allows no clip to be skipped. Mend or remove:\n{_lines(skipped)}")
+
+
+def _captions(clips: list[Clip]) -> dict[str, None]:
+    return dict.fromkeys(caption for clip in clips for caption in clip.sample.captions)
+
+
+def _skip(clip: Clip, cause: str) -> Skip:
+    return Skip(clip.sample.source, f"the clip from {clip.start_seconds:g} s: {cause}" if clip.start_seconds else cause)
+
+
+def _lines(skipped: list[Skip]) -> str:
+    lines = [printable(f"{source}: {cause}") for source, cause, _ in skipped[:SKIPS_IN_AN_ERROR]]
+    if len(skipped) > len(lines):
+        lines.append(f"and {len(skipped) - len(lines):,} more; preprocess.py --dry_run lists them all")
+    return "\n".join(lines)

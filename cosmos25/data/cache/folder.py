@@ -1,0 +1,164 @@
+"""The cache folder: where things go, and how they get there whole or not at all. See docs/cache-format.md."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import yaml
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+
+from cosmos25.data.sources.file_tree import CACHE_STATE_FOLDER, is_litter
+from cosmos25.errors import fail
+
+FORMAT_VERSION = 1
+# Raise it with any change to the pixels or the features that a file gives, so that older entries are made anew.
+RECIPE_VERSION = 1
+MANIFEST, CARD, REPORT = "manifest.json", "README.md", "report.html"
+THUMBNAILS = f"{CACHE_STATE_FOLDER}/thumbnails"
+INSPECTIONS = f"{CACHE_STATE_FOLDER}/inspected-{RECIPE_VERSION}.json"
+TRUNCATIONS = f"{CACHE_STATE_FOLDER}/truncated.json"
+INDEX_SCHEMA = pa.schema(
+    {
+        "source": pa.string(),
+        "caption": pa.string(),
+        "captions": pa.list_(pa.string()),
+        "start_seconds": pa.float64(),
+        "num_frames": pa.int32(),
+        "height": pa.int32(),
+        "width": pa.int32(),
+        "latent_file": pa.string(),
+        "text_files": pa.list_(pa.string()),
+    }
+)
+CARD_TEXT = """
+# Cosmos-Predict2.5 training cache
+
+Video latents and text features, with an index of one row a clip. Pass this folder, or its Hub id, to a cosmos25
+trainer as `--dataset_name`. `manifest.json` names the weights that it was made with.
+"""
+
+
+def content_key(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def tensor_file(folder: str, key: str) -> str:
+    # 256 subfolders: the Hub allows 10,000 files in one.
+    return f"{folder}/{key[:2]}/{key}.safetensors"
+
+
+class Cache:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._partial = folder / CACHE_STATE_FOLDER / "partial"
+
+    def manifest(self) -> dict[str, Any]:
+        """The manifest of the last finished run; empty if there is none."""
+        return self.read_json(MANIFEST)
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """One of the cache's own records. A lost or damaged one is made anew, so it reads as empty."""
+        try:
+            record = json.loads((self.folder / name).read_bytes())
+        except (OSError, ValueError):
+            return {}
+        return record if isinstance(record, dict) else {}
+
+    def check_usable(self) -> None:
+        """Refuse a folder that holds somebody's files: the cache would overwrite its README.md."""
+        if self.folder.exists() and not self.folder.is_dir():
+            fail(f"{self.folder} is a file: pass a folder as --output_dir")
+        manifest = self.manifest()
+        is_cache = "fingerprints" in manifest or (self.folder / CACHE_STATE_FOLDER).is_dir()
+        if not is_cache and any(not is_litter(path.name) for path in self.folder.glob("*")):
+            fail(f"{self.folder} holds other files and is not a cache: pass a new or empty folder as --output_dir")
+        if manifest.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+            fail(f"{self.folder} is a cache of format {manifest['format_version']}: pass another --output_dir")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs out, and clear away what a killed one left half written."""
+        lock = FileLock(self.folder / CACHE_STATE_FOLDER / "lock", blocking=False)
+        with self._writing():
+            self._partial.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except Timeout:
+                fail(f"another run is writing to {self.folder}: wait for it, or pass another --output_dir")
+        try:
+            for leftover in self._partial.iterdir():
+                leftover.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def has_tensors(self, name: str) -> bool:
+        """Whether the file is there and whole: its header must account for its size."""
+        try:
+            with safe_open(os.path.join(self.folder, name), framework="numpy"):
+                return True
+        except (OSError, SafetensorError):
+            return False
+
+    def write(self, name: str, data: bytes, *, durable: bool = False) -> None:
+        """Write aside, then rename: a kill or a full disk never leaves half a file under a real name."""
+        path, partial = self.folder / name, self._partial / uuid.uuid4().hex
+        with self._writing():
+            try:
+                with partial.open("wb") as file:
+                    file.write(data)
+                    if durable:
+                        file.flush()
+                        os.fsync(file.fileno())
+                path.parent.mkdir(parents=True, exist_ok=True)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def publish(self, rows_by_split: dict[str, list[dict[str, Any]]], description: dict[str, Any]) -> None:
+        """Write the index, then the manifest that points to it. Until then, readers see the previous run."""
+        index = {}
+        for split, rows in rows_by_split.items():
+            index[split] = f"index/{split}-{content_key(rows)[:16]}.parquet"
+            sink = pa.BufferOutputStream()
+            pq.write_table(pa.Table.from_pylist(rows, INDEX_SCHEMA), sink)
+            self.write(index[split], sink.getvalue().to_pybytes(), durable=True)
+        data_files = [{"split": split, "path": path} for split, path in index.items()]
+        front_matter = {"tags": ["cosmos25"], "configs": [{"config_name": "default", "data_files": data_files}]}
+        self.write(CARD, f"---\n{yaml.safe_dump(front_matter, sort_keys=False)}---\n{CARD_TEXT}".encode(), durable=True)
+        manifest = {"format_version": FORMAT_VERSION, **description, "index": index}
+        self.write(MANIFEST, json.dumps(manifest, indent=2).encode() + b"\n", durable=True)
+        self.remove(self.files_other_than(index.values(), "index"))
+
+    def files_other_than(self, names: Iterable[str], *folders: str) -> list[Path]:
+        kept = {name.rpartition("/")[2] for name in names}
+        walks = (step for folder in folders for step in os.walk(self.folder / folder))
+        return [Path(parent, file) for parent, _, files in walks for file in files if file not in kept]
+
+    def remove(self, paths: Iterable[Path]) -> None:
+        with self._writing():
+            for path in paths:
+                path.unlink(missing_ok=True)
+
+    def free_bytes(self) -> int:
+        folder = self.folder.absolute()
+        return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            fail(
+                f"cannot write to {self.folder}: {error.strerror}. What the cache already holds is intact;"
+                " put that right and run the same command to carry on."
+            )

@@ -1,0 +1,76 @@
+"""Hash and measure each file once. What was found is remembered until the file changes."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cosmos25.data.cache.folder import INSPECTIONS, Cache, content_key
+from cosmos25.data.frames.video import Facts, open_media, probe
+from cosmos25.data.samples import ClipError, EmbeddedFile, Media
+from cosmos25.data.workers import Team, map_ahead
+
+SECONDS_BETWEEN_SAVES = 60
+
+
+class Inspected(NamedTuple):
+    digest: str
+    facts: Facts
+
+
+Finding = Inspected | ClipError
+
+
+def inspect_files(
+    files: Sequence[Media], cache: Cache, team: Team, threads: int, *, remember: bool
+) -> dict[Media, Finding]:
+    """For each file, what it holds or why it cannot be used."""
+    stamps, record = team.on_main(lambda: ([_stamp(media) for media in files], cache.read_json(INSPECTIONS)))
+    found: dict[str, Finding] = {stamp: Inspected(digest, Facts(*facts)) for stamp, (digest, facts) in record.items()}
+    unknown = [(stamp, media) for stamp, media in zip(stamps, files, strict=True) if stamp not in found]
+
+    def save() -> None:
+        if remember and team.is_main and unknown:
+            good = {stamp: finding for stamp, finding in found.items() if isinstance(finding, Inspected)}
+            cache.write(INSPECTIONS, json.dumps(good).encode())
+
+    def inspect_share() -> dict[str, Finding]:
+        mine = team.share(unknown)
+        findings = team.progress(map_ahead(_inspect, (m for _, m in mine), threads), "Inspecting", len(mine), "file")
+        saved_at = time.monotonic()
+        for finding, (stamp, _) in zip(findings, mine, strict=True):
+            found[stamp] = finding
+            if time.monotonic() - saved_at > SECONDS_BETWEEN_SAVES:
+                save()
+                saved_at = time.monotonic()
+        return {stamp: found[stamp] for stamp, _ in mine}
+
+    for share in team.together(inspect_share):
+        found |= share
+    team.on_main(save)
+    return {media: found[stamp] for stamp, media in zip(stamps, files, strict=True)}
+
+
+def _stamp(media: Media) -> str:
+    if isinstance(media, EmbeddedFile):
+        return hashlib.sha256(media.data).hexdigest()
+    try:
+        status = os.stat(media)
+    except OSError:
+        return content_key(os.fspath(media))  # Opening it will name the cause.
+    # The change time, because `cp -p` and `rsync -t` can replace a file and keep its size and modification time.
+    return content_key(os.fspath(media), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _inspect(media: Media) -> Finding:
+    try:
+        facts = probe(media)
+        digest = hashlib.sha256()
+        with open_media(media) as file:
+            while block := file.read(2**20):
+                digest.update(block)
+        return Inspected(digest.hexdigest(), facts)
+    except ClipError as error:
+        return ClipError(str(error))  # Without the traceback, which would keep the decoder alive.

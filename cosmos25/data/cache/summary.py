@@ -1,0 +1,106 @@
+"""Say what a run made, or would make."""
+
+import json
+import math
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from cosmos25.data.cache.buckets import Bucket
+from cosmos25.data.cache.plan import Clip
+from cosmos25.data.samples import Skip
+from cosmos25.model.clip_shape import FRAMES_PER_LATENT, TEXT_TOKENS
+
+LATENT_CHANNELS, VAE_SHRINK = 16, 8
+NAMES_SHOWN = 20
+
+
+@dataclass
+class Summary:
+    layout: str
+    notes: list[str]
+    clips: list[Clip]
+    skipped: list[Skip]
+    truncated: set[str]
+    new_clips: list[Clip]
+    new_captions: list[str]
+    text_bytes: int  # Of one caption's features.
+    free_bytes: int
+    dry_run: bool
+    empty: set[str]  # What an empty caption has become: nothing, or the trigger word alone.
+
+    def bucket_counts(self) -> list[tuple[str, Bucket, int]]:
+        counts = Counter((clip.sample.split, clip.bucket) for clip in self.clips)
+        order = sorted(counts, key=lambda key: (key[0] != "train", key))
+        return [(split, bucket, counts[split, bucket]) for split, bucket in order]
+
+    def repeated(self) -> Counter[str]:
+        """Captions that several videos share, with the number of videos. Windows of one video do not count."""
+        videos = {(clip.sample.source, clip.sample.segment, clip.sample.captions) for clip in self.clips}
+        counts = Counter(
+            caption for *_, captions in sorted(videos) for caption in captions if caption not in self.empty
+        )
+        return Counter({caption: count for caption, count in counts.items() if count > 1})
+
+    def sources_with(self, captions: set[str]) -> list[str]:
+        samples = (clip.sample for clip in self.clips)
+        return list(dict.fromkeys(sample.source for sample in samples if captions.intersection(sample.captions)))
+
+    def disk_line(self) -> str:
+        buckets = {clip.pixels_key: clip.bucket for clip in self.clips}.values()
+        captions = {caption for clip in self.clips for caption in clip.sample.captions}
+        latents, text = sum(map(latent_bytes, buckets)), len(captions) * self.text_bytes
+        line = f"Disk: {size_text(latents + text)} ({size_text(latents)} of latents, {size_text(text)} of text)"
+        if self.dry_run:
+            needed = bytes_needed(self.new_clips, len(self.new_captions), self.text_bytes)
+            line += f"; {size_text(needed)} needed for what is new, {size_text(self.free_bytes)} free"
+        return line
+
+    def __str__(self) -> str:
+        lines = [f"Layout: {self.layout}", *self.notes, f"Clips: {len(self.clips):,}"]
+        lines += [f"  {split:<10} {bucket!s:>12} {count:>9,}" for split, bucket, count in self.bucket_counts()]
+        lines += [f"Skipped: {len(self.skipped):,}", *(f"  {source}: {cause}" for source, cause, _ in self.skipped)]
+        repeated = [f"{count:,} videos: {_shortened(caption)}" for caption, count in self.repeated().most_common()]
+        lines += _section("Videos with an empty caption", self.sources_with(self.empty))
+        lines += _section("Repeated captions", repeated)
+        lines += _section(f"Videos with a caption cut at {TEXT_TOKENS} tokens", self.sources_with(self.truncated))
+        verb = "Would encode" if self.dry_run else "Encoded"
+        lines += [self.disk_line(), f"{verb} {len(self.new_clips):,} clips and {len(self.new_captions):,} captions"]
+        return "\n".join(map(printable, lines))
+
+
+def latent_bytes(bucket: Bucket) -> int:
+    frames = (bucket.num_frames - 1) // FRAMES_PER_LATENT + 1
+    return 4 * LATENT_CHANNELS * frames * (bucket.height // VAE_SHRINK) * (bucket.width // VAE_SHRINK)
+
+
+def caption_bytes(model_dir: Path, *, raw: bool) -> int:
+    transformer, encoder = (
+        json.loads((model_dir / part / "config.json").read_bytes()) for part in ("transformer", "text_encoder")
+    )
+    width: int = transformer["crossattn_proj_in_channels" if raw else "encoder_hidden_states_channels"]
+    dtype = encoder.get("dtype") or encoder.get("torch_dtype") or "bfloat16"
+    return TEXT_TOKENS * width * (4 if dtype == "float32" else 2)
+
+
+def bytes_needed(clips: list[Clip], caption_count: int, text_bytes: int) -> int:
+    return sum(latent_bytes(clip.bucket) for clip in clips) + caption_count * text_bytes
+
+
+def size_text(size: int) -> str:
+    power = min(4, int(math.log10(max(size, 1))) // 3)
+    return f"{size / 1000**power:.1f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}" if power else f"{size} B"
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name or a caption cannot steer the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _shortened(caption: str) -> str:
+    return caption if len(caption) <= 80 else caption[:79] + "…"
+
+
+def _section(title: str, entries: list[str]) -> list[str]:
+    more = [f"  and {len(entries) - NAMES_SHOWN:,} more"] if len(entries) > NAMES_SHOWN else []
+    return [f"{title}: {len(entries):,}", *(f"  {entry}" for entry in entries[:NAMES_SHOWN]), *more]

@@ -1,0 +1,1 @@
+"""A file in, pixels out: decoding, colour and framing."""

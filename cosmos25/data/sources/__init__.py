@@ -1,0 +1,1 @@
+"""A layout in, samples out: tables, caption files and robot datasets."""

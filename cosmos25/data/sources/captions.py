@@ -1,0 +1,78 @@
+"""Turn a cell or a caption file into a clip's captions."""
+
+import ast
+import math
+import re
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+from cosmos25.data.limits import MAX_CAPTION_CHARACTERS, MAX_CAPTION_FILE_BYTES
+from cosmos25.data.sources.columns import caption_ranks, find_column, fold
+from cosmos25.storage.text_files import FormatError, parse_json, read_text
+
+NVIDIA_LENGTHS = ("long", "medium", "short")
+# Left by fixed-width exports, and by captioners whose terminal output was saved.
+INVISIBLE = re.compile(r"\0|\x1b\[[0-9;?]*+[A-Za-z]")
+QUOTED = r"""(?:"(?:[^"\\\n]|\\[\\"'nrt]|\\u[0-9a-fA-F]{4})*+"|'(?:[^'\\\n]|\\[\\"'nrt]|\\x[0-9a-f]{2})*+')"""
+QUOTED_LIST = re.compile(rf"\[\s*+(?:{QUOTED}\s*+,?\s*+)++\]")
+
+
+def read_caption_file(path: Path, name: str, key: str | None = None) -> tuple[str, ...]:
+    """A .json file may hold several captions. Any other file is one caption, however many lines it has."""
+    text = read_text(path, name, MAX_CAPTION_FILE_BYTES)
+    if not name.lower().endswith(".json") or not text.strip():
+        return to_captions(text, name)
+    # NVIDIA's loader takes an object without its outer braces.
+    is_bare = re.match(r'\s*+"[^"\\]*+"\s*+:', text)
+    return to_captions(parse_json(f"{{{text}}}" if is_bare else text, name), name, key)
+
+
+def to_captions(value: Any, place: str, key: str | None = None) -> tuple[str, ...]:
+    """The distinct captions in a string, a list, or an object such as {"caption": ...} or {model: {"long": ...}}."""
+    return tuple(dict.fromkeys(filter(None, (clean_caption(text, place) for text in _texts(value, place, key)))))
+
+
+def split_list_cell(cell: str) -> str | list[str]:
+    """pandas writes a list into a CSV cell as ['one', 'two']."""
+    if len(cell) > MAX_CAPTION_CHARACTERS or not QUOTED_LIST.fullmatch(cell):
+        return cell
+    return [ast.literal_eval(quoted) for quoted in re.findall(QUOTED, cell)]
+
+
+def clean_caption(text: str, place: str) -> str:
+    if len(text) > MAX_CAPTION_CHARACTERS:
+        raise FormatError(f"{place}: a caption of {len(text):,} characters; the limit is {MAX_CAPTION_CHARACTERS:,}")
+    try:
+        # Through UTF-16, so that an escaped surrogate pair becomes its character.
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16")
+    except UnicodeDecodeError as error:
+        raise FormatError(f"{place}: the caption holds half a character (a lone surrogate)") from error
+    text = INVISIBLE.sub("", text).replace("\r\n", "\n").replace("\xa0", " ")
+    return unicodedata.normalize("NFC", text).strip()
+
+
+def _texts(value: Any, place: str, key: str | None) -> list[str]:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return []
+    if isinstance(value, str | int | float) and not isinstance(value, bool):
+        return [str(value)]
+    if isinstance(value, list):
+        return [text for item in value for text in _texts(item, place, key)]
+    if isinstance(value, dict) and (entries := _caption_entries(value, place, key)):
+        return _texts(entries, place, key)
+    wanted = repr(key) if key else "caption, text, prompt, long, medium or short"
+    found = f"an object without {wanted}" if isinstance(value, dict) else f"a value of type {type(value).__name__}"
+    raise FormatError(f"{place}: {found} where a caption is expected")
+
+
+def _caption_entries(entry: dict[str, Any], place: str, key: str | None) -> list[Any]:
+    """The values of an object that are captions, looking into the objects within it if it has none of its own."""
+    position = find_column(list(entry), caption_ranks(key), place, "--caption_column")
+    if position is not None:
+        return [list(entry.values())[position]]
+    by_name = {fold(name): value for name, value in entry.items()}
+    if key is None and (lengths := [by_name[length] for length in NVIDIA_LENGTHS if length in by_name]):
+        return lengths
+    inner = (value for value in entry.values() if isinstance(value, dict))
+    return [found for value in inner for found in _caption_entries(value, place, key)]

@@ -1,0 +1,124 @@
+"""A dataset's files by name, matched as forgivingly as the systems that people save them on."""
+
+import os
+import posixpath
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+
+from cosmos25.storage.text_files import FormatError
+
+VIDEO_SUFFIXES = {
+    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".flv", ".wmv"),
+    *(".ogv", ".mxf", ".3gp", ".ivf", ".y4m", ".gif"),
+}
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif"}
+# Not readable, but listed all the same, so that they are named as skipped and do not just vanish.
+UNREADABLE_SUFFIXES = {".heic", ".heif", ".h264", ".h265", ".hevc", ".m3u8"}
+MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES | UNREADABLE_SUFFIXES
+LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
+# Marks a cache, which may well lie inside the folder that it is made from.
+CACHE_STATE_FOLDER = ".cosmos25"
+RUN_FILES = ("run.json", "metrics.jsonl")  # So may a run, whose validation videos are no data.
+
+
+def fold_name(name: str) -> str:
+    """Windows and macOS ignore case, and macOS splits an accented letter in two."""
+    return unicodedata.normalize("NFC", name).casefold().replace("\xa0", " ")
+
+
+def suffix_of(name: str) -> str:
+    return posixpath.splitext(name)[1].strip().lower()
+
+
+def is_media(name: str) -> bool:
+    return suffix_of(name) in MEDIA_SUFFIXES
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in LITTER
+
+
+class FileTree:
+    """The files under a local folder. Names are relative to it, with forward slashes."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._folded: dict[str, dict[str, list[str]]] = {}
+
+    @cached_property
+    def files(self) -> list[str]:
+        return sorted(self._walk("", frozenset()))
+
+    def path(self, name: str) -> Path:
+        return self.root / name
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Make sure that these files are on disk, as local ones are."""
+
+    def local(self, name: str) -> Path:
+        self.fetch([name])
+        return self.path(name)
+
+    def find(self, written: str, folders: Iterable[str] = ("",)) -> str | None:
+        """The file that a written path means, tried from each of the folders in turn."""
+        spellings = dict.fromkeys([written, written.strip().strip('"').replace("\\", "/")])
+        names = [posixpath.normpath(posixpath.join(folder, spelling)) for folder in folders for spelling in spellings]
+        exact = next((name for name in names if self.exists(name)), None)
+        found = exact or next(filter(None, map(self._match_loosely, names)), None)
+        leaves_root = found is not None and found.startswith(("/", "../"))
+        return os.path.relpath(self.root / str(found), self.root) if leaves_root else found
+
+    def outside_folders(self) -> list[str]:
+        """Where else a table's relative paths may start from."""
+        return [os.getcwd(), ".."]
+
+    def exists(self, name: str) -> bool:
+        return os.path.lexists(os.path.join(self.root, name))
+
+    def children(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self.root / folder)
+        except (OSError, ValueError):
+            return []
+
+    def _match_loosely(self, name: str) -> str | None:
+        folder, last = posixpath.split(name)
+        if folder and last and not self.exists(folder):
+            # Past this depth the path is no real one, and not worth the recursion.
+            found = self._match_loosely(folder) if folder.count("/") < 64 else None
+            if found is None:
+                return None
+            folder = found
+        if folder not in self._folded:
+            self._folded[folder] = defaultdict(list)
+            for child in self.children(folder):
+                self._folded[folder][fold_name(child)].append(child)
+        matches = self._folded[folder].get(fold_name(last), [])
+        return posixpath.join(folder, matches[0]) if len(matches) == 1 else None
+
+    def _walk(self, folder: str, ancestors: frozenset[Path]) -> Iterator[str]:
+        real = self.path(folder).resolve()
+        if real in ancestors or (real / CACHE_STATE_FOLDER).is_dir():
+            return
+        if folder and all((real / name).is_file() for name in RUN_FILES):
+            return
+        try:
+            entries = list(os.scandir(real))
+        except OSError as error:
+            raise FormatError(f"the folder {self.path(folder)} cannot be read ({error.strerror})") from error
+        for entry in entries:
+            if is_litter(entry.name) or entry.name == "lost+found":
+                continue
+            name = posixpath.join(folder, entry.name)
+            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                yield from self._walk(name, ancestors | {real})
+            else:
+                yield name
+
+
+def is_url(written: str) -> bool:
+    return re.match(r"\s*[a-zA-Z][\w+.-]+://", written) is not None

@@ -1,0 +1,207 @@
+"""Read CSV, JSON, JSON Lines, Parquet and Arrow files into one kind of table."""
+
+import csv
+import glob
+import io
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cosmos25.data.samples import EmbeddedFile
+from cosmos25.data.sources.columns import fold
+from cosmos25.data.sources.file_tree import is_media, suffix_of
+from cosmos25.storage.text_files import FormatError, parse_json, parse_json_lines, read_text
+
+DELIMITED_SUFFIXES = {".csv", ".tsv"}
+TABLE_SUFFIXES = DELIMITED_SUFFIXES | {".json", ".jsonl", ".ndjson", ".parquet", ".arrow"}
+DELIMITERS = ",;\t|"
+HEADER_SEARCH_LINES = 50
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    header_place: str
+    places: Sequence[str]  # Where each row is, for messages.
+    values: Callable[[int], Sequence[Any]]  # A column by its position.
+
+
+@dataclass(frozen=True)
+class EmbeddedCell:
+    file: EmbeddedFile
+    name: str | None
+
+
+def read_table(path: Path, name: str, wanted: Sequence[set[str]]) -> Table:
+    """`wanted` holds, for each column looked for, the folded names it may have. They tell the header from a title."""
+    suffix = suffix_of(name)
+    if suffix in (".parquet", ".arrow"):
+        return _arrow_table(read_arrow(path, name), name)
+    text = read_text(path, name)
+    if not text.strip():
+        raise FormatError(f"{name} is empty")
+    return parse_json_table(text, name) if "json" in suffix else parse_delimited(text, name, wanted)
+
+
+def parse_delimited(text: str, name: str, wanted: Sequence[set[str]]) -> Table:
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # Captions have a limit, and a message, of their own.
+    lines = text.split("\n")
+    start, delimiter, header, has_header = _find_header(lines[:HEADER_SEARCH_LINES], wanted)
+    # Spaces typed after a closing quote would otherwise end the strict reading that catches unclosed ones.
+    quoted_field = rf'(?:^|(?<=[{delimiter}])) *+("(?:[^"]++|"")*+") *+(?=[{delimiter}]|$)'
+    body = re.sub(quoted_field, r"\1", "\n".join(lines[start + has_header :]), flags=re.MULTILINE)
+    reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows, places = [], []
+    while True:
+        place = f"{name}, line {start + has_header + reader.line_num + 1}"
+        try:
+            row = next(reader, None)
+        except csv.Error as error:
+            raise FormatError(f'{place}: a quote is left open; inside a quoted cell, write " as ""') from error
+        if row is None:
+            break
+        row = [cell.strip() for cell in row]
+        if any(row[len(header) :]):
+            raise FormatError(
+                f"{place}: {len(row)} cells under {len(header)} columns; quote any text that holds {delimiter!r}"
+            )
+        if any(row) and row[: len(header)] != header:
+            rows.append(row + [""] * (len(header) - len(row)))
+            places.append(place)
+    return Table(header, f"{name}, line {start + 1}", places, lambda position: [row[position] for row in rows])
+
+
+def _find_header(lines: list[str], wanted: Sequence[set[str]]) -> tuple[int, str, list[str], bool]:
+    """The line and the delimiter that show the most wanted columns; failing that, the most columns."""
+    candidates = []
+    for number, line in enumerate(lines):
+        for delimiter in DELIMITERS:
+            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+            while cells and not cells[-1]:
+                cells.pop()
+            is_data = any(map(is_media, cells))
+            names = set() if is_data else {fold(cell) for cell in cells}
+            score = (sum(bool(names & column) for column in wanted), min(2, sum(map(bool, cells))))
+            candidates.append((score, number, delimiter, cells, is_data))
+    score, number, delimiter, cells, is_data = max(candidates, key=lambda candidate: candidate[0])
+    if is_data and is_media(cells[0]) and not any(line.strip() for line in lines[:number]):
+        return number, delimiter, ["file_name", "caption"], False
+    return number, delimiter, cells, True
+
+
+def parse_json_table(text: str, name: str) -> Table:
+    """Take a list of objects, JSON Lines, {"data": [...]}, {column: [...]} or {file: caption}, whatever the suffix."""
+    if re.match(r"\s*+\{[^\n]*\}[ \t]*+\n\s*+\{", text):
+        entries = [(f"{name}, line {number}", entry) for number, entry in parse_json_lines(text, name)]
+    else:
+        listed = _json_entries(parse_json(text, name))
+        entries = [(f"{name}, entry {number}", entry) for number, entry in enumerate(listed, start=1)]
+    columns: dict[str, str] = {}
+    rows, places = [], []
+    for place, entry in entries:
+        if entry is not None and not isinstance(entry, dict):
+            raise FormatError(f'{place}: an object is expected, such as {{"file_name": ..., "caption": ...}}')
+        if entry:
+            row = {fold(key): value for key, value in entry.items()}
+            if len(row) < len(entry):
+                raise FormatError(f"{place}: two keys differ only in case or spaces; rename one")
+            columns.update((folded, key) for folded, key in zip(row, entry, strict=True) if folded not in columns)
+            rows.append(row)
+            places.append(place)
+    keys = list(columns)
+    return Table(list(columns.values()), name, places, lambda position: [row.get(keys[position]) for row in rows])
+
+
+def _json_entries(document: Any) -> list[Any]:
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
+    if any(map(is_media, document)):
+        return [
+            {**value, "file_name": file} if isinstance(value, dict) else {"file_name": file, "caption": value}
+            for file, value in document.items()
+        ]
+    values = list(document.values())
+    if any(isinstance(value, str) and is_media(value) for value in values):
+        return [document]
+    if all(isinstance(value, dict) for value in values):
+        if not all(key.isdigit() for value in values for key in value):
+            return values
+        # pandas' default: each column maps row numbers to cells.
+        numbers = dict.fromkeys(number for value in values for number in value)
+        return [{column: cells.get(number) for column, cells in document.items()} for number in numbers]
+    lists = [value for value in values if isinstance(value, list)]
+    records = [value for value in lists if any(isinstance(item, dict) for item in value)]
+    if len(records) == 1:
+        return records[0]
+    if len(lists) == len(values) and len({len(value) for value in lists}) == 1:
+        return [dict(zip(document, row, strict=True)) for row in zip(*lists, strict=True)]
+    return [document]
+
+
+def read_arrow(path: Path, name: str) -> pa.Table:
+    """Tables that embed files are memory-mapped, so their size costs no memory."""
+    try:
+        return _read_parquet(path, name) if suffix_of(name) == ".parquet" else _map_arrow(path)
+    except (pa.ArrowException, OSError) as error:
+        raise FormatError(f"{name} is not a readable {suffix_of(name)} file ({error})") from error
+
+
+def _map_arrow(path: Path) -> pa.Table:
+    """`datasets` writes Arrow's stream format; pandas and Polars write its file format."""
+    with pa.memory_map(str(path)) as file:
+        is_file_format = file.read(6) == b"ARROW1"
+        file.seek(0)
+        return (pa.ipc.open_file if is_file_format else pa.ipc.open_stream)(file).read_all()
+
+
+def _read_parquet(path: Path, name: str) -> pa.Table:
+    with pq.ParquetFile(path) as file:
+        # `datasets` refuses a shard without rows.
+        if not file.metadata.num_rows or not any("binary" in str(column) for column in file.schema_arrow.types):
+            return file.read()
+    import datasets  # Seconds to import, and most datasets do not need it.
+
+    try:
+        return datasets.Dataset.from_parquet(glob.escape(str(path))).data.table
+    except datasets.exceptions.DatasetGenerationError as error:
+        raise FormatError(f"{name} cannot be unpacked: {error.__cause__}") from error
+
+
+def _arrow_table(table: pa.Table, name: str) -> Table:
+    def values(position: int) -> list[Any]:
+        column = table.column(position)
+        if "binary" in str(column.type):
+            return [_unpack(cell) for cell in column]
+        return _with_label_names(column.to_pylist(), table.schema, table.column_names[position])
+
+    return Table(table.column_names, name, [f"{name}, row {row + 1}" for row in range(len(table))], values)
+
+
+def _with_label_names(cells: list[Any], schema: pa.Schema, column: str) -> list[Any]:
+    """`datasets` stores a ClassLabel as a number, -1 for none, and the names in the schema."""
+    if b'"ClassLabel"' not in (schema.metadata or {}).get(b"huggingface", b""):
+        return cells
+    import datasets
+
+    feature = datasets.Features.from_arrow_schema(schema)[column]
+    label = getattr(feature, "feature", feature)
+    if not isinstance(label, datasets.ClassLabel):
+        return cells
+    names = dict(enumerate(label.names))
+    return [list(map(names.get, cell)) if isinstance(cell, list) else names.get(cell) for cell in cells]
+
+
+def _unpack(cell: Any) -> EmbeddedCell | str | None:
+    """Bare bytes, or the {"bytes", "path"} of a Video or Image feature."""
+    path = None
+    if isinstance(cell, pa.StructScalar) and cell.is_valid:
+        path = cell["path"].as_py() if "path" in cell else None
+        cell = cell.get("bytes")
+    if isinstance(cell, pa.BinaryScalar) and cell.is_valid:
+        return EmbeddedCell(EmbeddedFile(cell.as_buffer()), path)
+    return path

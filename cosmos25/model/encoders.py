@@ -1,0 +1,141 @@
+"""The two frozen encoders, computing what `Cosmos2_5_PredictBasePipeline` computes."""
+
+import gc
+import json
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers import AutoencoderKLWan
+from transformers import AutoTokenizer, Qwen2_5_VLForConditionalGeneration
+from transformers.utils import logging as transformers_logging
+
+from cosmos25.errors import fail
+from cosmos25.model.clip_shape import TEXT_TOKENS
+from cosmos25.model.files import stored_tensors
+
+SYSTEM_PROMPT = "You are a helpful assistant who will provide prompts to an image generator."
+PROJECTION_KEYS = ("crossattn_proj.0.weight", "crossattn_proj.0.bias")
+
+
+def load_tokenizer(model_dir: Path) -> Any:
+    tokenizer: Any = AutoTokenizer.from_pretrained(model_dir / "tokenizer")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    # Saved as part of a processor, the template may lie in a file that only processors read.
+    if tokenizer.chat_template is None and (path := model_dir / "tokenizer/chat_template.json").exists():
+        tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
+    return tokenizer
+
+
+def _token_ids(tokenizer: Any, prompts: Sequence[str], max_length: int, padding: str | bool) -> list[list[int]]:
+    system = {"role": "system", "content": [{"type": "text", "text": SYSTEM_PROMPT}]}
+    token_ids: list[list[int]] = tokenizer.apply_chat_template(
+        [[system, {"role": "user", "content": [{"type": "text", "text": prompt}]}] for prompt in prompts],
+        tokenize=True,
+        return_dict=False,
+        add_generation_prompt=False,
+        add_vision_id=False,
+        max_length=max_length,
+        truncation=True,
+        padding=padding,
+    )
+    return token_ids
+
+
+def truncated_prompts(model_dir: Path, prompts: Sequence[str]) -> set[str]:
+    """The prompts that, inside their chat template, run past the 512 tokens that the model reads."""
+    tokenizer = load_tokenizer(model_dir)
+    room = TEXT_TOKENS - len(_token_ids(tokenizer, [""], TEXT_TOKENS, padding=False)[0])
+    # A token is at least a byte, so most prompts need no counting.
+    long = [prompt for prompt in prompts if len(prompt.encode()) >= room]
+    truncated: set[str] = set()
+    for start in range(0, len(long), 256):
+        batch = long[start : start + 256]
+        token_ids = _token_ids(tokenizer, batch, TEXT_TOKENS + 1, padding=False)
+        truncated.update(prompt for prompt, ids in zip(batch, token_ids, strict=True) if len(ids) > TEXT_TOKENS)
+    return truncated
+
+
+def encode_prompts(
+    model_dir: Path, prompts: Sequence[str], device: torch.device, *, project: bool = True
+) -> Generator[torch.Tensor, None, None]:
+    """Yield a CPU tensor [512, width] for each prompt. The encoder is freed when the iterator ends or is closed."""
+    if not prompts:
+        return
+    projection = _read_projection(model_dir) if project else []
+    tokenizer = load_tokenizer(model_dir)
+    encoder = _load_language_model(model_dir).to(device)
+    projection = [tensor.to(device, encoder.dtype) for tensor in projection]
+    try:
+        for prompt in prompts:
+            token_ids = torch.tensor(_token_ids(tokenizer, [prompt], TEXT_TOKENS, "max_length"), device=device)
+            yield _text_features(encoder, token_ids, projection)
+    finally:
+        del encoder, projection
+        release_memory()
+
+
+@torch.no_grad()
+def _text_features(encoder: Any, token_ids: torch.Tensor, projection: Sequence[torch.Tensor]) -> torch.Tensor:
+    # No attention mask: the model was trained on all 512 positions, padding included.
+    states = encoder(input_ids=token_ids, output_hidden_states=True, use_cache=False).hidden_states[1:]
+    features = torch.cat([(s - s.mean(-1, keepdim=True)) / (s.std(-1, keepdim=True) + 1e-8) for s in states], dim=-1)
+    if projection:
+        features = torch.nn.functional.gelu(torch.nn.functional.linear(features, *projection))
+    return features[0].cpu()
+
+
+def _load_language_model(model_dir: Path) -> Any:
+    """The decoder stack alone: the vision tower and the output head never reach the device."""
+    with _no_loading_bar():
+        whole = Qwen2_5_VLForConditionalGeneration.from_pretrained(model_dir / "text_encoder", dtype="auto")
+    return whole.model.language_model
+
+
+@contextmanager
+def _no_loading_bar() -> Iterator[None]:
+    was_enabled = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            transformers_logging.enable_progress_bar()
+
+
+def _read_projection(model_dir: Path) -> list[torch.Tensor]:
+    """The weight and bias of the text projection, read without the rest of the transformer."""
+    tensors = dict(stored_tensors(model_dir / "transformer", "crossattn_proj."))
+    if tensors.keys() != set(PROJECTION_KEYS):
+        fail(f"{model_dir / 'transformer'} has no text projection (crossattn_proj): is it a Cosmos-Predict2.5 model?")
+    return [tensors[key] for key in PROJECTION_KEYS]
+
+
+def load_vae(model_dir: Path, device: torch.device, dtype: torch.dtype = torch.float32, *, tiling: bool = False) -> Any:
+    vae = AutoencoderKLWan.from_pretrained(model_dir / "vae", torch_dtype=dtype).to(device)
+    if tiling:
+        vae.enable_tiling()
+    return vae
+
+
+@torch.no_grad()
+def encode_clips(vae: Any, clips: np.ndarray) -> torch.Tensor:
+    """Turn uint8 clips [B, T, H, W, 3] into normalised fp32 latents [B, 16, (T+3)/4, H/8, W/8] on the CPU."""
+    # Bytes cross the bus; the floats, four times the size, are made on the device.
+    pixels = torch.from_numpy(clips).to(vae.device).permute(0, 4, 1, 2, 3).contiguous()
+    pixels = pixels.float().div_(255).mul_(2).sub_(1).to(vae.dtype)
+    latents: torch.Tensor = vae.encode(pixels).latent_dist.mode().float().cpu()
+    mean = torch.tensor(vae.config.latents_mean).view(1, -1, 1, 1, 1)
+    std = torch.tensor(vae.config.latents_std).view(1, -1, 1, 1, 1)
+    return (latents - mean) * (1.0 / std)
+
+
+def release_memory() -> None:
+    """Hand the memory of a model that has just been dropped back to the device."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

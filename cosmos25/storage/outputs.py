@@ -1,0 +1,104 @@
+"""How every script writes: it replaces only what it made, and a file appears whole or not at all.
+
+An output folder has a mark in MARKS for each entry that a script made there. The mark of a text that people edit, such
+as a model card, is a copy of that text, so an edited one is no longer ours.
+"""
+
+import logging
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from cosmos25.errors import fail
+
+logger = logging.getLogger(__name__)
+MARKS = ".made-by-cosmos25"
+
+
+def is_replaceable(path: Path) -> bool:
+    if not os.path.lexists(path):
+        return True
+    mark = path.parent / MARKS / path.name
+    if not mark.is_file():
+        return False
+    written = mark.read_bytes()
+    return not written or (path.is_file() and written == path.read_bytes())
+
+
+def check_replaceable(folder: Path, names: Iterable[str]) -> None:
+    """Call it before the first write, so that a refused command changes nothing."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        fail(f"{folder} cannot be written to, as {nearest} is read-only or not a folder: pass another --output_dir")
+    for name in names:
+        if not is_replaceable(folder / name):
+            fail(f"{folder} already holds a {name}, which this command would overwrite: pass another --output_dir")
+
+
+def mark_as_made(path: Path, written: bytes = b"") -> None:
+    write_file(path.parent / MARKS / path.name, written)
+
+
+def claim(path: Path) -> None:
+    """Call it before making or replacing an entry of an output folder."""
+    check_replaceable(path.parent, [path.name])
+    mark_as_made(path)
+
+
+def write_unless_edited(path: Path, text: str) -> None:
+    """Write a card or a notice. If somebody else's text is there, it stays and ours goes beside it."""
+    if not is_replaceable(path) and path.read_bytes() != text.encode():
+        beside = path.with_name(f"{path.stem}.new{path.suffix}")
+        logger.warning(f"{path} may have been edited, so it is left as it is. The new text is in {beside}")
+        write_unless_edited(beside, text)
+        return
+    write_file(path, text.encode())
+    mark_as_made(path, text.encode())
+
+
+@contextmanager
+def failing_to_write(place: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        fail(f"cannot write to {place} ({error}). What it already holds is intact: put that right and run this again")
+
+
+@contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """A hidden name to write a file under. It takes its real name if the block ends well."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_file(path: Path, data: bytes, *, durable: bool = False) -> None:
+    """With `durable`, the data is on the disk before the name is, so it survives a power cut too."""
+    with failing_to_write(path), drafted(path) as draft, draft.open("wb") as file:
+        file.write(data)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+
+
+@contextmanager
+def written_aside(folder: Path) -> Iterator[Path]:
+    """A scratch folder whose entries, which must all be new, move into `folder` if the block ends well."""
+    with failing_to_write(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as scratch:
+            yield Path(scratch)
+            for entry in list(Path(scratch).iterdir()):
+                if os.path.lexists(folder / entry.name):
+                    fail(f"{folder / entry.name} is already there: remove it, or pass another --output_dir")
+                shutil.move(entry, folder / entry.name)

@@ -1,0 +1,113 @@
+"""Read text and JSON files however they were saved."""
+
+import codecs
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+MAX_JSON_DEPTH = 64
+# UTF-32's marks begin with UTF-16's, so they come first.
+BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+# Western text has accents here and there. UTF-8 pairs, or whole words of high bytes, mean something else.
+NOT_WESTERN = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|\xe2\x80[\x80-\xbf]|[\x80-\x9f\xa1-\xff]{5}")
+JSON_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]')
+
+
+class FormatError(Exception):
+    """A file cannot be understood. The message names the file, the place and the cause."""
+
+
+def read_text(path: Path, name: str, max_bytes: int | None = None) -> str:
+    try:
+        if max_bytes is not None and path.stat().st_size > max_bytes:
+            raise FormatError(f"{name} is past the limit of {max_bytes:,} bytes")
+        if not path.is_file():
+            raise FormatError(f"{name} is missing, or not a regular file")
+        return decode_text(path.read_bytes(), name)
+    except OSError as error:
+        raise FormatError(f"{name} cannot be read ({error.strerror})") from error
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """Decode UTF-8, UTF-16, UTF-32 or Windows-1252, and end every line with a line feed."""
+    encoding = _encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        may_be_western = encoding == "utf-8" and not data.startswith(codecs.BOM_UTF8) and not NOT_WESTERN.search(data)
+        text = data.decode("cp1252", "replace") if may_be_western else "\ufffd"
+        if "\ufffd" in text:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise FormatError(f"{name}, line {line}: the encoding is mixed or unknown; save it as UTF-8") from error
+    # Files joined with `cat` have marks in the middle; DOS tools end a file with Ctrl-Z.
+    text = re.sub(r"\r{0,2}\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a\0")
+    if (position := text.find("\0")) >= 0:
+        raise FormatError(f"{name}, line {_line_at(text, position)}: binary data where text is expected")
+    return text
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in BYTE_ORDER_MARKS:
+        if data.startswith(mark):
+            return encoding
+    # Without a mark, UTF-16 shows in the zero bytes of its ASCII characters.
+    head = data[:4096].rstrip(b"\0") + b"\0"
+    even, odd = data[: len(head) : 2].count(0), data[1 : len(head) : 2].count(0)
+    if 4 * abs(even - odd) > len(head):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8"
+
+
+def parse_json(text: str, name: str, first_line: int = 1) -> Any:
+    """Numbers stay as they were typed, so that a caption 1.50 is not 1.5. NaN, which pandas writes, is None."""
+
+    def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if found.setdefault(key, value) != value:
+                line = first_line + _line_at(text, max(0, text.rfind(json.dumps(key, ensure_ascii=False)))) - 1
+                raise FormatError(f"{name}, by line {line}: one object has two values for {key!r}; keep one")
+        return found
+
+    _check_depth(text, name, first_line)
+    try:
+        return json.loads(
+            text,
+            parse_int=str,
+            parse_float=str,
+            parse_constant=lambda _: None,
+            object_pairs_hook=unique_keys,
+            strict=False,
+        )
+    except json.JSONDecodeError as error:
+        place = f"line {first_line + error.lineno - 1}, column {error.colno}"
+        raise FormatError(f"{name}, {place}: not valid JSON ({error.msg})") from error
+
+
+def parse_json_lines(text: str, name: str) -> list[tuple[int, Any]]:
+    """(line number, value) for each line that is not blank."""
+    lines = enumerate(text.split("\n"), start=1)
+    return [(number, parse_json(line, name, number)) for number, line in lines if line.strip()]
+
+
+def _check_depth(text: str, name: str, first_line: int) -> None:
+    if text.count("[") + text.count("{") <= MAX_JSON_DEPTH:
+        return
+    depth = 0
+    for token in JSON_STRING_OR_BRACKET.finditer(text):
+        first = text[token.start()]
+        depth += (first in "[{") - (first in "]}")
+        if depth > MAX_JSON_DEPTH:
+            line = first_line + _line_at(text, token.start()) - 1
+            raise FormatError(f"{name}, line {line}: JSON nested past the limit of {MAX_JSON_DEPTH} levels")
+
+
+def _line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1

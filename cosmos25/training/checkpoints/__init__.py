@@ -1,0 +1,1 @@
+"""A run's files: its record, its checkpoints and its Hub repository."""

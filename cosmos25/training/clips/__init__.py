@@ -1,0 +1,1 @@
+"""Which clips a run trains on, and how they reach it."""

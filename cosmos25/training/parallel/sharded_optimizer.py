@@ -1,0 +1,116 @@
+"""AdamW for FSDP2's sharded parameters, whose saved state is that of the one-process optimiser.
+
+So a checkpoint resumes on any number of processes, sharded or not. `state_dict` is a collective: every rank calls it,
+and rank 0 gets the tensors.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from cosmos25.training.parallel.sharding import local_part, shard_of
+
+BLOCK = 256  # values that share a scale, in bitsandbytes and torchao alike
+SMALLEST_QUANTISED = 4096
+MOMENTS = {"1": "exp_avg", "2": "exp_avg_sq"}  # bitsandbytes' suffixes, and torchao's names
+
+
+def make_sharded_adamw(parameters: list[Any], eight_bit: bool, **options: Any) -> torch.optim.Optimizer:
+    if not eight_bit:
+        return ShardedAdamW(parameters, fused=True, **options)
+    from torchao.optim import AdamW8bit  # bitsandbytes fails on sharded tensors
+
+    class ShardedAdamW8bit(EightBitState, AdamW8bit):
+        pass
+
+    return ShardedAdamW8bit(parameters, block_size=BLOCK, **options)
+
+
+def as_sharded(local: torch.Tensor, like: Any) -> DTensor:
+    return DTensor.from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+
+def on_first_rank(tensor: torch.Tensor) -> torch.Tensor | None:
+    whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    return whole.cpu() if torch.distributed.get_rank() == 0 else None
+
+
+class ShardedAdamW(torch.optim.AdamW):
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        whole = {n: {key: on_first_rank(value) for key, value in state.items()} for n, state in saved["state"].items()}
+        return saved | {"state": whole}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        sharded = {}
+        for number, state in state_dict["state"].items():
+            like = self.param_groups[0]["params"][number]
+            moments = {key: shard_of(state[key], like).to(like.device, copy=True) for key in MOMENTS.values()}
+            sharded[number] = {"step": state["step"]} | {key: as_sharded(x, like) for key, x in moments.items()}
+        super().load_state_dict(state_dict | {"state": sharded})
+
+
+class EightBitState:
+    """Saves and loads torchao's state in bitsandbytes' form. The two use the same codes and blocks."""
+
+    param_groups: list[dict[str, Any]]
+    state: defaultdict[torch.Tensor, dict[str, Any]]
+
+    def step(self) -> None:
+        group = self.param_groups[0]
+        group["lr"] = torch.as_tensor(group["lr"], dtype=torch.float32)  # torchao refuses a float
+        for parameter in group["params"]:
+            if not self.state[parameter]:
+                self.start_state(parameter)
+        super().step()  # type: ignore[misc]
+
+    def start_state(self, parameter: Any) -> dict[str, Any]:
+        """Quantised only if every rank's shard is made of whole blocks, so that all ranks decide alike."""
+        from torchao.optim.subclass_8bit import OptimState8bit
+
+        local = local_part(parameter)
+        is_even = len(parameter) % parameter.device_mesh.size() == 0
+        self.state[parameter] = state = {"step": torch.tensor(0.0)}
+        for name in MOMENTS.values():
+            moment = torch.zeros_like(local)
+            if is_even and local.numel() >= SMALLEST_QUANTISED and local.numel() % BLOCK == 0:
+                moment = OptimState8bit.zeros(local.shape, name == "exp_avg", BLOCK, local.device, local.dtype)
+            state[name] = as_sharded(moment, parameter)
+        return state
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = {}
+        for number, parameter in enumerate(self.param_groups[0]["params"]):
+            if not (state := self.state.get(parameter)):
+                continue
+            tensors = {}
+            for suffix, name in MOMENTS.items():
+                moment: Any = local_part(state[name])
+                tensors[f"state{suffix}"] = as_sharded(getattr(moment, "codes", moment), parameter)
+                if hasattr(moment, "codes"):
+                    tensors[f"absmax{suffix}"] = DTensor.from_local(
+                        moment.scale, parameter.device_mesh, parameter.placements
+                    )
+                    tensors[f"qmap{suffix}"] = moment.qmap
+            saved[number] = {"step": int(state["step"])} | {key: on_first_rank(x) for key, x in tensors.items()}
+        return {"state": saved, "param_groups": []}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for number, saved in state_dict["state"].items():
+            saved = saved | saved.get("__bnb_optimizer_quant_state__", {})
+            parameter = self.param_groups[0]["params"][number]
+            state = self.start_state(parameter)
+            state["step"].fill_(saved["step"])
+            for suffix, name in MOMENTS.items():
+                moment: Any = state[name]._local_tensor
+                values = saved[f"state{suffix}"]
+                if values.dtype == torch.uint8 and hasattr(moment, "codes"):
+                    moment.codes.copy_(shard_of(values, parameter))
+                    moment.scale.copy_(shard_of(saved[f"absmax{suffix}"], parameter))
+                    continue
+                if values.dtype == torch.uint8:
+                    scales = saved[f"absmax{suffix}"].repeat_interleave(BLOCK)[: values.numel()].view_as(values)
+                    values = saved[f"qmap{suffix}"][values.long()] * scales
+                moment.copy_(shard_of(values, parameter).to(moment.device))

@@ -1,0 +1,1 @@
+"""Count what a step costs, and choose the fastest plan that fits."""

@@ -1,0 +1,130 @@
+"""A training step on fake tensors: a full-size model's costs, on any machine and without allocating it."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from diffusers import CosmosTransformer3DModel
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from cosmos25.model.clip_shape import TEXT_TOKENS
+from cosmos25.tuned.context_parallel import Ranks
+from cosmos25.tuned.float8 import FLOAT8
+from cosmos25.tuned.forward import Tuning, install
+from cosmos25.tuned.memory.tally import Tally
+from cosmos25.tuned.plan import Plan
+from cosmos25.tuned.pointwise import Kernels
+
+VAE_TIME_STRIDE, VAE_SPACE_STRIDE = 4, 8
+
+
+@dataclass(frozen=True)
+class Workload:
+    shape: tuple[int, int, int]  # frames, height and width in pixels
+    batch_size: int = 1
+    bf16: bool = True
+    compile: bool = True
+    context_size: int = 1
+
+    @property
+    def latent_size(self) -> tuple[int, int, int]:
+        frames, height, width = self.shape
+        return (frames - 1) // VAE_TIME_STRIDE + 1, height // VAE_SPACE_STRIDE, width // VAE_SPACE_STRIDE
+
+    def stored_dtype(self, parameter: nn.Parameter) -> torch.dtype:
+        """While training. A model about to be sharded may still be in the dtype of its files."""
+        is_widened = parameter.requires_grad or not (self.bf16 or parameter.dtype == FLOAT8)
+        return torch.float32 if is_widened else parameter.dtype
+
+    def tokens(self, transformer: CosmosTransformer3DModel) -> int:
+        frames, height, width = self.latent_size
+        _, patch_height, patch_width = transformer.config.patch_size
+        return self.batch_size * frames * (height // patch_height) * (width // patch_width)
+
+    def random_inputs(self, transformer: CosmosTransformer3DModel, device: torch.device) -> dict[str, Tensor]:
+        config, batch, size = transformer.config, self.batch_size, self.latent_size
+        text_width = config.crossattn_proj_in_channels if config.use_crossattn_projection else config.text_embed_dim
+        text_dtype = torch.bfloat16 if self.bf16 else torch.float32
+        return {
+            "hidden_states": torch.randn(batch, config.out_channels, *size, device=device),
+            "timestep": torch.rand(batch, 1, 1, 1, 1, device=device).repeat(1, 1, size[0], 1, 1),
+            "encoder_hidden_states": torch.randn(batch, TEXT_TOKENS, text_width, device=device, dtype=text_dtype),
+            "condition_mask": torch.zeros(batch, 1, *size, device=device),
+            "padding_mask": torch.zeros(1, 1, *self.shape[1:], device=device),
+        }
+
+    def loss(self, transformer: CosmosTransformer3DModel, inputs: dict[str, Tensor]) -> Tensor:
+        """A stand-in with the real loss's cost."""
+        with torch.autocast(inputs["hidden_states"].device.type, torch.bfloat16, enabled=self.bf16):
+            prediction = transformer(**inputs, return_dict=False)[0]
+        return F.mse_loss(prediction.float(), inputs["hidden_states"])
+
+
+class StepCount(NamedTuple):
+    """One process's forward and backward pass. All but `flops` are bytes; weights and gradients are left out."""
+
+    flops: int
+    traffic: int  # through element-wise operations
+    kept: int  # on the device between the two passes
+    peak: int
+    offloaded: int
+    exchanged: int  # sent to the other ranks of the context group
+
+
+class _ImaginedRanks(Ranks):
+    """The first rank of a group, which has the largest share."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.rank, self.sent_bytes = size, 0, 0
+
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        self.sent_bytes += rows[sent[0] :].nbytes
+        return rows.new_empty(sum(received), *rows.shape[1:])
+
+
+def rehearse(transformer: CosmosTransformer3DModel, workload: Workload, plan: Plan | None) -> StepCount:
+    """Count a step of the tuned forward with as many blocks as the plan has, or without one of the stock forward."""
+    tally, ranks = Tally(), _ImaginedRanks(workload.context_size)
+    with FakeTensorMode():
+        model = _fake_copy(transformer, workload, len(plan.blocks if plan else transformer.transformer_blocks))
+        if plan:
+            install(model, Tuning(plan, Kernels(tally.fuse) if workload.compile else Kernels(), ranks))
+        with tally, torch.enable_grad():
+            loss = workload.loss(model, workload.random_inputs(model, torch.device("cpu")))
+            kept = tally.live
+            loss.backward()
+    return StepCount(tally.flops, tally.traffic, kept, tally.peak, tally.offloaded, ranks.sent_bytes)
+
+
+def _fake_copy(transformer: CosmosTransformer3DModel, workload: Workload, num_blocks: int) -> CosmosTransformer3DModel:
+    def fakes(module: nn.Module) -> dict[int, Any]:
+        return {id(real): _fake_parameter(real, workload.stored_dtype(real)) for real in module.parameters()}
+
+    # Adapters may sit on some blocks only: the block that trains most costs most.
+    costliest = max(transformer.transformer_blocks, key=trained_parameters)
+    blocks = nn.ModuleList(copy.deepcopy(costliest, fakes(costliest)) for _ in range(num_blocks))
+    replacements: dict[int, Any] = {id(transformer.transformer_blocks): blocks}
+    if hasattr(transformer, "tuning"):
+        replacements[id(transformer.tuning)] = None
+    for child in transformer.children():
+        if child is not transformer.transformer_blocks:
+            replacements |= fakes(child)
+    model = copy.deepcopy(transformer, replacements)
+    for module in (model, *blocks):
+        vars(module).pop("forward", None)
+        vars(module).pop("tuning", None)
+    return model.train()
+
+
+def _fake_parameter(real: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:
+    fake = nn.Parameter(torch.empty(real.shape, dtype=dtype, device="cpu"), real.requires_grad)
+    if fake.requires_grad:
+        fake.grad = torch.empty_like(fake)  # as when accumulating, so that gradients are not counted as activations
+    return fake
+
+
+def trained_parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
