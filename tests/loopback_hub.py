@@ -6,7 +6,7 @@ import json
 import re
 import shutil
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -24,6 +24,11 @@ class Repo:
     private: bool = False
     gated: bool = False
     writable: bool = True
+    others: dict = field(default_factory=dict)  # Further revisions: a folder for each name.
+
+    def at(self, revision):
+        repos = [self, *(Repo(Path(folder), name) for name, folder in self.others.items())]
+        return next((repo for repo in repos if revision in (repo.revision, repo.commit())), None)
 
     def files(self):
         return sorted(path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file())
@@ -43,7 +48,8 @@ class Repo:
 class LoopbackHub(ThreadingHTTPServer):
     """`serve` publishes a folder; `repos[kind, id]` holds what was pushed; `downloads` lists the files fetched.
 
-    `faults` maps a piece of a path, such as "/commit/", to an HTTP status or to "drop", which hangs up.
+    `faults` maps a piece of a path, such as "/commit/", to an HTTP status or to "drop", which hangs up. A list of
+    them is used up, one for each request. `commits` lists the number of files in each commit.
     """
 
     daemon_threads = True
@@ -55,7 +61,7 @@ class LoopbackHub(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def reset(self):
-        self.repos, self.downloads, self.faults = {}, [], {}
+        self.repos, self.downloads, self.faults, self.commits = {}, [], {}, []
         shutil.rmtree(self.storage, ignore_errors=True)
 
     def serve(self, repo_id, folder, kind="model", **options):
@@ -85,7 +91,8 @@ class Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.is_known = self.headers.get("Authorization") == f"Bearer {TOKEN}"
         path = urlsplit(self.path).path
-        if fault := next((fault for piece, fault in self.server.faults.items() if piece in path), None):
+        if fault := next((fault for piece, fault in self.server.faults.items() if piece in path and fault), None):
+            fault = fault.pop(0) if isinstance(fault, list) else fault
             return None if fault == "drop" else self.refuse(fault)
         if path == "/api/validate-yaml":
             return self.reply({})
@@ -105,7 +112,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.refuse(404, "RepoNotFound")
         if action == "auth-check":
             return self.reply({}) if self.is_known and repo.writable else self.refuse(403)
-        if revision and unquote(revision) not in (repo.revision, repo.commit()):
+        if revision and not (repo := repo.at(unquote(revision))):
             return self.refuse(404, "RevisionNotFound")
         return getattr(self, (action or "revision").replace("-", "_"))(repo, repo_id, unquote(name or ""))
 
@@ -166,6 +173,7 @@ class Handler(BaseHTTPRequestHandler):
     def commit(self, repo, repo_id, _):
         if not (self.is_known and repo.writable):
             return self.refuse(403)
+        self.server.commits.append(len(self.body.splitlines()) - 1)
         for operation in map(json.loads, self.body.splitlines()):
             if operation["key"] == "file":
                 (path := repo.folder / operation["value"]["path"]).parent.mkdir(parents=True, exist_ok=True)
