@@ -48,6 +48,25 @@ def cache_for_training(
     return output_dir
 
 
+def plan_for_training(
+    dataset_name: str,
+    output_dir: Path,
+    *,
+    model: str,
+    revision: str | None,
+    height: int,
+    width: int,
+    num_frames: int,
+    **flags: Any,
+) -> Summary:
+    """What `cache_for_training` would make, with no weights and no writes. It fails where that would."""
+    reading = {flag: flags.pop(flag) for flag in READING_DEFAULTS if flag in flags}
+    options = CacheOptions(output_dir, model, revision, [Bucket(num_frames, height, width)], dry_run=True, **flags)
+    summary = build_cache(DatasetOptions(dataset_name, **reading), options)
+    check_usable(summary.clips, summary.skipped, strict=False)
+    return summary
+
+
 def build_cache(dataset: DatasetOptions, options: CacheOptions) -> Summary:
     """Call it in every process. Bad input fails before any weights are fetched or loaded."""
     for bucket in options.buckets:

@@ -34,6 +34,10 @@ class Summary:
         order = sorted(counts, key=lambda key: (key[0] != "train", key))
         return [(split, bucket, counts[split, bucket]) for split, bucket in order]
 
+    def new_bytes(self) -> int:
+        """The disk that this run takes, or would take, beyond what the cache held."""
+        return bytes_needed(self.new_clips, len(self.new_captions), self.text_bytes)
+
     def repeated(self) -> Counter[str]:
         """Captions that several videos share, with the number of videos. Windows of one video do not count."""
         videos = {(clip.sample.source, clip.sample.segment, clip.sample.captions) for clip in self.clips}
@@ -52,8 +56,7 @@ class Summary:
         latents, text = sum(map(latent_bytes, buckets)), len(captions) * self.text_bytes
         line = f"Disk: {size_text(latents + text)} ({size_text(latents)} of latents, {size_text(text)} of text)"
         if self.dry_run:
-            needed = bytes_needed(self.new_clips, len(self.new_captions), self.text_bytes)
-            line += f"; {size_text(needed)} needed for what is new, {size_text(self.free_bytes)} free"
+            line += f"; {size_text(self.new_bytes())} needed for what is new, {size_text(self.free_bytes)} free"
         return line
 
     def __str__(self) -> str:
