@@ -1,9 +1,11 @@
 """What every layout is read into: a list of videos with their captions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 
 class ClipError(Exception):
@@ -17,7 +19,15 @@ class EmbeddedFile:
     data: Any
 
 
-Media = Path | EmbeddedFile
+@dataclass(frozen=True, eq=False)
+class ImageSequence:
+    """A video stored as one image for each frame. Where no rate is stated, it plays at the rate of the cache."""
+
+    frames: tuple[Path | EmbeddedFile, ...]
+    fps: float | None = None
+
+
+Media = Path | EmbeddedFile | ImageSequence
 
 
 class Segment(NamedTuple):
@@ -30,13 +40,28 @@ class Segment(NamedTuple):
 WHOLE_VIDEO = Segment()
 
 
+class Tile(NamedTuple):
+    """One camera's part of a frame that shows several."""
+
+    media: Media
+    segment: Segment = WHOLE_VIDEO
+
+
 @dataclass(frozen=True)
 class Sample:
+    """One video, or one stretch of it. Its captions are empty only where --caption_model is to write them."""
+
     source: str
     media: Media
     captions: tuple[str, ...]
     split: str = "train"
     segment: Segment = WHOLE_VIDEO
+    # The values of --extra_column. One that lies in a file is read at each look-up, which may raise ClipError.
+    extras: Mapping[str, np.ndarray | str] = field(default_factory=dict, compare=False)
+    # float32 [frames or frames - 1, size], in raw units. Row i leads from the segment's frame i to frame i + 1.
+    actions: np.ndarray | None = field(default=None, compare=False)
+    fps: float | None = None  # The rate that the dataset states, if it states one.
+    tiles: tuple[Tile, ...] = ()  # With --tile_cameras, every camera in order. `media` and `segment` are the first's.
 
 
 class Skip(NamedTuple):
@@ -53,6 +78,7 @@ class Listing:
     samples: list[Sample] = field(default_factory=list)
     skipped: list[Skip] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    action_scale: tuple[float, ...] | None = None  # Fixed factors that stand in for statistics, as NVIDIA's for Bridge.
 
     def note_files(self, names: Sequence[str], what: str) -> None:
         """Say that these files are left out, though nothing is wrong with any listed clip."""
@@ -75,3 +101,7 @@ class DatasetOptions:
     max_samples: int | None = None
     default_caption: str | None = None
     trigger_word: str | None = None
+    extra_column: Sequence[str] = ()
+    action_column: Sequence[str] = ()
+    tile_cameras: bool = False
+    caption_model: str | None = None
