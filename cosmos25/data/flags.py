@@ -7,20 +7,33 @@ AddArgument = Callable[..., argparse.Action]
 
 
 def add_reading_flags(add: AddArgument) -> None:
-    add("--dataset_config_name", help="one of the configs in the dataset's card")
-    add("--dataset_revision", help="the dataset's Hub revision")
-    add("--split", default="train", help="the split to train on; validation and test are kept as such")
-    add("--video_column", help="by default found by its name: file_name, video, path, ...")
-    add("--caption_column", help="by default found by its name: caption, text, prompt, ...")
-    add("--camera", nargs="+", default=[], help="LeRobot cameras, or all; by default the first that is no depth map")
-    add("--default_caption", help="for videos whose caption is missing or empty")
-    add("--trigger_word", help="put before every caption")
+    add("--dataset_config_name", help="Read this config of the dataset's card.")
+    add("--dataset_revision", help="Read this Hub revision of the dataset.")
+    add("--split", default="train", help="Train on this split. Validation and test splits are kept as such.")
+    add("--video_column", help="Take the videos from this column. A usual name, such as file_name, needs no flag.")
+    add("--caption_column", help="Take the captions from this column. A usual name, such as text, needs no flag.")
+    add("--camera", nargs="+", default=[], help="Read these cameras, or all. The default is the first in colour.")
+    add("--tile_cameras", action="store_true", help="Put the cameras of --camera, by default all, into one frame.")
+    add("--action_column", nargs="+", default=[], help="Read a robot's actions from these columns, joined.")
+    add("--extra_column", nargs="+", default=[], help="Carry these columns, such as a mask, into each batch.")
+    add("--default_caption", help="Give this caption to videos whose own is missing or empty.")
+    add("--caption_model", help="Caption each clip that has none with this video-language model, or with pipeline.")
+    add("--trigger_word", help="Put this word before every caption.")
+
+
+def add_window_flags(add: AddArgument) -> None:
+    add("--fps", type=float, help="Pick frames at this rate. The default is 16, or with actions the dataset's own.")
+    add("--max_windows", type=int, help="Take N clips from a video or shot, or all for 0: 1 unless there are actions.")
+    add("--window_stride", type=int, help="Start a clip every N frames. By default the clips lie end to end.")
 
 
 def add_encoding_flags(add: AddArgument) -> None:
-    add("--raw_text", action="store_true", help="store text before the projection, to train it too (100x the disk)")
-    add("--vae_tiling", action="store_true", help="encode in tiles, for small cards")
-    add("--vae_dtype", choices=["fp32", "bf16"], default="fp32", help="the precision that the VAE computes in")
+    add("--split_scenes", action="store_true", help="Cut videos into shots, and keep every clip inside one.")
+    add("--drop_static", action="store_true", help="Leave out black and frozen stretches.")
+    add("--caption_prompt", help="Ask --caption_model this, in place of a paragraph on scene, motion and camera.")
+    add("--raw_text", action="store_true", help="Store text before the projection, to train it too (100x the disk).")
+    add("--vae_tiling", action="store_true", help="Encode in tiles, for a GPU with little memory.")
+    add("--vae_dtype", choices=["fp32", "bf16"], default="fp32", help="Run the VAE in this precision.")
 
 
 def defaults_of(add_flags: Callable[[AddArgument], None]) -> dict[str, object]:
@@ -30,4 +43,5 @@ def defaults_of(add_flags: Callable[[AddArgument], None]) -> dict[str, object]:
 
 
 READING_DEFAULTS = defaults_of(add_reading_flags)
+
 RAW_DATA_DEFAULTS = READING_DEFAULTS | defaults_of(add_encoding_flags)

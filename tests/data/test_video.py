@@ -7,7 +7,7 @@ import pytest
 from data.media import difference, encode, ffmpeg, gradient, numbered, numbers, reference, write_timed
 from PIL import Image, ImageOps
 
-from cosmos25.data.frames.video import ClipError, probe, read_clip, read_last_frames
+from cosmos25.data.frames.video import ClipError, frame_times, probe, read_clip, read_last_frames
 from cosmos25.data.samples import Segment
 
 SMALL = {"height": 32, "width": 32}
@@ -57,6 +57,7 @@ def test_variable_rate_does_not_drift(tmp_path):
 def test_start_middle_and_end_of_each_container(tmp_path, name, codec):
     path = encode(tmp_path / name, numbered(100), "-pix_fmt", "yuv420p", "-g", 12, *codec, rate=25)
     assert probe(path).frames_at(25) == 100
+    assert frame_times(path) == pytest.approx(np.arange(100) / 25, abs=1e-3)
     assert numbers(read_clip(path, **SMALL, num_frames=100, fps=25)) == list(range(100))
     for start in (0.125, 0.9375, 1.875, 3.4375):
         assert numbers(read_clip(path, **SMALL, num_frames=9, start_seconds=start)) == nearest(25, 9, start)

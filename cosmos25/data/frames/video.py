@@ -17,7 +17,7 @@ from cosmos25.data.frames.frame_picker import Timed, count_ticks, pick_frames
 from cosmos25.data.frames.framing import Framing, check_frame_size
 from cosmos25.data.samples import WHOLE_VIDEO, ClipError, EmbeddedFile, Media, Segment
 
-__all__ = ["ClipError", "Facts", "open_media", "probe", "read_clip", "read_last_frames"]
+__all__ = ["ClipError", "Facts", "frame_times", "open_media", "probe", "read_clip", "read_last_frames"]
 
 # FFmpeg gets an open file, may use no protocol, and knows only containers that hold their own frames and timestamps.
 # So no name is taken for a URL, and no content for a playlist.
@@ -54,6 +54,15 @@ def probe(media: Media) -> Facts:
             return Facts(image.height, image.width, is_still=True)
         with _open_video(file, threaded=False) as video:  # Threads would decode frames past the first.
             return Facts(*video.shown_size, *video.scan_to_last_frame())
+
+
+def frame_times(media: Media) -> list[float]:
+    """The time of each frame, in seconds from the first, found without decoding."""
+    with open_media(media) as file:
+        if _holds_still(file):
+            return [0.0]
+        with _open_video(file, threaded=False) as video:
+            return video.scan_times()
 
 
 def read_clip(
@@ -157,6 +166,7 @@ class _Video:
         # AVI stores only decoding times. Each frame is shown a fixed delay after its own.
         self.by_decoding_time = container.format.name == "avi"
         self.packet_span = (float("inf"), float("-inf"), 0.0)
+        self.stamps: set[float] = set()
 
         self.decoded = self._decode()
         first = next(self.decoded, None)
@@ -182,6 +192,11 @@ class _Video:
         earliest, latest, duration = self.packet_span
         return max(0.0, latest - (earliest if self.by_decoding_time else self.first.seconds)), duration
 
+    def scan_times(self) -> list[float]:
+        self.scan_to_last_frame()
+        origin = self.packet_span[0] if self.by_decoding_time else self.first.seconds
+        return [stamp - origin for stamp in sorted(self.stamps) if stamp >= origin]
+
     def _seek(self, seconds: float) -> Iterator[Timed[av.VideoFrame]]:
         # A container without an index, or an open group of pictures, lands late: then aim earlier.
         target = self.first.seconds + seconds
@@ -201,6 +216,7 @@ class _Video:
             stamp = packet.dts if self.by_decoding_time else packet.pts
             if stamp is not None and not packet.is_discard:
                 seconds = stamp * self.time_base
+                self.stamps.add(seconds)
                 earliest, latest, duration = self.packet_span
                 if seconds > latest:
                     latest, duration = seconds, self._duration(packet.duration)
