@@ -1,18 +1,31 @@
 """Import this before the libraries. It names those that are too old, and brings in the rest quietly and quickly."""
 
+from cosmos25.cli import interrupts
+
+# isort: split
 import gc
 import importlib.metadata
+import importlib.util
 import logging
 import os
 import shlex
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.version import Version
 
 from cosmos25.errors import fail
 
 OVERRIDE = "COSMOS25_ALLOW_OLD_LIBRARIES"
+# The first version that can work, and what earlier ones lack. Any other version below its floor is merely untested.
+KNOWN_TO_BREAK = {
+    "torch": ("2.6", "FSDP2's fully_shard is missing"),
+    "diffusers": ("0.39", "Cosmos cannot load or save a LoRA"),
+    "av": ("17.0", "the transfer curves of HDR video are unknown"),
+    "chardet": ("6.0", "the encoding of caption files cannot be detected"),
+}
 # By logger: what importing Diffusers prints whenever torchao is installed. Neither concerns us.
 IMPORT_NOISE = {
     "torch.utils._pytree": "Calling register_constant() on Enum subclasses is deprecated",
@@ -33,20 +46,42 @@ def requirements() -> list[Requirement]:
 
 def check_versions() -> None:
     """A missing library passes: not every script needs every one, and its import names it."""
-    outdated = {}
+    broken, untested = {}, []
     for needed in requirements():
         found = next(iter(importlib.metadata.distributions(name=needed.name)), None)
-        if found and not needed.specifier.contains(found.version, prereleases=True):
-            outdated[str(needed)] = f"{needed.name} {found.version}"
-    if outdated and not os.getenv(OVERRIDE):
+        if not found or needed.specifier.contains(found.version, prereleases=True):
+            continue
+        first_working, problem = KNOWN_TO_BREAK.get(needed.name, ("0", ""))
+        if Version(found.version).release < Version(first_working).release:
+            broken[str(needed)] = f"{problem} in {needed.name} {found.version}"
+        else:
+            untested.append(f"{needed.name} {found.version}")
+    if os.getenv(OVERRIDE):
+        return
+    if broken:
         fail(
-            f"older than cosmos25 was tested with: {', '.join(outdated.values())}."
-            f" Run `pip install {shlex.join(outdated)}`, or set {OVERRIDE}=1 to try as it is"
+            f"{'; '.join(broken.values())}. Run `pip install {shlex.join(broken)}`, or set {OVERRIDE}=1 to try as it is"
         )
+    if untested:
+        logging.getLogger(__name__).warning(f"Older than cosmos25 was tested with, but going on: {', '.join(untested)}")
 
 
 def is_news(record: logging.LogRecord) -> bool:
     return IMPORT_NOISE[record.name] not in str(record.msg)
+
+
+def import_bitsandbytes_quietly() -> None:
+    """PEFT imports it in every run. It then reports on its backends, and on newer CPUs downloads a 4-bit kernel.
+
+    Its silence hides nothing from a run that uses it: a backend that did not load raises the same message on use.
+    """
+    logging.getLogger("bitsandbytes").setLevel(logging.CRITICAL)
+    if "kernels" not in sys.modules and importlib.util.find_spec("bitsandbytes"):
+        sys.modules["kernels"] = None  # type: ignore[assignment]  # makes importing the downloader fail
+        try:
+            importlib.import_module("bitsandbytes")
+        finally:
+            del sys.modules["kernels"]
 
 
 def import_model_libraries() -> None:
@@ -56,6 +91,7 @@ def import_model_libraries() -> None:
     was_enabled = gc.isenabled()
     gc.disable()
     try:
+        import_bitsandbytes_quietly()
         from diffusers import CosmosTransformer3DModel  # noqa: F401
     finally:
         gc.freeze()
@@ -63,5 +99,6 @@ def import_model_libraries() -> None:
             gc.enable()
 
 
-check_versions()
-import_model_libraries()
+with interrupts.leaving_at_once():
+    check_versions()
+    import_model_libraries()
