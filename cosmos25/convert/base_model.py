@@ -1,6 +1,5 @@
 """The model that a fine-tune started from, as its run.json or its model card records it."""
 
-import json
 import logging
 import re
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import yaml
 
 from cosmos25.convert.locating import LORA_FILE
 from cosmos25.errors import fail
-from cosmos25.model.files import locate_model
+from cosmos25.model.files import locate_model, read_json
 
 logger = logging.getLogger(__name__)
 
@@ -79,13 +78,3 @@ def _base_in_card(card: Path) -> Base:
     fingerprint = re.search(r'"pretrained_model_name_or_path": "([0-9a-f]{32})"', body)
     base.fingerprint = fingerprint[1] if fingerprint else None
     return base
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        fail(f"cannot read {path}: {error}")
-    if not isinstance(content, dict):
-        fail(f"{path} is not a JSON object")
-    return content

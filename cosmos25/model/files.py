@@ -6,17 +6,25 @@ The trainers must run without this package, so they carry the last two functions
 import argparse
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 import torch
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import filter_repo_objects
 from safetensors import SafetensorError, safe_open
 
 from cosmos25.errors import fail
-from cosmos25.storage.hub import failing_with
+from cosmos25.model.released_configs import POST_TRAINED, PRE_TRAINED, SIZES, released_bytes, released_size
+from cosmos25.storage.hub import HUB_ERRORS, failing_with
 
 MINIATURE_DIR = Path(__file__).parents[1] / "miniature_model"
+# Beside trained weights: how they were trained, what the stock format cannot hold, and a world model's only caption.
+INFO_FILE, EXTRA_FILE, CAPTION_FILE = "training_info.json", "extra_weights.safetensors", "caption_features.safetensors"
+SIGMA, NEARLY_ZERO = -1.0, 0.0001  # as the stock pipeline's conditional_frame_timestep
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -31,18 +39,83 @@ def locate_model(name: str, revision: str | None, parts: Sequence[str]) -> Path:
     if not folder.is_dir():
         if name.count("/") != 1 or name.startswith((".", "/", "~")):
             fail(f"no model at {name!r}: pass a folder, or a Hub id such as nvidia/Cosmos-Predict2.5-2B")
-        if revision is None and name.lower().startswith("nvidia/cosmos-predict2.5"):
-            revision = "diffusers/base/post-trained"
-        patterns = ["model_index.json", "*/*config.json", *(f"{part}/*" for part in parts)]
+        revision = default_revision(name, revision)
         with failing_with(
             f"cannot get {name} from the Hub. Check the spelling and --revision. If it is gated, accept its licence"
             f" at https://huggingface.co/{name} and run `hf auth login`."
         ):
-            folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+            folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=_patterns_of(parts)))
     for needed in ("transformer/config.json", *parts):
         if not (folder / needed).exists():
             fail(f"{name} has no {needed}: pass a whole pipeline in the Diffusers layout (export.py converts others)")
     return folder
+
+
+def default_revision(name: str, revision: str | None) -> str | None:
+    """NVIDIA's repositories have the Diffusers layout only on branches."""
+    return POST_TRAINED if revision is None and name.lower().startswith("nvidia/cosmos-predict2.5") else revision
+
+
+def _patterns_of(parts: Sequence[str]) -> list[str]:
+    beside = [EXTRA_FILE, CAPTION_FILE] if "transformer" in parts else []
+    return ["model_index.json", INFO_FILE, "*/*config.json", *beside, *(f"{part}/*" for part in parts)]
+
+
+def download_bytes(name: str, revision: str | None, parts: Sequence[str]) -> int:
+    """What `locate_model` would still have to download. It needs no login for NVIDIA's models."""
+    if name == "miniature" or Path(name).is_dir():
+        return 0
+    revision, size = default_revision(name, revision), released_size(name)
+    if not size or hub.get_token():
+        with suppress(*HUB_ERRORS):
+            entries = hub.list_repo_tree(name, revision=revision, recursive=True)
+            sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+            wanted = filter_repo_objects(sizes, allow_patterns=_patterns_of(parts))
+            return sum(sizes[file] for file in wanted if not _cached(name, revision, file))
+    if not size:
+        locate_model(name, revision, parts=())  # this names the cause, unless the model is in the cache
+        return 0
+    configs = [_cached(name, revision, f"{part}/config.json") for part in parts]
+    cached = sum(file.stat().st_size for config in configs if config for file in config.parent.glob("*.safetensors"))
+    return max(0, sum(released_bytes(size, part) for part in parts) - cached)
+
+
+def _cached(name: str, revision: str | None, file: str) -> Path | None:
+    found = hub.try_to_load_from_cache(name, file, revision=revision)
+    return Path(found) if isinstance(found, str) else None
+
+
+def clean_frame_timestep(
+    model_name: str, revision: str | None, transformer_config: Mapping[str, Any]
+) -> tuple[float, str | None]:
+    """The timestep that a model expects for its clean frames and, where that is a guess, a sentence to log."""
+    size, revision = released_size(model_name), default_revision(model_name, revision)
+    if model_name == "miniature" or (size, revision) == ("2B", POST_TRAINED):
+        return NEARLY_ZERO, None
+    if size == "14B" or (size and revision == PRE_TRAINED):
+        return SIGMA, None
+    info = None if size else locate_model(model_name, revision, parts=()) / INFO_FILE
+    recorded = read_json(info).get("conditional_frame_timestep") if info and info.exists() else None
+    if isinstance(recorded, int | float):
+        return recorded, None
+    if transformer_config.get("num_attention_heads") == SIZES["14B"][0] or "pre-trained" in (revision or ""):
+        value, guess = SIGMA, "sigma, as in NVIDIA's pre-trained and 14B checkpoints. Pass 0.0001"
+    else:
+        value, guess = NEARLY_ZERO, "0.0001, as in NVIDIA's post-trained 2B. Pass -1, which means sigma,"
+    return value, (
+        f"{model_name} does not say which timestep its clean frames take, so they get {guess}"
+        " as --conditional_frame_timestep if it comes from another checkpoint"
+    )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        fail(f"cannot read {path}: {error}")
+    if not isinstance(content, dict):
+        fail(f"{path} is not a JSON object")
+    return content
 
 
 def stored_tensors(folder: Path, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:

@@ -1,0 +1,151 @@
+"""Condition the stock transformer on a robot's actions, as NVIDIA's action-conditioned network does."""
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers import CosmosTransformer3DModel
+from torch import Tensor, nn
+
+from cosmos25.model.clip_shape import FRAMES_PER_LATENT
+
+EMBEDDERS = ("action_embedder_B_D", "action_embedder_B_3D")  # NVIDIA's names
+BRIDGE_SCALE = (20.0, 20.0, 20.0, 20.0, 20.0, 20.0, 1.0)  # NVIDIA's factors on position, rotation and gripper
+ARGUMENTS = list(inspect.signature(CosmosTransformer3DModel.forward).parameters)[1:]
+
+
+@dataclasses.dataclass(frozen=True)
+class ActionSpec:
+    """How raw actions become the network's input. A number whose `std` is 0 never moved in training, and is ignored."""
+
+    size: int  # of one raw action
+    frame_skip: int  # the raw actions between two of the model's frames, which lie end to end
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        if self.frame_skip < 1 or not 0 < self.size == len(self.mean) == len(self.std):
+            raise ValueError("actions need a mean and a std for each of their numbers, and a frame_skip from 1 up")
+        if not all(map(math.isfinite, [*self.mean, *self.std])):
+            raise ValueError("the actions' mean and std must be finite")
+
+    @property
+    def width(self) -> int:
+        """The numbers that the network receives for each frame."""
+        return self.size * self.frame_skip
+
+    @classmethod
+    def from_scale(cls, scale: Sequence[float], frame_skip: int = 1) -> "ActionSpec":
+        return cls(len(scale), frame_skip, (0.0,) * len(scale), tuple(1 / factor for factor in scale))
+
+    @classmethod
+    def from_statistics(
+        cls, raw_actions: Any, frame_skip: int = 1, scale: Sequence[float] | None = None
+    ) -> "ActionSpec":
+        """`raw_actions` is [..., size * frame_skip]. A fixed `scale` takes the place of their statistics."""
+        if scale is not None:
+            return cls.from_scale(scale, frame_skip)
+        rows = torch.as_tensor(raw_actions).double()
+        size = rows.shape[-1] // frame_skip
+        std, mean = torch.std_mean(rows.reshape(-1, size), dim=0, correction=0)
+        std[std <= 1e-6 * mean.abs()] = 0  # no more than fp32's rounding
+        return cls(size, frame_skip, tuple(mean.tolist()), tuple(std.tolist()))
+
+    def normalise(self, raw: Any) -> Tensor:
+        """[..., size] or [..., width] in raw units, to fp32 of the same shape."""
+        actions = torch.as_tensor(raw).float().unflatten(-1, (-1, self.size))
+        gain = actions.new_tensor([1 / std if std else 0.0 for std in self.std])
+        return ((actions - actions.new_tensor(self.mean)) * gain).flatten(-2)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"size": self.size, "frame_skip": self.frame_skip, "mean": list(self.mean), "std": list(self.std)}
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "ActionSpec":
+        mean, std = (tuple(map(float, content[key])) for key in ("mean", "std"))
+        return cls(int(content["size"]), int(content["frame_skip"]), mean, std)
+
+
+class ActionEmbedder(nn.Module):
+    """`fc2` starts at zero, so training starts from the base model. With `fc1` at zero too, it would never learn."""
+
+    def __init__(self, in_features: int, hidden_features: int, out_features: int, device: torch.device) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(in_features, hidden_features, device=device, dtype=torch.float32)
+        self.fc2 = nn.Linear(hidden_features, out_features, device=device, dtype=torch.float32)
+        nn.init.zeros_(self.fc2.weight)
+        nn.init.zeros_(self.fc2.bias)
+
+    def forward(self, actions: Tensor) -> Tensor:
+        return self.fc2(F.gelu(self.fc1(actions.to(self.fc1.weight.dtype)), approximate="tanh"))
+
+
+class ActionHooks:
+    """Carries one call's actions from the transformer's arguments to its time embedding.
+
+    The hooks are methods and not closures, so that a copy of the model gets hooks of its own.
+    """
+
+    call: tuple[nn.Module, Tensor, Tensor | None]  # the transformer, its actions, and its condition mask
+
+    def take_actions(self, transformer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        inputs = dict(zip(ARGUMENTS, args, strict=False)) | kwargs
+        actions = inputs.pop("actions", None)
+        batch, _, frames = inputs["hidden_states"].shape[:3]
+        expected = [batch, (frames - 1) * FRAMES_PER_LATENT, action_width(transformer)]
+        if actions is None or list(actions.shape) != expected:
+            given = "none" if actions is None else list(actions.shape)
+            raise ValueError(f"this model needs `actions=` of shape {expected}, and was given {given}")
+        self.call = transformer, actions, inputs.get("condition_mask")
+        # Only with a timestep for each frame does the model embed the frames one by one.
+        inputs["timestep"] = inputs["timestep"].reshape(len(inputs["timestep"]), 1, -1, 1, 1)
+        inputs["timestep"] = inputs["timestep"].expand(batch, 1, frames, 1, 1)
+        return (), inputs
+
+    def add_before_norm(self, norm: nn.Module, args: tuple[Tensor]) -> Tensor:
+        return self._add(EMBEDDERS[0], args[0])
+
+    def add_to_modulation(self, t_embedder: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
+        return self._add(EMBEDDERS[1], output)
+
+    def forget_actions(self, *_: Any) -> None:
+        vars(self).pop("call", None)
+
+    def _add(self, embedder: str, time: Tensor) -> Tensor:
+        transformer, actions, condition_mask = self.call
+        by_latent_frame = actions.to(time.device).unflatten(1, (-1, FRAMES_PER_LATENT)).flatten(2)
+        rows = transformer.get_submodule(embedder)(by_latent_frame)
+        rows = F.pad(rows, (0, 0, 1, 0))  # no action leads to the first frame
+        if condition_mask is not None:
+            rows = rows * (1 - condition_mask[:, 0, :, 0, :1].to(rows))
+        return time + rows.reshape(time.shape).to(time.dtype)
+
+
+def add_action_embedder(transformer: Any, action_width: int) -> None:
+    """From now on the transformer needs `actions=`: [batch, frames - 1, action_width], normalised."""
+    width = transformer.config.num_attention_heads * transformer.config.attention_head_dim
+    device = transformer.time_embed.norm.weight.device
+    for name, out_features in zip(EMBEDDERS, (width, 3 * width), strict=True):
+        transformer.add_module(name, ActionEmbedder(FRAMES_PER_LATENT * action_width, 4 * width, out_features, device))
+    hooks = ActionHooks()
+    transformer.register_forward_pre_hook(hooks.take_actions, with_kwargs=True)
+    transformer.register_forward_hook(hooks.forget_actions, always_call=True)
+    transformer.time_embed.norm.register_forward_pre_hook(hooks.add_before_norm)
+    transformer.time_embed.t_embedder.register_forward_hook(hooks.add_to_modulation)
+
+
+def action_width(transformer: Any) -> int:
+    """The numbers that a model takes for each frame: 0 for one without actions."""
+    embedder = getattr(transformer, EMBEDDERS[0], None)
+    return 0 if embedder is None else embedder.fc1.in_features // FRAMES_PER_LATENT
+
+
+def example_inputs(transformer: Any, batch: int, latent_frames: int, device: torch.device | str) -> dict[str, Tensor]:
+    """What a model needs beyond the stock arguments, to be counted or checked without data."""
+    if not (width := action_width(transformer)):
+        return {}
+    return {"actions": torch.zeros(batch, (latent_frames - 1) * FRAMES_PER_LATENT, width, device=device)}
