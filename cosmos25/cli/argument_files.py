@@ -1,0 +1,91 @@
+"""Argument files: flags as one types them in a shell, over any number of lines, with # comments.
+
+Unlike in a shell, a backslash stays, as Windows paths need, unless it continues a line or protects a quote or a space.
+"""
+
+import os
+import re
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+
+from cosmos25.errors import fail
+from cosmos25.storage.text_files import FormatError, read_text
+
+PIECE = re.compile(
+    r"""
+    \$'(?P<escaped>(?:[^'\\]|\\.)*)'
+    | '(?P<single>[^']*)'
+    | "(?P<double>(?:[^"\\]|\\.)*)"
+    | \\(?P<protected>['"]|[ ](?![-\s\#]))
+    | (?P<plain>(?!\\[ \t]*(?:\n|\Z))[^\s'"])
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+# Spaces, a comment, or the backslash that continues a line.
+BETWEEN_WORDS = re.compile(r"(?:\s|#[^\n]*|\\(?=\s|\Z))*")
+HOME_FOLDER = re.compile(r"(?:--[\w-]+=)?(?=~)")
+
+
+def expand_argument_files(words: list[str]) -> list[str]:
+    """Put each @FILE's flags in its place. Other words that start with @, such as prompts, stay as they are."""
+    expanded = []
+    for word in words:
+        path = os.path.expanduser(word[1:])
+        is_file = word.startswith("@") and (os.path.isfile(path) or path.endswith(".args"))
+        expanded += read_argument_file(Path(path)) if is_file else [word]
+    return expanded
+
+
+def read_argument_file(path: Path) -> list[str]:
+    try:
+        words = split_words(read_text(path, str(path)))
+    except (FormatError, ValueError) as error:
+        fail(f"cannot read the flags in {path}: {error}")
+    if not words:
+        fail(f"{path} holds no flags: fill it in, or leave it out")
+    return words
+
+
+def argument_file_text(words: Iterable[str]) -> str:
+    """The text, a flag to a line, that `read_argument_file` reads back as exactly these words."""
+    text = "".join(("\n" if word.startswith("--") else " ") + _quote(word) for word in words)
+    return text[1:] + "\n"
+
+
+def split_words(text: str) -> list[str]:
+    words = []
+    position = _next_word(text, 0)
+    while position < len(text):
+        home = HOME_FOLDER.match(text, position)
+        word = ""
+        while piece := PIECE.match(text, position):
+            word += _unquote(piece)
+            position = piece.end()
+        if text.startswith(("'", '"'), position):
+            line = text.count("\n", 0, position) + 1
+            raise ValueError(f"No closing quotation for the {text[position]} in line {line}")
+        words.append(home[0] + os.path.expanduser(word.removeprefix(home[0])) if home else word)
+        position = _next_word(text, position)
+    return words
+
+
+def _next_word(text: str, position: int) -> int:
+    gap = BETWEEN_WORDS.match(text, position)
+    return gap.end() if gap else position
+
+
+def _unquote(piece: re.Match[str]) -> str:
+    text = piece[str(piece.lastgroup)]
+    if piece.lastgroup == "escaped":
+        return text.encode("latin-1", "backslashreplace").decode("unicode_escape")
+    if piece.lastgroup == "double":
+        return text.replace('\\"', '"').replace("\\\n", "")
+    return text
+
+
+def _quote(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    # Bash's $'...', because a carriage return or a control character would not survive being read as text.
+    return "$'" + word.encode("unicode_escape").decode().replace("'", "\\'") + "'"
