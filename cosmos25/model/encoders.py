@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import patch_environment
 from diffusers import AutoencoderKLWan
 from transformers import AutoTokenizer, Qwen2_5_VLForConditionalGeneration
 from transformers.utils import logging as transformers_logging
@@ -91,17 +92,22 @@ def _text_features(encoder: Any, token_ids: torch.Tensor, projection: Sequence[t
 
 def _load_language_model(model_dir: Path) -> Any:
     """The decoder stack alone: the vision tower and the output head never reach the device."""
-    with _no_loading_bar():
+    with loading_in_every_process():
         whole = Qwen2_5_VLForConditionalGeneration.from_pretrained(model_dir / "text_encoder", dtype="auto")
     return whole.model.language_model
 
 
 @contextmanager
-def _no_loading_bar() -> Iterator[None]:
+def loading_in_every_process() -> Iterator[None]:
+    """Load a model whole, and without a progress bar.
+
+    Launched for FSDP, transformers before 5.23 leaves zeros on every rank but 0, expecting FSDP to fill them in.
+    """
     was_enabled = transformers_logging.is_progress_bar_enabled()
     transformers_logging.disable_progress_bar()
     try:
-        yield
+        with patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
+            yield
     finally:
         if was_enabled:
             transformers_logging.enable_progress_bar()

@@ -13,6 +13,7 @@ import torch
 from diffusers import Cosmos2_5_PredictBasePipeline
 from PIL import Image
 from safetensors.torch import load_file
+from transformers.integrations import is_fsdp_enabled
 
 import preprocess
 from cosmos25.generation.guardrail import MiniatureChecker
@@ -79,6 +80,27 @@ def test_only_the_language_model_is_held_and_then_freed(device):
     assert (alive() - before).tolist() == [1, 0]
     assert len(list(features)) == 1
     assert (alive() - before).tolist() == [0, 0]
+
+
+def test_a_launch_for_fsdp_does_not_empty_the_text_encoder(monkeypatch, device):
+    (expected,) = encoders.encode_prompts(MINIATURE_DIR, ["a"], device)
+    load, told_of_fsdp = encoders.Qwen2_5_VLForConditionalGeneration.from_pretrained, []
+
+    def watch(*args, **kwargs):
+        told_of_fsdp.append(is_fsdp_enabled())  # Older versions then skip the weights on this rank.
+        return load(*args, **kwargs)
+
+    monkeypatch.setattr(encoders.Qwen2_5_VLForConditionalGeneration, "from_pretrained", watch)
+    for name in ("ACCELERATE_USE_FSDP", "FSDP_CPU_RAM_EFFICIENT_LOADING", "LOCAL_RANK"):
+        monkeypatch.setenv(name, "1")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        (found,) = encoders.encode_prompts(MINIATURE_DIR, ["a"], device)
+        assert is_fsdp_enabled()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert told_of_fsdp == [False]
+    assert torch.equal(found, expected)
 
 
 def test_the_vae_is_gone_before_the_text_encoder_loads(tmp_path, monkeypatch):
