@@ -6,6 +6,7 @@ Diffusers' `load_video` needs `pip install imageio imageio-ffmpeg`. Each figure 
 """
 
 import argparse
+import multiprocessing
 import resource
 import statistics
 import subprocess
@@ -13,7 +14,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import imageio_ffmpeg
@@ -70,7 +70,7 @@ def measure(prepare: Callable[[Path, float], Callable[[], object]], path: Path, 
 def main(args: argparse.Namespace) -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(1, max_tasks_per_child=1) as pool,
+        multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool,
     ):
         short, long = make_videos(Path(folder))
         cases = {
@@ -81,7 +81,7 @@ def main(args: argparse.Namespace) -> None:
         }
         print(f"The 10 min file has {long.stat().st_size / 1e6:.0f} MB. Medians of {args.repeats}:")
         for name, case in cases.items():
-            runs = [pool.submit(measure, *case).result() for _ in range(args.repeats)]
+            runs = [pool.apply(measure, case) for _ in range(args.repeats)]
             seconds, megabytes = map(statistics.median, zip(*runs, strict=True))
             print(f"{name:<42}{seconds:6.2f} s {megabytes:6.0f} MB", flush=True)
 

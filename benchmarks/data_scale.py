@@ -6,11 +6,11 @@ The miniature and tiny clips, each with a caption of its own, leave the cost of 
 """
 
 import argparse
+import multiprocessing
 import resource
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -56,13 +56,13 @@ def measure(clips: Path, cache: Path) -> str:
 def main(args: argparse.Namespace) -> None:
     with (
         tempfile.TemporaryDirectory() as scratch,
-        ProcessPoolExecutor(1, max_tasks_per_child=1) as pool,
+        multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool,
     ):
         for count in args.clips:
             clips = (args.clips_dir or Path(scratch)) / f"clips-{count}"
             write_clips(clips, count)
             for run in ("first run", "re-run"):
-                figures = pool.submit(measure, clips, Path(scratch) / f"cache-{count}").result()
+                figures = pool.apply(measure, (clips, Path(scratch) / f"cache-{count}"))
                 print(f"{count:>7} clips, {run:<9}: {figures}", flush=True)
 
 

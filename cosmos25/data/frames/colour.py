@@ -23,8 +23,9 @@ TO_BT709: dict[int, np.ndarray] = {
     ColorPrimaries.SMPTE432: P3_TO_BT709,
 }
 
+ACCURATE_RND, FULL_CHR_H_INT = 0x40000, 0x2000  # swscale's flags, which PyAV names only from version 18
 # swscale widens its kernel with the ratio, so shrinking is antialiased.
-RESIZE = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+RESIZE = Interpolation.BICUBIC | ACCURATE_RND | FULL_CHR_H_INT
 
 
 def render(frame: VideoFrame, scaler: VideoReformatter, framing: Framing, height: int, width: int) -> np.ndarray:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Generic, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 Frame = TypeVar("Frame")
 
@@ -10,7 +11,8 @@ Frame = TypeVar("Frame")
 EPSILON = 1e-7
 
 
-class Timed(NamedTuple, Generic[Frame]):
+@dataclass(frozen=True)
+class Timed(Generic[Frame]):
     seconds: float
     duration: float
     frame: Frame

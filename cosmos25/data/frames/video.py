@@ -183,7 +183,7 @@ class _Video:
         for timed in self._seek(seconds) if seconds > 0 else chain([self.first], self.decoded):
             if timed.frame.is_corrupt:
                 raise ClipError(f"it is damaged at {timed.seconds - self.first.seconds:.2f} s")
-            yield timed._replace(seconds=timed.seconds - self.first.seconds)
+            yield Timed(timed.seconds - self.first.seconds, timed.duration, timed.frame)
 
     def scan_to_last_frame(self) -> tuple[float, float]:
         """The time and the duration of the last frame, found without decoding."""
