@@ -7,10 +7,8 @@ docs/generate-and-export.md has the details.
 
 import argparse
 import dataclasses
-import json
 import logging
 import math
-import re
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +17,19 @@ import cosmos25.cli.libraries  # noqa: F401
 # isort: split
 import torch
 
+from cosmos25.cli.device import check_device, choose_precision, describe_device
 from cosmos25.cli.help_text import complete_help
 from cosmos25.convert.weights import Weights, add_weights_flags, open_weights
 from cosmos25.errors import fail
 from cosmos25.generation.guardrail import Guardrail, find_checker, load_safety_checker
 from cosmos25.generation.pipeline import DEFAULT_NEGATIVE_PROMPT, OFFLOADS, encode_texts, load_pipeline, render
-from cosmos25.generation.prompts import Request, make_request, read_entries
+from cosmos25.generation.prompts import MAX_STEPS, Request, make_request, read_entries
 from cosmos25.generation.side_by_side import write_side_by_side
+from cosmos25.generation.video_folder import check_video_folder, list_video, reserve_name
 from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE
 from cosmos25.model.encoders import release_memory
 from cosmos25.model.miniature import is_miniature
+from cosmos25.storage.outputs import failing_to_write
 from cosmos25.storage.video_writer import write_mp4
 
 logger = logging.getLogger("cosmos25")
@@ -54,7 +55,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--conditional_frame_timestep", type=float, help="by default as trained; negative means sigma")
     add("--safety_checker", help="module:Class, in place of NVIDIA's guardrail")
     add = parser.add_argument_group("memory").add_argument
-    add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--device", help="cuda if there is a GPU")
     add("--mixed_precision", choices=["no", "bf16"], help="bf16 on a GPU, otherwise no")
     add("--offload", choices=OFFLOADS, default="none", help="model: one model on the GPU at a time; blocks: one block")
     add("--vae_tiling", action="store_true", help="decode in tiles, as validation and --offload do")
@@ -71,12 +72,14 @@ def check_args(args: argparse.Namespace) -> torch.device:
         fail("a video starts from --image or from --video: drop one")
     if args.side_by_side and not args.weights:
         fail("--side_by_side compares --weights with their base: add --weights")
-    if args.num_inference_steps < 1 or not 0 <= args.guidance_scale < math.inf:
-        fail("--num_inference_steps must be 1 or more, and --guidance_scale a number from 0 up")
+    if not 1 <= args.num_inference_steps <= MAX_STEPS or not 0 <= args.guidance_scale < math.inf:
+        fail(f"--num_inference_steps must be from 1 to {MAX_STEPS}, and --guidance_scale a number from 0 up")
     if not all(0 <= seed < 2**64 for seed in args.seed or ()):
         fail("a --seed is a whole number from 0 to 2**64 - 1")
+    if args.conditional_frame_timestep is not None and not -math.inf < args.conditional_frame_timestep <= 1:
+        fail("--conditional_frame_timestep must be from 0 to 1, or negative for sigma")
     try:
-        return torch.empty(0, device=args.device).device
+        return torch.empty(0, device=args.device or ("cuda" if torch.cuda.is_available() else "cpu")).device
     except (RuntimeError, AssertionError, ImportError) as error:
         fail(f"cannot use --device {args.device}: {str(error).splitlines()[0]}")
 
@@ -98,13 +101,7 @@ def list_requests(args: argparse.Namespace, entries: list[dict[str, Any]], shape
 
 def name_videos(requests: list[Request], folder: Path) -> dict[Request, str]:
     """Numbered on from the videos already there, so that none is overwritten."""
-    numbers = (re.match(r"\d+(?=-)", path.name) for path in folder.glob("*-seed*.mp4"))
-    first = max((int(number[0]) for number in numbers if number), default=0) + 1
-    names = {}
-    for number, request in enumerate(requests, start=first):
-        words = re.sub(r"[^a-z0-9]+", "-", request.prompt.lower())[:40].strip("-")
-        names[request] = f"{number:04}-{words}-seed{request.seed}"
-    return names
+    return {request: reserve_name(folder, request.prompt, request.seed) for request in requests}
 
 
 def make_videos(
@@ -119,21 +116,24 @@ def make_videos(
         if frames is None:
             logger.error(f"The safety checker blocked {path.name}")
             continue
-        write_mp4(path, frames)
-        settings = {key: value for key, value in vars(request).items() if key != "first_frames"}
-        with (args.output_dir / "videos.jsonl").open("a") as index:
-            print(json.dumps({"file": path.name} | settings), file=index)
+        with failing_to_write(path):
+            write_mp4(path, frames)
+        list_video(path, {key: value for key, value in vars(request).items() if key != "first_frames"})
         logger.info(f"Saved {path}")
 
 
 def main(args: argparse.Namespace) -> None:
     logging.basicConfig(format="%(message)s")
     logger.setLevel(logging.INFO)
+    is_device_chosen = args.device is not None
     args.device = check_args(args)
-    args.mixed_precision = args.mixed_precision or ("bf16" if args.device.type == "cuda" else "no")
+    args.mixed_precision = choose_precision(args.device, args.mixed_precision)
+    logger.info(describe_device(args.device, args.mixed_precision))
+    check_video_folder(args.output_dir)
     entries = read_entries(args.prompt, args.prompt_file)
     weights = open_weights(args)
     base = weights.base
+    check_device(args.device, base.name, asked_for_cpu=is_device_chosen)
     if args.conditional_frame_timestep is None:
         args.conditional_frame_timestep = base.timestep_of_clean_frames()
     find_checker(base.name, args.safety_checker)  # before anything large is downloaded
@@ -141,10 +141,9 @@ def main(args: argparse.Namespace) -> None:
     models = {"": weights} | ({"-base": Weights(base, base.config(), {}, None)} if args.side_by_side else {})
     prompts = list(dict.fromkeys(request.prompt for request in requests))
     try:
-        args.output_dir.mkdir(parents=True, exist_ok=True)
-        names = name_videos(requests, args.output_dir)
         guardrail = Guardrail(load_safety_checker(base.locate(), args.safety_checker), args.device)
         guardrail.check_prompts(prompts)
+        names = name_videos(requests, args.output_dir)
         encoder_device = torch.device("cpu") if args.offload == "blocks" else args.device
         for first in range(0, len(prompts), PROMPTS_AT_A_TIME):
             some = prompts[first : first + PROMPTS_AT_A_TIME]
@@ -172,7 +171,8 @@ def finish(names: dict[Request, str], suffixes: list[str], folder: Path) -> int:
         made = [path for suffix in suffixes if (path := folder / f"{name}{suffix}.mp4").exists()]
         missing += len(suffixes) - len(made)
         if len(made) == 2:
-            write_side_by_side(folder / f"{name}-compared.mp4", made[1], made[0], request)
+            with failing_to_write(folder):
+                write_side_by_side(folder / f"{name}-compared.mp4", made[1], made[0], request)
             logger.info(f"Saved {folder / name}-compared.mp4, with the base model on the left")
     return missing
 

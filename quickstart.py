@@ -1,10 +1,6 @@
 """Teach the miniature a colour that it never saw, with the real scripts, in a few minutes on any CPU."""
 
 import argparse
-import shlex
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +13,18 @@ import torch
 import transformers
 from PIL import Image
 
-from cosmos25.cli.commands import script_path
 from cosmos25.cli.help_text import complete_help
-from cosmos25.errors import fail
+from cosmos25.cli.walkthrough import as_typed, check_flags, run, start_afresh
 from cosmos25.generation.guardrail import MiniatureChecker
 from cosmos25.model import shapes
 from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.storage.outputs import failing_to_write, mark_as_made
 from cosmos25.storage.video_writer import write_mp4
 
 NEW_COLOUR = "yellow"
 SHAPE = {"height": shapes.SIDE, "width": shapes.SIDE, "num_frames": shapes.NUM_FRAMES}
 VIDEOS_A_PROMPT, ZOOM = 4, 4
+MADE = ("clips", "cache", "lora", "before.mp4", "before.gif", "after.mp4", "after.gif")
 REAL_COMMAND = """accelerate launch {launch} \\
     --pretrained_model_name_or_path nvidia/Cosmos-Predict2.5-2B \\
     --dataset_name my_clips --height 480 --width 832 --num_frames 49 \\
@@ -36,33 +33,19 @@ REAL_COMMAND = """accelerate launch {launch} \\
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output_dir", type=Path, default="outputs/quickstart")
+    parser.add_argument("--output_dir", type=Path, default="outputs/quickstart", help="Everything is written here.")
     parser.add_argument("--max_train_steps", type=int, default=200)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=0, help="Seeds the clips, the training and the videos.")
     return complete_help(parser).parse_args(argv)
 
 
 def clear(folder: Path) -> None:
     """Remove an earlier quickstart's work, and nobody else's."""
-    marker = folder / ".quickstart"
-    if folder.exists() and not marker.exists() and (folder.is_file() or any(folder.iterdir())):
-        fail(f"{folder} holds other files: pass another --output_dir")
-    for made in ("clips", "cache", "lora"):
-        shutil.rmtree(folder / made, ignore_errors=True)
-    folder.mkdir(parents=True, exist_ok=True)
-    marker.touch()
-
-
-def as_typed(script: str) -> str:
-    """A script as it is named from here: a file in a clone, and otherwise an installed module."""
-    return script if Path(script).exists() else f"-m {script_path(script).stem}"
-
-
-def run(script: str, **flags: object) -> None:
-    words = [str(word) for flag, value in flags.items() for word in (f"--{flag}", value)]
-    print(f"\n$ python {as_typed(script)} {shlex.join(words)}", flush=True)
-    if subprocess.run([sys.executable, script_path(script), *words]).returncode:
-        fail(f"{script} failed: its message is above")
+    if (marker := folder / ".quickstart").exists():  # how version 0.1.0 marked its folder
+        for name in MADE:
+            mark_as_made(folder / name)
+        marker.unlink()
+    start_afresh(folder, MADE)
 
 
 def sample(pipeline: Any, seed: int) -> np.ndarray:
@@ -87,18 +70,21 @@ def enlarge(clips: np.ndarray) -> np.ndarray:
 
 def show(name: str, clips: np.ndarray, folder: Path) -> None:
     video = enlarge(clips)
-    write_mp4(folder / f"{name}.mp4", np.concatenate([video] * 6))  # one pass lasts only half a second
     first, *others = map(Image.fromarray, video)
-    first.save(folder / f"{name}.gif", save_all=True, append_images=others, duration=120, loop=0)
+    with failing_to_write(folder):
+        write_mp4(folder / f"{name}.mp4", np.concatenate([video] * 6))  # one pass lasts only half a second
+        first.save(folder / f"{name}.gif", save_all=True, append_images=others, duration=120, loop=0)
     count = sum(shapes.judge(clip)[0] == NEW_COLOUR for clip in clips)
     print(f"{name:>6}: {NEW_COLOUR} in {count} of {len(clips)} videos ({count / len(clips):.0%})  {folder / name}.mp4")
 
 
 def main(args: argparse.Namespace) -> None:
     clips, cache, lora = (args.output_dir / name for name in ("clips", "cache", "lora"))
+    check_flags(args.max_train_steps, args.seed)
     clear(args.output_dir)
     print(f"The miniature knows {', '.join(shapes.COLOURS)}. Drawing {NEW_COLOUR} clips in {clips}")
-    shapes.write_clips(clips, 64, args.seed, [NEW_COLOUR])
+    with failing_to_write(clips):
+        shapes.write_clips(clips, 64, args.seed, [NEW_COLOUR])
     run("preprocess.py", dataset_name=clips, output_dir=cache, **SHAPE)
     training = {"max_train_steps": args.max_train_steps, "train_batch_size": 8, "rank": 8, "learning_rate": 2e-3}
     training |= {"lr_scheduler": "cosine", "eval_fraction": 0.1, "eval_steps": 50, "seed": args.seed}

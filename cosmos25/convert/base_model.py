@@ -10,7 +10,7 @@ import yaml
 
 from cosmos25.convert.locating import LORA_FILE
 from cosmos25.errors import fail
-from cosmos25.model.files import locate_model, read_json
+from cosmos25.model.files import clean_frame_timestep, locate_model, read_json
 
 logger = logging.getLogger(__name__)
 
@@ -26,10 +26,13 @@ class Base:
         return locate_model(self.name, self.revision, parts)
 
     def timestep_of_clean_frames(self) -> float:
-        """As trained, or else as the revision was: negative means sigma."""
+        """As trained, or else as the base was: negative means sigma."""
         if self.conditional_frame_timestep is not None:
             return self.conditional_frame_timestep
-        return -1.0 if "pre-trained" in (self.revision or "") else 0.0001
+        timestep, reason = clean_frame_timestep(self.name, self.revision, self.config())
+        if reason:
+            logger.info(reason)
+        return timestep
 
     def config(self) -> dict[str, Any]:
         return read_json(self.locate() / "transformer" / "config.json")

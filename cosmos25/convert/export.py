@@ -3,15 +3,14 @@
 import json
 import logging
 import math
+import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import huggingface_hub as hub
 import torch
 from diffusers.loaders import CosmosLoraLoaderMixin
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from tqdm import tqdm
 
@@ -23,12 +22,14 @@ from cosmos25.convert.reading import read_file
 from cosmos25.convert.weights import Weights, base_tensors
 from cosmos25.errors import fail
 from cosmos25.model.files import stored_tensors
+from cosmos25.storage.outputs import check_replaceable, written_aside
 
 logger = logging.getLogger(__name__)
 FORMATS = ("merged", "nvidia", "comfyui", "diffusers")
 SHARD_BYTES = 10**9  # about what is held in memory at a time
 SHARD_NAME = "diffusion_pytorch_model{suffix}.safetensors"
 OTHER_PARTS = ("vae", "text_encoder", "tokenizer", "scheduler")
+NOTICE = "Licensed by NVIDIA Corporation under the NVIDIA Open Model License\n"
 
 
 def export(weights: Weights, kind: str, output_dir: Path, dtype: torch.dtype | None) -> list[Path]:
@@ -36,16 +37,12 @@ def export(weights: Weights, kind: str, output_dir: Path, dtype: torch.dtype | N
     names = _planned_entries(weights, kind)
     if taken := [name for name in names if (output_dir / name).exists()]:
         fail(f"{output_dir / taken[0]} is already there: remove it, or pass another --output_dir")
-    try:
-        output_dir.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".exporting-", dir=output_dir) as scratch:
-            _write(weights, kind, names, Path(scratch), dtype)
-            _write_card(weights.base, Path(scratch))
-            for entry in Path(scratch).iterdir():
-                if not (output_dir / entry.name).exists():  # an earlier card stays
-                    entry.rename(output_dir / entry.name)
-    except (OSError, SafetensorError) as error:
-        fail(f"cannot write to {output_dir}: {error}")
+    check_replaceable(output_dir, names)
+    with written_aside(output_dir) as scratch:
+        _write(weights, kind, names, scratch, dtype)
+        for name, text in (("README.md", _card(weights.base)), ("Notice", NOTICE)):
+            if not os.path.lexists(output_dir / name):  # a run's own card says more, and may have been edited
+                (scratch / name).write_text(text, encoding="utf-8")
     return [output_dir / name for name in names]
 
 
@@ -190,7 +187,7 @@ def _compare_adapters(source: Adapter, written: Adapter | None) -> None:
             fail(f"the export does not read back: the strength of {layer} has changed")
 
 
-def _write_card(base: Base, folder: Path) -> None:
+def _card(base: Base) -> str:
     """The licence's terms, and the base in the form that `base_model` reads from a trainer's card."""
     on_hub = base.name != "miniature" and not Path(base.name).exists()
     data = hub.ModelCardData(
@@ -204,5 +201,4 @@ def _write_card(base: Base, folder: Path) -> None:
         sections.append(f"Its base is at `revision={base.revision!r}`.")
     if base.conditional_frame_timestep is not None:
         sections.append(f'Trained with `"conditional_frame_timestep": {base.conditional_frame_timestep}`.')
-    (folder / "README.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
-    (folder / "Notice").write_text("Licensed by NVIDIA Corporation under the NVIDIA Open Model License\n")
+    return "\n\n".join(sections) + "\n"

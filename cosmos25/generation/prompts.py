@@ -18,6 +18,7 @@ from cosmos25.model.clip_shape import check_clip_shape
 from cosmos25.storage.text_files import FormatError, parse_json, parse_json_lines, read_text
 
 MAX_FILE_BYTES = 16 * 2**20
+MAX_STEPS = 1000  # the scheduler has no more timesteps
 VIDEO_CONDITION_FRAMES = 5  # two latent frames
 SMALLEST = {"height": 1, "width": 1, "num_frames": 1, "num_inference_steps": 1, "seed": 0, "guidance_scale": 0.0}
 KEYS = ("caption", "image_path", "video_path", *SMALLEST)
@@ -74,6 +75,8 @@ def make_request(entry: Entry, defaults: dict[str, Any]) -> Request:
     image, video = settings.pop("image_path", None), settings.pop("video_path", None)
     size = {"height": settings["height"], "width": settings["width"]}
     check_clip_shape(**size, num_frames=settings["num_frames"])
+    if settings["num_inference_steps"] > MAX_STEPS:
+        fail(f"num_inference_steps {settings['num_inference_steps']} is past the limit of {MAX_STEPS}")
     if not image and not video:
         return Request(**settings)
     count = 1 if image else VIDEO_CONDITION_FRAMES

@@ -286,3 +286,9 @@ def test_a_local_base_is_found_from_elsewhere_and_missed_when_it_is_not_recorded
         caplog.clear()
         export(weights, "merged", tmp_path / f"wrong{number}")
         assert "miniature is not the model that these weights were trained on" in caplog.text
+
+
+def test_a_card_that_is_there_stays(lora_run, tmp_path):
+    (tmp_path / "README.md").write_text("My notes")
+    export(lora_run, "comfyui", tmp_path)
+    assert (tmp_path / "README.md").read_text() == "My notes"

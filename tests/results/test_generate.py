@@ -1,4 +1,5 @@
 import json
+import resource
 import shutil
 
 import av
@@ -9,9 +10,13 @@ from diffusers import AutoencoderKLWan, CosmosTransformer3DModel
 from PIL import Image
 from results.runs import PROMPT, RECORDER, decoded, gap, generate, stock_pipeline, stock_video, write_picture
 
+import quickstart
+from cosmos25.convert.base_model import Base
 from cosmos25.data.frames.video import read_clip
 from cosmos25.model import encoders
 from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.storage.outputs import MARKS
+from cosmos25.storage.video_writer import write_mp4
 
 
 def test_an_adapter_at_a_scale_beside_its_base(lora_run, tmp_path, recorder, device):
@@ -125,6 +130,9 @@ def test_a_hub_id_brings_its_base_from_the_card(lora_run, tmp_path, hub, recorde
         (["--side_by_side"], "add --weights"),
         (["--lora_scale", 2], "need an adapter"),
         (["--seed", -1], "--seed"),
+        (["--seed", 2**64], "--seed"),
+        (["--conditional_frame_timestep", "nan"], "from 0 to 1"),
+        (["--num_inference_steps", 10**12], "from 1 to 1000"),
         (["--device", "gpu"], "cannot use --device"),
         (["--prompt", "A forbidden ball", *RECORDER], "refuses the prompt"),
     ],
@@ -132,4 +140,64 @@ def test_a_hub_id_brings_its_base_from_the_card(lora_run, tmp_path, hub, recorde
 def test_bad_input_is_refused_before_any_model_loads(tmp_path, hub, monkeypatch, flags, message):
     monkeypatch.setattr("generate.encode_texts", None)
     with pytest.raises(SystemExit, match=message):
-        generate(tmp_path, "--prompt", PROMPT, *flags)
+        generate(tmp_path / "out", "--prompt", PROMPT, *flags)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_run_that_starts_before_another_has_saved_takes_other_names(tmp_path, recorder, monkeypatch):
+    def start_another(self, frames):
+        generate(tmp_path, "--prompt", "a", "--num_frames", 1)
+        return frames
+
+    monkeypatch.setattr(recorder, "check_video_safety", start_another)
+    generate(tmp_path, "--prompt", "a", "--num_frames", 5, *RECORDER)
+    assert [len(decoded(path)) for path in sorted(tmp_path.glob("*.mp4"))] == [5, 1]
+
+
+def test_a_datasets_own_list_of_videos_is_left_alone(tmp_path):
+    (tmp_path / "videos.jsonl").write_text('{"video": "a.mp4"}\n')
+    with pytest.raises(SystemExit, match="already holds a videos.jsonl"):
+        generate(tmp_path, "--prompt", PROMPT)
+    assert [path.name for path in tmp_path.iterdir()] == ["videos.jsonl"]
+
+
+def test_a_video_that_cannot_be_written_is_named_and_leaves_no_piece(tmp_path, monkeypatch, capsys):
+    def write_to_a_small_disk(*args):
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+        try:
+            write_mp4(*args)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    monkeypatch.setattr("generate.write_mp4", write_to_a_small_disk)
+    with pytest.raises(SystemExit, match=r"cannot write to .*seed0\.mp4.*too large"):
+        generate(tmp_path, "--prompt", PROMPT)
+    assert [path.name for path in tmp_path.iterdir()] == [MARKS] and "Traceback" not in capsys.readouterr().err
+
+
+def test_a_real_model_runs_on_the_cpu_only_when_asked(tmp_path, hub, monkeypatch):
+    hub.serve("nvidia/Cosmos-Predict2.5-2B", MINIATURE_DIR, revision="diffusers/base/post-trained")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    flags = ["--pretrained_model_name_or_path", "nvidia/Cosmos-Predict2.5-2B", "--prompt", "forbidden", *RECORDER]
+    with pytest.raises(SystemExit, match="would run on the CPU"):
+        generate(tmp_path, *flags)
+    with pytest.raises(SystemExit, match="refuses the prompt"):
+        generate(tmp_path, *flags, "--device", "cpu")
+
+
+def test_14b_gets_sigma_for_clean_frames_unless_its_run_recorded_otherwise(hub):
+    hub.serve("nvidia/Cosmos-Predict2.5-14B", MINIATURE_DIR, revision="diffusers/base/post-trained")
+    assert Base("nvidia/Cosmos-Predict2.5-14B").timestep_of_clean_frames() == -1
+    assert Base("nvidia/Cosmos-Predict2.5-14B", None, 0.0001).timestep_of_clean_frames() == 0.0001
+
+
+def test_the_quickstart_removes_only_its_own_work(tmp_path):
+    quickstart.clear(tmp_path / "ours")
+    for folder in ("ours", "theirs"):
+        (tmp_path / folder / "clips").mkdir(parents=True)
+    quickstart.clear(tmp_path / "ours")
+    with pytest.raises(SystemExit, match="already holds a clips"):
+        quickstart.clear(tmp_path / "theirs")
+    assert list(tmp_path.glob("*/clips")) == [tmp_path / "theirs" / "clips"]

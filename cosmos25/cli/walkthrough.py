@@ -1,0 +1,39 @@
+"""What the quickstarts share: they run the real scripts, and show each command as a user would type it."""
+
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from cosmos25.cli.commands import script_path
+from cosmos25.errors import fail
+from cosmos25.storage.outputs import check_replaceable, claim, failing_to_write
+
+
+def check_flags(max_train_steps: int, seed: int) -> None:
+    if max_train_steps < 1 or not 0 <= seed < 2**32:
+        fail("--max_train_steps must be 1 or more, and --seed a whole number from 0 to 2**32 - 1")
+
+
+def start_afresh(folder: Path, names: Sequence[str]) -> None:
+    """Remove what an earlier quickstart made under these names, and refuse if somebody else did."""
+    check_replaceable(folder, names)
+    with failing_to_write(folder):
+        for name in names:
+            claim(folder / name)
+            if (folder / name).is_dir():
+                shutil.rmtree(folder / name)
+
+
+def as_typed(script: str) -> str:
+    """A script as it is named from here: a file in a clone, and otherwise an installed module."""
+    return script if Path(script).exists() else f"-m {script_path(script).stem}"
+
+
+def run(script: str, **flags: object) -> None:
+    words = [str(word) for flag, value in flags.items() for word in (f"--{flag}", value)]
+    print(f"\n$ python {as_typed(script)} {shlex.join(words)}", flush=True)
+    if subprocess.run([sys.executable, script_path(script), *words]).returncode:
+        fail(f"{script} failed: its message is above")

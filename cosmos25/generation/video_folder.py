@@ -1,0 +1,44 @@
+"""The folder that videos are generated into: their names, and the list of what each was made from."""
+
+import itertools
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from cosmos25.storage.outputs import MARKS, check_replaceable, failing_to_write
+
+INDEX = "videos.jsonl"
+
+
+def check_video_folder(folder: Path) -> None:
+    check_replaceable(folder, [] if _lists_our_videos(folder / INDEX) else [INDEX])
+
+
+def _lists_our_videos(index: Path) -> bool:
+    """Datasets have files of this name too."""
+    with suppress(OSError, ValueError, AttributeError), index.open("rb") as file:
+        first_line = file.readline(2**20)
+        return not first_line or json.loads(first_line).keys() >= {"file", "prompt", "seed"}
+    return False
+
+
+def reserve_name(folder: Path, words: str, seed: int) -> str:
+    """A name for a video that no other has, or will get from a process that runs at the same time."""
+    numbers = (re.match(r"\d+(?=-)", path.name) for path in folder.glob("*-seed*.mp4"))
+    highest = max((int(number[0]) for number in numbers if number), default=0)
+    with failing_to_write(folder):
+        (folder / MARKS).mkdir(parents=True, exist_ok=True)
+        for number in itertools.count(highest + 1):
+            with suppress(FileExistsError):
+                (folder / MARKS / f"video-{number}").touch(exist_ok=False)
+                break
+    slug = re.sub(r"[^a-z0-9]+", "-", words.lower())[:40].strip("-")
+    return f"{number:04}-{slug}-seed{seed}"
+
+
+def list_video(path: Path, settings: dict[str, Any]) -> None:
+    index = path.with_name(INDEX)
+    with failing_to_write(index), index.open("a") as file:
+        file.write(json.dumps({"file": path.name} | settings) + "\n")  # in one write, so that no other comes between
