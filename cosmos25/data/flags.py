@@ -1,9 +1,20 @@
 """The flags for reading and encoding raw data that preprocess.py and the trainers share."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from cosmos25.errors import fail
 
 AddArgument = Callable[..., argparse.Action]
+MAX_FPS = 1000
+RANGES = {
+    "max_samples": (1, 10**12),
+    "max_windows": (0, 10**12),
+    "window_stride": (1, 10**12),
+    "num_workers": (0, 256),
+    "fps": (0.001, MAX_FPS),
+}
 
 
 def add_reading_flags(add: AddArgument) -> None:
@@ -34,6 +45,14 @@ def add_encoding_flags(add: AddArgument) -> None:
     add("--raw_text", action="store_true", help="Store text before the projection, to train it too (100x the disk).")
     add("--vae_tiling", action="store_true", help="Encode in tiles, for a GPU with little memory.")
     add("--vae_dtype", choices=["fp32", "bf16"], default="fp32", help="Run the VAE in this precision.")
+
+
+def check_clip_flags(flags: Mapping[str, Any]) -> None:
+    for flag, (least, most) in RANGES.items():
+        if (value := flags.get(flag)) is not None and not least <= value <= most:
+            fail(f"--{flag} must be at least {least} and at most {most:,}, not {value}")
+    if flags.get("window_stride") and flags.get("max_windows") in (1, None):
+        fail("--window_stride needs several windows: pass --max_windows too (0 takes all)")
 
 
 def defaults_of(add_flags: Callable[[AddArgument], None]) -> dict[str, object]:

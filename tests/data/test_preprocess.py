@@ -24,7 +24,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import preprocess
-from cosmos25.data.cache import report
+from cosmos25.data.cache import hub_push, report
 from cosmos25.data.cache.build import cache_for_training
 from cosmos25.data.cache.folder import Cache
 from cosmos25.model import encoders
@@ -193,6 +193,31 @@ def test_lost_and_truncated_entries_are_made_again(original, clips, cache):
     assert content(cache) == content(original / "cache")
 
 
+def test_zeroed_and_nan_entries_are_made_again(original, clips, cache):
+    run(clips, cache)  # This run finds every file sound, and remembers it.
+    rows = index(cache)
+    latents = load_file(cache / rows.latent_file[0])["latents"].clone()
+    latents[5, 1, 2, 3] = float("nan")
+    save_file({"latents": latents}, cache / rows.latent_file[0])
+    with (cache / rows.text_files[1][0]).open("r+b") as file:
+        file.seek(8192)
+        file.write(bytes(4096))
+    (cache / rows.latent_file[2]).write_bytes(bytes(3000))
+    run(clips, cache)
+    assert content(cache) == content(original / "cache")
+
+
+def test_what_its_user_put_in_a_cache_stays(clips, cache):
+    card = (cache / "README.md").read_text().replace("tags:", "license: mit\ntags:") + "\nShot in Lyon.\n"
+    write_files(cache, {"README.md": card, "latents/notes.txt": "mine", "index/mine.parquet": "mine"})
+    run(clips, cache, "--prune")
+    assert (cache / "README.md").read_text() == card
+    run(clips, cache, "--prune", "--max_samples", 3)
+    assert all(text in (cache / "README.md").read_text() for text in ("license: mit", "Shot in Lyon."))
+    assert len(datasets.load_dataset(str(cache), split="train")) == 3
+    assert (cache / "latents/notes.txt").read_text() == (cache / "index/mine.parquet").read_text() == "mine"
+
+
 def test_a_full_disk_leaves_the_cache_valid(original, clips, cache, encoded):
     write_clips(clips / "more", 5, seed=1)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -210,6 +235,7 @@ def test_a_full_disk_leaves_the_cache_valid(original, clips, cache, encoded):
     assert len(index(cache)) == 9
 
 
+@pytest.mark.slow
 def test_a_killed_run_carries_on_and_two_processes_give_the_same_bytes(clips, tmp_path, encoded):
     write_clips(clips / "more", 60, seed=1)
     damage_the_middle(clips / "00003.mp4")
@@ -364,6 +390,11 @@ def test_a_dry_run_says_what_the_real_run_does(troubled, tmp_path, hub, capsys):
         (["--buckets", "9x32x32", "--width", 32], "drop --width"),
         (["--buckets", "9x32x160000"], "past the limit"),
         (["--fps", "nan"], "--fps must be"),
+        (["--fps", "1e-320"], "--fps must be"),
+        (["--buckets", ","], "names no shape"),
+        (["--buckets", "9x32x" + "1" * 5000], "FRAMESxHEIGHTxWIDTH"),
+        (["--num_workers", 2**64], "at most 256"),
+        (["--push_to_hub", "--num_frames", 13], "no usable clip"),
         (["--max_samples", 0], "at least 1"),
         (["--window_stride", 4], "--max_windows"),
         (["--pretrained_model_name_or_path", "lab/typo"], "Check the spelling"),
@@ -373,6 +404,24 @@ def test_a_dry_run_says_what_the_real_run_does(troubled, tmp_path, hub, capsys):
 def test_bad_input_fails_before_any_model_loads(troubled, tmp_path, hub, no_weights, flags, message):
     with pytest.raises(SystemExit, match=message):
         run(troubled, tmp_path / "cache", *flags)
+    assert not (tmp_path / "cache").exists()
+    assert not hub.repos
+
+
+def test_a_dry_run_needs_no_login_for_nvidias_model(clips, tmp_path, hub, capsys):
+    hub.serve("nvidia/Cosmos-Predict2.5-2B", MINIATURE_DIR, revision="diffusers/base/post-trained", gated=True)
+    flags = ["--pretrained_model_name_or_path", "nvidia/Cosmos-Predict2.5-2B", "--num_frames", 1]
+    run(clips, tmp_path / "cache", *flags, "--dry_run")
+    said = capsys.readouterr().out
+    assert all(text in said for text in ("1x704x1280", "4.2 MB of text", "hf auth login", "Would encode 4 clips"))
+
+
+def test_a_real_model_on_the_cpu_is_refused(clips, tmp_path, monkeypatch, device):
+    if device.type != "cpu":
+        pytest.skip("there is a GPU")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    with pytest.raises(SystemExit, match="would run on the CPU"):
+        run(clips, tmp_path / "cache", "--pretrained_model_name_or_path", "nvidia/Cosmos-Predict2.5-2B")
 
 
 def test_the_summary_prints_on_an_ascii_terminal(clips, cache, monkeypatch):
@@ -461,3 +510,42 @@ def test_a_push_sends_what_trainers_read_and_then_only_changes(clips, cache, hub
     hub.serve("tester/videos", clips, "dataset")
     with pytest.raises(SystemExit, match="holds other data"):
         run(clips, cache, "--push_to_hub", "--hub_dataset_id", "tester/videos")
+
+
+def test_a_push_replaces_nothing_of_anothers(clips, cache, hub, tmp_path):
+    notes = hub.serve("tester/cache", write_files(tmp_path / "notes", {"README.md": "Mine."}), "dataset", private=True)
+    with pytest.raises(SystemExit, match="holds other data"):
+        run(clips, cache, "--push_to_hub")
+    assert notes.files() == ["README.md"]
+
+    (notes.folder / "README.md").unlink()
+    run(clips, cache, "--push_to_hub")
+    with (notes.folder / "README.md").open("a") as card:
+        card.write("Written on the Hub.")
+    run(clips, cache, "--push_to_hub", "--max_samples", 3)
+    card = (notes.folder / "README.md").read_text()
+    assert "Written on the Hub." in card
+    assert next(cache.glob("index/*")).name in card
+    with pytest.raises(SystemExit, match="holds another cache"):
+        run(clips, tmp_path / "other/cache", "--push_to_hub")
+
+
+def test_a_push_shows_no_outside_path_and_keeps_to_the_hubs_limits(cache, hub, monkeypatch):
+    rows, manifest = index(cache), json.loads((cache / "manifest.json").read_text())
+    rows["source"] = ["../home/ann/a.mp4", "/home/bob/a.mp4", "C:\\home\\a.mp4", "kept/a.mp4"]
+    rows.to_parquet(cache / manifest["index"]["train"])
+    waits = []
+    monkeypatch.setattr(hub_push, "FILES_PER_COMMIT", 3)
+    monkeypatch.setattr(hub_push, "COMMITS_PER_HOUR", 2)
+    monkeypatch.setattr(hub_push.time, "sleep", waits.append)
+    hub_push.push_cache(cache, hub_push.create_cache_repo("cache", private=True))
+    sources = index(hub.repos["dataset", "tester/cache"].folder).source
+    assert [re.sub("outside-[0-9a-f]{8}", "*", source) for source in sources] == ["*/a.mp4"] * 3 + ["kept/a.mp4"]
+    assert sources.is_unique
+    assert max(hub.commits) == 3
+    assert len([wait for wait in waits if wait > 3500]) == len(hub.commits) - 2
+
+    rows["latent_file"] = "../clips/00000.txt"
+    rows.to_parquet(cache / manifest["index"]["train"])
+    with pytest.raises(SystemExit, match="leaves the cache's folder"):
+        hub_push.push_cache(cache, "tester/cache")

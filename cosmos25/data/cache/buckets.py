@@ -20,7 +20,7 @@ class Bucket(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Bucket":
-        sides = re.fullmatch(r"(\d+)[x×](\d+)[x×](\d+)", text.strip().lower())
+        sides = re.fullmatch(r"(\d{1,9})[x×](\d{1,9})[x×](\d{1,9})", text.strip().lower())
         if sides is None:
             fail(f"the bucket {text!r} is not FRAMESxHEIGHTxWIDTH, such as 93x480x832")
         return cls(*map(int, sides.groups()))

@@ -5,15 +5,16 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from cosmos25.data.cache import encoding, report
 from cosmos25.data.cache.buckets import Bucket
+from cosmos25.data.cache.checking import damage_of
 from cosmos25.data.cache.folder import REPORT, TRUNCATIONS, Cache
-from cosmos25.data.cache.plan import CacheOptions, Clip, FileNames, plan_clips
+from cosmos25.data.cache.plan import CacheOptions, Clip, FileNames, options_from_flags, plan_clips
 from cosmos25.data.cache.summary import Summary, bytes_needed, caption_bytes, printable, size_text
-from cosmos25.data.flags import READING_DEFAULTS
 from cosmos25.data.samples import DatasetOptions, Listing, Skip
 from cosmos25.data.sources.layouts import read_dataset
 from cosmos25.data.workers import Team, default_threads, join_processes
@@ -21,6 +22,7 @@ from cosmos25.errors import fail
 from cosmos25.model import encoders
 from cosmos25.model.clip_shape import check_clip_shape
 from cosmos25.model.files import fingerprint, locate_model
+from cosmos25.model.released_configs import released_size
 
 logger = logging.getLogger(__name__)
 
@@ -39,9 +41,9 @@ def cache_for_training(
     **flags: Any,
 ) -> Path:
     """`flags` are those of `data.flags`. Call it in every process; each returns when the cache is complete."""
-    reading = {flag: flags.pop(flag) for flag in READING_DEFAULTS if flag in flags}
-    options = CacheOptions(output_dir, model, revision, [Bucket(num_frames, height, width)], **flags)
-    summary = build_cache(DatasetOptions(dataset_name, **reading), options)
+    summary = build_cache(
+        *_options(dataset_name, output_dir, model, revision, Bucket(num_frames, height, width), flags)
+    )
     if join_processes().is_main_process:
         level = logging.WARNING if summary.skipped else logging.INFO
         logger.log(level, "%s\nSee what the model will see in %s", summary, output_dir / REPORT)
@@ -57,28 +59,42 @@ def plan_for_training(
     height: int,
     width: int,
     num_frames: int,
+    decode: bool = True,
     **flags: Any,
 ) -> Summary:
     """What `cache_for_training` would make, with no weights and no writes. It fails where that would."""
-    reading = {flag: flags.pop(flag) for flag in READING_DEFAULTS if flag in flags}
-    options = CacheOptions(output_dir, model, revision, [Bucket(num_frames, height, width)], dry_run=True, **flags)
-    summary = build_cache(DatasetOptions(dataset_name, **reading), options)
-    check_usable(summary.clips, summary.skipped, strict=False)
+    bucket = Bucket(num_frames, height, width)
+    dataset, options = _options(dataset_name, output_dir, model, revision, bucket, flags | {"dry_run": True})
+    summary = build_cache(dataset, options, decode=decode)
+    check_usable(summary.clips, summary.skipped, strict=options.strict)
     return summary
 
 
-def build_cache(dataset: DatasetOptions, options: CacheOptions) -> Summary:
-    """Call it in every process. Bad input fails before any weights are fetched or loaded."""
+def _options(
+    dataset_name: str, output_dir: Path, model: str, revision: str | None, bucket: Bucket, flags: dict[str, Any]
+) -> tuple[DatasetOptions, CacheOptions]:
+    if "max_windows" in flags and flags["max_windows"] is None:
+        flags = flags | {"max_windows": 0}  # As in CacheOptions, it takes all.
+    if unknown := flags.keys() - {field.name for field in (*fields(DatasetOptions), *fields(CacheOptions))}:
+        raise TypeError(f"{min(unknown)} is no flag of preprocess.py")
+    places = {"dataset_name": dataset_name, "output_dir": output_dir, "pretrained_model_name_or_path": model}
+    return options_from_flags(flags | places | {"revision": revision, "buckets": [bucket]})
+
+
+def build_cache(dataset: DatasetOptions, options: CacheOptions, *, decode: bool = True) -> Summary:
+    """Call it in every process. Bad input fails before anything is written, and before any weights are fetched.
+
+    A dry run decodes the new clips, to find damage, unless `decode` is off.
+    """
+    if not options.buckets:
+        fail("--buckets names no shape: pass FRAMESxHEIGHTxWIDTH, such as 93x480x832")
     for bucket in options.buckets:
         check_clip_shape(bucket.height, bucket.width, bucket.num_frames)
     run = _Run(options)
     run.team.on_main(run.cache.check_usable)
     listing = run.list_data(dataset)
-    run.locate(["tokenizer"])
     with ExitStack() as held:
-        if not options.dry_run:
-            run.team.on_main(lambda: held.enter_context(run.cache.locked()))
-        return run.build(listing, dataset)
+        return run.build(listing, dataset, held, decode=decode)
 
 
 class _Run:
@@ -105,20 +121,38 @@ class _Run:
         name, revision = self.options.pretrained_model_name_or_path, self.options.revision
         return self.team.together(lambda: locate_model(name, revision, parts))[self.team.rank]
 
-    def build(self, listing: Listing, dataset: DatasetOptions) -> Summary:
+    def configs(self, notes: list[str]) -> Path | None:
+        """The model's folder, without weights. A dry run can do without NVIDIA's, which needs a login."""
+        try:
+            return self.locate(["tokenizer"])
+        except SystemExit as refusal:
+            if not (self.options.dry_run and released_size(self.options.pretrained_model_name_or_path)):
+                raise
+            notes.append(
+                "Without the model's tokenizer, every caption is counted as new and none is measured."
+                f" A real run would stop here with this {refusal}"
+            )
+            return None
+
+    def build(self, listing: Listing, dataset: DatasetOptions, held: ExitStack, *, decode: bool) -> Summary:
         options, team, cache = self.options, self.team, self.cache
+        configs = self.configs(listing.notes)
         clips, skipped = plan_clips(listing, options, cache, team, self.threads)
         self.check(clips, skipped)
 
-        model_dir, fingerprints = self.weights()
+        model_dir, fingerprints = (configs, self.last_fingerprints()) if options.dry_run else self.weights()
+        if not options.dry_run:
+            team.on_main(lambda: held.enter_context(cache.locked()))
         names = FileNames(fingerprints, model_dir, options)
         text_bytes = caption_bytes(model_dir, raw=options.raw_text)
-        new_clips = sorted(self.missing({names.latent_file(clip): clip for clip in clips}), key=lambda c: c.bucket)
-        new_captions = self.missing({names.text_file(caption): caption for caption in _captions(clips)})
+        new_clips = sorted(
+            self.missing({names.latent_file(clip): clip for clip in clips}, "latents"), key=lambda c: c.bucket
+        )
+        new_captions = self.missing({names.text_file(caption): caption for caption in _captions(clips)}, "text")
         if team.is_main and not options.dry_run:
             self.warn_early(skipped, bytes_needed(new_clips, len(new_captions), text_bytes))
 
-        failures = self.encode_clips(new_clips, report.choose_shown(clips), names, model_dir)
+        failures = self.encode_clips(new_clips if decode else [], report.choose_shown(clips), names, model_dir)
         skipped += [_skip(clip, failures[clip.pixels_key]) for clip in clips if clip.pixels_key in failures]
         clips, new_clips = ([clip for clip in some if clip.pixels_key not in failures] for some in (clips, new_clips))
         self.check(clips, skipped)
@@ -150,23 +184,29 @@ class _Run:
         if not self.options.dry_run:
             check_usable(clips, skipped, strict=self.options.strict)
 
-    def weights(self) -> tuple[Path, dict[str, str | None]]:
+    def parts(self) -> list[str]:
+        return ["vae", "text_encoder"] + ([] if self.options.raw_text else ["projection"])
+
+    def last_fingerprints(self) -> dict[str, str | None]:
         """A dry run touches no weights: it takes them to be those that the cache was last made with."""
-        raw = self.options.raw_text
-        parts = ["vae", "text_encoder"] + ([] if raw else ["projection"])
-        if self.options.dry_run:
-            last = self.cache.manifest().get("fingerprints", {})
-            return self.locate(["tokenizer"]), {part: last.get(part) or "unknown" for part in parts}
+        last = self.cache.manifest().get("fingerprints", {})
+        return {part: last.get(part) or "unknown" for part in self.parts()}
+
+    def weights(self) -> tuple[Path, dict[str, str | None]]:
+        raw, parts = self.options.raw_text, self.parts()
         model_dir = self.locate(["tokenizer", "vae", "text_encoder"] + ([] if raw else ["transformer"]))
         found = self.team.on_main(lambda: {part: fingerprint(model_dir, part) for part in parts})
         if absent := [part for part, value in found.items() if value is None]:
             fail(f"{model_dir} has no safetensors weights for its {absent[0]}: pass a whole Cosmos-Predict2.5 pipeline")
         return model_dir, {"projection": None} | found
 
-    def missing(self, by_file: dict[str, Any]) -> list[Any]:
+    def missing(self, by_file: dict[str, Any], tensor: str) -> list[Any]:
+        def is_sound(path: Path) -> bool:
+            return damage_of(path, tensor, whole=True) is None
+
         # One process looks, so that all agree even while another is already writing.
-        absent = self.team.on_main(lambda: [name for name in by_file if not self.cache.has_tensors(name)])
-        return [by_file[name] for name in absent]
+        lacking = self.team.on_main(lambda: self.cache.lacking(by_file, is_sound, remember=not self.options.dry_run))
+        return [item for name, item in by_file.items() if name in lacking]
 
     def warn_early(self, skipped: list[Skip], needed: int) -> None:
         """The summary comes only after hours of encoding."""
@@ -200,6 +240,8 @@ class _Run:
         files = {caption: names.text_file(caption) for caption in captions}
         is_cut = self.cache.read_json(TRUNCATIONS)
         if unknown := [caption for caption in captions if files[caption] not in is_cut]:
+            if model_dir is None:
+                return set()
             cut = encoders.truncated_prompts(model_dir, unknown)
             is_cut |= {files[caption]: caption in cut for caption in unknown}
             if not self.options.dry_run:

@@ -3,9 +3,10 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 from filelock import FileLock, Timeout
+from huggingface_hub import DatasetCard
 from safetensors import SafetensorError, safe_open
 
 from cosmos25.data.sources.file_tree import CACHE_STATE_FOLDER, is_litter
 from cosmos25.errors import fail
+from cosmos25.storage.outputs import check_replaceable, failing_to_write
 
 FORMAT_VERSION = 1
 # Raise it with any change to the pixels or the features that a file gives, so that older entries are made anew.
@@ -26,6 +29,9 @@ MANIFEST, CARD, REPORT = "manifest.json", "README.md", "report.html"
 THUMBNAILS = f"{CACHE_STATE_FOLDER}/thumbnails"
 INSPECTIONS = f"{CACHE_STATE_FOLDER}/inspected-{RECIPE_VERSION}.json"
 TRUNCATIONS = f"{CACHE_STATE_FOLDER}/truncated.json"
+CHECKED = f"{CACHE_STATE_FOLDER}/checked.json"
+# What a cache names by content, and what a kill leaves half written. No other file in a cache is ever deleted.
+OWN_FILE = re.compile(r"(.*/)?([0-9a-f]{32}\.\w+|\.[0-9a-f]{32}\.draft|\w+-[0-9a-f]{16}\.parquet)")
 INDEX_SCHEMA = pa.schema(
     {
         "source": pa.string(),
@@ -56,14 +62,62 @@ def tensor_file(folder: str, key: str) -> str:
     return f"{folder}/{key[:2]}/{key}.safetensors"
 
 
+def file_stamp(path: Path) -> list[int]:
+    """What changes with a file, or nothing if it is not there."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return []
+    # The change time, because `cp -p` and `rsync -t` can replace a file and keep its size and modification time.
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def index_file(split: str, rows: list[dict[str, Any]]) -> str:
+    return f"index/{split}-{content_key(rows)[:16]}.parquet"
+
+
+def index_files(
+    rows_by_split: dict[str, list[dict[str, Any]]], description: dict[str, Any]
+) -> tuple[dict[str, str], dict[str, bytes]]:
+    """The index's file for each split; and the bytes of those files and, last, of the manifest that names them."""
+    index, files = {}, {}
+    for split, rows in rows_by_split.items():
+        sink = pa.BufferOutputStream()
+        pq.write_table(pa.Table.from_pylist(rows, INDEX_SCHEMA), sink)
+        index[split] = index_file(split, rows)
+        files[index[split]] = sink.getvalue().to_pybytes()
+    manifest = {"format_version": FORMAT_VERSION, **description, "index": index}
+    files[MANIFEST] = json.dumps(manifest, indent=2).encode() + b"\n"
+    return index, files
+
+
+def card_for(index: dict[str, str], existing: bytes, name: str = CARD) -> bytes:
+    """The existing card, or a new one, pointing `datasets` at the index. All else that its user wrote stays."""
+    try:
+        card = DatasetCard(existing.decode("utf-8-sig") or f"---\ntags: [cosmos25]\n---\n{CARD_TEXT}")
+        configs = card.data.get("configs") or []
+        others = [config for config in configs if config["config_name"] != "default"]
+    except (ValueError, TypeError, KeyError, yaml.YAMLError) as error:
+        fail(f"{name} is no dataset card in UTF-8 ({' '.join(str(error).split())}): mend it, or move it away")
+    ours = {"config_name": "default", "data_files": [{"split": split, "path": path} for split, path in index.items()]}
+    if ours in configs:
+        return existing
+    card.data["configs"] = [ours, *others]
+    return str(card).encode()
+
+
 class Cache:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._partial = folder / CACHE_STATE_FOLDER / "partial"
+        self._waiting: dict[str, bytes] = {}
 
     def manifest(self) -> dict[str, Any]:
         """The manifest of the last finished run; empty if there is none."""
         return self.read_json(MANIFEST)
+
+    def card(self) -> bytes:
+        return (self.folder / CARD).read_bytes() if (self.folder / CARD).is_file() else b""
 
     def read_json(self, name: str) -> dict[str, Any]:
         """One of the cache's own records. A lost or damaged one is made anew, so it reads as empty."""
@@ -75,14 +129,15 @@ class Cache:
 
     def check_usable(self) -> None:
         """Refuse a folder that holds somebody's files: the cache would overwrite its README.md."""
-        if self.folder.exists() and not self.folder.is_dir():
-            fail(f"{self.folder} is a file: pass a folder as --output_dir")
+        with failing_to_write(self.folder):
+            check_replaceable(self.folder, [])
         manifest = self.manifest()
         is_cache = "fingerprints" in manifest or (self.folder / CACHE_STATE_FOLDER).is_dir()
         if not is_cache and any(not is_litter(path.name) for path in self.folder.glob("*")):
             fail(f"{self.folder} holds other files and is not a cache: pass a new or empty folder as --output_dir")
         if manifest.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
             fail(f"{self.folder} is a cache of format {manifest['format_version']}: pass another --output_dir")
+        card_for({}, self.card(), str(self.folder / CARD))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -97,6 +152,8 @@ class Cache:
         try:
             for leftover in self._partial.iterdir():
                 leftover.unlink()
+            for name, data in self._waiting.items():
+                self.write(name, data)
             yield
         finally:
             lock.release()
@@ -109,10 +166,25 @@ class Cache:
         except (OSError, SafetensorError):
             return False
 
+    def lacking(self, names: Iterable[str], is_sound: Callable[[Path], bool], *, remember: bool) -> set[str]:
+        """The files that are missing or damaged. Each is read whole once, and again whenever it has changed."""
+        checked, lacking = self.read_json(CHECKED), set()
+        known = checked.copy()
+        for name in names:
+            stamp = file_stamp(self.folder / name)
+            if stamp and (known.get(name) == stamp or is_sound(self.folder / name)):
+                checked[name] = stamp
+            else:
+                lacking.add(name)
+        if remember and checked != known:
+            self.write(CHECKED, json.dumps(checked).encode())
+        return lacking
+
     def write(self, name: str, data: bytes, *, durable: bool = False) -> None:
         """Write aside, then rename: a kill or a full disk never leaves half a file under a real name."""
         path, partial = self.folder / name, self._partial / uuid.uuid4().hex
         with self._writing():
+            self._partial.mkdir(parents=True, exist_ok=True)
             try:
                 with partial.open("wb") as file:
                     file.write(data)
@@ -124,25 +196,23 @@ class Cache:
             finally:
                 partial.unlink(missing_ok=True)
 
+    def write_when_locked(self, name: str, data: bytes) -> None:
+        """For what is learnt while the command may yet be refused, and so must change nothing."""
+        self._waiting[name] = data
+
     def publish(self, rows_by_split: dict[str, list[dict[str, Any]]], description: dict[str, Any]) -> None:
         """Write the index, then the manifest that points to it. Until then, readers see the previous run."""
-        index = {}
-        for split, rows in rows_by_split.items():
-            index[split] = f"index/{split}-{content_key(rows)[:16]}.parquet"
-            sink = pa.BufferOutputStream()
-            pq.write_table(pa.Table.from_pylist(rows, INDEX_SCHEMA), sink)
-            self.write(index[split], sink.getvalue().to_pybytes(), durable=True)
-        data_files = [{"split": split, "path": path} for split, path in index.items()]
-        front_matter = {"tags": ["cosmos25"], "configs": [{"config_name": "default", "data_files": data_files}]}
-        self.write(CARD, f"---\n{yaml.safe_dump(front_matter, sort_keys=False)}---\n{CARD_TEXT}".encode(), durable=True)
-        manifest = {"format_version": FORMAT_VERSION, **description, "index": index}
-        self.write(MANIFEST, json.dumps(manifest, indent=2).encode() + b"\n", durable=True)
+        index, files = index_files(rows_by_split, description)
+        manifest = files.pop(MANIFEST)
+        for name, data in (files | {CARD: card_for(index, self.card()), MANIFEST: manifest}).items():
+            self.write(name, data, durable=True)
         self.remove(self.files_other_than(index.values(), "index"))
 
     def files_other_than(self, names: Iterable[str], *folders: str) -> list[Path]:
         kept = {name.rpartition("/")[2] for name in names}
         walks = (step for folder in folders for step in os.walk(self.folder / folder))
-        return [Path(parent, file) for parent, _, files in walks for file in files if file not in kept]
+        others = [Path(parent, file) for parent, _, files in walks for file in files if file not in kept]
+        return [path for path in others if OWN_FILE.fullmatch(path.name)]
 
     def remove(self, paths: Iterable[Path]) -> None:
         with self._writing():

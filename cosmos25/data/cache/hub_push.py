@@ -1,49 +1,125 @@
 """Publish a cache as a dataset on the Hub."""
 
+import json
+import logging
+import re
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import huggingface_hub as hub
+import pyarrow as pa
 import pyarrow.parquet as pq
+from huggingface_hub.utils import validate_repo_id
 
-from cosmos25.data.cache.folder import CARD, MANIFEST, Cache
+from cosmos25.data.cache.checking import LEAVES_FOLDER, OUTSIDE, files_by_column, paths_outside
+from cosmos25.data.cache.folder import CARD, MANIFEST, OWN_FILE, Cache, card_for, content_key, index_files
+from cosmos25.data.cache_marks import is_cache_manifest
 from cosmos25.errors import fail
 from cosmos25.storage.hub import failing_with
 
-FILES_PER_COMMIT = 500
+logger = logging.getLogger(__name__)
+
+# The Hub advises under 100 files a commit and 100,000 a repository, and allows 128 commits an hour.
+FILES_PER_COMMIT = 99
+FILES_PER_REPOSITORY = 100_000
+COMMITS_PER_HOUR = 120
 ADVICE = "cannot push to {}. Check the name, run `hf auth login` with a token that may write, and run this again."
 
 
-def create_cache_repo(repo_id: str, *, private: bool) -> str:
-    """Return the repository's full id. Called before encoding, so that a missing login costs no hours."""
+def check_cache_repo(repo_id: str, *, private: bool, only_from: Path | None = None) -> str:
+    """Return the repository's full id, and change nothing. Called before encoding, so that a refusal costs no hours.
+
+    With `only_from`, a cache that is already there must have been pushed from that folder.
+    """
     with failing_with(ADVICE.format(repo_id)):
-        full_id: str = hub.create_repo(repo_id, repo_type="dataset", private=private, exist_ok=True).repo_id
+        validate_repo_id(repo_id)
+        user = hub.whoami()
+        full_id = repo_id if "/" in repo_id else f"{user['name']}/{repo_id}"
+        if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
+            fail(ADVICE.format(full_id))
+        if not hub.repo_exists(full_id, repo_type="dataset"):
+            return full_id
         present = hub.list_repo_files(full_id, repo_type="dataset")
+        is_cache = MANIFEST in present and is_cache_manifest(_download(full_id, MANIFEST))
         is_public = hub.dataset_info(full_id).private is False
-    own = (MANIFEST, CARD, ".git", "index/", "latents/", "text/")
-    if others := [name for name in present if not name.startswith(own)]:
+    others = [name for name in present if name != ".gitattributes" and not OWN_FILE.fullmatch(name)]
+    if others and not is_cache:
         fail(f"{full_id} holds other data ({others[0]}), whose card a cache would replace: pass a new --hub_dataset_id")
+    latents = (name for name in present if name.startswith("latents/"))
+    if is_cache and only_from and not any((only_from / name).exists() for name in latents):
+        fail(f"{full_id} holds another cache: pass a new --hub_dataset_id, or that one to replace it")
     if is_public and private:
         fail(f"{full_id} is public: pass --hub_public to push there, or another --hub_dataset_id")
     return full_id
 
 
+def create_cache_repo(repo_id: str, *, private: bool) -> str:
+    """Return the repository's full id."""
+    full_id = check_cache_repo(repo_id, private=private)
+    with failing_with(ADVICE.format(full_id)):
+        hub.create_repo(full_id, repo_type="dataset", private=private, exist_ok=True)
+    return full_id
+
+
 def push_cache(folder: Path, repo_id: str) -> None:
     """Upload the tensors that the repository lacks, then the index and the manifest: it is never seen half updated."""
-    index = list(Cache(folder).manifest()["index"].values())
+    cache = Cache(folder)
+    manifest = cache.manifest()
+    _check_inside(folder, pa.array(manifest["index"].values()))
+    tables = {split: pq.ParquetFile(folder / name).read() for split, name in manifest["index"].items()}
     tensors: set[str] = set()
-    for name in index:
-        table = pq.ParquetFile(folder / name).read(["latent_file", "text_files"])
-        tensors.update(table["latent_file"].to_pylist(), *table["text_files"].to_pylist())
-
-    def commit(message: str, added: list[str], removed: list[str]) -> None:
-        operations: list[hub.CommitOperation] = [hub.CommitOperationAdd(name, folder / name) for name in added]
-        operations += [hub.CommitOperationDelete(name) for name in removed]
-        hub.create_commit(repo_id, operations, commit_message=message, repo_type="dataset")
+    for names in (names for table in tables.values() for names in files_by_column(table).values()):
+        _check_inside(folder, names)
+        tensors.update(names.to_pylist())
+    if len(tensors) > FILES_PER_REPOSITORY:
+        logger.warning(f"The Hub advises at most {FILES_PER_REPOSITORY:,} files, and this cache has {len(tensors):,}")
+    rows = {split: [_published(row) for row in table.to_pylist()] for split, table in tables.items()}
+    index, records = index_files(rows, manifest)
 
     with failing_with(ADVICE.format(repo_id)):
         present = set(hub.list_repo_files(repo_id, repo_type="dataset"))
-        missing = sorted(tensors - present)  # A name stands for its content.
-        for start in range(0, len(missing), FILES_PER_COMMIT):
-            commit("Add latents and text features", missing[start : start + FILES_PER_COMMIT], [])
-        stale = [name for name in present - tensors - set(index) if name.startswith(("index/", "latents/", "text/"))]
-        commit("Update the index", [*index, CARD, MANIFEST], sorted(stale))
+        card = _download(repo_id, CARD) if CARD in present else b""
+        old_index = json.loads(_download(repo_id, MANIFEST)).get("index", {}) if MANIFEST in present else {}
+        if card in (b"", card_for(old_index, b"")):  # One that has been edited keeps its text.
+            card = cache.card()
+        records[CARD] = card_for(index, card, f"{repo_id}/{CARD}")
+        # A name stands for its content, so a file that is there is not sent again.
+        additions = [hub.CommitOperationAdd(name, folder / name) for name in sorted(tensors - present)]
+        stale = sorted(filter(OWN_FILE.fullmatch, present - tensors - set(records)))
+        _commit_in_turn(
+            repo_id,
+            ("Add latents and text features", additions),
+            ("Update the index", [hub.CommitOperationAdd(name, data) for name, data in records.items()]),
+            ("Remove unused files", [hub.CommitOperationDelete(name) for name in stale]),
+        )
+
+
+def _commit_in_turn(repo_id: str, *stages: tuple[str, Sequence[hub.CommitOperation]]) -> None:
+    times: list[float] = []
+    for message, operations in stages:
+        for start in range(0, len(operations), FILES_PER_COMMIT):
+            wait = times[-COMMITS_PER_HOUR] + 3600 - time.monotonic() if len(times) >= COMMITS_PER_HOUR else 0
+            if wait > 0:
+                logger.warning(f"Waiting {wait:.0f} s, to stay within the Hub's limit on commits in an hour")
+                time.sleep(wait)
+            batch = operations[start : start + FILES_PER_COMMIT]
+            hub.create_commit(repo_id, batch, commit_message=message, repo_type="dataset")
+            times.append(time.monotonic())
+
+
+def _check_inside(folder: Path, names: pa.Array) -> None:
+    if outside := paths_outside(names):
+        fail(f"{folder} is not pushed, because it names {outside[0]}: {OUTSIDE}. Run preprocess.py on it again")
+
+
+def _published(row: dict[str, str]) -> dict[str, str]:
+    """A video from outside the dataset keeps its name. A hash, which still tells it apart, replaces its folder."""
+    if not re.search(LEAVES_FOLDER, row["source"]):
+        return row
+    folder, _, name = row["source"].replace("\\", "/").rpartition("/")
+    return row | {"source": f"outside-{content_key(folder)[:8]}/{name}"}
+
+
+def _download(repo_id: str, name: str) -> bytes:
+    return Path(hub.hf_hub_download(repo_id, name, repo_type="dataset")).read_bytes()

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cosmos25.data.cache.folder import INSPECTIONS, Cache, content_key
+from cosmos25.data.cache.folder import INSPECTIONS, Cache, content_key, file_stamp
 from cosmos25.data.frames.video import Facts, open_media, probe
 from cosmos25.data.samples import ClipError, EmbeddedFile, Media
 from cosmos25.data.workers import Team, map_ahead
@@ -31,10 +31,8 @@ def inspect_files(
     found: dict[str, Finding] = {stamp: Inspected(digest, Facts(*facts)) for stamp, (digest, facts) in record.items()}
     unknown = [(stamp, media) for stamp, media in zip(stamps, files, strict=True) if stamp not in found]
 
-    def save() -> None:
-        if remember and team.is_main and unknown:
-            good = {stamp: finding for stamp, finding in found.items() if isinstance(finding, Inspected)}
-            cache.write(INSPECTIONS, json.dumps(good).encode())
+    def record_bytes() -> bytes:
+        return json.dumps({stamp: each for stamp, each in found.items() if isinstance(each, Inspected)}).encode()
 
     def inspect_share() -> dict[str, Finding]:
         mine = team.share(unknown)
@@ -42,26 +40,22 @@ def inspect_files(
         saved_at = time.monotonic()
         for finding, (stamp, _) in zip(findings, mine, strict=True):
             found[stamp] = finding
-            if time.monotonic() - saved_at > SECONDS_BETWEEN_SAVES:
-                save()
+            if remember and team.is_main and time.monotonic() - saved_at > SECONDS_BETWEEN_SAVES:
+                cache.write(INSPECTIONS, record_bytes())
                 saved_at = time.monotonic()
         return {stamp: found[stamp] for stamp, _ in mine}
 
     for share in team.together(inspect_share):
         found |= share
-    team.on_main(save)
+    if unknown:
+        cache.write_when_locked(INSPECTIONS, record_bytes())
     return {media: found[stamp] for stamp, media in zip(stamps, files, strict=True)}
 
 
 def _stamp(media: Media) -> str:
     if isinstance(media, EmbeddedFile):
         return hashlib.sha256(media.data).hexdigest()
-    try:
-        status = os.stat(media)
-    except OSError:
-        return content_key(os.fspath(media))  # Opening it will name the cause.
-    # The change time, because `cp -p` and `rsync -t` can replace a file and keep its size and modification time.
-    return content_key(os.fspath(media), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return content_key(os.fspath(media), *file_stamp(media))
 
 
 def _inspect(media: Media) -> Finding:

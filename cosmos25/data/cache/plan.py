@@ -1,8 +1,8 @@
 """Decide which clips a cache will hold, and name their files by content and settings."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ import numpy as np
 from cosmos25.data.cache.buckets import Bucket, choose_bucket, window_starts
 from cosmos25.data.cache.folder import RECIPE_VERSION, Cache, content_key, tensor_file
 from cosmos25.data.cache.inspection import Inspected, inspect_files
+from cosmos25.data.flags import check_clip_flags
 from cosmos25.data.frames.video import read_clip
-from cosmos25.data.samples import ClipError, Listing, Sample, Skip
+from cosmos25.data.samples import ClipError, DatasetOptions, Listing, Sample, Skip
 from cosmos25.data.workers import Team
 
 
@@ -36,6 +37,18 @@ class CacheOptions:
     dry_run: bool = False
 
 
+def options_from_flags(flags: Mapping[str, Any]) -> tuple[DatasetOptions, CacheOptions]:
+    """From flags as typed, of preprocess.py or of a trainer. One that is absent or None takes its default."""
+    check_clip_flags(flags)
+    given = {flag: value for flag, value in flags.items() if value is not None} | {"revision": flags.get("revision")}
+    given["max_windows"] = given.get("max_windows", 1) or None
+
+    def values_for(options: Any) -> dict[str, Any]:
+        return {field.name: given[field.name] for field in fields(options) if field.name in given}
+
+    return DatasetOptions(**values_for(DatasetOptions)), CacheOptions(**values_for(CacheOptions))
+
+
 @dataclass(frozen=True)
 class Clip:
     sample: Sample
@@ -57,8 +70,8 @@ class Clip:
 class FileNames:
     """Where a clip's latents and a caption's features belong, given the weights."""
 
-    def __init__(self, fingerprints: dict[str, str | None], model_dir: Path, options: CacheOptions) -> None:
-        tokenizer_files = sorted(path for path in (model_dir / "tokenizer").iterdir() if path.is_file())
+    def __init__(self, fingerprints: dict[str, str | None], model_dir: Path | None, options: CacheOptions) -> None:
+        tokenizer_files = sorted(filter(Path.is_file, (model_dir / "tokenizer").iterdir())) if model_dir else []
         tokenizer = [hashlib.sha256(path.read_bytes()).hexdigest() for path in tokenizer_files]
         self._video = content_key(fingerprints.get("vae"), options.vae_dtype, options.vae_tiling)
         self._text = content_key(

@@ -12,6 +12,7 @@ from cosmos25.data.samples import Skip
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT, TEXT_TOKENS
 
 LATENT_CHANNELS, VAE_SHRINK = 16, 8
+RELEASED_TEXT_WIDTHS = {True: 100_352, False: 1024}  # raw, and projected
 NAMES_SHOWN = 20
 
 
@@ -77,7 +78,10 @@ def latent_bytes(bucket: Bucket) -> int:
     return 4 * LATENT_CHANNELS * frames * (bucket.height // VAE_SHRINK) * (bucket.width // VAE_SHRINK)
 
 
-def caption_bytes(model_dir: Path, *, raw: bool) -> int:
+def caption_bytes(model_dir: Path | None, *, raw: bool) -> int:
+    """Without a folder, those of NVIDIA's models."""
+    if model_dir is None:
+        return TEXT_TOKENS * RELEASED_TEXT_WIDTHS[raw] * 2
     transformer, encoder = (
         json.loads((model_dir / part / "config.json").read_bytes()) for part in ("transformer", "text_encoder")
     )
