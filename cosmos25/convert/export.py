@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,11 +14,12 @@ from safetensors.torch import save_file
 from tqdm import tqdm
 
 from cosmos25.convert.adapter import DOWN, UP, Adapter, Tensors
-from cosmos25.convert.base_model import Base
+from cosmos25.convert.companions import write_companions
 from cosmos25.convert.locating import COMFYUI_FILE, LORA_FILE, NVIDIA_FILE
 from cosmos25.convert.names import native_layer
 from cosmos25.convert.reading import read_file
-from cosmos25.convert.weights import Weights, base_tensors
+from cosmos25.convert.training_info import EXTRA_FILE
+from cosmos25.convert.weights import Weights, base_tensors, modules_of
 from cosmos25.errors import fail
 from cosmos25.model.files import stored_tensors
 from cosmos25.storage.outputs import check_replaceable, written_aside
@@ -29,7 +29,6 @@ FORMATS = ("merged", "nvidia", "comfyui", "diffusers")
 SHARD_BYTES = 10**9  # about what is held in memory at a time
 SHARD_NAME = "diffusion_pytorch_model{suffix}.safetensors"
 OTHER_PARTS = ("vae", "text_encoder", "tokenizer", "scheduler")
-NOTICE = "Licensed by NVIDIA Corporation under the NVIDIA Open Model License\n"
 
 
 def export(weights: Weights, kind: str, output_dir: Path, dtype: torch.dtype | None) -> list[Path]:
@@ -39,10 +38,8 @@ def export(weights: Weights, kind: str, output_dir: Path, dtype: torch.dtype | N
         fail(f"{output_dir / taken[0]} is already there: remove it, or pass another --output_dir")
     check_replaceable(output_dir, names)
     with written_aside(output_dir) as scratch:
+        write_companions(weights, _extra_weights(weights, kind), scratch, output_dir)
         _write(weights, kind, names, scratch, dtype)
-        for name, text in (("README.md", _card(weights.base)), ("Notice", NOTICE)):
-            if not os.path.lexists(output_dir / name):  # a run's own card says more, and may have been edited
-                (scratch / name).write_text(text, encoding="utf-8")
     return [output_dir / name for name in names]
 
 
@@ -56,7 +53,19 @@ def _planned_entries(weights: Weights, kind: str) -> list[str]:
         fail(f"--format comfyui takes a LoRA on {weights.base.name}, and these are whole weights: use --format nvidia")
     if weights.adapter.config.get("use_dora"):
         fail("ComfyUI normalises DoRA otherwise than PEFT, so it would load wrongly: merge it with --format nvidia")
+    if weights.unfrozen:
+        fail(f"a LoRA for ComfyUI cannot hold the trained {modules_of(weights.unfrozen)}: use --format nvidia")
     return [COMFYUI_FILE]
+
+
+def _extra_weights(weights: Weights, kind: str) -> Tensors:
+    """What the format cannot hold itself, and so goes into a file beside it."""
+    extra = weights.added | weights.unfrozen if kind == "diffusers" else weights.added
+    if extra:
+        logger.warning(
+            f"The format cannot hold {modules_of(extra)}: that goes into {EXTRA_FILE}, which only cosmos25 reads"
+        )
+    return extra
 
 
 def _has_own_model(weights: Weights) -> bool:
@@ -185,20 +194,3 @@ def _compare_adapters(source: Adapter, written: Adapter | None) -> None:
     for layer in source.layers:
         if not written or not math.isclose(written.strength(layer), source.strength(layer), rel_tol=1e-6):
             fail(f"the export does not read back: the strength of {layer} has changed")
-
-
-def _card(base: Base) -> str:
-    """The licence's terms, and the base in the form that `base_model` reads from a trainer's card."""
-    on_hub = base.name != "miniature" and not Path(base.name).exists()
-    data = hub.ModelCardData(
-        base_model=base.name if on_hub else None,
-        license="other",
-        license_name="nvidia-open-model-license",
-        license_link="https://www.nvidia.com/en-us/agreements/enterprise-software/nvidia-open-model-license",
-    )
-    sections = [f"---\n{data.to_yaml()}\n---", "# A Cosmos-Predict2.5 fine-tune", "Built on NVIDIA Cosmos."]
-    if on_hub and base.revision:
-        sections.append(f"Its base is at `revision={base.revision!r}`.")
-    if base.conditional_frame_timestep is not None:
-        sections.append(f'Trained with `"conditional_frame_timestep": {base.conditional_frame_timestep}`.')
-    return "\n\n".join(sections) + "\n"

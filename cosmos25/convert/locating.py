@@ -2,11 +2,13 @@
 
 import glob
 import logging
-import re
+import posixpath
 from pathlib import Path
 
 import huggingface_hub as hub
 
+from cosmos25.convert.released_records import released_info
+from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, INFO_FILE, TrainingInfo
 from cosmos25.errors import fail
 from cosmos25.storage.hub import failing_with
 
@@ -22,7 +24,8 @@ def locate_weights(name: str, use_ema: bool) -> Path:
     if not path.is_dir():
         return path
     checkpoints = checkpoints_in(path)
-    if (finished := _finished_steps(path)) is not None and finished < max(checkpoints, default=0):
+    finished = (TrainingInfo.read(path).step or released_info(path, path).step) if checkpoints else None
+    if finished is not None and finished < max(checkpoints):  # the run was lengthened, and has not finished again
         logger.warning(f"The weights in {name} are of step {finished}, and {checkpoints[max(checkpoints)]} is newer")
     if (path / "ema").is_dir():
         if use_ema:
@@ -47,20 +50,17 @@ def checkpoints_in(run: Path) -> dict[int, Path]:
     return {int(step): path for step, path in found.items() if step.isdecimal()}
 
 
-def _finished_steps(run: Path) -> int | None:
-    """From the model card, which is written with the final weights. A lengthened run may not have finished again."""
-    card = run / "README.md"
-    steps = re.search(rb'^  "steps": (\d+)', card.read_bytes(), re.MULTILINE) if card.is_file() else None
-    return int(steps[1]) if steps else None
-
-
 def _download(name: str, use_ema: bool) -> Path:
     owner, repo, inside = [*name.split("/", 2), "", ""][:3]
     if not repo or name.startswith((".", "/", "~")) or ".." in inside.split("/") or Path(owner).is_dir():
         fail(f"no weights at {name!r}: pass a run's folder, a checkpoint, a file or a Hub id")
-    wanted = ["ema/transformer/*"] if use_ema else ["transformer/*", LORA_FILE, COMFYUI_FILE, PEFT_FILE, PEFT_CONFIG]
+    beside = [INFO_FILE, EXTRA_FILE, CAPTION_FILE, PEFT_CONFIG]
+    wanted = ["transformer/*", *ENTRIES, *beside]
+    wanted = [NVIDIA_FILE, *(f"ema/{each}" for each in wanted)] if use_ema else wanted
     place = glob.escape(inside.strip("/"))
-    patterns = ["README.md", place, *(f"{place}/{each}".lstrip("/") for each in [*wanted, NVIDIA_FILE])]
+    patterns = ["README.md", place, *(posixpath.join(place, each) for each in wanted)]
+    if posixpath.basename(place) == "transformer" or posixpath.splitext(place)[1]:  # the weights themselves
+        patterns += [f"{place}/*", *(posixpath.join(posixpath.dirname(place), each) for each in beside)]
     with failing_with(f"{name!r} is neither on disk nor to be had from the Hub: check it, or run `hf auth login`."):
         path = Path(hub.snapshot_download(f"{owner}/{repo}", allow_patterns=list(filter(None, patterns)))) / inside
     if not path.exists():

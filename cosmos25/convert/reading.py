@@ -21,6 +21,7 @@ from safetensors import SafetensorError, safe_open
 from cosmos25.convert.adapter import DOWN, MAGNITUDE, UP, Adapter, Tensors
 from cosmos25.convert.locating import PEFT_CONFIG, PEFT_FILE
 from cosmos25.convert.names import NOT_WEIGHTS, diffusers_layer, from_underscores, native_layer
+from cosmos25.convert.training_info import EXTRA_FILE
 from cosmos25.errors import fail
 
 logger = logging.getLogger(__name__)
@@ -68,6 +69,12 @@ def read_file(path: Path, *, use_ema: bool = False, lora_alpha: float | None = N
     lora = {key: tensor for key, tensor in renamed.items() if key not in model}
     is_nvidia = any(owner.startswith("net") for owner in owners)
     return model, _make_adapter(path, lora, config, lora_alpha, is_nvidia) if lora else None
+
+
+def read_extra_weights(folder: Path) -> Tensors:
+    """What was trained beside the stock format's tensors, under the names that it has in a model without adapters."""
+    tensors = _read_safetensors(folder / EXTRA_FILE)[0] if (folder / EXTRA_FILE).exists() else {}
+    return {WRAPPERS.sub("", key): tensor for key, tensor in tensors.items()}
 
 
 def _diffusers_key(found: re.Match[str]) -> str | None:

@@ -27,6 +27,8 @@ class TrainingInfo:
     trigger_word: str | None = None
     caption: str | None = None  # the only one, perhaps empty; None if there were several
     actions: ActionSpec | None = None
+    action_columns: list | None = None
+    framing: str | None = None  # "resize" where frames were stretched to the shape, and not cropped
 
     @property
     def shape(self) -> dict[str, int]:

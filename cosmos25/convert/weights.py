@@ -3,18 +3,19 @@
 import argparse
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from diffusers import CosmosTransformer3DModel
 
 from cosmos25.convert.adapter import Adapter, Tensors
-from cosmos25.convert.base_model import Base, read_json, recorded_base
-from cosmos25.convert.locating import locate_weights
-from cosmos25.convert.reading import read_file
+from cosmos25.convert.base_model import Base, recorded_info
+from cosmos25.convert.locating import LORA_FILE, locate_weights
+from cosmos25.convert.reading import read_extra_weights, read_file
+from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.errors import fail
-from cosmos25.model.files import add_model_flags, fingerprint, stored_tensors
+from cosmos25.model.files import add_model_flags, fingerprint, read_json, stored_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -27,9 +28,12 @@ class Weights:
     config: dict[str, Any]
     own: Tensors
     adapter: Adapter | None
+    unfrozen: Tensors = field(default_factory=dict)  # stock parameters that were trained beside an adapter
+    added: Tensors = field(default_factory=dict)  # the parameters of modules that the stock model lacks
+    info: TrainingInfo = field(default_factory=TrainingInfo)
 
     def tensors(self) -> Tensors:
-        return self.own or base_tensors(self.base)
+        return (self.own or base_tensors(self.base)) | self.unfrozen
 
 
 def add_weights_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
@@ -49,12 +53,13 @@ def open_weights(args: argparse.Namespace) -> Weights:
     if not math.isfinite(args.lora_scale) or not (args.lora_alpha is None or 0 < args.lora_alpha < math.inf):
         fail("--lora_scale must be a finite number, and --lora_alpha one above 0")
     path = locate_weights(args.weights, args.use_ema) if args.weights is not None else None
-    base = recorded_base(path) if path else Base()
+    info = recorded_info(path) if path else TrainingInfo()
+    base = Base.of(info)
     if args.pretrained_model_name_or_path not in (None, base.name):
         base.name, base.revision = args.pretrained_model_name_or_path, None
     base.revision = args.revision or base.revision
     logger.info(f"Base model: {base.name}" + (f" at {base.revision}" if base.revision else ""))
-    weights = Weights(base, base.config(), {}, None)
+    weights = Weights(base, base.config(), {}, None, info=info)
     shapes = shapes_of(weights.config)
     if path and path.is_dir():
         weights.config, weights.own = read_json(path / "config.json"), dict(stored_tensors(path))
@@ -64,6 +69,10 @@ def open_weights(args: argparse.Namespace) -> Weights:
     misfit = f"{path} does not fit {base.name} (name its base with --pretrained_model_name_or_path)"
     if weights.own:
         _check_fit(weights.own, shapes, misfit)
+    if path and (path.is_dir() or path.name == LORA_FILE):
+        for key, tensor in read_extra_weights(path.parent).items():
+            (weights.unfrozen if key in shapes else weights.added)[key] = tensor
+        _check_fit(weights.unfrozen, {key: shapes[key] for key in weights.unfrozen}, misfit)
     if weights.adapter:
         _check_fit(weights.adapter.tensors, weights.adapter.shapes_for(shapes), misfit)
         weights.adapter = weights.adapter if args.lora_scale == 1 else weights.adapter.scaled(args.lora_scale)
@@ -79,6 +88,11 @@ def base_tensors(base: Base) -> Tensors:
     tensors = dict(stored_tensors(model_dir / "transformer"))
     _check_fit(tensors, shapes_of(base.config()), f"the transformer of {base.name} does not fit its own config")
     return tensors
+
+
+def modules_of(tensors: Tensors) -> str:
+    """For a message: the top-level modules that these tensors belong to."""
+    return ", ".join(sorted({key.partition(".")[0] for key in tensors}))
 
 
 def empty_transformer(config: dict[str, Any]) -> Any:

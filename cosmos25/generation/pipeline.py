@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from cosmos25.convert.weights import Weights, empty_transformer
+from cosmos25.convert.training_info import EXTRA_FILE
+from cosmos25.convert.weights import Weights, empty_transformer, modules_of
 from cosmos25.errors import fail
 from cosmos25.generation.guardrail import Guardrail, autograd_preserved
 from cosmos25.generation.prompts import Request
@@ -54,6 +55,11 @@ def load_pipeline(
     transformer = empty_transformer(weights.config)
     home = device if offload == "none" else "cpu"
     transformer.load_state_dict({key: each.to(home, dtype) for key, each in weights.tensors().items()}, assign=True)
+    if weights.added:
+        logger.warning(
+            f"The run also trained {modules_of(weights.added)}, which the stock model lacks, so it is not used."
+            f" If it takes part in the prediction, attach it in your own script and load {EXTRA_FILE}"
+        )
     if adapter := weights.adapter:
         # In order, because Diffusers takes a first key without "lora_A" for an older format.
         tensors = dict(sorted(adapter.tensors.items()))

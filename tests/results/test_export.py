@@ -4,6 +4,7 @@ import math
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,12 +14,14 @@ from diffusers.loaders import CosmosLoraLoaderMixin
 from diffusers.loaders.single_file_utils import convert_cosmos_transformer_checkpoint_to_diffusers
 from diffusers.utils import convert_state_dict_to_diffusers
 from peft import LoraConfig, get_peft_model_state_dict
-from results.runs import LORA, evaluations, export, train
+from results.runs import LORA, PROMPT, evaluations, export, generate, train
 from safetensors.torch import load_file, save_file
 from torch._subclasses import FakeTensorMode
 
 from cosmos25.convert import export as exporter
+from cosmos25.convert.base_model import recorded_info
 from cosmos25.convert.reading import read_file
+from cosmos25.convert.training_info import EXTRA_FILE, INFO_FILE, TrainingInfo
 from cosmos25.model.miniature import MINIATURE_DIR
 
 ADAPTERS = {
@@ -95,7 +98,7 @@ def test_a_scaled_merge_in_shards(lora_run, tmp_path, monkeypatch):
     adapted.set_adapters(adapted.active_adapters(), 0.5)
     assert_same_function(load(tmp_path), adapted)
     assert len(list(tmp_path.glob("transformer/*.safetensors"))) > 2
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["Notice", "README.md", "transformer"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["Notice", "README.md", INFO_FILE, "transformer"]
 
 
 def test_a_merge_in_bf16_says_what_rounding_costs(lora_run, tmp_path, caplog):
@@ -270,7 +273,9 @@ def test_a_run_knows_its_base_and_notices_another(lora_run, full_run, tmp_path, 
     merged = export(run / "checkpoint-1", "merged", tmp_path / "merged")
     assert_same_function(load(merged), with_adapter(run / "checkpoint-1", base=full_run))
     assert "is not the model that these weights were trained on" in caplog.text
-    assert str(full_run) not in (merged / "README.md").read_text() + (merged / "transformer/config.json").read_text()
+    assert not any(
+        str(full_run) in (merged / name).read_text() for name in ("README.md", INFO_FILE, "transformer/config.json")
+    )
 
 
 def test_a_local_base_is_found_from_elsewhere_and_missed_when_it_is_not_recorded(
@@ -292,3 +297,41 @@ def test_a_card_that_is_there_stays(lora_run, tmp_path):
     (tmp_path / "README.md").write_text("My notes")
     export(lora_run, "comfyui", tmp_path)
     assert (tmp_path / "README.md").read_text() == "My notes"
+
+
+def test_extra_weights_are_applied_or_named_and_never_lost(tmp_path, caplog):
+    adapted = save_adapter(tmp_path)
+    adapted.proj_out.weight.data *= 1.5
+    adapted.transformer_blocks[0].attn1.to_v.base_layer.weight.data *= 2
+    unfrozen = ("proj_out.weight", "transformer_blocks.0.attn1.to_v.base_layer.weight")
+    save_file(
+        {key: adapted.state_dict()[key] for key in unfrozen} | {"depth.bias": torch.ones(3)}, tmp_path / EXTRA_FILE
+    )
+    merged = export(export(tmp_path, "diffusers", tmp_path / "copy"), "merged", tmp_path / "merged")
+    assert_same_function(load(merged), adapted)
+    assert load_file(merged / EXTRA_FILE).keys() == {"depth.bias"} and "cannot hold depth:" in caplog.text
+    generate(tmp_path / "videos", "--weights", tmp_path, "--prompt", PROMPT, "--num_frames", 1)
+    assert "also trained depth," in caplog.text
+    with pytest.raises(SystemExit, match="cannot hold the trained proj_out"):
+        export(tmp_path, "comfyui", tmp_path / "comfy")
+
+
+def test_an_export_keeps_what_is_known_of_its_training_on_the_hub_too(tmp_path, hub):
+    save_adapter(tmp_path)
+    info = TrainingInfo("lab/base", "v2", conditional_frame_timestep=-1.0, step=7, trigger_word="sks")
+    info.write(tmp_path)
+    save_file({"depth.bias": torch.ones(3)}, tmp_path / EXTRA_FILE)
+    hub.serve("lab/base", MINIATURE_DIR, revision="v2")
+    hub.serve("lab/model", export(tmp_path, "merged", tmp_path / "merged"))
+    for number, name in enumerate(["lab/model", "lab/model/transformer"]):
+        again = export(name, "merged", tmp_path / str(number))
+        assert TrainingInfo.read(again) == info and (again / EXTRA_FILE).exists()
+
+
+def test_the_facts_in_a_card_of_the_first_release_are_still_read(tmp_path):
+    card = (Path(__file__).parents[1] / "release/b888e7b/lora/README.md").read_text()
+    card = card.replace("---\n", "---\nbase_model: lab/base\n", 1).replace("BASE_MODEL", "'lab/base', revision='v2'")
+    (tmp_path / "README.md").write_bytes(card.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert recorded_info(tmp_path / LORA) == TrainingInfo(
+        "lab/base", "v2", "7e895f08fa37f8099eb16be07e24aee1", 0.0001, 4
+    )

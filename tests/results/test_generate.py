@@ -12,6 +12,7 @@ from results.runs import PROMPT, RECORDER, decoded, gap, generate, stock_pipelin
 
 import quickstart
 from cosmos25.convert.base_model import Base
+from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.data.frames.video import read_clip
 from cosmos25.model import encoders
 from cosmos25.model.miniature import MINIATURE_DIR
@@ -99,15 +100,10 @@ def test_the_video_saved_is_the_one_that_the_checker_returns(tmp_path, recorder,
     assert saved.name == "0002-b-seed0.mp4" and gap(decoded(saved), 77) <= 3
 
 
-def test_a_hub_id_brings_its_base_from_the_card(lora_run, tmp_path, hub, recorder, device):
-    import train_cosmos25_t2w_lora as trainer
-
+def test_a_hub_id_brings_its_base(lora_run, tmp_path, hub, recorder, device):
     repo = shutil.copytree(lora_run, tmp_path / "repo")
     (repo / "run.json").unlink()
-    flags = ["--pretrained_model_name_or_path", "lab/base", "--revision", "v2", "--output_dir", str(repo)]
-    args = trainer.parse_args([*flags, "--dataset_name", "unused"])
-    args.settings = {"conditional_frame_timestep": -1.0}
-    trainer.publish(args, 2, watch=None)
+    TrainingInfo("lab/base", "v2", conditional_frame_timestep=-1.0).write(repo)
     hub.serve("lab/base", MINIATURE_DIR, revision="v2")
     hub.serve("lab/adapter", repo)
     picture = write_picture(tmp_path / "start.png")
