@@ -1,5 +1,7 @@
+import errno
 import io
 import json
+import re
 from unittest.mock import Mock
 
 import datasets
@@ -50,6 +52,7 @@ def splits(name, **options):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout_is_recognised_here_and_on_the_hub(tmp_path, hub, layout):
+    tmp_path /= "clips [2024]"  # Not a pattern.
     write_files(tmp_path, VIDEOS | LITTER | LAYOUTS[layout])
     hub.serve("lab/clips", tmp_path, "dataset")
     for name in (tmp_path, "lab/clips"):
@@ -94,6 +97,7 @@ def contents(name, **options):
 
 
 def test_embedded_videos(tmp_path):
+    (tmp_path := tmp_path / "clips [2024]").mkdir()
     datasets.DatasetDict(train=embedded(b"a", b"b"), test=embedded(b"c")).save_to_disk(tmp_path / "saved")
     train = [("train", "a.mp4", b"a", ("a",)), ("train", "b.mp4", b"b", ("b",))]
     assert contents(tmp_path / "saved") == [("test", "c.mp4", b"c", ("c",)), *train]
@@ -165,7 +169,34 @@ def test_a_hub_table_reaches_no_local_file_and_no_url(tmp_path, hub):
     assert [sample.source for sample in found.samples] == ["a.mp4"]
     assert ["missing" in skip.cause for skip in found.skipped] == [True, True, False]
     assert "URLs are not opened" in found.skipped[2].cause
-    assert list(splits(tmp_path / "set")) == ["a.mp4", "../private.mp4"]
+    assert [s.media.resolve() for s in listing(tmp_path / "set").samples] == [tmp_path / "set/a.mp4", paths[1]]
+
+
+def test_a_source_shows_no_path_from_outside_the_dataset(tmp_path):
+    outside = ["client_one/a.mp4", "client_two/a.mp4"]
+    rows = f"video,text\n{tmp_path}/set/a.mp4,x\n{tmp_path / outside[0]},x\n../{outside[1]},x\n"
+    write_files(tmp_path, dict.fromkeys([*outside, "set/a.mp4"], "") | {"set/t.csv": rows})
+    inside, one, two = captions(tmp_path / "set")
+    assert inside == "a.mp4" and one != two
+    assert re.fullmatch(r"a\.mp4#[0-9a-f]{12}" * 2, one + two)
+    cell = {"bytes": b"a", "path": r"C:\Users\me\b.mp4"}
+    pd.DataFrame({"video": [cell], "text": ["x"]}).to_parquet(tmp_path / "t.parquet")
+    assert list(captions(tmp_path / "t.parquet")) == ["b.mp4"]
+
+
+@pytest.mark.parametrize(
+    ("target", "error"),
+    [
+        ("datasets.arrow_writer.ArrowWriter.write_table", OSError(errno.ENOSPC, "No space left on device")),
+        ("datasets.builder.DatasetBuilder.download_and_prepare", OSError(errno.EROFS, "Read-only file system")),
+    ],
+    ids=["full", "read_only"],
+)
+def test_a_datasets_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch, target, error):
+    embedded(b"a").to_parquet(tmp_path / "t.parquet")
+    monkeypatch.setattr(target, Mock(side_effect=error))
+    with pytest.raises(SystemExit, match=f"`datasets` cache, which is full or .*{error.strerror}.*HF_DATASETS_CACHE"):
+        listing(tmp_path)
 
 
 def test_captions_pair_by_name_or_row_after_a_skip(tmp_path):

@@ -1,5 +1,6 @@
 """Recognise a dataset's layout and read it into samples."""
 
+import hashlib
 import os
 import posixpath
 import re
@@ -236,9 +237,16 @@ def _with_final_captions(samples: list[Sample], options: DatasetOptions) -> list
     return [
         replace(
             sample,
-            # A name that is not UTF-8 cannot go into the index as it is.
-            source=sample.source.encode(errors="backslashreplace").decode(),
+            source=_public_name(sample.source),
             captions=tuple(f"{trigger} {caption}".strip() for caption in sample.captions or [default]),
         )
         for sample in samples
     ]
+
+
+def _public_name(source: str) -> str:
+    """A cache may be pushed, so of a file outside the dataset it shows only the name, and a digest of the rest."""
+    source = source.encode(errors="backslashreplace").decode()  # The index takes only UTF-8.
+    if not source.startswith("../"):
+        return source
+    return f"{posixpath.basename(source)}#{hashlib.sha256(source.encode()).hexdigest()[:12]}"

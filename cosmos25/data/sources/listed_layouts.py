@@ -4,6 +4,7 @@ import math
 import posixpath
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import PureWindowsPath
 from typing import Any
 
 from cosmos25.data.samples import WHOLE_VIDEO, DatasetOptions, Listing, Sample, Segment, Skip
@@ -53,7 +54,7 @@ def add_table(
         try:
             if isinstance(video, EmbeddedCell):
                 is_named = video.name and embedded_names[video.name] == 1
-                source = posixpath.basename(str(video.name)) if is_named else f"{name}#{row + 1}"
+                source = PureWindowsPath(str(video.name)).name if is_named else f"{name}#{row + 1}"
             else:
                 source = _require(found[row], video, place)
             media = video.file if isinstance(video, EmbeddedCell) else tree.path(source)

@@ -168,8 +168,19 @@ def _read_parquet(path: Path, name: str) -> pa.Table:
 
     try:
         return datasets.Dataset.from_parquet(glob.escape(str(path))).data.table
-    except datasets.exceptions.DatasetGenerationError as error:
-        raise FormatError(f"{name} cannot be unpacked: {error.__cause__}") from error
+    except (OSError, datasets.exceptions.DatasetGenerationError) as error:
+        cause = error.__cause__ or error
+        # Arrow raises OSError for damaged data too, but without an errno.
+        if isinstance(error, OSError) or getattr(cause, "errno", None):
+            raise cache_error(name, cause) from error
+        raise FormatError(f"{name} cannot be unpacked: {cause}") from error
+
+
+def cache_error(name: str, cause: BaseException) -> FormatError:
+    return FormatError(
+        f"{name} has to be unpacked into the `datasets` cache, which is full or cannot be written ({cause}): make room"
+        " there, or set HF_DATASETS_CACHE to another folder"
+    )
 
 
 def _arrow_table(table: pa.Table, name: str) -> Table:
