@@ -1,23 +1,14 @@
 """Read text and JSON files however they were saved."""
 
-import codecs
 import json
 import re
 from pathlib import Path
 from typing import Any
 
+import chardet
+
 MAX_JSON_DEPTH = 64
-# UTF-32's marks begin with UTF-16's, so they come first.
-BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-# Western text has accents here and there. UTF-8 pairs, or whole words of high bytes, mean something else.
-NOT_WESTERN = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|\xe2\x80[\x80-\xbf]|[\x80-\x9f\xa1-\xff]{5}")
-JSON_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]')
+JSON_STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}]')
 
 
 class FormatError(Exception):
@@ -36,33 +27,19 @@ def read_text(path: Path, name: str, max_bytes: int | None = None) -> str:
 
 
 def decode_text(data: bytes, name: str) -> str:
-    """Decode UTF-8, UTF-16, UTF-32 or Windows-1252, and end every line with a line feed."""
-    encoding = _encoding(data)
+    """Decode text in any usual encoding, and end every line with a line feed."""
+    guess = chardet.detect(data, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(data) + 1)
+    encoding = guess["encoding"] or "utf-8"  # It names none for "BMW turns left", which begins as a bitmap does.
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        may_be_western = encoding == "utf-8" and not data.startswith(codecs.BOM_UTF8) and not NOT_WESTERN.search(data)
-        text = data.decode("cp1252", "replace") if may_be_western else "\ufffd"
-        if "\ufffd" in text:
-            line = data.count(b"\n", 0, error.start) + 1
-            raise FormatError(f"{name}, line {line}: the encoding is mixed or unknown; save it as UTF-8") from error
+        line = data.count(b"\n", 0, error.start) + 1
+        raise FormatError(f"{name}, line {line}: the encoding is mixed or unknown; save it as UTF-8") from error
     # Files joined with `cat` have marks in the middle; DOS tools end a file with Ctrl-Z.
     text = re.sub(r"\r{0,2}\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a\0")
     if (position := text.find("\0")) >= 0:
         raise FormatError(f"{name}, line {_line_at(text, position)}: binary data where text is expected")
     return text
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero bytes of its ASCII characters.
-    head = data[:4096].rstrip(b"\0") + b"\0"
-    even, odd = data[: len(head) : 2].count(0), data[1 : len(head) : 2].count(0)
-    if 4 * abs(even - odd) > len(head):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
 
 
 def parse_json(text: str, name: str, first_line: int = 1) -> Any:

@@ -187,7 +187,7 @@ def test_a_source_shows_no_path_from_outside_the_dataset(tmp_path):
 @pytest.mark.parametrize(
     ("target", "error"),
     [
-        ("datasets.arrow_writer.ArrowWriter.write_table", OSError(errno.ENOSPC, "No space left on device")),
+        ("datasets.arrow_writer.ArrowWriter.finalize", OSError(errno.ENOSPC, "No space left on device")),
         ("datasets.builder.DatasetBuilder.download_and_prepare", OSError(errno.EROFS, "Read-only file system")),
     ],
     ids=["full", "read_only"],
@@ -345,3 +345,15 @@ def test_a_missing_video_is_not_swapped_for_a_namesake(tmp_path):
 def test_a_caption_file_may_have_a_layouts_name(tmp_path):
     files = {"merge.mp4": "", "merge.txt": "A car merges, slowly.", "metadata.json": '{"city": "Oslo"}'}
     assert captions(write_files(tmp_path, files)) == {"merge.mp4": ["A car merges, slowly."]}
+
+
+def test_only_a_cache_is_taken_for_a_cache(tmp_path, hub):
+    own = {"manifest.json": PAIRS.to_json(orient="records"), "latents/notes.md": ""}
+    hub.serve("lab/raw", write_files(tmp_path / "raw", VIDEOS | own), "dataset")
+    assert captions(tmp_path / "raw") == captions("lab/raw") == ROWS
+    manifest = json.dumps({"format_version": 1, "fingerprints": {}})
+    hub.serve("lab/cache", write_files(tmp_path / "raw/cache", {"manifest.json": manifest, "c.mp4": ""}), "dataset")
+    assert not listing(tmp_path / "raw").notes
+    for name in (tmp_path / "raw/cache", "lab/cache"):
+        with pytest.raises(SystemExit, match="is already a cache"):
+            listing(name)

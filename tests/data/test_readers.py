@@ -13,13 +13,15 @@ from data.media import captions, listing, write_files
 
 from cosmos25.data.limits import MAX_CAPTION_CHARACTERS
 from cosmos25.data.sources.captions import read_caption_file, to_captions
-from cosmos25.storage.text_files import FormatError
+from cosmos25.storage.text_files import FormatError, decode_text
 
 CLEAN = 'file_name,caption\nclips/a.mp4,"Café, “slow”; pan"\nclips/é b.mp4,NA\nclips/c.mp4,007\n'
 ROWS = {"clips/a.mp4": ["Café, “slow”; pan"], "clips/é b.mp4": ["NA"], "clips/c.mp4": ["007"]}
 RECORDS = [{"video": video, "text": text} for video, (text,) in ROWS.items()]
 LINES = "\n".join(map(json.dumps, RECORDS))
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+# The others are told from the language of the text, which random characters do not have.
+STATED_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 
 
 @pytest.fixture
@@ -75,6 +77,25 @@ def test_json(folder, form, suffix):
     assert captions(write_files(folder, {f"table.{suffix}": JSON_FORMS[form]})) == ROWS
 
 
+@pytest.mark.parametrize(
+    ("caption", "encoding"),
+    [
+        ("A piñata swings past a café’s façade.", "cp1252"),
+        ("Żółta piłka toczy się w lewo.", "cp1250"),
+        ("машина едет", "cp1251"),
+        ("A red ball rolls left，then stops。", "gbk"),
+        ("赤いボールが転がる", "shift_jis"),
+        ("A red ball rolls left.", "utf-16-le"),
+        ("A red ball rolls left.", "utf-16-be"),
+        ("BMW passes a café", "utf-8"),
+        ("x" * 300_000 + "é", "utf-8"),
+    ],
+    ids=range(9),
+)
+def test_text_in_any_usual_encoding(caption, encoding):
+    assert decode_text(caption.encode(encoding), "a.txt") == caption
+
+
 def test_numbers_and_lists_stay_what_they_were(folder):
     write_files(folder, {"a.json": '[{"path": "clips/a.mp4", "cap": 1.50}, {"path": "clips/c.mp4", "cap": NaN}]'})
     assert captions(folder / "a.json") == {"clips/a.mp4": ["1.50"], "clips/c.mp4": [""]}
@@ -92,7 +113,7 @@ def test_numbers_and_lists_stay_what_they_were(folder):
         ("t.csv", "id,words\n1,a\n", "no video column among 'id', 'words'.*--video_column"),
         ("t.csv", "video,words\na.mp4,a\n", "no caption column among 'video', 'words'.*--default_caption"),
         ("t.csv", CLEAN.encode() + "a.mp4,é\n".encode("cp1252"), "t.csv, line 5: the encoding is mixed"),
-        ("t.csv", "video,text\na.mp4,машина едет\n".encode("cp1251"), "t.csv, line 2: .*save it as UTF-8"),
+        ("t.csv", b"\x89PNG\r\n\x1a\n", "t.csv, line 1: .*save it as UTF-8"),
         ("t.csv", "", "t.csv is empty"),
         ("t.csv", 'video,text,end_seconds\na,x,2.5\nb,y,"1,200"', "line 3: .*'1,200', and t.csv, line 2 has '2.5'"),
         ("t.jsonl", LINES + '\n{"video": \n', "t.jsonl, line 4, column 11: not valid JSON"),
@@ -131,7 +152,7 @@ def test_any_caption_survives_any_way_of_saving_it(folder):
     rng = random.Random(0)
     for _ in range(400):
         rows = {video: random_caption(rng) for video in ROWS}
-        encoding, newline = rng.choice(ENCODINGS), rng.choice(["\n", "\r\n"])
+        encoding, newline = rng.choice(STATED_ENCODINGS), rng.choice(["\n", "\r\n"])
         table = io.StringIO()
         quoting = rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
         writer = csv.writer(table, delimiter=rng.choice(",;\t"), quoting=quoting, lineterminator="\n")

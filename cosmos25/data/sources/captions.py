@@ -13,9 +13,9 @@ from cosmos25.storage.text_files import FormatError, parse_json, read_text
 
 NVIDIA_LENGTHS = ("long", "medium", "short")
 # Left by fixed-width exports, and by captioners whose terminal output was saved.
-INVISIBLE = re.compile(r"\0|\x1b\[[0-9;?]*+[A-Za-z]")
-QUOTED = r"""(?:"(?:[^"\\\n]|\\[\\"'nrt]|\\u[0-9a-fA-F]{4})*+"|'(?:[^'\\\n]|\\[\\"'nrt]|\\x[0-9a-f]{2})*+')"""
-QUOTED_LIST = re.compile(rf"\[\s*+(?:{QUOTED}\s*+,?\s*+)++\]")
+INVISIBLE = re.compile(r"\0|\x1b\[[0-9;?]*[A-Za-z]")
+QUOTED = r"""(?:"(?:[^"\\\n]|\\[\\"'nrt]|\\u[0-9a-fA-F]{4})*"|'(?:[^'\\\n]|\\[\\"'nrt]|\\x[0-9a-f]{2})*')"""
+QUOTED_LIST = re.compile(rf"\[\s*(?:{QUOTED}\s*(?:,\s*)?)+\]")
 
 
 def read_caption_file(path: Path, name: str, key: str | None = None) -> tuple[str, ...]:
@@ -24,7 +24,7 @@ def read_caption_file(path: Path, name: str, key: str | None = None) -> tuple[st
     if not name.lower().endswith(".json") or not text.strip():
         return to_captions(text, name)
     # NVIDIA's loader takes an object without its outer braces.
-    is_bare = re.match(r'\s*+"[^"\\]*+"\s*+:', text)
+    is_bare = re.match(r'\s*"[^"\\]*"\s*:', text)
     return to_captions(parse_json(f"{{{text}}}" if is_bare else text, name), name, key)
 
 

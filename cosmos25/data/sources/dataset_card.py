@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 from fsspec.utils import glob_translate
+from huggingface_hub import DatasetCard
 
 from cosmos25.data.sources.file_tree import FileTree
 from cosmos25.data.sources.splits import split_name
@@ -17,9 +18,7 @@ CARD = "README.md"
 def config_files(tree: FileTree, asked: str | None) -> dict[str | None, list[str]] | None:
     """The chosen config's files by split (None where it names no split), or None if the card declares no config."""
     try:
-        configs = {
-            str(config.get("config_name", "default")): config for config in _front_matter(tree).get("configs", [])
-        }
+        configs = {str(config.get("config_name", "default")): config for config in _declared_configs(tree)}
         if not configs and asked in (None, "default"):
             return None
         defaults = [name for name, config in configs.items() if config.get("default") or name == "default"]
@@ -34,15 +33,11 @@ def config_files(tree: FileTree, asked: str | None) -> dict[str | None, list[str
         raise FormatError(f"{CARD}: its `configs` are not a list of config_name and data_files") from error
 
 
-def _front_matter(tree: FileTree) -> dict[str, Any]:
-    if not tree.exists(CARD):
-        return {}
-    header = re.match(r"\s*---\n(.*?)\n---", read_text(tree.local(CARD), CARD), re.DOTALL)
-    if header is None or not re.search(r"^configs:", header[1], re.MULTILINE):
-        return {}
+def _declared_configs(tree: FileTree) -> list[dict[str, Any]]:
+    text = read_text(tree.local(CARD), CARD) if tree.exists(CARD) else ""
     try:
-        return dict(yaml.safe_load("\n" + header[1]))  # The first line is the dashes'.
-    except (yaml.YAMLError, RecursionError) as error:
+        return DatasetCard(text).data.get("configs") or [] if "\nconfigs:" in text else []
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise FormatError(f"{CARD}: its front matter is not valid YAML ({' '.join(str(error).split())})") from error
 
 

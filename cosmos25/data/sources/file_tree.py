@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
+from cosmos25.data.cache_marks import STATE_FOLDER, is_cache
 from cosmos25.storage.text_files import FormatError
 
 VIDEO_SUFFIXES = {
@@ -20,9 +21,8 @@ IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".a
 UNREADABLE_SUFFIXES = {".heic", ".heif", ".h264", ".h265", ".hevc", ".m3u8"}
 MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES | UNREADABLE_SUFFIXES
 LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
-# Marks a cache, which may well lie inside the folder that it is made from.
-CACHE_STATE_FOLDER = ".cosmos25"
-RUN_FILES = ("run.json", "metrics.jsonl")  # So may a run, whose validation videos are no data.
+CACHE_STATE_FOLDER = STATE_FOLDER
+RUN_FILES = ("run.json", "metrics.jsonl")
 
 
 def fold_name(name: str) -> str:
@@ -102,7 +102,8 @@ class FileTree:
 
     def _walk(self, folder: str, ancestors: frozenset[Path]) -> Iterator[str]:
         real = self.path(folder).resolve()
-        if real in ancestors or (real / CACHE_STATE_FOLDER).is_dir():
+        # A cache may well lie inside the folder that it is made from. So may a run, whose videos are no data.
+        if real in ancestors or is_cache(real):
             return
         if folder and all((real / name).is_file() for name in RUN_FILES):
             return

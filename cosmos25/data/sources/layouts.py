@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from cosmos25.data.cache_marks import MANIFEST, is_cache
 from cosmos25.data.samples import DatasetOptions, Listing, Sample
 from cosmos25.data.sources import lerobot
 from cosmos25.data.sources.captions import clean_caption
@@ -86,7 +87,8 @@ def _read_file(tree: FileTree, name: str, options: DatasetOptions) -> Listing:
 
 
 def _read_folder(tree: FileTree, options: DatasetOptions) -> Listing:
-    if tree.exists("manifest.json") and tree.exists("latents"):
+    tree.fetch(filter(tree.exists, [MANIFEST]))
+    if is_cache(tree.root):
         fail(f"{options.dataset_name} is already a cache: pass it to a trainer as --dataset_name")
     if tree.exists(lerobot.INFO):
         return lerobot.read_lerobot(tree, options)

@@ -53,7 +53,7 @@ def parse_delimited(text: str, name: str, wanted: Sequence[set[str]]) -> Table:
     lines = text.split("\n")
     start, delimiter, header, has_header = _find_header(lines[:HEADER_SEARCH_LINES], wanted)
     # Spaces typed after a closing quote would otherwise end the strict reading that catches unclosed ones.
-    quoted_field = rf'(?:^|(?<=[{delimiter}])) *+("(?:[^"]++|"")*+") *+(?=[{delimiter}]|$)'
+    quoted_field = rf'(?:^|(?<=[{delimiter}])) *("[^"]*(?:""[^"]*)*") *(?=[{delimiter}]|$)'
     body = re.sub(quoted_field, r"\1", "\n".join(lines[start + has_header :]), flags=re.MULTILINE)
     reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=True, strict=True)
     rows, places = [], []
@@ -96,7 +96,7 @@ def _find_header(lines: list[str], wanted: Sequence[set[str]]) -> tuple[int, str
 
 def parse_json_table(text: str, name: str) -> Table:
     """Take a list of objects, JSON Lines, {"data": [...]}, {column: [...]} or {file: caption}, whatever the suffix."""
-    if re.match(r"\s*+\{[^\n]*\}[ \t]*+\n\s*+\{", text):
+    if re.match(r"\s*\{[^\n]*\}[ \t]*\n\s*\{", text):
         entries = [(f"{name}, line {number}", entry) for number, entry in parse_json_lines(text, name)]
     else:
         listed = _json_entries(parse_json(text, name))
