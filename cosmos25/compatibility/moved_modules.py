@@ -24,7 +24,7 @@ MOVED = {
     "cosmos25.data.hub_tree": "cosmos25.data.sources.hub_tree",
     "cosmos25.data.inspection": "cosmos25.data.cache.inspection",
     "cosmos25.data.layouts": "cosmos25.data.sources.layouts",
-    "cosmos25.data.lerobot": "cosmos25.data.sources.lerobot",
+    "cosmos25.data.lerobot": "cosmos25.data.sources.robots.lerobot",
     "cosmos25.data.listed_layouts": "cosmos25.data.sources.listed_layouts",
     "cosmos25.data.paired_layouts": "cosmos25.data.sources.paired_layouts",
     "cosmos25.data.plan": "cosmos25.data.cache.plan",

@@ -79,6 +79,7 @@ class Listing:
     skipped: list[Skip] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     action_scale: tuple[float, ...] | None = None  # Fixed factors that stand in for statistics, as NVIDIA's for Bridge.
+    per_frame_extras: set[str] = field(default_factory=set)  # These have a row for each frame of a sample's segment.
 
     def note_files(self, names: Sequence[str], what: str) -> None:
         """Say that these files are left out, though nothing is wrong with any listed clip."""

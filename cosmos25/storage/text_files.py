@@ -16,12 +16,16 @@ class FormatError(Exception):
 
 
 def read_text(path: Path, name: str, max_bytes: int | None = None) -> str:
+    return decode_text(read_bytes(path, name, max_bytes), name)
+
+
+def read_bytes(path: Path, name: str, max_bytes: int | None = None) -> bytes:
     try:
         if max_bytes is not None and path.stat().st_size > max_bytes:
             raise FormatError(f"{name} is past the limit of {max_bytes:,} bytes")
         if not path.is_file():
             raise FormatError(f"{name} is missing, or not a regular file")
-        return decode_text(path.read_bytes(), name)
+        return path.read_bytes()
     except OSError as error:
         raise FormatError(f"{name} cannot be read ({error.strerror})") from error
 

@@ -45,7 +45,8 @@ class HubTree(FileTree):
                 self._children[name].add(child)
 
     def fetch(self, names: Iterable[str]) -> None:
-        missing = sorted({name for name in names if name not in self._children and not self.path(name).exists()})
+        files = {name for name in names if self.exists(name) and name not in self._children}
+        missing = sorted(name for name in files if not self.path(name).exists())
         if not missing:
             return
         # A few files may be large, and keep their own bars. Many get one bar between them.

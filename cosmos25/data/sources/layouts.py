@@ -11,9 +11,9 @@ from pathlib import Path
 
 from cosmos25.data.cache_marks import MANIFEST, is_cache
 from cosmos25.data.samples import DatasetOptions, Listing, Sample
-from cosmos25.data.sources import lerobot
 from cosmos25.data.sources.captions import clean_caption
 from cosmos25.data.sources.dataset_card import config_files
+from cosmos25.data.sources.drafts import as_draft, finish_drafts
 from cosmos25.data.sources.file_tree import FileTree, is_media, suffix_of
 from cosmos25.data.sources.listed_layouts import (
     PROMPT_LISTS,
@@ -24,8 +24,10 @@ from cosmos25.data.sources.listed_layouts import (
     add_table,
 )
 from cosmos25.data.sources.paired_layouts import CAPTION_FOLDERS, CAPTION_SUFFIXES, add_pairs, pair_files
+from cosmos25.data.sources.robots import lerobot
 from cosmos25.data.sources.splits import choose_splits, split_name, split_of_table
 from cosmos25.data.sources.tables import TABLE_SUFFIXES
+from cosmos25.data.sources.values.side_files import add_side_files, side_files
 from cosmos25.errors import fail
 from cosmos25.storage.text_files import FormatError
 
@@ -40,9 +42,9 @@ def read_dataset(options: DatasetOptions) -> Listing:
         listing = _read_file(tree, file, options) if file else _read_folder(tree, options)
         choose_splits(listing, options.split)
         _merge_repeated_videos(listing)
-        samples = _first_of_each_split(listing.samples, options.max_samples)
-        tree.fetch(os.path.relpath(sample.media, tree.root) for sample in samples if isinstance(sample.media, Path))
-        listing.samples = _with_final_captions(samples, options)
+        listing.samples = _first_of_each_split(listing.samples, options.max_samples)
+        finish_drafts(listing, tree, options)
+        listing.samples = _with_final_captions(listing.samples, options)
     except FormatError as error:
         fail(str(error))
     if options.camera and not listing.layout.startswith("LeRobot"):
@@ -83,6 +85,9 @@ def _read_file(tree: FileTree, name: str, options: DatasetOptions) -> Listing:
         add_table(listing, tree, name, options)
     else:
         fail(f"{name} is not a video, an image or a table ({', '.join(sorted(TABLE_SUFFIXES))}); unpack any archive")
+    for column in options.extra_column:
+        if not all(column in as_draft(sample).values for sample in listing.samples):
+            add_side_files(listing, tree, column, side_files(tree.files, column))
     return listing
 
 
@@ -104,6 +109,8 @@ def _read_folder(tree: FileTree, options: DatasetOptions) -> Listing:
 
 
 def _read_layout(tree: FileTree, files: Sequence[str], options: DatasetOptions) -> Listing:
+    by_column = {column: side_files(files, column) for column in options.extra_column}
+    files = [name for name in files if not any(name in found for found in by_column.values())]
     listing = _read_listed(tree, files, options)
     if listing is None:
         if not any(map(is_media, files)):
@@ -114,6 +121,8 @@ def _read_layout(tree: FileTree, files: Sequence[str], options: DatasetOptions) 
     else:
         seen = {sample.source for sample in listing.samples} | {skip.source for skip in listing.skipped}
         listing.note_files([name for name in files if is_media(name) and name not in seen], "Files that no row lists")
+    for column, found in by_column.items():
+        add_side_files(listing, tree, column, found)
     return listing
 
 
@@ -214,7 +223,8 @@ def _merge_repeated_videos(listing: Listing) -> None:
     merged: dict[object, Sample] = {}
     repeated = {}
     for position, sample in enumerate(listing.samples):
-        key = (sample.source, sample.split, sample.segment) if isinstance(sample.media, Path) else position
+        can_merge = isinstance(sample.media, Path) and not as_draft(sample).values  # Each row's values are its own.
+        key = (sample.source, sample.split, sample.segment) if can_merge else position
         if key in merged:
             repeated[sample.source] = True
             sample = replace(sample, captions=tuple(dict.fromkeys(merged[key].captions + sample.captions)))

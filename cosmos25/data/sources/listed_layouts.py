@@ -3,16 +3,27 @@
 import math
 import posixpath
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import PureWindowsPath
 from typing import Any
 
 from cosmos25.data.samples import WHOLE_VIDEO, DatasetOptions, Listing, Sample, Segment, Skip
 from cosmos25.data.sources.captions import split_list_cell, to_captions
 from cosmos25.data.sources.columns import caption_ranks, find_column, fold, video_ranks
+from cosmos25.data.sources.drafts import Draft
 from cosmos25.data.sources.file_tree import FileTree, is_media, is_url, suffix_of
 from cosmos25.data.sources.splits import split_name, split_of_folder, split_of_table
 from cosmos25.data.sources.tables import DELIMITED_SUFFIXES, EmbeddedCell, Table, read_table
+from cosmos25.data.sources.values.extras import (
+    Stored,
+    Value,
+    is_empty,
+    is_number,
+    names_array_file,
+    number_type,
+    to_value,
+)
+from cosmos25.data.sources.values.side_files import side_files
 from cosmos25.storage.text_files import FormatError, read_text
 
 PROMPT_LISTS = ("prompt.txt", "prompts.txt")
@@ -48,6 +59,8 @@ def add_table(
         found = _find_moved_videos(tree, videos, posixpath.join(folder, "videos"))
         listing.note_files(list(filter(None, found)), f"Videos found by name, not where {name} says")
 
+    readers = {column: _value_reader(listing, tree, table, column, folders) for column in options.extra_column}
+
     for row, (place, video) in enumerate(zip(table.places, videos, strict=True)):
         source = video.strip() if isinstance(video, str) and video.strip() else place
         split = split_name(str(splits[row] or "")) or table_split or split_of_folder(source) or "train"
@@ -59,7 +72,9 @@ def add_table(
                 source = _require(found[row], video, place)
             media = video.file if isinstance(video, EmbeddedCell) else tree.path(source)
             segment = _segment(starts[row], ends[row], place)
-            listing.samples.append(Sample(source, media, to_captions(captions[row], place), split, segment))
+            values = {column: read(row) for column, read in readers.items() if read}
+            texts = to_captions(captions[row], place)
+            listing.samples.append(Draft(source, media, texts, split, segment, values=values))
         except FormatError as error:
             listing.skipped.append(Skip(source, str(error), split))
 
@@ -137,10 +152,38 @@ def _captions(table: Table, name: str, options: DatasetOptions) -> Sequence[Any]
     return [None] * len(table.places)
 
 
+def _value_reader(
+    listing: Listing, tree: FileTree, table: Table, column: str, folders: list[str]
+) -> Callable[[int], Value] | None:
+    """What gives a row's value of --extra_column, or None if the values lie in files named after the videos."""
+    position = find_column(table.columns, [{fold(column)}, {fold(column) + "filename"}], table.header_place, column)
+    if position is None:
+        if side_files(tree.files, column):
+            return None
+        raise FormatError(f"{table.header_place}: no column {column!r} among {_column_names(table)}")
+    cells = [cell.get("path", cell) if isinstance(cell, dict) else cell for cell in table.values(position)]
+    files = _find_videos(tree, [cell if names_array_file(cell) else None for cell in cells], folders)
+    numbers = number_type(cells)
+    if numbers is None and any(is_number(cell) and not is_empty(cell) for cell in cells):
+        row = next(row for row, cell in enumerate(cells) if not is_number(cell) and not is_empty(cell))
+        listing.notes.append(f"The column {column} is read as text, because {table.places[row]} is no number")
+
+    def read(row: int) -> Value:
+        if not names_array_file(cells[row]):
+            return to_value(cells[row], numbers, f"{table.places[row]}: {column}")
+        name = _require(files[row], cells[row], f"{table.places[row]}, {cells[row]}")
+        return Stored(tree.path(name), name)
+
+    return read
+
+
+def _column_names(table: Table) -> str:
+    return ", ".join(repr(column[:40]) for column in table.columns[:30]) or "none"
+
+
 def _no_column(table: Table, role: str, asked: str | None) -> str:
     missing = f"no column {asked!r}" if asked else f"no {role} column"
-    columns = ", ".join(repr(column[:40]) for column in table.columns[:30])
-    return f"{table.header_place}: {missing} among {columns or 'none'}. Name one with --{role}_column"
+    return f"{table.header_place}: {missing} among {_column_names(table)}. Name one with --{role}_column"
 
 
 def _optional_column(table: Table, name: str) -> Sequence[Any]:

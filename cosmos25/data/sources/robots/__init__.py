@@ -1,0 +1,1 @@
+"""Robot datasets: episodes with several cameras, and a row of numbers for each frame."""

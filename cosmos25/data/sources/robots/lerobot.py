@@ -1,0 +1,154 @@
+"""LeRobot datasets: v2 has a file for each episode and camera, v3 many episodes in a file. The task is the caption."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from cosmos25.data.samples import WHOLE_VIDEO, DatasetOptions, Listing, Segment, Skip
+from cosmos25.data.sources.captions import to_captions
+from cosmos25.data.sources.drafts import Draft
+from cosmos25.data.sources.file_tree import FileTree
+from cosmos25.data.sources.robots.cameras import choose_cameras
+from cosmos25.data.sources.robots.frame_tables import FrameTables
+from cosmos25.data.sources.splits import split_name
+from cosmos25.data.sources.tables import read_arrow
+from cosmos25.data.sources.values.extras import number_type, to_value
+from cosmos25.storage.text_files import FormatError, parse_json, parse_json_lines, read_text
+
+INFO = "meta/info.json"
+EPISODES_V2 = "meta/episodes.jsonl"
+EPISODES_V3 = "meta/episodes/"
+# GR00T datasets list an annotator's verdict among an episode's tasks.
+VERDICTS = ("valid", "invalid")
+MALFORMED = (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError)
+Episode = dict[str, Any]
+
+
+def read_lerobot(tree: FileTree, options: DatasetOptions) -> Listing:
+    info = parse_json(read_text(tree.local(INFO), INFO), INFO)
+    place = INFO
+    try:
+        reader = _Reader(tree, info, options)
+        for place, episode in reader.episodes:
+            reader.add(episode, place)
+    except MALFORMED as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        raise FormatError(f"{place}: not as LeRobot v2.1 or v3.0 writes it ({cause})") from error
+    return reader.listing
+
+
+class _Reader:
+    def __init__(self, tree: FileTree, info: dict[str, Any], options: DatasetOptions) -> None:
+        self.tree, self.info, self.options = tree, info, options
+        self.listing = Listing(f"LeRobot {info['codebase_version']}")
+        self.kinds = {column: feature.get("dtype") for column, feature in info["features"].items()}
+        self.cameras = self.choose_cameras()
+        spans = info.get("splits", {}).items()
+        self.splits = {split_name(name): range(*map(int, span.split(":"))) for name, span in spans}
+        self.episodes = list(_episodes(tree))
+        self.episode_keys = list(dict.fromkeys(key for _, episode in self.episodes for key in episode))
+        self.frame_tables = FrameTables(tree)
+
+        asked = options.extra_column
+        self.check_columns(asked)
+        self.frame_columns = [column for column in asked if column not in self.episode_keys]
+        self.number_types = {
+            column: number_type([episode.get(column) for _, episode in self.episodes])
+            for column in asked
+            if column in self.episode_keys
+        }
+        per_frame = set(self.frame_columns) & set(options.extra_column)
+        self.listing.per_frame_extras = {column for column in per_frame if self.kinds.get(column) != "string"}
+
+    def choose_cameras(self) -> list[str]:
+        cameras = [column for column, kind in self.kinds.items() if kind == "video"]
+        if not cameras:
+            raise FormatError(
+                f"{INFO} lists no camera that is stored as video. For frames stored as images, first run"
+                " `lerobot-edit-dataset --operation.type convert_image_to_video`"
+            )
+        usual = [camera for camera in cameras if not _is_depth(self.info["features"][camera])] or cameras
+        # A listed camera may never have been published, or not have been downloaded.
+        folders = {folder for name in self.tree.files for folder in name.split("/")[:-1]}
+        default = next((camera for camera in usual if camera in folders), usual[0])
+        return choose_cameras(cameras, usual, default, self.options, self.listing)
+
+    def check_columns(self, asked: Sequence[str]) -> None:
+        """Before any table is downloaded, provided that the dataset lists its columns."""
+        listed = [column for column, kind in self.kinds.items() if kind not in ("video", "image")]
+        known = listed + [key for key in self.episode_keys if "/" not in key]
+        if listed and (unknown := [column for column in asked if column not in known]):
+            raise FormatError(f"the dataset has no column {unknown[0]!r}: choose among {', '.join(known)}")
+
+    def add(self, episode: Episode, place: str) -> None:
+        index = int(episode["episode_index"])
+        split = next((name for name, span in self.splits.items() if index in span), "train")
+        drafts: list[Draft | Skip] = [self.draft(episode, camera, split, place) for camera in self.cameras]
+        self.listing.samples += [draft for draft in drafts if isinstance(draft, Draft)]
+        self.listing.skipped += [draft for draft in drafts if isinstance(draft, Skip)]
+
+    def draft(self, episode: Episode, camera: str, split: str, place: str) -> Draft | Skip:
+        tag = f"#episode_{int(episode['episode_index']):06}"
+        source = camera + tag
+        try:
+            written, segment = self.path_of(episode, camera), _segment(episode, camera)
+            name = self.tree.find(written)
+            source = (name or written) + ("" if segment == WHOLE_VIDEO else tag)
+            if name is None:
+                raise FormatError("the file is missing")
+            captions = tuple(task for task in to_captions(episode["tasks"], place) if task not in VERDICTS)
+            types = self.number_types.items()
+            values = {column: to_value(episode.get(column), numbers, column) for column, numbers in types}
+            draft = Draft(source, self.tree.path(name), captions, split, segment, values=values)
+            if not self.frame_columns:
+                return draft
+            table = self.path_of(episode, None)
+            return replace(draft, needs=(self.tree.path(table),), complete=partial(self.complete, episode, table))
+        except FormatError as error:
+            return Skip(source, f"{place}: {str(error).removeprefix(f'{place}: ')}", split)
+
+    def complete(self, episode: Episode, table: str, draft: Draft) -> Draft:
+        length = int(episode["length"]) if str(episode.get("length")).isdecimal() else None
+        frames = self.frame_tables.episode(table, int(episode["episode_index"]), length)
+        return replace(draft, values={**draft.values, **{name: frames.value(name) for name in self.frame_columns}})
+
+    def path_of(self, episode: Episode, camera: str | None) -> str:
+        """The path of a camera's video or, for None, of the table of frames."""
+        index = int(episode["episode_index"])
+        fields: dict[str, Any] = {"video_key": camera, "episode_index": index}
+        prefix = f"videos/{camera}" if camera else "data"
+        if f"{prefix}/file_index" in episode:
+            fields |= {key: int(episode[f"{prefix}/{key}"]) for key in ("chunk_index", "file_index")}
+        else:
+            fields["episode_chunk"] = index // int(self.info.get("chunks_size", 1000))
+        template = self.info["video_path" if camera else "data_path"]
+        # Not str.format: the template comes from the dataset, and may do no more than pad a number.
+        return re.sub(r"\{(\w+)(?::0(\d)d)?\}", lambda m: str(fields[m[1]]).zfill(int(m[2] or 0)), template)
+
+
+def _is_depth(feature: dict[str, Any]) -> bool:
+    """The mark has moved from one LeRobot version to the next."""
+    details = (feature.get("video_info") or {}) | (feature.get("info") or {})
+    return bool(details.get("is_depth_map") or details.get("video.is_depth_map"))
+
+
+def _episodes(tree: FileTree) -> Iterator[tuple[str, Episode]]:
+    shards = [name for name in tree.files if name.startswith(EPISODES_V3) and name.endswith(".parquet")]
+    tree.fetch(shards)
+    for name in shards:
+        table = read_arrow(tree.path(name), name)
+        table = table.drop_columns([column for column in table.column_names if column.startswith("stats/")])
+        yield from ((f"{name}, row {row}", episode) for row, episode in enumerate(table.to_pylist(), start=1))
+    if not shards:
+        if not tree.exists(EPISODES_V2):
+            raise FormatError(f"{INFO} is there, but neither {EPISODES_V2} nor {EPISODES_V3}")
+        lines = parse_json_lines(read_text(tree.local(EPISODES_V2), EPISODES_V2), EPISODES_V2)
+        yield from ((f"{EPISODES_V2}, line {number}", episode) for number, episode in lines)
+
+
+def _segment(episode: Episode, camera: str) -> Segment:
+    if f"videos/{camera}/file_index" not in episode:
+        return WHOLE_VIDEO
+    return Segment(*(float(episode[f"videos/{camera}/{end}_timestamp"]) for end in ("from", "to")))

@@ -1,0 +1,1 @@
+"""What a clip brings besides its pixels and captions: numbers, arrays, masks and actions."""

@@ -1,0 +1,146 @@
+"""--extra_column, and the arrays that it and --action_column read."""
+
+import io
+import json
+import random
+
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.numpy
+from data.media import listing, write_files
+from PIL import Image
+
+from cosmos25.data.samples import ClipError
+from cosmos25.data.sources.values.arrays import read_array
+from cosmos25.storage.text_files import FormatError
+
+CLIPS = {"videos/a.mp4": "", "videos/b.mp4": ""}
+CAPTIONS = {"videos/a.txt": "first", "videos/b.txt": "second"}
+POSE = np.array([[0.5, -1], [2, 3.25], [1e-3, 4]], np.float32)
+MASK = np.arange(12, dtype=np.uint8).reshape(3, 4)
+
+
+def saved(save):
+    save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def npy(array):
+    return saved(lambda file: np.save(file, array))
+
+
+def png(array):
+    return saved(lambda file: Image.fromarray(array).save(file, "png"))
+
+
+def extras(name, *columns, **options):
+    found = listing(name, extra_column=columns, **options)
+    assert not found.skipped
+    return [dict(sample.extras) for sample in found.samples]
+
+
+def assert_same(found, expected):
+    np.testing.assert_array_equal(found, expected, strict=True)
+
+
+FRAME = pd.DataFrame(POSE)
+ARRAY_FILES = {
+    "a.npy": npy(POSE.astype(np.float64)),
+    "a.npz": saved(lambda file: np.savez(file, pose=POSE, other=MASK)),
+    "a.safetensors": safetensors.numpy.save({"anything": POSE}),
+    "a.json": json.dumps({"pose": POSE.tolist(), "fps": 5}),
+    "bare.csv": FRAME.to_csv(index=False, header=False),
+    "numbered.csv": FRAME.to_csv(index=False),
+    "indexed.csv": FRAME.to_csv(),
+    "named.csv": ("Run 3\r\n\r\n" + FRAME.to_csv(index=False, header=["x", "y"])).encode("utf-16"),
+    "european.csv": FRAME.to_csv(index=False, header=["x", "y"], sep=";", decimal=","),
+    "savetxt.csv": saved(lambda file: np.savetxt(file, POSE, header="x y")),
+}
+
+
+@pytest.mark.parametrize("name", ARRAY_FILES)
+def test_an_array_reads_alike_however_it_was_saved(tmp_path, name):
+    assert_same(read_array(write_files(tmp_path, {name: ARRAY_FILES[name]}) / name, name, "pose"), POSE)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "x,y\n1,2\n3,oops\n", "a.csv, line 3: 'oops' is not a number"),
+        ("a.csv", "1,2\n3\n5,6\n", "a.csv, line 2: 1 numbers, where other rows have 2"),
+        ("a.json", "[[1, 2], [3]]", "rows of one length"),
+        ("a.npy", npy(np.array([{}])), "a.npy is not a readable array"),
+        ("a.npz", saved(lambda file: np.savez(file, x=POSE, y=POSE)), "holds x, y; it must hold one named 'pose'"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_array_is_named(tmp_path, name, content, message):
+    with pytest.raises(FormatError, match=message):
+        read_array(write_files(tmp_path, {name: content}) / name, name, "pose")
+
+
+def test_a_damaged_array_gives_numbers_or_a_message(tmp_path):
+    rng = random.Random(0)
+    files = ARRAY_FILES | {"a.png": png(MASK)}
+    outcomes = set()
+    for name in rng.choices(list(files), k=500):
+        data = bytearray(files[name].encode() if isinstance(files[name], str) else files[name])
+        at = rng.randrange(len(data))
+        data[at : at + rng.randint(0, 4)] = rng.choice([b"", b'"', b"\n", b",", rng.randbytes(2)])
+        try:
+            assert read_array(write_files(tmp_path, {name: bytes(data)}) / name, name, "pose").dtype.kind in "buif"
+            outcomes.add("numbers")
+        except FormatError as error:
+            assert name in str(error)
+            outcomes.add("message")
+    assert outcomes == {"numbers", "message"}
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_a_tables_numbers_texts_arrays_and_files(tmp_path, hub, suffix):
+    columns = {"weight": [1, 0.5], "label": [3, 4], "scene": ["007", "dusk"], "mask": ["m/1.png", "m/2.npy"]}
+    poses = [POSE, POSE + 1] if suffix == "csv" else [POSE.tolist(), (POSE + 1).tolist()]
+    table = pd.DataFrame({"video": list(CLIPS), "text": ["x", "y"], **columns, "pose": poses})
+    writers = {"csv": table.to_csv, "jsonl": lambda: table.to_json(orient="records", lines=True)}
+    files = {f"t.{suffix}": writers.get(suffix, table.to_parquet)(), "m/1.png": png(MASK), "m/2.npy": npy(MASK + 1)}
+    hub.serve("lab/clips", write_files(tmp_path, CLIPS | files), "dataset")
+    for name in (tmp_path, "lab/clips"):
+        first, second = extras(name, *columns, "pose")
+        assert_same(first["weight"], np.float32(1))
+        assert_same(second["weight"], np.float32(0.5))
+        assert_same(second["label"], np.int64(4))
+        assert (first["scene"], second["scene"]) == ("007", "dusk")
+        assert_same([first["mask"], second["mask"]], [MASK, MASK + 1])
+        assert_same([first["pose"], second["pose"]], [POSE, POSE + 1])
+
+
+@pytest.mark.parametrize("pattern", ["mask/{}.png", "masks/{}.png", "videos/{}.mask.png", "videos/mask/{}.png"])
+@pytest.mark.parametrize("captions", [CAPTIONS, {"t.csv": "video,text\nvideos/a.mp4,x\nvideos/b.mp4,y"}], ids="ab")
+def test_a_file_of_the_same_name_is_a_value_and_no_clip(tmp_path, pattern, captions):
+    write_files(tmp_path, CLIPS | captions | {pattern.format("b"): png(MASK + 1), pattern.format("a"): png(MASK)})
+    assert_same([found["mask"] for found in extras(tmp_path, "mask")], [MASK, MASK + 1])
+    assert not listing(tmp_path, extra_column=["mask"]).notes
+
+
+def test_a_missing_value_is_named(tmp_path):
+    write_files(tmp_path, CLIPS | CAPTIONS | {"weight/a.txt": "0.5\n", "videos/a.pose.npy": "damaged"})
+    found = listing(tmp_path, extra_column=["weight", "pose"])
+    assert found.skipped == [("videos/b.mp4", "no file of the same name holds its weight", "train")]
+    assert_same(found.samples[0].extras["weight"], np.float32(0.5))
+    with pytest.raises(ClipError, match="videos/a.pose.npy is not a readable array"):
+        found.samples[0].extras["pose"]
+    with pytest.raises(SystemExit, match="no column 'mask', and no file such as mask/clip.npy"):
+        listing(tmp_path, extra_column=["mask"])
+
+    rows = "video,text,w,m\nvideos/a.mp4,x,,1\nvideos/a.mp4,y,1,gone.npy\nvideos/b.mp4,y,1,2\nvideos/b.mp4,z,1,3"
+    table = write_files(tmp_path, {"t.csv": rows}) / "t.csv"
+    found = listing(table, extra_column=["w", "m"])
+    assert [skip.cause for skip in found.skipped] == [
+        "t.csv, line 2: w is empty",
+        "t.csv, line 3, gone.npy: the file is missing",
+    ]
+    assert [sample.extras["m"] for sample in found.samples] == ["2", "3"]
+    assert found.notes == ["The column m is read as text, because t.csv, line 3 is no number"]
+    with pytest.raises(SystemExit, match="no column 'mask' among 'video', 'text', 'w', 'm'"):
+        listing(table, extra_column=["mask"])
