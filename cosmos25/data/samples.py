@@ -106,3 +106,8 @@ class DatasetOptions:
     action_column: Sequence[str] = ()
     tile_cameras: bool = False
     caption_model: str | None = None
+
+    @property
+    def value_columns(self) -> list[str]:
+        """Extras and actions are found in the same ways."""
+        return list(dict.fromkeys([*self.extra_column, *self.action_column]))

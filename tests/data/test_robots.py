@@ -5,7 +5,11 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from data.media import listing, write_files
+
+from cosmos25.data.cache.held_out import group_of
+from cosmos25.data.sources.robots.bridge import relative_actions
 
 LENGTHS = [4, 6, 5]
 CAMERAS = ["observation.images.top", "observation.images.wrist"]
@@ -61,3 +65,138 @@ def test_lerobot_columns_as_extras(tmp_path, version):
     assert [(s.extras["words"], s.extras["reward"]) for s in found.samples] == [("go 0", 1), ("go 1", 0.5), ("go 2", 0)]
     with pytest.raises(SystemExit, match="no column 'pose': choose among action, gripper, words"):
         listing(tmp_path, extra_column=["pose"])
+
+
+@BY_VERSION
+def test_lerobot_actions_here_and_on_the_hub(tmp_path, hub, version):
+    write_lerobot(tmp_path, version, lambda episode: frames_of(episode)[::-1])  # frame_index gives the order.
+    hub.serve("lab/arm", tmp_path, "dataset")
+    assert "pass --action_column action" in listing("lab/arm").notes[1]
+    assert not [name for name in hub.downloads if name.startswith("data/")]
+    listing("lab/arm", action_column=["action"], max_samples=1)
+    assert len([name for name in hub.downloads if name.startswith("data/")]) == 1
+    for name in (tmp_path, "lab/arm"):
+        found = listing(name, action_column=["gripper", "action"], camera=["top"])
+        assert (len(found.samples), found.notes, found.action_scale) == (3, [], None)
+        for episode, sample in enumerate(found.samples):
+            expected = np.column_stack([np.arange(LENGTHS[episode]) % 2, actions_of(episode)]).astype(np.float32)
+            np.testing.assert_array_equal(sample.actions, expected, strict=True)
+            assert sample.fps == 10
+
+
+def with_action(frames, value):
+    return frames.assign(action=[value if row == 2 else action for row, action in enumerate(frames.action)])
+
+
+@BY_VERSION
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda frames: with_action(frames, np.float32([0, np.inf])), "its action is not finite at frame 2"),
+        (lambda frames: with_action(frames, np.float32([0, np.nan])), "its action is not finite at frame 2"),
+        (lambda frames: with_action(frames, None), "action is empty in 1 of the episode's frames"),
+        (lambda frames: with_action(frames, np.float32([0])), "rows of one length"),
+        (lambda frames: frames.drop(3), "has 5 rows for episode 1, which has 6 frames"),
+        (lambda frames: frames.assign(frame_index=[0, 1, 2, 2, 4, 5]), "skips or repeats a frame"),
+        (lambda frames: frames.assign(action=list(np.ones((6, 3), "f"))), "3 numbers each, and the others' have 2"),
+    ],
+    ids=range(7),
+)
+def test_an_episode_with_bad_actions_is_named_and_skipped(tmp_path, version, damage, cause):
+    write_lerobot(tmp_path, version, lambda episode: damage(frames_of(1)) if episode == 1 else frames_of(episode))
+    found = listing(tmp_path, action_column=["action"])
+    assert [sample.actions[0, 0] for sample in found.samples] == [0, 200]
+    (skip,) = found.skipped
+    assert "episode_000001" in skip.source and cause in skip.cause
+
+
+def test_tiles_keep_each_cameras_own_stretch(tmp_path):
+    found = listing(write_lerobot(tmp_path / "v3", "v3.0"), tile_cameras=True, camera=["wrist", "top"]).samples
+    assert [(tile.media.parent.name, tile.segment) for tile in found[1].tiles] == [
+        (CAMERAS[1], (1.4, 2)),
+        (CAMERAS[0], (0.4, 1)),
+    ]
+    assert (len(found), found[1].segment) == (3, (1.4, 2))
+    (write_lerobot(tmp_path / "v2", "v2.1") / f"videos/{CAMERAS[1]}/episode_000000.mp4").unlink()
+    (tmp_path / "v2/data/episode_000001.parquet").unlink()
+    found = listing(tmp_path / "v2", tile_cameras=True, action_column=["action"])
+    assert [(group_of(sample.source), len(sample.tiles)) for sample in found.samples] == [("episode_000002", 2)]
+    assert ["is missing" in skip.cause for skip in found.skipped] == [True, True]
+
+
+def test_bridge_actions_by_hand():
+    """The hand faces along y, so a step along y is forward; then it rolls, and then it pitches straight up."""
+    half = np.pi / 2
+    states = np.array([[0, 0, 0, 0, 0, half], [0, 2, 1, 0.3, 0, half], [0, 2, 1, 0, 0, 0], [0, 2, 1, 0.2, half, 0]])
+    actions = relative_actions(states, np.array([0, 0.5, 1, 0]))
+    np.testing.assert_allclose(actions[0], [2, 0, 1, 0.3, 0, 0, 0.5], atol=1e-12)
+    np.testing.assert_allclose(actions[1], [0, 0, 0, 0, -0.3, -half, 1], atol=1e-12)
+    np.testing.assert_allclose(actions[2], [0, 0, 0, 0.2, half, 0, 0], atol=1e-12)
+
+
+def rotation(angles):
+    """Rz Ry Rx, each as the exponential of its cross-product matrix."""
+    axes = torch.eye(3, dtype=torch.float64)
+    x, y, z = (torch.matrix_exp(angles[n] * torch.linalg.cross(axes, axes[n][None])) for n in range(3))
+    return (z @ y @ x).numpy()
+
+
+def test_each_bridge_action_leads_to_the_next_pose():
+    states = np.random.default_rng(0).uniform(-3, 3, (50, 6))
+    for before, action, after in zip(states, relative_actions(states, np.zeros(50)), states[1:], strict=False):
+        np.testing.assert_allclose(before[:3] + rotation(before[3:]) @ action[:3], after[:3], atol=1e-9)
+        np.testing.assert_allclose(rotation(before[3:]) @ rotation(action[3:]), rotation(after[3:]), atol=1e-9)
+
+
+def test_the_bridge_layout(tmp_path, hub):
+    files = {"annotation/train/0.json": "{"}
+    for split, label in [("train", "12"), ("val", "left_arm")]:
+        videos = [f"videos/{split}/{label}/{camera}.mp4" for camera in ("rgb", "side")]
+        episode = {"texts": [f"push {label}"], "videos": [{"video_path": video} for video in videos], "action": [[9]]}
+        episode |= {"state": [[0.01 * n, 0, 0, 0, 0, 0, 1] for n in range(3)], "continuous_gripper_state": [0, 1, 0.5]}
+        files |= {f"annotation/{split}/{label}.json": json.dumps(episode)} | dict.fromkeys(videos, "")
+    hub.serve("lab/bridge", write_files(tmp_path, files), "dataset")
+    for name in (tmp_path, "lab/bridge"):
+        found = listing(name, action_column=["action"])
+        assert [(s.split, s.captions) for s in found.samples] == [
+            ("train", ("push 12",)),
+            ("validation", ("push left_arm",)),
+        ]
+        np.testing.assert_allclose(found.samples[0].actions, [[0.01, 0, 0, 0, 0, 0, 1], [0.01, 0, 0, 0, 0, 0, 0.5]])
+        assert found.action_scale == (20, 20, 20, 20, 20, 20, 1)
+        assert found.skipped[0].source == "annotation/train/0.json"
+    found = listing(tmp_path, camera=["all"])
+    groups = [group_of(sample.source) for sample in found.samples]
+    assert groups[0] == groups[1] == "episode_000012" != groups[2] == groups[3]
+    assert "--action_column action" in found.notes[0]
+    assert [tile.media.stem for tile in listing(tmp_path, tile_cameras=True).samples[0].tiles] == ["rgb", "side"]
+    found = listing(tmp_path, action_column=["state"])
+    assert (found.samples[0].actions.shape, found.action_scale) == ((3, 7), None)
+
+
+def test_actions_in_a_table_or_beside_the_videos(tmp_path):
+    rows = [
+        {"video": "a.mp4", "text": "x", "action": "plans/1.csv", "grip": [1, 0]},
+        {"video": "b.mp4", "text": "x", "action": [[5, 6]], "grip": [1, 0]},
+        {"video": "b.mp4", "text": "x", "action": "jump", "grip": [1, 0]},
+    ]
+    write_files(tmp_path / "x", {"a.mp4": "", "b.mp4": "", "metadata.json": json.dumps(rows)})
+    write_files(tmp_path / "x", {"plans/1.csv": "x,y\n1,2\n3,4"})
+    found = listing(tmp_path / "x", action_column=["action", "grip"])
+    assert [sample.actions.tolist() for sample in found.samples] == [[[1, 2, 1], [3, 4, 0]]]
+    assert "action has 1, grip has 2" in found.skipped[0].cause
+    assert "its action is 'jump'" in found.skipped[1].cause
+    write_files(tmp_path / "y", {"a.mp4": "", "a.txt": "x", "actions/a.csv": "1,2\n3,4"})
+    assert listing(tmp_path / "y", action_column=["action"]).samples[0].actions.tolist() == [[1, 2], [3, 4]]
+    for name in "xy":
+        assert any("--action_column action" in note for note in listing(tmp_path / name).notes)
+    with pytest.raises(SystemExit, match="--tile_cameras is for LeRobot and Bridge"):
+        listing(tmp_path / "y", tile_cameras=True)
+
+
+def test_the_real_robot(shared_clips):
+    found = listing(shared_clips / "robot", action_column=["action"])
+    assert (len(found.samples), found.skipped, found.samples[0].fps) == (6, [], 30)
+    for sample in found.samples:
+        table = pd.read_parquet(shared_clips / f"robot/data/chunk-000/{group_of(sample.source)}.parquet")
+        np.testing.assert_array_equal(sample.actions, np.stack(table["action"]))

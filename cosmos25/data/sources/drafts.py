@@ -8,6 +8,7 @@ from pathlib import Path
 
 from cosmos25.data.samples import ClipError, DatasetOptions, ImageSequence, Listing, Sample, Skip
 from cosmos25.data.sources.file_tree import FileTree
+from cosmos25.data.sources.values.actions import join_actions, skip_other_sizes
 from cosmos25.data.sources.values.extras import Extras, Stored, Value
 from cosmos25.storage.text_files import FormatError
 
@@ -39,13 +40,15 @@ def finish_drafts(listing: Listing, tree: FileTree, options: DatasetOptions) -> 
         except (FormatError, ClipError) as error:
             listing.skipped.append(Skip(draft.source, str(error), draft.split))
     _fetch(tree, [done for done in completed if isinstance(done.media, ImageSequence)])  # A table may name frames.
+    skip_other_sizes(listing)
     for remark in filter(None, remarks):
         listing.note_files(list(dict.fromkeys(remarks[remark])), remark)
 
 
 def _finish(draft: Draft, options: DatasetOptions) -> Sample:
     extras = Extras({column: draft.values[column] for column in options.extra_column}) if options.extra_column else {}
-    return replace(draft, extras=extras, values={}, needs=(), complete=None)
+    actions = join_actions(draft.values, options.action_column) if options.action_column else None
+    return replace(draft, extras=extras, actions=actions, values={}, needs=(), complete=None)
 
 
 def _fetch(tree: FileTree, drafts: list[Draft]) -> None:

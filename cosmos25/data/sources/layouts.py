@@ -25,8 +25,10 @@ from cosmos25.data.sources.listed_layouts import (
 )
 from cosmos25.data.sources.paired_layouts import CAPTION_FOLDERS, CAPTION_SUFFIXES, add_pairs, pair_files
 from cosmos25.data.sources.robots import lerobot
+from cosmos25.data.sources.robots.bridge import read_bridge
 from cosmos25.data.sources.splits import choose_splits, split_name, split_of_table
 from cosmos25.data.sources.tables import TABLE_SUFFIXES
+from cosmos25.data.sources.values.actions import note_unread_actions
 from cosmos25.data.sources.values.side_files import add_side_files, side_files
 from cosmos25.errors import fail
 from cosmos25.storage.text_files import FormatError
@@ -40,6 +42,7 @@ def read_dataset(options: DatasetOptions) -> Listing:
     try:
         tree, file = _locate(options)
         listing = _read_file(tree, file, options) if file else _read_folder(tree, options)
+        _check_flags_apply(listing, options)
         choose_splits(listing, options.split)
         _merge_repeated_videos(listing)
         listing.samples = _first_of_each_split(listing.samples, options.max_samples)
@@ -47,9 +50,13 @@ def read_dataset(options: DatasetOptions) -> Listing:
         listing.samples = _with_final_captions(listing.samples, options)
     except FormatError as error:
         fail(str(error))
-    if options.camera and not listing.layout.startswith("LeRobot"):
-        fail(f"--camera is for LeRobot datasets, and this layout is: {listing.layout}. In a table, use --video_column")
     return listing
+
+
+def _check_flags_apply(listing: Listing, options: DatasetOptions) -> None:
+    for flag in ("camera", "tile_cameras"):
+        if getattr(options, flag) and not listing.layout.startswith(("LeRobot", "Bridge")):
+            fail(f"--{flag} is for LeRobot and Bridge, and this is: {listing.layout}. In a table, use --video_column")
 
 
 def _locate(options: DatasetOptions) -> tuple[FileTree, str | None]:
@@ -85,7 +92,7 @@ def _read_file(tree: FileTree, name: str, options: DatasetOptions) -> Listing:
         add_table(listing, tree, name, options)
     else:
         fail(f"{name} is not a video, an image or a table ({', '.join(sorted(TABLE_SUFFIXES))}); unpack any archive")
-    for column in options.extra_column:
+    for column in options.value_columns:
         if not all(column in as_draft(sample).values for sample in listing.samples):
             add_side_files(listing, tree, column, side_files(tree.files, column))
     return listing
@@ -101,7 +108,7 @@ def _read_folder(tree: FileTree, options: DatasetOptions) -> Listing:
     whole = Listing("")
     for split, files in by_split.items():
         part = _read_layout(tree, files, options)
-        whole.layout = part.layout
+        whole.layout, whole.action_scale = part.layout, part.action_scale
         whole.samples += [replace(sample, split=split) for sample in part.samples] if split else part.samples
         whole.skipped += [skip._replace(split=split or skip.split) for skip in part.skipped]
         whole.notes += part.notes
@@ -109,7 +116,9 @@ def _read_folder(tree: FileTree, options: DatasetOptions) -> Listing:
 
 
 def _read_layout(tree: FileTree, files: Sequence[str], options: DatasetOptions) -> Listing:
-    by_column = {column: side_files(files, column) for column in options.extra_column}
+    if bridge := read_bridge(tree, files, options):
+        return bridge
+    by_column = {column: side_files(files, column) for column in options.value_columns}
     files = [name for name in files if not any(name in found for found in by_column.values())]
     listing = _read_listed(tree, files, options)
     if listing is None:
@@ -123,6 +132,8 @@ def _read_layout(tree: FileTree, files: Sequence[str], options: DatasetOptions) 
         listing.note_files([name for name in files if is_media(name) and name not in seen], "Files that no row lists")
     for column, found in by_column.items():
         add_side_files(listing, tree, column, found)
+    if not options.action_column and side_files(files, "action"):
+        note_unread_actions(listing, ["action"])
     return listing
 
 

@@ -14,6 +14,8 @@ from cosmos25.data.sources.drafts import Draft
 from cosmos25.data.sources.file_tree import FileTree, is_media, is_url, suffix_of
 from cosmos25.data.sources.splits import split_name, split_of_folder, split_of_table
 from cosmos25.data.sources.tables import DELIMITED_SUFFIXES, EmbeddedCell, Table, read_table
+from cosmos25.data.sources.values.actions import is_action_name, note_unread_actions
+from cosmos25.data.sources.values.arrays import looks_like_array
 from cosmos25.data.sources.values.extras import (
     Stored,
     Value,
@@ -59,7 +61,9 @@ def add_table(
         found = _find_moved_videos(tree, videos, posixpath.join(folder, "videos"))
         listing.note_files(list(filter(None, found)), f"Videos found by name, not where {name} says")
 
-    readers = {column: _value_reader(listing, tree, table, column, folders) for column in options.extra_column}
+    readers = {column: _value_reader(listing, tree, table, column, folders) for column in options.value_columns}
+    if not options.action_column:
+        note_unread_actions(listing, _action_columns(table))
 
     for row, (place, video) in enumerate(zip(table.places, videos, strict=True)):
         source = video.strip() if isinstance(video, str) and video.strip() else place
@@ -155,7 +159,7 @@ def _captions(table: Table, name: str, options: DatasetOptions) -> Sequence[Any]
 def _value_reader(
     listing: Listing, tree: FileTree, table: Table, column: str, folders: list[str]
 ) -> Callable[[int], Value] | None:
-    """What gives a row's value of --extra_column, or None if the values lie in files named after the videos."""
+    """What gives a row's value in a column, or None if the values lie in files named after the videos."""
     position = find_column(table.columns, [{fold(column)}, {fold(column) + "filename"}], table.header_place, column)
     if position is None:
         if side_files(tree.files, column):
@@ -175,6 +179,13 @@ def _value_reader(
         return Stored(tree.path(name), name)
 
     return read
+
+
+def _action_columns(table: Table) -> list[str]:
+    """A column named "action" may just as well hold a label, such as "running"."""
+    named = [position for position, column in enumerate(table.columns) if is_action_name(column)]
+    firsts = {table.columns[position]: next(filter(None, table.values(position)), None) for position in named}
+    return [column for column, cell in firsts.items() if looks_like_array(cell) or names_array_file(cell)]
 
 
 def _column_names(table: Table) -> str:

@@ -1,8 +1,10 @@
-"""Choose among an episode's cameras."""
+"""Choose among an episode's cameras, and make a sample of each or one of all."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from cosmos25.data.samples import DatasetOptions, Listing
+from cosmos25.data.samples import DatasetOptions, Listing, Skip, Tile
+from cosmos25.data.sources.drafts import Draft
 from cosmos25.storage.text_files import FormatError
 
 
@@ -11,14 +13,25 @@ def choose_cameras(
 ) -> list[str]:
     """`usual` are those that `all` stands for: a depth map is taken only by name."""
     asked = options.camera or ([options.video_column] if options.video_column else [])
-    if not asked:
+    if not asked and not options.tile_cameras:
         if len(cameras) > 1:
             listing.notes.append(f"Using the camera {default}; --camera chooses among {', '.join(cameras)} or all")
         return [default]
     chosen: list[str] = []
-    for name in asked:
+    for name in asked or ["all"]:
         matches = [name] if name in cameras else [camera for camera in cameras if camera.endswith(f".{name}")]
         if len(matches) != 1 and name != "all":
             raise FormatError(f"--camera {name} names no single camera: choose among {', '.join(cameras)}")
         chosen += matches or usual
+    if options.tile_cameras and len(set(chosen)) == 1:
+        listing.notes.append(f"--tile_cameras has only the camera {chosen[0]}, which fills the frame")
     return list(dict.fromkeys(chosen))
+
+
+def add_episode(listing: Listing, cameras: Sequence[Draft | Skip], options: DatasetOptions) -> None:
+    drafts = [camera for camera in cameras if isinstance(camera, Draft)]
+    listing.skipped += [camera for camera in cameras if isinstance(camera, Skip)]
+    if not options.tile_cameras or len(cameras) == 1:
+        listing.samples += drafts
+    elif len(drafts) == len(cameras):  # Without one of its cameras, the whole frame is lost.
+        listing.samples.append(replace(drafts[0], tiles=tuple(Tile(draft.media, draft.segment) for draft in drafts)))

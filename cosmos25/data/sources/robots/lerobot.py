@@ -10,10 +10,11 @@ from cosmos25.data.samples import WHOLE_VIDEO, DatasetOptions, Listing, Segment,
 from cosmos25.data.sources.captions import to_captions
 from cosmos25.data.sources.drafts import Draft
 from cosmos25.data.sources.file_tree import FileTree
-from cosmos25.data.sources.robots.cameras import choose_cameras
+from cosmos25.data.sources.robots.cameras import add_episode, choose_cameras
 from cosmos25.data.sources.robots.frame_tables import FrameTables
 from cosmos25.data.sources.splits import split_name
 from cosmos25.data.sources.tables import read_arrow
+from cosmos25.data.sources.values.actions import is_action_name, note_unread_actions
 from cosmos25.data.sources.values.extras import number_type, to_value
 from cosmos25.storage.text_files import FormatError, parse_json, parse_json_lines, read_text
 
@@ -50,8 +51,9 @@ class _Reader:
         self.episodes = list(_episodes(tree))
         self.episode_keys = list(dict.fromkeys(key for _, episode in self.episodes for key in episode))
         self.frame_tables = FrameTables(tree)
+        self.fps = float(info.get("fps") or 0) or None
 
-        asked = options.extra_column
+        asked = options.value_columns
         self.check_columns(asked)
         self.frame_columns = [column for column in asked if column not in self.episode_keys]
         self.number_types = {
@@ -61,6 +63,9 @@ class _Reader:
         }
         per_frame = set(self.frame_columns) & set(options.extra_column)
         self.listing.per_frame_extras = {column for column in per_frame if self.kinds.get(column) != "string"}
+        if not options.action_column:
+            actions = [column for column in self.kinds if is_action_name(column) and not column.endswith("_is_pad")]
+            note_unread_actions(self.listing, ["action"] if "action" in actions else actions)
 
     def choose_cameras(self) -> list[str]:
         cameras = [column for column, kind in self.kinds.items() if kind == "video"]
@@ -85,9 +90,7 @@ class _Reader:
     def add(self, episode: Episode, place: str) -> None:
         index = int(episode["episode_index"])
         split = next((name for name, span in self.splits.items() if index in span), "train")
-        drafts: list[Draft | Skip] = [self.draft(episode, camera, split, place) for camera in self.cameras]
-        self.listing.samples += [draft for draft in drafts if isinstance(draft, Draft)]
-        self.listing.skipped += [draft for draft in drafts if isinstance(draft, Skip)]
+        add_episode(self.listing, [self.draft(episode, camera, split, place) for camera in self.cameras], self.options)
 
     def draft(self, episode: Episode, camera: str, split: str, place: str) -> Draft | Skip:
         tag = f"#episode_{int(episode['episode_index']):06}"
@@ -101,7 +104,7 @@ class _Reader:
             captions = tuple(task for task in to_captions(episode["tasks"], place) if task not in VERDICTS)
             types = self.number_types.items()
             values = {column: to_value(episode.get(column), numbers, column) for column, numbers in types}
-            draft = Draft(source, self.tree.path(name), captions, split, segment, values=values)
+            draft = Draft(source, self.tree.path(name), captions, split, segment, fps=self.fps, values=values)
             if not self.frame_columns:
                 return draft
             table = self.path_of(episode, None)

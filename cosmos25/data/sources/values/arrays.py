@@ -49,12 +49,12 @@ def read_array(file: Path | EmbeddedFile, name: str, key: str | None = None) -> 
         raise FormatError(f"{name} is not a readable array ({error})") from error
 
 
-def to_array(value: Any, place: str) -> np.ndarray:
+def to_array(value: Any, place: str, dtype: type = np.float32) -> np.ndarray:
     """A stored array keeps its type, but for float64, which training does not use."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "buif":
         return value.astype(np.float32 if value.dtype == np.float64 else value.dtype.newbyteorder("="), order="C")
     try:
-        return np.array(_parse_list(value, place) if isinstance(value, str) else value, np.float32)
+        return np.array(_parse_list(value, place) if isinstance(value, str) else value, dtype)
     except (ValueError, TypeError) as error:
         raise FormatError(f"{place}: numbers in rows of one length are expected ({error})") from error
 

@@ -28,6 +28,8 @@ def side_files(files: Sequence[str], column: str) -> dict[str, str]:
             found[name] = clip
         elif any(fold(folder) in labels for folder in name.split("/")[:-1]):
             found[name] = stem
+    if not found:
+        return {}
     # labels/train.csv may be the dataset's table. But a mask whose video is gone is still no clip.
     videos = PathEnds(name for name in files if name not in found and is_media(name))
     return {name: clip for name, clip in found.items() if is_media(name) or videos.find(clip).names}
