@@ -1,7 +1,8 @@
 """The stock Cosmos transformer's outputs and gradients, in less time and memory. See docs/memory-and-speed.md."""
 
+from cosmos25.tuned.comparison import disagreement
 from cosmos25.tuned.float8 import store_base_in_float8
-from cosmos25.tuned.forward import apply_tuned_forward, unsupported_reason
+from cosmos25.tuned.forward import apply_tuned_forward, describe_edits, unsupported_reason
 from cosmos25.tuned.memory.planning import choose_plan, describe_cost
 from cosmos25.tuned.plan import BlockPlan, Plan
 from cosmos25.tuned.pointwise import compile_problem
@@ -13,6 +14,8 @@ __all__ = [
     "choose_plan",
     "compile_problem",
     "describe_cost",
+    "describe_edits",
+    "disagreement",
     "store_base_in_float8",
     "unsupported_reason",
 ]

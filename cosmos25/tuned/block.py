@@ -1,19 +1,28 @@
 """The forward pass of one stock `CosmosTransformerBlock`, on hidden states of [batch * frames, tokens, width]."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from cosmos25.tuned.context_parallel import TokenSplit
-from cosmos25.tuned.linear import linear, project
+from cosmos25.tuned.edits import Edits
+from cosmos25.tuned.linear import Projection, linear, project, read
 from cosmos25.tuned.plan import BlockPlan
 from cosmos25.tuned.pointwise import Kernels
 from cosmos25.tuned.recompute import run_stages
 
 MLP_CHUNKS = 4
+ATTENTION_LAYERS = ("to_q", "to_k", "to_v", "to_out.0")
+TOKEN_LAYERS = (
+    *(f"{attention}.{layer}" for attention in ("attn1", "attn2") for layer in ATTENTION_LAYERS),
+    *("ff.net.0.proj", "ff.net.2"),
+)
+FRAME_LAYERS = tuple(f"norm{norm}.linear_{layer}" for norm in (1, 2, 3) for layer in (1, 2))
+HEAD_NORMS = ("attn1.norm_q", "attn1.norm_k", "attn2.norm_q", "attn2.norm_k")
 
 
 @dataclass(frozen=True)
@@ -27,55 +36,85 @@ class Shared:
     text_mask: Tensor | None
 
 
-def modulation(norm: Any, time: Tensor, time_offset: Tensor, parts: int) -> tuple[Tensor, ...]:
+class BlockWeights(NamedTuple):
+    """By their paths in the block."""
+
+    layers: dict[str, Projection]
+    norms: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, block: Any, edits: Edits) -> "BlockWeights":
+        modules = {path: _find(block, path) for path in (*TOKEN_LAYERS, *FRAME_LAYERS)}
+        layers = {path: module if path in edits else read(module) for path, module in modules.items()}
+        return cls(layers, {path: _find(block, path).weight for path in HEAD_NORMS})
+
+    def __call__(self, *paths: str) -> list[Projection]:
+        return [self.layers[path] for path in paths]
+
+
+def _find(module: Any, path: str) -> Any:
+    for name in path.split("."):  # `get_submodule` takes ten times as long
+        module = module._modules[name]
+    return module
+
+
+def modulation(down: Projection, up: Projection, time: Tensor, time_offset: Tensor, parts: int) -> Sequence[Tensor]:
     """Shift, scale and (of three parts) gate, in fp32. One row a frame, where the stock model computes one a token."""
-    rows = linear(norm.linear_2, linear(norm.linear_1, F.silu(time)))
+    rows = linear(up, linear(down, F.silu(time)))
     return (rows + time_offset[..., : rows.shape[-1]]).chunk(parts, dim=-1)
 
 
 def block_forward(
-    block: Any, hidden: Tensor, text: Tensor, time: Tensor, time_offset: Tensor, shared: Shared, plan: BlockPlan
+    weights: BlockWeights,
+    hidden: Tensor,
+    text: Tensor,
+    time: Tensor,
+    time_offset: Tensor,
+    shared: Shared,
+    plan: BlockPlan,
 ) -> Tensor:
-    kernels, split = shared.kernels, shared.split
-    own, cross, mlp = block.attn1, block.attn2, block.ff.net
+    kernels, split, layers, norms = shared.kernels, shared.split, weights.layers, weights.norms
+    batch = len(hidden) // split.frames
     (*own_norm, own_gate), (*cross_norm, cross_gate), (*mlp_norm, mlp_gate) = (
-        modulation(norm, time, time_offset, 3) for norm in (block.norm1, block.norm2, block.norm3)
+        modulation(layers[f"{norm}.linear_1"], layers[f"{norm}.linear_2"], time, time_offset, 3)
+        for norm in ("norm1", "norm2", "norm3")
     )
 
     def heads(tokens: Tensor) -> Tensor:
-        return tokens.reshape(len(text), -1, own.heads, tokens.shape[-1] // own.heads)
+        return tokens.unflatten(-1, (-1, len(norms["attn1.norm_q"]))).flatten(0, 1).unflatten(0, (batch, -1))
 
     def before_attention(hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        query, key, value = project([own.to_q, own.to_k, own.to_v], hidden, *own_norm, after=kernels.modulate)
-        query = kernels.norm_heads(heads(query), own.norm_q.weight, shared.cos, shared.sin)
-        key = kernels.norm_heads(heads(key), own.norm_k.weight, shared.cos, shared.sin)
+        own = weights("attn1.to_q", "attn1.to_k", "attn1.to_v")
+        query, key, value = project(own, hidden, *own_norm, after=kernels.modulate, batch=batch)
+        query = kernels.norm_heads(heads(query), norms["attn1.norm_q"], shared.cos, shared.sin)
+        key = kernels.norm_heads(heads(key), norms["attn1.norm_k"], shared.cos, shared.sin)
         return split.split_heads(query), split.split_heads(key), split.split_heads(heads(value))
 
     def attend_to_text(hidden: Tensor) -> Tensor:
-        (query,) = project([cross.to_q], hidden, *cross_norm, after=kernels.modulate)
-        key, value = project([cross.to_k, cross.to_v], text)
-        query = kernels.norm_heads(heads(query), cross.norm_q.weight, None, None)
-        key = kernels.norm_heads(heads(key), cross.norm_k.weight, None, None)
+        (query,) = project(weights("attn2.to_q"), hidden, *cross_norm, after=kernels.modulate, batch=batch)
+        key, value = project(weights("attn2.to_k", "attn2.to_v"), text)
+        query = kernels.norm_heads(heads(query), norms["attn2.norm_q"], None, None)
+        key = kernels.norm_heads(heads(key), norms["attn2.norm_k"], None, None)
         query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, heads(value)))
         attended = F.scaled_dot_product_attention(query, key, value, attn_mask=shared.text_mask)
         return attended.transpose(1, 2).reshape(hidden.shape)
 
-    def feed_forward(inputs: tuple[Tensor, ...], output_unused: bool) -> Tensor:
+    def feed_forward(inputs: tuple[Tensor, ...], output_unused: bool, batch: int | None) -> Tensor:
         hidden, shift, scale, gate = inputs
-        (wide,) = project([mlp[0].proj], hidden, shift, scale, after=kernels.modulate)
-        (update,) = project([mlp[2]], wide, after=kernels.gelu, outputs_unused=output_unused)
+        (wide,) = project(weights("ff.net.0.proj"), hidden, shift, scale, after=kernels.modulate, batch=batch)
+        (update,) = project(weights("ff.net.2"), wide, after=kernels.gelu, outputs_unused=output_unused, batch=batch)
         return kernels.add_gated(hidden, update, gate)
 
     def after_attention(hidden: Tensor, attended: Tensor, replaying: bool) -> Tensor:
         attended = split.join_heads(attended).reshape(hidden.shape)
-        hidden = kernels.add_gated(hidden, linear(own.to_out[0], attended), own_gate)
-        hidden = kernels.add_gated(hidden, linear(cross.to_out[0], attend_to_text(hidden)), cross_gate)
+        hidden = kernels.add_gated(hidden, linear(layers["attn1.to_out.0"], attended, batch), own_gate)
+        hidden = kernels.add_gated(hidden, linear(layers["attn2.to_out.0"], attend_to_text(hidden), batch), cross_gate)
         # Only a trained gate needs the last matmul's result in the backward pass.
         output_unused = replaying and not mlp_gate.requires_grad
         inputs = (hidden, *mlp_norm, mlp_gate)
         if not plan.chunk_mlp:
-            return feed_forward(inputs, output_unused)
+            return feed_forward(inputs, output_unused, batch)
         chunks = zip(*(tensor.chunk(MLP_CHUNKS) for tensor in inputs), strict=True)
-        return torch.cat([feed_forward(chunk, output_unused) for chunk in chunks])
+        return torch.cat([feed_forward(chunk, output_unused, None) for chunk in chunks])
 
     return run_stages(plan, before_attention, after_attention, hidden)

@@ -1,26 +1,31 @@
 """The tuned forward pass of a stock `CosmosTransformer3DModel`, and putting it on a model."""
 
 import functools
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from diffusers import CosmosTransformer3DModel
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
-from diffusers.models.transformers.transformer_cosmos import CosmosAttnProcessor2_0
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from cosmos25.errors import fail
-from cosmos25.tuned.block import Shared, block_forward, modulation
+from cosmos25.tuned import edits
+from cosmos25.tuned.block import TOKEN_LAYERS, BlockWeights, Shared, block_forward, modulation
 from cosmos25.tuned.context_parallel import Ranks, TokenSplit, check_heads
-from cosmos25.tuned.linear import linear, project
-from cosmos25.tuned.plan import Plan
-from cosmos25.tuned.pointwise import HEAD_NORM_EPS, LAYER_NORM_EPS, Kernels, compile_kernel
+from cosmos25.tuned.edits import Edits
+from cosmos25.tuned.linear import project, read
+from cosmos25.tuned.plan import BlockPlan, Plan
+from cosmos25.tuned.pointwise import Kernels, compile_kernel
 from cosmos25.tuned.rotary import RotaryTables
+from cosmos25.tuned.stock_parts import StockParts
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -29,6 +34,13 @@ class Tuning:
     kernels: Kernels
     ranks: Ranks
     rotary: RotaryTables = field(default_factory=RotaryTables)
+    edits_told: str | None = None
+
+
+class BlockCall(NamedTuple):
+    shared: Shared
+    plan: BlockPlan
+    edits: Edits
 
 
 def unsupported_reason(transformer: CosmosTransformer3DModel) -> str | None:
@@ -39,12 +51,48 @@ def unsupported_reason(transformer: CosmosTransformer3DModel) -> str | None:
             return f"the model's config sets {option}"
     if config.patch_size[0] != 1:
         return "the model's patches span several frames"
-    for block in transformer.transformer_blocks:
-        if any(type(attention.processor) is not CosmosAttnProcessor2_0 for attention in (block.attn1, block.attn2)):
-            return "the model has a custom attention processor"
-        if (block.norm1.norm.eps, block.attn1.norm_q.eps) != (LAYER_NORM_EPS, HEAD_NORM_EPS):
-            return "the model's norms have an unexpected epsilon"
+    if "forward" in vars(transformer) and not hasattr(transformer, "tuning"):
+        return "the transformer's forward is replaced"
+    if any(hasattr(each, "processor") and not edits.has_stock_processor(each) for each in transformer.modules()):
+        return "the model has a custom attention processor"
+    return _reason_to_step_aside(transformer)
+
+
+def _reason_to_step_aside(model: CosmosTransformer3DModel) -> str | None:
+    """What may also come about after tuning."""
+    if type(model).forward is not edits.STOCK_MODEL_FORWARD:
+        return f"{type(model).__name__} has a forward of its own"
+    if edits.has_global_hooks():
+        return "a global hook watches every module"
+    if edits.ROPE.edits(model.rope):
+        return "rope is hooked or replaced"
+    if getattr(model, "tuning", None) and len(model.tuning.plan.blocks) != len(model.transformer_blocks):
+        return "blocks were added or removed after tuning"
     return None
+
+
+def describe_edits(transformer: CosmosTransformer3DModel) -> str | None:
+    """For the log: what is hooked or replaced inside the model, and what the tuned forward does about it."""
+    ranks = transformer.tuning.ranks.size if getattr(transformer, "tuning", None) else 1
+    return _describe(transformer, [edits.BLOCK.edits(block) for block in transformer.transformer_blocks], ranks)
+
+
+def _describe(model: CosmosTransformer3DModel, block_edits: list[Edits], ranks: int) -> str | None:
+    outer = ("patch_embed", "time_embed", "crossattn_proj", "norm_out", "proj_out")
+    paths = [name for name in outer if hasattr(model, name) and not edits.is_untouched(getattr(model, name))]
+    paths += [f"transformer_blocks.{i}.{path}".rstrip(".") for i, found in enumerate(block_edits) for path in found]
+    if not paths:
+        return None
+    named = ", ".join(paths[:3]) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")
+    text = f"The tuned forward honours the edits to {named}"
+    if stock := sum(_needs_stock_code(found, ranks) for found in block_edits):
+        return f"{text}: {stock} of {len(block_edits)} blocks run the stock code, which takes more time and memory"
+    return f"{text}, at full speed"
+
+
+def _needs_stock_code(block_edits: Edits, ranks: int) -> bool:
+    """A tuned block can show a linear layer the stock model's tokens, unless other ranks hold some of them."""
+    return any(ranks > 1 or path not in TOKEN_LAYERS for path in block_edits)
 
 
 def apply_tuned_forward(
@@ -72,13 +120,55 @@ def apply_tuned_forward(
     install(transformer, Tuning(plan, kernels, ranks))
 
 
-def install(transformer: CosmosTransformer3DModel, tuning: Tuning) -> None:
+def install(transformer: CosmosTransformer3DModel, tuning: Tuning | None) -> None:
+    """Without a tuning, the model runs its own forward pass again."""
     # Only the first time: Accelerate may have wrapped the forward pass since.
     if not hasattr(transformer, "tuning"):
-        transformer.forward = MethodType(model_forward, transformer)
-        for block in transformer.transformer_blocks:
-            block.forward = MethodType(block_forward, block)
+        transformer.forward = MethodType(_enter_model, transformer)
     transformer.tuning = tuning
+    if tuning:
+        tuning.edits_told = describe_edits(transformer)
+    for block in transformer.transformer_blocks:
+        _install_in_block(block)
+
+
+def _install_in_block(block: Any) -> None:
+    if "forward" not in vars(block):
+        block.forward = block.tuned_forward = MethodType(_enter_block, block)
+
+
+def uninstall(transformer: CosmosTransformer3DModel) -> None:
+    del transformer.forward, transformer.tuning
+    for block in transformer.transformer_blocks:
+        if "tuned_forward" in vars(block):
+            del block.forward, block.tuned_forward
+
+
+def _enter_block(block: Any, *args: Any, tuned: BlockCall | None = None, **kwargs: Any) -> Tensor:
+    """The tuned pass goes through the block's own call, since that is where FSDP2 gathers its weights."""
+    if tuned is None:
+        return type(block).forward(block, *args, **kwargs)
+    hidden, text, time, time_offset = args
+    weights = BlockWeights.of(block, tuned.edits)
+    return block_forward(weights, hidden, text, time, time_offset, tuned.shared, tuned.plan)
+
+
+@functools.wraps(edits.STOCK_MODEL_FORWARD, assigned=("__doc__",))
+def _enter_model(model: CosmosTransformer3DModel, *args: Any, **kwargs: Any) -> Any:
+    if model.tuning is None:
+        return type(model).forward(model, *args, **kwargs)
+    if reason := _reason_to_step_aside(model):
+        _tell(model.tuning, f"The tuned forward steps aside, because {reason}")
+        if any(block.recompute != "none" for block in model.tuning.plan.blocks):
+            model.enable_gradient_checkpointing()
+        return type(model).forward(model, *args, **kwargs)
+    return model_forward(model, *args, **kwargs)
+
+
+def _tell(tuning: Tuning, news: str | None) -> None:
+    if news and news != tuning.edits_told:
+        logger.warning(news)
+        tuning.edits_told = news
 
 
 def model_forward(
@@ -110,32 +200,56 @@ def model_forward(
             raise ValueError("this model needs a padding_mask")
         resized = F.interpolate(padding_mask, size=(height, width), mode="nearest")
         channels.append(resized.unsqueeze(2).expand(batch, -1, frames, -1, -1))
-    patches = torch.cat([tensor.to(dtype) for tensor in channels], dim=1)
-    patches = patches.reshape(batch, -1, frames, rows, patch_height, columns, patch_width).permute(0, 2, 3, 5, 1, 4, 6)
-    hidden = linear(model.patch_embed.proj, patches.reshape(batch * frames, rows * columns, -1)[:, split.share])
+    latents = torch.cat([tensor.to(dtype) for tensor in channels], dim=1)
+    tokens = model.patch_embed(latents).to(dtype).flatten(1, 3)
+    embedded = _embed_time(model.time_embed, tokens, timestep, frames)
+    hidden = tokens.reshape(batch * frames, rows * columns, -1)[:, split.share].contiguous()
+    del tokens
+    time, time_offset = (_by_frame(each, timestep, batch, frames) for each in embedded)
+    stock = StockParts(model, split, latents, *embedded, is_per_frame=timestep.ndim == 5, fps=fps)
 
-    time, time_offset = _embed_time(model.time_embed, timestep, batch, frames)
     text = encoder_hidden_states.to(dtype)
     if model.config.use_crossattn_projection:
-        text = model.crossattn_proj(text)
+        text = model.crossattn_proj(text).to(dtype)
     text = text.expand(batch, -1, -1)
     text_mask = None if attention_mask is None else attention_mask[:, None, None]
     shared = Shared(tuning.kernels, split, *tuning.rotary.get(model.rope, hidden_states, fps, split.share), text_mask)
-    for block, block_plan in zip(model.transformer_blocks, tuning.plan.blocks, strict=True):
-        hidden = block(hidden, text, time, time_offset, shared, block_plan)
+    block_edits = [edits.BLOCK.edits(block) for block in model.transformer_blocks]
+    if any(block_edits):
+        _tell(tuning, _describe(model, block_edits, tuning.ranks.size))
+    for block, plan, found in zip(model.transformer_blocks, tuning.plan.blocks, block_edits, strict=True):
+        if _needs_stock_code(found, tuning.ranks.size):
+            hidden = stock.block(block, hidden, text, text_mask, plan)
+            continue
+        if any(path.startswith("ff.") for path in found):
+            plan = plan._replace(chunk_mlp=False)  # an edited layer must see all tokens at once
+        _install_in_block(block)
+        hidden = block(hidden, text, time, time_offset, tuned=BlockCall(shared, plan, found))
 
-    shift, scale = modulation(model.norm_out, time, time_offset, 2)
-    (output,) = project([model.proj_out], hidden, shift, scale, after=tuning.kernels.modulate)
+    if edits.OUTPUT_NORM.edits(model.norm_out) or edits.LINEAR.edits(model.proj_out):
+        output = stock.output(hidden)
+    else:
+        shift, scale = modulation(read(model.norm_out.linear_1), read(model.norm_out.linear_2), time, time_offset, 2)
+        (output,) = project([read(model.proj_out)], hidden, shift, scale, after=tuning.kernels.modulate)
+        output = split.gather(output)
     # Channels come last in an output patch, and first in an input patch.
-    output = split.gather(output).reshape(batch, frames, rows, columns, patch_height, patch_width, -1)
+    output = output.reshape(batch, frames, rows, columns, patch_height, patch_width, -1)
     output = output.permute(0, 6, 1, 2, 4, 3, 5).reshape(batch, -1, frames, height, width)
     return Transformer2DModelOutput(sample=output) if return_dict else (output,)
 
 
-def _embed_time(embedding: Any, timestep: Tensor, batch: int, frames: int) -> tuple[Tensor, Tensor]:
-    """The input of every modulation, and the offset added to its output: fp32, [batch * frames, 1, width]."""
-    if timestep.shape not in ((1,), (batch,), (batch, 1, frames, 1, 1)):
+def _embed_time(embedding: Any, tokens: Tensor, timestep: Tensor, frames: int) -> tuple[Tensor, Tensor]:
+    """The input of every modulation, and the offset added to its output: from the model's own module, in fp32."""
+    if timestep.shape not in ((1,), (len(tokens),), (len(tokens), 1, frames, 1, 1)):
         raise ValueError(f"expected a timestep of shape [B, 1, T, 1, 1] or [B], but got {list(timestep.shape)}")
-    waves = embedding.time_proj(timestep.reshape(len(timestep), -1).expand(batch, frames).flatten()).unsqueeze(1)
-    time = F.rms_norm(waves, waves.shape[-1:], embedding.norm.weight.float(), embedding.norm.eps)
-    return time, linear(embedding.t_embedder.linear_2, F.silu(linear(embedding.t_embedder.linear_1, waves)))
+    # The stock module reads only the tokens' type, which saves widening them.
+    tokens = (tokens if edits.TIME_EMBEDDING.edits(embedding) else tokens[:0]).float()
+    wide = {name: parameter.float() for name, parameter in embedding.named_parameters()}
+    with torch.autocast(tokens.device.type, enabled=False):
+        time_offset, time = torch.func.functional_call(embedding, wide, (tokens, timestep.flatten()))
+    return time.float(), time_offset.float()
+
+
+def _by_frame(rows: Tensor, timestep: Tensor, batch: int, frames: int) -> Tensor:
+    """[batch * frames, 1, width]"""
+    return rows.reshape(len(timestep), -1, rows.shape[-1]).expand(batch, frames, -1).flatten(0, 1).unsqueeze(1)

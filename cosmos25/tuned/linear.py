@@ -17,7 +17,7 @@ from cosmos25.tuned.float8 import Float8Linear
 from cosmos25.tuned.pointwise import Gradients, Operation
 
 
-class _Layer(NamedTuple):
+class Layer(NamedTuple):
     """The matrix weight * weight_scale + lora_b @ lora_a * lora_scale."""
 
     weight: Tensor
@@ -33,66 +33,70 @@ class _Recipe:
     operation: Operation | None
     outputs_unused: bool
 
-    def unflatten(self, tensors: Sequence[Any]) -> tuple[list[_Layer], Sequence[Tensor]]:
+    def unflatten(self, tensors: Sequence[Any]) -> tuple[list[Layer], Sequence[Tensor]]:
         """Autograd takes tensors only in a flat list: three a layer, then what the input is rebuilt from."""
-        layers = [_Layer._make((*tensors[3 * i : 3 * i + 3], *scales)) for i, scales in enumerate(self.scales)]
+        layers = [Layer._make((*tensors[3 * i : 3 * i + 3], *scales)) for i, scales in enumerate(self.scales)]
         return layers, tensors[3 * len(layers) :]
 
 
-def linear(module: nn.Module, hidden: Tensor) -> Tensor:
-    """`module(hidden)`, computed in the dtype of `hidden`."""
-    return project([module], hidden)[0]
+Projection = Layer | nn.Module  # a module is called as it is
+
+
+def linear(layer: Projection, hidden: Tensor, batch: int | None = None) -> Tensor:
+    """`layer(hidden)`, computed in the dtype of `hidden`."""
+    return project([layer], hidden, batch=batch)[0]
 
 
 def project(
-    modules: Sequence[nn.Module], *inputs: Tensor, after: Operation | None = None, outputs_unused: bool = False
+    layers: Sequence[Projection],
+    *inputs: Tensor,
+    after: Operation | None = None,
+    outputs_unused: bool = False,
+    batch: int | None = None,
 ) -> Sequence[Tensor]:
-    """Each module applied to `after(*inputs)`, which is not kept but computed again in the backward pass.
+    """Each layer applied to `after(*inputs)`, which is not kept but computed again in the backward pass.
 
     With `outputs_unused` the caller wants only what the backward pass needs, and the outputs may hold anything.
+    With `batch`, a module sees [batch, tokens, width], as in the stock model.
     """
     hidden = after(*inputs) if after else inputs[0]
-    layers = [layer for module in modules if (layer := _read(module))]
-    if len(layers) < len(modules):
-        return [_call(module, hidden) for module in modules]
-    recipe = _Recipe([(layer.weight_scale, layer.lora_scale) for layer in layers], after, outputs_unused)
-    matrices = [matrix for layer in layers for matrix in layer[:3]]
+    plain = [layer for layer in layers if isinstance(layer, Layer)]
+    if len(plain) < len(layers):
+        return [linear(each, hidden) if isinstance(each, Layer) else _call(each, hidden, batch) for each in layers]
+    recipe = _Recipe([(layer.weight_scale, layer.lora_scale) for layer in plain], after, outputs_unused)
+    matrices = [matrix for layer in plain for matrix in layer[:3]]
     return _Project.apply(recipe, hidden, *matrices, *(tensor.detach() for tensor in inputs))
 
 
-def _is_hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
-
-
-def _read(module: nn.Module) -> _Layer | None:
-    """The module's matrices, or None if calling it does more than multiply by them (DoRA, dropout, a bias, a hook)."""
-    base: Any = module.base_layer if type(module) is lora.Linear else module
-    if type(base) not in (nn.Linear, Float8Linear) or base.bias is not None or _is_hooked(module) or _is_hooked(base):
-        return None
-    plain = _Layer(base.weight, None, None, base.scale if isinstance(base, Float8Linear) else 1.0, 0.0)
-    if not isinstance(module, lora.Linear):
-        return plain
-    adapters = [name for name in module.active_adapters if name in module.lora_A]
-    if module.merged or len(adapters) > 1:
-        return None
-    if module.disable_adapters or not adapters:
-        return plain
+def read(module: Any) -> Projection:
+    """An unedited layer's matrices, or the module if it does more than multiply by them (DoRA, dropout, a bias)."""
+    has_lora = isinstance(module, lora.Linear)
+    base: Any = module.base_layer if has_lora else module
+    if not isinstance(base, nn.Linear) or base.bias is not None:
+        return module
+    weight, weight_scale = base.weight, base.scale if isinstance(base, Float8Linear) else 1.0
+    adapters = [name for name in module.active_adapters if name in module.lora_A] if has_lora else []
+    if has_lora and (module.merged or len(adapters) > 1):
+        return module
+    if not adapters or module.disable_adapters:
+        return Layer(weight, None, None, weight_scale, 0.0)
     name = adapters[0]
     down, up, dropout = module.lora_A[name], module.lora_B[name], module.lora_dropout[name]
     drops = dropout.training and not isinstance(dropout, nn.Identity)
-    if drops or name in module.lora_variant or up.bias is not None or _is_hooked(down) or _is_hooked(up):
-        return None
-    return plain._replace(lora_a=down.weight, lora_b=up.weight, lora_scale=module.scaling[name])
+    if drops or name in module.lora_variant or up.bias is not None:
+        return module
+    return Layer(weight, down.weight, up.weight, weight_scale, module.scaling[name])
 
 
-def _call(module: Any, hidden: Tensor) -> Tensor:
-    stored = module.weight.dtype
+def _call(module: nn.Module, hidden: Tensor, batch: int | None) -> Tensor:
+    stored = next(module.parameters(), hidden).dtype
     # Without autocast, a bf16 layer cannot take the modulation's fp32 input.
     needs_cast = stored.itemsize > 1 and not torch.is_autocast_enabled(hidden.device.type)
-    return module(hidden.to(stored) if needs_cast else hidden).to(hidden.dtype)
+    tokens = hidden.reshape(batch or len(hidden), -1, hidden.shape[-1])
+    return module(tokens.to(stored) if needs_cast else tokens).to(hidden.dtype).reshape(*hidden.shape[:-1], -1)
 
 
-def _stack_lora_a(layers: list[_Layer], dtype: torch.dtype) -> tuple[Tensor | None, list[int]]:
+def _stack_lora_a(layers: list[Layer], dtype: torch.dtype) -> tuple[Tensor | None, list[int]]:
     matrices = [layer.lora_a for layer in layers if layer.lora_a is not None]
     ranks = [0 if layer.lora_a is None else len(layer.lora_a) for layer in layers]
     return torch.cat(matrices).to(dtype) if matrices else None, ranks

@@ -1,7 +1,7 @@
 """Running a block's three stages under a plan: before self-attention, self-attention, and after it."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -21,16 +21,28 @@ def run_stages(plan: BlockPlan, before: Before, after: After, hidden: Tensor) ->
     def all_stages(hidden: Tensor, replaying: bool) -> Tensor:
         return after(hidden, F.scaled_dot_product_attention(*before(hidden)), replaying)
 
-    if plan.recompute == "none" or not torch.is_grad_enabled():
-        return all_stages(hidden, replaying=False)
-    offloader = Offloader() if plan.offload else None
-    with saved_tensors_hooks(offloader.park, Parked.fetch) if offloader else nullcontext():
-        if plan.recompute == "full":
-            return _checkpoint(all_stages, hidden)
+    if plan.recompute != "selective" or not torch.is_grad_enabled():
+        return run_whole(plan, all_stages, hidden)
+    with _offloading(plan) as offloader:
         heads = _checkpoint(lambda hidden, _: _Rebuildable.apply(*before(hidden)), hidden)
         attended = _attend_without_keeping(heads, offloader)
         del heads
         return _checkpoint(after, hidden, attended)
+
+
+def run_whole(plan: BlockPlan, block: Callable[[Tensor, bool], Tensor], hidden: Tensor) -> Tensor:
+    """For a block that has no stages, any recompute is full."""
+    if plan.recompute == "none" or not torch.is_grad_enabled():
+        return block(hidden, False)
+    with _offloading(plan):
+        return _checkpoint(block, hidden)
+
+
+@contextmanager
+def _offloading(plan: BlockPlan) -> Iterator[Offloader | None]:
+    offloader = Offloader() if plan.offload else None
+    with saved_tensors_hooks(offloader.park, Parked.fetch) if offloader else nullcontext():
+        yield offloader
 
 
 def _checkpoint(function: Callable[..., Any], *inputs: Tensor) -> Any:

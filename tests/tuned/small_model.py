@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from diffusers import CosmosTransformer3DModel
 from peft import LoraConfig
+from torch.utils._pytree import tree_map_only
 
+from cosmos25.model.actions import add_action_embedder
 from cosmos25.tuned import BlockPlan, Plan, apply_tuned_forward
 
 LORA_LAYERS = ["to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2"]
@@ -83,3 +85,20 @@ def relative_errors(found, expected):
 def assert_same_step(found, expected):
     wrong = {name: error for name, error in relative_errors(found, expected).items() if not error < 1e-4}
     assert not wrong
+
+
+def bend(tree):
+    """Changes every tensor by its position, so that any other shape or order gives another result."""
+
+    def one(tensor):
+        ramps = [torch.linspace(0.9, 1.1, size, device=tensor.device) for size in tensor.shape]
+        return tensor * sum(torch.meshgrid(*ramps, indexing="ij")) / len(ramps)
+
+    return tree_map_only(torch.Tensor, one, tree)
+
+
+def action_model(lora=True, **options):
+    add_action_embedder(model := make_model(lora, **options), 2)
+    for embedder in (model.action_embedder_B_D, model.action_embedder_B_3D):
+        torch.nn.init.normal_(embedder.fc2.weight, std=0.1)
+    return model

@@ -3,6 +3,7 @@
 import copy
 import datetime
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +13,20 @@ from runs import start_fork_server
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from tuned.small_model import PLANS, assert_same_step, make_inputs, make_model, relative_errors, step, tuned_copy
+from tuned.small_model import (
+    PLANS,
+    action_model,
+    assert_same_step,
+    bend,
+    make_inputs,
+    make_model,
+    relative_errors,
+    step,
+    tuned_copy,
+)
 
 from cosmos25.tuned import apply_tuned_forward, choose_plan, store_base_in_float8
+from cosmos25.tuned.block import block_forward
 
 ENGINES = ("ddp", "fsdp2")
 CASES = [
@@ -23,7 +35,20 @@ CASES = [
     ("ddp", "offloaded", "lora", "compiled"),
     ("fsdp2", "selective", "full", "compiled"),
 ]
+EDITED_CASES = [("ddp", "none"), ("ddp", "offloaded"), ("fsdp2", "mixed")]
 SIZES = [(3, 6, 10), (2, 4, 4)]  # 15 tokens a frame do not divide by two, and 4 do
+
+
+def edited_model():
+    """Actions, and hooks that need whole clips on a block, on a linear layer and on the output layer."""
+    model = action_model()
+    for path in ("transformer_blocks.0", "transformer_blocks.2.attn1.to_v", "proj_out"):
+        model.get_submodule(path).register_forward_hook(lambda _, args, output: bend(output))
+    return model
+
+
+def action_inputs(device="cpu"):
+    return make_inputs(device) | {"actions": torch.linspace(-1, 1, 32, device=device).view(2, 8, 2)}
 
 
 def shard(model, param_dtype):
@@ -58,10 +83,14 @@ def run_rank(rank, folder, backend):
         model = make_model(trainer == "lora", device)
         options = {"compile": mode == "compiled", "compile_backend": "eager"}
         apply_tuned_forward(model, plan=PLANS[plan], context_group=group, **options)
-        shares = []
-        model.transformer_blocks[0].register_forward_pre_hook(lambda _, args, to=shares: to.append(args[0].shape[1]))
         model = DistributedDataParallel(model) if engine == "ddp" else shard(model, torch.float32)
-        results[case] = [whole_step(model, make_inputs(device, size=size)) for size in SIZES], shares
+        with mock.patch("cosmos25.tuned.forward.block_forward", wraps=block_forward) as spy:
+            steps = [whole_step(model, make_inputs(device, size=size)) for size in SIZES]
+        results[case] = steps, [call.args[1].shape[1] for call in spy.call_args_list[::3]]
+    for engine, plan in EDITED_CASES:
+        apply_tuned_forward(model := edited_model().to(device), plan=PLANS[plan], context_group=group)
+        model = DistributedDataParallel(model) if engine == "ddp" else shard(model, torch.float32)
+        results["edited", engine, plan] = whole_step(model, action_inputs(device))
 
     model = tuned_copy(make_model(True, device, torch.bfloat16), plan=PLANS["mixed"], context_group=group)
     results["bf16"] = whole_step(shard(model, torch.bfloat16), make_inputs(device), bf16=True)
@@ -102,6 +131,12 @@ def test_every_rank_gets_one_process_output_and_gradients(ranks):
         assert shares == share, case
         for found, stock in zip(steps, expected[case[2]], strict=True):
             assert_same_step(found, stock)
+
+
+def test_actions_and_hooks_give_one_process_output_and_gradients(ranks):
+    expected = step(edited_model(), action_inputs())
+    for rank, case in itertools.product(ranks, EDITED_CASES):
+        assert_same_step(rank[("edited", *case)], expected)
 
 
 def test_bf16_under_fsdp2_is_no_further_from_fp32_than_stock(ranks):

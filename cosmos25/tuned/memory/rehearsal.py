@@ -1,8 +1,7 @@
 """A training step on fake tensors: a full-size model's costs, on any machine and without allocating it."""
 
-import copy
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,12 +11,15 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from cosmos25.model.clip_shape import TEXT_TOKENS
 from cosmos25.tuned.context_parallel import Ranks
+from cosmos25.tuned.edits import Edits
 from cosmos25.tuned.float8 import FLOAT8
 from cosmos25.tuned.forward import Tuning, install
 from cosmos25.tuned.memory.tally import Tally
+from cosmos25.tuned.memory.twin import fake_twin, trained_parameters
 from cosmos25.tuned.plan import Plan
 from cosmos25.tuned.pointwise import Kernels
 
+__all__ = ["StepCount", "Workload", "rehearse", "trained_parameters"]
 VAE_TIME_STRIDE, VAE_SPACE_STRIDE = 4, 8
 
 
@@ -85,11 +87,17 @@ class _ImaginedRanks(Ranks):
         return rows.new_empty(sum(received), *rows.shape[1:])
 
 
-def rehearse(transformer: CosmosTransformer3DModel, workload: Workload, plan: Plan | None) -> StepCount:
-    """Count a step of the tuned forward with as many blocks as the plan has, or without one of the stock forward."""
+def rehearse(
+    transformer: CosmosTransformer3DModel, workload: Workload, plan: Plan | None, block_edits: Edits = ()
+) -> StepCount:
+    """Count a step of the tuned forward with as many blocks as the plan has, or without one of the stock forward.
+
+    Every block is counted as having `block_edits`.
+    """
     tally, ranks = Tally(), _ImaginedRanks(workload.context_size)
     with FakeTensorMode():
-        model = _fake_copy(transformer, workload, len(plan.blocks if plan else transformer.transformer_blocks))
+        num_blocks = len(plan.blocks if plan else transformer.transformer_blocks)
+        model = fake_twin(transformer, num_blocks, block_edits, workload.stored_dtype)
         if plan:
             install(model, Tuning(plan, Kernels(tally.fuse) if workload.compile else Kernels(), ranks))
         with tally, torch.enable_grad():
@@ -97,34 +105,3 @@ def rehearse(transformer: CosmosTransformer3DModel, workload: Workload, plan: Pl
             kept = tally.live
             loss.backward()
     return StepCount(tally.flops, tally.traffic, kept, tally.peak, tally.offloaded, ranks.sent_bytes)
-
-
-def _fake_copy(transformer: CosmosTransformer3DModel, workload: Workload, num_blocks: int) -> CosmosTransformer3DModel:
-    def fakes(module: nn.Module) -> dict[int, Any]:
-        return {id(real): _fake_parameter(real, workload.stored_dtype(real)) for real in module.parameters()}
-
-    # Adapters may sit on some blocks only: the block that trains most costs most.
-    costliest = max(transformer.transformer_blocks, key=trained_parameters)
-    blocks = nn.ModuleList(copy.deepcopy(costliest, fakes(costliest)) for _ in range(num_blocks))
-    replacements: dict[int, Any] = {id(transformer.transformer_blocks): blocks}
-    if hasattr(transformer, "tuning"):
-        replacements[id(transformer.tuning)] = None
-    for child in transformer.children():
-        if child is not transformer.transformer_blocks:
-            replacements |= fakes(child)
-    model = copy.deepcopy(transformer, replacements)
-    for module in (model, *blocks):
-        vars(module).pop("forward", None)
-        vars(module).pop("tuning", None)
-    return model.train()
-
-
-def _fake_parameter(real: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:
-    fake = nn.Parameter(torch.empty(real.shape, dtype=dtype, device="cpu"), real.requires_grad)
-    if fake.requires_grad:
-        fake.grad = torch.empty_like(fake)  # as when accumulating, so that gradients are not counted as activations
-    return fake
-
-
-def trained_parameters(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)

@@ -1,0 +1,127 @@
+"""The tuned forward against the model's own on a small input: the net under edits that nothing else notices.
+
+Both run on random stand-ins for the weights. So no weight is read from disk or moved, a LoRA that starts at zero hides
+nothing, and 14B needs less than 2 GiB.
+"""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers import CosmosTransformer3DModel
+from torch import Tensor, nn
+
+from cosmos25.model.actions import example_inputs
+from cosmos25.tuned.context_parallel import Ranks
+from cosmos25.tuned.edits import HOOK_TABLES
+from cosmos25.tuned.forward import Tuning, install, uninstall, unsupported_reason
+from cosmos25.tuned.plan import Plan
+from cosmos25.tuned.pointwise import Kernels
+
+BATCH, FRAMES, HEIGHT, WIDTH, TEXT_LENGTH = 2, 2, 4, 6, 5  # the sides in latents
+TOLERANCE = 1e-3  # fp32's rounding is a hundred times smaller
+STAGGER = 64  # numbers between the starts of two stand-ins in one pool
+
+
+def disagreement(transformer: CosmosTransformer3DModel, device: torch.device) -> str | None:
+    """Why the tuned forward cannot be trusted with this model, if it cannot. Call it before sharding."""
+    if reason := unsupported_reason(transformer):
+        return reason
+    generator = torch.Generator(device).manual_seed(0)
+    weights, inputs = _stand_ins(transformer, generator), _inputs(transformer, generator)
+
+    def output(tuning: Tuning | None) -> Tensor:
+        install(transformer, tuning)
+        with _same_draws(device), torch.no_grad(), torch.autocast(device.type, enabled=False):
+            return torch.func.functional_call(transformer, weights, (), dict(inputs), tie_weights=False)[0]
+
+    def compare() -> str | None:
+        expected = output(None)
+        found = output(Tuning(Plan.uniform(len(transformer.transformer_blocks), "none"), Kernels(), Ranks()))
+        error = ((found - expected).norm() / expected.norm()).item()
+        return None if error < TOLERANCE else f"on a small input the tuned forward is {error:.1%} off the model's own"
+
+    with _left_as_it_was(transformer):
+        try:
+            return compare()
+        except Exception:  # noqa: BLE001  # a user's hook may need the real batch, and may fail in any way without it
+            _drop_hooks(transformer)  # the tuned forward finds hooks by looking, so the rest is what needs the net
+        try:
+            return compare()
+        except Exception as error:  # noqa: BLE001
+            return f"the edited model cannot be compared on a small input ({type(error).__name__}: {error})"
+
+
+def _stand_ins(transformer: nn.Module, generator: torch.Generator) -> dict[str, Tensor]:
+    """Matrices with as many columns are overlapping views of one pool, scaled to keep activations near 1."""
+    device = generator.device
+    weights = {name: buffer.to(device, copy=True) for name, buffer in transformer.named_buffers()}
+    by_columns: dict[int, dict[str, torch.Size]] = {}
+    for name, parameter in transformer.named_parameters(remove_duplicate=False):
+        by_columns.setdefault(parameter.shape[1:].numel(), {})[name] = parameter.shape
+    for columns, shapes in by_columns.items():
+        pool = torch.empty(max(shape.numel() for shape in shapes.values()) + STAGGER * len(shapes), device=device)
+        bound = (3 / columns) ** 0.5
+        pool.uniform_(*((0.5, 1.5) if columns == 1 else (-bound, bound)), generator=generator)
+        for place, (name, shape) in enumerate(shapes.items()):
+            weights[name] = pool[STAGGER * place :][: shape.numel()].view(shape)
+    return weights
+
+
+def _inputs(transformer: CosmosTransformer3DModel, generator: torch.Generator) -> dict[str, Any]:
+    def draw(*shape: int) -> Tensor:
+        return torch.rand(shape, generator=generator, device=generator.device)
+
+    config = transformer.config
+    text_width = config.crossattn_proj_in_channels if config.use_crossattn_projection else config.text_embed_dim
+    condition_mask = torch.zeros(BATCH, 1, FRAMES, HEIGHT, WIDTH, device=generator.device)
+    condition_mask[0, :, 0] = 1
+    return {
+        "hidden_states": draw(BATCH, config.in_channels - 1, FRAMES, HEIGHT, WIDTH) * 2 - 1,
+        "timestep": draw(BATCH, 1, FRAMES, 1, 1),
+        "encoder_hidden_states": draw(BATCH, TEXT_LENGTH, text_width) * 2 - 1,
+        "condition_mask": condition_mask,
+        "padding_mask": torch.zeros(1, 1, 8 * HEIGHT, 8 * WIDTH, device=generator.device),
+        "return_dict": False,
+        **example_inputs(transformer, BATCH, FRAMES, generator.device),
+    }
+
+
+@contextmanager
+def _same_draws(device: torch.device) -> Iterator[None]:
+    """Whatever draws random numbers gets the same ones in both passes, and the run's generators do not move."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextmanager
+def _left_as_it_was(transformer: CosmosTransformer3DModel) -> Iterator[None]:
+    """Also switches dropout off meanwhile: the modulation's masks have other shapes in the two passes."""
+    tuning = getattr(transformer, "tuning", None)
+    names = ("training", *HOOK_TABLES)
+    states = [(module, {name: vars(module)[name] for name in names}) for module in transformer.modules()]
+    for module in transformer.modules():
+        if isinstance(module, nn.Dropout):
+            module.eval()
+    try:
+        yield
+    finally:
+        for module, state in states:
+            vars(module).update(state)
+        if tuning:
+            transformer.tuning = tuning
+        else:
+            uninstall(transformer)
+
+
+def _drop_hooks(transformer: nn.Module) -> None:
+    for module in transformer.modules():
+        vars(module).update({table: {} for table in HOOK_TABLES})
