@@ -3,6 +3,7 @@
 from cosmos25.tuned.comparison import disagreement
 from cosmos25.tuned.float8 import store_base_in_float8
 from cosmos25.tuned.forward import apply_tuned_forward, describe_edits, unsupported_reason
+from cosmos25.tuned.memory.hours import describe_hours, step_flops
 from cosmos25.tuned.memory.planning import choose_plan, describe_cost
 from cosmos25.tuned.plan import BlockPlan, Plan
 from cosmos25.tuned.pointwise import compile_problem
@@ -15,7 +16,9 @@ __all__ = [
     "compile_problem",
     "describe_cost",
     "describe_edits",
+    "describe_hours",
     "disagreement",
+    "step_flops",
     "store_base_in_float8",
     "unsupported_reason",
 ]

@@ -11,7 +11,7 @@ from tuned.small_model import PLANS, make_inputs, make_model, step, tuned_copy
 from benchmarks.step_bf16 import bf16_through_fp32
 from benchmarks.step_device import peak_allocation
 from benchmarks.step_models import build_model
-from cosmos25.tuned import BlockPlan, Plan, choose_plan, describe_cost
+from cosmos25.tuned import BlockPlan, Plan, choose_plan, describe_cost, describe_hours, step_flops
 from cosmos25.tuned.memory.budget import Budget, card_bytes, memory_limits
 from cosmos25.tuned.memory.cost import GIB, CostModel
 from cosmos25.tuned.memory.planning import CHUNKED, FULL, NONE, OFFLOADED, SELECTIVE, fastest_fitting
@@ -186,3 +186,12 @@ def test_the_benchmarks_bf16_emulation_computes_the_same_step():
     with bf16_through_fp32():
         emulated = step(model, inputs, bf16=True)
     assert all((emulated[name] - value).norm() < 0.03 * value.norm() for name, value in native.items())
+
+
+def test_hours_equal_a_worked_value(costs):
+    flops = step_flops(costs.transformer, shape=(49, 480, 832), batch_size=1)
+    assert flops == pytest.approx(480e12, rel=0.01)
+    # 2,000 x 480 / 989 = 971 seconds at the peak rate.
+    assert "H100 SXM (80 GB)  0.4 to 0.9 hours" in describe_hours(flops, 2000)
+    assert "A100 (80 GB)      22.8 to 45.6 hours" in describe_hours(480e12, 2000, bf16=False)
+    assert describe_hours(1e9, 10).count("under 0.1 hours") == 4 and "Estimated" in describe_hours(1e9, 10)
