@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard, ModelCardData
 from safetensors.torch import save_file
 
 from cosmos25.convert.adapter import Tensors
-from cosmos25.convert.training_info import EXTRA_FILE, INFO_FILE, TrainingInfo
+from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, INFO_FILE, TrainingInfo
 from cosmos25.convert.weights import Weights
 from cosmos25.errors import fail
 
@@ -25,15 +25,17 @@ def write_companions(weights: Weights, extra: Tensors, scratch: Path, output_dir
     info.write(scratch)
     if extra:
         save_file({key: tensor.contiguous() for key, tensor in extra.items()}, scratch / EXTRA_FILE)
-    elif (output_dir / EXTRA_FILE).exists() and not (weights.unfrozen or weights.added):
+    elif (output_dir / EXTRA_FILE).exists() and not (weights.unfrozen or weights.added or weights.embedders):
         fail(f"{output_dir / EXTRA_FILE} belongs to other weights, and would be loaded with these: {ELSEWHERE}")
+    if weights.caption_features is not None:
+        save_file({"text": weights.caption_features}, scratch / CAPTION_FILE)
     _card(info).save(scratch / "README.md")
     (scratch / "Notice").write_text(NOTICE)
     for file in list(scratch.iterdir()):
         if not os.path.lexists(there := output_dir / file.name):
             continue
         if file.name not in ("README.md", "Notice") and not filecmp.cmp(file, there, shallow=False):
-            if extra:
+            if extra or info.actions:
                 fail(f"{there} is already there, and belongs to other weights: {ELSEWHERE}")
             logger.warning(f"{there} stays, although it describes other weights")
         file.unlink()

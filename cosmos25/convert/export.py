@@ -18,7 +18,7 @@ from cosmos25.convert.companions import write_companions
 from cosmos25.convert.locating import COMFYUI_FILE, LORA_FILE, NVIDIA_FILE
 from cosmos25.convert.names import native_layer
 from cosmos25.convert.reading import read_file
-from cosmos25.convert.training_info import EXTRA_FILE
+from cosmos25.convert.training_info import EXTRA_FILE, INFO_FILE
 from cosmos25.convert.weights import Weights, base_tensors, modules_of
 from cosmos25.errors import fail
 from cosmos25.model.files import stored_tensors
@@ -49,6 +49,8 @@ def _planned_entries(weights: Weights, kind: str) -> list[str]:
     if kind == "diffusers":
         pipeline = ["transformer", "model_index.json", *OTHER_PARTS] if _has_own_model(weights) else []
         return [LORA_FILE, *pipeline] if weights.adapter else pipeline
+    if weights.embedders:
+        fail("ComfyUI's format cannot hold the embedders of a world model's actions: use --format nvidia or diffusers")
     if not weights.adapter or _has_own_model(weights):
         fail(f"--format comfyui takes a LoRA on {weights.base.name}, and these are whole weights: use --format nvidia")
     if weights.adapter.config.get("use_dora"):
@@ -60,7 +62,13 @@ def _planned_entries(weights: Weights, kind: str) -> list[str]:
 
 def _extra_weights(weights: Weights, kind: str) -> Tensors:
     """What the format cannot hold itself, and so goes into a file beside it."""
-    extra = weights.added | weights.unfrozen if kind == "diffusers" else weights.added
+    extra = weights.added | (weights.unfrozen if kind == "diffusers" else {})
+    if kind != "nvidia":
+        extra |= weights.embedders
+    elif weights.embedders:
+        logger.warning(
+            f"Give this network (action - mean) / std, with the mean and std in {INFO_FILE}; 0 where std is 0"
+        )
     if extra:
         logger.warning(
             f"The format cannot hold {modules_of(extra)}: that goes into {EXTRA_FILE}, which only cosmos25 reads"
@@ -78,7 +86,7 @@ def _has_own_model(weights: Weights) -> bool:
 
 def _write(weights: Weights, kind: str, names: list[str], folder: Path, dtype: torch.dtype | None) -> None:
     if kind in ("merged", "nvidia"):
-        source = Merge(weights.tensors(), weights.adapter, dtype)
+        source = Merge(weights.tensors() | (weights.embedders if kind == "nvidia" else {}), weights.adapter, dtype)
         _write_transformer(source, weights.config, folder / "transformer")
         if kind == "nvidia":
             _repack_for_nvidia(folder / "transformer", folder / NVIDIA_FILE)

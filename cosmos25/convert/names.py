@@ -2,6 +2,8 @@
 
 import re
 
+from cosmos25.model.actions import EMBEDDERS
+
 OUTER_LAYERS = {
     "patch_embed.proj": "x_embedder.proj.1",
     "time_embed.t_embedder.linear_1": "t_embedder.1.linear_1",
@@ -11,6 +13,7 @@ OUTER_LAYERS = {
     "norm_out.linear_1": "final_layer.adaln_modulation.1",
     "norm_out.linear_2": "final_layer.adaln_modulation.2",
     "proj_out": "final_layer.linear",
+    **{f"{embedder}.{layer}": f"{embedder}.{layer}" for embedder in EMBEDDERS for layer in ("fc1", "fc2")},
 }
 ATTENTION_LAYERS = {
     "to_q": "q_proj",

@@ -21,7 +21,7 @@ from safetensors import SafetensorError, safe_open
 from cosmos25.convert.adapter import DOWN, MAGNITUDE, UP, Adapter, Tensors
 from cosmos25.convert.locating import PEFT_CONFIG, PEFT_FILE
 from cosmos25.convert.names import NOT_WEIGHTS, diffusers_layer, from_underscores, native_layer
-from cosmos25.convert.training_info import EXTRA_FILE
+from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE
 from cosmos25.errors import fail
 
 logger = logging.getLogger(__name__)
@@ -75,6 +75,10 @@ def read_extra_weights(folder: Path) -> Tensors:
     """What was trained beside the stock format's tensors, under the names that it has in a model without adapters."""
     tensors = _read_safetensors(folder / EXTRA_FILE)[0] if (folder / EXTRA_FILE).exists() else {}
     return {WRAPPERS.sub("", key): tensor for key, tensor in tensors.items()}
+
+
+def read_caption_features(folder: Path) -> torch.Tensor | None:
+    return _read_safetensors(folder / CAPTION_FILE)[0].get("text") if (folder / CAPTION_FILE).exists() else None
 
 
 def _diffusers_key(found: re.Match[str]) -> str | None:

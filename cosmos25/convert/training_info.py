@@ -36,6 +36,11 @@ class TrainingInfo:
         sides = {"height": self.height, "width": self.width, "num_frames": self.num_frames}
         return {name: value for name, value in sides.items() if value is not None}
 
+    def with_trigger_word(self, prompt: str) -> str:
+        """As the captions were in training."""
+        word = " ".join((self.trigger_word or "").split())
+        return prompt if f"{prompt} ".startswith(f"{word} ") else f"{word} {prompt}".strip()
+
     def write(self, folder: Path) -> None:
         write_file(folder / INFO_FILE, json.dumps(dataclasses.asdict(self), indent=2).encode() + b"\n")
 

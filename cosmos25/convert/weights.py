@@ -1,21 +1,26 @@
 """Open what --weights names, with the base model that it belongs to, and check that the two fit."""
 
 import argparse
+import dataclasses
 import logging
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 from diffusers import CosmosTransformer3DModel
 
+from cosmos25.convert.action_weights import embedders_in, with_nvidias_recipe
 from cosmos25.convert.adapter import Adapter, Tensors
 from cosmos25.convert.base_model import Base, recorded_info
 from cosmos25.convert.locating import LORA_FILE, locate_weights
-from cosmos25.convert.reading import read_extra_weights, read_file
-from cosmos25.convert.training_info import TrainingInfo
+from cosmos25.convert.reading import read_caption_features, read_extra_weights, read_file
+from cosmos25.convert.training_info import EXTRA_FILE, INFO_FILE, TrainingInfo
 from cosmos25.errors import fail
+from cosmos25.model.actions import add_action_embedder
 from cosmos25.model.files import add_model_flags, fingerprint, read_json, stored_tensors
+from cosmos25.model.released_configs import released_size
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +34,10 @@ class Weights:
     own: Tensors
     adapter: Adapter | None
     unfrozen: Tensors = field(default_factory=dict)  # stock parameters that were trained beside an adapter
-    added: Tensors = field(default_factory=dict)  # the parameters of modules that the stock model lacks
+    added: Tensors = field(default_factory=dict)  # the parameters of modules that an edited trainer attached
     info: TrainingInfo = field(default_factory=TrainingInfo)
+    embedders: Tensors = field(default_factory=dict)  # a world model's, for its actions
+    caption_features: torch.Tensor | None = None  # of `info.caption`
 
     def tensors(self) -> Tensors:
         return (self.own or base_tensors(self.base)) | self.unfrozen
@@ -49,36 +56,81 @@ def add_weights_flags(parser: argparse.ArgumentParser, *, required: bool) -> Non
 
 
 def open_weights(args: argparse.Namespace) -> Weights:
+    options = {"use_ema": args.use_ema, "lora_scale": args.lora_scale, "lora_alpha": args.lora_alpha}
+    return load_weights(args.weights, args.pretrained_model_name_or_path, args.revision, **options)
+
+
+def load_weights(
+    name: str | None,
+    base_model: str | None = None,
+    revision: str | None = None,
+    *,
+    use_ema: bool = False,
+    lora_scale: float = 1.0,
+    lora_alpha: float | None = None,
+) -> Weights:
     """Maps the files, and checks every name and shape against the base's config."""
-    if not math.isfinite(args.lora_scale) or not (args.lora_alpha is None or 0 < args.lora_alpha < math.inf):
+    if not math.isfinite(lora_scale) or not (lora_alpha is None or 0 < lora_alpha < math.inf):
         fail("--lora_scale must be a finite number, and --lora_alpha one above 0")
-    path = locate_weights(args.weights, args.use_ema) if args.weights is not None else None
+    path = locate_weights(name, use_ema) if name is not None else None
     info = recorded_info(path) if path else TrainingInfo()
     base = Base.of(info)
-    if args.pretrained_model_name_or_path not in (None, base.name):
-        base.name, base.revision = args.pretrained_model_name_or_path, None
-    base.revision = args.revision or base.revision
+    if not info.base_model and name and released_size(repository := "/".join(name.split("/")[:2])):
+        base.name = repository
+    if base_model not in (None, base.name):
+        base.name, base.revision = base_model, None
+    base.revision = revision or base.revision
     logger.info(f"Base model: {base.name}" + (f" at {base.revision}" if base.revision else ""))
     weights = Weights(base, base.config(), {}, None, info=info)
+    if path:
+        _read_into(weights, path, use_ema, lora_alpha)
+    if not weights.own and not weights.embedders:
+        _take_actions_of_base(weights)
+    if weights.adapter and lora_scale != 1:
+        weights.adapter = weights.adapter.scaled(lora_scale)
+    elif not weights.adapter and (lora_scale != 1 or lora_alpha or (use_ema and not path)):
+        fail("--lora_scale and --lora_alpha need an adapter in --weights, and --use_ema needs --weights")
+    if spec := weights.info.actions:
+        complaint = f"the action embedders, which belong in {EXTRA_FILE}, do not fit {INFO_FILE} and the model"
+        _check_fit(weights.embedders, embedders_in(shapes_of(weights.config, spec.width)), complaint)
+    elif weights.embedders:
+        fail(f"{name} is a world model without its {INFO_FILE}, which has the scale of its actions: copy that too")
+    base.conditional_frame_timestep = weights.info.conditional_frame_timestep
+    return weights
+
+
+def _read_into(weights: Weights, path: Path, use_ema: bool, lora_alpha: float | None) -> None:
     shapes = shapes_of(weights.config)
-    if path and path.is_dir():
+    if path.is_dir():
         weights.config, weights.own = read_json(path / "config.json"), dict(stored_tensors(path))
         _check_fit(weights.own, shapes_of(weights.config), f"{path} does not fit its own config")
-    elif path:
-        weights.own, weights.adapter = read_file(path, use_ema=args.use_ema, lora_alpha=args.lora_alpha)
-    misfit = f"{path} does not fit {base.name} (name its base with --pretrained_model_name_or_path)"
+    else:
+        weights.own, weights.adapter = read_file(path, use_ema=use_ema, lora_alpha=lora_alpha)
+        weights.embedders = {key: weights.own.pop(key) for key in embedders_in(weights.own)}
+        if weights.embedders and not weights.info.actions:
+            weights.info = with_nvidias_recipe(weights.info, weights.embedders, path)
+    if path.is_dir() or path.name == LORA_FILE:
+        extra = read_extra_weights(path.parent)
+        weights.embedders |= {key: extra.pop(key) for key in embedders_in(extra)}
+        weights.unfrozen = {key: tensor for key, tensor in extra.items() if key in shapes}
+        weights.added = {key: tensor for key, tensor in extra.items() if key not in shapes}
+    weights.caption_features = read_caption_features(path.parent)
+    misfit = f"{path} does not fit {weights.base.name} (name its base with --pretrained_model_name_or_path)"
+    _check_fit(weights.unfrozen, {key: shapes[key] for key in weights.unfrozen}, misfit)
     if weights.own:
         _check_fit(weights.own, shapes, misfit)
-    if path and (path.is_dir() or path.name == LORA_FILE):
-        for key, tensor in read_extra_weights(path.parent).items():
-            (weights.unfrozen if key in shapes else weights.added)[key] = tensor
-        _check_fit(weights.unfrozen, {key: shapes[key] for key in weights.unfrozen}, misfit)
     if weights.adapter:
         _check_fit(weights.adapter.tensors, weights.adapter.shapes_for(shapes), misfit)
-        weights.adapter = weights.adapter if args.lora_scale == 1 else weights.adapter.scaled(args.lora_scale)
-    elif args.lora_scale != 1 or args.lora_alpha or (args.use_ema and not path):
-        fail("--lora_scale and --lora_alpha need an adapter in --weights, and --use_ema needs --weights")
-    return weights
+
+
+def _take_actions_of_base(weights: Weights) -> None:
+    """A base may be a world model itself, such as an import of NVIDIA's."""
+    if (info := TrainingInfo.read(weights.base.locate())).actions:
+        folder = weights.base.locate("transformer")
+        weights.embedders = embedders_in(read_extra_weights(folder))
+        if not weights.info.actions:
+            weights.info = dataclasses.replace(info, base_fingerprint=weights.info.base_fingerprint)
+            weights.caption_features = read_caption_features(folder)
 
 
 def base_tensors(base: Base) -> Tensors:
@@ -100,10 +152,13 @@ def empty_transformer(config: dict[str, Any]) -> Any:
         return CosmosTransformer3DModel.from_config(config)
 
 
-def shapes_of(config: dict[str, Any]) -> dict[str, torch.Size]:
+def shapes_of(config: dict[str, Any], action_width: int = 0) -> dict[str, torch.Size]:
     if not config.get("use_crossattn_projection"):
         fail("this is not Cosmos-Predict2.5: the transformer's config has no text projection")
-    return {key: tensor.shape for key, tensor in empty_transformer(config).state_dict().items()}
+    transformer = empty_transformer(config)
+    if action_width:
+        add_action_embedder(transformer, action_width)
+    return {key: tensor.shape for key, tensor in transformer.state_dict().items()}
 
 
 def _check_fit(tensors: Tensors, shapes: dict[str, torch.Size], complaint: str) -> None:

@@ -19,6 +19,10 @@ NVIDIA_CHECKER = "cosmos_guardrail:CosmosSafetyChecker"
 CHECKS = ("check_text_safety", "check_video_safety")
 
 
+class BlockedError(RuntimeError):
+    """The safety checker does not let a video be shown."""
+
+
 class MiniatureChecker:
     """Passes everything. The miniature draws only shapes, and holds none of NVIDIA's weights."""
 

@@ -15,6 +15,7 @@ from cosmos25.convert.weights import Weights, empty_transformer, modules_of
 from cosmos25.errors import fail
 from cosmos25.generation.guardrail import Guardrail, autograd_preserved
 from cosmos25.generation.prompts import Request
+from cosmos25.model.actions import add_action_embedder
 from cosmos25.model.encoders import encode_prompts, load_vae, release_memory, truncated_prompts
 
 try:
@@ -24,7 +25,15 @@ try:
 except RuntimeError as error:  # how Diffusers reports a cosmos_guardrail whose OpenCV lacks libGL, say
     fail(f"the pipeline, or the cosmos_guardrail that it imports, is not properly installed: {error.__cause__}")
 
-__all__ = ["DEFAULT_NEGATIVE_PROMPT", "OFFLOADS", "build_pipeline", "encode_texts", "load_pipeline", "render"]
+__all__ = [
+    "DEFAULT_NEGATIVE_PROMPT",
+    "OFFLOADS",
+    "build_pipeline",
+    "encode_texts",
+    "load_models",
+    "load_pipeline",
+    "render",
+]
 logger = logging.getLogger(__name__)
 OFFLOADS = ("none", "model", "blocks")
 
@@ -52,6 +61,15 @@ def load_pipeline(
     weights: Weights, guardrail: Guardrail, device: torch.device, dtype: torch.dtype, *, offload: str, tiling: bool
 ) -> Any:
     """The pipeline of a base model, an adapter or a full fine-tune, ready to run on `device`."""
+    if weights.embedders:
+        fail("these weights predict from actions: pass --actions to generate.py, or use cosmos25.WorldModel")
+    return load_models(weights, guardrail, device, dtype, offload=offload, tiling=tiling)
+
+
+def load_models(
+    weights: Weights, guardrail: Guardrail, device: torch.device, dtype: torch.dtype, *, offload: str, tiling: bool
+) -> Any:
+    """As `load_pipeline`, also for a world model, which only the pipeline's parts can run."""
     transformer = empty_transformer(weights.config)
     home = device if offload == "none" else "cpu"
     transformer.load_state_dict({key: each.to(home, dtype) for key, each in weights.tensors().items()}, assign=True)
@@ -64,8 +82,13 @@ def load_pipeline(
         # In order, because Diffusers takes a first key without "lora_A" for an older format.
         tensors = dict(sorted(adapter.tensors.items()))
         transformer.load_lora_adapter(tensors, prefix=None, metadata=adapter.config)
+    if weights.info.actions:
+        add_action_embedder(transformer, weights.info.actions.width)
+        transformer.load_state_dict(weights.embedders, strict=False)
     model_dir = weights.base.locate("vae", "scheduler")
-    pipeline = build_pipeline(model_dir, transformer.eval(), guardrail, tiling=tiling or offload != "none")
+    pipeline = build_pipeline(
+        model_dir, transformer.eval().requires_grad_(False), guardrail, tiling=tiling or offload != "none"
+    )
     if offload == "model":
         pipeline.enable_model_cpu_offload(device=device)
     else:

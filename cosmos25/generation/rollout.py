@@ -40,20 +40,29 @@ class Rollout:
     ) -> Iterator[np.ndarray]:
         """Each chunk's new frames. The last of them starts the next chunk."""
         length = self.num_frames - 1
+        texts = [self.text, self.negative_text] if self.guidance_scale > 1 else [self.text]
+        placed = [text.to(self.vae.device, self.transformer.dtype) for text in texts if text is not None]
+        placed = [text.expand(len(frames), -1, -1) for text in placed]
+        if len(placed) < len(texts):
+            raise ValueError("a guidance_scale above 1 needs a negative_text")
         if actions is None:
-            yield self._predict(frames, {}, generators)
+            yield self._predict(frames, placed, {}, generators)
             return
         for start in range(0, actions.shape[1], length):
             taken = actions[:, start : start + length]
             # The model knows only whole chunks, so the last action is held, and the frames for that are dropped.
             held = torch.arange(length).clamp(max=taken.shape[1] - 1)
-            chunk = self._predict(frames, {"actions": taken[:, held].to(self.vae.device)}, generators)
+            chunk = self._predict(frames, placed, {"actions": taken[:, held].to(self.vae.device)}, generators)
             yield chunk[:, : taken.shape[1]]
             frames = chunk[:, -1]
 
     @torch.no_grad()
     def _predict(
-        self, frames: np.ndarray, conditions: dict[str, Tensor], generators: Sequence[torch.Generator]
+        self,
+        frames: np.ndarray,
+        texts: list[Tensor],
+        conditions: dict[str, Tensor],
+        generators: Sequence[torch.Generator],
     ) -> np.ndarray:
         device, dtype = self.vae.device, self.transformer.dtype
         start = encode_clips(self.vae, frames[:, None].copy()).to(device)
@@ -66,14 +75,12 @@ class Rollout:
             "condition_mask": clean.expand(-1, -1, -1, height, width).to(dtype),
             "padding_mask": torch.zeros(1, 1, *frames.shape[1:3], device=device, dtype=dtype),
         }
-        texts = [self.text, self.negative_text] if self.guidance_scale > 1 else [self.text]
-        texts_on_device = [text.to(device, dtype).expand(batch, -1, -1) for text in texts]  # type: ignore[union-attr]
         self.scheduler.set_timesteps(self.num_inference_steps, device=device)
         for step, sigma in zip(self.scheduler.timesteps, self.scheduler.sigmas.tolist(), strict=False):
             clean_timestep = sigma if self.conditional_frame_timestep < 0 else self.conditional_frame_timestep
             inputs["timestep"] = torch.where(clean, clean_timestep, sigma)
             inputs["hidden_states"] = torch.where(clean, start, latents).to(dtype)
-            velocity = torch.where(clean, velocity_to_start, self._velocity(inputs, texts_on_device))
+            velocity = torch.where(clean, velocity_to_start, self._velocity(inputs, texts))
             latents = self.scheduler.step(velocity, step, latents, return_dict=False)[0]
         return decode_latents(self.vae, latents)[:, 1:]
 

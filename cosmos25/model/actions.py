@@ -55,6 +55,20 @@ class ActionSpec:
         std[std <= 1e-6 * mean.abs()] = 0  # no more than fp32's rounding
         return cls(size, frame_skip, tuple(mean.tolist()), tuple(std.tolist()))
 
+    def by_frame(self, raw: Any) -> Tensor:
+        """[..., n, size] at the dataset's rate, or [..., n, width], as a row for each of the model's frames."""
+        actions = torch.as_tensor(raw).float()
+        if actions.shape[-1] not in (self.size, self.width):
+            raise ValueError(f"each action has {actions.shape[-1]} numbers, and this model's have {self.size}")
+        if not actions.isfinite().all():
+            raise ValueError(f"action {actions.isfinite().logical_not().nonzero()[0, -2] + 1} is not finite")
+        if actions.shape[-1] == self.width:
+            return actions
+        count = actions.shape[-2]
+        frames = math.ceil(count / self.frame_skip)
+        held = torch.arange(frames * self.frame_skip).clamp(max=count - 1)  # the last fills an incomplete frame
+        return actions[..., held, :].unflatten(-2, (frames, self.frame_skip)).flatten(-2)
+
     def normalise(self, raw: Any) -> Tensor:
         """[..., size] or [..., width] in raw units, to fp32 of the same shape."""
         actions = torch.as_tensor(raw).float().unflatten(-1, (-1, self.size))

@@ -1,0 +1,79 @@
+"""The Python that a model card shows. Every value goes in through `repr`, so that a user's text stays text."""
+
+from cosmos25.convert.locating import LORA_FILE
+from cosmos25.convert.training_info import TrainingInfo
+from cosmos25.model.files import default_revision
+
+LOCAL_BASE = "path/to/the_base_model"
+MINIATURE_IMPORTS = [
+    "from cosmos25.generation.guardrail import MiniatureChecker",
+    "from cosmos25.model.miniature import MINIATURE_DIR",
+]
+
+
+def example_code(info: TrainingInfo, weights: str, is_lora: bool) -> str:
+    """A whole program that uses the weights at `weights`, which is a Hub id or a folder."""
+    lines = _world_model_example(info, weights) if info.actions else _diffusers_example(info, weights, is_lora)
+    return "\n".join(lines).replace("`", r"\x60")  # a backtick in a string could end the card's code block
+
+
+def _diffusers_example(info: TrainingInfo, weights: str, is_lora: bool) -> list[str]:
+    is_miniature = info.base_model == "miniature"
+    dtype = "torch_dtype=torch.float32" if is_miniature else "torch_dtype=torch.bfloat16"
+    base = [repr(info.base_model or LOCAL_BASE)]
+    if is_miniature:
+        base = ["MINIATURE_DIR", "safety_checker=MiniatureChecker()"]
+    if revision := default_revision(info.base_model or "", info.revision):
+        base.append(f"revision={revision!r}")
+    base.append(dtype)
+    if is_lora:
+        classes = "Cosmos2_5_PredictBasePipeline"
+        loading = [
+            *_call("pipe = Cosmos2_5_PredictBasePipeline.from_pretrained", base),
+            f"pipe.load_lora_weights({weights!r}, weight_name={LORA_FILE!r})",
+        ]
+    else:
+        classes = "Cosmos2_5_PredictBasePipeline, CosmosTransformer3DModel"
+        own = [repr(weights), "subfolder='transformer'", dtype]
+        loading = [
+            *_call("transformer = CosmosTransformer3DModel.from_pretrained", own),
+            *_call("pipe = Cosmos2_5_PredictBasePipeline.from_pretrained", [*base, "transformer=transformer"]),
+        ]
+    prompt = info.caption or info.with_trigger_word("Describe the video here.")
+    settings = {"prompt": prompt, **info.shape, "conditional_frame_timestep": info.conditional_frame_timestep}
+    arguments = [f"{name}={value!r}" for name, value in settings.items() if value is not None]
+    return [
+        "import torch",
+        f"from diffusers import {classes}",
+        "from diffusers.utils import encode_video",
+        *(MINIATURE_IMPORTS if is_miniature else []),
+        "",
+        *([] if is_miniature else ["# The pipeline loads NVIDIA's guardrail: pip install cosmos_guardrail"]),
+        *loading,
+        "pipe.to('cuda' if torch.cuda.is_available() else 'cpu')",
+        *_call("output = pipe", [*arguments, "generator=torch.Generator().manual_seed(0)"]),
+        f"encode_video(output.frames[0], fps={round(info.fps or 16)}, output_path='video.mp4')",
+    ]
+
+
+def _world_model_example(info: TrainingInfo, weights: str) -> list[str]:
+    base = "" if info.base_model else f", base_model={LOCAL_BASE!r}"
+    prompt = ", prompt='Describe the task here.'" if info.caption is None else ""
+    return [
+        "import numpy as np",
+        "from cosmos25 import WorldModel",
+        "",
+        f"model = WorldModel.from_pretrained({weights!r}{base})",
+        "frame = np.zeros((model.height, model.width, 3), np.uint8)  # your camera's RGB picture, of any size",
+        "actions = np.tile(model.action_spec.mean, (model.chunk_length, 1))  # your actions, in the dataset's units",
+        f"video = model.rollout(frame, actions{prompt})  # uint8 [frames, height, width, 3]",
+        "",
+        "# With a policy in the loop:",
+        f"episode = model.start(frame{prompt})",
+        "for _ in range(2):",
+        "    frames = episode.step(actions)  # choose the actions from episode.observation",
+    ]
+
+
+def _call(function: str, arguments: list[str]) -> list[str]:
+    return [f"{function}(", *(f"    {argument}," for argument in arguments), ")"]

@@ -1,0 +1,166 @@
+import dataclasses
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from diffusers import CosmosTransformer3DModel
+from diffusers.loaders import CosmosLoraLoaderMixin
+from peft import LoraConfig, get_peft_model_state_dict
+from PIL import Image
+from results.runs import PROMPT, decoded, export, gap, stock_pipeline
+from safetensors.torch import load_file, save_file
+
+import cosmos25
+from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, INFO_FILE, TrainingInfo
+from cosmos25.generation.card_code import example_code
+from cosmos25.generation.guardrail import BlockedError
+from cosmos25.generation.rollout import Rollout
+from cosmos25.model import shapes
+from cosmos25.model.actions import BRIDGE_SCALE, ActionSpec, add_action_embedder
+from cosmos25.model.miniature import MINIATURE_DIR
+
+SPEC = ActionSpec(2, 1, (100.0, 0.0), (10.0, 0.5))
+INFO = TrainingInfo("miniature", None, None, -1.0, 3, 32, 32, 9, 5, caption=PROMPT, actions=SPEC)
+FRAMES = shapes.draw_clip((235, 30, 30), "ball", "left", np.random.default_rng(0))[[0, 8]]
+ACTIONS = np.random.default_rng(0).normal(SPEC.mean, SPEC.std, (2, 11, 2))
+QUICK = {"num_inference_steps": 2}
+
+
+def save_world_model(folder, info=INFO):
+    """Random weights, saved as a LoRA run saves them. Returns the model."""
+    torch.manual_seed(0)
+    model = CosmosTransformer3DModel.from_pretrained(MINIATURE_DIR / "transformer")
+    config = LoraConfig(r=2, lora_alpha=4, target_modules=["to_v"])
+    model.add_adapter(config)
+    add_action_embedder(model, info.actions.width)
+    for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    adapter = get_peft_model_state_dict(model)
+    CosmosLoraLoaderMixin.save_lora_weights(folder, adapter, transformer_lora_adapter_metadata=config.to_dict())
+    save_file({key: each for key, each in model.state_dict().items() if "action" in key}, folder / EXTRA_FILE)
+    info.write(folder)
+    return model
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory, device):
+    """A folder of weights, and what they make of FRAMES and ACTIONS without having been saved."""
+    folder = tmp_path_factory.mktemp("world")
+    pipeline = stock_pipeline(device, transformer=save_world_model(folder))
+    with torch.no_grad():
+        text = pipeline.encode_prompt(PROMPT)[0]
+        save_file({"text": pipeline.transformer.crossattn_proj(text)[0].cpu()}, folder / CAPTION_FILE)
+    rollout = Rollout(pipeline.transformer, pipeline.vae, pipeline.scheduler, text, 9, 2)
+    return folder, rollout(FRAMES, torch.tensor((ACTIONS - SPEC.mean) / SPEC.std))
+
+
+def load(weights, **options):
+    return cosmos25.WorldModel.from_pretrained(weights, mixed_precision="no", **options)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_rollout_takes_raw_actions_and_no_text_encoder(world, monkeypatch, offload):
+    monkeypatch.setattr("cosmos25.generation.world_model.encode_texts", None)
+    model = load(world[0], offload=offload)
+    videos = model.rollout(FRAMES, ACTIONS, **QUICK)
+    assert videos.shape == (2, 12, 32, 32, 3) and gap(videos, world[1]) <= 2
+    assert gap(model.rollout(Image.fromarray(FRAMES[1]), torch.tensor(ACTIONS[1]), **QUICK), videos[1]) <= 2
+    assert gap(model.rollout(FRAMES, ACTIONS[::-1], **QUICK), videos) > 10
+    assert model.transformer.config.use_crossattn_projection
+
+
+def test_stepping_chunk_by_chunk_gives_the_rollout(world):
+    episode = load(world[0]).start(FRAMES, **QUICK)
+    assert np.array_equal(episode.observation, FRAMES)
+    assert gap(episode.step(ACTIONS[:, :8]), world[1][:, 1:9]) <= 2
+    assert gap(episode.observation, world[1][:, 8]) <= 2
+    assert gap(episode.step(ACTIONS[:, 8:]), world[1][:, 9:]) <= 2
+
+
+def test_prompts_and_videos_pass_the_guardrail(world, recorder, monkeypatch):
+    model = load(world[0], safety_checker="results.runs:Recorder")
+    with pytest.raises(SystemExit, match="refuses the prompt"):
+        model.start(FRAMES, prompt="forbidden")
+    answers = iter([np.full((3, 32, 32, 3), 77, np.uint8), None])
+    monkeypatch.setattr(recorder, "check_video_safety", lambda self, frames: next(answers))
+    episode = model.start(FRAMES[0], **QUICK)
+    assert (episode.step(ACTIONS[0, :3]) == 77).all() and (episode.observation == 77).all()
+    with pytest.raises(BlockedError):
+        episode.step(ACTIONS[0, :3])
+    assert recorder.prompts == ["forbidden", PROMPT]
+
+
+def test_bad_frames_and_actions_are_named(world):
+    model = load(world[0])
+    for frames, actions, message in [
+        (FRAMES / 255, ACTIONS, "must be uint8"),
+        (FRAMES.transpose(0, 3, 1, 2), ACTIONS, r"not uint8 \[3, 32, 32\]"),
+        (FRAMES, ACTIONS[0], r"must be \[2, 'n', 'size'\]"),
+        (FRAMES, ACTIONS[..., :1], "has 1 numbers, and this model's have 2"),
+        (FRAMES[0], [[1, 2], [3, np.nan]], "action 2 is not finite"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model.rollout(frames, actions)
+
+
+def test_skipped_frames_lose_no_action():
+    spec = ActionSpec(1, 3, (0.0,), (1.0,))
+    assert spec.by_frame(np.arange(7)[:, None]).tolist() == [[0, 1, 2], [3, 4, 5], [6, 6, 6]]
+    assert spec.by_frame([[0, 1, 2]]).tolist() == [[0, 1, 2]]
+
+
+@pytest.mark.parametrize("kind", ["merged", "nvidia", "diffusers"])
+def test_an_export_still_follows_its_actions(world, tmp_path, kind, monkeypatch):
+    monkeypatch.setattr("cosmos25.generation.world_model.encode_texts", None)
+    assert gap(load(export(world[0], kind, tmp_path)).rollout(FRAMES, ACTIONS, **QUICK), world[1]) <= 2
+
+
+def test_nvidias_checkpoint_is_imported_with_bridges_scale(tmp_path):
+    bridge = ActionSpec.from_scale(BRIDGE_SCALE)
+    trained = save_world_model(tmp_path, dataclasses.replace(INFO, actions=bridge))
+    state = torch.load(export(tmp_path, "nvidia", tmp_path / "native") / "model.pt")
+    assert torch.equal(state["net.action_embedder_B_3D.fc2.bias"], trained.action_embedder_B_3D.fc2.bias)
+    (tmp_path / "download").mkdir()
+    torch.save(state, tmp_path / "download" / "ema_bf16.pt")
+    imported = export(tmp_path / "download" / "ema_bf16.pt", "diffusers", tmp_path / "imported")
+    info = TrainingInfo.read(imported)
+    assert (info.actions, info.caption, info.conditional_frame_timestep, info.num_frames) == (bridge, "", -1, 13)
+    torch.testing.assert_close(load_file(imported / EXTRA_FILE), load_file(tmp_path / EXTRA_FILE))
+    dataclasses.replace(info, height=32, width=32).write(imported)
+    assert load(imported).rollout(FRAMES[0], np.zeros((2, 7)), **QUICK).shape == (3, 32, 32, 3)
+
+    flattened = {key: tensor.repeat(1, 3) for key, tensor in state.items() if "action" in key and "fc1.w" in key}
+    torch.save(state | flattened, tmp_path / "download" / "tutorial.pt")
+    with pytest.raises(SystemExit, match="flattened variant"):
+        export(tmp_path / "download" / "tutorial.pt", "diffusers", tmp_path / "out")
+
+
+def test_a_world_model_never_runs_or_leaves_without_its_actions(world, tmp_path):
+    with pytest.raises(SystemExit, match="cannot hold the embedders"):
+        export(world[0], "comfyui", tmp_path / "comfy")
+    with pytest.raises(SystemExit, match="not trained on actions"):
+        load(MINIATURE_DIR)
+    for lost in (EXTRA_FILE, INFO_FILE):
+        (shutil.copytree(world[0], tmp_path / lost) / lost).unlink()
+        with pytest.raises(SystemExit, match=lost):
+            load(tmp_path / lost)
+
+
+def test_the_cards_code_rolls_out_a_world_model(world):
+    exec(example_code(INFO, str(world[0]), is_lora=True), names := {})
+    assert names["video"].shape == (9, 32, 32, 3) and names["frames"].shape == (8, 32, 32, 3)
+
+
+@pytest.mark.parametrize("is_lora", [True, False])
+def test_the_cards_code_makes_a_video_with_stock_diffusers(lora_run, full_run, tmp_path, monkeypatch, is_lora):
+    monkeypatch.chdir(tmp_path)
+    word = "sks'\n```"
+    info = dataclasses.replace(INFO, actions=None, caption=None, trigger_word=word, num_frames=1)
+    code = example_code(info, str(lora_run if is_lora else full_run), is_lora)
+    exec(code, names := {})
+    assert decoded(tmp_path / "video.mp4").shape == (1, 32, 32, 3) and "`" not in code
+    assert bool(names["pipe"].get_list_adapters()) == is_lora
+    real = example_code(dataclasses.replace(info, base_model="nvidia/Cosmos-Predict2.5-2B"), "lab/model", is_lora)
+    assert "diffusers/base/post-trained" in real and not re.search("import.*cosmos25|from cosmos25", real)
