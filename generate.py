@@ -89,6 +89,10 @@ def list_requests(args: argparse.Namespace, entries: list[dict[str, Any]], shape
     flags = {key: vars(args)[key] for key in (*shape, "num_inference_steps", "guidance_scale")}
     defaults = shape | {key: value for key, value in flags.items() if value is not None}
     requests = []
+    typed = {key for key in (*shape, "seed") if vars(args)[key] is not None}
+    typed |= {"image_path", "video_path"} if args.image or args.video else set()
+    if overruled := sorted({key for entry in entries for key in entry.keys() & typed}):
+        logger.warning(f"Where {args.prompt_file} gives {', '.join(overruled)}, that wins over the flag")
     for entry in entries:
         start = (
             {} if entry.keys() & {"image_path", "video_path"} else {"image_path": args.image, "video_path": args.video}
@@ -101,7 +105,7 @@ def list_requests(args: argparse.Namespace, entries: list[dict[str, Any]], shape
 
 def name_videos(requests: list[Request], folder: Path) -> dict[Request, str]:
     """Numbered on from the videos already there, so that none is overwritten."""
-    return {request: reserve_name(folder, request.prompt, request.seed) for request in requests}
+    return {request: reserve_name(folder, request.name or request.prompt, request.seed) for request in requests}
 
 
 def make_videos(
@@ -111,7 +115,7 @@ def make_videos(
     pipeline = load_pipeline(weights, guardrail, args.device, dtype, offload=args.offload, tiling=args.vae_tiling)
     pipeline.set_progress_bar_config(leave=False, disable=None)
     for request, path in paths.items():
-        negative = texts[args.negative_prompt]
+        negative = texts[request.negative_prompt or args.negative_prompt]
         frames = render(pipeline, request, texts[request.prompt], negative, args.conditional_frame_timestep)
         if frames is None:
             logger.error(f"The safety checker blocked {path.name}")
@@ -148,7 +152,8 @@ def main(args: argparse.Namespace) -> None:
         for first in range(0, len(prompts), PROMPTS_AT_A_TIME):
             some = prompts[first : first + PROMPTS_AT_A_TIME]
             encoder_dir = base.locate("tokenizer", "text_encoder")
-            texts = dict(encode_texts(encoder_dir, [*some, args.negative_prompt], encoder_device, project=False))
+            negatives = {each.negative_prompt or args.negative_prompt for each in requests if each.prompt in some}
+            texts = dict(encode_texts(encoder_dir, [*some, *negatives], encoder_device, project=False))
             for suffix, model in models.items():
                 paths = {each: args.output_dir / f"{names[each]}{suffix}.mp4" for each in names if each.prompt in some}
                 make_videos(paths, model, texts, guardrail, args)

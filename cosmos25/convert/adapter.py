@@ -6,9 +6,24 @@ from typing import Any
 
 import torch
 from peft.utils.other import get_pattern_key
+from tqdm import tqdm
 
 Tensors = dict[str, torch.Tensor]
 DOWN, UP, MAGNITUDE = "lora_A.weight", "lora_B.weight", "lora_magnitude_vector"
+
+
+def _principal_part(weight: torch.Tensor, rank: int, strength: float) -> tuple[torch.Tensor, torch.Tensor]:
+    left, values, right = torch.linalg.svd(weight, full_matrices=False)
+    return left[:, :rank] * values[:rank], right[:rank]
+
+
+def _orthonormal_part(weight: torch.Tensor, rank: int, strength: float) -> tuple[torch.Tensor, torch.Tensor]:
+    basis, coefficients = torch.linalg.qr(weight)
+    return basis[:, :rank] * strength, coefficients[:rank]
+
+
+# These initialisers move a part of each weight, up @ down, from the base into the adapter.
+BASE_PARTS = {"pissa": _principal_part, "olora": _orthonormal_part}
 
 
 @dataclass
@@ -21,14 +36,8 @@ class Adapter:
         """An adapter whose file had no config. `alphas` has an entry for each layer."""
         ranks = {layer: len(tensors[f"{layer}.{DOWN}"]) for layer in alphas}
         rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))
-        config = {
-            "r": rank,
-            "lora_alpha": alpha,
-            "target_modules": sorted(alphas),
-            "rank_pattern": {f"^{layer}": value for layer, value in ranks.items() if value != rank},
-            "alpha_pattern": {f"^{layer}": value for layer, value in alphas.items() if value != alpha},
-            "use_dora": any(key.endswith(MAGNITUDE) for key in tensors),
-        }
+        config = _layer_settings(ranks, alphas, rank, alpha)
+        config["use_dora"] = any(key.endswith(MAGNITUDE) for key in tensors)
         return cls(tensors, config)
 
     @property
@@ -49,6 +58,28 @@ class Adapter:
         return Adapter(
             self.tensors, self.config | {"lora_alpha": self.config["lora_alpha"] * scale, "alpha_pattern": alphas}
         )
+
+    def renamed_from(self, old_names: dict[str, str]) -> "Adapter":
+        """For a config that still names each layer as `old_names` does."""
+        ranks = {layer: self.rank(old) for layer, old in old_names.items()}
+        alphas = {layer: self._setting("lora_alpha", "alpha_pattern", old) for layer, old in old_names.items()}
+        config = self.config | dict.fromkeys(("exclude_modules", "layers_to_transform", "layers_pattern"))
+        return Adapter(self.tensors, config | _layer_settings(ranks, alphas, config["r"], config["lora_alpha"]))
+
+    @property
+    def changes_base(self) -> bool:
+        return str(self.config.get("init_lora_weights")).lower() in BASE_PARTS
+
+    def on_unchanged_base(self, base: Tensors) -> "Adapter":
+        """A plain LoRA of twice the rank, whose second half subtracts what the initialiser took from the base."""
+        taken_part = BASE_PARTS[self.config["init_lora_weights"].lower()]
+        tensors = dict(self.tensors)
+        for layer in tqdm(self.layers, "decomposing the base's weights", leave=False, disable=None):
+            strength = self.strength(layer)
+            up, down = taken_part(base[f"{layer}.weight"].float(), self.rank(layer), strength)
+            tensors[f"{layer}.{UP}"] = torch.cat([tensors[f"{layer}.{UP}"].float() * strength, -up], dim=1)
+            tensors[f"{layer}.{DOWN}"] = torch.cat([tensors[f"{layer}.{DOWN}"].float(), down])
+        return Adapter.from_alphas(tensors, {layer: 2 * self.rank(layer) for layer in self.layers})
 
     def shapes_for(self, model_shapes: dict[str, torch.Size]) -> dict[str, torch.Size]:
         """The tensors that this adapter must have, to suit its config and this model."""
@@ -75,3 +106,14 @@ class Adapter:
     def _setting(self, name: str, exceptions: str, layer: str) -> Any:
         patterns = self.config.get(exceptions) or {}
         return patterns.get(get_pattern_key(patterns.keys(), layer), self.config[name])
+
+
+def _layer_settings(ranks: dict[str, int], alphas: dict[str, float], rank: int, alpha: float) -> dict[str, Any]:
+    """The part of a config that lists the layers, and those whose rank or alpha is not the usual one."""
+    return {
+        "r": rank,
+        "lora_alpha": alpha,
+        "target_modules": sorted(alphas),
+        "rank_pattern": {f"^{layer}": value for layer, value in ranks.items() if value != rank},
+        "alpha_pattern": {f"^{layer}": value for layer, value in alphas.items() if value != alpha},
+    }

@@ -18,7 +18,7 @@ import torch
 from peft import LoraConfig
 from safetensors import SafetensorError, safe_open
 
-from cosmos25.convert.adapter import DOWN, MAGNITUDE, UP, Adapter, Tensors
+from cosmos25.convert.adapter import BASE_PARTS, DOWN, MAGNITUDE, UP, Adapter, Tensors
 from cosmos25.convert.locating import PEFT_CONFIG, PEFT_FILE
 from cosmos25.convert.names import NOT_WEIGHTS, diffusers_layer, from_underscores, native_layer
 from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE
@@ -26,6 +26,18 @@ from cosmos25.errors import fail
 
 logger = logging.getLogger(__name__)
 NVIDIA_RANK = 32  # its recipe, in which alpha is 32 too
+KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")  # PEFT's initialisers that set only the adapter
+OTHER_VARIANTS = (
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+    "lora_bias",
+    "modules_to_save",
+    "target_parameters",
+    "use_bdlora",
+    "use_qalora",
+)
 WRAPPERS = re.compile(r"(?<![^.])(_checkpoint_wrapped_module|_orig_mod|base_model\.model|base_layer)\.")
 KEY = re.compile(
     r"(?P<owner>net\.|net_ema\.|(?:model\.)?diffusion_model\.|lora_unet_|transformer\.|)(?P<name>(?P<layer>.+?)"
@@ -50,7 +62,7 @@ def read_file(path: Path, *, use_ema: bool = False, lora_alpha: float | None = N
         if all(key.startswith("net_ema.") for key in state):
             fail(f"{path} has only EMA weights: add --use_ema")
         logger.info(f"{path.name} also has EMA weights, which --use_ema would take")
-    renamed, unknown, owners = {}, [], set()
+    renamed, unknown, owners, names_in_file = {}, [], set(), {}
     for key, tensor in state.items():
         found = KEY.fullmatch(WRAPPERS.sub("", key))
         if found and ((found["owner"] == "net_ema.") != use_ema or NOT_WEIGHTS.fullmatch(found["name"])):
@@ -58,6 +70,8 @@ def read_file(path: Path, *, use_ema: bool = False, lora_alpha: float | None = N
         if found and (name := _diffusers_key(found)) and name not in renamed and torch.is_tensor(tensor):
             renamed[name] = tensor
             owners.add(found["owner"])
+            if found["part"]:
+                names_in_file[name.partition(".lora_")[0]] = found["owner"] + found["layer"]
         else:
             unknown.append(key)
     if unknown or not renamed:
@@ -68,7 +82,11 @@ def read_file(path: Path, *, use_ema: bool = False, lora_alpha: float | None = N
     model = {key: tensor for key, tensor in renamed.items() if ".lora_" not in key and not key.endswith(".alpha")}
     lora = {key: tensor for key, tensor in renamed.items() if key not in model}
     is_nvidia = any(owner.startswith("net") for owner in owners)
-    return model, _make_adapter(path, lora, config, lora_alpha, is_nvidia) if lora else None
+    if not lora:
+        return model, None
+    adapter = _make_adapter(path, lora, config, lora_alpha, is_nvidia)
+    is_renamed = any(name.removeprefix("transformer.") != layer for layer, name in names_in_file.items())
+    return model, adapter.renamed_from(names_in_file) if config and is_renamed else adapter
 
 
 def read_extra_weights(folder: Path) -> Tensors:
@@ -113,6 +131,21 @@ def _make_adapter(path: Path, lora: Tensors, config: dict[str, Any], typed: floa
     return adapter
 
 
+def _check_variant(path: Path, config: dict[str, Any]) -> None:
+    """Refuse what would load without an error and compute something else."""
+    if config.get("peft_type", "LORA") != "LORA":
+        fail(f"{path} is a {config['peft_type']} adapter, and only LoRA and DoRA are supported")
+    if variant := next((name for name in OTHER_VARIANTS if config.get(name)), None):
+        fail(f"{path} uses {variant}, which is not supported: merge it with PEFT's merge_and_unload, and pass that")
+    start = config.get("init_lora_weights")
+    if isinstance(start, str) and start.lower() not in (*KEEP_THE_BASE, *BASE_PARTS):
+        fail(
+            f"{path} was initialised with {start}, which changes the base model's weights in a way that cannot be"
+            " repeated here. Merge it with PEFT's merge_and_unload or, where PEFT offers it, save it as a plain LoRA"
+            " with path_initial_model_for_weight_conversion"
+        )
+
+
 def _read_safetensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
     try:
         with safe_open(path, "pt") as file:
@@ -120,6 +153,7 @@ def _read_safetensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
             if path.name == PEFT_FILE and not metadata and path.with_name(PEFT_CONFIG).is_file():
                 metadata = json.loads(path.with_name(PEFT_CONFIG).read_bytes())
             config = {key.removeprefix("transformer."): value for key, value in metadata.items()}
+            _check_variant(path, config)
             if config and not config.keys() >= {"r", "lora_alpha"}:
                 fail(f"{path} is damaged: its LoRA metadata lacks the rank or the alpha")
             return {key: file.get_tensor(key) for key in file.offset_keys()}, config

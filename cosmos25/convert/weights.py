@@ -121,6 +121,10 @@ def _read_into(weights: Weights, path: Path, use_ema: bool, lora_alpha: float | 
         _check_fit(weights.own, shapes, misfit)
     if weights.adapter:
         _check_fit(weights.adapter.tensors, weights.adapter.shapes_for(shapes), misfit)
+    if weights.adapter and weights.adapter.changes_base:
+        if weights.own:
+            fail(f"{path} holds a model beside an adapter that changes its base: merge the two with PEFT")
+        weights.adapter = weights.adapter.on_unchanged_base(base_tensors(weights.base))
 
 
 def _take_actions_of_base(weights: Weights) -> None:

@@ -20,6 +20,7 @@ from torch._subclasses import FakeTensorMode
 
 from cosmos25.convert import export as exporter
 from cosmos25.convert.base_model import recorded_info
+from cosmos25.convert.names import native_layer
 from cosmos25.convert.reading import read_file
 from cosmos25.convert.training_info import EXTRA_FILE, INFO_FILE, TrainingInfo
 from cosmos25.model.miniature import MINIATURE_DIR
@@ -335,3 +336,44 @@ def test_the_facts_in_a_card_of_the_first_release_are_still_read(tmp_path):
     assert recorded_info(tmp_path / LORA) == TrainingInfo(
         "lab/base", "v2", "7e895f08fa37f8099eb16be07e24aee1", 0.0001, 4
     )
+
+
+@pytest.mark.parametrize("start", ["pissa", "olora"])
+def test_an_adapter_that_changed_its_base_merges_and_trains_right(yellow_cache, tmp_path, start):
+    adapted = save_adapter(tmp_path, init_lora_weights=start, lora_alpha=2)
+    assert_same_function(load(export(tmp_path, "merged", tmp_path / "merged")), adapted)
+    assert_same_function(with_adapter(export(tmp_path, "diffusers", tmp_path / "plain")), adapted)
+    run = train(
+        yellow_cache, tmp_path / "run", "--init_lora", tmp_path, "--max_train_steps", 1, "--learning_rate", 1e-9
+    )
+    assert_same_function(load(export(run, "merged", tmp_path / "trained")), adapted)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "named"),
+    [
+        *(
+            ("init_lora_weights", start, start)
+            for start in ("loftq", "pissa_niter_4", "corda", "lora_ga", "unheard_of")
+        ),
+        ("modules_to_save", ["proj_out"], "modules_to_save"),
+        ("peft_type", "LOHA", "LOHA"),
+    ],
+)
+def test_an_adapter_that_cannot_be_repeated_is_refused_by_name(tmp_path, key, value, named):
+    save_file({f"proj_out.lora_{m}.weight": torch.ones(2, 2) for m in "AB"}, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 2, "lora_alpha": 2, key: value}))
+    with pytest.raises(SystemExit, match=named):
+        read_file(tmp_path / "adapter_model.safetensors")
+
+
+def test_a_config_with_nvidias_names_is_converted_with_its_tensors(tmp_path):
+    adapted = save_adapter(tmp_path / "ours", **ADAPTERS["patterns"])
+    tensors = {}
+    for key, tensor in get_peft_model_state_dict(adapted).items():
+        layer, _, part = key.partition(".lora_")
+        tensors[f"diffusion_model.{native_layer(layer)}.lora_{part}"] = tensor
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    patterns = {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"cross_attn.v_proj": 3}}
+    LoraConfig(r=4, lora_alpha=12, target_modules=["q_proj", "v_proj", "layer2"], **patterns).save_pretrained(tmp_path)
+    assert_same_function(with_adapter(export(tmp_path, "diffusers", tmp_path / "out")), adapted)

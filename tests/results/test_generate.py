@@ -197,3 +197,10 @@ def test_the_quickstart_removes_only_its_own_work(tmp_path):
     with pytest.raises(SystemExit, match="already holds a clips"):
         quickstart.clear(tmp_path / "theirs")
     assert list(tmp_path.glob("*/clips")) == [tmp_path / "theirs" / "clips"]
+
+
+def test_a_prompt_files_name_and_negative_prompt_reach_the_video(tmp_path, recorder, device):
+    (tmp_path / "p.json").write_text(json.dumps({"name": "../one", "prompt": PROMPT, "negative_prompt": "blur"}))
+    generate(tmp_path, "--prompt_file", tmp_path / "p.json", *RECORDER)
+    assert gap(recorder.videos[0], stock_video(stock_pipeline(device), negative_prompt="blur")) <= 1
+    assert (tmp_path / "0001-one-seed0.mp4").exists()
