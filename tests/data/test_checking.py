@@ -31,6 +31,12 @@ def test_what_is_a_cache(cache, tmp_path):
     assert is_cache(write_files(cache, {"manifest.json": manifest[:20]}))
 
 
+def test_the_released_name_of_the_folder_class(cache):
+    from cosmos25.data.cache import Cache
+
+    assert Cache(cache).manifest()["format_version"] == 1
+
+
 def test_each_kind_of_damage_is_named(cache, caplog):
     rows = datasets.Dataset(pq.read_table(next(cache.glob("index/*"))))
     assert damaged_files(cache, rows) == []

@@ -26,7 +26,7 @@ from safetensors.torch import load_file, save_file
 import preprocess
 from cosmos25.data.cache import hub_push, report
 from cosmos25.data.cache.build import cache_for_training
-from cosmos25.data.cache.folder import Cache
+from cosmos25.data.cache.folder import CacheFolder
 from cosmos25.model import encoders
 from cosmos25.model.miniature import MINIATURE_DIR
 from cosmos25.model.shapes import write_clips
@@ -442,7 +442,7 @@ def test_folders_that_are_not_to_be_written(clips, cache, tmp_path, no_weights):
         run(clips, clips)
     with pytest.raises(SystemExit, match="already a cache"):
         run(cache, tmp_path / "again")
-    with Cache(cache).locked(), pytest.raises(SystemExit, match="another run is writing"):
+    with CacheFolder(cache).locked(), pytest.raises(SystemExit, match="another run is writing"):
         run(clips, cache)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from cosmos25.data.cache import encoding, report
 from cosmos25.data.cache.buckets import Bucket
 from cosmos25.data.cache.checking import damage_of
-from cosmos25.data.cache.folder import REPORT, TRUNCATIONS, Cache
+from cosmos25.data.cache.folder import REPORT, TRUNCATIONS, CacheFolder
 from cosmos25.data.cache.plan import CacheOptions, Clip, FileNames, options_from_flags, plan_clips
 from cosmos25.data.cache.summary import Summary, bytes_needed, caption_bytes, printable, size_text
 from cosmos25.data.samples import DatasetOptions, Listing, Skip
@@ -101,7 +101,7 @@ class _Run:
     def __init__(self, options: CacheOptions) -> None:
         self.options = options
         self.team = Team()
-        self.cache = Cache(options.output_dir)
+        self.cache = CacheFolder(options.output_dir)
         self.threads = default_threads() if options.num_workers is None else options.num_workers
 
     def list_data(self, dataset: DatasetOptions) -> Listing:
@@ -267,6 +267,8 @@ class _Run:
 
         used = (name for split in rows.values() for row in split for name in (row["latent_file"], *row["text_files"]))
         unused = cache.files_other_than(used, "latents", "text")
+        cache.remove(drafts := [path for path in unused if path.suffix == ".draft"])  # A killed run left them.
+        unused = [path for path in unused if path not in drafts]
         size = size_text(sum(path.stat().st_size for path in unused))
         if options.prune:
             cache.remove(unused)

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save
 
 from cosmos25.data.cache.buckets import Bucket
-from cosmos25.data.cache.folder import Cache
+from cosmos25.data.cache.folder import CacheFolder
 from cosmos25.data.cache.plan import CacheOptions, Clip, FileNames
 from cosmos25.data.samples import ClipError
 from cosmos25.data.workers import Team, map_ahead
@@ -45,7 +45,7 @@ def decode_clips(
 
 def write_latents(
     decoded: Iterable[tuple[Clip, np.ndarray]],
-    cache: Cache,
+    cache: CacheFolder,
     names: FileNames,
     model_dir: Path,
     device: torch.device,
@@ -71,7 +71,7 @@ def write_latents(
 
 
 def write_text(
-    captions: Sequence[str], cache: Cache, names: FileNames, model_dir: Path, team: Team, *, raw: bool
+    captions: Sequence[str], cache: CacheFolder, names: FileNames, model_dir: Path, team: Team, *, raw: bool
 ) -> None:
     try:
         with closing(encoders.encode_prompts(model_dir, captions, team.device, project=not raw)) as features:
@@ -87,7 +87,7 @@ def _batch_size(bucket: Bucket) -> int:
     return max(1, min(MAX_BATCH, BATCH_PIXELS // (bucket.num_frames * bucket.height * bucket.width)))
 
 
-def _write(cache: Cache, name: str, key: str, tensor: torch.Tensor, origin: str) -> None:
+def _write(cache: CacheFolder, name: str, key: str, tensor: torch.Tensor, origin: str) -> None:
     if not tensor.isfinite().all():
         fail(f"encoding {origin} gave NaN or infinity: the model's weights are damaged, or overflow in this precision")
     cache.write(name, save({key: tensor.contiguous()}))

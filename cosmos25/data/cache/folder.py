@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,20 +15,21 @@ import pyarrow.parquet as pq
 import yaml
 from filelock import FileLock, Timeout
 from huggingface_hub import DatasetCard
-from safetensors import SafetensorError, safe_open
 
-from cosmos25.data.sources.file_tree import CACHE_STATE_FOLDER, is_litter
+from cosmos25.data.cache.checking import damage_of
+from cosmos25.data.cache_marks import MANIFEST, STATE_FOLDER, is_cache
+from cosmos25.data.sources.file_tree import is_litter
 from cosmos25.errors import fail
-from cosmos25.storage.outputs import check_replaceable, failing_to_write
+from cosmos25.storage.outputs import check_replaceable, failing_to_write, write_file
 
 FORMAT_VERSION = 1
 # Raise it with any change to the pixels or the features that a file gives, so that older entries are made anew.
 RECIPE_VERSION = 1
-MANIFEST, CARD, REPORT = "manifest.json", "README.md", "report.html"
-THUMBNAILS = f"{CACHE_STATE_FOLDER}/thumbnails"
-INSPECTIONS = f"{CACHE_STATE_FOLDER}/inspected-{RECIPE_VERSION}.json"
-TRUNCATIONS = f"{CACHE_STATE_FOLDER}/truncated.json"
-CHECKED = f"{CACHE_STATE_FOLDER}/checked.json"
+CARD, REPORT = "README.md", "report.html"
+THUMBNAILS = f"{STATE_FOLDER}/thumbnails"
+INSPECTIONS = f"{STATE_FOLDER}/inspected-{RECIPE_VERSION}.json"
+TRUNCATIONS = f"{STATE_FOLDER}/truncated.json"
+CHECKED = f"{STATE_FOLDER}/checked.json"
 # What a cache names by content, and what a kill leaves half written. No other file in a cache is ever deleted.
 OWN_FILE = re.compile(r"(.*/)?([0-9a-f]{32}\.\w+|\.[0-9a-f]{32}\.draft|\w+-[0-9a-f]{16}\.parquet)")
 INDEX_SCHEMA = pa.schema(
@@ -106,10 +106,9 @@ def card_for(index: dict[str, str], existing: bytes, name: str = CARD) -> bytes:
     return str(card).encode()
 
 
-class Cache:
+class CacheFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._partial = folder / CACHE_STATE_FOLDER / "partial"
         self._waiting: dict[str, bytes] = {}
 
     def manifest(self) -> dict[str, Any]:
@@ -132,8 +131,7 @@ class Cache:
         with failing_to_write(self.folder):
             check_replaceable(self.folder, [])
         manifest = self.manifest()
-        is_cache = "fingerprints" in manifest or (self.folder / CACHE_STATE_FOLDER).is_dir()
-        if not is_cache and any(not is_litter(path.name) for path in self.folder.glob("*")):
+        if not is_cache(self.folder) and any(not is_litter(path.name) for path in self.folder.glob("*")):
             fail(f"{self.folder} holds other files and is not a cache: pass a new or empty folder as --output_dir")
         if manifest.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
             fail(f"{self.folder} is a cache of format {manifest['format_version']}: pass another --output_dir")
@@ -141,17 +139,15 @@ class Cache:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other runs out, and clear away what a killed one left half written."""
-        lock = FileLock(self.folder / CACHE_STATE_FOLDER / "lock", blocking=False)
-        with self._writing():
-            self._partial.mkdir(parents=True, exist_ok=True)
+        """Keep other runs out."""
+        lock = FileLock(self.folder / STATE_FOLDER / "lock", blocking=False)
+        with failing_to_write(self.folder):
+            (self.folder / STATE_FOLDER).mkdir(parents=True, exist_ok=True)
             try:
                 lock.acquire()
             except Timeout:
                 fail(f"another run is writing to {self.folder}: wait for it, or pass another --output_dir")
         try:
-            for leftover in self._partial.iterdir():
-                leftover.unlink()
             for name, data in self._waiting.items():
                 self.write(name, data)
             yield
@@ -159,12 +155,7 @@ class Cache:
             lock.release()
 
     def has_tensors(self, name: str) -> bool:
-        """Whether the file is there and whole: its header must account for its size."""
-        try:
-            with safe_open(os.path.join(self.folder, name), framework="numpy"):
-                return True
-        except (OSError, SafetensorError):
-            return False
+        return damage_of(self.folder / name, None, whole=False) is None
 
     def lacking(self, names: Iterable[str], is_sound: Callable[[Path], bool], *, remember: bool) -> set[str]:
         """The files that are missing or damaged. Each is read whole once, and again whenever it has changed."""
@@ -181,20 +172,7 @@ class Cache:
         return lacking
 
     def write(self, name: str, data: bytes, *, durable: bool = False) -> None:
-        """Write aside, then rename: a kill or a full disk never leaves half a file under a real name."""
-        path, partial = self.folder / name, self._partial / uuid.uuid4().hex
-        with self._writing():
-            self._partial.mkdir(parents=True, exist_ok=True)
-            try:
-                with partial.open("wb") as file:
-                    file.write(data)
-                    if durable:
-                        file.flush()
-                        os.fsync(file.fileno())
-                path.parent.mkdir(parents=True, exist_ok=True)
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+        write_file(self.folder / name, data, durable=durable)
 
     def write_when_locked(self, name: str, data: bytes) -> None:
         """For what is learnt while the command may yet be refused, and so must change nothing."""
@@ -215,20 +193,10 @@ class Cache:
         return [path for path in others if OWN_FILE.fullmatch(path.name)]
 
     def remove(self, paths: Iterable[Path]) -> None:
-        with self._writing():
+        with failing_to_write(self.folder):
             for path in paths:
                 path.unlink(missing_ok=True)
 
     def free_bytes(self) -> int:
         folder = self.folder.absolute()
         return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            fail(
-                f"cannot write to {self.folder}: {error.strerror}. What the cache already holds is intact;"
-                " put that right and run the same command to carry on."
-            )

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from huggingface_hub.utils import validate_repo_id
 
 from cosmos25.data.cache.checking import LEAVES_FOLDER, OUTSIDE, files_by_column, paths_outside
-from cosmos25.data.cache.folder import CARD, MANIFEST, OWN_FILE, Cache, card_for, content_key, index_files
+from cosmos25.data.cache.folder import CARD, MANIFEST, OWN_FILE, CacheFolder, card_for, content_key, index_files
 from cosmos25.data.cache_marks import is_cache_manifest
 from cosmos25.errors import fail
 from cosmos25.storage.hub import failing_with
@@ -64,7 +64,7 @@ def create_cache_repo(repo_id: str, *, private: bool) -> str:
 
 def push_cache(folder: Path, repo_id: str) -> None:
     """Upload the tensors that the repository lacks, then the index and the manifest: it is never seen half updated."""
-    cache = Cache(folder)
+    cache = CacheFolder(folder)
     manifest = cache.manifest()
     _check_inside(folder, pa.array(manifest["index"].values()))
     tables = {split: pq.ParquetFile(folder / name).read() for split, name in manifest["index"].items()}

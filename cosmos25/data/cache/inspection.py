@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cosmos25.data.cache.folder import INSPECTIONS, Cache, content_key, file_stamp
+from cosmos25.data.cache.folder import INSPECTIONS, CacheFolder, content_key, file_stamp
 from cosmos25.data.frames.video import Facts, open_media, probe
 from cosmos25.data.samples import ClipError, EmbeddedFile, Media
 from cosmos25.data.workers import Team, map_ahead
@@ -24,7 +24,7 @@ Finding = Inspected | ClipError
 
 
 def inspect_files(
-    files: Sequence[Media], cache: Cache, team: Team, threads: int, *, remember: bool
+    files: Sequence[Media], cache: CacheFolder, team: Team, threads: int, *, remember: bool
 ) -> dict[Media, Finding]:
     """For each file, what it holds or why it cannot be used."""
     stamps, record = team.on_main(lambda: ([_stamp(media) for media in files], cache.read_json(INSPECTIONS)))

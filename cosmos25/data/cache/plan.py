@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cosmos25.data.cache.buckets import Bucket, choose_bucket, window_starts
-from cosmos25.data.cache.folder import RECIPE_VERSION, Cache, content_key, tensor_file
+from cosmos25.data.cache.folder import RECIPE_VERSION, CacheFolder, content_key, tensor_file
 from cosmos25.data.cache.inspection import Inspected, inspect_files
 from cosmos25.data.flags import check_clip_flags
 from cosmos25.data.frames.video import read_clip
@@ -97,7 +97,7 @@ class FileNames:
 
 
 def plan_clips(
-    listing: Listing, options: CacheOptions, cache: Cache, team: Team, threads: int
+    listing: Listing, options: CacheOptions, cache: CacheFolder, team: Team, threads: int
 ) -> tuple[list[Clip], list[Skip]]:
     files = list(dict.fromkeys(sample.media for sample in listing.samples))
     inspected = inspect_files(files, cache, team, threads, remember=not options.dry_run)

@@ -11,7 +11,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from cosmos25.data.cache.folder import REPORT, THUMBNAILS, Cache
+from cosmos25.data.cache.folder import REPORT, THUMBNAILS, CacheFolder
 from cosmos25.data.cache.plan import Clip
 from cosmos25.data.cache.summary import Summary
 from cosmos25.data.samples import ClipError
@@ -33,7 +33,7 @@ def choose_shown(clips: Sequence[Clip]) -> list[Clip]:
 
 
 def saving_thumbnails(
-    decoded: Iterable[tuple[Clip, np.ndarray]], shown: Sequence[Clip], cache: Cache
+    decoded: Iterable[tuple[Clip, np.ndarray]], shown: Sequence[Clip], cache: CacheFolder
 ) -> Iterator[tuple[Clip, np.ndarray]]:
     """Pass clips on to the encoder, keeping a thumbnail of those that the page will show: they are decoded once."""
     keys = {clip.pixels_key for clip in shown}
@@ -43,7 +43,7 @@ def saving_thumbnails(
         yield clip, pixels
 
 
-def write_report(summary: Summary, title: str, cache: Cache, threads: int) -> None:
+def write_report(summary: Summary, title: str, cache: CacheFolder, threads: int) -> None:
     def picture(clip: Clip) -> str | None:
         path = cache.folder / _thumbnail_file(clip)
         if not path.exists():
