@@ -9,7 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from cosmos25.data.cache import encoding, report
+from cosmos25.data.cache import encoding, extras, report
 from cosmos25.data.cache.buckets import Bucket
 from cosmos25.data.cache.checking import damage_of
 from cosmos25.data.cache.folder import REPORT, TRUNCATIONS, CacheFolder
@@ -138,6 +138,9 @@ class _Run:
         options, team, cache = self.options, self.team, self.cache
         configs = self.configs(listing.notes)
         clips, skipped = plan_clips(listing, options, cache, team, self.threads)
+        if dataset.extra_column:
+            clips, unusable = extras.with_extra_files(clips)
+            skipped += unusable
         self.check(clips, skipped)
 
         model_dir, fingerprints = (configs, self.last_fingerprints()) if options.dry_run else self.weights()
@@ -176,7 +179,7 @@ class _Run:
             dry_run=options.dry_run,
         )
         if not options.dry_run:
-            team.on_main(lambda: self.publish(summary, names, fingerprints, Path(dataset.dataset_name).absolute().name))
+            team.on_main(lambda: self.publish(summary, names, fingerprints, dataset))
         return summary
 
     def check(self, clips: list[Clip], skipped: list[Skip]) -> None:
@@ -248,7 +251,9 @@ class _Run:
                 self.cache.write(TRUNCATIONS, json.dumps(is_cut).encode())
         return {caption for caption in captions if is_cut[files[caption]]}
 
-    def publish(self, summary: Summary, names: FileNames, fingerprints: dict[str, str | None], title: str) -> None:
+    def publish(
+        self, summary: Summary, names: FileNames, fingerprints: dict[str, str | None], dataset: DatasetOptions
+    ) -> None:
         options, cache = self.options, self.cache
         written = [*map(names.latent_file, summary.new_clips), *map(names.text_file, summary.new_captions)]
         if not all(map(cache.has_tensors, written)):
@@ -263,16 +268,21 @@ class _Run:
             "text_features": "raw" if options.raw_text else "projected",
             "fingerprints": fingerprints,
         }
+        if dataset.extra_column:
+            description["extras"] = list(dataset.extra_column)
+            extras.write_extra_files(summary.clips, cache)
         cache.publish(rows, description)
 
         used = (name for split in rows.values() for row in split for name in (row["latent_file"], *row["text_files"]))
-        unused = cache.files_other_than(used, "latents", "text")
+        unused = cache.files_other_than(
+            [*used, *(clip.extra_file or "" for clip in summary.clips)], "latents", "text", "extra"
+        )
         cache.remove(drafts := [path for path in unused if path.suffix == ".draft"])  # A killed run left them.
         unused = [path for path in unused if path not in drafts]
         size = size_text(sum(path.stat().st_size for path in unused))
         if options.prune:
             cache.remove(unused)
-        report.write_report(summary, title, cache, self.threads)
+        report.write_report(summary, Path(dataset.dataset_name).absolute().name, cache, self.threads)
         if unused:
             fate = "were deleted" if options.prune else "are kept; preprocess.py --prune deletes them"
             summary.notes.append(f"{len(unused):,} files that no clip uses any more ({size}) {fate}")

@@ -45,6 +45,7 @@ INDEX_SCHEMA = pa.schema(
         "text_files": pa.list_(pa.string()),
     }
 )
+EXTRA_SCHEMA = pa.schema({"extra_file": pa.string(), "extra_text": pa.string()})
 CARD_TEXT = """
 # Cosmos-Predict2.5 training cache
 
@@ -83,7 +84,8 @@ def index_files(
     index, files = {}, {}
     for split, rows in rows_by_split.items():
         sink = pa.BufferOutputStream()
-        pq.write_table(pa.Table.from_pylist(rows, INDEX_SCHEMA), sink)
+        schema = pa.unify_schemas([INDEX_SCHEMA, EXTRA_SCHEMA]) if rows and "extra_file" in rows[0] else INDEX_SCHEMA
+        pq.write_table(pa.Table.from_pylist(rows, schema), sink)
         index[split] = index_file(split, rows)
         files[index[split]] = sink.getvalue().to_pybytes()
     manifest = {"format_version": FORMAT_VERSION, **description, "index": index}

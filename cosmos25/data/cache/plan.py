@@ -56,6 +56,9 @@ class Clip:
     fps: float
     start_seconds: float
     pixels_key: str
+    extra_file: str | None = None
+    extra_text: str = "{}"
+    extra_bytes: int = 0
 
     def read(self) -> np.ndarray:
         return read_clip(
@@ -93,6 +96,7 @@ class FileNames:
             **clip.bucket._asdict(),
             "latent_file": self.latent_file(clip),
             "text_files": [self.text_file(caption) for caption in clip.sample.captions],
+            **({"extra_file": clip.extra_file, "extra_text": clip.extra_text} if clip.extra_file else {}),
         }
 
 
