@@ -4,9 +4,10 @@ from functools import cache
 
 import numpy as np
 from av import VideoFrame
-from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoReformatter
+from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc, Interpolation, VideoReformatter
 
 from cosmos25.data.frames.framing import Framing
+from cosmos25.data.samples import ClipError
 
 REFERENCE_WHITE_NITS = 203.0  # ITU-R BT.2408
 PEAK_NITS = 1000.0
@@ -23,28 +24,114 @@ TO_BT709: dict[int, np.ndarray] = {
     ColorPrimaries.SMPTE432: P3_TO_BT709,
 }
 
+HDR_CURVES = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
+
+# The numbers of colour matrices in ITU-T H.273.
+UNTAGGED, RESERVED, YCGCO, CONSTANT_LUMINANCE, ICTCP = 2, 3, 8, 10, 14
+RARE_MATRICES = {RESERVED, YCGCO, *range(CONSTANT_LUMINANCE, 256)}
+YCGCO_TO_RGB = np.array([[1, -1, 1], [1, 1, 0], [1, -1, -1]])
+BT601_TO_RGB = np.array([[1, 0, 1.402], [1, -0.3441, -0.7141], [1, 1.772, 0]])
+BT2020_TO_LMS = np.array([[1688, 2146, 262], [683, 2951, 462], [99, 309, 3688]]) / 4096
+LMS_TO_ICTCP = {  # By whether the curve is HLG.
+    False: np.array([[2048, 2048, 0], [6610, -13613, 7003], [17933, -17390, -543]]) / 4096,
+    True: np.array([[2048, 2048, 0], [3625, -7465, 3840], [9500, -9212, -288]]) / 4096,
+}
+
 ACCURATE_RND, FULL_CHR_H_INT = 0x40000, 0x2000  # swscale's flags, which PyAV names only from version 18
 # swscale widens its kernel with the ratio, so shrinking is antialiased.
 RESIZE = Interpolation.BICUBIC | ACCURATE_RND | FULL_CHR_H_INT
 
 
-def render(frame: VideoFrame, scaler: VideoReformatter, framing: Framing, height: int, width: int) -> np.ndarray:
+def render(
+    frame: VideoFrame,
+    scaler: VideoReformatter,
+    framing: Framing,
+    height: int,
+    width: int,
+    *,
+    stretch: bool = False,
+    hurried: bool = False,
+) -> np.ndarray:
     """The frame as the model sees it: uint8 [height, width, 3]."""
-    is_hdr = frame.color_trc in (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
-    size = framing.cover_size(frame.height, frame.width, height, width)
+    transfer, primaries = frame.color_trc, frame.color_primaries
+    is_hdr = transfer in HDR_CURVES
+    size = framing.cover_size(frame.height, frame.width, height, width, stretch=stretch)
     # At its own size a frame takes swscale's default path, and so equals what ffmpeg and other loaders give.
     is_plain = size == (frame.height, frame.width) and not is_hdr
+    interpolation = Interpolation.AREA if hurried else Interpolation.BICUBIC if is_plain else RESIZE
+    if frame.colorspace in RARE_MATRICES:
+        frame = _from_rare_matrix(frame, size, interpolation)
+    frame = on_white(frame) or frame
     scaled = scaler.reformat(
         frame,
         height=size[0],
         width=size[1],
         format="rgb48le" if is_hdr else "rgb24",
         src_color_range=frame.color_range,
-        interpolation=Interpolation.BICUBIC if is_plain else RESIZE,
+        interpolation=interpolation,
         threads=1,
     )
     picture = framing.upright_crop(scaled.to_ndarray(), height, width)
-    return tone_map(picture, frame.color_trc, frame.color_primaries) if is_hdr else picture
+    return tone_map(picture, transfer, primaries) if is_hdr else picture
+
+
+def on_white(frame: VideoFrame) -> VideoFrame | None:
+    """A frame that has transparent pixels, laid on white as stills are. None for any other."""
+    if frame.colorspace in RARE_MATRICES or not any(component.is_alpha for component in frame.format.components):
+        return None
+    pixels = frame.reformat(format="rgba", src_color_range=frame.color_range, threads=1).to_ndarray()
+    if pixels[..., 3].min() == 255:
+        return None
+    opacity = pixels[..., 3:] / np.float32(255)
+    return VideoFrame.from_ndarray((pixels[..., :3] * opacity + 255 * (1 - opacity) + 0.5).astype(np.uint8), "rgb24")
+
+
+def _from_rare_matrix(frame: VideoFrame, size: tuple[int, int], interpolation: int) -> VideoFrame:
+    """swscale refuses these matrices. Told that it is a common one, it still scales the three planes."""
+    matrix = frame.colorspace
+    if matrix not in (RESERVED, YCGCO, CONSTANT_LUMINANCE, ICTCP):
+        raise ClipError(f"its colour matrix, number {matrix} of H.273, is not supported: convert it to BT.709")
+    frame.colorspace = UNTAGGED
+    try:
+        planes = frame.reformat(
+            height=size[0],
+            width=size[1],
+            format="yuv444p16le",
+            src_color_range=frame.color_range or ColorRange.MPEG,
+            dst_color_range=ColorRange.JPEG,
+            interpolation=interpolation,
+            threads=1,
+        ).planes
+    finally:
+        frame.colorspace = matrix
+    codes = [np.frombuffer(memoryview(plane), "<u2").reshape(size[0], -1)[:, : size[1]] for plane in planes]
+    signal = np.stack(codes, axis=-1) / np.float32(65535) - np.array([0, 0.5, 0.5], np.float32)
+    rgb = _rare_to_rgb(signal, matrix, frame.color_trc)
+    return VideoFrame.from_ndarray((np.clip(rgb, 0, 1) * 65535 + 0.5).astype(np.uint16), "rgb48le")
+
+
+def _rare_to_rgb(signal: np.ndarray, matrix: int, transfer: int) -> np.ndarray:
+    """By ITU-T H.273. Two of the matrices mix linear light, so they pass through the transfer curve and back."""
+    curve = _light_table(transfer)
+
+    def light(coded: np.ndarray) -> np.ndarray:
+        linear: np.ndarray = curve[(np.clip(coded, 0, 1) * 65535 + 0.5).astype(np.uint16)]
+        return linear
+
+    rgb: np.ndarray
+    if matrix == CONSTANT_LUMINANCE:
+        luma, blue, red = np.moveaxis(signal, -1, 0)
+        blue = luma + blue * np.where(blue <= 0, 1.9404, 1.5816)
+        red = luma + red * np.where(red <= 0, 1.7184, 0.9936)
+        red_share, green_share, blue_share = BT2020_LUMINANCE
+        green = (light(luma) - red_share * light(red) - blue_share * light(blue)) / green_share
+        rgb = np.stack([red, np.searchsorted(curve, green.astype(np.float32)) / 65535, blue], axis=-1)
+    elif matrix == ICTCP:
+        cones = light(signal @ np.linalg.inv(LMS_TO_ICTCP[transfer == ColorTrc.ARIB_STD_B67]).T)
+        rgb = np.searchsorted(curve, (cones @ np.linalg.inv(BT2020_TO_LMS).T).astype(np.float32)) / 65535
+    else:
+        rgb = signal @ (YCGCO_TO_RGB if matrix == YCGCO else BT601_TO_RGB).T
+    return rgb
 
 
 def tone_map(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
@@ -69,12 +156,14 @@ def _roll_off(light: np.ndarray) -> np.ndarray:
 
 @cache
 def _light_table(transfer: int) -> np.ndarray:
-    """Linear light for each 16-bit code, by ITU-R BT.2100: in reference whites for PQ, from 0 to 1 for HLG."""
+    """Linear light for each 16-bit code, by ITU-R BT.2100: in reference whites for PQ, else from 0 to 1."""
     code = np.linspace(0, 1, 2**16)
     if transfer == ColorTrc.SMPTE2084:
         root = code ** (32 / 2523)
         nits = 10_000 * (np.maximum(root - 107 / 128, 0) / (2413 / 128 - 2392 / 128 * root)) ** (8192 / 1305)
         light: np.ndarray = nits / REFERENCE_WHITE_NITS
+    elif transfer != ColorTrc.ARIB_STD_B67:  # The camera's curve of BT.709 and BT.2020.
+        light = np.where(code < 0.081243, code / 4.5, ((code + 0.099297) / 1.099297) ** (1 / 0.45))
     else:
         light = np.where(code <= 0.5, code**2 / 3, (np.exp((code - 0.55991073) / 0.17883277) + 0.28466892) / 12)
     return light.astype(np.float32)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import count
 from typing import Generic, TypeVar
 
 Frame = TypeVar("Frame")
@@ -25,24 +26,34 @@ def count_ticks(last_seconds: float, last_duration: float, fps: float) -> int:
     return max(0, math.floor((reach + EPSILON) * fps) + 1)
 
 
-def pick_frames(frames: Iterable[Timed[Frame]], fps: float, start_seconds: float = 0.0) -> Iterator[Frame]:
-    """Yield the frame nearest to each of `start_seconds + k / fps` until the video ends; a tie goes to the earlier.
+class FramePicker(Generic[Frame]):
+    """Answers ticks in rising order. It holds two frames, and reads no further than the first at or past a tick."""
 
-    Holds two frames at a time, and reads no further than the frame after the last one taken.
-    """
-    tick = 0
-    held = None
-    for current in frames:
-        if held is not None:
-            if current.seconds <= held.seconds:
-                continue
-            while start_seconds + tick / fps <= (held.seconds + current.seconds) / 2 + EPSILON:
-                yield held.frame
-                tick += 1
-        held = current
-        while start_seconds + tick / fps <= held.seconds + EPSILON:
-            yield held.frame
-            tick += 1
-    if held is not None:
-        for _ in range(tick, count_ticks(held.seconds - start_seconds, held.duration, fps)):
-            yield held.frame
+    def __init__(self, frames: Iterable[Timed[Frame]]) -> None:
+        self.frames = iter(frames)
+        self.earlier: Timed[Frame] | None = None
+        self.later = next(self.frames, None)
+
+    def nearest(
+        self, tick: float, fps: float, after: float = -math.inf, before: float = math.inf
+    ) -> Timed[Frame] | None:
+        """Among the frames between `after` and `before`; a tie goes to the earlier. None when they have ended."""
+        while self.later is not None and self.later.seconds < tick - EPSILON:
+            self.earlier, passed = self.later, self.later.seconds
+            self.later = next((timed for timed in self.frames if timed.seconds > passed), None)
+        earlier, later = (t if t and after < t.seconds < before else None for t in (self.earlier, self.later))
+        if earlier and later:
+            return earlier if tick <= (earlier.seconds + later.seconds) / 2 + EPSILON else later
+        if earlier:
+            goes_on = self.later is not None and tick < before
+            return earlier if goes_on or count_ticks(earlier.seconds - tick, earlier.duration, fps) else None
+        return later
+
+
+def pick_frames(frames: Iterable[Timed[Frame]], fps: float, start_seconds: float = 0.0) -> Iterator[Frame]:
+    """Yield the frame nearest to each of `start_seconds + k / fps` until the video ends."""
+    picker = FramePicker(frames)
+    for tick in count():
+        if (picked := picker.nearest(start_seconds + tick / fps, fps)) is None:
+            return
+        yield picked.frame

@@ -36,8 +36,15 @@ class Framing:
         size = (float(stored_height), stored_width * self.pixel_aspect)
         return size[::-1] if self.transposed else size
 
-    def cover_size(self, stored_height: int, stored_width: int, height: int, width: int) -> tuple[int, int]:
-        """The (height, width) to scale the stored picture to, so that once upright it just covers the wanted size."""
+    def cover_size(
+        self, stored_height: int, stored_width: int, height: int, width: int, *, stretch: bool = False
+    ) -> tuple[int, int]:
+        """The (height, width) to scale the stored picture to, so that once upright it just covers the wanted size.
+
+        With `stretch` it takes exactly that size, and nothing is cropped.
+        """
+        if stretch:
+            return (width, height) if self.transposed else (height, width)
         shown_height, shown_width = self.shown_size(stored_height, stored_width)
         scale = max(height / shown_height, width / shown_width)
         size = (max(height, round(shown_height * scale)), max(width, round(shown_width * scale)))

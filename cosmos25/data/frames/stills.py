@@ -37,9 +37,9 @@ def open_still(file: BinaryIO) -> Image.Image:
         raise ClipError(f"the image is damaged ({error})") from error
 
 
-def fit_still(image: Image.Image, height: int, width: int) -> np.ndarray:
+def fit_still(image: Image.Image, height: int, width: int, *, stretch: bool = False) -> np.ndarray:
     framing = Framing()
-    cover_height, cover_width = framing.cover_size(image.height, image.width, height, width)
+    cover_height, cover_width = framing.cover_size(image.height, image.width, height, width, stretch=stretch)
     scaled = image.resize((cover_width, cover_height), Image.Resampling.BICUBIC)
     return framing.upright_crop(np.asarray(scaled), height, width)
 

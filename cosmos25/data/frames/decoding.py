@@ -1,0 +1,291 @@
+"""Open a video, an image or a sequence of images as frames with their times."""
+
+import io
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from cosmos25.data.frames import colour, stills
+from cosmos25.data.frames.filters import deinterlaced
+from cosmos25.data.frames.frame_picker import Timed
+from cosmos25.data.frames.framing import Framing, check_frame_size
+from cosmos25.data.samples import ClipError, EmbeddedFile, ImageSequence, Media
+
+# FFmpeg gets an open file, may use no protocol, and knows only containers that hold their own frames and timestamps.
+# So no name is taken for a URL, and no content for a playlist.
+OPEN_OPTIONS = {
+    "format_whitelist": "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,asf,ogg,mxf,ivf,nut,yuv4mpegpipe,gif",
+    "protocol_whitelist": "none",
+}
+# Below this size, starting the decoder's threads takes longer than decoding, and so there is no need to hurry either.
+LARGE_PIXELS = 256 * 256
+# Files of these formats can be joined end to end, and the clock then starts again.
+JOINABLE = ("mpegts", "mpeg")
+# FFmpeg's own decoders drop WebM's transparency.
+ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+TRAINED_FPS = 16.0
+
+
+@contextmanager
+def open_media(media: Path | EmbeddedFile) -> Iterator[BinaryIO]:
+    """Open a regular file for reading; whatever goes wrong with it becomes a `ClipError`."""
+    if isinstance(media, EmbeddedFile):
+        yield io.BytesIO(media.data)
+        return
+    try:
+        # Opening a pipe or a device could wait for ever.
+        if not stat.S_ISREG(media.stat().st_mode):
+            raise ClipError("it is not a regular file")
+        with media.open("rb") as file:
+            yield file
+    except FileNotFoundError as error:
+        raise ClipError("the file is missing") from error
+    except OSError as error:
+        raise ClipError(f"it cannot be read ({error.strerror})") from error
+
+
+@contextmanager
+def open_frames(
+    media: Media, *, fps: float = TRAINED_FPS, threaded: bool = False, hurried: bool = False
+) -> Iterator["Video | Images"]:
+    """`fps` is for images that state no rate. `hurried` leaves out what large frames need only to look right."""
+    if isinstance(media, ImageSequence):
+        yield Images(media.frames, media.fps or fps)
+        return
+    with open_media(media) as file:
+        if _holds_still(file):
+            yield Images((media,), fps, is_still=True)
+            return
+        with naming_damage(), closing(Video(file, threaded, hurried)) as video:
+            yield video
+
+
+@contextmanager
+def naming_damage() -> Iterator[None]:
+    try:
+        yield
+    except av.FFmpegError as error:
+        raise ClipError(f"it is damaged ({error.strerror})") from error
+
+
+def _holds_still(file: BinaryIO) -> bool:
+    head = file.read(32)
+    file.seek(0)
+    if not head:
+        raise ClipError("the file is empty")
+    if head.startswith(b"version https://git-lfs"):
+        raise ClipError("it is a Git LFS pointer, not the video: run `git lfs pull`")
+    return stills.is_still(head)
+
+
+class Images:
+    """One image for each frame. A frame is its number: an image is opened only when it is rendered."""
+
+    is_reworked = False
+    restarts: Iterable[float] = ()
+
+    def __init__(self, files: tuple[Path | EmbeddedFile, ...], fps: float, *, is_still: bool = False) -> None:
+        self.files, self.fps, self.is_still = files, fps, is_still
+
+    def shown_size(self) -> tuple[float, float]:
+        image = self._open(0)
+        return image.height, image.width
+
+    def scan(self) -> tuple[list[float], float]:
+        return [number / self.fps for number in range(len(self.files))], 1 / self.fps
+
+    def frames_from(self, seconds: float, *, allow_damage: bool = False) -> Iterator[Timed[Any]]:
+        numbers = range(min(max(0, int(seconds * self.fps)), len(self.files) - 1), len(self.files))
+        return (Timed(number / self.fps, 1 / self.fps, number) for number in numbers)
+
+    def render(self, frame: Any, height: int, width: int, *, stretch: bool = False) -> np.ndarray:
+        return stills.fit_still(self._open(frame), height, width, stretch=stretch)
+
+    def _open(self, number: int) -> Any:
+        media = self.files[number]
+        try:
+            with open_media(media) as file:
+                _holds_still(file)  # It names an empty file or a pointer.
+                return stills.open_still(file)
+        except ClipError as error:
+            if self.is_still:
+                raise
+            raise ClipError(f"frame {media.name if isinstance(media, Path) else number}: {error}") from error
+
+
+class Video:
+    """The main video stream of an open file, decoded up to its first frame, from which all times count."""
+
+    is_still = False
+
+    def __init__(self, file: BinaryIO, threaded: bool, hurried: bool) -> None:
+        self.file, self.threaded, self.hurried = file, threaded, hurried
+        self.scaler = VideoReformatter()
+        self.is_scanned = False
+        self._open()
+        pixel_aspect = float(self.stream.sample_aspect_ratio or 1)
+        matrix = self.first.frame.side_data.get("DISPLAYMATRIX")
+        self.framing = Framing.from_display_matrix(bytes(matrix), pixel_aspect) if matrix else Framing(pixel_aspect)
+        self.is_interlaced = bool(self.first.frame.interlaced_frame) and not hurried
+
+    def _open(self) -> None:
+        self.file.seek(0)
+        try:
+            self.container = av.open(self.file, "r", container_options=OPEN_OPTIONS, metadata_errors="replace")
+        except av.FFmpegError as error:
+            raise ClipError("it is damaged, cut short, or not a video in a supported container") from error
+        self.stream = _main_stream(self.container)
+        check_frame_size(self.stream.width, self.stream.height)
+        self.time_base = float(self.stream.time_base or 0)
+        self.usual_duration = 1 / float(self.stream.guessed_rate or self.stream.average_rate or 25)
+        # AVI stores only decoding times. Each frame is shown a fixed delay after its own.
+        self.by_decoding_time = self.container.format.name == "avi"
+        self.decoder = self._decoder()
+        self.durations: dict[float, float] = {}  # By the time of each packet seen.
+        self.restarts: list[float] = []
+        self.shift, self.last_dts = 0, float("-inf")
+
+        decoded = self._decode()
+        first = next(decoded, None)
+        if first is None:
+            raise ClipError("no frame of it can be decoded")
+        self.first = first
+        self.unread: Iterator[Timed[av.VideoFrame]] | None = chain([first], decoded)
+
+    def close(self) -> None:
+        self.container.close()
+
+    @property
+    def is_reworked(self) -> bool:
+        """Whether its pixels are deinterlaced or laid on white. A GIF's transparency is decoded as white."""
+        is_transparent = self.container.format.name != "gif" and colour.on_white(self.first.frame) is not None
+        return self.is_interlaced or is_transparent
+
+    def shown_size(self) -> tuple[float, float]:
+        return self.framing.shown_size(self.first.frame.height, self.first.frame.width)
+
+    def scan(self) -> tuple[list[float], float]:
+        """The time of each frame and the duration of the last, found without decoding. Call it before any seek."""
+        for _ in self._packets():
+            pass
+        self.unread, self.is_scanned = None, True
+        if not self.durations:
+            return [0.0], 0.0
+        origin = min(self.durations) if self.by_decoding_time else self.first.seconds
+        times = [seconds - origin for seconds in sorted(self.durations) if seconds >= origin]
+        return times or [0.0], self.durations[max(self.durations)]
+
+    def frames_from(self, seconds: float, *, allow_damage: bool = False) -> Iterator[Timed[Any]]:
+        """The frames from one at or before `seconds` to the end."""
+        # A frame is deinterlaced with its neighbours, and must not depend on where decoding began.
+        frames = self._reach(seconds - 2 * self.usual_duration if self.is_interlaced else seconds)
+        checked = self._from_zero(frames, allow_damage)
+        return deinterlaced(checked) if self.is_interlaced else checked
+
+    def render(self, frame: Any, height: int, width: int, *, stretch: bool = False) -> np.ndarray:
+        return colour.render(frame, self.scaler, self.framing, height, width, stretch=stretch, hurried=self.hurried)
+
+    def _decoder(self) -> Any:
+        decoder: Any = self.stream.codec_context
+        has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in self.stream.metadata.items())
+        if has_alpha and decoder.name in ALPHA_DECODERS:
+            tagged, decoder = decoder, av.CodecContext.create(ALPHA_DECODERS[decoder.name], "r")
+            for tag in ("colorspace", "color_range", "color_trc", "color_primaries"):
+                setattr(decoder, tag, getattr(tagged, tag))
+        is_large = self.stream.width * self.stream.height > LARGE_PIXELS
+        decoder.thread_type = "AUTO"
+        decoder.thread_count = 0 if self.threaded and is_large else 1
+        if self.hurried and is_large and not self.by_decoding_time:
+            decoder.options = {"skip_loop_filter": "all", "skip_frame": "noref", "flags2": "+fast"}
+        return decoder
+
+    def _from_zero(self, frames: Iterable[Timed[av.VideoFrame]], allow_damage: bool) -> Iterator[Timed[Any]]:
+        for timed in frames:
+            seconds = timed.seconds - self.first.seconds
+            if timed.frame.is_corrupt and not allow_damage:
+                raise ClipError(f"it is damaged at {seconds:.2f} s")
+            yield Timed(seconds, timed.duration, timed.frame)
+
+    def _reach(self, seconds: float) -> Iterator[Timed[av.VideoFrame]]:
+        if seconds > 0 and self.container.format.name in JOINABLE and not self.is_scanned:
+            self.scan()
+        if seconds > 0 and not self.restarts:  # Where the clock starts again, a time names several places.
+            self.unread = None
+            return self._seek(seconds)
+        if self.unread is None:
+            restarts = self.restarts
+            self.close()
+            self._open()
+            self.restarts = restarts
+        frames, self.unread = self.unread or iter(()), None
+        return frames
+
+    def _seek(self, seconds: float) -> Iterator[Timed[av.VideoFrame]]:
+        # A container without an index, or an open group of pictures, lands late: then aim earlier.
+        target = self.first.seconds + seconds
+        margin = 0.0
+        while True:
+            self.container.seek(int((target - margin) / self.time_base), stream=self.stream)
+            self.decoder.flush_buffers()
+            self.last_dts = float("-inf")
+            frames = self._decode()
+            landed = next(frames, None)
+            if landed is not None and landed.seconds <= target:
+                return chain([landed], frames)
+            if margin > seconds + 1:
+                raise ClipError(f"it is damaged: no frame can be found at {seconds:.2f} s")
+            margin = 2 * margin + 1
+
+    def _packets(self) -> Iterator[av.Packet]:
+        is_joinable = self.container.format.name in JOINABLE
+        for packet in self.container.demux(self.stream):
+            if is_joinable:
+                self._keep_clock_running(packet)
+            stamp = packet.dts if self.by_decoding_time else packet.pts
+            if stamp is not None and not packet.is_discard:
+                self.durations.setdefault(stamp * self.time_base, self._duration(packet.duration))
+            yield packet
+
+    def _keep_clock_running(self, packet: av.Packet) -> None:
+        if packet.dts is None or packet.pts is None:
+            return
+        step = round(self.usual_duration / self.time_base)
+        if packet.dts + self.shift < self.last_dts - 2 * step:
+            self.shift = round(max(self.durations) / self.time_base) + step - packet.pts
+            self.restarts.append((packet.pts + self.shift) * self.time_base - min(self.durations))
+        packet.pts += self.shift
+        packet.dts += self.shift
+        self.last_dts = packet.dts
+
+    def _decode(self) -> Iterator[Timed[av.VideoFrame]]:
+        expected = 0.0
+        for packet in self._packets():
+            for frame in self.decoder.decode(packet):
+                check_frame_size(frame.width, frame.height)
+                stamp = frame.dts if self.by_decoding_time else frame.pts
+                seconds = expected if stamp is None else stamp * self.time_base
+                duration = self._duration(frame.duration)
+                expected = seconds + duration
+                yield Timed(seconds, duration, frame)
+
+    def _duration(self, stated: int | None) -> float:
+        return stated * self.time_base if stated and stated > 0 else self.usual_duration
+
+
+def _main_stream(container: av.container.InputContainer) -> av.VideoStream:
+    """The stream that a player would show: the default one, else the largest; never the cover art."""
+    disposition = av.stream.Disposition
+    streams = [stream for stream in container.streams.video if not stream.disposition & disposition.attached_pic]
+    if not streams:
+        raise ClipError("it holds no video stream")
+    streams = [stream for stream in streams if stream.codec_context is not None]
+    if not streams:
+        raise ClipError("its codec is not one that PyAV decodes")
+    return max(streams, key=lambda s: (bool(s.disposition & disposition.default), s.width * s.height))
