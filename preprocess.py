@@ -20,11 +20,11 @@ import cosmos25.cli.libraries  # noqa: F401
 # isort: split
 from cosmos25.cli.device import check_device, device_name
 from cosmos25.cli.help_text import complete_help
-from cosmos25.data.cache.buckets import Bucket
 from cosmos25.data.cache.build import build_cache, check_usable
 from cosmos25.data.cache.folder import REPORT
 from cosmos25.data.cache.hub_push import check_cache_repo, create_cache_repo, push_cache
 from cosmos25.data.cache.plan import options_from_flags
+from cosmos25.data.clips.buckets import Bucket
 from cosmos25.data.flags import add_encoding_flags, add_reading_flags, add_window_flags, check_clip_flags
 from cosmos25.data.workers import Team, join_processes
 from cosmos25.errors import fail

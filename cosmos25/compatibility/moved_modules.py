@@ -10,7 +10,7 @@ from typing import Any
 MOVED = {
     "cosmos25.clip_shape": "cosmos25.model.clip_shape",
     "cosmos25.commands": "cosmos25.cli.commands",
-    "cosmos25.data.buckets": "cosmos25.data.cache.buckets",
+    "cosmos25.data.buckets": "cosmos25.data.clips.buckets",
     "cosmos25.data.build": "cosmos25.data.cache.build",
     "cosmos25.data.captions": "cosmos25.data.sources.captions",
     "cosmos25.data.colour": "cosmos25.data.frames.colour",

@@ -51,7 +51,8 @@ def check_clip_flags(flags: Mapping[str, Any]) -> None:
     for flag, (least, most) in RANGES.items():
         if (value := flags.get(flag)) is not None and not least <= value <= most:
             fail(f"--{flag} must be at least {least} and at most {most:,}, not {value}")
-    if flags.get("window_stride") and flags.get("max_windows") in (1, None):
+    is_single = flags.get("max_windows") == 1 or (flags.get("max_windows") is None and not flags.get("action_column"))
+    if flags.get("window_stride") and is_single:
         fail("--window_stride needs several windows: pass --max_windows too (0 takes all)")
 
 

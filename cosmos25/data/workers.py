@@ -2,9 +2,10 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
@@ -35,7 +36,9 @@ class Team:
         self._group: Any = dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
-        return items[self.rank :: self.size]
+        """Neighbours stay together, since windows of one video are cheapest to decode in one go."""
+        first, last = (-(-len(items) * rank // self.size) for rank in (self.rank, self.rank + 1))
+        return items[first:last]
 
     def together(self, work: Callable[[], Result]) -> list[Result]:
         """Run `work` in every process and return all the results. If it fails in one, it fails in all."""
@@ -87,3 +90,32 @@ def map_ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: in
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def interleave_ahead(
+    work: Callable[[Sequence[Item]], Generator[Result, None, None]], jobs: Iterable[Sequence[Item]], threads: int
+) -> Iterator[tuple[Item, Result]]:
+    """`work` yields a result for each item of a job. Several jobs run at once, each one result ahead of the reader."""
+    if threads == 0:
+        for job in jobs:
+            yield from zip(job, work(job), strict=True)
+        return
+    waiting = iter(jobs)
+    running: deque[tuple[deque[Item], Generator[Result, None, None], Future[Result]]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+
+        def advance(items: deque[Item], results: Generator[Result, None, None]) -> None:
+            running.append((items, results, pool.submit(next, results)))
+
+        for job in islice(waiting, threads):
+            advance(deque(job), work(job))
+        while running:
+            items, results, future = running.popleft()
+            done = items.popleft(), future.result()
+            if items:
+                advance(items, results)
+            else:
+                results.close()
+                for job in islice(waiting, 1):
+                    advance(deque(job), work(job))
+            yield done

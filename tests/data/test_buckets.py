@@ -1,6 +1,6 @@
 import pytest
 
-from cosmos25.data.cache.buckets import Bucket, choose_bucket, window_starts
+from cosmos25.data.clips.buckets import Bucket, choose_bucket, window_starts
 from cosmos25.data.frames.video import Facts
 from cosmos25.data.samples import WHOLE_VIDEO, ClipError
 from cosmos25.model.clip_shape import check_clip_shape

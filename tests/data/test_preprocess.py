@@ -19,15 +19,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from data.caches import content, index, run
 from data.media import difference, encode, gradient, numbered, numbers, write_files
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-import preprocess
 from cosmos25.data.cache import hub_push, report
 from cosmos25.data.cache.build import cache_for_training
 from cosmos25.data.cache.folder import CacheFolder
-from cosmos25.model import encoders
 from cosmos25.model.miniature import MINIATURE_DIR
 from cosmos25.model.shapes import write_clips
 from cosmos25.storage.video_writer import write_mp4
@@ -51,52 +50,6 @@ def clips(original, tmp_path):
 @pytest.fixture
 def cache(original, tmp_path):
     return shutil.copytree(original / "cache", tmp_path / "cache")
-
-
-@pytest.fixture
-def encoded(monkeypatch):
-    """Calling it gives the distinct clips and the captions that reached the real encoders since the last call."""
-    seen_clips, seen_captions = {}, []
-    encode_clips, encode_prompts = encoders.encode_clips, encoders.encode_prompts
-
-    def watch_clips(vae, batch):
-        seen_clips.update({clip.tobytes(): clip for clip in batch})
-        return encode_clips(vae, batch)
-
-    def watch_prompts(model_dir, prompts, *args, **kwargs):
-        seen_captions.extend(prompts)
-        return encode_prompts(model_dir, prompts, *args, **kwargs)
-
-    def take():
-        taken = list(seen_clips.values()), list(seen_captions)
-        seen_clips.clear()
-        seen_captions.clear()
-        return taken
-
-    monkeypatch.setattr(encoders, "encode_clips", watch_clips)
-    monkeypatch.setattr(encoders, "encode_prompts", watch_prompts)
-    return take
-
-
-@pytest.fixture
-def no_weights(monkeypatch):
-    for loader in ("load_vae", "_load_language_model"):
-        monkeypatch.setattr(encoders, loader, lambda *_, **__: pytest.fail("a model was loaded"))
-
-
-def run(dataset, cache, *flags):
-    preprocess.main(preprocess.parse_args(list(map(str, ["--dataset_name", dataset, "--output_dir", cache, *flags]))))
-
-
-def index(cache, split="train"):
-    return pd.read_parquet(cache / json.loads((cache / "manifest.json").read_text())["index"][split])
-
-
-def content(cache):
-    """Every byte that a trainer reads."""
-    rows = index(cache)
-    names = ["manifest.json", *rows.latent_file, *rows.text_files.explode()]
-    return {name: (cache / name).read_bytes() for name in names}
 
 
 def damage_the_middle(path):
@@ -500,7 +453,9 @@ def test_a_push_sends_what_trainers_read_and_then_only_changes(clips, cache, hub
     (clips / "00000.txt").write_text("new words")
     run(clips, cache, "--push_to_hub", "--hub_dataset_id", "tester/cache")
     assert repo.oid(index(cache).latent_file[0]) == untouched
-    assert set(repo.files()) == {*content(cache), "README.md", f"index/{next(cache.glob('index/*')).name}"}
+    truths = [f"truth/{path.name}" for path in cache.glob("truth/*")]
+    assert len(truths) == 4
+    assert set(repo.files()) == {*content(cache), *truths, "README.md", f"index/{next(cache.glob('index/*')).name}"}
     assert datasets.load_dataset("tester/cache", split="train")[0]["caption"] == "new words"
 
     hub.faults["/commit/"] = 403

@@ -3,18 +3,22 @@
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import fields
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from cosmos25.data.cache import encoding, extras, report
-from cosmos25.data.cache.buckets import Bucket
+import numpy as np
+
+from cosmos25.data.cache import encoding, extras, report, truth
 from cosmos25.data.cache.checking import damage_of
-from cosmos25.data.cache.folder import REPORT, TRUNCATIONS, CacheFolder
-from cosmos25.data.cache.plan import CacheOptions, Clip, FileNames, options_from_flags, plan_clips
+from cosmos25.data.cache.folder import REPORT, TRUNCATIONS, CacheFolder, index_file
+from cosmos25.data.cache.plan import CacheOptions, FileNames, Plan, make_plan, options_from_flags
 from cosmos25.data.cache.summary import Summary, bytes_needed, caption_bytes, printable, size_text
+from cosmos25.data.clips.buckets import Bucket
+from cosmos25.data.clips.clip import Clip
 from cosmos25.data.samples import DatasetOptions, Listing, Skip
 from cosmos25.data.sources.layouts import read_dataset
 from cosmos25.data.workers import Team, default_threads, join_processes
@@ -27,6 +31,7 @@ from cosmos25.model.released_configs import released_size
 logger = logging.getLogger(__name__)
 
 SKIPS_IN_AN_ERROR = 20
+UNKNOWN = "unknown"
 
 
 def cache_for_training(
@@ -137,49 +142,50 @@ class _Run:
     def build(self, listing: Listing, dataset: DatasetOptions, held: ExitStack, *, decode: bool) -> Summary:
         options, team, cache = self.options, self.team, self.cache
         configs = self.configs(listing.notes)
-        clips, skipped = plan_clips(listing, options, cache, team, self.threads)
-        if dataset.extra_column:
-            clips, unusable = extras.with_extra_files(clips)
-            skipped += unusable
-        self.check(clips, skipped)
-
+        plan = make_plan(listing, dataset, options, cache, team, self.threads)
+        self.check(plan.clips, plan.skipped)
         model_dir, fingerprints = (configs, self.last_fingerprints()) if options.dry_run else self.weights()
-        if not options.dry_run:
-            team.on_main(lambda: held.enter_context(cache.locked()))
         names = FileNames(fingerprints, model_dir, options)
-        text_bytes = caption_bytes(model_dir, raw=options.raw_text)
-        new_clips = sorted(
-            self.missing({names.latent_file(clip): clip for clip in clips}, "latents"), key=lambda c: c.bucket
-        )
-        new_captions = self.missing({names.text_file(caption): caption for caption in _captions(clips)}, "text")
-        if team.is_main and not options.dry_run:
-            self.warn_early(skipped, bytes_needed(new_clips, len(new_captions), text_bytes))
+        if not options.dry_run:  # Nothing has been written up to here.
+            team.on_main(lambda: held.enter_context(cache.locked()))
 
-        failures = self.encode_clips(new_clips if decode else [], report.choose_shown(clips), names, model_dir)
-        skipped += [_skip(clip, failures[clip.pixels_key]) for clip in clips if clip.pixels_key in failures]
-        clips, new_clips = ([clip for clip in some if clip.pixels_key not in failures] for some in (clips, new_clips))
-        self.check(clips, skipped)
-        captions = _captions(clips)
+        text_bytes = caption_bytes(model_dir, raw=options.raw_text)
+        new_clips = self.missing({names.latent_file(clip): clip for clip in plan.clips}, "latents")
+        new_captions = self.missing({names.text_file(caption): caption for caption in _captions(plan.clips)}, "text")
+        if team.is_main and not options.dry_run:
+            self.warn_early(plan.skipped, bytes_needed(new_clips, len(new_captions), text_bytes))
+        failures = self.encode_clips(new_clips, plan.clips, names, model_dir) if decode else {}
+        plan.skip(failures)
+        self.check(plan.clips, plan.skipped)
+
+        captions = _captions(plan.clips)
         new_captions = [caption for caption in new_captions if caption in captions]
-        if not options.dry_run:
+        if model_dir and not options.dry_run:
             share, raw = team.share(new_captions), options.raw_text
             team.together(lambda: encoding.write_text(share, cache, names, model_dir, team, raw=raw))
 
+        rows = defaultdict(list)
+        for clip in plan.clips:
+            rows[clip.sample.split].append(names.index_row(clip))
+        is_named = model_dir is not None and UNKNOWN not in fingerprints.values()
         summary = Summary(
             layout=listing.layout,
             notes=listing.notes,
-            clips=clips,
-            skipped=skipped,
+            clips=plan.clips,
+            skipped=plan.skipped,
             empty={"", (dataset.trigger_word or "").strip()},
-            truncated=team.on_main(lambda: self.truncated(list(captions), names, model_dir)),
-            new_clips=new_clips,
+            truncated=team.on_main(lambda: self.truncated(list(captions), names, model_dir)) if model_dir else set(),
+            new_clips=[clip for clip in new_clips if clip.pixels_key not in failures],
             new_captions=new_captions,
             text_bytes=text_bytes,
             free_bytes=cache.free_bytes(),
             dry_run=options.dry_run,
+            manifest=self.describe(plan, fingerprints),
+            train_index=index_file("train", rows.get("train", [])) if is_named else None,
         )
         if not options.dry_run:
-            team.on_main(lambda: self.publish(summary, names, fingerprints, dataset))
+            team.on_main(lambda: extras.write_extra_files(plan.clips, listing.per_frame_extras, cache))
+            team.on_main(lambda: self.publish(summary, rows, names, Path(dataset.dataset_name).absolute().name))
         return summary
 
     def check(self, clips: list[Clip], skipped: list[Skip]) -> None:
@@ -193,7 +199,7 @@ class _Run:
     def last_fingerprints(self) -> dict[str, str | None]:
         """A dry run touches no weights: it takes them to be those that the cache was last made with."""
         last = self.cache.manifest().get("fingerprints", {})
-        return {part: last.get(part) or "unknown" for part in self.parts()}
+        return {part: last.get(part) or UNKNOWN for part in self.parts()}
 
     def weights(self) -> tuple[Path, dict[str, str | None]]:
         raw, parts = self.options.raw_text, self.parts()
@@ -204,8 +210,8 @@ class _Run:
         return model_dir, {"projection": None} | found
 
     def missing(self, by_file: dict[str, Any], tensor: str) -> list[Any]:
-        def is_sound(path: Path) -> bool:
-            return damage_of(path, tensor, whole=True) is None
+        def is_sound(name: str) -> bool:
+            return damage_of(self.cache.folder / name, tensor, whole=True) is None
 
         # One process looks, so that all agree even while another is already writing.
         lacking = self.team.on_main(lambda: self.cache.lacking(by_file, is_sound, remember=not self.options.dry_run))
@@ -218,71 +224,85 @@ class _Run:
         if needed > (free := self.cache.free_bytes()):
             logger.warning("This needs %s of disk, and only %s is free.", size_text(needed), size_text(free))
 
-    def encode_clips(self, clips: list[Clip], shown: list[Clip], names: FileNames, model_dir: Path) -> dict[str, str]:
+    def encode_clips(
+        self, new_clips: list[Clip], clips: list[Clip], names: FileNames, model_dir: Path | None
+    ) -> dict[str, str]:
         """Return the cause of each clip that could not be decoded. A dry run only decodes."""
-        options = self.options
+        options, team, cache = self.options, self.team, self.cache
+        truths = {} if options.dry_run else self.missing_truths(clips, names)
+        new_keys = {clip.pixels_key for clip in new_clips}
+        by_bucket = defaultdict(list)
+        for clip in [*new_clips, *(clip for key, clip in truths.items() if key not in new_keys)]:
+            by_bucket[clip.bucket].append(clip)
+        share = [clip for bucket in sorted(by_bucket) for clip in team.share(by_bucket[bucket])]
+
+        def to_encode(decoded: Iterable[tuple[Clip, np.ndarray]]) -> Iterator[tuple[Clip, np.ndarray]]:
+            for clip, pixels in decoded:
+                if clip.pixels_key in truths:
+                    cache.write(truth.truth_file(names.latent_file(clip)), truth.lossless_video(pixels, clip.fps))
+                if clip.pixels_key in new_keys:
+                    yield clip, pixels
 
         def encode_share() -> dict[str, str]:
             failures: dict[str, str] = {}
             stop_early = options.strict and not options.dry_run
-            decoded = encoding.decode_clips(
-                self.team.share(clips), failures, self.team, self.threads, strict=stop_early
-            )
-            if options.dry_run:
+            decoded = to_encode(encoding.decode_clips(share, failures, team, self.threads, strict=stop_early))
+            if options.dry_run or model_dir is None:
                 for _ in decoded:
                     pass
             else:
-                decoded = report.saving_thumbnails(decoded, shown, self.cache)
-                encoding.write_latents(decoded, self.cache, names, model_dir, self.team.device, options)
+                decoded = report.saving_thumbnails(decoded, report.choose_shown(clips), cache)
+                encoding.write_latents(decoded, cache, names, model_dir, team.device, options)
             return failures
 
-        return {key: cause for share in self.team.together(encode_share) for key, cause in share.items()}
+        return {key: cause for failures in team.together(encode_share) for key, cause in failures.items()}
+
+    def missing_truths(self, clips: list[Clip], names: FileNames) -> dict[str, Clip]:
+        wanted = {truth.truth_file(names.latent_file(clip)): clip for clip in truth.choose_truth(clips)}
+
+        def is_sound(name: str) -> bool:
+            return truth.read_truth(self.cache.folder, names.index_row(wanted[name])) is not None
+
+        lacking = self.team.on_main(lambda: self.cache.lacking(wanted, is_sound, remember=True))
+        return {clip.pixels_key: clip for name, clip in wanted.items() if name in lacking}
 
     def truncated(self, captions: list[str], names: FileNames, model_dir: Path) -> set[str]:
         """The captions that are cut. Remembered, as counting tokens would be most of a run that encodes nothing."""
         files = {caption: names.text_file(caption) for caption in captions}
         is_cut = self.cache.read_json(TRUNCATIONS)
         if unknown := [caption for caption in captions if files[caption] not in is_cut]:
-            if model_dir is None:
-                return set()
             cut = encoders.truncated_prompts(model_dir, unknown)
             is_cut |= {files[caption]: caption in cut for caption in unknown}
             if not self.options.dry_run:
                 self.cache.write(TRUNCATIONS, json.dumps(is_cut).encode())
         return {caption for caption in captions if is_cut[files[caption]]}
 
-    def publish(
-        self, summary: Summary, names: FileNames, fingerprints: dict[str, str | None], dataset: DatasetOptions
-    ) -> None:
+    def describe(self, plan: Plan, fingerprints: dict[str, str | None]) -> dict[str, Any]:
+        return {
+            "model": _public_name(self.options.pretrained_model_name_or_path),
+            **plan.description,
+            "text_features": "raw" if self.options.raw_text else "projected",
+            "fingerprints": fingerprints,
+        }
+
+    def publish(self, summary: Summary, rows: dict[str, list[dict[str, Any]]], names: FileNames, title: str) -> None:
         options, cache = self.options, self.cache
         written = [*map(names.latent_file, summary.new_clips), *map(names.text_file, summary.new_captions)]
         if not all(map(cache.has_tensors, written)):
             fail(f"files just written to {cache.folder} are not there: all processes must share that disk")
-        rows = defaultdict(list)
-        for clip in summary.clips:
-            rows[clip.sample.split].append(names.index_row(clip))
-        model = options.pretrained_model_name_or_path
-        description = {
-            "model": Path(model).resolve().name if Path(model).is_dir() else model,
-            "fps": int(options.fps) if options.fps == int(options.fps) else options.fps,
-            "text_features": "raw" if options.raw_text else "projected",
-            "fingerprints": fingerprints,
-        }
-        if dataset.extra_column:
-            description["extras"] = list(dataset.extra_column)
-            extras.write_extra_files(summary.clips, cache)
-        cache.publish(rows, description)
+        cache.publish(rows, summary.manifest)
 
-        used = (name for split in rows.values() for row in split for name in (row["latent_file"], *row["text_files"]))
-        unused = cache.files_other_than(
-            [*used, *(clip.extra_file or "" for clip in summary.clips)], "latents", "text", "extra"
-        )
+        used = []
+        for row in chain(*rows.values()):
+            used += [row["latent_file"], truth.truth_file(row["latent_file"]), *row["text_files"]]
+            used += [row["extra_file"]] if "extra_file" in row else []
+        unused = cache.files_other_than(used, "latents", "text", "extra", "truth")
         cache.remove(drafts := [path for path in unused if path.suffix == ".draft"])  # A killed run left them.
         unused = [path for path in unused if path not in drafts]
         size = size_text(sum(path.stat().st_size for path in unused))
         if options.prune:
             cache.remove(unused)
-        report.write_report(summary, Path(dataset.dataset_name).absolute().name, cache, self.threads)
+        report.write_report(summary, title, cache, self.threads)
         if unused:
             fate = "were deleted" if options.prune else "are kept; preprocess.py --prune deletes them"
             summary.notes.append(f"{len(unused):,} files that no clip uses any more ({size}) {fate}")
@@ -299,8 +319,9 @@ def _captions(clips: list[Clip]) -> dict[str, None]:
     return dict.fromkeys(caption for clip in clips for caption in clip.sample.captions)
 
 
-def _skip(clip: Clip, cause: str) -> Skip:
-    return Skip(clip.sample.source, f"the clip from {clip.start_seconds:g} s: {cause}" if clip.start_seconds else cause)
+def _public_name(model: str) -> str:
+    """A Hub id, or of a folder only the last part."""
+    return Path(model).resolve().name if Path(model).is_dir() else model
 
 
 def _lines(skipped: list[Skip]) -> str:

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from safetensors.torch import save
 
-from cosmos25.data.cache.buckets import Bucket
 from cosmos25.data.cache.folder import CacheFolder
-from cosmos25.data.cache.plan import CacheOptions, Clip, FileNames
-from cosmos25.data.samples import ClipError
-from cosmos25.data.workers import Team, map_ahead
+from cosmos25.data.cache.plan import CacheOptions, FileNames
+from cosmos25.data.clips.buckets import Bucket
+from cosmos25.data.clips.clip import Clip, read_clips
+from cosmos25.data.workers import Team
 from cosmos25.errors import fail
 from cosmos25.model import encoders
 
@@ -26,19 +26,11 @@ def decode_clips(
     clips: Sequence[Clip], failures: dict[str, str], team: Team, threads: int, *, strict: bool
 ) -> Iterator[tuple[Clip, np.ndarray]]:
     """Decode ahead of the reader. The cause of each clip that fails goes into `failures`, by its pixels' key."""
-
-    def decode(clip: Clip) -> np.ndarray | str:
-        try:
-            return clip.read()
-        except ClipError as error:
-            return str(error)
-
-    decoded = team.progress(map_ahead(decode, clips, threads), "Clips", len(clips), "clip")
-    for pixels, clip in zip(decoded, clips, strict=True):
+    for clip, pixels in team.progress(read_clips(clips, threads), "Clips", len(clips), "clip"):
         if isinstance(pixels, np.ndarray):
             yield clip, pixels
         else:
-            failures[clip.pixels_key] = pixels
+            failures[clip.pixels_key] = str(pixels)
             if strict:
                 return
 
@@ -51,7 +43,7 @@ def write_latents(
     device: torch.device,
     options: CacheOptions,
 ) -> None:
-    """`decoded` is sorted by bucket. The VAE is loaded only if there is something to encode."""
+    """`decoded` is mostly in order of bucket. The VAE is loaded only if there is something to encode."""
     vae = None
     try:
         for bucket, same_shape in groupby(decoded, key=lambda pair: pair[0].bucket):

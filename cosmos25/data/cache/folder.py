@@ -1,6 +1,5 @@
 """The cache folder: where things go, and how they get there whole or not at all. See docs/cache-format.md."""
 
-import hashlib
 import json
 import os
 import re
@@ -18,16 +17,15 @@ from huggingface_hub import DatasetCard
 
 from cosmos25.data.cache.checking import damage_of
 from cosmos25.data.cache_marks import MANIFEST, STATE_FOLDER, is_cache
+from cosmos25.data.keys import RECIPE_VERSION, content_key
 from cosmos25.data.sources.file_tree import is_litter
 from cosmos25.errors import fail
 from cosmos25.storage.outputs import check_replaceable, failing_to_write, write_file
 
 FORMAT_VERSION = 1
-# Raise it with any change to the pixels or the features that a file gives, so that older entries are made anew.
-RECIPE_VERSION = 1
 CARD, REPORT = "README.md", "report.html"
 THUMBNAILS = f"{STATE_FOLDER}/thumbnails"
-INSPECTIONS = f"{STATE_FOLDER}/inspected-{RECIPE_VERSION}.json"
+INSPECTIONS = f"{STATE_FOLDER}/files-{RECIPE_VERSION}.json"
 TRUNCATIONS = f"{STATE_FOLDER}/truncated.json"
 CHECKED = f"{STATE_FOLDER}/checked.json"
 # What a cache names by content, and what a kill leaves half written. No other file in a cache is ever deleted.
@@ -52,10 +50,6 @@ CARD_TEXT = """
 Video latents and text features, with an index of one row a clip. Pass this folder, or its Hub id, to a cosmos25
 trainer as `--dataset_name`. `manifest.json` names the weights that it was made with.
 """
-
-
-def content_key(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def tensor_file(folder: str, key: str) -> str:
@@ -159,13 +153,13 @@ class CacheFolder:
     def has_tensors(self, name: str) -> bool:
         return damage_of(self.folder / name, None, whole=False) is None
 
-    def lacking(self, names: Iterable[str], is_sound: Callable[[Path], bool], *, remember: bool) -> set[str]:
+    def lacking(self, names: Iterable[str], is_sound: Callable[[str], bool], *, remember: bool) -> set[str]:
         """The files that are missing or damaged. Each is read whole once, and again whenever it has changed."""
         checked, lacking = self.read_json(CHECKED), set()
         known = checked.copy()
         for name in names:
             stamp = file_stamp(self.folder / name)
-            if stamp and (known.get(name) == stamp or is_sound(self.folder / name)):
+            if stamp and (known.get(name) == stamp or is_sound(name)):
                 checked[name] = stamp
             else:
                 lacking.add(name)

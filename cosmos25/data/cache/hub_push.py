@@ -13,8 +13,10 @@ import pyarrow.parquet as pq
 from huggingface_hub.utils import validate_repo_id
 
 from cosmos25.data.cache.checking import LEAVES_FOLDER, OUTSIDE, files_by_column, paths_outside
-from cosmos25.data.cache.folder import CARD, MANIFEST, OWN_FILE, CacheFolder, card_for, content_key, index_files
+from cosmos25.data.cache.folder import CARD, MANIFEST, OWN_FILE, CacheFolder, card_for, index_files
+from cosmos25.data.cache.truth import truth_file
 from cosmos25.data.cache_marks import is_cache_manifest
+from cosmos25.data.keys import content_key
 from cosmos25.errors import fail
 from cosmos25.storage.hub import failing_with
 
@@ -72,6 +74,8 @@ def push_cache(folder: Path, repo_id: str) -> None:
     for names in (names for table in tables.values() for names in files_by_column(table).values()):
         _check_inside(folder, names)
         tensors.update(names.to_pylist())
+    truths = (truth_file(name) for name in tensors if name.startswith("latents/"))
+    tensors |= {name for name in truths if (folder / name).is_file()}
     if len(tensors) > FILES_PER_REPOSITORY:
         logger.warning(f"The Hub advises at most {FILES_PER_REPOSITORY:,} files, and this cache has {len(tensors):,}")
     rows = {split: [_published(row) for row in table.to_pylist()] for split, table in tables.items()}

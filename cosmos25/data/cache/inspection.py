@@ -5,19 +5,15 @@ import json
 import os
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from cosmos25.data.cache.folder import INSPECTIONS, CacheFolder, content_key, file_stamp
+from cosmos25.data.cache.folder import INSPECTIONS, CacheFolder, file_stamp
+from cosmos25.data.clips.windows import Inspected
 from cosmos25.data.frames.video import Facts, open_media, probe
-from cosmos25.data.samples import ClipError, EmbeddedFile, Media
+from cosmos25.data.keys import content_key
+from cosmos25.data.samples import ClipError, EmbeddedFile, ImageSequence, Media
 from cosmos25.data.workers import Team, map_ahead
 
 SECONDS_BETWEEN_SAVES = 60
-
-
-class Inspected(NamedTuple):
-    digest: str
-    facts: Facts
 
 
 Finding = Inspected | ClipError
@@ -53,6 +49,8 @@ def inspect_files(
 
 
 def _stamp(media: Media) -> str:
+    if isinstance(media, ImageSequence):
+        return content_key(media.fps, *map(_stamp, media.frames))
     if isinstance(media, EmbeddedFile):
         return hashlib.sha256(media.data).hexdigest()
     return content_key(os.fspath(media), *file_stamp(media))
@@ -61,10 +59,16 @@ def _stamp(media: Media) -> str:
 def _inspect(media: Media) -> Finding:
     try:
         facts = probe(media)
-        digest = hashlib.sha256()
-        with open_media(media) as file:
-            while block := file.read(2**20):
-                digest.update(block)
-        return Inspected(digest.hexdigest(), facts)
+        return Inspected(_digest(media), facts)
     except ClipError as error:
         return ClipError(str(error))  # Without the traceback, which would keep the decoder alive.
+
+
+def _digest(media: Media) -> str:
+    if isinstance(media, ImageSequence):
+        return content_key(media.fps, *map(_digest, media.frames))
+    digest = hashlib.sha256()
+    with open_media(media) as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()

@@ -2,19 +2,23 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
+from functools import cache as memoised
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from cosmos25.data.cache.buckets import Bucket, choose_bucket, window_starts
-from cosmos25.data.cache.folder import RECIPE_VERSION, CacheFolder, content_key, tensor_file
-from cosmos25.data.cache.inspection import Inspected, inspect_files
+from cosmos25.data.cache.extras import ACTIONS, with_extra_files
+from cosmos25.data.cache.folder import CacheFolder, tensor_file
+from cosmos25.data.cache.inspection import inspect_files
+from cosmos25.data.clips.buckets import Bucket
+from cosmos25.data.clips.clip import Clip
+from cosmos25.data.clips.windows import Cutter, Inspected, cameras_of, choose_frame_skip, own_rate
 from cosmos25.data.flags import check_clip_flags
-from cosmos25.data.frames.video import read_clip
-from cosmos25.data.samples import ClipError, DatasetOptions, Listing, Sample, Skip
+from cosmos25.data.frames.decoding import TRAINED_FPS
+from cosmos25.data.keys import RECIPE_VERSION, content_key
+from cosmos25.data.samples import ClipError, DatasetOptions, ImageSequence, Listing, Media, Sample, Skip
 from cosmos25.data.workers import Team
+from cosmos25.errors import fail
 
 
 @dataclass(frozen=True)
@@ -25,8 +29,8 @@ class CacheOptions:
     pretrained_model_name_or_path: str
     revision: str | None
     buckets: Sequence[Bucket]
-    fps: float = 16
-    max_windows: int | None = 1
+    fps: float | None = None  # 16, or with actions the dataset's own rate.
+    max_windows: int | None = 1  # None takes all.
     window_stride: int | None = None
     raw_text: bool = False
     vae_dtype: str = "fp32"
@@ -41,33 +45,12 @@ def options_from_flags(flags: Mapping[str, Any]) -> tuple[DatasetOptions, CacheO
     """From flags as typed, of preprocess.py or of a trainer. One that is absent or None takes its default."""
     check_clip_flags(flags)
     given = {flag: value for flag, value in flags.items() if value is not None} | {"revision": flags.get("revision")}
-    given["max_windows"] = given.get("max_windows", 1) or None
+    given["max_windows"] = given.get("max_windows", 0 if given.get("action_column") else 1) or None
 
     def values_for(options: Any) -> dict[str, Any]:
-        return {field.name: given[field.name] for field in fields(options) if field.name in given}
+        return {each.name: given[each.name] for each in fields(options) if each.name in given}
 
     return DatasetOptions(**values_for(DatasetOptions)), CacheOptions(**values_for(CacheOptions))
-
-
-@dataclass(frozen=True)
-class Clip:
-    sample: Sample
-    bucket: Bucket
-    fps: float
-    start_seconds: float
-    pixels_key: str
-    extra_file: str | None = None
-    extra_text: str = "{}"
-    extra_bytes: int = 0
-
-    def read(self) -> np.ndarray:
-        return read_clip(
-            self.sample.media,
-            **self.bucket._asdict(),
-            fps=self.fps,
-            start_seconds=self.start_seconds,
-            segment=self.sample.segment,
-        )
 
 
 class FileNames:
@@ -100,29 +83,106 @@ class FileNames:
         }
 
 
+@dataclass
+class Plan:
+    clips: list[Clip] = field(default_factory=list)
+    skipped: list[Skip] = field(default_factory=list)
+    description: dict[str, Any] = field(default_factory=dict)  # What the manifest says of the clips.
+
+    def skip(self, failures: Mapping[str, str]) -> None:
+        """Take out the clips that could not be decoded. `failures` has their causes, by their pixels' key."""
+        for clip in (clip for clip in self.clips if clip.pixels_key in failures):
+            where = f"the clip from {clip.start_seconds:g} s: " if clip.start_seconds else ""
+            self.skipped.append(Skip(clip.sample.source, where + failures[clip.pixels_key], clip.sample.split))
+        self.clips = [clip for clip in self.clips if clip.pixels_key not in failures]
+
+
 def plan_clips(
     listing: Listing, options: CacheOptions, cache: CacheFolder, team: Team, threads: int
 ) -> tuple[list[Clip], list[Skip]]:
-    files = list(dict.fromkeys(sample.media for sample in listing.samples))
-    inspected = inspect_files(files, cache, team, threads, remember=not options.dry_run)
-    clips, skipped = [], list(listing.skipped)
-    for sample in listing.samples:
+    plan = make_plan(listing, DatasetOptions(""), options, cache, team, threads)
+    return plan.clips, plan.skipped
+
+
+def make_plan(
+    listing: Listing, dataset: DatasetOptions, options: CacheOptions, cache: CacheFolder, team: Team, threads: int
+) -> Plan:
+    """It writes nothing, unless inspecting takes so long that its findings are worth keeping from a kill."""
+    plan = Plan(skipped=list(listing.skipped))
+    samples = _with_stated_rates(listing.samples, float(options.fps or TRAINED_FPS))
+    media = list(dict.fromkeys(tile.media for sample in samples for tile in cameras_of(sample)))
+    found = inspect_files(media, cache, team, threads, remember=not options.dry_run)
+    files = {media: each for media, each in found.items() if isinstance(each, Inspected)}
+    cutter = _cutter(samples, files, listing, dataset, options)
+    for sample in samples:
         try:
-            clips += _clips_of(sample, inspected[sample.media], options)
+            for tile in cameras_of(sample):
+                if isinstance(error := found[tile.media], ClipError):
+                    raise error if tile.media == sample.media else ClipError(f"another of its cameras: {error}")
+            plan.clips += cutter.clips_of(sample, cutter.views_of(sample), sample.segment)
         except ClipError as error:
-            skipped.append(Skip(sample.source, str(error)))
-    return clips, skipped
+            plan.skipped.append(Skip(sample.source, str(error), sample.split))
+    if dataset.value_columns:
+        plan.clips, unusable = with_extra_files(plan.clips, listing.per_frame_extras)
+        plan.skipped += unusable
+    plan.description = _describe(plan.clips, cutter, listing, dataset)
+    return plan
 
 
-def _clips_of(sample: Sample, found: Inspected | ClipError, options: CacheOptions) -> list[Clip]:
-    if isinstance(found, ClipError):
-        raise found
-    fps = float(options.fps)
-    bucket = choose_bucket(found.facts, sample.segment, options.buckets, fps)
-    available = found.facts.frames_at(fps, sample.segment)
-    clips = []
-    for first_frame in window_starts(available, bucket.num_frames, options.window_stride, options.max_windows):
-        start_seconds = sample.segment.start + first_frame / fps
-        key = content_key(RECIPE_VERSION, found.digest, sample.segment, start_seconds, bucket, fps)
-        clips.append(Clip(sample, bucket, fps, start_seconds, key))
-    return clips
+def _with_stated_rates(samples: list[Sample], fps: float) -> list[Sample]:
+    """Images that state no rate of their own play at the dataset's, or else at the cache's."""
+
+    @memoised
+    def timed(media: Media, rate: float) -> Media:
+        return replace(media, fps=rate) if isinstance(media, ImageSequence) and not media.fps else media
+
+    def with_rate(sample: Sample) -> Sample:
+        tiles = tuple(tile._replace(media=timed(tile.media, sample.fps or fps)) for tile in sample.tiles)
+        return replace(sample, media=timed(sample.media, sample.fps or fps), tiles=tiles)
+
+    return [with_rate(sample) if isinstance(sample.media, ImageSequence) else sample for sample in samples]
+
+
+def _cutter(
+    samples: list[Sample],
+    files: dict[Media, Inspected],
+    listing: Listing,
+    dataset: DatasetOptions,
+    options: CacheOptions,
+) -> Cutter:
+    fps, frame_skip = float(options.fps or TRAINED_FPS), None
+    if dataset.action_column:
+        if ACTIONS in dataset.extra_column:
+            fail(f"the cache keeps --action_column under the name {ACTIONS}, so no --extra_column can have it too")
+        if any(bucket.num_frames == 1 for bucket in options.buckets):
+            fail("an action leads from one frame to the next: pass --num_frames 5 or more with --action_column")
+        rates = [own_rate(sample, files[sample.media].facts) for sample in samples if sample.media in files]
+        fps, frame_skip = choose_frame_skip([rate for rate in rates if rate] or [fps], options.fps, listing.notes)
+    return Cutter(
+        files,
+        options.buckets,
+        fps,
+        options.max_windows,
+        options.window_stride,
+        frame_skip,
+        stretch=listing.action_scale is not None,  # NVIDIA's recipe for Bridge resizes, and does not crop.
+        counts_frames=bool(listing.per_frame_extras),
+    )
+
+
+def _describe(clips: list[Clip], cutter: Cutter, listing: Listing, dataset: DatasetOptions) -> dict[str, Any]:
+    description: dict[str, Any] = {"fps": int(cutter.fps) if cutter.fps.is_integer() else cutter.fps}
+    if trigger_word := (dataset.trigger_word or "").strip():
+        description["trigger_word"] = trigger_word
+    if dataset.extra_column:
+        description["extras"] = list(dataset.extra_column)
+    if clips and clips[0].sample.actions is not None:
+        description["actions"] = {
+            "columns": list(dataset.action_column),
+            "size": clips[0].sample.actions.shape[1],
+            "frame_skip": cutter.frame_skip,
+            "scale": listing.action_scale and list(listing.action_scale),
+        }
+    if cutter.stretch:
+        description["framing"] = "resize"
+    return description

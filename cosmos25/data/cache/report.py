@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image
 
 from cosmos25.data.cache.folder import REPORT, THUMBNAILS, CacheFolder
-from cosmos25.data.cache.plan import Clip
 from cosmos25.data.cache.summary import Summary
+from cosmos25.data.clips.clip import Clip
 from cosmos25.data.samples import ClipError
 from cosmos25.data.workers import map_ahead
 

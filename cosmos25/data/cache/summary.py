@@ -3,11 +3,12 @@
 import json
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from cosmos25.data.cache.buckets import Bucket
-from cosmos25.data.cache.plan import Clip
+from cosmos25.data.clips.buckets import Bucket
+from cosmos25.data.clips.clip import Clip
 from cosmos25.data.samples import Skip
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT, TEXT_TOKENS
 
@@ -29,6 +30,8 @@ class Summary:
     free_bytes: int
     dry_run: bool
     empty: set[str]  # What an empty caption has become: nothing, or the trigger word alone.
+    manifest: dict[str, Any] = field(default_factory=dict)  # What it says of the clips: their rate, actions, extras.
+    train_index: str | None = None  # The index's file for the train split, if it can be known yet.
 
     def bucket_counts(self) -> list[tuple[str, Bucket, int]]:
         counts = Counter((clip.sample.split, clip.bucket) for clip in self.clips)
@@ -55,13 +58,22 @@ class Summary:
         buckets = {clip.pixels_key: clip.bucket for clip in self.clips}.values()
         captions = {caption for clip in self.clips for caption in clip.sample.captions}
         latents, text = sum(map(latent_bytes, buckets)), len(captions) * self.text_bytes
-        line = f"Disk: {size_text(latents + text)} ({size_text(latents)} of latents, {size_text(text)} of text)"
+        extra = sum({clip.extra_file: clip.extra_bytes for clip in self.clips}.values())
+        parts = [f"{size_text(latents)} of latents", f"{size_text(text)} of text"]
+        parts += [f"{size_text(extra)} of extra data"] if extra else []
+        line = f"Disk: {size_text(latents + text + extra)} ({', '.join(parts)})"
         if self.dry_run:
             line += f"; {size_text(self.new_bytes())} needed for what is new, {size_text(self.free_bytes)} free"
         return line
 
+    def action_lines(self) -> list[str]:
+        if not (actions := self.manifest.get("actions")):
+            return []
+        rate, skip = self.manifest["fps"], actions["frame_skip"]
+        return [f"Actions: {actions['size']} numbers each, {skip} between one frame and the next, at {rate:g} fps"]
+
     def __str__(self) -> str:
-        lines = [f"Layout: {self.layout}", *self.notes, f"Clips: {len(self.clips):,}"]
+        lines = [f"Layout: {self.layout}", *self.notes, *self.action_lines(), f"Clips: {len(self.clips):,}"]
         lines += [f"  {split:<10} {bucket!s:>12} {count:>9,}" for split, bucket, count in self.bucket_counts()]
         lines += [f"Skipped: {len(self.skipped):,}", *(f"  {source}: {cause}" for source, cause, _ in self.skipped)]
         repeated = [f"{count:,} videos: {_shortened(caption)}" for caption, count in self.repeated().most_common()]
@@ -91,7 +103,7 @@ def caption_bytes(model_dir: Path | None, *, raw: bool) -> int:
 
 
 def bytes_needed(clips: list[Clip], caption_count: int, text_bytes: int) -> int:
-    return sum(latent_bytes(clip.bucket) for clip in clips) + caption_count * text_bytes
+    return sum(latent_bytes(clip.bucket) + clip.extra_bytes for clip in clips) + caption_count * text_bytes
 
 
 def size_text(size: int) -> str:

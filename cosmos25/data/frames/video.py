@@ -26,7 +26,8 @@ class Facts(NamedTuple):
     last_seconds: float = 0.0
     last_duration: float = 0.0
     is_still: bool = False
-    even_frames: int = 0  # The number of its frames, if they are evenly spaced.
+    frame_count: int = 1
+    is_even: bool = True  # Its frames are evenly spaced.
     is_reworked: bool = False  # Deinterlaced, or laid on white.
 
     def frames_at(self, fps: float, segment: Segment = WHOLE_VIDEO) -> int:
@@ -42,10 +43,10 @@ def probe(media: Media) -> Facts:
     """Measure a file from its first frame and the timestamps of all its packets. The header is not believed."""
     with open_frames(media) as source:
         if source.is_still:
-            return Facts(*source.shown_size(), is_still=True, even_frames=1)
+            return Facts(*source.shown_size(), is_still=True)
         times, last_duration = source.scan()
         is_even = np.allclose(times, np.linspace(0, times[-1], len(times)), rtol=0, atol=SEGMENT_SLACK / 2)
-        return Facts(*source.shown_size(), times[-1], last_duration, False, len(times) * is_even, source.is_reworked)
+        return Facts(*source.shown_size(), times[-1], last_duration, False, len(times), is_even, source.is_reworked)
 
 
 def frame_times(media: Media) -> list[float]:

@@ -27,13 +27,21 @@ class Bucket(NamedTuple):
 
 
 def choose_bucket(facts: Facts, segment: Segment, buckets: Sequence[Bucket], fps: float) -> Bucket:
+    return fill_bucket(
+        buckets, (facts.height, facts.width), facts.frames_at(fps, segment), fps, is_still=facts.is_still
+    )
+
+
+def fill_bucket(
+    buckets: Sequence[Bucket], size: tuple[float, float], available: int, fps: float, *, is_still: bool
+) -> Bucket:
     """The nearest aspect, then the longest length that the video fills, then the largest size not enlarged."""
-    if facts.is_still:
+    height, width = size
+    if is_still:
         buckets = [bucket._replace(num_frames=1) for bucket in buckets]
-    available = facts.frames_at(fps, segment)
 
     def distance(bucket: Bucket) -> float:
-        return abs(math.log(bucket.width * facts.height / (bucket.height * facts.width)))
+        return abs(math.log(bucket.width * height / (bucket.height * width)))
 
     nearest = min(map(distance, buckets))
     same_aspect = [bucket for bucket in buckets if distance(bucket) < nearest + 1e-9]
@@ -42,7 +50,7 @@ def choose_bucket(facts: Facts, segment: Segment, buckets: Sequence[Bucket], fps
         raise ClipError(too_short(available, min(bucket.num_frames for bucket in same_aspect), fps))
 
     def preference(bucket: Bucket) -> tuple[int, bool, int]:
-        fits = bucket.height <= facts.height and bucket.width <= facts.width
+        fits = bucket.height <= height and bucket.width <= width
         return bucket.num_frames, fits, bucket.height * bucket.width * (1 if fits else -1)
 
     return max(sorted(filled), key=preference)

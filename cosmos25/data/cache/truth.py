@@ -1,0 +1,73 @@
+"""The true frames of a few held-out clips, stored without loss, so that a cache alone can score a prediction."""
+
+import io
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import av
+import numpy as np
+
+from cosmos25.data.cache.held_out import group_of, place_of
+from cosmos25.data.clips.clip import Clip
+from cosmos25.data.frames.decoding import OPEN_OPTIONS
+
+GROUPS = 4
+CHAINED_WINDOWS = 3
+
+
+def truth_file(latent_file: str) -> str:
+    """It takes the latents' name, and so needs no column in the index."""
+    return f"truth/{PurePosixPath(latent_file).stem}.mkv"
+
+
+def read_truth(cache_folder: Path, row: Mapping[str, Any]) -> np.ndarray | None:
+    """uint8 [frames, height, width, 3] for a row of the index, or None if the cache does not hold it whole."""
+    frames = read_lossless(cache_folder / truth_file(row["latent_file"]))
+    return frames if frames is not None and len(frames) == row["num_frames"] else None
+
+
+def choose_truth(clips: Sequence[Clip]) -> list[Clip]:
+    """The first clip of the groups that are held out first. With actions, also those that follow on from it."""
+    splits = {clip.sample.split for clip in clips}
+    split = next((name for name in ("validation", "test") if name in splits), "train")
+    groups = defaultdict(list)
+    for clip in clips:
+        if clip.sample.split == split and clip.bucket.num_frames > 1:
+            groups[group_of(clip.sample.source)].append(clip)
+    return [clip for group in sorted(groups, key=place_of)[:GROUPS] for clip in _chain(groups[group])]
+
+
+def _chain(clips: list[Clip]) -> list[Clip]:
+    chain = clips[:1]
+    for clip in clips:
+        last = chain[-1]
+        if clip.frames and last.frames and clip.frames[0] == last.frames[-1] and clip.views is last.views:
+            chain.append(clip)
+    return chain[:CHAINED_WINDOWS]
+
+
+def lossless_video(pixels: np.ndarray, fps: float) -> bytes:
+    file = io.BytesIO()
+    with av.open(file, "w", format="matroska", container_options={"fflags": "+bitexact"}) as container:
+        rate = Fraction(fps).limit_denominator(1001)
+        stream: Any = container.add_stream("ffv1", rate=rate, options={"level": "3", "slicecrc": "1"})
+        stream.height, stream.width = pixels.shape[1:3]
+        stream.pix_fmt = "bgr0"
+        for frame in pixels:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        container.mux(stream.encode())
+    return file.getvalue()
+
+
+def read_lossless(path: Path) -> np.ndarray | None:
+    try:
+        with path.open("rb") as file, av.open(file, "r", container_options=OPEN_OPTIONS) as container:
+            decoded = list(container.decode(video=0))
+            if any(frame.is_corrupt for frame in decoded):
+                return None
+            return np.stack([frame.to_ndarray(format="rgb24") for frame in decoded])
+    except (OSError, ValueError, IndexError, av.FFmpegError):
+        return None

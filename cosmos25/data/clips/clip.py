@@ -1,0 +1,137 @@
+"""One window of a sample, and how to decode it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from cosmos25.data.clips.buckets import Bucket
+from cosmos25.data.frames.frame_picker import EPSILON
+from cosmos25.data.frames.video import SEGMENT_SLACK, ClipReader
+from cosmos25.data.samples import ClipError, Media, Sample, Segment
+from cosmos25.data.workers import interleave_ahead
+
+
+class View(NamedTuple):
+    """What one camera gives to a clip."""
+
+    media: Media
+    segment: Segment  # No frame outside it is taken.
+    aspect: float = 1.0  # The width of its pictures over their height.
+    times: np.ndarray | None = None  # Of each frame of the sample. Known only where frames have to be counted.
+
+    def frames_in_segment(self) -> range:
+        assert self.times is not None
+        return range(*np.searchsorted(self.times, np.subtract(self.segment, SEGMENT_SLACK)))
+
+
+@dataclass(frozen=True)
+class Clip:
+    sample: Sample
+    bucket: Bucket
+    fps: float
+    start_seconds: float
+    pixels_key: str
+    views: tuple[View, ...] = field(default=(), compare=False)
+    frames: range | None = None  # The sample's frames that it takes, when they go by index and not by time.
+    stretch: bool = False  # Resized whole, not cropped.
+    content: str = ""  # Stands for the footage that it shows, whatever its size and its file's name.
+    extra_file: str | None = None
+    extra_text: str = "{}"
+    extra_bytes: int = 0
+
+    @property
+    def seconds(self) -> float:
+        return self.bucket.num_frames / self.fps
+
+    def cameras(self) -> tuple[View, ...]:
+        return self.views or (View(self.sample.media, self.sample.segment),)
+
+    def frame_numbers(self) -> np.ndarray:
+        """Which of the sample's frames it shows."""
+        if self.frames is not None:
+            return np.array(self.frames)
+        lead = self.views[0]
+        assert lead.times is not None
+        inside = lead.frames_in_segment()
+        times = lead.times[inside.start : inside.stop]
+        return inside.start + np.searchsorted((times[:-1] + times[1:]) / 2 + EPSILON, self._even_ticks())
+
+    def ticks(self) -> list[list[float]]:
+        """For each camera, the times of its frames. The others follow the first one's frames, and so stay in step."""
+        if self.frames is None and len(self.views) < 2:
+            return [self._even_ticks()]
+        numbers = self.frame_numbers()
+        timelines = [view.times for view in self.views if view.times is not None]
+        if self.frames is not None:
+            return [times[numbers].tolist() for times in timelines]
+        return [(timelines[0][numbers] - timelines[0][0] + times[0]).tolist() for times in timelines]
+
+    def actions(self) -> np.ndarray | None:
+        """[num_frames - 1, size * frame_skip]: all that is done between each of its frames and the next."""
+        if self.sample.actions is None or self.frames is None:
+            return None
+        return self.sample.actions[self.frames[0] : self.frames[-1]].reshape(len(self.frames) - 1, -1)
+
+    def read(self) -> np.ndarray:
+        (pixels,) = read_in_turn([self])
+        if isinstance(pixels, ClipError):
+            raise pixels
+        return pixels
+
+    def _even_ticks(self) -> list[float]:
+        return [self.start_seconds + tick / self.fps for tick in range(self.bucket.num_frames)]
+
+
+def read_clips(clips: Sequence[Clip], threads: int) -> Iterator[tuple[Clip, np.ndarray | ClipError]]:
+    """Decode ahead of the reader, each file once and in a thread of its own. The order is not that of `clips`."""
+    by_file = defaultdict(list)
+    for clip in clips:
+        by_file[clip.bucket, tuple(view.media for view in clip.cameras())].append(clip)
+    jobs = [sorted(job, key=lambda clip: clip.start_seconds) for job in by_file.values()]
+    return interleave_ahead(read_in_turn, jobs, threads)
+
+
+def read_in_turn(clips: Sequence[Clip]) -> Generator[np.ndarray | ClipError, None, None]:
+    """The pixels of clips that share their files and their size, or why there are none."""
+    cameras, (_, height, width) = clips[0].cameras(), clips[0].bucket
+    rows, columns = tile_grid(len(cameras), cameras[0].aspect, width / height)
+    with ExitStack() as held:
+        readers = [
+            ClipReader(view.media, height // rows, width // columns, stretch=clips[0].stretch) for view in cameras
+        ]
+        for reader in readers:
+            held.enter_context(closing(reader))
+        for clip in clips:
+            asked = zip(readers, clip.cameras(), clip.ticks(), strict=True)
+            try:
+                tiles = [reader.read(ticks, clip.fps, view.segment) for reader, view, ticks in asked]
+            except ClipError as error:
+                yield ClipError(str(error))  # Without the traceback, which would keep the decoder alive.
+            else:
+                yield tiles[0] if len(tiles) == 1 else _tiled(tiles, columns, clip.bucket)
+
+
+def _tiled(tiles: list[np.ndarray], columns: int, bucket: Bucket) -> np.ndarray:
+    """In reading order. What the grid leaves over is black."""
+    pixels = np.zeros((*bucket, 3), np.uint8)
+    _, height, width, _ = tiles[0].shape
+    for cell, tile in enumerate(tiles):
+        top, left = cell // columns * height, cell % columns * width
+        pixels[:, top : top + height, left : left + width] = tile
+    return pixels
+
+
+def tile_grid(count: int, picture_aspect: float, frame_aspect: float) -> tuple[int, int]:
+    """The rows and columns that distort the pictures least and leave the least of the frame empty."""
+
+    def cost(grid: tuple[int, int]) -> float:
+        rows, columns = grid
+        distortion = abs(math.log(frame_aspect * rows / columns / picture_aspect))
+        return round(distortion + math.log(rows * columns / count), 9)
+
+    return min(((math.ceil(count / columns), columns) for columns in range(count, 0, -1)), key=cost)

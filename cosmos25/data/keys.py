@@ -1,0 +1,12 @@
+"""Name what a cache holds by everything that it depends on."""
+
+import hashlib
+import json
+from typing import Any
+
+# Raise it with any change to the pixels or the features that a file gives, so that older entries are made anew.
+RECIPE_VERSION = 1
+
+
+def content_key(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
