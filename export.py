@@ -31,9 +31,9 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_weights_flags(parser, required=True)
     add = parser.add_argument_group("output").add_argument
-    add("--format", choices=FORMATS, required=True)
-    add("--dtype", choices=DTYPES, help="by default as stored, and fp32 for a merge, which then loses nothing")
-    add("--output_dir", type=Path, required=True)
+    add("--format", choices=FORMATS, required=True, help="Choose one of the formats above.")
+    add("--dtype", choices=DTYPES, help="By default tensors keep their type, and a merge is fp32, which loses nothing.")
+    add("--output_dir", type=Path, required=True, help="Write into this folder. Nothing in it is overwritten.")
     return complete_help(parser).parse_args(argv)
 
 

@@ -7,6 +7,7 @@ docs/generate-and-export.md has the details.
 
 import argparse
 import dataclasses
+import functools
 import logging
 import math
 from pathlib import Path
@@ -21,8 +22,9 @@ from cosmos25.cli.device import check_device, choose_precision, describe_device
 from cosmos25.cli.help_text import complete_help
 from cosmos25.convert.weights import Weights, add_weights_flags, open_weights
 from cosmos25.errors import fail
-from cosmos25.generation.guardrail import Guardrail, find_checker, load_safety_checker
-from cosmos25.generation.pipeline import DEFAULT_NEGATIVE_PROMPT, OFFLOADS, encode_texts, load_pipeline, render
+from cosmos25.generation.guardrail import BlockedError, Guardrail, find_checker, load_safety_checker
+from cosmos25.generation.long_video import video_frames
+from cosmos25.generation.pipeline import DEFAULT_NEGATIVE_PROMPT, OFFLOADS, draw, encode_texts, load_pipeline
 from cosmos25.generation.prompts import MAX_STEPS, Request, make_request, read_entries
 from cosmos25.generation.side_by_side import write_side_by_side
 from cosmos25.generation.video_folder import check_video_folder, list_video, reserve_name
@@ -40,28 +42,32 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_weights_flags(parser, required=False)
     add = parser.add_argument_group("what to make").add_argument
-    add("--prompt", action="extend", nargs="+", help="one or more, each in quotes; may be repeated")
-    add("--prompt_file", help="a text file with one prompt a line, or FastVideo's validation.json")
-    add("--image", type=Path, help="start from this picture")
-    add("--video", type=Path, help="go on from this video's last 5 frames")
-    add("--seed", type=int, action="extend", nargs="+", help="a video of each prompt for each of these (0)")
-    add("--height", type=int, help="704; 32 for the miniature")
-    add("--width", type=int, help="1280; 32 for the miniature")
-    add("--num_frames", type=int, help="93; 9 for the miniature")
+    add("--prompt", action="extend", nargs="+", help="Give one or more prompts, each in quotes.")
+    add("--prompt_file", help="Read prompts from a text file with one a line, or from FastVideo's or NVIDIA's JSON.")
+    add("--image", type=Path, help="Start from this picture.")
+    add("--video", type=Path, help="Go on from this video's last 5 frames.")
+    add("--seed", type=int, action="extend", nargs="+", help="Make each video once for each seed. The default is 0.")
+    add("--as_trained", action="store_true", help="Take the shape, frame rate and trigger word of the --weights.")
+    add("--height", type=int, help="The default is 704, or 32 for the miniature.")
+    add("--width", type=int, help="The default is 1280, or 32 for the miniature.")
+    add("--num_frames", type=int, help="The default is 93, or 9 for the miniature.")
+    add("--total_frames", type=int, help="Make a video of this length, in chunks of --num_frames.")
+    add("--fps", type=float, help="Read --video and write the result at this frame rate. The default is 16.")
     add = parser.add_argument_group("sampling").add_argument
     add("--num_inference_steps", type=int, default=36)
-    add("--guidance_scale", type=float, default=7.0)
-    add("--negative_prompt", default=DEFAULT_NEGATIVE_PROMPT, help="by default the stock pipeline's")
-    add("--conditional_frame_timestep", type=float, help="by default as trained; negative means sigma")
-    add("--safety_checker", help="module:Class, in place of NVIDIA's guardrail")
-    add = parser.add_argument_group("memory").add_argument
-    add("--device", help="cuda if there is a GPU")
-    add("--mixed_precision", choices=["no", "bf16"], help="bf16 on a GPU, otherwise no")
-    add("--offload", choices=OFFLOADS, default="none", help="model: one model on the GPU at a time; blocks: one block")
-    add("--vae_tiling", action="store_true", help="decode in tiles, as validation and --offload do")
+    add("--guidance_scale", type=float, help="The default is 7. At 1 there is no guidance, which halves the time.")
+    add("--negative_prompt", default=DEFAULT_NEGATIVE_PROMPT, help="The default is the stock pipeline's.")
+    add("--conditional_frame_timestep", type=float, help="The default is as trained. A negative value means sigma.")
+    add("--safety_checker", help="Use this module:Class in place of NVIDIA's guardrail.")
+    add = parser.add_argument_group("speed and memory").add_argument
+    add("--device", help="The default is cuda if there is a GPU.")
+    add("--mixed_precision", choices=["no", "bf16"], help="The default is bf16 on a GPU that has it.")
+    add("--offload", choices=OFFLOADS, default="none", help="Keep one model, or one block, on the GPU at a time.")
+    add("--vae_tiling", action="store_true", help="Decode in tiles, as validation and --offload do.")
     add = parser.add_argument_group("output").add_argument
-    add("--output_dir", type=Path, default="outputs/videos")
-    add("--side_by_side", action="store_true", help="also make the base model's video, and put it on the left")
+    add("--output_dir", type=Path, default="outputs/videos", help="Add the videos to this folder.")
+    add("--side_by_side", action="store_true", help="Also make the base model's video, and put it on the left.")
+    add("--keep_original", action="store_true", help="Put the whole of --video in front of its continuation.")
     return complete_help(parser).parse_args(argv)
 
 
@@ -70,9 +76,11 @@ def check_args(args: argparse.Namespace) -> torch.device:
         fail("there is no prompt: pass --prompt or --prompt_file")
     if args.image and args.video:
         fail("a video starts from --image or from --video: drop one")
-    if args.side_by_side and not args.weights:
-        fail("--side_by_side compares --weights with their base: add --weights")
-    if not 1 <= args.num_inference_steps <= MAX_STEPS or not 0 <= args.guidance_scale < math.inf:
+    if (args.side_by_side or args.as_trained) and not args.weights:
+        fail("--side_by_side and --as_trained are about fine-tuned weights: add --weights")
+    if not (args.total_frames is None or args.total_frames > 0) or not (args.fps is None or 0.01 <= args.fps <= 1000):
+        fail("--total_frames must be 1 or more, and --fps from 0.01 to 1000")
+    if not 1 <= args.num_inference_steps <= MAX_STEPS or not 0 <= (args.guidance_scale or 0) < math.inf:
         fail(f"--num_inference_steps must be from 1 to {MAX_STEPS}, and --guidance_scale a number from 0 up")
     if not all(0 <= seed < 2**64 for seed in args.seed or ()):
         fail("a --seed is a whole number from 0 to 2**64 - 1")
@@ -84,12 +92,12 @@ def check_args(args: argparse.Namespace) -> torch.device:
         fail(f"cannot use --device {args.device}: {str(error).splitlines()[0]}")
 
 
-def list_requests(args: argparse.Namespace, entries: list[dict[str, Any]], shape: dict[str, int]) -> list[Request]:
+def list_requests(args: argparse.Namespace, entries: list[dict[str, Any]], shape: dict[str, Any]) -> list[Request]:
     """A file's own settings win over the flags."""
-    flags = {key: vars(args)[key] for key in (*shape, "num_inference_steps", "guidance_scale")}
-    defaults = shape | {key: value for key, value in flags.items() if value is not None}
+    flags = {key: vars(args)[key] for key in (*shape, "total_frames", "fps", "num_inference_steps", "guidance_scale")}
+    defaults = shape | {"guidance_scale": 7.0} | {key: value for key, value in flags.items() if value is not None}
     requests = []
-    typed = {key for key in (*shape, "seed") if vars(args)[key] is not None}
+    typed = {key for key in (*shape, "total_frames", "guidance_scale", "seed") if vars(args)[key] is not None}
     typed |= {"image_path", "video_path"} if args.image or args.video else set()
     if overruled := sorted({key for entry in entries for key in entry.keys() & typed}):
         logger.warning(f"Where {args.prompt_file} gives {', '.join(overruled)}, that wins over the flag")
@@ -100,6 +108,29 @@ def list_requests(args: argparse.Namespace, entries: list[dict[str, Any]], shape
         request = make_request(entry, defaults | start)
         seeds = [entry["seed"]] if "seed" in entry else dict.fromkeys(args.seed or [0])
         requests += [dataclasses.replace(request, seed=seed) for seed in seeds]
+    if args.keep_original and not any(request.video_path for request in requests):
+        fail("--keep_original puts a video in front of its continuation: add --video")
+    return requests
+
+
+def plan_videos(args: argparse.Namespace, entries: list[dict[str, Any]], weights: Weights) -> list[Request]:
+    """The requests, with the run's own settings under --as_trained. Without it, a difference is pointed out."""
+    info = weights.info
+    usual = MINIATURE_SHAPE if is_miniature(weights.base.locate("vae")) else TRAINED_SHAPE
+    trained = info.shape | ({"fps": info.fps} if info.fps else {})
+    if args.as_trained:
+        if not info.shape:
+            logger.warning("These weights do not record the shape that they were trained on, so the defaults apply")
+        entries = [entry | {"prompt": info.with_trigger_word(entry["prompt"])} for entry in entries]
+        return list_requests(args, entries, usual | trained)
+    requests = list_requests(args, entries, usual)
+    others = [
+        f"{key} {value:g}" for key, value in trained.items() if any(vars(each)[key] != value for each in requests)
+    ]
+    if any(info.with_trigger_word(each.prompt) != each.prompt for each in requests):
+        others.append(f"the trigger word {info.trigger_word!r}")
+    if others:
+        logger.warning(f"These weights were trained with {', '.join(others)}: --as_trained would use that")
     return requests
 
 
@@ -116,13 +147,21 @@ def make_videos(
     pipeline.set_progress_bar_config(leave=False, disable=None)
     for request, path in paths.items():
         negative = texts[request.negative_prompt or args.negative_prompt]
-        frames = render(pipeline, request, texts[request.prompt], negative, args.conditional_frame_timestep)
-        if frames is None:
+        draw_chunk = functools.partial(
+            draw,
+            pipeline,
+            text=texts[request.prompt],
+            negative_text=negative,
+            conditional_frame_timestep=args.conditional_frame_timestep,
+        )
+        frames = video_frames(request, draw_chunk, guardrail, keep_original=args.keep_original)
+        try:
+            with failing_to_write(path):
+                write_mp4(path, frames, request.fps)
+        except BlockedError:
             logger.error(f"The safety checker blocked {path.name}")
             continue
-        with failing_to_write(path):
-            write_mp4(path, frames)
-        list_video(path, {key: value for key, value in vars(request).items() if key != "first_frames"})
+        list_video(path, {key: value for key, value in vars(request).items() if key != "first_frames"}, weights)
         logger.info(f"Saved {path}")
 
 
@@ -141,7 +180,7 @@ def main(args: argparse.Namespace) -> None:
     if args.conditional_frame_timestep is None:
         args.conditional_frame_timestep = base.timestep_of_clean_frames()
     find_checker(base.name, args.safety_checker)  # before anything large is downloaded
-    requests = list_requests(args, entries, MINIATURE_SHAPE if is_miniature(base.locate("vae")) else TRAINED_SHAPE)
+    requests = plan_videos(args, entries, weights)
     models = {"": weights} | ({"-base": Weights(base, base.config(), {}, None)} if args.side_by_side else {})
     prompts = list(dict.fromkeys(request.prompt for request in requests))
     try:

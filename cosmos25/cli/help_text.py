@@ -14,5 +14,7 @@ def complete_help(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         if not flag.choices and not flag.metavar:
             flag.metavar = next((name for kind, name in PLACEHOLDERS.items() if flag.type is kind), "TEXT")
         if flag.default not in (None, [], {}) and len(str(flag.default)) <= LONGEST_DEFAULT:
-            flag.help = f"{flag.help or ''} (default: %(default)s)".strip()
+            text = flag.help or ""
+            full_stop = "." if text.endswith(".") else ""
+            flag.help = f"{text.removesuffix('.')} (default: %(default)s){full_stop}".strip()
     return parser

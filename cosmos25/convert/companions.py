@@ -10,8 +10,8 @@ from huggingface_hub import ModelCard, ModelCardData
 from safetensors.torch import save_file
 
 from cosmos25.convert.adapter import Tensors
+from cosmos25.convert.loading import Weights
 from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, INFO_FILE, TrainingInfo
-from cosmos25.convert.weights import Weights
 from cosmos25.errors import fail
 
 logger = logging.getLogger(__name__)

@@ -15,11 +15,11 @@ from tqdm import tqdm
 
 from cosmos25.convert.adapter import DOWN, UP, Adapter, Tensors
 from cosmos25.convert.companions import write_companions
+from cosmos25.convert.loading import Weights, base_tensors, modules_of
 from cosmos25.convert.locating import COMFYUI_FILE, LORA_FILE, NVIDIA_FILE
 from cosmos25.convert.names import native_layer
 from cosmos25.convert.reading import read_file
 from cosmos25.convert.training_info import EXTRA_FILE, INFO_FILE
-from cosmos25.convert.weights import Weights, base_tensors, modules_of
 from cosmos25.errors import fail
 from cosmos25.model.files import stored_tensors
 from cosmos25.storage.outputs import check_replaceable, written_aside

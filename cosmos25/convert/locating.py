@@ -7,9 +7,10 @@ from pathlib import Path
 
 import huggingface_hub as hub
 
-from cosmos25.convert.released_records import released_info
-from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, INFO_FILE, TrainingInfo
+from cosmos25.convert.released_records import released_best_step, released_info
+from cosmos25.convert.training_info import BEST_FILE, CAPTION_FILE, EXTRA_FILE, INFO_FILE, TrainingInfo
 from cosmos25.errors import fail
+from cosmos25.model.files import read_json
 from cosmos25.storage.hub import failing_with
 
 logger = logging.getLogger(__name__)
@@ -20,11 +21,13 @@ ENTRIES = (LORA_FILE, "transformer", NVIDIA_FILE, COMFYUI_FILE, PEFT_FILE)
 
 def locate_weights(name: str, use_ema: bool) -> Path:
     """A file of weights, or a transformer's folder."""
+    if Path(name).name == "best" and not Path(name).exists() and Path(name).parent.is_dir():
+        name = str(best_checkpoint(Path(name).parent))
     path = Path(name) if name and Path(name).exists() else _download(name, use_ema)
     if not path.is_dir():
         return path
     checkpoints = checkpoints_in(path)
-    finished = (TrainingInfo.read(path).step or released_info(path, path).step) if checkpoints else None
+    finished = _finished_steps(path) if checkpoints else None
     if finished is not None and finished < max(checkpoints):  # the run was lengthened, and has not finished again
         logger.warning(f"The weights in {name} are of step {finished}, and {checkpoints[max(checkpoints)]} is newer")
     if (path / "ema").is_dir():
@@ -48,6 +51,23 @@ def locate_weights(name: str, use_ema: bool) -> Path:
 def checkpoints_in(run: Path) -> dict[int, Path]:
     found = {path.name.partition("-")[2]: path for path in run.glob("checkpoint-*")}
     return {int(step): path for step, path in found.items() if step.isdecimal()}
+
+
+def best_checkpoint(run: Path) -> Path:
+    """The folder whose weights had the lowest held-out loss: what RUN/best means."""
+    step = read_json(run / BEST_FILE).get("step") if (run / BEST_FILE).exists() else released_best_step(run)
+    if not isinstance(step, int):
+        fail(f"{run} has no best step, as it measured no held-out loss: name the run itself, or one of its checkpoints")
+    logger.info(f"The lowest held-out loss in {run} was at step {step}")
+    if checkpoint := checkpoints_in(run).get(step):
+        return checkpoint
+    if step != _finished_steps(run):
+        fail(f"the best step of {run} is {step}, but checkpoint-{step} is no longer there: name another checkpoint")
+    return run
+
+
+def _finished_steps(run: Path) -> int | None:
+    return TrainingInfo.read(run).step or released_info(run, run).step
 
 
 def _download(name: str, use_ema: bool) -> Path:

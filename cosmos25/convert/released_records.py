@@ -1,7 +1,10 @@
 """Version 0.1.0 wrote no training_info.json. Its facts are in run.json, in checkpoint.json, or in the card's text."""
 
+import json
 import logging
+import math
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import yaml
@@ -18,6 +21,7 @@ def released_info(folder: Path, run: Path) -> TrainingInfo:
     card = _read_card(run / "README.md")
     records = [read_json(file) for file in (run / "run.json", folder / "checkpoint.json") if file.is_file()]
     settings = records[-1].get("settings", {}) if records else {}
+    flags = records[0].get("flags", {}) if records else {}
     base_model = card.data.get("base_model")
     base_model = base_model[0] if isinstance(base_model, list) and base_model else base_model
 
@@ -33,7 +37,19 @@ def released_info(folder: Path, run: Path) -> TrainingInfo:
         base_fingerprint=settings.get("pretrained_model_name_or_path", fingerprint),
         conditional_frame_timestep=settings.get("conditional_frame_timestep", timestep and float(timestep)),
         step=int(steps) if steps else None,
+        **{name: flags.get(name) for name in ("height", "width", "num_frames", "trigger_word")},
     )
+
+
+def released_best_step(run: Path) -> int | None:
+    """From metrics.jsonl, for a run without a best.json. Of equal losses, the earliest."""
+    losses = []
+    for line in (run / "metrics.jsonl").read_bytes().splitlines() if (run / "metrics.jsonl").is_file() else ():
+        with suppress(ValueError, KeyError, TypeError):  # a training step, or a line that a kill cut short
+            row = json.loads(line)
+            if row["step"] and math.isfinite(row["eval_loss"]):
+                losses.append((row["eval_loss"], row["step"]))
+    return min(losses)[1] if losses else None
 
 
 def _read_card(path: Path) -> ModelCard:

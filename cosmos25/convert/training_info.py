@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from pathlib import Path
 
 from cosmos25.errors import fail
@@ -39,7 +40,7 @@ class TrainingInfo:
     def with_trigger_word(self, prompt: str) -> str:
         """As the captions were in training."""
         word = " ".join((self.trigger_word or "").split())
-        return prompt if f"{prompt} ".startswith(f"{word} ") else f"{word} {prompt}".strip()
+        return prompt if re.match(rf"{re.escape(word)}(?!\w)", prompt) else f"{word} {prompt}".strip()
 
     def write(self, folder: Path) -> None:
         write_file(folder / INFO_FILE, json.dumps(dataclasses.asdict(self), indent=2).encode() + b"\n")

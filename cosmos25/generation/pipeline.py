@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from cosmos25.convert.loading import Weights, empty_transformer, modules_of
 from cosmos25.convert.training_info import EXTRA_FILE
-from cosmos25.convert.weights import Weights, empty_transformer, modules_of
 from cosmos25.errors import fail
 from cosmos25.generation.guardrail import Guardrail, autograd_preserved
 from cosmos25.generation.prompts import Request
@@ -29,6 +29,7 @@ __all__ = [
     "DEFAULT_NEGATIVE_PROMPT",
     "OFFLOADS",
     "build_pipeline",
+    "draw",
     "encode_texts",
     "load_models",
     "load_pipeline",
@@ -131,6 +132,14 @@ def render(
     pipeline: Any, request: Request, text: torch.Tensor, negative_text: torch.Tensor, conditional_frame_timestep: float
 ) -> np.ndarray | None:
     """uint8 [frames, height, width, 3], or None if the guardrail blocks the video."""
+    frames = draw(pipeline, request, text, negative_text, conditional_frame_timestep)
+    return pipeline.safety_checker.check_video(frames)
+
+
+def draw(
+    pipeline: Any, request: Request, text: torch.Tensor, negative_text: torch.Tensor, conditional_frame_timestep: float
+) -> np.ndarray:
+    """As `render`, for a caller that passes the frames through the guardrail itself."""
     start = [] if request.first_frames is None else [Image.fromarray(frame) for frame in request.first_frames]
     device, dtype = pipeline._execution_device, pipeline.transformer.dtype
     (videos,) = pipeline(
@@ -150,4 +159,4 @@ def render(
     )
     if not np.isfinite(videos).all():
         raise FloatingPointError("the model's output is not finite")
-    return pipeline.safety_checker.check_video((videos[0] * 255).round().astype(np.uint8))
+    return (videos[0] * 255).round().astype(np.uint8)

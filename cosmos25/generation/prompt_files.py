@@ -41,6 +41,7 @@ MUSUBI_KEYS = {
     "v": "video_path",
 }
 INFERENCE_TYPES = ("text2world", "image2world", "video2world")
+NVIDIA_FRAMES = 77  # its default for a video and for a chunk
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif")
 
 
@@ -162,6 +163,11 @@ def _take_entry(given: Entry, place: str, file: Path) -> Entry:
         entry["negative_prompt"] = checked_prompt(given.pop("negative_prompt"), f"{place}: negative_prompt")
     if isinstance(given.get("name"), str):
         entry["name"] = given.pop("name")
+    if given.pop("enable_autoregressive", False) is True:  # NVIDIA's long videos, whose length is num_output_frames
+        given["total_frames"] = given.get("num_frames", NVIDIA_FRAMES)
+        given["num_frames"] = given.pop("chunk_size", NVIDIA_FRAMES)
+    if "total_frames" in given:
+        entry["total_frames"] = _number(given.pop("total_frames"), 1, f"{place}: total_frames")
     for key in given.keys() & SMALLEST:
         entry[key] = _number(given.pop(key), SMALLEST[key], f"{place}: {key}")
     return entry | _take_start(given, place, file)

@@ -1,6 +1,7 @@
 """What to make videos of: prompts from flags or a file, with their settings and their first frames."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,9 @@ class Request:
     first_frames: np.ndarray | None = None  # uint8 [frames, height, width, 3] to go on from
     negative_prompt: str | None = None  # in place of the usual one
     name: str | None = None  # for the file, in place of the prompt's first words
+    total_frames: int | None = None  # of a video that is made in chunks of `num_frames`
+    fps: float = 16
+    video_path: str | None = None  # where `first_frames` are the end of a video
 
     @property
     def digest(self) -> str:
@@ -55,13 +59,18 @@ def make_request(entry: Entry, defaults: dict[str, Any]) -> Request:
     check_clip_shape(**size, num_frames=settings["num_frames"])
     if settings["num_inference_steps"] > MAX_STEPS:
         fail(f"num_inference_steps {settings['num_inference_steps']} is past the limit of {MAX_STEPS}")
+    if (settings.get("total_frames") or 0) > settings["num_frames"] and settings[
+        "num_frames"
+    ] <= VIDEO_CONDITION_FRAMES:
+        fail(f"each chunk repeats {VIDEO_CONDITION_FRAMES} frames, so a longer video needs num_frames of 9 or more")
     if not image and not video:
         return Request(**settings)
     count = 1 if image else video_frames
-    if settings["num_frames"] <= count:
+    if min(settings["num_frames"], settings.get("total_frames") or math.inf) <= count:
         fail(f"{image or video} fills {count} of the frames, leaving none to make: ask for {count + 4} or more")
     try:
-        frames = (read_clip if image else read_last_frames)(Path(image or video), **size, num_frames=count)
+        read = read_clip if image else read_last_frames
+        frames = read(Path(image or video), **size, num_frames=count, fps=settings.get("fps", Request.fps))
     except ClipError as error:
         fail(f"cannot start a video from {image or video}: {error}")
-    return Request(**settings, first_frames=frames)
+    return Request(**settings, first_frames=frames, video_path=None if image else str(video))

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from cosmos25.convert.loading import Weights
 from cosmos25.storage.outputs import MARKS, check_replaceable, failing_to_write
 
 INDEX = "videos.jsonl"
@@ -38,7 +39,16 @@ def reserve_name(folder: Path, words: str, seed: int) -> str:
     return f"{number:04}-{slug}-seed{seed}"
 
 
-def list_video(path: Path, settings: dict[str, Any]) -> None:
+def list_video(path: Path, settings: dict[str, Any], weights: Weights) -> None:
+    model = {
+        "base_model": weights.base.name,
+        "revision": weights.base.revision,
+        "weights": [source.name for source in weights.sources],
+        "lora_scale": [source.lora_scale for source in weights.sources],
+        "trained_steps": [source.step for source in weights.sources],
+    }
     index = path.with_name(INDEX)
     with failing_to_write(index), index.open("a") as file:
-        file.write(json.dumps({"file": path.name} | settings) + "\n")  # in one write, so that no other comes between
+        file.write(
+            json.dumps({"file": path.name} | settings | model) + "\n"
+        )  # in one write, so that no other comes between

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from cosmos25.cli.device import check_device, choose_precision
-from cosmos25.convert.weights import Weights, load_weights
+from cosmos25.convert.loading import Weights, load_weights
 from cosmos25.data.frames.stills import fit_still
 from cosmos25.errors import fail
 from cosmos25.generation.guardrail import BlockedError, Guardrail, find_checker, load_safety_checker

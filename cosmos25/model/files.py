@@ -29,8 +29,8 @@ SIGMA, NEARLY_ZERO = -1.0, 0.0001  # as the stock pipeline's conditional_frame_t
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
-    add("--pretrained_model_name_or_path", default="miniature", help="a Hub id, a folder, or the built-in miniature")
-    add("--revision", help="Hub revision; diffusers/base/post-trained for NVIDIA's repositories")
+    add("--pretrained_model_name_or_path", default="miniature", help="Name a Hub id, a folder, or the miniature.")
+    add("--revision", help="Name a Hub revision. NVIDIA's models default to diffusers/base/post-trained.")
 
 
 def locate_model(name: str, revision: str | None, parts: Sequence[str]) -> Path:

@@ -20,6 +20,7 @@ from torch._subclasses import FakeTensorMode
 
 from cosmos25.convert import export as exporter
 from cosmos25.convert.base_model import recorded_info
+from cosmos25.convert.locating import locate_weights
 from cosmos25.convert.names import native_layer
 from cosmos25.convert.reading import read_file
 from cosmos25.convert.training_info import EXTRA_FILE, INFO_FILE, TrainingInfo
@@ -377,3 +378,18 @@ def test_a_config_with_nvidias_names_is_converted_with_its_tensors(tmp_path):
     patterns = {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"cross_attn.v_proj": 3}}
     LoraConfig(r=4, lora_alpha=12, target_modules=["q_proj", "v_proj", "layer2"], **patterns).save_pretrained(tmp_path)
     assert_same_function(with_adapter(export(tmp_path, "diffusers", tmp_path / "out")), adapted)
+
+
+def test_best_names_the_checkpoint_with_the_lowest_held_out_loss(tmp_path):
+    run = shutil.copytree(Path(__file__).parents[1] / "release/b888e7b/lora", tmp_path / "run")
+    assert locate_weights(f"{run}/best/", use_ema=False) == run / "checkpoint-4" / LORA
+    shutil.rmtree(run / "checkpoint-4")
+    assert locate_weights(f"{run}/best", use_ema=False) == run / LORA
+    with (run / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 2, "eval_loss": 0.1}\n{"step": 3, "eval_loss": null}\n{"step": 5, "eval_lo')
+    assert locate_weights(f"{run}/best", use_ema=False) == run / "checkpoint-2" / LORA
+    (run / "best.json").write_text('{"step": 3}')
+    with pytest.raises(SystemExit, match="checkpoint-3 is no longer there"):
+        export(run / "best", "merged", tmp_path / "out")
+    with pytest.raises(SystemExit, match="measured no held-out loss"):
+        export(tmp_path / "best", "merged", tmp_path / "out")

@@ -1,6 +1,7 @@
 import json
 import resource
 import shutil
+import weakref
 
 import av
 import numpy as np
@@ -8,12 +9,15 @@ import pytest
 import torch
 from diffusers import AutoencoderKLWan, CosmosTransformer3DModel
 from PIL import Image
-from results.runs import PROMPT, RECORDER, decoded, gap, generate, stock_pipeline, stock_video, write_picture
+from results.runs import LORA, PROMPT, RECORDER, decoded, gap, generate, stock_pipeline, stock_video, write_picture
 
 import quickstart
 from cosmos25.convert.base_model import Base
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.data.frames.video import read_clip
+from cosmos25.generation.guardrail import Guardrail, MiniatureChecker
+from cosmos25.generation.long_video import video_frames
+from cosmos25.generation.prompts import Request
 from cosmos25.model import encoders
 from cosmos25.model.miniature import MINIATURE_DIR
 from cosmos25.storage.outputs import MARKS
@@ -129,6 +133,11 @@ def test_a_hub_id_brings_its_base(lora_run, tmp_path, hub, recorder, device):
         (["--seed", 2**64], "--seed"),
         (["--conditional_frame_timestep", "nan"], "from 0 to 1"),
         (["--num_inference_steps", 10**12], "from 1 to 1000"),
+        (["--total_frames", 0], "1 or more"),
+        (["--total_frames", 20, "--num_frames", 5], "9 or more"),
+        (["--fps", "nan"], "--fps"),
+        (["--keep_original"], "add --video"),
+        (["--weights", "a", "--weights", "b", "--lora_scale", 0.5], "1 values of --lora_scale for 2 --weights"),
         (["--device", "gpu"], "cannot use --device"),
         (["--prompt", "A forbidden ball", *RECORDER], "refuses the prompt"),
     ],
@@ -204,3 +213,65 @@ def test_a_prompt_files_name_and_negative_prompt_reach_the_video(tmp_path, recor
     generate(tmp_path, "--prompt_file", tmp_path / "p.json", *RECORDER)
     assert gap(recorder.videos[0], stock_video(stock_pipeline(device), negative_prompt="blur")) <= 1
     assert (tmp_path / "0001-one-seed0.mp4").exists()
+
+
+def test_stacked_adapters_are_diffusers_own_stack(lora_run, full_run, tmp_path, recorder, device):
+    other = lora_run / "checkpoint-1"
+    flags = ["--weights", full_run, lora_run, "--weights", other, "--lora_scale", 1, 0.5, -2]
+    generate(tmp_path, *flags, "--prompt", PROMPT, *RECORDER)
+    transformer = CosmosTransformer3DModel.from_pretrained(full_run / "transformer")
+    pipeline = stock_pipeline(device, lora_run, transformer=transformer)
+    alone = stock_video(pipeline)
+    pipeline.load_lora_weights(str(other), weight_name=LORA, adapter_name="other")
+    pipeline.set_adapters(["ours", "other"], [0.5, -2])
+    assert gap(recorder.videos[0], stock_video(pipeline)) <= 1 < gap(recorder.videos[0], alone)
+    listed = json.loads((tmp_path / "videos.jsonl").read_text())
+    assert (listed["weights"], listed["lora_scale"]) == ([str(full_run), str(lora_run), str(other)], [1, 0.5, -2])
+    with pytest.raises(SystemExit, match="only adapters can be stacked"):
+        generate(tmp_path, "--weights", full_run, full_run, "--prompt", PROMPT)
+
+
+def test_as_trained_takes_the_runs_shape_rate_and_trigger_word(lora_run, tmp_path, caplog):
+    shutil.copy(lora_run / LORA, tmp_path)
+    TrainingInfo(height=16, width=32, num_frames=5, fps=10, trigger_word="sks").write(tmp_path)
+    generate(tmp_path, "--weights", tmp_path, "--prompt", "A ball", "sks, a car", "--as_trained", "--width", 48)
+    assert "--as_trained" not in caplog.text
+    with av.open(tmp_path / "0001-sks-a-ball-seed0.mp4") as container:
+        stream = container.streams.video[0]
+        assert (stream.frames, stream.height, stream.width, stream.average_rate) == (5, 16, 48, 10)
+    assert (tmp_path / "0002-sks-a-car-seed0.mp4").exists()
+    generate(tmp_path, "--weights", tmp_path, "--prompt", "A ball")
+    assert "trained with height 16, num_frames 5, fps 10, the trigger word 'sks': --as_trained" in caplog.text
+    assert decoded(tmp_path / "0003-a-ball-seed0.mp4").shape == (9, 32, 32, 3)
+
+
+def test_a_long_video_goes_on_from_its_own_end_and_repeats_as_a_file(tmp_path, recorder, device):
+    for _ in range(2):
+        generate(tmp_path, "--prompt", PROMPT, "--total_frames", 12, *RECORDER)
+    first, second = recorder.videos[:2]
+    expected = stock_video(stock_pipeline(device), seed=1, video=[Image.fromarray(frame) for frame in first])
+    assert gap(second, expected) <= 1
+    one, other = sorted(tmp_path.glob("*.mp4"))
+    assert one.read_bytes() == other.read_bytes() and len(decoded(one)) == 12
+
+
+@pytest.mark.parametrize("total", [6, 9, 10, 13, 30])
+@pytest.mark.parametrize("keep_original", [False, True])
+def test_no_frame_of_a_long_video_is_repeated_lost_or_kept(tmp_path, total, keep_original):
+    def numbered(start, count):
+        return (2 * np.arange(start, start + count)).astype(np.uint8).repeat(16 * 16 * 3).reshape(-1, 16, 16, 3)
+
+    def draw(request):
+        assert sum(chunk() is not None for chunk in chunks) <= 1
+        chunk = numbered(request.first_frames[0, 0, 0, 0] // 2, 9).copy()
+        chunks.append(weakref.ref(chunk))
+        return chunk
+
+    chunks = []
+    write_mp4(tmp_path / "a.mp4", numbered(0, 70))
+    request = Request("a", 16, 16, 9, 1, 1, 0, numbered(65, 5), total_frames=total, video_path=str(tmp_path / "a.mp4"))
+    frames = video_frames(
+        request, draw, Guardrail(MiniatureChecker(), torch.device("cpu")), keep_original=keep_original
+    )
+    numbers = [frame.mean() / 2 for frame in frames]
+    assert numbers == pytest.approx(range(0 if keep_original else 65, 65 + total), abs=0.75)

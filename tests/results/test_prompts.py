@@ -114,3 +114,9 @@ def test_musubis_comments_and_options_are_not_prompt_text(tmp_path, caplog):
     (tmp_path / "p.txt").write_text("# first\nA ball -- red. --w 48 --d 1 --n blur, noise --fs 3\nA car.\n")
     first = {"prompt": "A ball -- red.", "width": 48, "seed": 1, "negative_prompt": "blur, noise"}
     assert read_entries(None, tmp_path / "p.txt") == [first, {"prompt": "A car."}] and "'--fs'" in caplog.text
+
+
+def test_nvidias_autoregressive_keys_ask_for_a_long_video(tmp_path):
+    entry = {"prompt": "a", "enable_autoregressive": True, "num_output_frames": 30, "chunk_size": 13}
+    (tmp_path / "v.json").write_text(json.dumps(entry))
+    assert read_entries(None, tmp_path / "v.json") == [{"prompt": "a", "total_frames": 30, "num_frames": 13}]
