@@ -1,13 +1,15 @@
 """Make videos from text, an image or a video, with the base model, a LoRA or a full fine-tune.
 
     python generate.py --weights my_lora --prompt "A robot arm folds a towel." --seed 0 1 2 --side_by_side
+    python generate.py --weights my_world_model --image first.png --actions plan.csv
 
-docs/generate-and-export.md has the details.
+docs/generate-and-export.md and docs/world-models.md have the details.
 """
 
 import argparse
 import dataclasses
 import functools
+import itertools
 import logging
 import math
 from pathlib import Path
@@ -16,18 +18,24 @@ from typing import Any
 import cosmos25.cli.libraries  # noqa: F401
 
 # isort: split
+import numpy as np
 import torch
 
 from cosmos25.cli.device import check_device, choose_precision, describe_device
 from cosmos25.cli.help_text import complete_help
 from cosmos25.convert.weights import Weights, add_weights_flags, open_weights
+from cosmos25.data.cache.held_out import group_of
+from cosmos25.data.samples import DatasetOptions
 from cosmos25.errors import fail
+from cosmos25.generation.fidelity import psnr, ssim
 from cosmos25.generation.guardrail import BlockedError, Guardrail, find_checker, load_safety_checker
 from cosmos25.generation.long_video import video_frames
 from cosmos25.generation.pipeline import DEFAULT_NEGATIVE_PROMPT, OFFLOADS, draw, encode_texts, load_pipeline
+from cosmos25.generation.plans import Plan, plan_from_file, plans_from_dataset
 from cosmos25.generation.prompts import MAX_STEPS, Request, make_request, read_entries
 from cosmos25.generation.side_by_side import write_side_by_side
 from cosmos25.generation.video_folder import check_video_folder, list_video, reserve_name
+from cosmos25.generation.world_model import WorldModel, check_world_model
 from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE
 from cosmos25.model.encoders import release_memory
 from cosmos25.model.miniature import is_miniature
@@ -36,6 +44,7 @@ from cosmos25.storage.video_writer import write_mp4
 
 logger = logging.getLogger("cosmos25")
 PROMPTS_AT_A_TIME = 16  # the real encoder makes 103 MB of each
+DTYPES = {"no": torch.float32, "bf16": torch.bfloat16}
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -53,9 +62,18 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--num_frames", type=int, help="The default is 93, or 9 for the miniature.")
     add("--total_frames", type=int, help="Make a video of this length, in chunks of --num_frames.")
     add("--fps", type=float, help="Read --video and write the result at this frame rate. The default is 16.")
+    add = parser.add_argument_group(
+        "world models", "These take the shape and frame rate of their training."
+    ).add_argument
+    add("--actions", type=Path, help="Predict what follows --image under the actions in this CSV, JSON or .npy file.")
+    add("--dataset_name", help="Replay the actions of an episode of this dataset, beside its true video.")
+    add("--episode", help="Name the episode by its number or its file. The default is the first.")
+    add("--action_column", nargs="+", help="Read the actions from these columns. The default is as trained.")
+    add("--camera", nargs="+", help="Read these cameras, as in training.")
+    add("--tile_cameras", action="store_true", help="Put the cameras into one frame, as in training.")
     add = parser.add_argument_group("sampling").add_argument
     add("--num_inference_steps", type=int, default=36)
-    add("--guidance_scale", type=float, help="The default is 7. At 1 there is no guidance, which halves the time.")
+    add("--guidance_scale", type=float, help="The default is 7, and for a world model 1, which means no guidance.")
     add("--negative_prompt", default=DEFAULT_NEGATIVE_PROMPT, help="The default is the stock pipeline's.")
     add("--conditional_frame_timestep", type=float, help="The default is as trained. A negative value means sigma.")
     add("--safety_checker", help="Use this module:Class in place of NVIDIA's guardrail.")
@@ -72,8 +90,12 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
 
 def check_args(args: argparse.Namespace) -> torch.device:
-    if not args.prompt and not args.prompt_file:
-        fail("there is no prompt: pass --prompt or --prompt_file")
+    if args.actions or args.dataset_name:
+        check_action_args(args)
+    elif not args.prompt and not args.prompt_file:
+        fail("there is no prompt: pass --prompt or --prompt_file or, for a world model, --actions")
+    if not args.dataset_name and (flag := first_given(args, "episode", "action_column", "camera", "tile_cameras")):
+        fail(f"--{flag} is for replaying an episode: add --dataset_name")
     if args.image and args.video:
         fail("a video starts from --image or from --video: drop one")
     if (args.side_by_side or args.as_trained) and not args.weights:
@@ -90,6 +112,19 @@ def check_args(args: argparse.Namespace) -> torch.device:
         return torch.empty(0, device=args.device or ("cuda" if torch.cuda.is_available() else "cpu")).device
     except (RuntimeError, AssertionError, ImportError) as error:
         fail(f"cannot use --device {args.device}: {str(error).splitlines()[0]}")
+
+
+def check_action_args(args: argparse.Namespace) -> None:
+    if flag := first_given(args, "prompt_file", "total_frames", "side_by_side", "keep_original"):
+        fail(f"--{flag} does not go with actions: drop it")
+    if args.dataset_name and (flag := first_given(args, "actions", "image", "video")):
+        fail(f"a dataset's episode brings its own first frame and actions: drop --{flag} or --dataset_name")
+    if args.actions and not (args.image or args.video):
+        fail("--actions needs a frame to start from: add --image or --video")
+
+
+def first_given(args: argparse.Namespace, *flags: str) -> str | None:
+    return next((flag for flag in flags if vars(args)[flag]), None)
 
 
 def list_requests(args: argparse.Namespace, entries: list[dict[str, Any]], shape: dict[str, Any]) -> list[Request]:
@@ -142,7 +177,7 @@ def name_videos(requests: list[Request], folder: Path) -> dict[Request, str]:
 def make_videos(
     paths: dict[Request, Path], weights: Weights, texts: dict[str, Any], guardrail: Guardrail, args: argparse.Namespace
 ) -> None:
-    dtype = torch.bfloat16 if args.mixed_precision == "bf16" else torch.float32
+    dtype = DTYPES[args.mixed_precision]
     pipeline = load_pipeline(weights, guardrail, args.device, dtype, offload=args.offload, tiling=args.vae_tiling)
     pipeline.set_progress_bar_config(leave=False, disable=None)
     for request, path in paths.items():
@@ -165,47 +200,28 @@ def make_videos(
         logger.info(f"Saved {path}")
 
 
-def main(args: argparse.Namespace) -> None:
-    logging.basicConfig(format="%(message)s")
-    logger.setLevel(logging.INFO)
-    is_device_chosen = args.device is not None
-    args.device = check_args(args)
-    args.mixed_precision = choose_precision(args.device, args.mixed_precision)
-    logger.info(describe_device(args.device, args.mixed_precision))
-    check_video_folder(args.output_dir)
-    entries = read_entries(args.prompt, args.prompt_file)
-    weights = open_weights(args)
+def generate_from_prompts(args: argparse.Namespace, entries: list[dict[str, Any]], weights: Weights) -> int:
+    """Returns how many videos the safety checker blocked."""
+    if weights.info.actions:
+        fail("these weights are a world model's, which predicts from actions: pass --actions or --dataset_name")
     base = weights.base
-    check_device(args.device, base.name, asked_for_cpu=is_device_chosen)
-    if args.conditional_frame_timestep is None:
-        args.conditional_frame_timestep = base.timestep_of_clean_frames()
-    find_checker(base.name, args.safety_checker)  # before anything large is downloaded
     requests = plan_videos(args, entries, weights)
     models = {"": weights} | ({"-base": Weights(base, base.config(), {}, None)} if args.side_by_side else {})
     prompts = list(dict.fromkeys(request.prompt for request in requests))
-    try:
-        guardrail = Guardrail(load_safety_checker(base.locate(), args.safety_checker), args.device)
-        guardrail.check_prompts(prompts)
-        names = name_videos(requests, args.output_dir)
-        encoder_device = torch.device("cpu") if args.offload == "blocks" else args.device
-        for first in range(0, len(prompts), PROMPTS_AT_A_TIME):
-            some = prompts[first : first + PROMPTS_AT_A_TIME]
-            encoder_dir = base.locate("tokenizer", "text_encoder")
-            negatives = {each.negative_prompt or args.negative_prompt for each in requests if each.prompt in some}
-            texts = dict(encode_texts(encoder_dir, [*some, *negatives], encoder_device, project=False))
-            for suffix, model in models.items():
-                paths = {each: args.output_dir / f"{names[each]}{suffix}.mp4" for each in names if each.prompt in some}
-                make_videos(paths, model, texts, guardrail, args)
-                release_memory()
-        blocked = finish(names, list(models), args.output_dir)
-    except torch.OutOfMemoryError:
-        fail("out of GPU memory: try --offload model, then --offload blocks, or a smaller video")
-    except FloatingPointError as error:
-        fail(f"{error}: try an earlier checkpoint, or a lower --lora_scale")
-    except OSError as error:
-        fail(str(error))
-    if blocked:
-        fail(f"the safety checker blocked {blocked} of the videos")
+    guardrail = Guardrail(load_safety_checker(base.locate(), args.safety_checker), args.device)
+    guardrail.check_prompts(prompts)
+    names = name_videos(requests, args.output_dir)
+    encoder_device = torch.device("cpu") if args.offload == "blocks" else args.device
+    for first in range(0, len(prompts), PROMPTS_AT_A_TIME):
+        some = prompts[first : first + PROMPTS_AT_A_TIME]
+        encoder_dir = base.locate("tokenizer", "text_encoder")
+        negatives = {each.negative_prompt or args.negative_prompt for each in requests if each.prompt in some}
+        texts = dict(encode_texts(encoder_dir, [*some, *negatives], encoder_device, project=False))
+        for suffix, model in models.items():
+            paths = {each: args.output_dir / f"{names[each]}{suffix}.mp4" for each in names if each.prompt in some}
+            make_videos(paths, model, texts, guardrail, args)
+            release_memory()
+    return finish(names, list(models), args.output_dir)
 
 
 def finish(names: dict[Request, str], suffixes: list[str], folder: Path) -> int:
@@ -219,6 +235,88 @@ def finish(names: dict[Request, str], suffixes: list[str], folder: Path) -> int:
                 write_side_by_side(folder / f"{name}-compared.mp4", made[1], made[0], request)
             logger.info(f"Saved {folder / name}-compared.mp4, with the base model on the left")
     return missing
+
+
+def generate_from_actions(args: argparse.Namespace, entries: list[dict[str, Any]], weights: Weights) -> int:
+    """Returns how many videos the safety checker blocked."""
+    typed = {key: value for key in ("height", "width", "num_frames", "fps") if (value := vars(args)[key]) is not None}
+    weights.info = info = dataclasses.replace(weights.info, **typed)
+    weights.base.conditional_frame_timestep = args.conditional_frame_timestep
+    spec = check_world_model(info)
+    if args.actions:
+        if info.caption is None and not entries:
+            fail("this world model was trained on several captions, so it needs a --prompt")
+        plans = [plan_from_file(args.actions, args.image or args.video, info, spec)]
+    else:
+        columns = args.action_column or info.action_columns or ["action"]
+        cameras = {"camera": args.camera or (), "tile_cameras": args.tile_cameras}
+        dataset = DatasetOptions(args.dataset_name, action_column=columns, default_caption="", **cameras)
+        plans = plans_from_dataset(dataset, args.episode, info, spec)
+    memory = {"offload": args.offload != "none", "vae_tiling": args.vae_tiling}
+    model = WorldModel(weights, args.device, DTYPES[args.mixed_precision], safety_checker=args.safety_checker, **memory)
+    sampling = {
+        "num_inference_steps": args.num_inference_steps,
+        "guidance_scale": 1.0 if args.guidance_scale is None else args.guidance_scale,
+        "negative_prompt": args.negative_prompt,
+    }
+    blocked = 0
+    for plan in plans:
+        usual_prompt = plan.caption if info.caption is None else None
+        prompts = [entry["prompt"] for entry in entries] or [usual_prompt]
+        for prompt, seed in itertools.product(prompts, dict.fromkeys(args.seed or [0])):
+            try:
+                video = model.rollout(plan.first_frame, plan.actions, prompt=prompt, seed=seed, **sampling)
+            except BlockedError:
+                blocked += 1
+                continue
+            save_rollout(
+                video, plan, {"prompt": prompt or info.caption, "seed": seed} | sampling, weights, args.output_dir
+            )
+    return blocked
+
+
+def save_rollout(video: np.ndarray, plan: Plan, settings: dict[str, Any], weights: Weights, folder: Path) -> None:
+    name, fps = reserve_name(folder, Path(group_of(plan.source)).stem, settings["seed"]), weights.info.fps or 16
+    with failing_to_write(folder):
+        write_mp4(folder / f"{name}.mp4", video, fps)
+        logger.info(f"Saved {folder / name}.mp4")
+        if plan.truth is not None:
+            write_mp4(folder / f"{name}-compared.mp4", map(np.hstack, zip(plan.truth, video, strict=True)), fps)
+            future = plan.truth[1:]
+            settings = settings | {"psnr": psnr(video[1:], future).mean(), "ssim": ssim(video[1:], future).mean()}
+            logger.info(
+                f"Saved {folder / name}-compared.mp4, with the truth on the left. Its PSNR is"
+                f" {settings['psnr']:.1f} dB, where the first frame repeated has {psnr(plan.first_frame, future).mean():.1f} dB"
+            )
+    shape = weights.info.shape | {"total_frames": len(video), "fps": fps}
+    list_video(folder / f"{name}.mp4", settings | shape | {"actions": plan.source}, weights)
+
+
+def main(args: argparse.Namespace) -> None:
+    logging.basicConfig(format="%(message)s")
+    logger.setLevel(logging.INFO)
+    is_device_chosen = args.device is not None
+    args.device = check_args(args)
+    args.mixed_precision = choose_precision(args.device, args.mixed_precision)
+    logger.info(describe_device(args.device, args.mixed_precision))
+    check_video_folder(args.output_dir)
+    entries = read_entries(args.prompt, args.prompt_file)
+    weights = open_weights(args)
+    check_device(args.device, weights.base.name, asked_for_cpu=is_device_chosen)
+    if args.conditional_frame_timestep is None:
+        args.conditional_frame_timestep = weights.base.timestep_of_clean_frames()
+    find_checker(weights.base.name, args.safety_checker)  # before anything large is downloaded
+    generate = generate_from_actions if args.actions or args.dataset_name else generate_from_prompts
+    try:
+        blocked = generate(args, entries, weights)
+    except torch.OutOfMemoryError:
+        fail("out of GPU memory: try --offload model, then --offload blocks, or a smaller video")
+    except FloatingPointError as error:
+        fail(f"{error}: try an earlier checkpoint, or a lower --lora_scale")
+    except OSError as error:
+        fail(str(error))
+    if blocked:
+        fail(f"the safety checker blocked {blocked} of the videos")
 
 
 if __name__ == "__main__":

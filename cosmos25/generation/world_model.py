@@ -12,15 +12,28 @@ from torch import Tensor
 
 from cosmos25.cli.device import check_device, choose_precision
 from cosmos25.convert.loading import Weights, load_weights
+from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.data.frames.stills import fit_still
 from cosmos25.errors import fail
 from cosmos25.generation.guardrail import BlockedError, Guardrail, find_checker, load_safety_checker
 from cosmos25.generation.pipeline import DEFAULT_NEGATIVE_PROMPT, encode_texts, load_models
 from cosmos25.generation.rollout import Rollout, noise_generators
 from cosmos25.model.actions import ActionSpec
+from cosmos25.model.clip_shape import check_clip_shape
 from cosmos25.model.files import INFO_FILE
 
 Prompts = str | Sequence[str] | None
+
+
+def check_world_model(info: TrainingInfo) -> ActionSpec:
+    if info.actions is None:
+        fail("these weights were not trained on actions: name a run that was trained with --action_column")
+    if len(info.shape) < 3:
+        fail(f"the {INFO_FILE} of these weights lacks the clips' height, width or num_frames: add it there")
+    check_clip_shape(**info.shape)
+    if info.num_frames == 1:
+        fail("a world model predicts 4 or more frames at a time, so num_frames must be 5 or more")
+    return info.actions
 
 
 class WorldModel:
@@ -39,12 +52,8 @@ class WorldModel:
         offload: bool = False,
         vae_tiling: bool = False,
     ) -> None:
-        if weights.info.actions is None:
-            fail("these weights were not trained on actions: train with --action_column, or use generate.py --prompt")
-        if len(weights.info.shape) < 3:
-            fail(f"the {INFO_FILE} of these weights lacks the clips' height, width or num_frames: add it there")
         self.info, self.device = weights.info, device
-        self.action_spec: ActionSpec = weights.info.actions
+        self.action_spec = check_world_model(weights.info)
         self.height, self.width, self.num_frames = weights.info.shape.values()
         self._base = weights.base
         self._timestep = weights.base.timestep_of_clean_frames()
@@ -127,9 +136,7 @@ class WorldModel:
             if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[-1] != 3:
                 raise ValueError(f"a frame must be uint8 [height, width, 3], not {pixels.dtype} {list(pixels.shape)}")
             frame = Image.fromarray(pixels)
-        if self.info.framing == "resize":
-            frame = frame.resize((self.width, self.height), Image.Resampling.BICUBIC)
-        return fit_still(frame.convert("RGB"), self.height, self.width)
+        return fit_still(frame.convert("RGB"), self.height, self.width, stretch=self.info.framing == "resize")
 
     def _prompts(self, prompt: Prompts) -> list[str]:
         if prompt is not None:

@@ -1,7 +1,9 @@
 import dataclasses
+import json
 import re
 import shutil
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from diffusers import CosmosTransformer3DModel
 from diffusers.loaders import CosmosLoraLoaderMixin
 from peft import LoraConfig, get_peft_model_state_dict
 from PIL import Image
-from results.runs import PROMPT, decoded, export, gap, stock_pipeline
+from results.runs import PROMPT, RECORDER, decoded, export, gap, generate, stock_pipeline
 from safetensors.torch import load_file, save_file
 
 import cosmos25
@@ -20,6 +22,7 @@ from cosmos25.generation.rollout import Rollout
 from cosmos25.model import shapes
 from cosmos25.model.actions import BRIDGE_SCALE, ActionSpec, add_action_embedder
 from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.storage.video_writer import write_mp4
 
 SPEC = ActionSpec(2, 1, (100.0, 0.0), (10.0, 0.5))
 INFO = TrainingInfo("miniature", None, None, -1.0, 3, 32, 32, 9, 5, caption=PROMPT, actions=SPEC)
@@ -164,3 +167,60 @@ def test_the_cards_code_makes_a_video_with_stock_diffusers(lora_run, full_run, t
     assert bool(names["pipe"].get_list_adapters()) == is_lora
     real = example_code(dataclasses.replace(info, base_model="nvidia/Cosmos-Predict2.5-2B"), "lab/model", is_lora)
     assert "diffusers/base/post-trained" in real and not re.search("import.*cosmos25|from cosmos25", real)
+
+
+@pytest.mark.parametrize("name", ["plan.csv", "plan.json", "plan.npy"])
+def test_generate_gives_a_frame_more_than_a_file_has_actions(world, tmp_path, recorder, name):
+    np.savetxt(tmp_path / "plan.csv", ACTIONS[0], delimiter=",", header="x,y", comments="")
+    (tmp_path / "plan.json").write_text(json.dumps({"fps": 5, "actions": ACTIONS[0].tolist()}))
+    np.save(tmp_path / "plan.npy", ACTIONS[0])
+    Image.fromarray(FRAMES[0]).save(tmp_path / "first.png")
+    generate(
+        tmp_path, "--weights", world[0], "--image", tmp_path / "first.png", "--actions", tmp_path / name, *RECORDER
+    )
+    assert gap(recorder.videos[0], world[1][0]) <= 2
+    with av.open(tmp_path / "0001-plan-seed0.mp4") as container:
+        assert (container.streams.video[0].frames, container.streams.video[0].average_rate) == (12, 5)
+
+
+def test_generate_replays_an_episode_beside_its_truth(tmp_path, recorder):
+    spec = dataclasses.replace(SPEC, frame_skip=2)
+    save_world_model(tmp_path / "run", dataclasses.replace(INFO, caption=None, actions=spec, action_columns=["move"]))
+    rows = []
+    for number in range(2):
+        levels = 10 * np.arange(11, dtype=np.uint8) + 100 * number
+        write_mp4(tmp_path / f"data/{number}.mp4", levels.repeat(32 * 32 * 3).reshape(11, 32, 32, 3), fps=10)
+        rows.append({"file_name": f"{number}.mp4", "text": f"task {number}", "move": ACTIONS[number].tolist()})
+    (tmp_path / "data/metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = ["--weights", tmp_path / "run", "--dataset_name", tmp_path / "data", *RECORDER]
+    generate(tmp_path / "out", *flags, "--episode", 1)
+    truth, predicted = np.split(decoded(tmp_path / "out/0001-1-seed0-compared.mp4"), 2, axis=2)
+    assert truth.mean(axis=(1, 2, 3)) == pytest.approx(range(100, 201, 20), abs=4)
+    expected = load(tmp_path / "run").rollout(recorder.videos[0][0], ACTIONS[1, :10], prompt="task 1", **QUICK)
+    assert gap(recorder.videos[0], expected) <= 2 and predicted.mean() == pytest.approx(expected.mean(), abs=3)
+    with pytest.raises(SystemExit, match="has no episode 7"):
+        generate(tmp_path / "out", *flags, "--episode", 7)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--prompt a", "pass --actions"),
+        ("--actions plan.csv", "add --image"),
+        ("--actions plan.csv --image a.png", "plan.csv: each action has 3 numbers, and this model's have 2"),
+        ("--actions absent.csv --image a.png", "absent.csv"),
+        ("--actions nan.csv --image a.png", "action 2 is not finite"),
+        ("--actions plan.csv --image a.png --total_frames 40", "does not go with actions"),
+        ("--actions plan.csv --image a.png --height 40", "32 and 48"),
+        ("--actions plan.csv --image a.png --episode 3", "add --dataset_name"),
+        ("--actions plan.csv --dataset_name data", "drop --actions"),
+    ],
+)
+def test_generate_refuses_bad_actions_before_it_writes(world, tmp_path, monkeypatch, flags, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "plan.csv").write_text("1,2,3\n")
+    (tmp_path / "nan.csv").write_text("1,2\n3,nan\n")
+    Image.fromarray(FRAMES[0]).save("a.png")
+    with pytest.raises(SystemExit, match=message):
+        generate("out", "--weights", world[0], *flags.split())
+    assert not (tmp_path / "out").exists()
