@@ -283,10 +283,11 @@ def save_rollout(video: np.ndarray, plan: Plan, settings: dict[str, Any], weight
         if plan.truth is not None:
             write_mp4(folder / f"{name}-compared.mp4", map(np.hstack, zip(plan.truth, video, strict=True)), fps)
             future = plan.truth[1:]
+            floor = psnr(plan.first_frame, future).mean()
             settings = settings | {"psnr": psnr(video[1:], future).mean(), "ssim": ssim(video[1:], future).mean()}
             logger.info(
                 f"Saved {folder / name}-compared.mp4, with the truth on the left. Its PSNR is"
-                f" {settings['psnr']:.1f} dB, where the first frame repeated has {psnr(plan.first_frame, future).mean():.1f} dB"
+                f" {settings['psnr']:.1f} dB, where the first frame repeated has {floor:.1f} dB"
             )
     shape = weights.info.shape | {"total_frames": len(video), "fps": fps}
     list_video(folder / f"{name}.mp4", settings | shape | {"actions": plan.source}, weights)
