@@ -29,6 +29,11 @@ def draw_clip(
     slack = SIDE / 2 - radius - np.abs(direction) * travel / 2
     slack = slack if varied else 5 * (direction == 0)
     centres = SIDE / 2 + rng.uniform(-slack, slack) + np.linspace(-0.5, 0.5, NUM_FRAMES)[:, None] * travel * direction
+    return draw_path(rgb, shape, centres, radius)
+
+
+def draw_path(rgb: Sequence[float], shape: str, centres: np.ndarray, radius: float = 6) -> np.ndarray:
+    """A frame for each (x, y) in `centres`."""
     dx = np.abs(np.arange(SIDE)[None, None, :] + 0.5 - centres[:, 0, None, None])
     dy = np.abs(np.arange(SIDE)[None, :, None] + 0.5 - centres[:, 1, None, None])
     distance = np.hypot(dx, dy) if shape == "ball" else 1.1 * np.maximum(dx, dy)  # of about the same area
@@ -63,3 +68,19 @@ def judge(clip: np.ndarray) -> tuple[str | None, str | None]:
     motion = max(MOTIONS, key=lambda name: shift @ MOTIONS[name])
     is_straight = np.abs(shift).max() > max(5, 2 * np.abs(shift).min())
     return colour if errors[colour] < 70 else None, motion if is_straight else None
+
+
+def random_moves(count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """A start (x, y), and `count` moves (dx, dy) in pixels that keep a shape in view. They turn every 4 frames."""
+    low, high, reach = 7, SIDE - 7, 6
+    corners = [rng.uniform(low, high, 2)]
+    while 4 * (len(corners) - 1) < count:
+        corners.append(rng.uniform(np.maximum(corners[-1] - reach, low), np.minimum(corners[-1] + reach, high)))
+    return corners[0], np.diff(corners, axis=0).repeat(4, axis=0)[:count] / 4
+
+
+def centre_of(frames: np.ndarray) -> np.ndarray:
+    """Where the shape is in each of uint8 [..., side, side, 3], as (x, y). In an empty frame, the middle."""
+    weight = np.clip(np.abs(frames - BACKGROUND).max(axis=-1) - 60, 1e-6, None)
+    profiles = np.stack([weight.sum(axis=-2), weight.sum(axis=-1)], axis=-2)
+    return profiles @ (np.arange(SIDE) + 0.5) / profiles.sum(axis=-1)
