@@ -23,6 +23,7 @@ import torch
 
 from cosmos25.cli.device import check_device, choose_precision, describe_device
 from cosmos25.cli.help_text import complete_help
+from cosmos25.convert.loading import load_weights
 from cosmos25.convert.weights import Weights, add_weights_flags, open_weights
 from cosmos25.data.cache.held_out import group_of
 from cosmos25.data.samples import DatasetOptions
@@ -37,6 +38,7 @@ from cosmos25.generation.side_by_side import write_side_by_side
 from cosmos25.generation.video_folder import check_video_folder, list_video, reserve_name
 from cosmos25.generation.world_model import WorldModel, check_world_model
 from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE
+from cosmos25.model.distilled import DISTILLED_WEIGHTS, SIGMAS
 from cosmos25.model.encoders import release_memory
 from cosmos25.model.miniature import is_miniature
 from cosmos25.storage.outputs import failing_to_write
@@ -76,6 +78,12 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--guidance_scale", type=float, help="The default is 7, and for a world model 1, which means no guidance.")
     add("--negative_prompt", default=DEFAULT_NEGATIVE_PROMPT, help="The default is the stock pipeline's.")
     add("--conditional_frame_timestep", type=float, help="The default is as trained. A negative value means sigma.")
+    add(
+        "--distilled",
+        nargs="?",
+        const=DISTILLED_WEIGHTS,
+        help="Preview in 4 steps with NVIDIA's distilled 2B, or a local copy of it, under any LoRA in --weights.",
+    )
     add("--safety_checker", help="Use this module:Class in place of NVIDIA's guardrail.")
     add = parser.add_argument_group("speed and memory").add_argument
     add("--device", help="The default is cuda if there is a GPU.")
@@ -115,7 +123,7 @@ def check_args(args: argparse.Namespace) -> torch.device:
 
 
 def check_action_args(args: argparse.Namespace) -> None:
-    if flag := first_given(args, "prompt_file", "total_frames", "side_by_side", "keep_original"):
+    if flag := first_given(args, "prompt_file", "total_frames", "side_by_side", "keep_original", "distilled"):
         fail(f"--{flag} does not go with actions: drop it")
     if args.dataset_name and (flag := first_given(args, "actions", "image", "video")):
         fail(f"a dataset's episode brings its own first frame and actions: drop --{flag} or --dataset_name")
@@ -169,6 +177,18 @@ def plan_videos(args: argparse.Namespace, entries: list[dict[str, Any]], weights
     return requests
 
 
+def for_distilled_model(requests: list[Request], args: argparse.Namespace, weights: Weights) -> list[Request]:
+    if (args.guidance_scale or 0) > 1:
+        fail("the distilled model has its guidance built in: drop --guidance_scale")
+    logger.info(f"The distilled model takes at most {len(SIGMAS)} steps, with no guidance and no negative prompt")
+    if weights.adapter:
+        logger.warning("Take this as a preview: the distilled model's quality under an adapter has not been measured")
+    return [
+        dataclasses.replace(each, num_inference_steps=min(each.num_inference_steps, len(SIGMAS)), guidance_scale=1.0)
+        for each in requests
+    ]
+
+
 def name_videos(requests: list[Request], folder: Path) -> dict[Request, str]:
     """Numbered on from the videos already there, so that none is overwritten."""
     return {request: reserve_name(folder, request.name or request.prompt, request.seed) for request in requests}
@@ -206,7 +226,13 @@ def generate_from_prompts(args: argparse.Namespace, entries: list[dict[str, Any]
         fail("these weights are a world model's, which predicts from actions: pass --actions or --dataset_name")
     base = weights.base
     requests = plan_videos(args, entries, weights)
-    models = {"": weights} | ({"-base": Weights(base, base.config(), {}, None)} if args.side_by_side else {})
+    if weights.info.distilled:
+        requests = for_distilled_model(requests, args, weights)
+    models = {"": weights}
+    if args.side_by_side:
+        models["-base"] = load_weights(args.distilled, base.name, base.revision, distilled=bool(args.distilled))
+        if models["-base"].info.distilled != weights.info.distilled or models["-base"].info.actions:
+            fail("these weights and their base need different samplers: drop --side_by_side")
     prompts = list(dict.fromkeys(request.prompt for request in requests))
     guardrail = Guardrail(load_safety_checker(base.locate(), args.safety_checker), args.device)
     guardrail.check_prompts(prompts)

@@ -18,7 +18,8 @@ from cosmos25.convert.reading import read_caption_features, read_extra_weights, 
 from cosmos25.convert.training_info import EXTRA_FILE, INFO_FILE, TrainingInfo
 from cosmos25.errors import fail
 from cosmos25.model.actions import add_action_embedder
-from cosmos25.model.files import fingerprint, read_json, stored_tensors
+from cosmos25.model.distilled import DISTILLED_FILE
+from cosmos25.model.files import NEARLY_ZERO, SIGMA, fingerprint, read_json, stored_tensors
 from cosmos25.model.released_configs import released_size
 
 logger = logging.getLogger(__name__)
@@ -59,15 +60,20 @@ def load_weights(
     use_ema: bool = False,
     lora_scale: float = 1.0,
     lora_alpha: float | None = None,
+    distilled: bool = False,
 ) -> Weights:
     """Maps the files, and checks every name and shape against the base's config."""
     if not math.isfinite(lora_scale) or not (lora_alpha is None or 0 < lora_alpha < math.inf):
         fail("--lora_scale must be a finite number, and --lora_alpha one above 0")
     path = locate_weights(name, use_ema) if name is not None else None
     info = recorded_info(path) if path else TrainingInfo()
+    if distilled or (path and path.name == DISTILLED_FILE):  # NVIDIA's sampler gives its clean frames this timestep
+        info = dataclasses.replace(info, distilled=True, conditional_frame_timestep=NEARLY_ZERO)
     base = Base.of(info)
     if not info.base_model and name and released_size(repository := "/".join(name.split("/")[:2])):
         base.name = repository
+        if info.conditional_frame_timestep is None and path and path.suffix == ".pt" and "post-trained" not in name:
+            info = dataclasses.replace(info, conditional_frame_timestep=SIGMA)
     if base_model not in (None, base.name):
         base.name, base.revision = base_model, None
     base.revision = revision or base.revision
@@ -75,8 +81,8 @@ def load_weights(
     if path:
         _read_into(weights, path, use_ema, lora_alpha)
         weights.sources = [Source(str(name), lora_scale, info.step)]
-    if not weights.own and not weights.embedders:
-        _take_actions_of_base(weights)
+    if not weights.own:
+        _take_after_base(weights)
     if weights.adapter and lora_scale != 1:
         weights.adapter = weights.adapter.scaled(lora_scale)
     elif not weights.adapter and (lora_scale != 1 or lora_alpha or (use_ema and not path)):
@@ -118,9 +124,12 @@ def _read_into(weights: Weights, path: Path, use_ema: bool, lora_alpha: float | 
         weights.adapter = weights.adapter.on_unchanged_base(base_tensors(weights.base))
 
 
-def _take_actions_of_base(weights: Weights) -> None:
-    """A base may be a world model itself, such as an import of NVIDIA's."""
-    if (info := TrainingInfo.read(weights.base.locate())).actions:
+def _take_after_base(weights: Weights) -> None:
+    """A base may itself be distilled, or a world model, such as an import of one of NVIDIA's checkpoints."""
+    info = TrainingInfo.read(weights.base.locate())
+    if info.distilled:
+        weights.info = dataclasses.replace(weights.info, distilled=True, conditional_frame_timestep=NEARLY_ZERO)
+    if info.actions and not weights.embedders:
         folder = weights.base.locate("transformer")
         weights.embedders = embedders_in(read_extra_weights(folder))
         if not weights.info.actions:

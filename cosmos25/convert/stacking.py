@@ -28,7 +28,11 @@ def stack(parts: Sequence[Weights]) -> Weights:
     if len({part.info.base_fingerprint for part in parts} - {None}) > 1:
         logger.warning("These --weights were trained on different base models")
     leading = [*world_models, *parts]
+    if world_models and any(part.info.distilled for part in parts):
+        fail("the distilled model takes no actions, so a world model cannot be put on it")
     info = _joined_info([part.info for part in leading])
+    if models and models[0].info.distilled:
+        info = dataclasses.replace(info, conditional_frame_timestep=models[0].info.conditional_frame_timestep)
     return dataclasses.replace(
         (models or parts)[0],
         base=dataclasses.replace(parts[0].base, conditional_frame_timestep=info.conditional_frame_timestep),

@@ -30,6 +30,7 @@ class TrainingInfo:
     actions: ActionSpec | None = None
     action_columns: list | None = None
     framing: str | None = None  # "resize" where frames were stretched to the shape, and not cropped
+    distilled: bool | None = None  # needs the few-step sampler
 
     @property
     def shape(self) -> dict[str, int]:

@@ -61,5 +61,12 @@ def open_weights(args: argparse.Namespace) -> Weights:
         use_ema = args.use_ema and not parts
         parts.append(load_weights(name, model, revision, use_ema=use_ema, lora_scale=scale, lora_alpha=args.lora_alpha))
         model, revision = parts[0].base.name, parts[0].base.revision
+    if distilled := getattr(args, "distilled", None):  # only generate.py has this flag
+        if not args.weights:
+            parts, model, revision = [], args.pretrained_model_name_or_path, args.revision
+        parts.append(load_weights(distilled, model, revision, distilled=True))
+        if not parts[-1].own:
+            fail(f"--distilled takes a whole model, and {distilled} is an adapter: pass that as --weights")
+    model, revision = parts[0].base.name, parts[0].base.revision
     logger.info(f"Base model: {model}" + (f" at {revision}" if revision else ""))
     return stack(parts)

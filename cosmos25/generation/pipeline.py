@@ -16,6 +16,7 @@ from cosmos25.errors import fail
 from cosmos25.generation.guardrail import Guardrail, autograd_preserved
 from cosmos25.generation.prompts import Request
 from cosmos25.model.actions import add_action_embedder
+from cosmos25.model.distilled import DistilledScheduler
 from cosmos25.model.encoders import encode_prompts, load_vae, release_memory, truncated_prompts
 
 try:
@@ -90,6 +91,8 @@ def load_models(
     pipeline = build_pipeline(
         model_dir, transformer.eval().requires_grad_(False), guardrail, tiling=tiling or offload != "none"
     )
+    if weights.info.distilled:
+        pipeline.scheduler = DistilledScheduler()
     if offload == "model":
         pipeline.enable_model_cpu_offload(device=device)
     else:

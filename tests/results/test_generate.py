@@ -1,4 +1,5 @@
 import json
+import math
 import resource
 import shutil
 import weakref
@@ -9,7 +10,18 @@ import pytest
 import torch
 from diffusers import AutoencoderKLWan, CosmosTransformer3DModel
 from PIL import Image
-from results.runs import LORA, PROMPT, RECORDER, decoded, gap, generate, stock_pipeline, stock_video, write_picture
+from results.runs import (
+    LORA,
+    PROMPT,
+    RECORDER,
+    decoded,
+    export,
+    gap,
+    generate,
+    stock_pipeline,
+    stock_video,
+    write_picture,
+)
 
 import quickstart
 from cosmos25.convert.base_model import Base
@@ -18,7 +30,9 @@ from cosmos25.data.frames.video import read_clip
 from cosmos25.generation.guardrail import Guardrail, MiniatureChecker
 from cosmos25.generation.long_video import video_frames
 from cosmos25.generation.prompts import Request
+from cosmos25.generation.rollout import decode_latents
 from cosmos25.model import encoders
+from cosmos25.model.distilled import DISTILLED_FILE
 from cosmos25.model.miniature import MINIATURE_DIR
 from cosmos25.storage.outputs import MARKS
 from cosmos25.storage.video_writer import write_mp4
@@ -275,3 +289,41 @@ def test_no_frame_of_a_long_video_is_repeated_lost_or_kept(tmp_path, total, keep
     )
     numbers = [frame.mean() / 2 for frame in frames]
     assert numbers == pytest.approx(range(0 if keep_original else 65, 65 + total), abs=0.75)
+
+
+@torch.no_grad()
+def sample_in_trigflow(pipeline, picture):
+    """The distilled sampler in the form that NVIDIA states it in: by angles, and not by sigmas."""
+    start = encoders.encode_clips(pipeline.vae, np.array(picture)[None, None]).to(pipeline.device)
+    clean = torch.tensor([1.0, 0, 0]).view(1, 1, 3, 1, 1).to(start)
+    inputs = {"condition_mask": clean.expand(1, 1, 3, 4, 4), "padding_mask": start.new_zeros(1, 1, 32, 32)}
+    state = noise = torch.randn(1, 16, 3, 4, 4, generator=torch.Generator().manual_seed(0)).to(start)
+    angles = [math.pi / 2, math.atan(15), math.atan(5), math.atan(5 / 3), 0]
+    for angle, next_angle in zip(angles, angles[1:], strict=False):
+        gain = 1 / (math.cos(angle) + math.sin(angle))
+        timestep = clean * 0.0001 + (1 - clean) * gain * math.sin(angle)
+        scaled = clean * start + (1 - clean) * gain * state
+        output = pipeline.transformer(scaled, timestep, pipeline.encode_prompt(PROMPT)[0], **inputs).sample
+        video = clean * start + (1 - clean) * gain * (state - math.sin(angle) * output)
+        state = math.cos(next_angle) * video + math.sin(next_angle) * noise
+    return decode_latents(pipeline.vae, state)[0]
+
+
+def test_the_distilled_model_under_an_adapter_samples_as_nvidia_does(
+    lora_run, full_run, tmp_path, hub, recorder, device
+):
+    (folder := tmp_path / "hub/base/distilled").mkdir(parents=True)
+    (export(full_run, "nvidia", tmp_path / "native") / "model.pt").rename(folder / DISTILLED_FILE)
+    hub.serve("nvidia/Cosmos-Predict2.5-2B", tmp_path / "hub")
+    picture = write_picture(tmp_path / "start.png")
+    flags = ["--prompt", PROMPT, "--image", tmp_path / "start.png", "--num_inference_steps", 36, *RECORDER]
+    generate(tmp_path, "--weights", lora_run, "--distilled", "--side_by_side", *flags)
+    imported = export(folder / DISTILLED_FILE, "diffusers", tmp_path / "imported")
+    generate(tmp_path, "--pretrained_model_name_or_path", imported, *flags)
+    adapted, alone, from_import = recorder.videos
+    pipeline = stock_pipeline(
+        device, lora_run, transformer=CosmosTransformer3DModel.from_pretrained(full_run / "transformer")
+    )
+    assert gap(adapted, sample_in_trigflow(pipeline, picture)) <= 1 < gap(adapted, alone)
+    pipeline.disable_lora()
+    assert gap(alone, sample_in_trigflow(pipeline, picture)) <= 1 and gap(from_import, alone) <= 1
