@@ -14,11 +14,12 @@ import numpy as np
 
 from cosmos25.data.cache import encoding, extras, report, truth
 from cosmos25.data.cache.checking import damage_of
-from cosmos25.data.cache.folder import REPORT, TRUNCATIONS, CacheFolder, index_file
+from cosmos25.data.cache.folder import LOOKS, REPORT, TRUNCATIONS, CacheFolder, index_file
 from cosmos25.data.cache.plan import CacheOptions, FileNames, Plan, make_plan, options_from_flags
-from cosmos25.data.cache.summary import Summary, bytes_needed, caption_bytes, printable, size_text
+from cosmos25.data.cache.summary import Summary, bytes_needed, caption_bytes, printable, seconds_covered, size_text
 from cosmos25.data.clips.buckets import Bucket
 from cosmos25.data.clips.clip import Clip
+from cosmos25.data.frames.shots import look_of
 from cosmos25.data.samples import DatasetOptions, Listing, Skip
 from cosmos25.data.sources.layouts import read_dataset
 from cosmos25.data.workers import Team, default_threads, join_processes
@@ -50,7 +51,7 @@ def cache_for_training(
         *_options(dataset_name, output_dir, model, revision, Bucket(num_frames, height, width), flags)
     )
     if join_processes().is_main_process:
-        level = logging.WARNING if summary.skipped else logging.INFO
+        level = logging.WARNING if summary.needs_attention() else logging.INFO
         logger.log(level, "%s\nSee what the model will see in %s", summary, output_dir / REPORT)
     return output_dir
 
@@ -108,6 +109,7 @@ class _Run:
         self.team = Team()
         self.cache = CacheFolder(options.output_dir)
         self.threads = default_threads() if options.num_workers is None else options.num_workers
+        self.looks: dict[str, str] = self.cache.read_json(LOOKS)
 
     def list_data(self, dataset: DatasetOptions) -> Listing:
         # Every process reads for itself, as embedded videos are mapped memory; only the sources are compared.
@@ -182,6 +184,10 @@ class _Run:
             dry_run=options.dry_run,
             manifest=self.describe(plan, fingerprints),
             train_index=index_file("train", rows.get("train", [])) if is_named else None,
+            footage_seconds=plan.seconds,
+            footage_advice=self.footage_advice(plan),
+            dropped=plan.dropped,
+            looks=self.looks,
         )
         if not options.dry_run:
             team.on_main(lambda: extras.write_extra_files(plan.clips, listing.per_frame_extras, cache))
@@ -238,6 +244,7 @@ class _Run:
 
         def to_encode(decoded: Iterable[tuple[Clip, np.ndarray]]) -> Iterator[tuple[Clip, np.ndarray]]:
             for clip, pixels in decoded:
+                self.looks[clip.pixels_key] = look_of(pixels)
                 if clip.pixels_key in truths:
                     cache.write(truth.truth_file(names.latent_file(clip)), truth.lossless_video(pixels, clip.fps))
                 if clip.pixels_key in new_keys:
@@ -255,7 +262,9 @@ class _Run:
                 encoding.write_latents(decoded, cache, names, model_dir, team.device, options)
             return failures
 
-        return {key: cause for failures in team.together(encode_share) for key, cause in failures.items()}
+        failures = {key: cause for some in team.together(encode_share) for key, cause in some.items()}
+        self.looks = {key: look for some in team.together(lambda: self.looks) for key, look in some.items()}
+        return failures
 
     def missing_truths(self, clips: list[Clip], names: FileNames) -> dict[str, Clip]:
         wanted = {truth.truth_file(names.latent_file(clip)): clip for clip in truth.choose_truth(clips)}
@@ -277,6 +286,15 @@ class _Run:
                 self.cache.write(TRUNCATIONS, json.dumps(is_cut).encode())
         return {caption for caption in captions if is_cut[files[caption]]}
 
+    def footage_advice(self, plan: Plan) -> str:
+        advice = ""
+        if self.options.max_windows and seconds_covered(plan.clips) <= plan.seconds / 2:
+            advice += "; --max_windows 0 takes all that fits"
+        has_windows = len({id(clip.sample) for clip in plan.clips}) < len(plan.clips)
+        if (advice or has_windows) and not self.options.split_scenes and "actions" not in plan.description:
+            advice += "; --split_scenes keeps each clip inside one shot"
+        return advice
+
     def describe(self, plan: Plan, fingerprints: dict[str, str | None]) -> dict[str, Any]:
         return {
             "model": _public_name(self.options.pretrained_model_name_or_path),
@@ -291,6 +309,7 @@ class _Run:
         if not all(map(cache.has_tensors, written)):
             fail(f"files just written to {cache.folder} are not there: all processes must share that disk")
         cache.publish(rows, summary.manifest)
+        cache.write(LOOKS, json.dumps(self.looks).encode())
 
         used = []
         for row in chain(*rows.values()):

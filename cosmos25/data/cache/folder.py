@@ -26,6 +26,8 @@ FORMAT_VERSION = 1
 CARD, REPORT = "README.md", "report.html"
 THUMBNAILS = f"{STATE_FOLDER}/thumbnails"
 INSPECTIONS = f"{STATE_FOLDER}/files-{RECIPE_VERSION}.json"
+SHOTS = f"{STATE_FOLDER}/shots-{RECIPE_VERSION}.json"
+LOOKS = f"{STATE_FOLDER}/looks.json"
 TRUNCATIONS = f"{STATE_FOLDER}/truncated.json"
 CHECKED = f"{STATE_FOLDER}/checked.json"
 # What a cache names by content, and what a kill leaves half written. No other file in a cache is ever deleted.

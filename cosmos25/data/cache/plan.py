@@ -1,6 +1,7 @@
 """Decide which clips a cache will hold, and name their files by content and settings."""
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cache as memoised
@@ -9,12 +10,14 @@ from typing import Any
 
 from cosmos25.data.cache.extras import ACTIONS, with_extra_files
 from cosmos25.data.cache.folder import CacheFolder, tensor_file
-from cosmos25.data.cache.inspection import inspect_files
+from cosmos25.data.cache.inspection import inspect_files, scan_shots
 from cosmos25.data.clips.buckets import Bucket
 from cosmos25.data.clips.clip import Clip
+from cosmos25.data.clips.stretches import Dropped, ShotCutter
 from cosmos25.data.clips.windows import Cutter, Inspected, cameras_of, choose_frame_skip, own_rate
 from cosmos25.data.flags import check_clip_flags
 from cosmos25.data.frames.decoding import TRAINED_FPS
+from cosmos25.data.frames.shots import Shots
 from cosmos25.data.keys import RECIPE_VERSION, content_key
 from cosmos25.data.samples import ClipError, DatasetOptions, ImageSequence, Listing, Media, Sample, Skip
 from cosmos25.data.workers import Team
@@ -39,6 +42,8 @@ class CacheOptions:
     strict: bool = False
     prune: bool = False
     dry_run: bool = False
+    split_scenes: bool = False
+    drop_static: bool = False
 
 
 def options_from_flags(flags: Mapping[str, Any]) -> tuple[DatasetOptions, CacheOptions]:
@@ -87,6 +92,8 @@ class FileNames:
 class Plan:
     clips: list[Clip] = field(default_factory=list)
     skipped: list[Skip] = field(default_factory=list)
+    dropped: list[Dropped] = field(default_factory=list)
+    seconds: float = 0.0  # Of all the footage that could be read.
     description: dict[str, Any] = field(default_factory=dict)  # What the manifest says of the clips.
 
     def skip(self, failures: Mapping[str, str]) -> None:
@@ -114,14 +121,25 @@ def make_plan(
     found = inspect_files(media, cache, team, threads, remember=not options.dry_run)
     files = {media: each for media, each in found.items() if isinstance(each, Inspected)}
     cutter = _cutter(samples, files, listing, dataset, options)
+    needs_shots = options.split_scenes or options.drop_static
+    scans = scan_shots(files if needs_shots else {}, cache, team, threads, remember=not options.dry_run)
+    shots = {media: each for media, each in scans.items() if isinstance(each, Shots)}
+    errors = {media: each for media, each in (*found.items(), *scans.items()) if isinstance(each, ClipError)}
+    shot_cutter = ShotCutter(cutter, shots, options.split_scenes, options.drop_static)
+    cut_short = []
     for sample in samples:
         try:
             for tile in cameras_of(sample):
-                if isinstance(error := found[tile.media], ClipError):
+                if error := errors.get(tile.media):
                     raise error if tile.media == sample.media else ClipError(f"another of its cameras: {error}")
-            plan.clips += cutter.clips_of(sample, cutter.views_of(sample), sample.segment)
+            facts = files[sample.media].facts
+            plan.seconds += facts.seconds_in(sample.segment)
+            plan.clips += shot_cutter.clips_of(sample, plan.dropped)
+            if facts.seconds_in() + 2 * facts.last_duration < sample.segment.end < math.inf:
+                cut_short.append(sample.source)
         except ClipError as error:
             plan.skipped.append(Skip(sample.source, str(error), sample.split))
+    listing.note_files(cut_short, "Stretches that are said to end past the end of their file")
     if dataset.value_columns:
         plan.clips, unusable = with_extra_files(plan.clips, listing.per_frame_extras)
         plan.skipped += unusable

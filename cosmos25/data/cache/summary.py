@@ -9,6 +9,8 @@ from typing import Any
 
 from cosmos25.data.clips.buckets import Bucket
 from cosmos25.data.clips.clip import Clip
+from cosmos25.data.clips.stretches import Dropped
+from cosmos25.data.frames.shots import BLACK, FROZEN
 from cosmos25.data.samples import Skip
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT, TEXT_TOKENS
 
@@ -32,6 +34,10 @@ class Summary:
     empty: set[str]  # What an empty caption has become: nothing, or the trigger word alone.
     manifest: dict[str, Any] = field(default_factory=dict)  # What it says of the clips: their rate, actions, extras.
     train_index: str | None = None  # The index's file for the train split, if it can be known yet.
+    footage_seconds: float = 0.0
+    footage_advice: str = ""
+    dropped: list[Dropped] = field(default_factory=list)
+    looks: dict[str, str] = field(default_factory=dict)  # By a clip's pixels' key: black, frozen or neither.
 
     def bucket_counts(self) -> list[tuple[str, Bucket, int]]:
         counts = Counter((clip.sample.split, clip.bucket) for clip in self.clips)
@@ -72,10 +78,40 @@ class Summary:
         rate, skip = self.manifest["fps"], actions["frame_skip"]
         return [f"Actions: {actions['size']} numbers each, {skip} between one frame and the next, at {rate:g} fps"]
 
+    def dead_clips(self) -> Counter[str]:
+        return Counter(look for clip in self.clips if (look := self.looks.get(clip.pixels_key)))
+
+    def footage_lines(self) -> list[str]:
+        lines = []
+        if self.footage_seconds:
+            used = min(seconds_covered(self.clips), self.footage_seconds)
+            share = f"{used:,.1f} s of {self.footage_seconds:,.1f} s ({used / self.footage_seconds:.0%})"
+            lines.append(f"Footage used: {share}{self.footage_advice}")
+        if dead := self.dead_clips():
+            known = sum(clip.pixels_key in self.looks for clip in self.clips)
+            lines.append(
+                f"Of {known:,} clips looked at, {dead[BLACK]:,} are black and {dead[FROZEN]:,} are still;"
+                " --drop_static leaves out black stretches, and frozen ones of a second or more"
+            )
+        return lines
+
+    def needs_attention(self) -> bool:
+        return bool(self.skipped or self.dead_clips() or seconds_covered(self.clips) < self.footage_seconds / 2)
+
+    def dropped_rows(self) -> list[tuple[str, str]]:
+        return [(f"{source}, {start:.2f} to {end:.2f} s", cause) for source, start, end, cause in self.dropped]
+
     def __str__(self) -> str:
-        lines = [f"Layout: {self.layout}", *self.notes, *self.action_lines(), f"Clips: {len(self.clips):,}"]
+        lines = [
+            f"Layout: {self.layout}",
+            *self.notes,
+            *self.action_lines(),
+            *self.footage_lines(),
+            f"Clips: {len(self.clips):,}",
+        ]
         lines += [f"  {split:<10} {bucket!s:>12} {count:>9,}" for split, bucket, count in self.bucket_counts()]
         lines += [f"Skipped: {len(self.skipped):,}", *(f"  {source}: {cause}" for source, cause, _ in self.skipped)]
+        lines += _section("Stretches left out", [": ".join(row) for row in self.dropped_rows()]) if self.dropped else []
         repeated = [f"{count:,} videos: {_shortened(caption)}" for caption, count in self.repeated().most_common()]
         lines += _section("Videos with an empty caption", self.sources_with(self.empty))
         lines += _section("Repeated captions", repeated)
@@ -83,6 +119,15 @@ class Summary:
         verb = "Would encode" if self.dry_run else "Encoded"
         lines += [self.disk_line(), f"{verb} {len(self.new_clips):,} clips and {len(self.new_captions):,} captions"]
         return "\n".join(map(printable, lines))
+
+
+def seconds_covered(clips: list[Clip]) -> float:
+    """Where windows overlap, the footage counts once."""
+    total = 0.0
+    for before, clip in zip([None, *clips], clips, strict=False):
+        step = clip.start_seconds - before.start_seconds if before and before.sample is clip.sample else math.inf
+        total += min(clip.seconds, step) if clip.bucket.num_frames > 1 else 0
+    return total
 
 
 def latent_bytes(bucket: Bucket) -> int:

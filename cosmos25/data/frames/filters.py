@@ -22,6 +22,16 @@ def filter_graph(like: av.VideoFrame, *filters: tuple[str, str]) -> Any:
     return graph
 
 
+def passes(graph: Any, frame: av.VideoFrame) -> bool:
+    """Whether a filter that selects frames lets this one through."""
+    graph.push(frame)
+    try:
+        graph.pull()
+    except BlockingIOError:
+        return False
+    return True
+
+
 def deinterlaced(frames: Iterable[Timed[av.VideoFrame]]) -> Iterator[Timed[av.VideoFrame]]:
     """One whole frame for each pair of fields, at the time of the first."""
     for _, alike in groupby(frames, lambda timed: (timed.frame.width, timed.frame.height, timed.frame.format.name)):

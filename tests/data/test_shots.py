@@ -1,0 +1,139 @@
+"""--split_scenes and --drop_static, on recordings whose cuts and dead stretches are known."""
+
+import numpy as np
+import pytest
+from data.caches import index, run
+from data.media import encode, ffmpeg, gradient, numbered, write_timed
+
+from cosmos25.data.cache import inspection
+from cosmos25.data.cache.build import plan_for_training
+from cosmos25.data.frames.shots import find_shots
+from cosmos25.storage.video_writer import write_mp4
+
+CAPTION = ["--default_caption", "x"]
+
+
+def shot(colour, count, speed=1, side=32):
+    frames = np.full((count, side, side, 3), colour, np.uint8)
+    for number, frame in enumerate(frames):
+        left = int(number * speed) * side // 32
+        frame[side // 3 : side // 2, left : left + side // 6] = 255
+    return frames
+
+
+@pytest.fixture(scope="module")
+def recording(tmp_path_factory):
+    """Frames 0-11 black; 12-31 red; 32-36 green; 37-46 blue, which then freezes until 66; 67-78 grey."""
+    blue = shot((30, 30, 220), 11)
+    parts = [np.zeros((12, 32, 32, 3), "u1"), shot((200, 30, 30), 20), shot((30, 160, 30), 5)]
+    path = tmp_path_factory.mktemp("recording") / "a.mp4"
+    write_mp4(path, np.concatenate([*parts, blue[:-1], blue[-1:].repeat(20, axis=0), shot(120, 12)]))
+    return path
+
+
+def planned(dataset, tmp_path, **flags):
+    shape = {"height": 32, "width": 32, "num_frames": 9, "default_caption": "x"}
+    return plan_for_training(str(dataset), tmp_path / "cache", model="miniature", revision=None, **shape, **flags)
+
+
+def first_frames(summary):
+    return [round(clip.start_seconds * 16) for clip in summary.clips]
+
+
+def test_without_the_flags_the_summary_says_what_is_wrong(recording, tmp_path, capsys):
+    for _ in range(2):  # The second run decodes nothing, and still knows.
+        run(recording, tmp_path / "cache", *CAPTION)
+        said = capsys.readouterr().out
+        assert "Footage used: 0.6 s of 4.9 s (11%); --max_windows 0 takes all that fits; --split_scenes" in said
+        assert "1 are black and 0 are still; --drop_static" in said
+    summary = planned(recording, tmp_path, max_windows=0)
+    assert summary.dead_clips() == {"black": 1, "frozen": 1}
+    assert summary.needs_attention()
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({"split_scenes": True}, [0, 12, 37, 67]),
+        ({"drop_static": True}, [12]),
+        ({"split_scenes": True, "max_windows": 0}, [0, 12, 21, 37, 46, 55, 67]),
+        ({"drop_static": True, "max_windows": 0}, [12, 21, 30, 67]),
+    ],
+)
+def test_each_flag_alone(recording, tmp_path, flags, expected):
+    assert first_frames(planned(recording, tmp_path, **flags)) == expected
+
+
+def test_both_flags_leave_only_moving_clips_inside_shots(recording, tmp_path, encoded, monkeypatch, capsys):
+    flags = [*CAPTION, "--split_scenes", "--drop_static", "--max_windows", 0, "--strict"]
+    run(recording, tmp_path / "cache", *flags)
+    rows = index(tmp_path / "cache")
+    assert (rows.start_seconds * 16).tolist() == [12, 21, 37, 67]
+    assert rows.source.tolist() == [f"a.mp4#shot_{number}" for number in (2, 2, 4, 5)]
+    assert all(np.ptp(clip[:, 0, 0], axis=0).max() < 10 for clip in encoded()[0])
+    page, said = (tmp_path / "cache/report.html").read_text(), capsys.readouterr().out
+    for span, cause in {"0.00 to 0.75": "black", "2.00 to 2.31": "too short", "2.94 to 4.19": "frozen"}.items():
+        assert f"a.mp4, {span} s: {cause}" in said
+        assert f"{span} s</td><td>{cause}" in page
+
+    monkeypatch.setattr(inspection, "find_shots", lambda _: pytest.fail("the shots were not remembered"))
+    run(recording, tmp_path / "cache", *flags)
+    assert index(tmp_path / "cache").equals(rows)
+
+
+def test_a_video_with_nothing_to_drop_keeps_its_clips_and_a_dead_one_is_named(tmp_path):
+    write_mp4(tmp_path / "a.mp4", shot(90, 20))
+    write_mp4(tmp_path / "b.mp4", gradient(12, 32, 32))
+    plain, both = planned(tmp_path, tmp_path), planned(tmp_path, tmp_path, split_scenes=True, drop_static=True)
+    assert both.clips == plain.clips[:1]
+    assert [skip[:2] for skip in both.skipped] == [("b.mp4", "each stretch of it is frozen")]
+
+
+def test_a_small_slow_mover_is_not_frozen(tmp_path):
+    frames = gradient(64, 144, 256)
+    for number, frame in enumerate(frames):
+        frame[60:70, 100 + number // 4 : 108 + number // 4] = 0
+    write_mp4(tmp_path / "a.mp4", frames)
+    assert np.abs(frames[16].astype(int) - frames[0]).mean() < 0.001 * 255 * 2  # About freezedetect's noise level.
+    assert find_shots(tmp_path / "a.mp4") == ([], [])
+
+
+def test_a_jump_in_timestamps_is_a_cut(tmp_path):
+    times = [*range(0, 1000, 50), *range(4000, 5000, 50)]
+    assert (1.0, 4.0) in find_shots(write_timed(tmp_path / "a.mkv", times)).cuts
+    part = encode(tmp_path / "part.ts", gradient(16), "-c:v", "libx264", "-pix_fmt", "yuv420p").read_bytes()
+    (tmp_path / "joined.ts").write_bytes(part + part)
+    assert find_shots(tmp_path / "joined.ts").cuts == [pytest.approx((1, 1))]
+
+
+def test_a_hurried_decode_of_large_frames_still_keeps_shots_apart(tmp_path):
+    frames = np.concatenate([shot(colour, 23, side=288) for colour in ((200, 30, 30), (30, 30, 220), 120)])
+    path = encode(tmp_path / "a.mp4", frames, "-pix_fmt", "yuv420p", "-x264-params", "scenecut=0:b-adapt=0")
+    clips = planned(path, tmp_path, split_scenes=True, max_windows=0, window_stride=1).clips
+    assert len({clip.sample.source for clip in clips}) == 3
+    assert 3 * 15 - 4 <= len(clips) <= 3 * 15
+    assert all(round(clip.start_seconds * 16) % 23 <= 23 - 9 for clip in clips)
+
+
+def test_a_stretch_past_the_end_of_its_file_is_named(tmp_path):
+    write_mp4(tmp_path / "a.mp4", numbered(16))
+    (tmp_path / "metadata.csv").write_text("file_name,text,start_seconds,end_seconds\na.mp4,x,0,3\na.mp4,y,1,2\n")
+    summary = planned(tmp_path, tmp_path)
+    assert [skip.cause for skip in summary.skipped] == ["it starts at 1 s, at or past the file's end (1 s)"]
+    assert "said to end past the end of their file: a.mp4" in str(summary)
+
+
+def test_a_real_robot_loses_nothing(shared_clips):
+    videos = list((shared_clips / "robot").rglob("*.mp4"))
+    assert [find_shots(path) for path in videos] == [([], [])] * 6
+
+
+@pytest.mark.slow
+def test_the_cuts_of_real_footage(shared_clips, tmp_path):
+    inputs = [word for name in ("freeway", "kitchen_robot") for word in ("-i", shared_clips / f"real/{name}.mp4")]
+    fit = "scale=640:360,setsar=1,fps=30,trim=0:2"
+    graph = f"[0:v]{fit},tpad=start=15:color=black[a];[1:v]{fit},tpad=stop=45:stop_mode=clone[b];[a][b]concat"
+    ffmpeg(*inputs, "-filter_complex", graph, "-preset", "veryfast", tmp_path / "a.mp4")
+    cuts, dead = find_shots(tmp_path / "a.mp4")
+    assert [start for _, start in cuts] == pytest.approx([0.5, 2.5], abs=0.07)
+    assert [(round(start, 0), cause) for start, _, cause in dead] == [(0, "black"), (4, "frozen")]
