@@ -81,6 +81,10 @@ class Listing:
     action_scale: tuple[float, ...] | None = None  # Fixed factors that stand in for statistics, as NVIDIA's for Bridge.
     per_frame_extras: set[str] = field(default_factory=set)  # These have a row for each frame of a sample's segment.
 
+    def note_once(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+
     def note_files(self, names: Sequence[str], what: str) -> None:
         """Say that these files are left out, though nothing is wrong with any listed clip."""
         if names:
@@ -106,6 +110,11 @@ class DatasetOptions:
     action_column: Sequence[str] = ()
     tile_cameras: bool = False
     caption_model: str | None = None
+
+    @property
+    def needs_captions(self) -> bool:
+        """Whether a clip is of no use without a caption of its own."""
+        return self.default_caption is None and not self.caption_model
 
     @property
     def value_columns(self) -> list[str]:

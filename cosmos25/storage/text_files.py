@@ -1,18 +1,39 @@
 """Read text and JSON files however they were saved."""
 
 import json
+import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import chardet
 
+logger = logging.getLogger(__name__)
+
+LFS_POINTER = b"version https://git-lfs"
+RICH_TEXT = (b"{\\rtf", b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-")  # RTF, Office's two formats, and PDF.
 MAX_JSON_DEPTH = 64
 JSON_STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}]')
+
+_assumed: ContextVar[dict[str, str] | None] = ContextVar("assumed", default=None)
 
 
 class FormatError(Exception):
     """A file cannot be understood. The message names the file, the place and the cause."""
+
+
+@contextmanager
+def assumed_encodings() -> Iterator[dict[str, str]]:
+    """Collect, by name, the encoding assumed for each file that is not Unicode. Outside this, each is a warning."""
+    found: dict[str, str] = {}
+    token = _assumed.set(found)
+    try:
+        yield found
+    finally:
+        _assumed.reset(token)
 
 
 def read_text(path: Path, name: str, max_bytes: int | None = None) -> str:
@@ -20,18 +41,32 @@ def read_text(path: Path, name: str, max_bytes: int | None = None) -> str:
 
 
 def read_bytes(path: Path, name: str, max_bytes: int | None = None) -> bytes:
+    check_real_file(path, name)
     try:
         if max_bytes is not None and path.stat().st_size > max_bytes:
             raise FormatError(f"{name} is past the limit of {max_bytes:,} bytes")
-        if not path.is_file():
-            raise FormatError(f"{name} is missing, or not a regular file")
         return path.read_bytes()
     except OSError as error:
         raise FormatError(f"{name} cannot be read ({error.strerror})") from error
 
 
+def check_real_file(path: Path, name: str) -> None:
+    """Refuse a Git LFS pointer, what cannot be opened, and what could be waited on for ever, as a pipe can."""
+    try:
+        if not path.is_file():
+            raise FormatError(f"{name} is missing, or not a regular file")
+        with path.open("rb") as file:
+            head = file.read(len(LFS_POINTER))
+    except OSError as error:
+        raise FormatError(f"{name} cannot be read ({error.strerror})") from error
+    if head == LFS_POINTER:
+        raise FormatError(f"{name} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+
+
 def decode_text(data: bytes, name: str) -> str:
     """Decode text in any usual encoding, and end every line with a line feed."""
+    if data.startswith(RICH_TEXT):
+        raise FormatError(f"{name} is rich text, or another formatted document: save it as plain text")
     guess = chardet.detect(data, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(data) + 1)
     encoding = guess["encoding"] or "utf-8"  # It names none for "BMW turns left", which begins as a bitmap does.
     try:
@@ -43,6 +78,11 @@ def decode_text(data: bytes, name: str) -> str:
     text = re.sub(r"\r{0,2}\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a\0")
     if (position := text.find("\0")) >= 0:
         raise FormatError(f"{name}, line {_line_at(text, position)}: binary data where text is expected")
+    if not data.isascii() and not encoding.lower().startswith("utf"):
+        if (assumed := _assumed.get()) is None:
+            logger.warning("%s is not Unicode, and is read as %s. If that is wrong, save it as UTF-8.", name, encoding)
+        else:
+            assumed[name] = encoding
     return text
 
 

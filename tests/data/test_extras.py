@@ -80,6 +80,7 @@ def test_a_bad_array_is_named(tmp_path, name, content, message):
         read_array(write_files(tmp_path, {name: content}) / name, name, "pose")
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
 def test_a_damaged_array_gives_numbers_or_a_message(tmp_path):
     rng = random.Random(0)
     files = ARRAY_FILES | {"a.png": png(MASK)}

@@ -1,6 +1,7 @@
 import errno
 import io
 import json
+import random
 import re
 from unittest.mock import Mock
 
@@ -42,6 +43,11 @@ LAYOUTS = {
     "any_table": {"labels.tsv": PAIRS.to_csv(sep="\t"), "stats.json": '{"count": 2}'},
     "fastvideo": {"videos2caption.json": ANNOTATION, "validation.json": '{"data": [{"video_path": null}]}'},
     "fastvideo_merge": {"merge.txt": "data/set/videos,data/set/notes.json\n", "notes.json": ANNOTATION},
+    "labels_folder": {"labels/a.txt": "first", "labels/b.json": '{"text": "second"}'},
+    "webdataset_roles": {"videos/a.caption.txt": "first", "videos/b.txt": "second"},
+    "names_alone": {"tables/t.csv": PAIRS.to_csv(index=False).replace("videos/", "").replace(".mp4", "")},
+    "foreign_paths": {"t.csv": "video,text\n/mnt/set/videos/a.mp4,first\nD:\\set\\Videos\\b.mp4,second"},
+    "table_and_annotations": {"t.csv": PAIRS.to_csv(), "boxes/a.json": '{"boxes": []}', "yolo/b.txt": "0 0.5"},
     "finetrainers": {"prompt.txt": "second\r\n\r\nfirst\r\n", "videos.txt": "videos\\b.mp4\nvideos/a.mp4\n\n"},
 }
 
@@ -203,7 +209,10 @@ def test_captions_pair_by_name_or_row_after_a_skip(tmp_path):
     write_files(tmp_path / "x", {"1.mp4": "", "10.mp4": "", "2.MOV": "", "10.txt": "ten", "2.txt": "two", "3.txt": ""})
     found = listing(tmp_path / "x")
     assert [(s.source, s.captions) for s in found.samples] == [("10.mp4", ("ten",)), ("2.MOV", ("two",))]
-    assert found.skipped[0][:2] == ("1.mp4", "it has no caption: add 1.txt, or pass --default_caption")
+    assert found.skipped[0][:2] == (
+        "1.mp4",
+        "it has no caption: add 1.txt, or pass --default_caption or --caption_model",
+    )
     assert found.notes == ["Text files without a video: 3.txt"]
     write_files(tmp_path / "y", VIDEOS | {"videos.txt": "gone.mp4\na.mp4\nb.mp4", "prompts.txt": "gone\n\nsecond"})
     found = listing(tmp_path / "y")
@@ -357,3 +366,139 @@ def test_only_a_cache_is_taken_for_a_cache(tmp_path, hub):
     for name in (tmp_path / "raw/cache", "lab/cache"):
         with pytest.raises(SystemExit, match="is already a cache"):
             listing(name)
+
+
+def found_files(folder, files, *paths, table="t.csv"):
+    """For each row, its file or the cause of its skip."""
+    rows = "video,text\n" + "".join(f"{path},{number}\n" for number, path in enumerate(paths))
+    found = listing(write_files(folder, dict.fromkeys(files, "") | {table: rows}))
+    results = {int(sample.captions[0]): sample.source for sample in found.samples}
+    causes = (skip.cause.split(": ")[1] for skip in found.skipped)
+    return [results.get(number) or next(causes) for number in range(len(paths))]
+
+
+MISSING = "the file is missing"
+
+
+@pytest.mark.parametrize(
+    ("files", "paths", "expected"),
+    [
+        (["x/day/1.mp4", "x/night/1.mp4"], ["/mnt/night/1.mp4", "day/1"], ["x/night/1.mp4", "x/day/1.mp4"]),
+        (["a.mp4", "more/b.mp4"], ["a.mp4", "b.mp4"], ["a.mp4", "more/b.mp4"]),
+        (["videos/a.mp4", "depth/a.mp4"], ["a.mp4"], ["videos/a.mp4"]),
+        (["7/7.mp4", "7/7.jpg", "p/8.webm", "q/8.png"], [7, 8], ["7/7.mp4", "p/8.webm"]),
+        (["x/a.mp4", "y/a.mp4"], ["a.mp4"], ["x/a.mp4 and y/a.mp4 could each be meant; write more of the path"]),
+        (["day/1.mp4", "night/2.mp4"], ["day/2.mp4"], [MISSING]),
+        (["ep1/rgb.mp4"], ["/old/ep1/rgb.mp4", "/old/ep2/rgb.mp4"], ["ep1/rgb.mp4", MISSING]),
+        (["ep1/rgb.mp4"], ["ep1/rgb.mp4", "ep2/rgb.mp4"], ["ep1/rgb.mp4", MISSING]),
+    ],
+    ids=range(8),
+)
+def test_a_tables_videos_are_found_by_the_longest_unique_end(tmp_path, files, paths, expected):
+    assert found_files(tmp_path, files, *paths) == expected
+
+
+def test_a_found_video_is_in_the_split_of_its_folder_or_its_table(tmp_path):
+    assert found_files(tmp_path / "a", ["train/1.mp4", "val/1.mp4"], "1.mp4", table="val.csv") == ["val/1.mp4"]
+    found_files(tmp_path / "b", ["train/1.mp4", "val/2.mp4"], "1.mp4", "2.mp4")
+    assert splits(tmp_path / "b") == {"train/1.mp4": "train", "val/2.mp4": "validation"}
+
+
+def test_no_row_or_caption_ever_gets_another_video(tmp_path):
+    """Few names in many folders, with the dataset moved and some videos lost."""
+    rng = random.Random(0)
+    for attempt in range(40):
+        clips = sorted({"/".join(rng.choices("pqr", k=2) + rng.choices("12")) for _ in range(8)})
+        kept = rng.sample(clips, len(clips) - 1)
+        videos = [f"footage/{clip}.mp4" for clip in kept]
+        found = found_files(tmp_path / f"t{attempt}", videos, *(f"/old/{clip}.mp4" for clip in clips))
+        assert [name for name in found if name.startswith("footage") and " " not in name] == sorted(videos)
+        assert all(found[clips.index(clip)] == f"footage/{clip}.mp4" for clip in kept)
+        texts = {f"words/{clip}.txt": clip for clip in clips}
+        folder = write_files(tmp_path / f"c{attempt}", dict.fromkeys(videos, "") | texts)
+        assert captions(folder) == {f"footage/{clip}.mp4": [clip] for clip in kept}
+
+
+def test_a_caption_file_goes_to_the_nearest_video_of_its_name(tmp_path):
+    files = {f"{split}/{name}": split for split in ("day", "night") for name in ("footage/1.mp4", "labels/1.txt")}
+    files |= {"videos/2.mp4": "", "depth/2.mp4": "", "labels/2.txt": "far", "3.mp4": "", "3.json": '"near"'}
+    files |= {"labels/3.txt": "far", "one/4.mp4": "", "two/5.mp4": "", "two/4.txt": "lost its video"}
+    found = listing(write_files(tmp_path, files))
+    expected = {"3.mp4": "near", "day/footage/1.mp4": "day", "night/footage/1.mp4": "night", "videos/2.mp4": "far"}
+    assert {sample.source: sample.captions[0] for sample in found.samples} == expected
+    assert found.notes[0].endswith("in other folders: day/labels/1.txt, night/labels/1.txt, labels/2.txt")
+    assert found.notes[1:] == ["Text files without a video: labels/3.txt, two/4.txt"]
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "note"),
+    [
+        (LAYOUTS["beside"] | {"new.json": json.dumps(ROWS)}, {}, "pass it as --dataset_name): new.json"),
+        (LAYOUTS["beside"] | LAYOUTS["videofolder_csv"], {}, "Text files left out: videos/B.TXT, videos/a.txt"),
+        (LAYOUTS["videofolder_csv"] | {"new.csv": PAIRS.to_csv()}, {}, "pass it as --dataset_name): new.csv"),
+        ({"new.xlsx": ""}, {"default_caption": "x"}, "save it as CSV): new.xlsx"),
+        ({"videos/a.json": '{"words": "x"}'}, {"default_caption": "x"}, "--dataset_name): videos/a.json"),
+        ({"t.csv": PAIRS.assign(score=1, city="x").to_csv()}, {}, "Columns that are not used: score, city"),
+        (LAYOUTS["finetrainers"], {"caption_column": "short"}, "--caption_column has no effect"),
+        (LAYOUTS["beside"], {"dataset_revision": "v1"}, "--dataset_revision has no effect"),
+        (LAYOUTS["beside"] | {"old.zip": ""}, {}, "Archives left out"),
+        (LAYOUTS["beside"] | {"arm/meta/info.json": "{}", "arm/videos/0.mp4": ""}, {}, "LeRobot datasets left out"),
+    ],
+    ids=range(10),
+)
+def test_what_is_not_used_is_named(tmp_path, files, options, note):
+    found = listing(write_files(tmp_path, VIDEOS | files), **options)
+    assert len(found.samples) == 2
+    assert note in "\n".join(found.notes)
+
+
+def test_a_table_on_the_hub_can_be_chosen(tmp_path, hub):
+    files = VIDEOS | {"videos/a.txt": "old", "tables/new.json": json.dumps(ROWS)}
+    hub.serve("lab/clips", write_files(tmp_path, files), "dataset")
+    assert captions("lab/clips@tables/new.json") == ROWS
+
+
+def test_a_caption_model_gets_the_clips_without_a_caption(tmp_path):
+    options = {"caption_model": "any", "trigger_word": "TOK"}
+    write_files(tmp_path, VIDEOS | {"videos/a.txt": "first"})
+    assert captions(tmp_path, **options) == {"videos/a.mp4": ["TOK first"], "videos/b.mp4": []}
+    assert captions(write_files(tmp_path, {"t.csv": "video\nvideos/a.mp4"}) / "t.csv", **options) == {
+        "videos/a.mp4": []
+    }
+
+
+def frame_files(folder, numbers=(8, 9, 10)):
+    return {f"{folder}/frame_{number}.png": "" for number in numbers}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"frames/a.txt": "first"},
+        {"frames/a/caption.txt": "first"},
+        {"labels/a.txt": "first"},
+        {"t.csv": "video,text\nframes/a,first"},
+        {"t.csv": "video,text\n/old/a/,first"},
+        {"videos.txt": "frames/a", "prompts.txt": "first"},
+    ],
+    ids=range(6),
+)
+def test_a_folder_of_numbered_frames_is_one_clip(tmp_path, hub, files):
+    hub.serve("lab/frames", write_files(tmp_path, frame_files("frames/a") | files), "dataset")
+    for name in (tmp_path, "lab/frames"):
+        found = listing(name)
+        (sample,) = found.samples
+        assert (sample.source, sample.captions, sample.media.fps, found.skipped) == ("frames/a", ("first",), None, [])
+        assert [frame.name for frame in sample.media.frames if frame.exists()] == [f"frame_{n}.png" for n in (8, 9, 10)]
+        assert "no row lists" not in str(found.notes)
+
+
+def test_numbered_photographs_stay_stills(tmp_path):
+    photos = frame_files("photos")
+    assert list(captions(write_files(tmp_path, photos), caption_model="any")) == ["photos"]
+    found = listing(tmp_path, default_caption="x")
+    assert len(found.samples) == 3 and "FOLDER.txt beside a folder makes it one clip" in found.notes[0]
+    write_files(tmp_path, {"photos.txt": "all", "photos/frame_8.txt": "one"})
+    assert [sample.source for sample in listing(tmp_path).samples] == ["photos/frame_8.png"]
+    write_files(tmp_path / "gaps", frame_files("a", (1, 2, 4)) | {"a.txt": "x"})
+    assert listing(tmp_path / "gaps").notes == ["Folders of frames whose numbers have gaps: a"]

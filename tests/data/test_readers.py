@@ -20,8 +20,6 @@ ROWS = {"clips/a.mp4": ["Café, “slow”; pan"], "clips/é b.mp4": ["NA"], "cl
 RECORDS = [{"video": video, "text": text} for video, (text,) in ROWS.items()]
 LINES = "\n".join(map(json.dumps, RECORDS))
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-# The others are told from the language of the text, which random characters do not have.
-STATED_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 
 
 @pytest.fixture
@@ -152,7 +150,7 @@ def test_any_caption_survives_any_way_of_saving_it(folder):
     rng = random.Random(0)
     for _ in range(400):
         rows = {video: random_caption(rng) for video in ROWS}
-        encoding, newline = rng.choice(STATED_ENCODINGS), rng.choice(["\n", "\r\n"])
+        encoding, newline = rng.choice(ENCODINGS), rng.choice(["\n", "\r\n"])
         table = io.StringIO()
         quoting = rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
         writer = csv.writer(table, delimiter=rng.choice(",;\t"), quoting=quoting, lineterminator="\n")
@@ -161,9 +159,13 @@ def test_any_caption_survives_any_way_of_saving_it(folder):
         texts = {"t.csv": table.getvalue(), "t.jsonl": "\n".join(lines), "a.txt": rows["clips/a.mp4"] + "\n"}
         write_files(folder, {name: text.replace("\n", newline).encode(encoding) for name, text in texts.items()})
         expected = {video: [caption] for video, caption in rows.items()}
-        assert captions(folder / "t.csv") == expected
-        assert captions(folder / "t.jsonl") == expected
-        assert read_caption_file(folder / "a.txt", "a.txt") == (rows["clips/a.mp4"],)
+        for name in ("t.csv", "t.jsonl"):
+            found = listing(folder / name)
+            if {sample.source: list(sample.captions) for sample in found.samples} != expected:
+                # A code page is guessed from the language, which random characters do not have. The guess is told.
+                assert encoding == "cp1252" and "Not Unicode, and read as" in found.notes[-1]
+        if encoding not in ("cp1252", "utf-16-le", "utf-16-be"):  # A few characters are too few to guess from.
+            assert read_caption_file(folder / "a.txt", "a.txt") == (rows["clips/a.mp4"],)
 
 
 def test_damaged_files_give_rows_or_a_message_and_never_a_crash(folder):
@@ -193,3 +195,35 @@ def test_caption_objects():
     assert to_captions({"id": "7", "Caption": ["a", "b"]}, "f") == ("a", "b")
     with pytest.raises(FormatError, match="an object without caption"):
         to_captions({"id": "7", "fps": "30"}, "f")
+
+
+def test_a_file_that_is_not_unicode_is_listed_with_its_encoding(tmp_path, caplog):
+    texts = {"a.txt": "машина едет".encode("cp1251"), "b.txt": "café".encode("utf-16"), "c.txt": "plain"}
+    found = listing(write_files(tmp_path, texts | dict.fromkeys(["a.mp4", "b.mp4", "c.mp4"], "")))
+    assert found.notes == ["Not Unicode, and read as Windows-1251 (if that is wrong, save as UTF-8): a.txt"]
+    assert not caplog.text
+    read_caption_file(tmp_path / "a.txt", "a.txt")
+    assert "a.txt is not Unicode, and is read as Windows-1251" in caplog.text
+
+
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 321\n"
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.jsonl", "t.parquet", "t.arrow", "t.zip", "t.tar", "meta/info.json"])
+def test_an_lfs_pointer_is_named(tmp_path, name):
+    with pytest.raises(SystemExit, match=f"{name} is a Git LFS pointer"):
+        listing(write_files(tmp_path, {name: LFS_POINTER}))
+
+
+def test_a_caption_file_that_is_not_what_it_seems_costs_its_clip(tmp_path):
+    files = {"a.txt": LFS_POINTER, "b.txt": r"{\rtf1\ansi A ball.}", "c.rtf": r"{\rtf1 A.}", "d.docx": b"PK\x03\x04"}
+    found = listing(write_files(tmp_path, files | {f"{name}.mp4": "" for name in "abcd"}), default_caption="x")
+    assert "Git LFS pointer" in found.skipped[0].cause
+    assert ["save it as plain text" in skip.cause for skip in found.skipped] == [False, True, True, True]
+
+
+@pytest.mark.parametrize("delimiter", ";\t|")
+def test_a_table_without_a_header_whose_captions_hold_commas(folder, delimiter):
+    rows = f"clips/a.mp4{delimiter}A ball, red\nclips/c.mp4{delimiter}A sign, text"
+    expected = {"clips/a.mp4": ["A ball, red"], "clips/c.mp4": ["A sign, text"]}
+    assert captions(write_files(folder, {"t.csv": rows})) == expected

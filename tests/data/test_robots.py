@@ -27,13 +27,13 @@ def frames_of(episode):
     return pd.DataFrame(columns | {"episode_index": episode, "frame_index": range(count), "task_index": episode})
 
 
-def write_lerobot(folder, version, frames=frames_of, kind="video", tasks="task {}", **keys):
+def write_lerobot(folder, version, frames=frames_of, kind="video", reworded="task {}", **keys):
     """`keys` are further keys of the episodes, each a list."""
     features = {camera: {"dtype": kind} for camera in CAMERAS}
     features |= {"action": {"dtype": "float32"}, "gripper": {"dtype": "int64"}, "words": {"dtype": "string"}}
     info = {"codebase_version": version, "fps": 10, "features": features}
     episodes = pd.DataFrame({"episode_index": range(3), "length": LENGTHS, "tasks": [[f"task {n}"] for n in range(3)]})
-    task_table = pd.DataFrame({"task_index": range(3)}, index=[tasks.format(n) for n in range(3)])
+    task_table = pd.DataFrame({"task_index": range(3)}, index=[reworded.format(n) for n in range(3)])
     if version == "v2.1":
         info |= {"data_path": "data/episode_{episode_index:06d}.parquet"}
         info |= {"video_path": "videos/{video_key}/episode_{episode_index:06d}.mp4"}
@@ -200,3 +200,62 @@ def test_the_real_robot(shared_clips):
     for sample in found.samples:
         table = pd.read_parquet(shared_clips / f"robot/data/chunk-000/{group_of(sample.source)}.parquet")
         np.testing.assert_array_equal(sample.actions, np.stack(table["action"]))
+
+
+@BY_VERSION
+def test_lerobot_captions(tmp_path, version):
+    def captions(folder, **options):
+        found = listing(folder, **options)
+        return [caption for sample in found.samples for caption in sample.captions], str(found.notes)
+
+    write_lerobot(tmp_path / "a", version, remarks=["x", "y", "z"])
+    assert captions(tmp_path / "a")[0] == ["task 0", "task 1", "task 2"]
+    assert captions(tmp_path / "a", caption_column="remarks")[0] == ["x", "y", "z"]
+    assert captions(tmp_path / "a", caption_column="words")[0] == ["go 0", "go 1", "go 2"]
+    with pytest.raises(SystemExit, match="no column 'notes': choose among .*remarks"):
+        listing(tmp_path / "a", caption_column="notes")
+
+    write_lerobot(tmp_path / "b", version, reworded="new {}", tasks=[[2, 1], [0], [7]])
+    assert captions(tmp_path / "b")[0] == ["new 2", "new 1", "new 0"]
+    assert "there is no task 7" in listing(tmp_path / "b").skipped[0].cause
+
+    write_lerobot(tmp_path / "c", version, reworded="new {}")
+    assert captions(tmp_path / "c")[0] == ["new 0", "new 1", "new 2"]
+    max((tmp_path / "c/data").iterdir()).unlink()
+    texts, notes = captions(tmp_path / "c")
+    assert texts == ["new 0", "new 1", "task 2"] and "not in the table of tasks" in notes
+
+
+@BY_VERSION
+def test_lerobot_with_frames_stored_as_images(tmp_path, version):
+    def frames(episode):
+        images = {
+            camera: [{"bytes": f"{camera} {episode} {n}".encode(), "path": "x.png"} for n in range(LENGTHS[episode])]
+            for camera in CAMERAS
+        }
+        return frames_of(episode).assign(**images)
+
+    def contents(media):
+        return [bytes(frame.data).decode() for frame in media.frames]
+
+    write_lerobot(tmp_path, version, frames, kind="image")
+    sample = listing(tmp_path, action_column=["action"]).samples[1]
+    assert contents(sample.media) == [f"{CAMERAS[0]} 1 {n}" for n in range(6)]
+    assert (group_of(sample.source), sample.media.fps, len(sample.actions)) == ("episode_000001", 10, 6)
+    tiles = listing(tmp_path, tile_cameras=True).samples[2].tiles
+    assert [contents(tile.media)[-1] for tile in tiles] == [f"{camera} 2 4" for camera in CAMERAS]
+
+
+@pytest.mark.parametrize("column", ["file_index", "from_timestamp"])
+def test_an_empty_cell_costs_only_its_episode(tmp_path, column):
+    found = listing(write_lerobot(tmp_path, "v3.0", **{f"videos/{CAMERAS[0]}/{column}": [0, None, 0]}))
+    assert len(found.samples) == 2
+    assert found.skipped[0].cause == f"meta/episodes/000.parquet, row 2: its videos/{CAMERAS[0]}/{column} is empty"
+
+
+def test_a_folder_of_several_datasets_is_named(tmp_path):
+    for name in ("ball", "cube"):
+        write_lerobot(tmp_path / name, "v2.1")
+    with pytest.raises(SystemExit, match="holds LeRobot datasets: ball, cube. Pass one as --dataset_name .*@ball"):
+        listing(tmp_path, default_caption="x")
+    assert len(listing(f"{tmp_path}@ball").samples) == 3

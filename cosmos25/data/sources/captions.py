@@ -18,14 +18,22 @@ QUOTED = r"""(?:"(?:[^"\\\n]|\\[\\"'nrt]|\\u[0-9a-fA-F]{4})*"|'(?:[^'\\\n]|\\[\\
 QUOTED_LIST = re.compile(rf"\[\s*(?:{QUOTED}\s*(?:,\s*)?)+\]")
 
 
+class NoCaption(FormatError):
+    """An object has no caption among its keys."""
+
+
 def read_caption_file(path: Path, name: str, key: str | None = None) -> tuple[str, ...]:
+    return to_captions(load_caption_file(path, name), name, key)
+
+
+def load_caption_file(path: Path, name: str) -> Any:
     """A .json file may hold several captions. Any other file is one caption, however many lines it has."""
     text = read_text(path, name, MAX_CAPTION_FILE_BYTES)
     if not name.lower().endswith(".json") or not text.strip():
-        return to_captions(text, name)
+        return text
     # NVIDIA's loader takes an object without its outer braces.
     is_bare = re.match(r'\s*"[^"\\]*"\s*:', text)
-    return to_captions(parse_json(f"{{{text}}}" if is_bare else text, name), name, key)
+    return parse_json(f"{{{text}}}" if is_bare else text, name)
 
 
 def to_captions(value: Any, place: str, key: str | None = None) -> tuple[str, ...]:
@@ -61,9 +69,10 @@ def _texts(value: Any, place: str, key: str | None) -> list[str]:
         return [text for item in value for text in _texts(item, place, key)]
     if isinstance(value, dict) and (entries := _caption_entries(value, place, key)):
         return _texts(entries, place, key)
-    wanted = repr(key) if key else "caption, text, prompt, long, medium or short"
-    found = f"an object without {wanted}" if isinstance(value, dict) else f"a value of type {type(value).__name__}"
-    raise FormatError(f"{place}: {found} where a caption is expected")
+    if isinstance(value, dict):
+        wanted = repr(key) if key else "caption, text, prompt, long, medium or short"
+        raise NoCaption(f"{place}: an object without {wanted} where a caption is expected")
+    raise FormatError(f"{place}: a value of type {type(value).__name__} where a caption is expected")
 
 
 def _caption_entries(entry: dict[str, Any], place: str, key: str | None) -> list[Any]:
@@ -74,5 +83,8 @@ def _caption_entries(entry: dict[str, Any], place: str, key: str | None) -> list
     by_name = {fold(name): value for name, value in entry.items()}
     if key is None and (lengths := [by_name[length] for length in NVIDIA_LENGTHS if length in by_name]):
         return lengths
+    # Cosmos-Curate names each caption after its model, as in qwen_caption.
+    if key is None and (by_model := [value for name, value in by_name.items() if name.endswith("caption")]):
+        return by_model
     inner = (value for value in entry.values() if isinstance(value, dict))
     return [found for value in inner for found in _caption_entries(value, place, key)]

@@ -13,6 +13,7 @@ VIDEO_COLUMNS = (
     {"path", "file", "filepath", "mediapath", "media", "clip", "clippath", "videoname"},
     {"image"},
     {"imagepath", "imagefile", "imagefilename", "images"},
+    {"visionpath"},
 )
 CAPTION_COLUMNS = (
     {"caption", "captions", "cap", "text", "prompt", "prompts"},

@@ -39,7 +39,7 @@ def finish_drafts(listing: Listing, tree: FileTree, options: DatasetOptions) -> 
             remarks[completed[-1].remark].append(draft.source)
         except (FormatError, ClipError) as error:
             listing.skipped.append(Skip(draft.source, str(error), draft.split))
-    _fetch(tree, [done for done in completed if isinstance(done.media, ImageSequence)])  # A table may name frames.
+    _fetch(tree, [done for done in completed if done.needs])  # What was needed may name further files.
     skip_other_sizes(listing)
     for remark in filter(None, remarks):
         listing.note_files(list(dict.fromkeys(remarks[remark])), remark)

@@ -5,9 +5,10 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from cosmos25.data.cache_marks import STATE_FOLDER, is_cache
 from cosmos25.storage.text_files import FormatError
@@ -20,6 +21,7 @@ IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".a
 # Not readable, but listed all the same, so that they are named as skipped and do not just vanish.
 UNREADABLE_SUFFIXES = {".heic", ".heif", ".h264", ".h265", ".hevc", ".m3u8"}
 MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES | UNREADABLE_SUFFIXES
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
 CACHE_STATE_FOLDER = STATE_FOLDER
 RUN_FILES = ("run.json", "metrics.jsonl")
@@ -38,6 +40,10 @@ def is_media(name: str) -> bool:
     return suffix_of(name) in MEDIA_SUFFIXES
 
 
+def is_archive(name: str) -> bool:
+    return name.lower().endswith(ARCHIVE_SUFFIXES)
+
+
 def is_litter(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in LITTER
 
@@ -45,8 +51,13 @@ def is_litter(name: str) -> bool:
 class FileTree:
     """The files under a local folder. Names are relative to it, with forward slashes."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, *, is_dataset: bool = True) -> None:
         self.root = root
+        self.is_dataset = is_dataset  # Otherwise it is only the folder that a file was named in.
+        self.used: set[str] = set()  # The tables and text files that a layout has made use of, or named.
+        self.indexes: dict[object, Any] = {}  # What others have worked out from `files`.
+        self._added: dict[str, Path] = {}
+        self._added_children: dict[str, set[str]] = defaultdict(set)
         self._folded: dict[str, dict[str, list[str]]] = {}
 
     @cached_property
@@ -54,7 +65,18 @@ class FileTree:
         return sorted(self._walk("", frozenset()))
 
     def path(self, name: str) -> Path:
-        return self.root / name
+        return self._added.get(name) or self.root / name
+
+    def add_files(self, paths: Mapping[str, Path]) -> None:
+        """Show files under these names that are not under the root: they lie elsewhere, or are yet to be fetched."""
+        self.files = sorted({*self.files, *paths})
+        self._added.update(paths)
+        for name in paths:
+            while name:
+                name, child = posixpath.split(name)
+                self._added_children[name].add(child)
+        self._folded.clear()
+        self.indexes.clear()
 
     def fetch(self, names: Iterable[str]) -> None:
         """Make sure that these files are on disk, as local ones are."""
@@ -77,9 +99,16 @@ class FileTree:
         return [os.getcwd(), ".."]
 
     def exists(self, name: str) -> bool:
-        return os.path.lexists(os.path.join(self.root, name))
+        folder, child = posixpath.split(name)
+        return child in self._added_children.get(folder, ()) or self._is_on_disk(name)
 
     def children(self, folder: str) -> list[str]:
+        return sorted({*self._added_children.get(folder, ()), *self._children_on_disk(folder)})
+
+    def _is_on_disk(self, name: str) -> bool:
+        return os.path.lexists(os.path.join(self.root, name))
+
+    def _children_on_disk(self, folder: str) -> list[str]:
         try:
             return os.listdir(self.root / folder)
         except (OSError, ValueError):
@@ -105,11 +134,13 @@ class FileTree:
         # A cache may well lie inside the folder that it is made from. So may a run, whose videos are no data.
         if real in ancestors or is_cache(real):
             return
-        if folder and all((real / name).is_file() for name in RUN_FILES):
+        if folder and all(os.path.isfile(real / name) for name in RUN_FILES):
             return
         try:
             entries = list(os.scandir(real))
         except OSError as error:
+            if not self.is_dataset:
+                return
             raise FormatError(f"the folder {self.path(folder)} cannot be read ({error.strerror})") from error
         for entry in entries:
             if is_litter(entry.name) or entry.name == "lost+found":

@@ -1,77 +1,153 @@
-"""Layouts in which a caption file shares its video's name: beside it, or in NVIDIA's metas/ or captions/."""
+"""Layouts in which a caption file shares its video's name: beside it, in metas/, or anywhere else in the dataset."""
 
 import posixpath
 from collections import defaultdict
 from collections.abc import Sequence
 
-from cosmos25.data.samples import DatasetOptions, Listing, Sample, Skip
-from cosmos25.data.sources.captions import read_caption_file
-from cosmos25.data.sources.file_tree import IMAGE_SUFFIXES, VIDEO_SUFFIXES, FileTree, fold_name, is_media, suffix_of
+from cosmos25.data.samples import DatasetOptions, ImageSequence, Listing, Media, Skip
+from cosmos25.data.sources.captions import NoCaption, load_caption_file
+from cosmos25.data.sources.columns import CAPTION_COLUMNS, fold
+from cosmos25.data.sources.drafts import Draft
+from cosmos25.data.sources.file_tree import IMAGE_SUFFIXES, VIDEO_SUFFIXES, FileTree, is_media, suffix_of
+from cosmos25.data.sources.files.frame_folders import frame_folders, frame_steps
+from cosmos25.data.sources.files.path_ends import ROLE, PathEnds, parts_of, shared_folders
 from cosmos25.data.sources.splits import split_of_folder
+from cosmos25.data.sources.stretches import Captioned, captioned_stretches, with_stretch
 from cosmos25.storage.text_files import FormatError
 
-CAPTION_SUFFIXES = (".txt", ".caption", ".json")
+# The last two are listed only so that they are refused by name.
+CAPTION_SUFFIXES = (".txt", ".caption", ".json", ".rtf", ".docx")
 MEDIA_FOLDERS = ("videos", "images", "clips")
 CAPTION_FOLDERS = ("metas", "captions")
 
 
 def pair_files(files: Sequence[str], options: DatasetOptions) -> dict[str, list[str]]:
-    """For each video or image, the caption files that could be its own; more than one is ambiguous."""
-    caption_files = defaultdict(list)
-    for name in files:
-        if suffix_of(name) in CAPTION_SUFFIXES:
-            caption_files[_folded_stem(name), suffix_of(name)].append(name)
-    # Text comes first, unless a key is asked for: only JSON has keys.
-    suffixes = CAPTION_SUFFIXES[::-1] if options.caption_column else CAPTION_SUFFIXES
-    pairs = {}
-    for name in filter(is_media, files):
-        stems = _caption_stems(name)
-        keys = ((stem, suffix) for suffix in suffixes for stem in stems)
-        found = next((caption_files[key] for key in keys if key in caption_files), [])
-        same_case = [other for other in found if posixpath.splitext(other)[0] == posixpath.splitext(name)[0]]
-        pairs[name] = same_case or found
-    return pairs
+    """For each video, image or folder of frames, the caption files that could be its own; two are ambiguous."""
+    media = list(filter(is_media, files))
+    caption_files = [name for name in files if suffix_of(name) in CAPTION_SUFFIXES]
+    pairs = _pair(media, caption_files, options)
+    # Numbered images with captions of their own are stills.
+    folders = {folder: frames for folder, frames in frame_folders(media).items() if not _are_stills(frames, pairs)}
+    if not folders:
+        return pairs
+    frames = {frame for folder in folders.values() for frame in folder}
+    pairs = _pair([name for name in media if name not in frames] + list(folders), caption_files, options)
+    inside = defaultdict(list)
+    for name in caption_files:
+        folder, stem = posixpath.split(posixpath.splitext(name)[0])
+        if stem == posixpath.basename(folder) or any(fold(stem) in names for names in CAPTION_COLUMNS):
+            inside[folder].append(name)
+    for folder, images in folders.items():
+        pairs[folder] = pairs[folder] or _best(folder, inside[folder], options)
+        # Photographs are numbered too. A default caption has always made stills of them.
+        if not pairs[folder] and (options.default_caption is not None or frame_steps(images) != {1}):
+            del pairs[folder]
+            pairs.update({image: [] for image in images})
+    return dict(sorted(pairs.items()))
+
+
+def is_near(video: str, caption_file: str) -> bool:
+    """Whether a caption file lies where such files usually do: beside its video, or in a folder of captions."""
+    ours, theirs = parts_of(video)[:-1], parts_of(caption_file)[:-1]
+    if ours == theirs or (ours == theirs[:-1] and theirs[-1] in CAPTION_FOLDERS):
+        return True
+    swapped = [(one, other) for one, other in zip(ours, theirs, strict=False) if one != other]
+    is_usual = all(one in MEDIA_FOLDERS and other in CAPTION_FOLDERS for one, other in swapped)
+    return len(ours) == len(theirs) and is_usual
 
 
 def add_pairs(listing: Listing, tree: FileTree, files: Sequence[str], options: DatasetOptions) -> None:
     pairs = pair_files(files, options)
+    folders = frame_folders(files)
     used = {caption_file for found in pairs.values() for caption_file in found}
     tree.fetch(used)
-    video_stems = {_folded_stem(name) for name in pairs if suffix_of(name) in VIDEO_SUFFIXES}
+    tree.used.update(used)
+    video_stems = {_stem(name) for name in pairs if suffix_of(name) in VIDEO_SUFFIXES}
     previews = []
     for name, found in pairs.items():
-        if suffix_of(name) in IMAGE_SUFFIXES and _folded_stem(name) in video_stems:
+        if (name in folders or suffix_of(name) in IMAGE_SUFFIXES) and _stem(name) in video_stems:
             previews.append(name)
             continue
         split = split_of_folder(name) or "train"
         try:
-            listing.samples.append(Sample(name, tree.path(name), _captions(tree, name, found, options), split))
+            captioned = _captions(tree, name, found, options)
         except FormatError as error:
-            listing.skipped.append(Skip(name, str(error), split))
+            if not isinstance(error, NoCaption) or options.needs_captions or options.caption_column:
+                listing.skipped.append(Skip(name, str(error), split))
+                continue
+            captioned = [((), None)]
+            tree.used.discard(found[0])  # It is about something else, and so is named as left out.
+        media: Media = ImageSequence(tuple(map(tree.path, folders[name]))) if name in folders else tree.path(name)
+        for captions, stretch in captioned:
+            draft = Draft(name, media, captions, split)
+            listing.samples.append(with_stretch(draft, stretch, is_only_one=len(captioned) == 1))
+
     listing.note_files(previews, "Images left out as previews of the videos that they are named after")
-    listing.note_files([n for n in files if suffix_of(n) == ".txt" and n not in used], "Text files without a video")
+    far = [found[0] for name, found in pairs.items() if found and name not in folders and not is_near(name, found[0])]
+    if listing.layout != "Cosmos-Curate":
+        listing.note_files(far, "Captions taken from files of the same name in other folders")
+    orphans = [name for name in files if suffix_of(name) == ".txt" and name not in used]
+    listing.note_files(orphans, "Text files without a video")
+    tree.used.update(orphans)
+    uneven = [folder for folder, frames in folders.items() if folder in pairs and len(frame_steps(frames)) > 1]
+    listing.note_files(uneven, "Folders of frames whose numbers have gaps")
+    stills = [folder for folder, frames in folders.items() if pairs.get(frames[0]) == []]
+    listing.note_files(stills, "Numbered images taken as stills (FOLDER.txt beside a folder makes it one clip)")
 
 
-def _captions(tree: FileTree, name: str, found: list[str], options: DatasetOptions) -> tuple[str, ...]:
+def _pair(videos: list[str], caption_files: list[str], options: DatasetOptions) -> dict[str, list[str]]:
+    index = PathEnds(videos)
+    candidates = defaultdict(list)
+    for name in caption_files:
+        stem = posixpath.splitext(name)[0]
+        owners = index.find_nearest(stem) or index.find_nearest(ROLE.sub("", stem))
+        for owner in [owner for owner in owners if is_near(owner, name)] or _in_one_folder(owners):
+            candidates[owner].append(name)
+    return {video: _best(video, candidates[video], options) for video in videos}
+
+
+def _in_one_folder(videos: list[str]) -> list[str]:
+    """Of videos/1.mp4 and depth/1.mp4 the first is meant. Between other folders there is no telling."""
+    videos = [name for name in videos if set(parts_of(name)) & set(MEDIA_FOLDERS)] or videos
+    return videos if len(set(map(posixpath.dirname, videos))) == 1 else []
+
+
+def _best(video: str, caption_files: list[str], options: DatasetOptions) -> list[str]:
+    if len(caption_files) < 2:
+        return caption_files
+
+    def rank(name: str) -> tuple[float, ...]:
+        stem = posixpath.splitext(name)[0]
+        return (
+            0 if is_near(video, name) else 1 / (1 + shared_folders(video, name)),
+            bool(options.caption_column) and suffix_of(name) != ".json",  # Only JSON has keys.
+            CAPTION_SUFFIXES.index(suffix_of(name)),
+            stem != video,
+            stem != posixpath.splitext(video)[0],
+            parts_of(name)[:-1] != parts_of(video)[:-1],
+            name.count("/") > video.count("/"),
+            "metas" not in parts_of(name),
+        )
+
+    best = min(map(rank, caption_files))
+    return [name for name in caption_files if rank(name) == best]
+
+
+def _are_stills(images: list[str], pairs: dict[str, list[str]]) -> bool:
+    has_near_caption = any(is_near(image, name) for image in images for name in pairs[image])
+    return has_near_caption or 2 * sum(bool(pairs[image]) for image in images) > len(images)
+
+
+def _captions(tree: FileTree, name: str, found: list[str], options: DatasetOptions) -> list[Captioned]:
     if len(found) > 1:
         raise FormatError(f"{' and '.join(found)} could each be its caption; remove one")
-    if found:
-        return read_caption_file(tree.path(found[0]), found[0], options.caption_column)
-    if options.default_caption is None:
-        expected = posixpath.splitext(posixpath.basename(name))[0] + ".txt"
-        raise FormatError(f"it has no caption: add {expected}, or pass --default_caption")
-    return ()
+    if not found:
+        if options.needs_captions:
+            expected = posixpath.splitext(posixpath.basename(name))[0] + ".txt"
+            raise FormatError(f"it has no caption: add {expected}, or pass --default_caption or --caption_model")
+        return [((), None)]
+    return captioned_stretches(load_caption_file(tree.path(found[0]), found[0]), found[0], options.caption_column)
 
 
-def _folded_stem(name: str) -> str:
-    return fold_name(posixpath.splitext(name)[0]).rstrip()
-
-
-def _caption_stems(name: str) -> list[str]:
-    stem = _folded_stem(name)
-    parts = stem.split("/")
-    stems = [fold_name(name), stem]
-    for position, folder in enumerate(parts[:-1]):
-        if folder in MEDIA_FOLDERS:
-            stems += ["/".join([*parts[:position], other, *parts[position + 1 :]]) for other in CAPTION_FOLDERS]
-    return stems + ["/".join([*parts[:-1], other, parts[-1]]) for other in CAPTION_FOLDERS]
+def _stem(name: str) -> tuple[str, ...]:
+    return parts_of(posixpath.splitext(name)[0] if is_media(name) else name)

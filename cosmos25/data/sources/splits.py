@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from cosmos25.data.samples import Listing
 from cosmos25.data.sources.columns import fold
+from cosmos25.data.sources.file_tree import is_archive
 from cosmos25.errors import fail
 
 SPLIT_WORDS = {
@@ -26,7 +27,8 @@ def split_of_folder(name: str) -> str | None:
     folders = name.lower().replace("\\", "/").split("/")[:-1]
     if ".." in folders or folders[:1] == [""]:  # These folders belong to the machine, not to the dataset.
         return None
-    return next((SPLIT_WORDS[folder] for folder in folders if folder in SPLIT_WORDS), None)
+    splits = (split_of_table(folder) if is_archive(folder) else SPLIT_WORDS.get(folder) for folder in folders)
+    return next(filter(None, splits), None)
 
 
 def split_of_table(name: str) -> str | None:

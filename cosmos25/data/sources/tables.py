@@ -5,7 +5,7 @@ import glob
 import io
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cosmos25.data.samples import EmbeddedFile
-from cosmos25.data.sources.columns import fold
+from cosmos25.data.sources.columns import find_column, fold
 from cosmos25.data.sources.file_tree import is_media, suffix_of
-from cosmos25.storage.text_files import FormatError, parse_json, parse_json_lines, read_text
+from cosmos25.storage.text_files import FormatError, check_real_file, parse_json, parse_json_lines, read_text
 
 DELIMITED_SUFFIXES = {".csv", ".tsv"}
 TABLE_SUFFIXES = DELIMITED_SUFFIXES | {".json", ".jsonl", ".ndjson", ".parquet", ".arrow"}
@@ -29,6 +29,20 @@ class Table:
     header_place: str
     places: Sequence[str]  # Where each row is, for messages.
     values: Callable[[int], Sequence[Any]]  # A column by its position.
+    has_decimal_commas: bool = False
+    used: set[int] = field(default_factory=set)  # The positions of the columns that have been taken.
+
+    @property
+    def names(self) -> str:
+        return ", ".join(repr(column[:40]) for column in self.columns[:30]) or "none"
+
+    def take(self, ranks: Sequence[set[str]], flag: str) -> Sequence[Any] | None:
+        """The cells of the best-ranked column, if there is one."""
+        position = find_column(self.columns, ranks, self.header_place, flag)
+        if position is None:
+            return None
+        self.used.add(position)
+        return self.values(position)
 
 
 @dataclass(frozen=True)
@@ -73,25 +87,34 @@ def parse_delimited(text: str, name: str, wanted: Sequence[set[str]]) -> Table:
         if any(row) and row[: len(header)] != header:
             rows.append(row + [""] * (len(header) - len(row)))
             places.append(place)
-    return Table(header, f"{name}, line {start + 1}", places, lambda position: [row[position] for row in rows])
+    header_place = f"{name}, line {start + 1}"
+    # Spreadsheets write semicolons where the comma is the decimal mark.
+    return Table(header, header_place, places, lambda position: [row[position] for row in rows], delimiter == ";")
 
 
 def _find_header(lines: list[str], wanted: Sequence[set[str]]) -> tuple[int, str, list[str], bool]:
     """The line and the delimiter that show the most wanted columns; failing that, the most columns."""
     candidates = []
     for number, line in enumerate(lines):
-        for delimiter in DELIMITERS:
-            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-            while cells and not cells[-1]:
-                cells.pop()
-            is_data = any(map(is_media, cells))
+        splittings = {delimiter: _split_line(line, delimiter) for delimiter in DELIMITERS}
+        is_data = any(is_media(cell) for cells in splittings.values() for cell in cells)
+        for delimiter, cells in splittings.items():
             names = set() if is_data else {fold(cell) for cell in cells}
             score = (sum(bool(names & column) for column in wanted), min(2, sum(map(bool, cells))))
-            candidates.append((score, number, delimiter, cells, is_data))
-    score, number, delimiter, cells, is_data = max(candidates, key=lambda candidate: candidate[0])
-    if is_data and is_media(cells[0]) and not any(line.strip() for line in lines[:number]):
+            # In `a.mp4;A ball, red`, only the semicolon leaves a file's name.
+            starts_with_file = bool(cells) and is_media(cells[0])
+            candidates.append(((*score, -number, starts_with_file), number, delimiter, cells))
+    (*_, starts_with_file), number, delimiter, cells = max(candidates, key=lambda candidate: candidate[0])
+    if starts_with_file and not any(line.strip() for line in lines[:number]):
         return number, delimiter, ["file_name", "caption"], False
     return number, delimiter, cells, True
+
+
+def _split_line(line: str, delimiter: str) -> list[str]:
+    cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
 
 
 def parse_json_table(text: str, name: str) -> Table:
@@ -101,6 +124,11 @@ def parse_json_table(text: str, name: str) -> Table:
     else:
         listed = _json_entries(parse_json(text, name))
         entries = [(f"{name}, entry {number}", entry) for number, entry in enumerate(listed, start=1)]
+    return table_of_objects(entries, name)
+
+
+def table_of_objects(entries: Sequence[tuple[str, Any]], name: str) -> Table:
+    """Each entry is a row's place and its object."""
     columns: dict[str, str] = {}
     rows, places = [], []
     for place, entry in entries:
@@ -145,6 +173,7 @@ def _json_entries(document: Any) -> list[Any]:
 
 def read_arrow(path: Path, name: str) -> pa.Table:
     """Tables that embed files are memory-mapped, so their size costs no memory."""
+    check_real_file(path, name)
     try:
         return _read_parquet(path, name) if suffix_of(name) == ".parquet" else _map_arrow(path)
     except (pa.ArrowException, OSError) as error:
@@ -187,7 +216,7 @@ def _arrow_table(table: pa.Table, name: str) -> Table:
     def values(position: int) -> list[Any]:
         column = table.column(position)
         if "binary" in str(column.type):
-            return [_unpack(cell) for cell in column]
+            return [unpack_cell(cell) for cell in column]
         return _with_label_names(column.to_pylist(), table.schema, table.column_names[position])
 
     return Table(table.column_names, name, [f"{name}, row {row + 1}" for row in range(len(table))], values)
@@ -207,7 +236,7 @@ def _with_label_names(cells: list[Any], schema: pa.Schema, column: str) -> list[
     return [list(map(names.get, cell)) if isinstance(cell, list) else names.get(cell) for cell in cells]
 
 
-def _unpack(cell: Any) -> EmbeddedCell | str | None:
+def unpack_cell(cell: Any) -> EmbeddedCell | str | None:
     """Bare bytes, or the {"bytes", "path"} of a Video or Image feature."""
     path = None
     if isinstance(cell, pa.StructScalar) and cell.is_valid:

@@ -5,6 +5,7 @@ import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import NamedTuple
 
 from cosmos25.data.sources.file_tree import fold_name, is_media
@@ -57,6 +58,12 @@ def parts_of(path: str) -> tuple[str, ...]:
     """The first part is empty and stands for the dataset's folder, so that a whole path is the longest end."""
     parts = (part.strip() for part in fold_name(path).strip().strip('"').replace("\\", "/").split("/"))
     return ("", *(part for part in parts if part not in ("", ".")))
+
+
+def shared_folders(one: str, other: str) -> int:
+    """How many folders two paths have in common, counted from their ends."""
+    pairs = zip(parts_of(one)[-2::-1], parts_of(other)[-2::-1], strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def folder_and_parents(folder: str) -> list[str]:

@@ -46,6 +46,7 @@ def read_bridge(tree: FileTree, files: Sequence[str], options: DatasetOptions) -
         note_unread_actions(listing, [ACTION])
 
     tree.fetch(annotation[0] for annotation in annotations)
+    tree.used.update(annotation[0] for annotation in annotations)
     for annotation in annotations:
         name, split = annotation[0], split_name(annotation["split"])
         try:

@@ -1,17 +1,19 @@
 """LeRobot datasets: v2 has a file for each episode and camera, v3 many episodes in a file. The task is the caption."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from cosmos25.data.samples import WHOLE_VIDEO, DatasetOptions, Listing, Segment, Skip
+from cosmos25.data.samples import WHOLE_VIDEO, DatasetOptions, ImageSequence, Listing, Media, Segment, Skip
 from cosmos25.data.sources.captions import to_captions
 from cosmos25.data.sources.drafts import Draft
 from cosmos25.data.sources.file_tree import FileTree
 from cosmos25.data.sources.robots.cameras import add_episode, choose_cameras
 from cosmos25.data.sources.robots.frame_tables import FrameTables
+from cosmos25.data.sources.robots.tasks import Tasks
 from cosmos25.data.sources.splits import split_name
 from cosmos25.data.sources.tables import read_arrow
 from cosmos25.data.sources.values.actions import is_action_name, note_unread_actions
@@ -21,8 +23,6 @@ from cosmos25.storage.text_files import FormatError, parse_json, parse_json_line
 INFO = "meta/info.json"
 EPISODES_V2 = "meta/episodes.jsonl"
 EPISODES_V3 = "meta/episodes/"
-# GR00T datasets list an annotator's verdict among an episode's tasks.
-VERDICTS = ("valid", "invalid")
 MALFORMED = (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError)
 Episode = dict[str, Any]
 
@@ -51,10 +51,12 @@ class _Reader:
         self.episodes = list(_episodes(tree))
         self.episode_keys = list(dict.fromkeys(key for _, episode in self.episodes for key in episode))
         self.frame_tables = FrameTables(tree)
+        self.tasks = Tasks(tree)
+        self.caption_column = "tasks" if options.caption_column in (None, "task") else str(options.caption_column)
         self.fps = float(info.get("fps") or 0) or None
 
         asked = options.value_columns
-        self.check_columns(asked)
+        self.check_columns([*asked, *({self.caption_column} - {"tasks"})])
         self.frame_columns = [column for column in asked if column not in self.episode_keys]
         self.number_types = {
             column: number_type([episode.get(column) for _, episode in self.episodes])
@@ -68,13 +70,12 @@ class _Reader:
             note_unread_actions(self.listing, ["action"] if "action" in actions else actions)
 
     def choose_cameras(self) -> list[str]:
-        cameras = [column for column, kind in self.kinds.items() if kind == "video"]
+        cameras = [column for column, kind in self.kinds.items() if kind in ("video", "image")]
         if not cameras:
-            raise FormatError(
-                f"{INFO} lists no camera that is stored as video. For frames stored as images, first run"
-                " `lerobot-edit-dataset --operation.type convert_image_to_video`"
-            )
-        usual = [camera for camera in cameras if not _is_depth(self.info["features"][camera])] or cameras
+            raise FormatError(f"{INFO} lists no camera: none of its features is a video or an image")
+        in_colour = [camera for camera in cameras if not _is_depth(self.info["features"][camera])] or cameras
+        # Beside videos, what is stored as images is mostly depth or masks.
+        usual = [camera for camera in in_colour if self.kinds[camera] == "video"] or in_colour
         # A listed camera may never have been published, or not have been downloaded.
         folders = {folder for name in self.tree.files for folder in name.split("/")[:-1]}
         default = next((camera for camera in usual if camera in folders), usual[0])
@@ -84,38 +85,73 @@ class _Reader:
         """Before any table is downloaded, provided that the dataset lists its columns."""
         listed = [column for column, kind in self.kinds.items() if kind not in ("video", "image")]
         known = listed + [key for key in self.episode_keys if "/" not in key]
-        if listed and (unknown := [column for column in asked if column not in known]):
+        has_tables = any(name.startswith("data/") for name in self.tree.files)
+        if (listed or not has_tables) and (unknown := [column for column in asked if column not in known]):
             raise FormatError(f"the dataset has no column {unknown[0]!r}: choose among {', '.join(known)}")
 
     def add(self, episode: Episode, place: str) -> None:
+        if episode["episode_index"] is None:
+            self.listing.skipped.append(Skip(place, "its episode_index is empty"))
+            return
         index = int(episode["episode_index"])
         split = next((name for name, span in self.splits.items() if index in span), "train")
         add_episode(self.listing, [self.draft(episode, camera, split, place) for camera in self.cameras], self.options)
 
     def draft(self, episode: Episode, camera: str, split: str, place: str) -> Draft | Skip:
         tag = f"#episode_{int(episode['episode_index']):06}"
-        source = camera + tag
+        draft = Draft(camera + tag, ImageSequence(()), (), split, fps=self.fps)  # Images are read when it is completed.
         try:
-            written, segment = self.path_of(episode, camera), _segment(episode, camera)
-            name = self.tree.find(written)
-            source = (name or written) + ("" if segment == WHOLE_VIDEO else tag)
-            if name is None:
-                raise FormatError("the file is missing")
-            captions = tuple(task for task in to_captions(episode["tasks"], place) if task not in VERDICTS)
+            if self.kinds[camera] == "video":
+                written, segment = self.path_of(episode, camera), _segment(episode, camera)
+                name = self.tree.find(written)
+                draft = replace(draft, source=(name or written) + ("" if segment == WHOLE_VIDEO else tag))
+                if name is None:
+                    raise FormatError("the file is missing")
+                draft = replace(draft, media=self.tree.path(name), segment=segment)
             types = self.number_types.items()
             values = {column: to_value(episode.get(column), numbers, column) for column, numbers in types}
-            draft = Draft(source, self.tree.path(name), captions, split, segment, fps=self.fps, values=values)
-            if not self.frame_columns:
-                return draft
-            table = self.path_of(episode, None)
-            return replace(draft, needs=(self.tree.path(table),), complete=partial(self.complete, episode, table))
+            return self.with_captions(replace(draft, values=values), episode, camera, place)
         except FormatError as error:
-            return Skip(source, f"{place}: {str(error).removeprefix(f'{place}: ')}", split)
+            return Skip(draft.source, f"{place}: {str(error).removeprefix(f'{place}: ')}", split)
 
-    def complete(self, episode: Episode, table: str, draft: Draft) -> Draft:
-        length = int(episode["length"]) if str(episode.get("length")).isdecimal() else None
-        frames = self.frame_tables.episode(table, int(episode["episode_index"]), length)
-        return replace(draft, values={**draft.values, **{name: frames.value(name) for name in self.frame_columns}})
+    def with_captions(self, draft: Draft, episode: Episode, camera: str, place: str) -> Draft:
+        """The table of frames may be large, so it is asked for only if the episode's own row does not suffice."""
+        column = self.caption_column
+        frame_captions = None if column in self.episode_keys or column == "tasks" else column
+        read = self.tasks.captions if column == "tasks" else to_captions
+        draft = replace(draft, captions=read(episode.get(column), place))
+        if column == "tasks" and self.tasks.disagree_with(draft.captions):
+            if "data_path" in self.info and self.tree.exists(self.path_of(episode, None)):
+                frame_captions = "task_index"
+            else:
+                draft = replace(draft, remark="Episodes whose tasks are not in the table of tasks, and keep their own")
+        if not (frame_captions or self.needs_each_frame):
+            return draft
+        table = self.path_of(episode, None)
+        complete = partial(self.complete, episode, table, camera, frame_captions)
+        return replace(draft, needs=(self.tree.path(table),), complete=complete)
+
+    @property
+    def needs_each_frame(self) -> bool:
+        return bool(self.frame_columns) or any(self.kinds[camera] == "image" for camera in self.cameras)
+
+    def complete(self, episode: Episode, table: str, camera: str, caption_column: str | None, draft: Draft) -> Draft:
+        frames = self.frame_tables.episode(table, int(episode["episode_index"]))
+        if self.needs_each_frame:
+            frames.check_complete(int(episode["length"]) if str(episode.get("length")).isdecimal() else None)
+        if caption_column:
+            draft = replace(draft, captions=self.tasks.captions(frames.column(caption_column).to_pylist(), table))
+
+        def filled(media: Media, camera: str) -> Media:
+            is_video = self.kinds[camera] == "video"
+            return media if is_video else ImageSequence(frames.images(camera, self.tree), self.fps)
+
+        pairs = zip(draft.tiles, self.cameras, strict=False)
+        tiles = tuple(tile._replace(media=filled(tile.media, name)) for tile, name in pairs)
+        values = {**draft.values, **{column: frames.value(column) for column in self.frame_columns}}
+        return replace(
+            draft, media=tiles[0].media if tiles else filled(draft.media, camera), tiles=tiles, values=values
+        )
 
     def path_of(self, episode: Episode, camera: str | None) -> str:
         """The path of a camera's video or, for None, of the table of frames."""
@@ -123,7 +159,7 @@ class _Reader:
         fields: dict[str, Any] = {"video_key": camera, "episode_index": index}
         prefix = f"videos/{camera}" if camera else "data"
         if f"{prefix}/file_index" in episode:
-            fields |= {key: int(episode[f"{prefix}/{key}"]) for key in ("chunk_index", "file_index")}
+            fields |= {key: int(_filled(episode, f"{prefix}/{key}")) for key in ("chunk_index", "file_index")}
         else:
             fields["episode_chunk"] = index // int(self.info.get("chunks_size", 1000))
         template = self.info["video_path" if camera else "data_path"]
@@ -154,4 +190,10 @@ def _episodes(tree: FileTree) -> Iterator[tuple[str, Episode]]:
 def _segment(episode: Episode, camera: str) -> Segment:
     if f"videos/{camera}/file_index" not in episode:
         return WHOLE_VIDEO
-    return Segment(*(float(episode[f"videos/{camera}/{end}_timestamp"]) for end in ("from", "to")))
+    return Segment(*(_filled(episode, f"videos/{camera}/{end}_timestamp") for end in ("from", "to")))
+
+
+def _filled(episode: Episode, column: str) -> float:
+    if episode[column] is None or not math.isfinite(float(episode[column])):
+        raise FormatError(f"its {column} is empty")
+    return float(episode[column])

@@ -39,8 +39,8 @@ def is_action_name(name: str) -> bool:
 
 def note_unread_actions(listing: Listing, columns: Sequence[str]) -> None:
     note = f"The dataset's actions are not read. To train a world model, pass --action_column {' '.join(columns)}"
-    if columns and note not in listing.notes:
-        listing.notes.append(note)
+    if columns:
+        listing.note_once(note)
 
 
 def _as_rows(value: np.ndarray | str, column: str) -> np.ndarray:

@@ -1,7 +1,5 @@
 """A dataset on the Hub as a file tree. Files come down when they are asked for, so a cap or a camera saves traffic."""
 
-import posixpath
-from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -37,16 +35,11 @@ class HubTree(FileTree):
         self.repo_id, self.commit = repo_id, commit
         self.prefix = f"{data_dir}/" if data_dir else ""
         inside = (name.removeprefix(self.prefix) for name in repo_files if name.startswith(self.prefix))
-        self.files = sorted(name for name in inside if not any(map(is_litter, name.split("/"))))
-        self._children: dict[str, set[str]] = defaultdict(set)
-        for name in self.files:
-            while name:
-                name, child = posixpath.split(name)
-                self._children[name].add(child)
+        self.files = []
+        self.add_files({name: self.root / name for name in inside if not any(map(is_litter, name.split("/")))})
 
     def fetch(self, names: Iterable[str]) -> None:
-        files = {name for name in names if self.exists(name) and name not in self._children}
-        missing = sorted(name for name in files if not self.path(name).exists())
+        missing = sorted({name for name in names if name in self._added and not self.path(name).exists()})
         if not missing:
             return
         # A few files may be large, and keep their own bars. Many get one bar between them.
@@ -59,12 +52,11 @@ class HubTree(FileTree):
     def outside_folders(self) -> list[str]:
         return []
 
-    def exists(self, name: str) -> bool:
-        folder, child = posixpath.split(name)
-        return child in self._children.get(folder, ())
+    def _is_on_disk(self, name: str) -> bool:
+        return False
 
-    def children(self, folder: str) -> list[str]:
-        return sorted(self._children.get(folder, ()))
+    def _children_on_disk(self, folder: str) -> list[str]:
+        return []
 
     def _download(self, name: str) -> None:
         hub.hf_hub_download(self.repo_id, self.prefix + name, repo_type="dataset", revision=self.commit)

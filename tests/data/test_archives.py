@@ -1,0 +1,111 @@
+import errno
+import io
+import tarfile
+import zipfile
+from pathlib import Path
+from unittest.mock import Mock
+
+import datasets
+import pytest
+from data.media import captions, listing, write_files
+
+CLIPS = {"a.mp4": "A", "a.txt": "first", "b.mp4": "B", "b.json": '{"caption": "second"}'}
+
+
+@pytest.fixture(autouse=True)
+def unpacked(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.mktemp("datasets"))
+    return datasets.config.HF_DATASETS_CACHE
+
+
+def zipped(files):
+    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return content.getvalue()
+
+
+def tarred(files, mode="w"):
+    """A Path stands for a link to it."""
+    with tarfile.open(fileobj=(content := io.BytesIO()), mode=mode) as archive:
+        for name, text in files.items():
+            member = tarfile.TarInfo(name)
+            if isinstance(text, Path):
+                member.type, member.linkname, text = tarfile.SYMTYPE, str(text), ""
+            member.size = len(text)
+            archive.addfile(member, io.BytesIO(text.encode()))
+    return content.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("set.zip", zipped({f"set/{name}": text for name, text in CLIPS.items()} | {"__MACOSX/set/._a.mp4": ""})),
+        ("set.ZIP", zipped({f"set\\{name}": text for name, text in CLIPS.items()})),
+        ("set.tar.gz", tarred({f"./{name}": text for name, text in CLIPS.items()}, "w:gz")),
+        ("set.tar", tarred({"a.mp4": Path(".store"), ".store": "A"} | dict(list(CLIPS.items())[1:]))),
+    ],
+    ids=range(4),
+)
+def test_an_archive_reads_as_its_folder(tmp_path, hub, name, content):
+    hub.serve("lab/packed", write_files(tmp_path, {name: content}), "dataset")
+    for dataset in (tmp_path / name, f"lab/packed@{name}"):
+        assert captions(dataset) == {"a.mp4": ["first"], "b.mp4": ["second"]}
+        assert [sample.media.read_text() for sample in listing(dataset).samples] == ["A", "B"]
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_webdataset_shards(tmp_path, hub):
+    shards = {name: tarred(CLIPS) for name in ("train-0.tar", "train-1.tar", "val-0.tar")}
+    hub.serve("lab/shards", write_files(tmp_path, shards | {"train-2.tar": tarred(CLIPS)[:2561]}), "dataset")
+    assert [sample.source for sample in listing("lab/shards", max_samples=1).samples] == [
+        "train-0.tar/a.mp4",
+        "val-0.tar/a.mp4",
+    ]
+    assert hub.downloads == ["train-0.tar", "val-0.tar"]
+    for name in (tmp_path, "lab/shards"):
+        found = listing(name)
+        assert [(s.split, s.media.read_text(), *s.captions) for s in found.samples] == [
+            (split, *clip) for split in ("train", "train", "validation") for clip in [("A", "first"), ("B", "second")]
+        ]
+        assert found.skipped[0].cause.startswith("train-2.tar is not a readable archive")
+
+
+def test_a_table_beside_or_inside_an_archive(tmp_path, unpacked):
+    table, videos = {"metadata.csv": "file_name,text\nvideos/a.mp4,first"}, {"videos/a.mp4": "A"}
+    for name, files in {"x": table | {"v.zip": zipped(videos)}, "y": {"v.zip": zipped(table | videos)}}.items():
+        assert captions(write_files(tmp_path / name, files)) == {"v.zip/videos/a.mp4": ["first"]}
+    made = sorted(unpacked.rglob("*.mp4"))
+    listing(tmp_path / "x")
+    assert sorted(unpacked.rglob("*.mp4")) == made
+    write_files(tmp_path / "x", {"v.zip": zipped({"videos/a.mp4": "changed"})})
+    assert listing(tmp_path / "x").samples[0].media.read_text() == "changed"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.zip", zipped(CLIPS | {"../out.mp4": ""}), "../out.mp4 would be unpacked outside"),
+        ("a.tar", tarred(CLIPS | {"x\\..\\..\\out.mp4": ""}), "would be unpacked outside"),
+        ("a.tar", tarred(CLIPS | {"c.mp4": Path("../out.mp4")}), "c.mp4 is neither a file nor a link to one in"),
+        ("a.zip", zipped(CLIPS | {"c.mp4": "0" * 10**6}), "more than the limit of 100,000 bytes"),
+        ("a.tgz", tarred(CLIPS | {"c.mp4": "0" * 10**6}, "w:gz"), "more than the limit of"),
+        ("a.zip", zipped(CLIPS)[:-30], "a.zip is not a readable archive"),
+    ],
+    ids=range(6),
+)
+def test_a_refused_archive_leaves_no_file(tmp_path, unpacked, monkeypatch, name, content, message):
+    monkeypatch.setattr("cosmos25.data.sources.files.archives.UNPACKED_BYTES_ALWAYS_ALLOWED", 100_000)
+    monkeypatch.setattr("cosmos25.data.sources.files.archives.MAX_UNPACKED_RATIO", 10)
+    with pytest.raises(SystemExit, match=message):
+        listing(write_files(tmp_path, {name: content}))
+    assert not list(unpacked.rglob("*.mp4"))
+
+
+def test_an_absolute_name_stays_inside_and_a_full_disk_is_named(tmp_path, unpacked, monkeypatch):
+    write_files(tmp_path, {"a.tar": tarred({f"{tmp_path}/{name}": text for name, text in CLIPS.items()})})
+    assert listing(tmp_path / "a.tar").samples[0].media.is_relative_to(unpacked)
+    assert not (tmp_path / "a.mp4").exists()
+    monkeypatch.setattr("shutil.copyfileobj", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    with pytest.raises(SystemExit, match="`datasets` cache, which is full"):
+        listing(write_files(tmp_path, {"b.tar": (tmp_path / "a.tar").read_bytes()}) / "b.tar")
