@@ -69,11 +69,14 @@ def test_an_array_reads_alike_however_it_was_saved(tmp_path, name):
     [
         ("a.csv", "x,y\n1,2\n3,oops\n", "a.csv, line 3: 'oops' is not a number"),
         ("a.csv", "1,2\n3\n5,6\n", "a.csv, line 2: 1 numbers, where other rows have 2"),
+        ("a.csv", "1,2\n#DIV/0!,4\n", "line 2: '#DIV/0!' is not a number"),
+        ("a.csv", "1,2\n,\n5,6\n", "line 2: '' is not a number"),
+        ("a.csv", '"1,200",2\n', "line 1: '1,200' is not a number"),
         ("a.json", "[[1, 2], [3]]", "rows of one length"),
         ("a.npy", npy(np.array([{}])), "a.npy is not a readable array"),
         ("a.npz", saved(lambda file: np.savez(file, x=POSE, y=POSE)), "holds x, y; it must hold one named 'pose'"),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_a_bad_array_is_named(tmp_path, name, content, message):
     with pytest.raises(FormatError, match=message):
@@ -145,3 +148,17 @@ def test_a_missing_value_is_named(tmp_path):
     assert found.notes == ["The column m is read as text, because t.csv, line 3 is no number"]
     with pytest.raises(SystemExit, match="no column 'mask' among 'video', 'text', 'w', 'm'"):
         listing(table, extra_column=["mask"])
+
+
+def test_numbers_as_people_type_them(tmp_path):
+    def weights(delimiter, *cells):
+        rows = [("video", "text", "w"), *(("videos/a.mp4", "x", cell) for cell in cells)]
+        write_files(tmp_path, CLIPS | {"t.csv": "\n".join(map(delimiter.join, rows))})
+        return [float(sample.extras["w"]) for sample in listing(tmp_path, extra_column=["w"]).samples]
+
+    assert weights(";", "1,250", "n/a", "2") == [1.25, 2]
+    for cells in (['"1,200"', "3"], ['"1,200.5"', "3"]):
+        with pytest.raises(SystemExit, match="t.csv, line 2: .*'1,200.*values of w|values of w are '1,200.5'"):
+            weights(",", *cells)
+    write_files(tmp_path, {"plan.csv": "0,1\n0.5,-1\n"})
+    assert read_array(tmp_path / "plan.csv", "plan.csv").tolist() == [[0, 1], [0.5, -1]]

@@ -13,7 +13,7 @@ from cosmos25.data.samples import WHOLE_VIDEO, ImageSequence, Segment
 from cosmos25.data.sources.captions import to_captions
 from cosmos25.data.sources.columns import caption_ranks, fold
 from cosmos25.data.sources.drafts import Draft
-from cosmos25.data.sources.tables import Table, table_of_objects
+from cosmos25.data.sources.tables import MAYBE_THOUSANDS, NO_VALUE, Table, table_of_objects
 from cosmos25.storage.text_files import FormatError
 
 SECONDS, MILLISECONDS, FRAMES = "seconds", "milliseconds", "frames"
@@ -32,9 +32,7 @@ COLUMN_PAIRS = (
 # Columns that hold both, as [start, end].
 SPAN_COLUMNS = (({"cut", "framerange"}, FRAMES), ({"span", "segment", "timestamp", "timerange"}, SECONDS))
 STRETCH_NAMES = set().union(*(names for *columns, _ in (*COLUMN_PAIRS, *SPAN_COLUMNS) for names in columns))
-NO_VALUE = {"", "none", "null", "nan", "na", "n/a", "#n/a"}  # As Python, SQL, R and spreadsheets write it.
 CLOCK_TIME = re.compile(r"(?:(\d+):)?(\d+):([0-5]\d(?:\.\d*)?)")
-MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 ALREADY_CUT = "Videos that are taken whole, as they have been cut to their rows' stretches already"
 
 
@@ -57,7 +55,7 @@ def stretch_reader(table: Table, *, last_frame_included: bool = False) -> Callab
         if exact or any(_holds_stretch(*pair, unit) for pair in cells):
             table.used.update(positions)
             if unit == SECONDS:
-                _check_decimal_mark(cells, table)
+                table.check_decimal_mark(cells, "seconds")
             return partial(_read_row, table, cells, unit, exact, last_frame_included)
     return lambda _: None
 
@@ -175,22 +173,6 @@ def _number(cell: Any, unit: str, default: float) -> float:
     if unit == FRAMES and not number.is_integer():
         return math.nan
     return number / 1000 if unit == MILLISECONDS else number
-
-
-def _check_decimal_mark(cells: Sequence[tuple[Any, Any]], table: Table) -> None:
-    """Beside 2.5, the comma of 1,200 may mark thousands; beside 2,5, so may the point of 1.200."""
-    rows = zip(table.places, cells, strict=True)
-    written = [(place, cell) for place, pair in rows for cell in pair if isinstance(cell, str) and ":" not in cell]
-    points, commas = ([entry for entry in written if mark in entry[1]] for mark in ".,")
-    if not commas:
-        return
-    place, cell = commas[0]
-    if points:
-        other = "" if points[0] == commas[0] else f", and {points[0][0]} has {points[0][1]!r}"
-        raise FormatError(f"{place}: the seconds are {cell!r}{other}; use one decimal mark, and none for thousands")
-    if not table.has_decimal_commas and all(MAYBE_THOUSANDS.fullmatch(text) for _, text in commas):
-        readings = f"{cell.replace(',', '')} or {cell.replace(',', '.')}"
-        raise FormatError(f"{place}: is {cell!r} {readings} seconds? Write it as one of these")
 
 
 def _windows(cell: Any, key: str | None) -> tuple[list[dict[str, Any]], str | None]:

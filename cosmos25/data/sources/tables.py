@@ -21,6 +21,8 @@ DELIMITED_SUFFIXES = {".csv", ".tsv"}
 TABLE_SUFFIXES = DELIMITED_SUFFIXES | {".json", ".jsonl", ".ndjson", ".parquet", ".arrow"}
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 50
+MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
+NO_VALUE = {"", "none", "null", "nan", "na", "n/a", "#n/a"}  # As Python, SQL, R and spreadsheets write it.
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,21 @@ class Table:
             return None
         self.used.add(position)
         return self.values(position)
+
+    def check_decimal_mark(self, rows: Sequence[Sequence[Any]], what: str) -> None:
+        """Beside 2.5, the comma of 1,200 may mark thousands; beside 2,5, so may the point of 1.200."""
+        cells = [(place, cell) for place, row in zip(self.places, rows, strict=True) for cell in row]
+        written = [(place, cell) for place, cell in cells if isinstance(cell, str) and ":" not in cell]
+        points, commas = ([entry for entry in written if mark in entry[1]] for mark in ".,")
+        if not commas:
+            return
+        place, cell = commas[0]
+        if points:
+            other = "" if points[0] == commas[0] else f", and {points[0][0]} has {points[0][1]!r}"
+            raise FormatError(f"{place}: the {what} are {cell!r}{other}; use one decimal mark, and none for thousands")
+        if not self.has_decimal_commas and all(MAYBE_THOUSANDS.fullmatch(text) for _, text in commas):
+            readings = f"{cell.replace(',', '')} or {cell.replace(',', '.')}"
+            raise FormatError(f"{place}: does {cell!r} mean {readings}? Write the {what} in one of these ways")
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import re
 import tokenize
 import zipfile
@@ -19,6 +20,9 @@ from cosmos25.data.samples import EmbeddedFile
 from cosmos25.data.sources.file_tree import IMAGE_SUFFIXES, suffix_of
 from cosmos25.storage.text_files import FormatError, decode_text, parse_json, read_bytes
 
+logger = logging.getLogger(__name__)
+
+COMMENT = re.compile(r"#(?![A-Z])")  # Not a spreadsheet's #N/A or #DIV/0!.
 ARRAY_SUFFIXES = {".npy", ".npz", ".safetensors", ".csv", ".tsv", ".json"} | IMAGE_SUFFIXES
 NUMBER = re.compile(r"[+-]?(?:(?:0|[1-9]\d*)(?:[.,]\d*)?|\.\d+)(?:e[+-]?\d+)?|[+-]?inf|nan", re.IGNORECASE)
 # NumPy parses a header as Python source, and Pillow reports a broken PNG as a SyntaxError.
@@ -97,26 +101,36 @@ def _tensors(data: bytes) -> dict[str, np.ndarray]:
 
 def _delimited_rows(text: str, name: str) -> list[list[float]]:
     """Rows of numbers, below any title and header."""
-    lines = [(number, line.strip(" ")) for number, line in enumerate(text.split("\n"), start=1)]
-    lines = [(number, line) for number, line in lines if line.strip(",;\t ") and not line.startswith("#")]
-    if not lines:
+    lines = enumerate(text.rstrip(",;\t \n").split("\n"), start=1)
+    filled = [(number, line.strip(" ")) for number, line in lines if line.strip() and not COMMENT.match(line)]
+    if not filled:
         raise FormatError(f"{name} holds no numbers")
-    delimiter = next((mark for mark in ";\t," if mark in lines[-1][1]), " ")
-    rows = [(number, _cells(line, delimiter)) for number, line in lines]
+    delimiter = next((mark for mark in ";\t," if mark in filled[-1][1]), " ")
+    rows = [(number, _cells(line, delimiter)) for number, line in filled]
     start = next((index for index, (_, cells) in enumerate(rows) if any(map(_is_number, cells))), len(rows) - 1)
-    # For an array, pandas heads the columns 0, 1, 2, and leaves the header of its own row numbers empty.
-    names = list(filter(None, rows[start][1]))
-    if len(names) > 1 and names == list(map(str, range(len(names)))) and ("." in text or not rows[start][1][0]):
+    if _is_numbered_header([cells for _, cells in rows[start:]]):
+        logger.warning("%s: line %d only numbers the columns, so it is taken for a header.", name, rows[start][0])
         start += 1
-    first_column = int(start > 0 and not rows[start - 1][1][0])
+    header = rows[start - 1][1] if start else []
+    first_column = int(len(header) > 1 and not header[0])  # pandas gives its own row numbers no name.
     table: list[list[float]] = []
     for number, cells in rows[start:]:
-        if bad := [cell for cell in cells if not _is_number(cell)]:
+        # An empty row is refused too: without it, every later one would go with the wrong frame.
+        if bad := [cell for cell in cells or [""] if not _is_number(cell) or delimiter in cell]:
             raise FormatError(f"{name}, line {number}: {bad[0][:40]!r} is not a number")
         table.append([float(cell.replace(",", ".")) for cell in cells[first_column:]])
         if len(table[-1]) != len(table[0]):
             raise FormatError(f"{name}, line {number}: {len(table[-1])} numbers, where other rows have {len(table[0])}")
     return table
+
+
+def _is_numbered_header(rows: list[list[str]]) -> bool:
+    """pandas heads an array's columns 0, 1, 2, and writes every fraction below with a point or an exponent."""
+    first, *others = rows
+    names = list(filter(None, first))
+    if len(names) < 2 or not others or names != list(map(str, range(len(names)))):
+        return False
+    return not first[0] or not any(cell.lstrip("-").isdecimal() for cells in others for cell in cells)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

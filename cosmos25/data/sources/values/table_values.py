@@ -1,12 +1,13 @@
 """The values that a table holds for --extra_column and --action_column."""
 
+import re
 from collections.abc import Callable
 
 from cosmos25.data.samples import Listing
 from cosmos25.data.sources.columns import fold
 from cosmos25.data.sources.file_tree import FileTree
 from cosmos25.data.sources.files.finding import ListedFiles
-from cosmos25.data.sources.tables import Table
+from cosmos25.data.sources.tables import NO_VALUE, Table
 from cosmos25.data.sources.values.actions import is_action_name
 from cosmos25.data.sources.values.arrays import looks_like_array
 from cosmos25.data.sources.values.extras import (
@@ -21,6 +22,8 @@ from cosmos25.data.sources.values.extras import (
 from cosmos25.data.sources.values.side_files import side_files
 from cosmos25.storage.text_files import FormatError
 
+WRITTEN_NUMBER = re.compile(r"[+-]?[\d.,]+(e[+-]?\d+)?", re.IGNORECASE)  # With any marks, which are checked.
+
 
 def value_reader(
     listing: Listing, tree: FileTree, table: Table, table_name: str, column: str
@@ -34,8 +37,13 @@ def value_reader(
     cells = [cell.get("path", cell) if isinstance(cell, dict) else cell for cell in cells]
     paths = [cell if names_array_file(cell) else None for cell in cells]
     files = ListedFiles(listing, tree, table_name, paths, is_wanted=names_array_file)
+    numeric = [bool(WRITTEN_NUMBER.fullmatch(str(cell))) for cell in cells]
+    texts = [row for row, cell in enumerate(cells) if not numeric[row] and str(cell).lower() not in NO_VALUE]
+    if any(numeric) and not texts:
+        cells = [cell if is_numeric else None for cell, is_numeric in zip(cells, numeric, strict=True)]
+        table.check_decimal_mark([[cell] for cell in cells], f"values of {column}")
     numbers = number_type(cells)
-    if numbers is None and any(is_number(cell) and not is_empty(cell) for cell in cells):
+    if numbers is None and any(map(is_number, cells)):
         row = next(row for row, cell in enumerate(cells) if not is_number(cell) and not is_empty(cell))
         listing.notes.append(f"The column {column} is read as text, because {table.places[row]} is no number")
 
