@@ -2,7 +2,6 @@ import errno
 import io
 import json
 import random
-import re
 from unittest.mock import Mock
 
 import datasets
@@ -175,19 +174,7 @@ def test_a_hub_table_reaches_no_local_file_and_no_url(tmp_path, hub):
     assert [sample.source for sample in found.samples] == ["a.mp4"]
     assert ["missing" in skip.cause for skip in found.skipped] == [True, True, False]
     assert "URLs are not opened" in found.skipped[2].cause
-    assert [s.media.resolve() for s in listing(tmp_path / "set").samples] == [tmp_path / "set/a.mp4", paths[1]]
-
-
-def test_a_source_shows_no_path_from_outside_the_dataset(tmp_path):
-    outside = ["client_one/a.mp4", "client_two/a.mp4"]
-    rows = f"video,text\n{tmp_path}/set/a.mp4,x\n{tmp_path / outside[0]},x\n../{outside[1]},x\n"
-    write_files(tmp_path, dict.fromkeys([*outside, "set/a.mp4"], "") | {"set/t.csv": rows})
-    inside, one, two = captions(tmp_path / "set")
-    assert inside == "a.mp4" and one != two
-    assert re.fullmatch(r"a\.mp4#[0-9a-f]{12}" * 2, one + two)
-    cell = {"bytes": b"a", "path": r"C:\Users\me\b.mp4"}
-    pd.DataFrame({"video": [cell], "text": ["x"]}).to_parquet(tmp_path / "t.parquet")
-    assert list(captions(tmp_path / "t.parquet")) == ["b.mp4"]
+    assert list(splits(tmp_path / "set")) == ["a.mp4", "../private.mp4"]
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,6 @@
 """Read a dataset, in whatever layout, into the samples that the options choose."""
 
-import hashlib
 import os
-import posixpath
 import re
 from collections import Counter
 from dataclasses import replace
@@ -147,16 +145,9 @@ def _with_final_captions(samples: list[Sample], options: DatasetOptions) -> list
     return [
         replace(
             sample,
-            source=_public_name(sample.source),
+            # A name that is not UTF-8 cannot go into the index as it is.
+            source=sample.source.encode(errors="backslashreplace").decode(),
             captions=tuple(f"{trigger} {caption}".strip() for caption in sample.captions or default),
         )
         for sample in samples
     ]
-
-
-def _public_name(source: str) -> str:
-    """A cache may be pushed, so of a file outside the dataset it shows only the name, and a digest of the rest."""
-    source = source.encode(errors="backslashreplace").decode()  # The index takes only UTF-8.
-    if not source.startswith("../"):
-        return source
-    return f"{posixpath.basename(source)}#{hashlib.sha256(source.encode()).hexdigest()[:12]}"

@@ -4,7 +4,6 @@ import math
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from pathlib import PureWindowsPath
 from typing import Any
 
 from cosmos25.data.samples import DatasetOptions, ImageSequence, Listing, Media, Sample, Skip
@@ -59,7 +58,7 @@ def add_table(
         try:
             if isinstance(video, EmbeddedCell):
                 is_named = video.name and embedded_names[video.name] == 1
-                source = PureWindowsPath(str(video.name)).name if is_named else f"{name}#{row + 1}"
+                source = posixpath.basename(str(video.name)) if is_named else f"{name}#{row + 1}"
                 media: Media = video.file
             else:
                 source = files.name(row, place)
