@@ -1,6 +1,6 @@
 """Count what a step of the full-size models costs, on fake tensors: no GPU, no download and little memory.
 
-python benchmarks/count.py [lora] [full] [cards] [clusters]
+python benchmarks/count.py [lora] [robot] [full] [cards] [clusters]
 """
 
 import argparse
@@ -14,7 +14,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import torch
 
-from benchmarks.step_models import SHAPES, build_model, print_table, shape_name
+from benchmarks.count_compiled import kept_by_compiled_block
+from cosmos25.checkup.measuring import table
+from cosmos25.checkup.random_models import ROBOT_SHAPE, SHAPES, build_model, shape_name
 from cosmos25.tuned import Plan, store_base_in_float8
 from cosmos25.tuned.memory.budget import Budget, card_bytes
 from cosmos25.tuned.memory.cost import GIB, BlockCount, CostModel, add_up
@@ -32,15 +34,43 @@ def count_stock(size: str, workload: Workload, *, lora: bool, checkpointing: boo
     return BlockCount.between(*(rehearse(model, workload, None) for model in models))
 
 
-def print_step_costs(shapes: list[tuple[int, int, int]], *, lora: bool) -> None:
-    print(f"\nCounted: 2B, {'LoRA, AdamW' if lora else 'full fine-tune, 8-bit AdamW'}, bf16, batch 1, no encoders")
+def compiled_rows(costs: CostModel, keeping: BlockCount, recomputing: BlockCount, *, lora: bool) -> list[list[str]]:
+    """Stock with compiled blocks does stock's matmuls. Its peak is a lower bound: what is kept, and no temporaries."""
+    workload, blocks = costs.workload, costs.num_blocks
+    kept = kept_by_compiled_block(workload, lora=lora)
+
+    def peak(count: int) -> int:
+        return costs.resident + count * recomputing.added.kept + max(blocks - count, 1) * kept
+
+    ours = costs.cost(Plan((NONE,) * blocks)).memory
+    for_our_memory = next((count for count in range(blocks) if peak(count) <= ours), blocks)
+    variants = {"": 0, ", checkpointing": blocks, f", {for_our_memory} blocks recompute for our memory": for_our_memory}
+    rows = []
+    for name, count in variants.items():
+        flops = add_up([recomputing] * count + [keeping] * (blocks - count), 0).flops
+        average = (
+            (count * recomputing.added.kept + (blocks - count) * kept) / blocks / workload.tokens(costs.transformer)
+        )
+        figures = [f"{flops / 1e12:,.1f}", "", f"{average / 1e3:.1f}", f"over {peak(count) / GIB:.1f}", "0.0"]
+        rows.append([shape_name(workload.shape), f"stock compiled{name}", *figures])
+    return rows
+
+
+def print_robot_costs() -> None:
+    for batch_size in (1, 8):
+        print_step_costs([ROBOT_SHAPE], lora=True, batch_size=batch_size)
+
+
+def print_step_costs(shapes: list[tuple[int, int, int]], *, lora: bool, batch_size: int = 1) -> None:
+    trainer = "LoRA, AdamW" if lora else "full fine-tune, 8-bit AdamW"
+    print(f"\nCounted: 2B, {trainer}, bf16, batch {batch_size}, no encoders")
     model, rows = build_model("2B", META, lora=lora), []
     for shape in shapes:
-        workload = Workload(shape)
+        workload = Workload(shape, batch_size)
         costs = CostModel(model, workload, ADAM_BYTES if lora else ADAM_8BIT_BYTES)
         counts = {
-            "baseline, no recompute": count_stock("2B", workload, lora=lora, checkpointing=False),
-            "baseline, full checkpointing": count_stock("2B", workload, lora=lora, checkpointing=True),
+            "stock": count_stock("2B", workload, lora=lora, checkpointing=False),
+            "stock, checkpointing": count_stock("2B", workload, lora=lora, checkpointing=True),
             **{f"tuned, {block}": costs.count(block) for block in (NONE, SELECTIVE, OFFLOADED, FULL)},
         }
         if shape == SHAPES[0]:
@@ -49,9 +79,12 @@ def print_step_costs(shapes: list[tuple[int, int, int]], *, lora: bool) -> None:
         for name, block in counts.items():
             cost = add_up([block] * costs.num_blocks, costs.resident)
             kept = block.added.kept / workload.tokens(model)
-            figures = [f"{cost.flops / 1e12:,.0f}", f"{cost.traffic / 1e12:.2f}", f"{kept / 1e3:.1f}"]
+            figures = [f"{cost.flops / 1e12:,.1f}", f"{cost.traffic / 1e12:.2f}", f"{kept / 1e3:.1f}"]
             rows.append([shape_name(shape), name, *figures, f"{cost.memory / GIB:.1f}", f"{cost.offloaded / GIB:.1f}"])
-    print_table(["clip", "step", "TFLOP", "element-wise TB", "kept kB a token and block", "peak GiB", "host GiB"], rows)
+        rows += compiled_rows(costs, counts["stock"], counts["stock, checkpointing"], lora=lora)
+    print(
+        table(["clip", "step", "TFLOP", "element-wise TB", "kept kB a token and block", "peak GiB", "host GiB"], rows)
+    )
 
 
 def print_cards() -> None:
@@ -68,7 +101,7 @@ def print_cards() -> None:
             peak, host = f"{cost.memory / GIB:.1f}", f" + {cost.offloaded / GIB:.0f} host" * bool(cost.offloaded)
             cells.append(peak + host if plan else f"no ({peak})")
         rows.append([f"{'float8' if float8 else 'bf16'}, {costs.weights / GIB:.1f}", shape_name(shape), *cells])
-    print_table(["weights, GiB", "clip", "GiB on a 24 GiB card", "on 48", "on 80"], rows)
+    print(table(["weights, GiB", "clip", "GiB on a 24 GiB card", "on 48", "on 80"], rows))
 
 
 def print_clusters() -> None:
@@ -89,11 +122,12 @@ def print_clusters() -> None:
             name = engine + " + context 8" * (costs is shared)
             rows.append([f"{size} {'LoRA' if lora else 'full'}", name, *cells, f"{cost.exchanged / 1e9:.1f}"])
     header = ["model", "split", "8 GPUs: peak GiB", "GB sent", "64 GPUs: peak GiB", "GB sent", "all-to-all GB"]
-    print_table(header, rows)
+    print(table(header, rows))
 
 
 TABLES = {
     "lora": lambda: print_step_costs(SHAPES, lora=True),
+    "robot": print_robot_costs,
     "full": lambda: print_step_costs(SHAPES[:1], lora=False),
     "cards": print_cards,
     "clusters": print_clusters,
@@ -110,8 +144,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
 
 def main(args: argparse.Namespace) -> None:
-    for table in args.tables or TABLES:
-        TABLES[table]()
+    for name in args.tables or TABLES:
+        TABLES[name]()
 
 
 if __name__ == "__main__":

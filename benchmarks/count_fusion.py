@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import torch
 import torch._inductor.config
 
-from benchmarks.step_models import print_table
+from cosmos25.checkup.measuring import table
 from cosmos25.tuned import pointwise
 from cosmos25.tuned.memory.tally import Tally
 
@@ -63,7 +63,7 @@ def main() -> None:
         tally.fuse(function)(*inputs)
         megabytes = (f"{size / 1e6:.0f}" for size in (sum(kernels), tally.traffic))
         rows.append([trainer, function.__name__, str(len(kernels)), *megabytes])
-    print_table(["trainer", "pass", "kernels", "MB as scheduled", "MB as counted"], rows)
+    print(table(["trainer", "pass", "kernels", "MB as scheduled", "MB as counted"], rows))
 
 
 if __name__ == "__main__":

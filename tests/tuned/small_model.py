@@ -19,6 +19,11 @@ PLANS = {
     "offloaded": Plan.uniform(3, "selective", offload=True, chunk_mlp=True),
     "mixed": Plan((BlockPlan("full", offload=True), BlockPlan("selective"), BlockPlan("none", chunk_mlp=True))),
 }
+CUDA_ATTENTION = {
+    "flash": lambda *heads: torch.ops.aten._scaled_dot_product_flash_attention(*heads),
+    "efficient": lambda *heads: torch.ops.aten._scaled_dot_product_efficient_attention(*heads, None, True),
+    "cudnn": lambda *heads: torch.ops.aten._scaled_dot_product_cudnn_attention(*heads, None, True),
+}
 
 
 def make_model(lora, device="cpu", base_dtype=torch.float32, config=None, **lora_options):

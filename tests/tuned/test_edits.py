@@ -21,7 +21,7 @@ from tuned.small_model import (
     tuned_copy,
 )
 
-from benchmarks.step_device import peak_allocation
+from cosmos25.checkup.measuring import peak_allocation
 from cosmos25.model.actions import example_inputs
 from cosmos25.tuned import Plan, apply_tuned_forward, describe_edits, disagreement, unsupported_reason
 from cosmos25.tuned.memory.cost import CostModel

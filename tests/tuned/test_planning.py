@@ -6,11 +6,11 @@ import math
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
-from tuned.small_model import PLANS, make_inputs, make_model, step, tuned_copy
+from tuned.small_model import CUDA_ATTENTION, PLANS, make_inputs, make_model, step, tuned_copy
 
 from benchmarks.step_bf16 import bf16_through_fp32
-from benchmarks.step_device import peak_allocation
-from benchmarks.step_models import build_model
+from cosmos25.checkup.measuring import peak_allocation
+from cosmos25.checkup.random_models import build_model
 from cosmos25.tuned import BlockPlan, Plan, choose_plan, describe_cost, describe_hours, step_flops
 from cosmos25.tuned.memory.budget import Budget, card_bytes, memory_limits
 from cosmos25.tuned.memory.cost import GIB, CostModel
@@ -161,13 +161,6 @@ def test_plans_are_checked():
         tuned_copy(make_model(True), plan=Plan.uniform(2, "full"))
 
 
-CUDA_ATTENTION = {
-    "flash": lambda *heads: torch.ops.aten._scaled_dot_product_flash_attention(*heads),
-    "efficient": lambda *heads: torch.ops.aten._scaled_dot_product_efficient_attention(*heads, None, True),
-    "cudnn": lambda *heads: torch.ops.aten._scaled_dot_product_cudnn_attention(*heads, None, True),
-}
-
-
 @pytest.mark.parametrize("kernel", CUDA_ATTENTION)
 def test_with_each_cuda_kernel_a_block_offloads_two_tensors_and_keeps_none(monkeypatch, kernel):
     """Fake tensors run these operators' shape functions and autograd formulas without a GPU."""
@@ -179,6 +172,7 @@ def test_with_each_cuda_kernel_a_block_offloads_two_tensors_and_keeps_none(monke
     assert added.offloaded == 2 * tensor and added.kept < tensor / 4
 
 
+@pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="this benchmark needs torch 2.9")
 @pytest.mark.filterwarnings("ignore:Warning only once for all operators")
 def test_the_benchmarks_bf16_emulation_computes_the_same_step():
     model, inputs = tuned_copy(make_model(True, base_dtype=torch.bfloat16)), make_inputs()

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import torch
@@ -39,3 +39,10 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, rows: int, width: int)
     """FLOP a second, at best, of a product laid out as in a linear layer's backward pass."""
     left, right = (torch.randn(size, width, device=device, dtype=dtype) for size in (rows, width))
     return 2 * rows * width**2 / min(seconds(lambda: left @ right, device) for _ in range(8))
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """In Markdown, aligned for a terminal."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    padded = (map(str.ljust, row, widths) for row in (header, ["-" * width for width in widths], *rows))
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in padded)

@@ -1,0 +1,102 @@
+"""`make check-gpu`, on the CPU at its small size."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from runs import command, reset_accelerate
+
+from cosmos25.checkup import machine, runs, steps
+from cosmos25.checkup.report import PARTS, REPORT, Part, check
+
+PRETEND = """
+import os, time
+def passes(scratch):
+    yield f"All is well in {scratch}."
+def crashes(scratch):
+    yield "So far so good."
+    print("CUDA error: an illegal memory access", flush=True)
+    os.abort()
+def hangs(scratch):
+    time.sleep(60)
+    yield "Too late."
+def lacks(scratch):
+    import no_such_library
+    yield "Found."
+"""
+
+
+@pytest.fixture
+def pretend(tmp_path, monkeypatch):
+    (tmp_path / "pretend.py").write_text(PRETEND)
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{Path(__file__).parents[2]}")
+    return lambda name, share=1000: Part(name, f"pretend:{name}", share)
+
+
+def test_a_part_that_crashes_hangs_or_lacks_a_library_does_not_stop_the_rest(pretend, tmp_path):
+    parts = [pretend("crashes"), pretend("hangs", share=5), pretend("lacks"), pretend("passes")]
+    with pytest.raises(SystemExit, match="did not pass: crashes; hangs\\."):
+        check(parts, tmp_path / "out", seconds=200)
+    report = (tmp_path / "out" / REPORT).read_text()
+    for row in ("crashes | FAILED", "hangs | timed out", "lacks | skipped", "passes | passed"):
+        assert f"| {row} |" in report
+    for text in ("So far so good.", "    CUDA error: an illegal", "needs `no_such_library`", "All is well in SCRATCH."):
+        assert text in report
+
+
+def test_only_its_own_report_is_replaced(pretend, tmp_path):
+    for _ in range(2):
+        check([pretend("passes")], tmp_path / "ours", seconds=60)
+    (tmp_path / REPORT).write_text("mine")
+    with pytest.raises(SystemExit, match="would overwrite"):
+        check([pretend("passes")], tmp_path, seconds=60)
+    assert (tmp_path / REPORT).read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("part", "text"),
+    [
+        (machine.describe, f"torch {torch.__version__.partition('+')[0]}"),
+        (steps.agreement, "Full"),
+        (steps.speed, "1.00x"),
+    ],
+    ids=["machine", "agreement", "speed"],
+)
+def test_a_quick_part_passes(tmp_path, part, text):
+    assert text in "\n".join(part(tmp_path))
+
+
+def test_a_wrong_tuned_forward_fails_the_check(tmp_path, monkeypatch):
+    monkeypatch.setattr("cosmos25.tuned.pointwise.gelu", torch.relu)
+    with pytest.raises(SystemExit, match="--forward stock"):
+        list(steps.agreement(tmp_path))
+
+
+@pytest.mark.slow
+def test_a_resume_that_forgets_the_optimiser_fails_the_check(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["check"])
+    monkeypatch.setattr(torch.optim.AdamW, "load_state_dict", lambda optimizer, _: optimizer.state.clear())
+    reset_accelerate()
+    with pytest.raises(SystemExit, match="differs from the unbroken"):
+        list(runs.resume(tmp_path))
+    reset_accelerate()
+
+
+@pytest.mark.slow
+def test_every_part_passes(tmp_path):
+    command([sys.executable, "-m", "cosmos25.checkup", "--minutes", 30, "--output_dir", tmp_path])
+    report = (tmp_path / REPORT).read_text()
+    assert report.count("| passed |") == len(PARTS)
+    assert ("No GPU was checked" in report) != torch.cuda.is_available()
+
+
+@pytest.mark.slow
+def test_with_only_torch_and_hugging_faces_libraries_it_names_what_it_skips(tmp_path):
+    absent = ["av", "bitsandbytes", "chardet", "tensorboard", "torchao", "wandb"]
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))")
+    launch = [sys.executable, "-m", "cosmos25.checkup", "--minutes", 30, "--output_dir", tmp_path / "out"]
+    command(launch, "--parts machine training speed", environment={"PYTHONPATH": str(tmp_path)})
+    report = (tmp_path / "out" / REPORT).read_text()
+    assert report.count("| passed |") == 2 and "training | skipped" in report and "needs `av`" in report
