@@ -3,6 +3,7 @@
 from cosmos25.tuned.comparison import disagreement
 from cosmos25.tuned.float8 import store_base_in_float8
 from cosmos25.tuned.forward import apply_tuned_forward, describe_edits, unsupported_reason
+from cosmos25.tuned.inference import reusing_text, tune_for_inference
 from cosmos25.tuned.memory.hours import describe_hours, step_flops
 from cosmos25.tuned.memory.planning import choose_plan, describe_cost
 from cosmos25.tuned.plan import BlockPlan, Plan
@@ -19,6 +20,8 @@ __all__ = [
     "describe_hours",
     "disagreement",
     "step_flops",
+    "reusing_text",
+    "tune_for_inference",
     "store_base_in_float8",
     "unsupported_reason",
 ]

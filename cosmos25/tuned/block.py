@@ -22,7 +22,9 @@ TOKEN_LAYERS = (
     *("ff.net.0.proj", "ff.net.2"),
 )
 FRAME_LAYERS = tuple(f"norm{norm}.linear_{layer}" for norm in (1, 2, 3) for layer in (1, 2))
+LAYERS = (*TOKEN_LAYERS, *FRAME_LAYERS)
 HEAD_NORMS = ("attn1.norm_q", "attn1.norm_k", "attn2.norm_q", "attn2.norm_k")
+Text = Tensor | Sequence[Tensor]  # the features, or one block's keys and values of them
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Shared:
     cos: Tensor
     sin: Tensor
     text_mask: Tensor | None
+    text_heads: dict[Any, Text] | None = None  # by block, while a video is being made
 
 
 class BlockWeights(NamedTuple):
@@ -44,8 +47,7 @@ class BlockWeights(NamedTuple):
 
     @classmethod
     def of(cls, block: Any, edits: Edits) -> "BlockWeights":
-        modules = {path: _find(block, path) for path in (*TOKEN_LAYERS, *FRAME_LAYERS)}
-        layers = {path: module if path in edits else read(module) for path, module in modules.items()}
+        layers = {path: _find(block, path) if path in edits else read(_find(block, path)) for path in LAYERS}
         return cls(layers, {path: _find(block, path).weight for path in HEAD_NORMS})
 
     def __call__(self, *paths: str) -> list[Projection]:
@@ -64,10 +66,17 @@ def modulation(down: Projection, up: Projection, time: Tensor, time_offset: Tens
     return (rows + time_offset[..., : rows.shape[-1]]).chunk(parts, dim=-1)
 
 
+def text_heads(weights: BlockWeights, text: Tensor, kernels: Kernels) -> Sequence[Tensor]:
+    """Cross-attention's keys and values, [batch, heads, tokens, head width]."""
+    norm = weights.norms["attn2.norm_k"]
+    key, value = (each.unflatten(-1, (-1, len(norm))) for each in project(weights("attn2.to_k", "attn2.to_v"), text))
+    return kernels.norm_heads(key, norm, None, None).transpose(1, 2), value.transpose(1, 2)
+
+
 def block_forward(
     weights: BlockWeights,
     hidden: Tensor,
-    text: Tensor,
+    text: Text,
     time: Tensor,
     time_offset: Tensor,
     shared: Shared,
@@ -92,11 +101,9 @@ def block_forward(
 
     def attend_to_text(hidden: Tensor) -> Tensor:
         (query,) = project(weights("attn2.to_q"), hidden, *cross_norm, after=kernels.modulate, batch=batch)
-        key, value = project(weights("attn2.to_k", "attn2.to_v"), text)
+        key, value = text_heads(weights, text, kernels) if isinstance(text, Tensor) else text
         query = kernels.norm_heads(heads(query), norms["attn2.norm_q"], None, None)
-        key = kernels.norm_heads(heads(key), norms["attn2.norm_k"], None, None)
-        query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, heads(value)))
-        attended = F.scaled_dot_product_attention(query, key, value, attn_mask=shared.text_mask)
+        attended = F.scaled_dot_product_attention(query.transpose(1, 2), key, value, attn_mask=shared.text_mask)
         return attended.transpose(1, 2).reshape(hidden.shape)
 
     def feed_forward(inputs: tuple[Tensor, ...], output_unused: bool, batch: int | None) -> Tensor:

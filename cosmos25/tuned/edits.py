@@ -20,6 +20,7 @@ from cosmos25.tuned.pointwise import HEAD_NORM_EPS, LAYER_NORM_EPS
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 STOCK_MODEL_FORWARD = stock.CosmosTransformer3DModel.forward
+STOCK_CALL = nn.Module.__call__
 STOCK_ATTENTION = stock.CosmosAttnProcessor2_0.__call__
 Edits = tuple[str, ...]  # paths as for `get_submodule`, where "" is the module itself
 
@@ -30,25 +31,24 @@ class Part:
 
     forwards: tuple[Callable[..., Any], ...]  # taken at import, so that patching a class counts as an edit
     children: dict[str, "Part"] = field(default_factory=dict)
-    has_stock_settings: Callable[[Any], bool] = lambda module: True
+    has_stock_settings: Callable[[Any], bool] | None = None
 
-    def matches(self, module: nn.Module) -> bool:
+    def edits(self, module: Any) -> Edits:
         kind = type(module)
-        runs_stock_code = kind.forward in self.forwards and kind.__call__ is nn.Module.__call__
-        return runs_stock_code and not is_hooked(module) and self.has_stock_settings(module)
-
-    def edits(self, module: Any, path: str = "") -> Edits:
-        if module is None or not self.matches(module):
-            return (path,)
+        if module is None or kind.forward not in self.forwards or kind.__call__ is not STOCK_CALL or is_hooked(module):
+            return ("",)
+        if self.has_stock_settings and not self.has_stock_settings(module):
+            return ("",)
         found: Edits = ()
         for name, child in self.children.items():
-            found += child.edits(module._modules.get(name), f"{path}.{name}" if path else name)
+            for path in child.edits(module._modules.get(name)):
+                found += (f"{name}.{path}" if path else name,)
         return found
 
 
 def is_hooked(module: nn.Module) -> bool:
     """FSDP2's hooks and the tuned forward's own entry do not count: neither looks at shapes."""
-    own = vars(module)
+    own = module.__dict__
     if own.get("forward") is not own.get("tuned_forward"):
         return True
     if not (own["_forward_pre_hooks"] or own["_forward_hooks"] or own["_backward_pre_hooks"] or own["_backward_hooks"]):
@@ -69,18 +69,23 @@ def _has_stock_adapters(layer: nn.Module) -> bool:
     if not isinstance(layer, lora.Linear):
         return True
     parts: Any = layer._modules
-    branches = (each for name in ("lora_A", "lora_B", "lora_dropout") for each in parts[name]._modules.values())
-    return INSIDE_LORA.matches(parts["base_layer"]) and all(map(INSIDE_LORA.matches, branches))
+    inside = [parts["base_layer"]]
+    for name in ("lora_A", "lora_B", "lora_dropout"):
+        inside += parts[name]._modules.values()
+    for part in inside:  # noqa: SIM110  # a generator would slow every pass
+        if type(part).forward not in INSIDE_LORA or is_hooked(part):
+            return False
+    return True
 
 
-INSIDE_LORA = Part((nn.Linear.forward, nn.Identity.forward, nn.Dropout.forward, Float8Linear.forward))
+INSIDE_LORA = (nn.Linear.forward, nn.Identity.forward, nn.Dropout.forward, Float8Linear.forward)
 LINEAR = Part((lora.Linear.forward, nn.Linear.forward, Float8Linear.forward), {}, _has_stock_adapters)
 NO_DROPOUT = Part((nn.Dropout.forward,), {}, lambda dropout: dropout.p == 0)
 LAYER_NORM = Part((nn.LayerNorm.forward,), {}, lambda norm: norm.eps == LAYER_NORM_EPS and not norm.elementwise_affine)
 HEAD_NORM = Part(
     (RMSNorm.forward,),
     {},
-    lambda norm: norm.eps == HEAD_NORM_EPS and norm.elementwise_affine and norm.bias is None,
+    lambda norm: norm.eps == HEAD_NORM_EPS and norm.elementwise_affine and "bias" not in norm._parameters,
 )
 MODULATION = {"norm": LAYER_NORM, "activation": Part((nn.SiLU.forward,)), "linear_1": LINEAR, "linear_2": LINEAR}
 ATTENTION = Part(

@@ -16,7 +16,7 @@ from torch.distributed import ProcessGroup
 
 from cosmos25.errors import fail
 from cosmos25.tuned import edits
-from cosmos25.tuned.block import TOKEN_LAYERS, BlockWeights, Shared, block_forward, modulation
+from cosmos25.tuned.block import TOKEN_LAYERS, BlockWeights, Shared, Text, block_forward, modulation, text_heads
 from cosmos25.tuned.context_parallel import Ranks, TokenSplit, check_heads
 from cosmos25.tuned.edits import Edits
 from cosmos25.tuned.linear import project, read
@@ -24,8 +24,16 @@ from cosmos25.tuned.plan import BlockPlan, Plan
 from cosmos25.tuned.pointwise import Kernels, compile_kernel
 from cosmos25.tuned.rotary import RotaryTables
 from cosmos25.tuned.stock_parts import StockParts
+from cosmos25.tuned.whole_block import WholeBlocks
 
 logger = logging.getLogger(__name__)
+TEXTS_REUSED = 2  # a prompt and its negative
+
+
+class ReusedText(NamedTuple):
+    given: Tensor  # held, so that its id stays its own
+    features: Tensor
+    heads: dict[Any, Text]
 
 
 @dataclass
@@ -34,6 +42,8 @@ class Tuning:
     kernels: Kernels
     ranks: Ranks
     rotary: RotaryTables = field(default_factory=RotaryTables)
+    whole_blocks: WholeBlocks | None = None
+    texts: dict[tuple[object, ...], ReusedText] | None = None  # inside `reusing_text`
     edits_told: str | None = None
 
 
@@ -41,6 +51,7 @@ class BlockCall(NamedTuple):
     shared: Shared
     plan: BlockPlan
     edits: Edits
+    whole_blocks: WholeBlocks | None
 
 
 def unsupported_reason(transformer: CosmosTransformer3DModel) -> str | None:
@@ -117,7 +128,7 @@ def apply_tuned_forward(
     ranks = Ranks(context_group)
     check_heads(transformer.config.num_attention_heads, ranks.size)
     kernels = Kernels(functools.partial(compile_kernel, backend=compile_backend)) if compile else Kernels()
-    install(transformer, Tuning(plan, kernels, ranks))
+    install(transformer, Tuning(plan, kernels, ranks, whole_blocks=WholeBlocks(compile_backend) if compile else None))
 
 
 def install(transformer: CosmosTransformer3DModel, tuning: Tuning | None) -> None:
@@ -149,8 +160,15 @@ def _enter_block(block: Any, *args: Any, tuned: BlockCall | None = None, **kwarg
     if tuned is None:
         return type(block).forward(block, *args, **kwargs)
     hidden, text, time, time_offset = args
-    weights = BlockWeights.of(block, tuned.edits)
-    return block_forward(weights, hidden, text, time, time_offset, tuned.shared, tuned.plan)
+    shared, plan, found, whole_blocks = tuned
+    weights = BlockWeights.of(block, found)
+    if shared.text_heads is not None and not found:
+        if block not in shared.text_heads:
+            shared.text_heads[block] = text_heads(weights, text, Kernels())
+        text = shared.text_heads[block]
+    if whole_blocks and whole_blocks.can_run(weights, hidden, shared, plan):
+        return whole_blocks.run(weights, hidden, text, time, time_offset, shared)
+    return block_forward(weights, hidden, text, time, time_offset, shared, plan)
 
 
 @functools.wraps(edits.STOCK_MODEL_FORWARD, assigned=("__doc__",))
@@ -208,12 +226,10 @@ def model_forward(
     time, time_offset = (_by_frame(each, timestep, batch, frames) for each in embedded)
     stock = StockParts(model, split, latents, *embedded, is_per_frame=timestep.ndim == 5, fps=fps)
 
-    text = encoder_hidden_states.to(dtype)
-    if model.config.use_crossattn_projection:
-        text = model.crossattn_proj(text).to(dtype)
-    text = text.expand(batch, -1, -1)
+    text, reused_heads = _embed_text(model, encoder_hidden_states, dtype, batch)
     text_mask = None if attention_mask is None else attention_mask[:, None, None]
-    shared = Shared(tuning.kernels, split, *tuning.rotary.get(model.rope, hidden_states, fps, split.share), text_mask)
+    cos, sin = tuning.rotary.get(model.rope, hidden_states, fps, split.share)
+    shared = Shared(tuning.kernels, split, cos, sin, text_mask, reused_heads)
     block_edits = [edits.BLOCK.edits(block) for block in model.transformer_blocks]
     if any(block_edits):
         _tell(tuning, _describe(model, block_edits, tuning.ranks.size))
@@ -224,7 +240,7 @@ def model_forward(
         if any(path.startswith("ff.") for path in found):
             plan = plan._replace(chunk_mlp=False)  # an edited layer must see all tokens at once
         _install_in_block(block)
-        hidden = block(hidden, text, time, time_offset, tuned=BlockCall(shared, plan, found))
+        hidden = block(hidden, text, time, time_offset, tuned=BlockCall(shared, plan, found, tuning.whole_blocks))
 
     if edits.OUTPUT_NORM.edits(model.norm_out) or edits.LINEAR.edits(model.proj_out):
         output = stock.output(hidden)
@@ -236,6 +252,22 @@ def model_forward(
     output = output.reshape(batch, frames, rows, columns, patch_height, patch_width, -1)
     output = output.permute(0, 6, 1, 2, 4, 3, 5).reshape(batch, -1, frames, height, width)
     return Transformer2DModelOutput(sample=output) if return_dict else (output,)
+
+
+def _embed_text(model: Any, given: Tensor, dtype: torch.dtype, batch: int) -> tuple[Tensor, dict[Any, Text] | None]:
+    """The features, and where the blocks keep their keys and values if those are reused."""
+    projection = model.crossattn_proj if model.config.use_crossattn_projection else torch.nn.Identity()
+    texts, key = model.tuning.texts, (id(given), dtype, batch)
+    reuses = texts is not None and not torch.is_grad_enabled() and edits.is_untouched(projection)
+    if reuses and key in texts:
+        return texts[key].features, texts[key].heads
+    features = projection(given.to(dtype)).to(dtype).expand(batch, -1, -1)
+    if not reuses:
+        return features, None
+    if len(texts) == TEXTS_REUSED:
+        del texts[next(iter(texts))]
+    texts[key] = ReusedText(given, features, {})
+    return features, texts[key].heads
 
 
 def _embed_time(embedding: Any, tokens: Tensor, timestep: Tensor, frames: int) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from peft.tuners import lora
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
@@ -25,17 +24,18 @@ class Layer(NamedTuple):
     lora_b: Tensor | None
     weight_scale: float
     lora_scale: float
+    sums_in_matmul: bool = True  # in a compiled graph that costs a copy, and the next kernel can add instead
 
 
 @dataclass(frozen=True)
 class _Recipe:
-    scales: list[tuple[float, float]]
+    settings: list[tuple[Any, ...]]  # each layer's fields after its matrices
     operation: Operation | None
     outputs_unused: bool
 
     def unflatten(self, tensors: Sequence[Any]) -> tuple[list[Layer], Sequence[Tensor]]:
         """Autograd takes tensors only in a flat list: three a layer, then what the input is rebuilt from."""
-        layers = [Layer._make((*tensors[3 * i : 3 * i + 3], *scales)) for i, scales in enumerate(self.scales)]
+        layers = [Layer._make((*tensors[3 * i : 3 * i + 3], *rest)) for i, rest in enumerate(self.settings)]
         return layers, tensors[3 * len(layers) :]
 
 
@@ -63,29 +63,39 @@ def project(
     plain = [layer for layer in layers if isinstance(layer, Layer)]
     if len(plain) < len(layers):
         return [linear(each, hidden) if isinstance(each, Layer) else _call(each, hidden, batch) for each in layers]
-    recipe = _Recipe([(layer.weight_scale, layer.lora_scale) for layer in plain], after, outputs_unused)
+    recipe = _Recipe([layer[3:] for layer in plain], after, outputs_unused)
     matrices = [matrix for layer in plain for matrix in layer[:3]]
     return _Project.apply(recipe, hidden, *matrices, *(tensor.detach() for tensor in inputs))
 
 
 def read(module: Any) -> Projection:
     """An unedited layer's matrices, or the module if it does more than multiply by them (DoRA, dropout, a bias)."""
-    has_lora = isinstance(module, lora.Linear)
-    base: Any = module.base_layer if has_lora else module
-    if not isinstance(base, nn.Linear) or base.bias is not None:
+    # This runs 450 times a pass, and a module's own tables are several times quicker than its attributes.
+    parts = module._modules
+    base = parts.get("base_layer", module)
+    if (weight := _sole_weight(base)) is None:
         return module
-    weight, weight_scale = base.weight, base.scale if isinstance(base, Float8Linear) else 1.0
-    adapters = [name for name in module.active_adapters if name in module.lora_A] if has_lora else []
-    if has_lora and (module.merged or len(adapters) > 1):
+    weight_scale = base.scale if type(base) is Float8Linear else 1.0
+    if base is module:
+        return Layer(weight, None, None, weight_scale, 0.0)
+    downs = parts["lora_A"]._modules
+    adapters = [name for name in module.active_adapters if name in downs]
+    if module.merged or len(adapters) > 1:
         return module
     if not adapters or module.disable_adapters:
         return Layer(weight, None, None, weight_scale, 0.0)
     name = adapters[0]
-    down, up, dropout = module.lora_A[name], module.lora_B[name], module.lora_dropout[name]
-    drops = dropout.training and not isinstance(dropout, nn.Identity)
-    if drops or name in module.lora_variant or up.bias is not None:
+    down, up = _sole_weight(downs[name]), _sole_weight(parts["lora_B"]._modules[name])
+    dropout = parts["lora_dropout"]._modules[name]
+    drops = dropout.training and type(dropout) is not nn.Identity
+    if drops or name in module.lora_variant or down is None or up is None:
         return module
-    return Layer(weight, down.weight, up.weight, weight_scale, module.scaling[name])
+    return Layer(weight, down, up, weight_scale, module.scaling[name])
+
+
+def _sole_weight(layer: nn.Module) -> Tensor | None:
+    """None for a layer with a bias, or whose weight is computed."""
+    return layer._parameters.get("weight") if layer._parameters.get("bias") is None else None
 
 
 def _call(module: nn.Module, hidden: Tensor, batch: int | None) -> Tensor:
@@ -102,11 +112,11 @@ def _stack_lora_a(layers: list[Layer], dtype: torch.dtype) -> tuple[Tensor | Non
     return torch.cat(matrices).to(dtype) if matrices else None, ranks
 
 
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor, scale: float) -> Tensor:
-    if total is not None:
-        return total.addmm_(left, right, alpha=scale)
-    product = left @ right
-    return product if scale == 1 else product.mul_(scale)
+def _add_product(total: Tensor | None, left: Tensor, weight: Tensor, layer: Layer) -> Tensor:
+    if total is not None and layer.sums_in_matmul:
+        return total.addmm_(left, weight, alpha=layer.weight_scale)
+    product = left @ weight if layer.weight_scale == 1 else (left @ weight).mul_(layer.weight_scale)
+    return product if total is None else product + total
 
 
 class _Project(torch.autograd.Function):
@@ -124,7 +134,7 @@ class _Project(torch.autograd.Function):
                 else:
                     # The thin product goes first, so that reading it back hides behind the wide one's arithmetic.
                     branch = None if layer.lora_b is None else part @ (layer.lora_b * layer.lora_scale).to(dtype).T
-                    output = _add_product(branch, rows, layer.weight.to(dtype).T, layer.weight_scale)
+                    output = _add_product(branch, rows, layer.weight.to(dtype).T, layer)
                 outputs.append(output.unflatten(0, hidden.shape[:-1]))
         matrices = tensors[: 3 * len(layers)]
         trains = any(ctx.needs_input_grad[2:])
@@ -162,6 +172,6 @@ class _Project(torch.autograd.Function):
             if ctx.needs_input_grad[1]:
                 total = None if lora_a is None else grad_low_rank @ lora_a
                 for layer, grad in zip(layers, grads, strict=True):
-                    total = _add_product(total, grad, layer.weight.to(dtype), layer.weight_scale)
+                    total = _add_product(total, grad, layer.weight.to(dtype), layer)
                     grad_hidden = total.view(ctx.input_shape)
         return None, grad_hidden, *grad_matrices

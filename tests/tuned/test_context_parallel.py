@@ -28,6 +28,7 @@ from tuned.small_model import (
 from cosmos25.tuned import apply_tuned_forward, choose_plan, store_base_in_float8
 from cosmos25.tuned.block import block_forward
 
+pytestmark = pytest.mark.slow
 ENGINES = ("ddp", "fsdp2")
 CASES = [
     *itertools.product(["fsdp2"], PLANS, ["lora"], ["eager"]),
@@ -92,6 +93,11 @@ def run_rank(rank, folder, backend):
         model = DistributedDataParallel(model) if engine == "ddp" else shard(model, torch.float32)
         results["edited", engine, plan] = whole_step(model, action_inputs(device))
 
+    for engine in ENGINES:  # without a context group, blocks are compiled whole
+        model = tuned_copy(make_model(True, device), compile=True, compile_backend="aot_eager")
+        model = DistributedDataParallel(model) if engine == "ddp" else shard(model, torch.float32)
+        results["whole", engine] = [whole_step(model, make_inputs(device)) for _ in range(2)][-1]
+
     model = tuned_copy(make_model(True, device, torch.bfloat16), plan=PLANS["mixed"], context_group=group)
     results["bf16"] = whole_step(shard(model, torch.bfloat16), make_inputs(device), bf16=True)
     for engine in ENGINES:
@@ -137,6 +143,11 @@ def test_actions_and_hooks_give_one_process_output_and_gradients(ranks):
     expected = step(edited_model(), action_inputs())
     for rank, case in itertools.product(ranks, EDITED_CASES):
         assert_same_step(rank[("edited", *case)], expected)
+
+
+def test_blocks_compiled_whole_can_be_replicated_or_sharded(ranks):
+    for engine in ENGINES:
+        assert_same_step(ranks[0]["whole", engine], step(make_model(True), make_inputs()))
 
 
 def test_bf16_under_fsdp2_is_no_further_from_fp32_than_stock(ranks):

@@ -23,11 +23,12 @@ from tuned.small_model import (
 
 from cosmos25.tuned import Plan, apply_tuned_forward, compile_problem, forward, unsupported_reason
 from cosmos25.tuned.block import block_forward
+from cosmos25.tuned.pointwise import Kernels
 
 both_trainers = pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 
 
-@pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "compiled"])
 @both_trainers
 @pytest.mark.parametrize("plan", PLANS)
 def test_output_and_gradients_equal_stock(device, plan, lora, compile):
@@ -38,12 +39,49 @@ def test_output_and_gradients_equal_stock(device, plan, lora, compile):
         assert_same_step(step(tuned, inputs), step(stock, inputs))
 
 
-def test_inductor_equals_stock(device):
+@pytest.mark.slow
+@pytest.mark.parametrize("plan", ["none", "selective"])
+def test_inductor_equals_stock(device, plan):
     if device.type == "cpu" and not shutil.which("g++"):
         pytest.skip("Inductor needs a C++ compiler")
     stock, inputs = make_model(True, device), make_inputs(device)
-    tuned = tuned_copy(stock, plan=PLANS["selective"], compile=True)
+    tuned = tuned_copy(stock, plan=PLANS[plan], compile=True)
     assert_same_step(step(tuned, inputs), step(stock, inputs))
+
+
+def kept_bytes(model, inputs):
+    weights, kept = {each.data_ptr() for each in model.parameters()}, {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        step(model, inputs, bf16=True)
+    return sum(size for address, size in kept.items() if address not in weights)
+
+
+@pytest.mark.slow
+@both_trainers
+def test_a_block_compiled_whole_keeps_no_more_than_was_counted(device, lora):
+    stock, inputs = make_model(lora, device, torch.bfloat16), make_inputs(device, size=(3, 16, 16))
+    eager, whole = tuned_copy(stock), tuned_copy(stock, compile=True)
+    assert kept_bytes(whole, inputs) <= 1.02 * kept_bytes(eager, inputs)
+    assert max(relative_errors(step(whole, inputs, bf16=True), step(eager, inputs, bf16=True)).values()) < 0.05
+
+
+def test_two_shapes_are_compiled_whole_and_a_later_hook_still_runs(device):
+    torch.compiler.reset()
+    stock, graphs = make_model(True, device, config={"num_layers": 1}), []
+    backend = lambda graph, _: graphs.append("_flat_block" in graph.code) or graph.forward  # noqa: E731
+    tuned = tuned_copy(stock, compile=True, compile_backend=backend)
+    tuned.tuning.kernels = Kernels()  # tracing the small ones too would take ten seconds
+    for size in [(3, 6, 10), (2, 4, 4), (3, 4, 6)]:
+        assert_same_step(step(tuned, make_inputs(device, size=size)), step(stock, make_inputs(device, size=size)))
+    assert sum(graphs) == 2
+    for model in (stock, tuned):
+        model.transformer_blocks[0].attn1.to_v.register_forward_hook(lambda module, args, output: output * 2)
+    assert_same_step(step(tuned, make_inputs(device)), step(stock, make_inputs(device)))
 
 
 def test_a_machine_that_cannot_compile_is_told_why(device, monkeypatch):
@@ -57,6 +95,7 @@ def test_a_machine_that_cannot_compile_is_told_why(device, monkeypatch):
     assert "Failed to find C compiler." in compile_problem(device)
 
 
+@pytest.mark.slow
 def test_more_buckets_and_batch_sizes_compile_nothing_more(device):
     torch.compiler.reset()
     graphs = []
