@@ -56,7 +56,7 @@ def look_of(clip: np.ndarray) -> str:
 
 
 def find_shots(media: Media) -> Shots:
-    with open_frames(media, hurried=True) as source:
+    with open_frames(media, threaded=True, hurried=True) as source:
         seen = list(_watch(source))
         times, _ = source.scan()
         restarts = list(source.restarts)
