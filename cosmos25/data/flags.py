@@ -28,7 +28,7 @@ def add_reading_flags(add: AddArgument) -> None:
     add("--action_column", nargs="+", default=[], help="Read a robot's actions from these columns, joined.")
     add("--extra_column", nargs="+", default=[], help="Carry these columns, such as a mask, into each batch.")
     add("--default_caption", help="Give this caption to videos whose own is missing or empty.")
-    add("--caption_model", help="Caption each clip that has none with this video-language model, or with pipeline.")
+    add("--caption_model", help="Caption each clip that has none with this model. `pipeline` is the model's own.")
     add("--trigger_word", help="Put this word before every caption.")
 
 
@@ -51,6 +51,8 @@ def check_clip_flags(flags: Mapping[str, Any]) -> None:
     for flag, (least, most) in RANGES.items():
         if (value := flags.get(flag)) is not None and not least <= value <= most:
             fail(f"--{flag} must be at least {least} and at most {most:,}, not {value}")
+    if flags.get("caption_prompt") and not flags.get("caption_model"):
+        fail("--caption_prompt is a request to a model: pass --caption_model too")
     is_single = flags.get("max_windows") == 1 or (flags.get("max_windows") is None and not flags.get("action_column"))
     if flags.get("window_stride") and is_single:
         fail("--window_stride needs several windows: pass --max_windows too (0 takes all)")

@@ -17,9 +17,11 @@ from cosmos25.data.cache.checking import damage_of
 from cosmos25.data.cache.folder import LOOKS, REPORT, TRUNCATIONS, CacheFolder, index_file
 from cosmos25.data.cache.plan import CacheOptions, FileNames, Plan, make_plan, options_from_flags
 from cosmos25.data.cache.summary import Summary, bytes_needed, caption_bytes, printable, seconds_covered, size_text
+from cosmos25.data.captioning.writing import Captioning
 from cosmos25.data.clips.buckets import Bucket
 from cosmos25.data.clips.clip import Clip
 from cosmos25.data.frames.shots import look_of
+from cosmos25.data.keys import public_name
 from cosmos25.data.samples import DatasetOptions, Listing, Skip
 from cosmos25.data.sources.layouts import read_dataset
 from cosmos25.data.workers import Team, default_threads, join_processes
@@ -146,10 +148,13 @@ class _Run:
         configs = self.configs(listing.notes)
         plan = make_plan(listing, dataset, options, cache, team, self.threads)
         self.check(plan.clips, plan.skipped)
+        captioning = self.load_captioner(dataset.caption_model, plan)
         model_dir, fingerprints = (configs, self.last_fingerprints()) if options.dry_run else self.weights()
         names = FileNames(fingerprints, model_dir, options)
         if not options.dry_run:  # Nothing has been written up to here.
             team.on_main(lambda: held.enter_context(cache.locked()))
+        if captioning:
+            self.caption(captioning, plan, listing.notes)
 
         text_bytes = caption_bytes(model_dir, raw=options.raw_text)
         new_clips = self.missing({names.latent_file(clip): clip for clip in plan.clips}, "latents")
@@ -167,9 +172,10 @@ class _Run:
             team.together(lambda: encoding.write_text(share, cache, names, model_dir, team, raw=raw))
 
         rows = defaultdict(list)
-        for clip in plan.clips:
+        is_captioned = all(clip.sample.captions for clip in plan.clips)
+        for clip in plan.clips if is_captioned else []:
             rows[clip.sample.split].append(names.index_row(clip))
-        is_named = model_dir is not None and UNKNOWN not in fingerprints.values()
+        is_named = is_captioned and model_dir is not None and UNKNOWN not in fingerprints.values()
         summary = Summary(
             layout=listing.layout,
             notes=listing.notes,
@@ -193,6 +199,24 @@ class _Run:
             team.on_main(lambda: extras.write_extra_files(plan.clips, listing.per_frame_extras, cache))
             team.on_main(lambda: self.publish(summary, rows, names, Path(dataset.dataset_name).absolute().name))
         return summary
+
+    def load_captioner(self, name: str | None, plan: Plan) -> Captioning | None:
+        if not name:
+            return None
+        options = self.options
+        pipeline = options.pretrained_model_name_or_path
+        captioning = Captioning(name, options.caption_prompt, pipeline, options.output_dir, self.team)
+        captioning.load(plan.clips, options.revision, dry_run=options.dry_run)
+        return captioning
+
+    def caption(self, captioning: Captioning, plan: Plan, notes: list[str]) -> None:
+        if any(not clip.sample.captions for clip in plan.clips):
+            plan.description["caption_model"] = captioning.name
+        if not self.options.dry_run:
+            causes = captioning.write(self.threads)
+            plan.skip({clip.pixels_key: causes[clip.content] for clip in plan.clips if clip.content in causes})
+            self.check(plan.clips, plan.skipped)
+        plan.clips = captioning.captioned(plan.clips, plan.description.get("trigger_word", ""), notes)
 
     def check(self, clips: list[Clip], skipped: list[Skip]) -> None:
         """A dry run goes on to its report, and the script fails after printing it."""
@@ -290,14 +314,14 @@ class _Run:
         advice = ""
         if self.options.max_windows and seconds_covered(plan.clips) <= plan.seconds / 2:
             advice += "; --max_windows 0 takes all that fits"
-        has_windows = len({id(clip.sample) for clip in plan.clips}) < len(plan.clips)
+        has_windows = len({id(clip.views) for clip in plan.clips}) < len(plan.clips)
         if (advice or has_windows) and not self.options.split_scenes and "actions" not in plan.description:
             advice += "; --split_scenes keeps each clip inside one shot"
         return advice
 
     def describe(self, plan: Plan, fingerprints: dict[str, str | None]) -> dict[str, Any]:
         return {
-            "model": _public_name(self.options.pretrained_model_name_or_path),
+            "model": public_name(self.options.pretrained_model_name_or_path),
             **plan.description,
             "text_features": "raw" if self.options.raw_text else "projected",
             "fingerprints": fingerprints,
@@ -336,11 +360,6 @@ def check_usable(clips: list[Clip], skipped: list[Skip], *, strict: bool) -> Non
 
 def _captions(clips: list[Clip]) -> dict[str, None]:
     return dict.fromkeys(caption for clip in clips for caption in clip.sample.captions)
-
-
-def _public_name(model: str) -> str:
-    """A Hub id, or of a folder only the last part."""
-    return Path(model).resolve().name if Path(model).is_dir() else model
 
 
 def _lines(skipped: list[Skip]) -> str:

@@ -41,7 +41,7 @@ def write_extra_files(clips: Sequence[Clip], per_frame: set[str], cache: CacheFo
 
 
 def _by_sample(clips: Sequence[Clip]) -> Iterator[list[Clip]]:
-    return (list(windows) for _, windows in groupby(clips, key=lambda clip: id(clip.sample)))
+    return (list(windows) for _, windows in groupby(clips, key=lambda clip: id(clip.views)))
 
 
 def _contents(windows: list[Clip], per_frame: set[str]) -> Iterator[tuple[Clip, bytes, str]]:

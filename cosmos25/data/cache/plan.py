@@ -44,6 +44,7 @@ class CacheOptions:
     dry_run: bool = False
     split_scenes: bool = False
     drop_static: bool = False
+    caption_prompt: str | None = None
 
 
 def options_from_flags(flags: Mapping[str, Any]) -> tuple[DatasetOptions, CacheOptions]:

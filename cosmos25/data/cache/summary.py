@@ -46,7 +46,14 @@ class Summary:
 
     def new_bytes(self) -> int:
         """The disk that this run takes, or would take, beyond what the cache held."""
-        return bytes_needed(self.new_clips, len(self.new_captions), self.text_bytes)
+        return bytes_needed(self.new_clips, self.new_caption_count(), self.text_bytes)
+
+    def new_caption_count(self) -> int:
+        return len(self.new_captions) + self.uncaptioned_count()
+
+    def uncaptioned_count(self) -> int:
+        """Only a dry run leaves captions for a model to write."""
+        return sum(not clip.sample.captions for clip in self.clips)
 
     def repeated(self) -> Counter[str]:
         """Captions that several videos share, with the number of videos. Windows of one video do not count."""
@@ -63,7 +70,7 @@ class Summary:
     def disk_line(self) -> str:
         buckets = {clip.pixels_key: clip.bucket for clip in self.clips}.values()
         captions = {caption for clip in self.clips for caption in clip.sample.captions}
-        latents, text = sum(map(latent_bytes, buckets)), len(captions) * self.text_bytes
+        latents, text = sum(map(latent_bytes, buckets)), (len(captions) + self.uncaptioned_count()) * self.text_bytes
         extra = sum({clip.extra_file: clip.extra_bytes for clip in self.clips}.values())
         parts = [f"{size_text(latents)} of latents", f"{size_text(text)} of text"]
         parts += [f"{size_text(extra)} of extra data"] if extra else []
@@ -117,7 +124,7 @@ class Summary:
         lines += _section("Repeated captions", repeated)
         lines += _section(f"Videos with a caption cut at {TEXT_TOKENS} tokens", self.sources_with(self.truncated))
         verb = "Would encode" if self.dry_run else "Encoded"
-        lines += [self.disk_line(), f"{verb} {len(self.new_clips):,} clips and {len(self.new_captions):,} captions"]
+        lines += [self.disk_line(), f"{verb} {len(self.new_clips):,} clips and {self.new_caption_count():,} captions"]
         return "\n".join(map(printable, lines))
 
 
@@ -125,7 +132,7 @@ def seconds_covered(clips: list[Clip]) -> float:
     """Where windows overlap, the footage counts once."""
     total = 0.0
     for before, clip in zip([None, *clips], clips, strict=False):
-        step = clip.start_seconds - before.start_seconds if before and before.sample is clip.sample else math.inf
+        step = clip.start_seconds - before.start_seconds if before and before.views is clip.views else math.inf
         total += min(clip.seconds, step) if clip.bucket.num_frames > 1 else 0
     return total
 
