@@ -385,6 +385,11 @@ def test_a_tables_videos_are_found_by_the_longest_unique_end(tmp_path, files, pa
     assert found_files(tmp_path, files, *paths) == expected
 
 
+def test_a_table_in_a_subfolder_may_give_paths_from_the_top(tmp_path):
+    files = ["train/1.mp4", "more/1.mp4", "x/more/2.mp4"]
+    assert found_files(tmp_path, files, "train/1", "more/1", "more/2", table="train/t.csv") == files
+
+
 def test_a_found_video_is_in_the_split_of_its_folder_or_its_table(tmp_path):
     assert found_files(tmp_path / "a", ["train/1.mp4", "val/1.mp4"], "1.mp4", table="val.csv") == ["val/1.mp4"]
     found_files(tmp_path / "b", ["train/1.mp4", "val/2.mp4"], "1.mp4", "2.mp4")

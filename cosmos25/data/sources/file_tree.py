@@ -33,7 +33,8 @@ def fold_name(name: str) -> str:
 
 
 def suffix_of(name: str) -> str:
-    return posixpath.splitext(name)[1].strip().lower()
+    stem, dot, suffix = name.rpartition("/")[2].rpartition(".")  # Asked of every file, and splitext is slow.
+    return (dot + suffix).strip().lower() if stem.strip(".") else ""
 
 
 def is_media(name: str) -> bool:

@@ -10,7 +10,7 @@ from cosmos25.data.sources.columns import CAPTION_COLUMNS, fold
 from cosmos25.data.sources.drafts import Draft
 from cosmos25.data.sources.file_tree import IMAGE_SUFFIXES, VIDEO_SUFFIXES, FileTree, is_media, suffix_of
 from cosmos25.data.sources.files.frame_folders import frame_folders, frame_steps
-from cosmos25.data.sources.files.path_ends import ROLE, PathEnds, parts_of, shared_folders
+from cosmos25.data.sources.files.path_ends import ROLE, PathEnds, folders_of, parts_of, shared_folders
 from cosmos25.data.sources.splits import split_of_folder
 from cosmos25.data.sources.stretches import Captioned, captioned_stretches, with_stretch
 from cosmos25.storage.text_files import FormatError
@@ -19,9 +19,10 @@ from cosmos25.storage.text_files import FormatError
 CAPTION_SUFFIXES = (".txt", ".caption", ".json", ".rtf", ".docx")
 MEDIA_FOLDERS = ("videos", "images", "clips")
 CAPTION_FOLDERS = ("metas", "captions")
+Pairs = dict[str, list[str]]
 
 
-def pair_files(files: Sequence[str], options: DatasetOptions) -> dict[str, list[str]]:
+def pair_files(files: Sequence[str], options: DatasetOptions) -> Pairs:
     """For each video, image or folder of frames, the caption files that could be its own; two are ambiguous."""
     media = list(filter(is_media, files))
     caption_files = [name for name in files if suffix_of(name) in CAPTION_SUFFIXES]
@@ -48,7 +49,7 @@ def pair_files(files: Sequence[str], options: DatasetOptions) -> dict[str, list[
 
 def is_near(video: str, caption_file: str) -> bool:
     """Whether a caption file lies where such files usually do: beside its video, or in a folder of captions."""
-    ours, theirs = parts_of(video)[:-1], parts_of(caption_file)[:-1]
+    ours, theirs = folders_of(video), folders_of(caption_file)
     if ours == theirs or (ours == theirs[:-1] and theirs[-1] in CAPTION_FOLDERS):
         return True
     swapped = [(one, other) for one, other in zip(ours, theirs, strict=False) if one != other]
@@ -56,8 +57,10 @@ def is_near(video: str, caption_file: str) -> bool:
     return len(ours) == len(theirs) and is_usual
 
 
-def add_pairs(listing: Listing, tree: FileTree, files: Sequence[str], options: DatasetOptions) -> None:
-    pairs = pair_files(files, options)
+def add_pairs(
+    listing: Listing, tree: FileTree, files: Sequence[str], options: DatasetOptions, pairs: Pairs | None = None
+) -> None:
+    pairs = pair_files(files, options) if pairs is None else pairs
     folders = frame_folders(files)
     used = {caption_file for found in pairs.values() for caption_file in found}
     tree.fetch(used)
@@ -95,7 +98,7 @@ def add_pairs(listing: Listing, tree: FileTree, files: Sequence[str], options: D
     listing.note_files(stills, "Numbered images taken as stills (FOLDER.txt beside a folder makes it one clip)")
 
 
-def _pair(videos: list[str], caption_files: list[str], options: DatasetOptions) -> dict[str, list[str]]:
+def _pair(videos: list[str], caption_files: list[str], options: DatasetOptions) -> Pairs:
     index = PathEnds(videos)
     candidates = defaultdict(list)
     for name in caption_files:
@@ -120,11 +123,12 @@ def _best(video: str, caption_files: list[str], options: DatasetOptions) -> list
         stem = posixpath.splitext(name)[0]
         return (
             0 if is_near(video, name) else 1 / (1 + shared_folders(video, name)),
+            is_media(stem) and posixpath.dirname(name) != posixpath.dirname(video),  # metas/a.mp4.txt is unusual.
             bool(options.caption_column) and suffix_of(name) != ".json",  # Only JSON has keys.
             CAPTION_SUFFIXES.index(suffix_of(name)),
             stem != video,
             stem != posixpath.splitext(video)[0],
-            parts_of(name)[:-1] != parts_of(video)[:-1],
+            folders_of(name) != folders_of(video),
             name.count("/") > video.count("/"),
             "metas" not in parts_of(name),
         )
@@ -133,7 +137,7 @@ def _best(video: str, caption_files: list[str], options: DatasetOptions) -> list
     return [name for name in caption_files if rank(name) == best]
 
 
-def _are_stills(images: list[str], pairs: dict[str, list[str]]) -> bool:
+def _are_stills(images: list[str], pairs: Pairs) -> bool:
     has_near_caption = any(is_near(image, name) for image in images for name in pairs[image])
     return has_near_caption or 2 * sum(bool(pairs[image]) for image in images) > len(images)
 

@@ -17,7 +17,14 @@ from cosmos25.data.sources.listed_layouts import (
     add_merge_list,
     add_table,
 )
-from cosmos25.data.sources.paired_layouts import CAPTION_FOLDERS, CAPTION_SUFFIXES, add_pairs, is_near, pair_files
+from cosmos25.data.sources.paired_layouts import (
+    CAPTION_FOLDERS,
+    CAPTION_SUFFIXES,
+    Pairs,
+    add_pairs,
+    is_near,
+    pair_files,
+)
 from cosmos25.data.sources.robots import lerobot
 from cosmos25.data.sources.robots.bridge import read_bridge
 from cosmos25.data.sources.splits import split_name, split_of_table
@@ -103,12 +110,13 @@ def _read_layout(tree: FileTree, files: Sequence[str], options: DatasetOptions) 
         return special
     by_column = {column: side_files(files, column) for column in options.value_columns}
     files = [name for name in files if not any(name in found for found in by_column.values())]
-    listing = _read_listed(tree, files, options)
+    pairs = pair_files(files, options)
+    listing = _read_listed(tree, files, options, pairs)
     if listing is None:
         if not any(map(is_media, files)):
             raise FormatError(f"{options.dataset_name} holds no videos, images, tables or archives")
         listing = Listing("videos with caption files")
-        add_pairs(listing, tree, files, options)
+        add_pairs(listing, tree, files, options, pairs)
     else:
         seen = tree.used | {sample.source for sample in listing.samples} | {skip.source for skip in listing.skipped}
         unlisted = [name for name in filter(is_media, files) if not {name, posixpath.dirname(name)} & seen]
@@ -147,9 +155,8 @@ def _read_curated(tree: FileTree, files: Sequence[str], options: DatasetOptions)
     return listing
 
 
-def _read_listed(tree: FileTree, files: Sequence[str], options: DatasetOptions) -> Listing | None:
+def _read_listed(tree: FileTree, files: Sequence[str], options: DatasetOptions, pairs: Pairs) -> Listing | None:
     """Try the layouts in which a file lists the videos, from the most telling sign to the least."""
-    pairs = pair_files(files, options)
     caption_files = {name for found in pairs.values() for name in found}
     near = {name for video, found in pairs.items() for name in found if is_media(video) and is_near(video, name)}
     others = [name for name in files if name not in near]  # merge.txt may just be the caption of merge.mp4.

@@ -9,7 +9,7 @@ from typing import Any
 from cosmos25.data.samples import Listing
 from cosmos25.data.sources.file_tree import VIDEO_SUFFIXES, FileTree, is_media, is_url, suffix_of
 from cosmos25.data.sources.files.frame_folders import frame_folders, frames_in
-from cosmos25.data.sources.files.path_ends import Match, PathEnds, folder_and_parents, parts_of
+from cosmos25.data.sources.files.path_ends import Match, PathEnds, folder_and_parents, folders_of
 from cosmos25.data.sources.splits import split_of_folder, split_of_table
 from cosmos25.storage.text_files import FormatError
 
@@ -28,16 +28,15 @@ class ListedFiles:
         is_wanted: Callable[[str], bool] = is_media,
     ) -> None:
         self.tree, self.table, self.is_wanted = tree, table, is_wanted
-        self.folder = home or posixpath.dirname(table)
         self.cells = [str(cell) if isinstance(cell, str | int) else "" for cell in cells]
         self.paths = list(dict.fromkeys(cell for cell in self.cells if cell.strip() and not is_url(cell)))
         self.rivals: dict[str, list[str]] = {}
 
-        self.found = self._as_written([self.folder, posixpath.dirname(table), ""])
+        self.folder, self.found = self._as_written([home or posixpath.dirname(table), posixpath.dirname(table), ""])
         moved = self._by_ends() if len(self.found) < len(self.paths) else {}
         self.found |= moved
-        if len(self.found) < len(self.paths):
-            self.found = max(self.found, self._as_written(tree.outside_folders()), key=len)
+        if len(self.found) < len(self.paths) and tree.outside_folders():
+            self.found = max(self.found, self._as_written(tree.outside_folders())[1], key=len)
         self.moved = {path: name for path, name in moved.items() if self.found.get(path) == name}
         listing.note_files(list(self.moved.values()), f"Files of {table} that were found by the ends of their paths")
 
@@ -57,34 +56,38 @@ class ListedFiles:
         """A row that says a.mp4 is in the test split if its file turns out to be test/a.mp4."""
         return split_of_folder(self.moved.get(self.cells[row], ""))
 
-    def _as_written(self, folders: Sequence[str]) -> dict[str, str]:
-        """All from the one folder that suits most, so that a missing video is not swapped for a namesake."""
-        best: dict[str, str] = {}
+    def _as_written(self, folders: Sequence[str]) -> tuple[str, dict[str, str]]:
+        """The one folder that most paths start from, so that no missing video is swapped for a namesake, and these."""
+        attempts = []
         for folder in dict.fromkeys(folders):
-            if len(best) < len(self.paths):
-                names = {path: self.tree.find(path, [folder]) for path in self.paths}
-                best = max(best, {path: name for path, name in names.items() if name and self._is_clip(name)}, key=len)
-        return best
+            attempts.append((folder, {path: name for path in self.paths if (name := self._find(path, folder))}))
+            if len(attempts[-1][1]) == len(self.paths):
+                break
+        return max(attempts, key=lambda attempt: len(attempt[1]))
 
-    def _is_clip(self, name: str) -> bool:
-        """The id 101 may name the folder that holds 101.mp4."""
-        return self.is_wanted(name) or not self.tree.children(name) or bool(frames_in(self.tree, name))
+    def _find(self, path: str, folder: str) -> str | None:
+        name = self.tree.find(path, [folder])
+        if self.is_wanted(path):
+            return name
+        # The id 101 may mean 101.mp4, a folder of frames, or just the folder in which the video lies.
+        is_clip = name and (not self.tree.children(name) or frames_in(self.tree, name))
+        return self.tree.find(f"{path}.mp4", [folder]) or (name if is_clip else None)
 
     def _by_ends(self) -> dict[str, str]:
         matches = self._matches()
         # Where different paths come to one file, only the best match can be right.
         claims: dict[str, dict[tuple[str, ...], float]] = defaultdict(dict)
         for path, name in self.found.items():
-            claims[name][parts_of(path)[:-1]] = math.inf
+            claims[name][folders_of(path)] = math.inf
         unique = {}
         for path, (length, names) in matches.items():
             if len(chosen := self._most_likely(path, names)) == 1:
                 unique[path] = chosen[0]
-                claims[chosen[0]].setdefault(parts_of(path)[:-1], length)
+                claims[chosen[0]].setdefault(folders_of(path), length)
             else:
                 self.rivals[path] = chosen
         winners = {name: _sole_best(lengths) for name, lengths in claims.items()}
-        return {path: name for path, name in unique.items() if winners[name] == parts_of(path)[:-1]}
+        return {path: name for path, name in unique.items() if winners[name] == folders_of(path)}
 
     def _matches(self) -> dict[str, Match]:
         """Under the nearest folder that holds any of the table's files."""
@@ -100,11 +103,13 @@ class ListedFiles:
         return {}
 
     def _most_likely(self, path: str, names: list[str]) -> list[str]:
-        usual_folders = [parts_of(f"{self.folder}/{between}/{path}")[:-1] for between in ("", "videos")]
+        if len(names) == 1:
+            return names
+        usual_folders = [folders_of(f"{self.folder}/{between}/{path}") for between in ("", "videos")]
         split = split_of_table(self.table)
         preferences: list[Callable[[str], bool]] = [
             lambda name: suffix_of(name) in VIDEO_SUFFIXES,  # An id fits a video's preview too.
-            lambda name: parts_of(name)[:-1] in usual_folders,
+            lambda name: folders_of(name) in usual_folders,
             lambda name: split is not None and split_of_folder(name) == split,
         ]
         for is_preferred in preferences:

@@ -5,6 +5,7 @@ import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -56,8 +57,12 @@ class PathEnds:
 
 def parts_of(path: str) -> tuple[str, ...]:
     """The first part is empty and stands for the dataset's folder, so that a whole path is the longest end."""
-    parts = (part.strip() for part in fold_name(path).strip().strip('"').replace("\\", "/").split("/"))
-    return ("", *(part for part in parts if part not in ("", ".")))
+    folder, _, last = path.replace("\\", "/").strip('" ').rstrip("/").rpartition("/")
+    return (*_folder_parts(folder), fold_name(last).strip())
+
+
+def folders_of(path: str) -> tuple[str, ...]:
+    return parts_of(path)[:-1]
 
 
 def shared_folders(one: str, other: str) -> int:
@@ -75,3 +80,9 @@ def _under(names: list[str], folder: str) -> list[str]:
     prefix = f"{folder}/" if folder else ""
     first = bisect_left(names, prefix)
     return [name for name in names[first : first + MAX_RIVALS] if name.startswith(prefix)]
+
+
+@lru_cache(maxsize=1024)
+def _folder_parts(folder: str) -> tuple[str, ...]:
+    parts = (part.strip() for part in fold_name(folder).split("/"))
+    return ("", *(part for part in parts if part not in ("", ".")))

@@ -48,7 +48,7 @@ def read_value(value: Value, column: str) -> np.ndarray | str:
         return value
     if isinstance(value.file, Path) and suffix_of(value.name) == ".txt":
         text = read_text(value.file, value.name, MAX_CAPTION_FILE_BYTES).strip()
-        return to_value(text, np.float32 if is_number(text) else None, value.name)
+        return read_value(to_value(text, np.float32 if is_number(text) else None, value.name), column)
     return read_array(value.file, value.name, column)
 
 

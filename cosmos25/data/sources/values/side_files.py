@@ -21,7 +21,7 @@ def side_files(files: Sequence[str], column: str) -> dict[str, str]:
     """The files that are named after a column, each with what its name says of its clip's path."""
     labels = (fold(column), fold(column) + "s")
     found = {}
-    for name in (name for name in files if suffix_of(name) in SIDE_FILE_SUFFIXES):
+    for name in (name for name in files if suffix_of(name) in SIDE_FILE_SUFFIXES and labels[0] in fold(name)):
         stem = posixpath.splitext(name)[0]
         clip, label = posixpath.splitext(stem)
         if fold(label) in labels:
