@@ -146,6 +146,7 @@ def test_a_missing_value_is_named(tmp_path):
     ]
     assert [sample.extras["m"] for sample in found.samples] == ["2", "3"]
     assert found.notes == ["The column m is read as text, because t.csv, line 3 is no number"]
+    assert "save these as .npy): videos/a.mp4" in listing(table, extra_column=["video"]).notes[0]
     with pytest.raises(SystemExit, match="no column 'mask' among 'video', 'text', 'w', 'm'"):
         listing(table, extra_column=["mask"])
 

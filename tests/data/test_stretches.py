@@ -6,6 +6,7 @@ import random
 
 import pytest
 from data.media import encode, listing, numbered, numbers, write_files, write_timed
+from PIL import Image
 
 from cosmos25.data.frames.video import read_clip
 
@@ -76,6 +77,11 @@ def test_a_file_that_is_already_cut_is_taken_whole(tmp_path, videos, cells):
     found = read(tmp_path, videos, [{"video": "b.mp4", "text": "x", **cells}])
     assert [sample.segment for sample in found.samples] == [(0, math.inf)]
     assert cells == {"cut": [0, 20]} or "cut" in str(found.notes)
+
+
+def test_a_still_image_has_no_stretch(tmp_path):
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
+    assert read(tmp_path, {}, "video,text,start_time,end_time\na.png,x,0,5").samples[0].segment == (0, math.inf)
 
 
 def test_a_bad_stretch_costs_its_row(tmp_path, videos):

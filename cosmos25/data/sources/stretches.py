@@ -87,7 +87,9 @@ def _place_in_video(stretch: Stretch, is_only_one: bool, draft: Draft) -> Draft:
         times = [number / (media.fps or 1) for number in range(len(media.frames))]
     else:
         times = frame_times(media)
-    step = 1.0 if stretch.in_frames else times[-1] / max(1, len(times) - 1)
+    if len(times) == 1:  # A still image among a table's videos.
+        return replace(draft, segment=WHOLE_VIDEO)
+    step = 1.0 if stretch.in_frames else times[-1] / (len(times) - 1)
     length = len(times) * step
     reaches_end = stretch.end > length - step / 2
 

@@ -57,7 +57,7 @@ class ListedFiles:
         return split_of_folder(self.moved.get(self.cells[row], ""))
 
     def _as_written(self, folders: Sequence[str]) -> tuple[str, dict[str, str]]:
-        """The one folder that most paths start from, so that no missing video is swapped for a namesake, and these."""
+        """The folder that most paths start from, and their files. Mixing folders could bring in namesakes."""
         attempts = []
         for folder in dict.fromkeys(folders):
             attempts.append((folder, {path: name for path in self.paths if (name := self._find(path, folder))}))

@@ -149,9 +149,8 @@ class _Reader:
         pairs = zip(draft.tiles, self.cameras, strict=False)
         tiles = tuple(tile._replace(media=filled(tile.media, name)) for tile, name in pairs)
         values = {**draft.values, **{column: frames.value(column) for column in self.frame_columns}}
-        return replace(
-            draft, media=tiles[0].media if tiles else filled(draft.media, camera), tiles=tiles, values=values
-        )
+        media = tiles[0].media if tiles else filled(draft.media, camera)
+        return replace(draft, media=media, tiles=tiles, values=values)
 
     def path_of(self, episode: Episode, camera: str | None) -> str:
         """The path of a camera's video or, for None, of the table of frames."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from cosmos25.data.samples import Listing
 from cosmos25.data.sources.columns import fold
-from cosmos25.data.sources.file_tree import FileTree
+from cosmos25.data.sources.file_tree import VIDEO_SUFFIXES, FileTree, suffix_of
 from cosmos25.data.sources.files.finding import ListedFiles
 from cosmos25.data.sources.tables import NO_VALUE, Table
 from cosmos25.data.sources.values.actions import is_action_name
@@ -22,6 +22,7 @@ from cosmos25.data.sources.values.extras import (
 from cosmos25.data.sources.values.side_files import side_files
 from cosmos25.storage.text_files import FormatError
 
+UNREAD_SUFFIXES = {".pt", ".pth", ".pkl", ".h5", ".hdf5", ".parquet", ".txt"} | VIDEO_SUFFIXES
 WRITTEN_NUMBER = re.compile(r"[+-]?[\d.,]+(e[+-]?\d+)?", re.IGNORECASE)  # With any marks, which are checked.
 
 
@@ -46,6 +47,9 @@ def value_reader(
     if numbers is None and any(map(is_number, cells)):
         row = next(row for row, cell in enumerate(cells) if not is_number(cell) and not is_empty(cell))
         listing.notes.append(f"The column {column} is read as text, because {table.places[row]} is no number")
+
+    if unread := [cell for cell in cells if isinstance(cell, str) and suffix_of(cell) in UNREAD_SUFFIXES]:
+        listing.note_files(unread, f"Names that {column} gives as text (to get their arrays, save these as .npy)")
 
     def read(row: int) -> Value:
         if paths[row] is None:
