@@ -3,12 +3,13 @@
     accelerate launch train_cosmos25_t2w.py --pretrained_model_name_or_path nvidia/Cosmos-Predict2.5-2B \\
         --dataset_name my_clips --height 480 --width 832 --num_frames 49 --max_train_steps 2000 --output_dir my_model
 
-Copy this file and edit it: alone, it trains from a cache. All that starts with `extras.` is the cosmos25 package's.
+Copy this file and edit it. The method comes first and ends with `main`. docs/editing.md has worked edits.
 """
 
 import argparse
 import contextlib
 import functools
+import glob
 import hashlib
 import importlib.util
 import json
@@ -18,55 +19,45 @@ import os
 import shlex
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn
 
-if HAS_PACKAGE := bool(getattr(importlib.util.find_spec("cosmos25"), "origin", None)):
-    from cosmos25.training import extras  # before the libraries, since it names those that are too old
+if getattr(importlib.util.find_spec("cosmos25"), "origin", None):
+    from cosmos25.training import seam as package  # before the libraries, since it names those that are too old
+else:
+    package = None  # type: ignore[assignment]  # `Alone`, at the end of this file, stands in for it.
 
 import datasets
 import huggingface_hub as hub
 import numpy as np
+import pyarrow.parquet
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
-from accelerate.utils import broadcast_object_list, send_to_device
+from accelerate.utils import broadcast_object_list, concatenate, recursively_apply, send_to_device
 from diffusers import CosmosTransformer3DModel
 from diffusers.optimization import SchedulerType, get_scheduler
-from diffusers.utils import check_min_version
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from safetensors.torch import load_file, save_file
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.optim import Optimizer
 from tqdm.contrib.logging import tqdm_logging_redirect
 
-check_min_version("0.43.0")
-
 logger = logging.getLogger("cosmos25")
 Args = argparse.Namespace
-Batch = dict[str, Any]
-Row = dict[str, Any]
+Batch = Row = dict[str, Any]
 
-CACHE_FORMAT = CHECKPOINT_FORMAT = 1
-DIFFUSERS_SCHEDULES = [kind.value for kind in SchedulerType]
-HUB_ERRORS = (OSError, RuntimeError, ValueError, hub.errors.HTTPError)
-KEPT_ON_RESUME = "seed global_batch_size use_8bit_adam use_ema rank lora_alpha use_rslora conditional_frame_timestep"
-WEIGHTS = "transformer/"
-SNIPPET = """transformer = CosmosTransformer3DModel.from_pretrained({repo}, subfolder="transformer")
-pipe = Cosmos2_5_PredictBasePipeline.from_pretrained({base}, transformer=transformer)"""
-TAGS = ["cosmos"]
-
-# ---- Flags
+# ---- The method: flags, a sample, the model, the loss, the optimiser, the loop
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
     parser = make_parser(learning_rate=5e-5)
     add = parser.add_argument_group("averaged weights").add_argument
-    add("--use_ema", action="store_true", help="keep NVIDIA's power EMA, evaluate it, and save it in ema/")
-    add("--ema_rate", type=float, default=0.1, help="the average's width, as a share of the run")
-    add("--ema_on_host", action="store_true", help="keep the average in host memory")
+    add("--use_ema", action="store_true", help="Keep NVIDIA's power EMA, evaluate it, and save it in ema/.")
+    add("--ema_rate", type=float, default=0.1, help="The average spans about this share of the run.")
+    add("--ema_on_host", action="store_true", help="Keep the average in host memory.")
     args = read_flags(parser, argv, for_package=["use_ema", "ema_on_host"])
     args.use_ema |= args.ema_on_host
     return args
@@ -74,48 +65,244 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
 def make_parser(learning_rate: float) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(usage="%(prog)s [@FILE] [flags]", description=__doc__, allow_abbrev=False)
-    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     add = parser.add_argument_group("model and data").add_argument
-    add("--pretrained_model_name_or_path", default="miniature", help="a Hub id, a folder, or the built-in miniature")
-    add("--revision", help="Hub revision; diffusers/base/post-trained for NVIDIA's repositories")
-    add("--dataset_name", nargs="+", default=[], help="caches from preprocess.py, or raw data: folders or Hub ids")
-    add("--eval_fraction", type=float, help="share of source videos held out (0.03); 0 switches held-out loss off")
+    add("--pretrained_model_name_or_path", default="miniature", help="The base model: a Hub id or a folder.")
+    add("--revision", help="The model's Hub revision. For NVIDIA's the default is diffusers/base/post-trained.")
+    add("--dataset_name", nargs="+", default=[], help="Caches from preprocess.py, or raw data: folders or Hub ids.")
+    add("--eval_fraction", type=float, help="Hold out this share of the videos, by default 0.03. 0 holds out none.")
     add = parser.add_argument_group("the step").add_argument
-    add("--seed", type=int, default=0)
-    add("--max_train_steps", type=int, help="optimiser steps; overrides --num_train_epochs")
-    add("--num_train_epochs", type=int, default=1)
-    add("--train_batch_size", type=int, default=1, help="clips a pass on each GPU")
-    add("--gradient_accumulation_steps", type=int, default=1)
-    add("--flow_shift", type=float, default=5.0, help="above 1 favours high noise")
-    add("--high_sigma_prob", type=float, help="share of sigmas from 0.98 to 1; 0.05 for 14B, otherwise 0")
-    add("--cfg_dropout", type=float, default=0.2, help="share of captions dropped")
-    add("--conditional_frame_probs", type=proportions, default="1,0,0", help="shares with 0, 1, 2 clean latent frames")
-    add("--conditional_frame_timestep", type=float, help="0.0001; negative means sigma, as for pre-trained revisions")
+    add("--seed", type=int, default=0, help="The order of the clips and all noise follow from this.")
+    add("--max_train_steps", type=int, help="Take this many optimiser steps. It overrides --num_train_epochs.")
+    add("--num_train_epochs", type=int, default=1, help="Go through the clips this many times.")
+    add("--train_batch_size", type=int, default=1, help="Each GPU takes this many clips in a pass.")
+    add("--gradient_accumulation_steps", type=int, default=1, help="A step adds up this many passes.")
+    add("--flow_shift", type=float, default=5.0, help="Values above 1 favour high noise levels.")
+    add("--high_sigma_prob", type=float, help="Draw this share of sigmas from 0.98 to 1: 0.05 for 14B, otherwise 0.")
+    add("--cfg_dropout", type=float, default=0.2, help="Drop this share of the captions.")
+    add("--conditional_frame_probs", type=proportions, default="1,0,0", help="The odds of 0, 1 and 2 clean frames.")
+    add("--conditional_frame_timestep", type=float, help="The timestep of clean frames. Negative means sigma.")
     add = parser.add_argument_group("optimiser").add_argument
-    add("--learning_rate", type=float, default=learning_rate)
-    add("--lr_scheduler", default="constant", help="one of Diffusers' or NVIDIA's: see docs/training.md")
-    add("--lr_warmup_steps", type=int, default=0)
+    add("--learning_rate", type=float, default=learning_rate, help="The schedule multiplies this learning rate.")
+    add("--lr_scheduler", default="constant", help="Name one of Diffusers' or NVIDIA's: see docs/training.md.")
+    add("--lr_warmup_steps", type=int, default=0, help="Raise the learning rate over this many steps.")
     add("--adam_beta1", type=float, default=0.9)
     add("--adam_beta2", type=float, default=0.999)
     add("--adam_epsilon", type=float, default=1e-8)
     add("--adam_weight_decay", type=float, default=1e-4)
-    add("--max_grad_norm", type=float, default=1.0, help="0 switches clipping off")
-    add("--use_8bit_adam", action="store_true")
-    add = parser.add_argument_group("speed and memory").add_argument
-    add("--mixed_precision", choices=["no", "bf16", "fp16"], help="bf16 on a GPU, otherwise no")
-    add("--forward", choices=["auto", "tuned", "stock"], default="auto", help="tuned: the same numbers for less work")
-    add("--compile", choices=["auto", "on", "off"], default="auto", help="auto: on for the tuned forward on a GPU")
-    plans = ["auto", "none", "selective", "full"]
-    add("--gradient_checkpointing", choices=plans, nargs="?", default="auto", const="auto", help="auto: what fits")
-    add = parser.add_argument_group("output").add_argument
-    add("--output_dir", type=Path, default="outputs/run")
-    add("--checkpointing_steps", type=int, default=500)
-    add("--checkpoints_total_limit", type=int, help="keep this many, and the best")
-    add("--resume_from_checkpoint", help="a checkpoint folder, or latest, which starts afresh when there is none")
-    add("--push_to_hub", action="store_true", help="log in first, with `hf auth login` or HF_TOKEN")
-    add("--hub_model_id", help="by default the output folder's name")
-    add("--hub_public", action="store_true", help="without this, the repository must be new or private")
+    add("--max_grad_norm", type=float, default=1.0, help="Clip the gradient to this norm. 0 switches clipping off.")
+    add("--use_8bit_adam", action="store_true", help="Keep AdamW's state in 8 bits.")
+    add_plumbing_flags(parser)
     return parser
+
+
+def draw_sigma(rng: np.random.Generator, shift: float, high_sigma_prob: float) -> float:
+    u = 1 / (1 + math.exp(-rng.standard_normal()))
+    if rng.random() < high_sigma_prob:
+        u = rng.uniform(0.98 / (shift - (shift - 1) * 0.98), 1)  # the range that the shift maps to [0.98, 1]
+    return shift * u / (1 + (shift - 1) * u)
+
+
+def load_sample(cache: "Cache", row: Row, rng: np.random.Generator, args: Args) -> Batch:
+    """A clip with all that is random about it drawn from `rng`, on the CPU so that every device sees the same."""
+    latents = cache.read(row["latent_file"])["latents"].float()
+    text_file = row["text_files"][int(rng.random() * len(row["text_files"]))]
+    text = cache.read(text_file)["text"]
+    if rng.random() < args.cfg_dropout:
+        text = cache.null_text.to(text.dtype).expand_as(text)
+    frames = latents.shape[1]
+    clean_frames = min(rng.choice(3, p=args.conditional_frame_probs), frames - 1)  # one is always left to predict
+    sigma = draw_sigma(rng, args.flow_shift, args.high_sigma_prob)
+    sigma = row.get("sigma", sigma)  # the held-out loss is measured at fixed noise levels
+    return {
+        "source": row["source"],
+        "step": row.get("step", 0),
+        "latents": latents,
+        "text": text,
+        "clean": (torch.arange(frames) < clean_frames).view(1, frames, 1, 1),
+        "sigma": torch.tensor(sigma, dtype=torch.float32),
+        "noise": torch.from_numpy(rng.standard_normal(latents.shape, dtype=np.float32)),
+        "extra": cache.read_extra(row),  # --extra_column's values by name, and a robot's normalised actions
+    }
+
+
+def unfreeze(transformer: CosmosTransformer3DModel, args: Args) -> None:
+    """Train everything, but the text projection only when the cache holds the features from before it."""
+    transformer.requires_grad_(True)
+    transformer.crossattn_proj.requires_grad_(transformer.config.use_crossattn_projection)
+
+
+def flow_matching_loss(model: torch.nn.Module, batch: Batch, args: Args) -> Any:
+    """Each clip's loss, or a dict of such terms. The network gets here what the stock pipeline gives it."""
+    latents, noise, clean = batch["latents"], batch["noise"], batch["clean"]
+    sigma = batch["sigma"].view(-1, 1, 1, 1, 1)
+    noisy = torch.where(clean, latents, (1 - sigma) * latents + sigma * noise)
+    timestep = torch.where(clean & (args.conditional_frame_timestep >= 0), args.conditional_frame_timestep, sigma)
+    actions = {"actions": batch["extra"]["actions"]} if "actions" in batch.get("extra", ()) else {}
+    velocity = model(
+        hidden_states=noisy,
+        timestep=timestep,  # sigma itself, in [0, 1]
+        encoder_hidden_states=batch["text"].float() if args.mixed_precision == "no" else batch["text"],
+        condition_mask=clean.expand_as(latents[:, :1]).float(),
+        padding_mask=latents.new_zeros(1, 1, 8 * latents.shape[-2], 8 * latents.shape[-1]),
+        return_dict=False,
+        **actions,
+    )[0]
+    error = (velocity.float() - (noise - latents)).masked_fill(clean, 0)  # clean frames still count in the mean
+    return error.square().mean(dim=(1, 2, 3, 4))
+
+
+def make_optimizer(model: torch.nn.Module, checkpoint: Path | None, args: Args) -> Optimizer:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    options = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    options["weight_decay"] = args.adam_weight_decay
+    if args.use_8bit_adam:
+        from bitsandbytes.optim import AdamW8bit
+
+        optimizer = AdamW8bit(parameters, is_paged=args.use_paged_adam, **options)
+    else:
+        optimizer = torch.optim.AdamW(parameters, fused=parameters[0].device.type in ("cuda", "cpu"), **options)
+    return prepare_optimizer(optimizer, model, checkpoint, args)
+
+
+def make_schedule(args: Args, total_steps: int) -> Callable[[int], float]:
+    """The factor on the learning rate, given the number of steps already taken."""
+    name = "constant_with_warmup" if args.lr_scheduler == "constant" else args.lr_scheduler  # or it has no warm-up
+    if name not in DIFFUSERS_SCHEDULES:
+        return package.make_nvidia_schedule(args, total_steps)
+    stand_in = torch.optim.SGD([torch.zeros(1)], args.learning_rate)
+    steps = {"num_warmup_steps": args.lr_warmup_steps, "num_training_steps": total_steps}
+    return get_scheduler(name, stand_in, **steps, **args.lr_scheduler_kwargs).lr_lambdas[0]
+
+
+def accumulate_gradients(model: Any, batches: list[Batch], args: Args, accelerator: Accelerator) -> Any:
+    """Add up the global batch's gradient, and return the losses of this rank's clips."""
+    losses = []
+    for batch in batches:
+        torch.manual_seed(hash((args.seed, batch["first_index"])))  # for dropout layers
+        defers_sync = hasattr(model, "no_sync") and batch is not batches[-1]  # DDP averages after the last pass
+        with model.no_sync() if defers_sync else contextlib.nullcontext():
+            with accelerator.autocast():
+                loss = flow_matching_loss(model, send_to_device(batch, accelerator.device, non_blocking=True), args)
+            total = (sum_terms(loss) * batch["weight"]).sum()
+            accelerator.backward(total * args.data_parallel_size / args.global_batch_size)  # ranks are averaged
+        with torch.no_grad():
+            losses.append(recursively_apply(torch.mul, loss, batch["weight"]))
+    return concatenate(losses)
+
+
+def main(args: Args) -> None:
+    accelerator = start_accelerator(args)
+    is_main = accelerator.is_main_process
+    checkpoint = package.on_main(find_checkpoint, args)
+    package.check_run(args, accelerator, checkpoint, read_cache, unfreeze)
+    if args.dry_run:
+        return
+    if args.push_to_hub:
+        package.on_main(check_hub_access, args)
+    model_dir, caches = open_data(args)  # From here on the flags are only read.
+    package.check_same_run(checkpoint, model_dir, caches, args, make_schedule)
+    run = package.Run(args, accelerator, caches, checkpoint, flow_matching_loss, load_sample, log_metrics)
+
+    transformer = load_transformer((checkpoint or model_dir) / "transformer", torch.float32, caches, args)
+    unfreeze(transformer, args)
+    package.add_actions(transformer, caches)
+    model = prepare_model(transformer, torch.float32, caches, args, accelerator)
+    optimizer = make_optimizer(model, checkpoint, args)
+    ema = package.PowerEMA(transformer, args.ema_rate, args.ema_on_host, checkpoint) if args.use_ema else None
+    schedule = make_schedule(args, args.max_train_steps)
+    package.try_largest_clip(model, optimizer, caches, args, accelerator, load_batch, accumulate_gradients)
+
+    def save_weights(folder: Path) -> None:
+        save_transformer(folder, transformer, accelerator)
+        if ema:
+            with ema.swapped_in():
+                save_transformer(folder / "ema", transformer, accelerator)
+        run.describe_weights(folder)
+
+    def save(step: int) -> None:
+        save_checkpoint(step, save_weights, optimizer, run, args, is_main)
+
+    done = package.on_main(open_run, checkpoint, model_dir, caches, args)  # The first change to the run's files.
+    load = run.prefetch(functools.partial(load_step, caches=caches, args=args, accelerator=accelerator))
+    steps = range(done + 1, args.max_train_steps + 1)
+    bar = tqdm_logging_redirect(steps, initial=done, total=args.max_train_steps, unit="step", disable=not is_main)
+    with run.watching(transformer, done, save_on_error=save, average=ema), bar as progress:
+        run.evaluate_if_due(done)
+        run.make_videos_if_due(done)
+        for step in progress:
+            if run.should_stop:  # after a signal, or when the held-out loss has stopped falling
+                break
+            started = time.perf_counter()
+            batches, clips = load(step)
+            for group in optimizer.param_groups:
+                group["lr"] = group["initial_lr"] * schedule(step - 1)
+            line = {"step": step, "lr": optimizer.param_groups[0]["lr"]}
+            losses = accumulate_gradients(model, batches, args, accelerator)
+            line |= measure_step(model, losses, run, args, accelerator)  # This also clips the gradient.
+            if step == 1 and line["grad_norm"] == 0:
+                fail("the first step has no gradient, so nothing can be learnt: check the loss and what is trained")
+            if run.approves(line, batches, sum_terms(losses)):  # A step that is not finite is skipped.
+                optimizer.step()
+                if ema:
+                    ema.update(step)
+            optimizer.zero_grad(set_to_none=not hasattr(model, "no_sync"))  # DDP would allocate a second set
+            line["step_seconds"] = time.perf_counter() - started
+            done = step
+
+            run.log_step(line, clips)
+            progress.set_postfix(loss=f"{line['loss']:.4f}", refresh=False)
+            run.evaluate_if_due(step)
+            if step % args.checkpointing_steps == 0 or step == args.max_train_steps or run.wants_checkpoint:
+                save(step)
+            run.make_videos_if_due(step)
+
+        run.exit_unless_finished()
+        with written_aside(args.output_dir, is_main) as aside:
+            save_weights(aside)
+    accelerator.end_training()
+    if is_main:
+        publish(args, done, run)
+
+
+# ---- Plumbing: starting up
+
+CACHE_FORMAT = CHECKPOINT_FORMAT = 1
+DIFFUSERS_SCHEDULES = [kind.value for kind in SchedulerType]
+HUB_ERRORS = (OSError, RuntimeError, ValueError, hub.errors.HTTPError)
+KEPT_ON_RESUME = "seed global_batch_size use_8bit_adam use_ema rank lora_alpha use_rslora conditional_frame_timestep"
+CHECKED_ALONE = """seed max_train_steps num_train_epochs train_batch_size gradient_accumulation_steps flow_shift
+    high_sigma_prob cfg_dropout learning_rate lr_warmup_steps adam_beta1 adam_beta2 adam_epsilon adam_weight_decay
+    max_grad_norm checkpointing_steps checkpoints_total_limit rank lora_alpha lora_dropout"""
+SET_BY_FLAGS = {"params", "lr", "initial_lr", "betas", "eps", "weight_decay", "fused", "foreach"}
+EXTRA_WEIGHTS = "extra_weights.safetensors"
+WEIGHTS = "transformer/"
+SNIPPET = """transformer = diffusers.CosmosTransformer3DModel.from_pretrained({repo}, subfolder="transformer")
+pipe = diffusers.Cosmos2_5_PredictBasePipeline.from_pretrained({base}, transformer=transformer)"""
+TAGS = ["cosmos"]
+NOTICE = "Licensed by NVIDIA Corporation under the NVIDIA Open Model License\n"
+CARD_DATA: Row = {"library_name": "diffusers", "pipeline_tag": "text-to-video", "license": "other"}
+CARD_DATA["license_name"] = "nvidia-open-model-license"
+CARD_DATA["license_link"] = "https://www.nvidia.com/en-us/agreements/enterprise-software/nvidia-open-model-license"
+SOURCE = Path(__file__).read_bytes()
+SCRIPT = f"trainer-{hashlib.sha256(SOURCE).hexdigest()[:8]}.py"  # the run's copy of this file
+
+
+def add_plumbing_flags(parser: argparse.ArgumentParser) -> None:
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    add = parser.add_argument_group("speed and memory").add_argument
+    add("--mixed_precision", choices=["no", "bf16", "fp16"], help="The default is bf16 on a GPU that has it.")
+    add("--forward", choices=["auto", "tuned", "stock"], default="auto", help="Tuned gives the same numbers faster.")
+    add("--compile", choices=["auto", "on", "off"], default="auto", help="Auto compiles the tuned forward on a GPU.")
+    plans = ["auto", "none", "selective", "full"]
+    add("--gradient_checkpointing", choices=plans, nargs="?", default="auto", const="auto", help="Auto fits the GPU.")
+    add = parser.add_argument_group("output").add_argument
+    add("--output_dir", type=Path, default="outputs/run", help="The run's files go here.")
+    add("--checkpointing_steps", type=int, default=500, help="Save a checkpoint every so many steps.")
+    add("--checkpoints_total_limit", type=int, help="Keep this many checkpoints, and the best.")
+    add("--resume_from_checkpoint", help="Name a checkpoint folder, or latest, which starts afresh if there is none.")
+    add("--push_to_hub", action="store_true", help="Upload the result. Log in first, with `hf auth login`.")
+    add("--hub_model_id", help="Push to this repository. The default is the output folder's name.")
+    add("--hub_public", action="store_true", help="Without this, the repository must be new or private.")
 
 
 def proportions(text: str) -> list[float]:
@@ -136,7 +323,7 @@ def or_fail(message: str, *errors: type[Exception]) -> Iterator[None]:
     try:
         yield
     except errors as error:
-        fail(f"{message} ({type(error).__name__}: {error})")
+        fail(f"{package.outside_cause(error) or message} ({type(error).__name__}: {error})")
 
 
 def refuse_alone(feature: str) -> NoReturn:
@@ -144,66 +331,46 @@ def refuse_alone(feature: str) -> NoReturn:
 
 
 def read_flags(parser: argparse.ArgumentParser, argv: list[str] | None, for_package: list[str]) -> Args:
-    if HAS_PACKAGE:  # it adds the flags for blends, evaluation and more, and checks all values
-        args = extras.parse_flags(parser, argv, proportions, make_schedule)
-    else:
-        args, unknown = parser.parse_known_args(argv, Args(context_parallel_size=1, lr_scheduler_kwargs={}))
-        if typed := unknown or [f"--{name}" for name in [*for_package, "eval_fraction"] if getattr(args, name)]:
-            refuse_alone(f"{typed[0]}, unless it is misspelt,")
-        if args.forward == "tuned" or args.gradient_checkpointing == "selective":
-            refuse_alone("the tuned forward, with selective checkpointing,")
-        if len(args.dataset_name) != 1 or not Path(args.dataset_name[0], "manifest.json").is_file():
-            refuse_alone(f"anything but one cache folder in --dataset_name {args.dataset_name}")
-        if args.lr_scheduler not in DIFFUSERS_SCHEDULES:
-            refuse_alone(f"--lr_scheduler {args.lr_scheduler}, which is none of Diffusers',")
-        if args.pretrained_model_name_or_path == "miniature":
-            refuse_alone("the miniature, which --pretrained_model_name_or_path defaults to,")
-        for name, value in vars(args).items():
-            most = 1 if name.endswith(("_prob", "_dropout")) else math.inf
-            if type(value) in (int, float) and not 0 <= value <= most and name != "conditional_frame_timestep":
-                fail(f"--{name} must be from 0 to {most}, not {value}")
-        logger.warning("Without the cosmos25 package: the stock forward, no held-out loss, and fewer checks")
-    if args.revision is None and args.pretrained_model_name_or_path.lower().startswith("nvidia/cosmos-predict2.5"):
+    args = package.parse_flags(parser, argv, for_package, proportions, make_schedule)
+    name = args.pretrained_model_name_or_path.lower()
+    if args.revision is None and name.startswith("nvidia/cosmos-predict2.5"):
         args.revision = "diffusers/base/post-trained"
     if args.conditional_frame_timestep is None:
-        args.conditional_frame_timestep = -1.0 if "pre-trained" in (args.revision or "") else 0.0001
+        is_sigma = "pre-trained" in (args.revision or "") or "predict2.5-14b" in name
+        args.conditional_frame_timestep = -1.0 if is_sigma else 0.0001
     return args
 
 
 def start_accelerator(args: Args) -> Accelerator:
-    """Also adds `fsdp`, `data_parallel_size` and `global_batch_size` to `args`."""
+    """Also settles `mixed_precision`, `fsdp`, `data_parallel_size` and `global_batch_size`."""
+    logging.basicConfig(format="%(message)s")
+    logger.setLevel(logging.INFO if os.getenv("RANK", "0") == "0" else logging.ERROR)
+    datasets.disable_progress_bars()
     launched = os.getenv("ACCELERATE_MIXED_PRECISION", "no")  # the launcher also says "no" when it was told nothing
-    if args.mixed_precision is None:
-        args.mixed_precision = "bf16" if launched == "no" and torch.cuda.is_available() else launched
-    if args.mixed_precision not in ("no", "bf16"):
-        fail(f"Cosmos was trained in bf16, whose range {args.mixed_precision} lacks: pass --mixed_precision bf16 or no")
+    asked = args.mixed_precision or (None if launched == "no" else launched)
+    if asked not in (None, "no", "bf16"):
+        fail(f"Cosmos was trained in bf16, whose range {asked} lacks: pass --mixed_precision bf16 or no")
+    args.mixed_precision = package.choose_precision(asked, args.dry_run)
     patience = InitProcessGroupKwargs(timeout=timedelta(hours=2))  # ranks wait while one saves or uploads
     ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
     accelerator = Accelerator(mixed_precision=args.mixed_precision, kwargs_handlers=[patience, ddp])
-    logging.basicConfig(format="%(message)s")
-    logger.setLevel(logging.INFO if accelerator.is_main_process else logging.ERROR)
-    datasets.disable_progress_bars()
-    args.fsdp = os.getenv("ACCELERATE_USE_FSDP", "").lower() == "true"
     if int(os.getenv("WORLD_SIZE", "1")) != accelerator.num_processes:
         fail("the launched processes are not connected. Without GPUs, set ACCELERATE_USE_CPU=true")
-    if HAS_PACKAGE:
-        extras.check_launch(args, accelerator)
-    elif args.fsdp:
-        refuse_alone("FSDP2")
-    args.data_parallel_size = accelerator.num_processes // args.context_parallel_size
+    args.fsdp = os.getenv("ACCELERATE_USE_FSDP", "").lower() == "true"
+    args.data_parallel_size = max(1, accelerator.num_processes // args.context_parallel_size)
     args.global_batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.data_parallel_size
+    package.check_launch(args, accelerator)
     return accelerator
 
 
-# ---- The model's files
+# ---- Plumbing: the model
 
 
 def locate_transformer(name: str, revision: str | None) -> Path:
     """The model's folder. Of a model on the Hub, only the transformer is fetched."""
-    if HAS_PACKAGE:
-        return extras.locate_model(name, revision, ["transformer"])  # it also knows the miniature
-    if Path(name).is_dir():
-        return Path(name)
+    folder = package.locate_model(name, revision, ["transformer"]) or Path(name)
+    if folder.is_dir():
+        return folder
     with or_fail(f"no model {name}: check the spelling; if it is gated, accept its licence and log in", *HUB_ERRORS):
         return Path(hub.snapshot_download(name, revision=revision, allow_patterns="transformer/*"))
 
@@ -235,7 +402,80 @@ def fingerprint(model_dir: Path, part: str) -> str | None:
     return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
 
 
-# ---- The data
+def load_transformer(folder: Path, dtype: torch.dtype, caches: list["Cache"], args: Args) -> CosmosTransformer3DModel:
+    with or_fail(f"cannot load {folder}: download or export it again", ValueError, StopIteration):
+        if args.fsdp:  # in their stored type the weights stay mapped from disk until each block is sharded
+            dtype = next(stored_tensors(folder, "proj_out."))[1].dtype
+        model, keys = CosmosTransformer3DModel.from_pretrained(folder, torch_dtype=dtype, output_loading_info=True)
+    if unmatched := [*keys["missing_keys"], *keys["unexpected_keys"]]:
+        fail(f"the weights in {folder} do not match its config: {len(unmatched)} keys, such as {unmatched[0]}")
+    model.register_to_config(use_crossattn_projection=caches[0].manifest["text_features"] == "raw")
+    torch.manual_seed(args.seed)  # so that layers which an edit adds start alike on every rank
+    return model.train()
+
+
+def prepare_model(model: Any, dtype: torch.dtype, caches: list["Cache"], args: Args, accelerator: Accelerator) -> Any:
+    """Choose the forward, put the weights on their devices, and return what the loop calls."""
+    if not package.tune(model, caches, args, accelerator.device):
+        plan = args.gradient_checkpointing
+        if plan == "full" or (plan == "auto" and accelerator.device.type == "cuda"):
+            model.enable_gradient_checkpointing()
+        if args.compile == "on":
+            for block in model.transformer_blocks:
+                block.compile()
+    return package.shard_model(model, dtype, accelerator) if args.fsdp else accelerator.prepare(model)
+
+
+def prepare_optimizer(optimizer: Any, model: Any, checkpoint: Path | None, args: Args) -> Any:
+    """Fit any optimiser to the schedule and the ranks. Restore its state, and the weights that edits added."""
+    transformer = getattr(model, "module", model)
+    if hasattr(model, "no_sync"):  # DDP averages only what it knew of when it was made
+        known = set(model._module_parameters)
+        for parameter in (each for each in transformer.parameters() if each.requires_grad and each not in known):
+            parameter.register_post_accumulate_grad_hook(average_over_ranks)
+    optimizer = package.adapt_optimizer(optimizer, transformer, checkpoint, args) or optimizer
+    names = {parameter: name for name, parameter in transformer.named_parameters()}
+    for group in optimizer.param_groups:
+        group["initial_lr"] = float(group["lr"])
+        group["param_names"] = [names.get(each) for each in group["params"]]
+    if not checkpoint:
+        return optimizer
+    with or_fail(f"{checkpoint} is damaged: resume from an earlier one", RuntimeError):
+        state = torch.load(checkpoint / "optimizer.pt", map_location="cpu", weights_only=True, mmap=True)
+    if (file := checkpoint / "optimizer_groups.pt").exists():  # optimisers such as Prodigy keep state here too
+        groups = torch.load(file, map_location=transformer.device, weights_only=True)
+        if [group["param_names"] for group in groups] != [group["param_names"] for group in optimizer.param_groups]:
+            fail(f"{checkpoint} trained other parameters, or in other groups: undo that edit, or start a new run")
+        for group, saved in zip(optimizer.param_groups, groups, strict=True):
+            group.update(saved)
+    if (file := checkpoint / EXTRA_WEIGHTS).exists():
+        set_model_state_dict(transformer, load_file(file), options=StateDictOptions(full_state_dict=True, strict=False))
+    optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+    return optimizer
+
+
+def average_over_ranks(parameter: Any) -> None:
+    torch.distributed.all_reduce(parameter.grad.div_(torch.distributed.get_world_size()))
+
+
+def sum_terms(loss: Any) -> Any:
+    return sum(loss.values()) if isinstance(loss, dict) else loss
+
+
+def measure_step(model: Any, losses: Any, watch: Any, args: Args, accelerator: Accelerator) -> Row:
+    """Clip the gradient. Returns the global batch's mean losses, and the largest norm and notes of any rank."""
+    norm: Any = torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf)
+    terms = {f"loss/{name}": term for name, term in losses.items()} if isinstance(losses, dict) else {}
+    sums = {name: term.sum() for name, term in ({"loss": sum_terms(losses)} | terms).items()}
+    largest = {"grad_norm": norm.full_tensor() if args.fsdp else norm} | (watch or Alone()).notes()
+    values = [torch.as_tensor(x).to(norm.device, torch.float32, non_blocking=True) for x in (sums | largest).values()]
+    ranks = accelerator.gather(torch.stack(values)[None]).cpu()  # the step's one wait for the device
+    means = ranks[:, : len(sums)].mean(dim=0).double() * args.data_parallel_size / args.global_batch_size
+    maxima = ranks[:, len(sums) :].amax(dim=0)
+    return dict(zip(sums | largest, [*means.tolist(), *maxima.tolist()], strict=True))
+
+
+# ---- Plumbing: the data
 
 
 @dataclass
@@ -246,34 +486,56 @@ class Cache:
     rows: datasets.Dataset
     held_out: datasets.Dataset | None
     null_text: torch.Tensor  # what stands in for every token of a dropped caption
+    actions: Any = None  # how a robot's actions are normalised
+
+    def read(self, file: str) -> dict[str, torch.Tensor]:
+        if Path(file).anchor or ".." in Path(file).parts:
+            fail(f"the cache {self.name} names a file outside its folder, {file!r}: run preprocess.py on its data")
+        with or_fail(f"the cache {self.name} is damaged at {file}: run preprocess.py on it again"):
+            return load_file(self.folder / file)
+
+    def read_extra(self, row: Row) -> Row:
+        extra: Row = self.read(row["extra_file"]) if row.get("extra_file") else {}
+        if self.actions:
+            extra["actions"] = self.actions.normalise(extra["actions"])
+        return extra | json.loads(row.get("extra_text") or "{}")
 
 
-def open_cache(name: str, folder: Path, model_dir: Path) -> Cache:
+def read_cache(name: str, folder: Path) -> Cache:
     with or_fail(f"the cache {name} is damaged: run preprocess.py on it again", ValueError, KeyError, TypeError):
         manifest = json.loads((folder / "manifest.json").read_bytes())
         if manifest["format_version"] != CACHE_FORMAT:
             fail(f"{name} has cache format {manifest['format_version']}, not {CACHE_FORMAT}: update this script")
-        splits = {split: datasets.Dataset.from_parquet(str(folder / path)) for split, path in manifest["index"].items()}
-        rows, held_out = splits["train"], splits.get("validation", splits.get("test"))
+        for file in manifest["index"].values():
+            pyarrow.parquet.read_metadata(folder / file)
+    index = {split: glob.escape(str(folder.absolute() / file)) for split, file in manifest["index"].items()}
+    advice = f"cannot unpack {name}'s index into {datasets.config.HF_DATASETS_CACHE}: set HF_DATASETS_CACHE elsewhere"
+    with or_fail(advice, datasets.exceptions.DatasetGenerationError):
+        splits = datasets.load_dataset("parquet", data_files=index)
+    return Cache(name, folder, manifest, splits["train"], splits.get("validation", splits.get("test")), torch.zeros(()))
+
+
+def open_cache(name: str, folder: Path, model_dir: Path) -> Cache:
+    cache = read_cache(name, folder)
     if not (projection := dict(stored_tensors(model_dir / "transformer", "crossattn_proj."))):
         fail(f"{model_dir} is not Cosmos-Predict2.5 in Diffusers' safetensors: it has no text projection")
-    for part, made_with in manifest["fingerprints"].items():
+    for part, made_with in cache.manifest["fingerprints"].items():
         if (ours := fingerprint(model_dir, part)) is None:
             logger.info(f"This model's {part} is not on disk, so the cache is not compared with it")
         elif made_with not in (None, ours):
             fail(f"the cache {name} was made for other weights (its {part} differs): preprocess with this model")
-    # A dropped caption is zeros before the projection, so after it GELU(bias).
-    bias = projection["crossattn_proj.0.bias"].float()
-    null_text = torch.zeros(()) if manifest["text_features"] == "raw" else torch.nn.functional.gelu(bias)
-    return Cache(name, folder, manifest, rows, held_out, null_text)
+    if cache.manifest["text_features"] != "raw":  # A dropped caption is zeros before the projection, so GELU(bias).
+        cache.null_text = torch.nn.functional.gelu(projection["crossattn_proj.0.bias"].float())
+    return cache
 
 
 def open_data(args: Args) -> tuple[Path, list[Cache]]:
     """The model's folder and the caches. Also settles the flags whose defaults depend on them."""
-    folders = extras.locate_caches(args) if HAS_PACKAGE else [Path(args.dataset_name[0])]  # this encodes raw data
+    folders = package.locate_caches(args) or [Path(args.dataset_name[0])]  # This encodes raw data.
     model_dir = locate_transformer(args.pretrained_model_name_or_path, args.revision)
     caches = [open_cache(name, folder, model_dir) for name, folder in zip(args.dataset_name, folders, strict=True)]
-    epoch_size = extras.select_clips(caches, args) if HAS_PACKAGE else len(caches[0].rows)  # this holds clips out
+    epoch_size = package.select_clips(caches, args) or len(caches[0].rows)  # This holds clips out.
+    vars(args).update(package.defaults_for(model_dir, caches, args))
     if args.max_train_steps is None:
         args.max_train_steps = math.ceil(args.num_train_epochs * epoch_size / args.global_batch_size)
     if args.high_sigma_prob is None:
@@ -291,36 +553,10 @@ def pick_clip(index: int, caches: list[Cache], args: Args) -> tuple[Cache, Row]:
     """The clip that is sample `index` of the run. It follows from the seed and the index alone."""
     dataset = 0
     if len(caches) > 1:
-        dataset, index = extras.locate_in_blend(index, args.dataset_probs or [len(cache.rows) for cache in caches])
+        dataset, index = package.locate_in_blend(index, args.dataset_probs or [len(cache.rows) for cache in caches])
     rows = caches[dataset].rows
     epoch, place = divmod(index, len(rows))
     return caches[dataset], rows[int(shuffled(args.seed, dataset, len(rows), epoch)[place])]
-
-
-def draw_sigma(rng: np.random.Generator, shift: float, high_sigma_prob: float) -> float:
-    u = 1 / (1 + math.exp(-rng.standard_normal()))
-    if rng.random() < high_sigma_prob:
-        u = rng.uniform(0.98 / (shift - (shift - 1) * 0.98), 1)  # the range that the shift maps to [0.98, 1]
-    return shift * u / (1 + (shift - 1) * u)
-
-
-def load_sample(cache: Cache, row: Row, rng: np.random.Generator, args: Args) -> Batch:
-    """A clip with all that is random about it drawn from `rng`, on the CPU so that every device sees the same."""
-    with or_fail(f"the cache {cache.name} is damaged at {row['source']}: run preprocess.py on it again"):
-        latents = load_file(cache.folder / row["latent_file"])["latents"].float()
-        text = load_file(cache.folder / row["text_files"][int(rng.random() * len(row["text_files"]))])["text"]
-    if rng.random() < args.cfg_dropout:
-        text = cache.null_text.to(text.dtype).expand_as(text)
-    frames = latents.shape[1]
-    clean_frames = min(rng.choice(3, p=args.conditional_frame_probs), frames - 1)  # one is always left to predict
-    return {
-        "source": row["source"],
-        "latents": latents,
-        "text": text,
-        "clean": (torch.arange(frames) < clean_frames).view(1, frames, 1, 1),
-        "sigma": torch.tensor(draw_sigma(rng, args.flow_shift, args.high_sigma_prob), dtype=torch.float32),
-        "noise": torch.from_numpy(rng.standard_normal(latents.shape, dtype=np.float32)),
-    }
 
 
 def load_batch(clips: Sequence[tuple[int, Cache, Row]], args: Args) -> Batch:
@@ -330,11 +566,13 @@ def load_batch(clips: Sequence[tuple[int, Cache, Row]], args: Args) -> Batch:
 
 def load_step(step: int, caches: list[Cache], args: Args, accelerator: Accelerator) -> tuple[list[Batch], list[Any]]:
     """This rank's batches for a step (counted from 1), each of one shape, and the whole global batch's clips."""
-    indices = range((step - 1) * args.global_batch_size, step * args.global_batch_size)
-    clips, size = [(index, *pick_clip(index, caches, args)) for index in indices], args.train_batch_size
+    clips: list[Any] = []
     buckets: dict[tuple[int, ...], list[Any]] = {}
-    for index, cache, row in clips:
-        buckets.setdefault((row["num_frames"], row["height"], row["width"]), []).append((index, cache, row))
+    for index in range((step - 1) * args.global_batch_size, step * args.global_batch_size):
+        cache, row = pick_clip(index, caches, args)
+        clips.append((index, cache, row | {"step": step, "index": index}))
+        buckets.setdefault((row["num_frames"], row["height"], row["width"]), []).append(clips[-1])
+    size = args.train_batch_size
     passes = [alike[at : at + size] for _, alike in sorted(buckets.items()) for at in range(0, len(alike), size)]
     data_rank = accelerator.process_index // args.context_parallel_size
     ours = passes[data_rank :: args.data_parallel_size]
@@ -344,130 +582,28 @@ def load_step(step: int, caches: list[Cache], args: Args, accelerator: Accelerat
     return batches, clips
 
 
-# ---- The transformer
-
-
-def load_transformer(folder: Path, dtype: torch.dtype, caches: list[Cache], args: Args) -> CosmosTransformer3DModel:
-    with or_fail(f"cannot load {folder}: download or export it again", ValueError, StopIteration):
-        if args.fsdp:  # in their stored type the weights stay mapped from disk until each block is sharded
-            dtype = next(stored_tensors(folder, "proj_out."))[1].dtype
-        model, keys = CosmosTransformer3DModel.from_pretrained(folder, torch_dtype=dtype, output_loading_info=True)
-    if unmatched := [*keys["missing_keys"], *keys["unexpected_keys"]]:
-        fail(f"the weights in {folder} do not match its config: {len(unmatched)} keys, such as {unmatched[0]}")
-    model.register_to_config(use_crossattn_projection=caches[0].manifest["text_features"] == "raw")
-    return model.train()
-
-
-def unfreeze(transformer: CosmosTransformer3DModel, args: Args) -> None:
-    """Train everything, but the text projection only when the cache holds the features from before it."""
-    transformer.requires_grad_(True)
-    transformer.crossattn_proj.requires_grad_(transformer.config.use_crossattn_projection)
-
-
-def prepare_model(model: Any, dtype: torch.dtype, caches: list[Cache], args: Args, accelerator: Accelerator) -> Any:
-    """Choose the forward, put the weights on their devices, and return what the loop calls."""
-    if not (HAS_PACKAGE and extras.tune(model, caches, args, accelerator.device)):
-        plan = args.gradient_checkpointing
-        if plan == "full" or (plan == "auto" and accelerator.device.type == "cuda"):
-            model.enable_gradient_checkpointing()
-        if args.compile == "on":
-            for block in model.transformer_blocks:
-                block.compile()
-    return extras.shard_model(model, dtype, accelerator) if args.fsdp else accelerator.prepare(model)
-
-
-# ---- The step
-
-
-def flow_matching_loss(model: torch.nn.Module, batch: Batch, args: Args) -> torch.Tensor:
-    """The loss of each clip in the batch. The network gets here what the stock pipeline gives it."""
-    latents, noise, clean = batch["latents"], batch["noise"], batch["clean"]
-    sigma = batch["sigma"].view(-1, 1, 1, 1, 1)
-    noisy = torch.where(clean, latents, (1 - sigma) * latents + sigma * noise)
-    timestep = torch.where(clean & (args.conditional_frame_timestep >= 0), args.conditional_frame_timestep, sigma)
-    velocity = model(
-        hidden_states=noisy,
-        timestep=timestep,  # sigma itself, in [0, 1]
-        encoder_hidden_states=batch["text"].float() if args.mixed_precision == "no" else batch["text"],
-        condition_mask=clean.expand_as(latents[:, :1]).float(),
-        padding_mask=latents.new_zeros(1, 1, 8 * latents.shape[-2], 8 * latents.shape[-1]),
-        return_dict=False,
-    )[0]
-    error = (velocity.float() - (noise - latents)).masked_fill(clean, 0)  # clean frames still count in the mean
-    return error.square().mean(dim=(1, 2, 3, 4))
-
-
-def accumulate_gradients(model: Any, batches: list[Batch], args: Args, accelerator: Accelerator) -> torch.Tensor:
-    """Add up the global batch's gradient, and return the losses of this rank's clips."""
-    losses = []
-    for batch in batches:
-        torch.manual_seed(hash((args.seed, batch["first_index"])))  # for dropout layers
-        defers_sync = hasattr(model, "no_sync") and batch is not batches[-1]  # DDP averages after the last pass
-        with model.no_sync() if defers_sync else contextlib.nullcontext():
-            with accelerator.autocast():
-                loss = flow_matching_loss(model, send_to_device(batch, accelerator.device, non_blocking=True), args)
-            loss = loss * batch["weight"]
-            accelerator.backward(loss.sum() * args.data_parallel_size / args.global_batch_size)  # ranks are averaged
-        losses.append(loss.detach())
-    return torch.cat(losses)
-
-
-def measure_step(model: Any, losses: torch.Tensor, watch: Any, args: Args, accelerator: Accelerator) -> Row:
-    """Clip the gradient. Returns its norm, the global batch's loss, and the ranks' maximum of `watch`'s notes."""
-    notes = watch.notes() if watch else {}
-    norm: Any = torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf)
-    norm = norm.full_tensor() if args.fsdp else norm
-    extra = torch.tensor(list(notes.values())).to(norm.device, non_blocking=True)
-    # The step's one wait for the device, and its one collective for metrics.
-    ranks = accelerator.gather(torch.cat([torch.stack([losses.sum(), norm]), extra])[None]).cpu()
-    loss = ranks[:, 0].mean().item() * args.data_parallel_size / args.global_batch_size
-    grad_norm, *noted = ranks[:, 1:].amax(dim=0).tolist()
-    return {"loss": loss, "grad_norm": grad_norm, **dict(zip(notes, noted, strict=True))}
-
-
-def make_optimizer(model: torch.nn.Module, checkpoint: Path | None, args: Args) -> Optimizer:
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    options = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    options["weight_decay"] = args.adam_weight_decay
-    if args.fsdp:
-        optimizer = extras.make_sharded_adamw(parameters, args.use_8bit_adam, **options)
-    elif args.use_8bit_adam:
-        from bitsandbytes.optim import AdamW8bit
-
-        optimizer = AdamW8bit(parameters, is_paged=HAS_PACKAGE and args.use_paged_adam, **options)
-    else:
-        optimizer = torch.optim.AdamW(parameters, fused=parameters[0].device.type in ("cuda", "cpu"), **options)
-    if checkpoint:
-        with or_fail(f"{checkpoint} is damaged: resume from an earlier one", RuntimeError):
-            state = torch.load(checkpoint / "optimizer.pt", map_location="cpu", weights_only=True, mmap=True)
-        optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
-    return optimizer
-
-
-def make_schedule(args: Args, total_steps: int) -> Callable[[int], float]:
-    """The factor on the learning rate, given the number of steps already taken."""
-    name = "constant_with_warmup" if args.lr_scheduler == "constant" else args.lr_scheduler  # or it has no warm-up
-    if name not in DIFFUSERS_SCHEDULES:
-        return extras.make_nvidia_schedule(args, total_steps)
-    stand_in = torch.optim.SGD([torch.zeros(1)], args.learning_rate)
-    steps = {"num_warmup_steps": args.lr_warmup_steps, "num_training_steps": total_steps}
-    return get_scheduler(name, stand_in, **steps, **args.lr_scheduler_kwargs).lr_lambdas[0]
-
-
-# ---- Checkpoints
+# ---- Plumbing: checkpoints
 
 
 def save_transformer(folder: Path, transformer: CosmosTransformer3DModel, accelerator: Accelerator) -> None:
     whole = StateDictOptions(full_state_dict=True, cpu_offload=True)
-    weights: Any = get_model_state_dict(transformer, options=whole)  # every rank takes part, and the main one receives
-    if accelerator.is_main_process:
-        config = {key: value for key, value in transformer.config.items() if not key.startswith("_")}
-        with torch.device("meta"):  # a plain model around the whole weights, with its projection switched back on
-            plain = CosmosTransformer3DModel(**config | {"use_crossattn_projection": True})
-        plain.load_state_dict(weights, assign=True)
-        plain.save_pretrained(folder / WEIGHTS)
-        if HAS_PACKAGE:
-            extras.check_written(folder / WEIGHTS, weights)
+    weights: Row = get_model_state_dict(transformer, options=whole)  # every rank takes part, and the main one receives
+    if not accelerator.is_main_process:
+        return
+    config = {key: value for key, value in transformer.config.items() if not key.startswith("_")}
+    with torch.device("meta"):  # a plain model around the whole weights, with its projection switched back on
+        plain = CosmosTransformer3DModel(**config | {"use_crossattn_projection": True})
+    stock = {key: weights[key] for key in plain.state_dict()}
+    plain.load_state_dict(stock, assign=True)
+    plain.save_pretrained(folder / WEIGHTS)
+    package.check_written(folder / WEIGHTS, stock)
+    save_extra_weights(folder, {key: tensor for key, tensor in weights.items() if key not in stock})
+
+
+def save_extra_weights(folder: Path, weights: Row) -> None:
+    """What the stock format cannot hold, such as layers that an edit added."""
+    if weights:
+        save_file({key: tensor.contiguous().clone() for key, tensor in weights.items()}, folder / EXTRA_WEIGHTS)
 
 
 def discard(path: Path) -> None:
@@ -492,6 +628,7 @@ def written_aside(folder: Path, is_writer: bool) -> Iterator[Path]:
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
         for entry in list(aside.iterdir()):
+            package.claim(folder / entry.name)
             discard(folder / entry.name)
             entry.replace(folder / entry.name)
     except (OSError, SafetensorError) as error:
@@ -506,43 +643,46 @@ def list_checkpoints(output_dir: Path) -> dict[int, Path]:
 
 
 def save_checkpoint(step: int, save: Callable, optimizer: Optimizer, watch: Any, args: Args, is_main: bool) -> None:
+    watch = watch or Alone()
     with written_aside(args.output_dir, is_main) as aside:
-        save(folder := aside / f"checkpoint-{step}")
+        folder = aside / f"checkpoint-{step}"
+        save(folder)
         state = optimizer.state_dict()["state"]
         if is_main:
+            groups = [{key: group[key] for key in group.keys() - SET_BY_FLAGS} for group in optimizer.param_groups]
             try:
                 torch.save(state, folder / "optimizer.pt")
+                torch.save(groups, folder / "optimizer_groups.pt")
             except RuntimeError as error:  # how torch reports a full disk
                 raise OSError(error) from error
+            contents = {"format_version": CHECKPOINT_FORMAT, "step": step, "settings": args.settings, "script": SCRIPT}
             shutil.copy(args.output_dir / "metrics.jsonl", folder)
-            contents = {"format_version": CHECKPOINT_FORMAT, "step": step, "settings": args.settings}
-            contents |= {"files": extras.checksums(folder)} if HAS_PACKAGE else {}
+            contents |= watch.describe_checkpoint(folder)
             (folder / "checkpoint.json").write_text(json.dumps(contents, indent=2))
+    watch.after_checkpoint(step)
     if is_main and args.checkpoints_total_limit:
         earlier = [(saved, path) for saved, path in list_checkpoints(args.output_dir).items() if saved <= step]
         for saved, path in earlier[: -args.checkpoints_total_limit]:
-            if not (watch and watch.spares(saved)):
+            if not watch.spares(saved):
                 discard(path)
-    if watch:
-        watch.after_checkpoint(step)
 
 
 def find_checkpoint(args: Args) -> Path | None:
-    """What to resume from, if anything. Refuses an output folder that a new run would overwrite."""
+    """What to resume from, if anything. Refuses an output folder that holds another run."""
     output, wanted = args.output_dir, args.resume_from_checkpoint
-    checkpoints, metrics = list(list_checkpoints(output).values()), output / "metrics.jsonl"
-    results = ["transformer", "pytorch_lora_weights.safetensors", "README.md"]
-    if not wanted and (checkpoints or (metrics.exists() and b'"loss"' in metrics.read_bytes())):
+    checkpoints = list(list_checkpoints(output).values())
+    metrics = output / "metrics.jsonl"
+    has_run = checkpoints or (metrics.is_file() and b'"loss"' in metrics.read_bytes())
+    if has_run and not wanted:
         fail(f"{output} already holds a run: pass another --output_dir, or --resume_from_checkpoint latest")
-    if not checkpoints and (taken := [name for name in results if (output / name).exists()]):
-        fail(f"{output} already holds a {taken[0]}, which this run would overwrite: pass another --output_dir")
     if wanted not in (None, "latest"):
         checkpoints = [output / wanted if (output / wanted).is_dir() else Path(wanted)]
         if not (checkpoints[0] / "checkpoint.json").is_file():
             fail(f"no checkpoint at {wanted}: pass a checkpoint-N folder, or latest")
-    if HAS_PACKAGE and checkpoints:
-        return extras.newest_whole(checkpoints)
-    return checkpoints[-1] if checkpoints else None
+        if has_run and not checkpoints[0].absolute().parent.samefile(output):
+            fail(f"{output} holds a run, and {wanted} is not of it: pass another --output_dir, or resume from latest")
+    package.check_output(args)
+    return (package.newest_whole(checkpoints) or checkpoints[-1]) if checkpoints else None
 
 
 def open_run(checkpoint: Path | None, model_dir: Path, caches: list[Cache], args: Args) -> int:
@@ -553,15 +693,16 @@ def open_run(checkpoint: Path | None, model_dir: Path, caches: list[Cache], args
         fail(f"{checkpoint} has format {saved['format_version']}, not {CHECKPOINT_FORMAT}: update this script")
     if saved["step"] > args.max_train_steps:
         fail(f"{checkpoint} is past the run's end, step {args.max_train_steps}: raise --max_train_steps")
-    was = saved.get("settings", {})
-    args.settings = {name: getattr(args, name) for name in KEPT_ON_RESUME.split() if name in args}
-    args.settings |= {"trained": WEIGHTS, "clips": [len(cache.rows) for cache in caches]}
+    kept = {name: getattr(args, name) for name in KEPT_ON_RESUME.split() if name in args}
+    kept |= {"trained": WEIGHTS, "clips": [len(cache.rows) for cache in caches]}
+    record = package.begin_run(saved, kept, model_dir, caches, args, make_schedule)  # It refuses another run.
+    args.settings = record["settings"]
+    if saved.get("script", SCRIPT) != SCRIPT:
+        logger.warning(f"This trainer's file has changed since the checkpoint: compare {saved['script']} and {SCRIPT}")
     with written_aside(args.output_dir, is_writer=True) as aside:
-        if HAS_PACKAGE:
-            extras.record_run(aside, saved, model_dir, caches, args, make_schedule)  # it compares every setting
-        elif changed := [name for name, now in args.settings.items() if was.get(name, now) != now]:
-            fail(f"{checkpoint} is of another run: its {changed[0]} was {was[changed[0]]}")
-        (aside / "metrics.jsonl").write_bytes((checkpoint / "metrics.jsonl").read_bytes() if checkpoint else b"")
+        (aside / "metrics.jsonl").write_bytes(package.metrics_of(checkpoint) if checkpoint else b"")
+        (aside / "run.json").write_text(json.dumps(record | {"script": SCRIPT}, indent=2, default=str))
+        (aside / SCRIPT).write_bytes(SOURCE)
     logger.info(f"Training steps {saved['step'] + 1} to {args.max_train_steps}, from {checkpoint or 'the start'}")
     return saved["step"]
 
@@ -572,126 +713,130 @@ def log_metrics(line: Row, args: Args) -> None:
         metrics.write(json.dumps({key: x if math.isfinite(x) else None for key, x in line.items()}) + "\n")
 
 
-# ---- The loop
-
-
-def main(args: Args) -> None:
-    if HAS_PACKAGE and args.dry_run:
-        return extras.print_cost(args, unfreeze)
-    accelerator = start_accelerator(args)
-    is_main = accelerator.is_main_process
-    if is_main and args.push_to_hub:
-        check_hub_access(args)
-    _lock = extras.lock_output(args.output_dir) if HAS_PACKAGE and is_main else None  # held until main ends
-    checkpoint = broadcast_object_list([find_checkpoint(args) if is_main else None])[0]
-    model_dir, caches = open_data(args)
-    done = broadcast_object_list([open_run(checkpoint, model_dir, caches, args) if is_main else None])[0]
-    schedule = make_schedule(args, args.max_train_steps)
-    watch = None  # prefetching, held-out loss, validation videos, trackers, report.html, signals
-    if HAS_PACKAGE:
-        watch = extras.Watch(args, accelerator, caches, flow_matching_loss, load_sample, log_metrics)
-
-    transformer = load_transformer((checkpoint or model_dir) / "transformer", torch.float32, caches, args)
-    unfreeze(transformer, args)
-    model = prepare_model(transformer, torch.float32, caches, args, accelerator)
-    optimizer = make_optimizer(model, checkpoint, args)
-    ema = extras.PowerEMA(transformer, args.ema_rate, args.ema_on_host, checkpoint) if args.use_ema else None
-    if ema and watch:
-        watch.monitor.evaluated_weights = ema.swapped_in
-
-    def save(folder: Path) -> None:
-        save_transformer(folder, transformer, accelerator)
-        if ema:
-            with ema.swapped_in():
-                save_transformer(folder / "ema", transformer, accelerator)
-
-    load: Callable[[int], Any] = functools.partial(load_step, caches=caches, args=args, accelerator=accelerator)
-    steps: Iterable[int] = range(done + 1, args.max_train_steps + 1)
-    if watch:
-        extras.try_largest_clip(model, optimizer, caches, args, accelerator, load_batch, accumulate_gradients)
-        steps, load = watch.start(transformer, done, load)
-    bar = tqdm_logging_redirect(steps, initial=done, total=args.max_train_steps, unit="step", disable=not is_main)
-    with watch or contextlib.nullcontext(), bar as progress:
-        for step in progress:
-            started, done = time.perf_counter(), step
-            batches, clips = load(step)
-            lr = optimizer.param_groups[0]["lr"] = args.learning_rate * schedule(step - 1)
-            losses = accumulate_gradients(model, batches, args, accelerator)
-            line = {"step": step, "lr": lr} | measure_step(model, losses, watch, args, accelerator)
-            if math.isfinite(line["loss"] + line["grad_norm"]):
-                optimizer.step()
-                if ema:
-                    ema.update(step)
-            elif not watch:  # with it, the step is skipped, and only several in a row end the run
-                fail(f"step {step} is not finite: look at {[row['source'] for *_, row in clips]}, or lower the rate")
-            optimizer.zero_grad(set_to_none=not hasattr(model, "no_sync"))  # DDP would allocate a second set
-            line["step_seconds"] = time.perf_counter() - started
-
-            progress.set_postfix(loss=f"{line['loss']:.4f}", refresh=False)
-            if watch:
-                watch.finish_step(line, clips, batches, losses)  # logs the line, and evaluates when that is due
-            elif is_main:
-                log_metrics(line, args)
-            if step == 1 and line["grad_norm"] == 0:
-                fail("the first step has no gradient, so nothing can be learnt: check the loss and what is trained")
-            if step % args.checkpointing_steps == 0 or step == args.max_train_steps or (watch and watch.wants_save):
-                save_checkpoint(step, save, optimizer, watch, args, is_main)
-
-        with written_aside(args.output_dir, is_main) as aside:
-            save(aside)
-    accelerator.end_training()
-    if is_main:
-        publish(args, done, watch)
-
-
-# ---- Publishing
+# ---- Plumbing: the Hub
 
 
 def check_hub_access(args: Args) -> None:
-    """Before step 1, not after the last."""
+    """Before step 1, not after the last. Also settles `hub_model_id`."""
     name = args.hub_model_id or args.output_dir.resolve().name
     advice = f"cannot push to {name}: check --hub_model_id, and run `hf auth login` with a write token"
     with or_fail(advice, *HUB_ERRORS):
         repo = hub.create_repo(name, private=not args.hub_public, exist_ok=True).repo_id
         hub.auth_check(repo, write=True)
-        if HAS_PACKAGE:
-            extras.check_repository(repo, WEIGHTS, args)
+        package.check_repository(repo, args)
     args.hub_model_id = repo
 
 
 def publish(args: Args, steps: int, watch: Any) -> None:
     """Write the model card and NVIDIA's notice beside the weights, and push if asked."""
-    results, widgets = watch.monitor.for_model_card() if watch else ("", [])
     base, output, repo_id = args.pretrained_model_name_or_path, args.output_dir, args.hub_model_id
     on_hub = base != "miniature" and not Path(base).exists()  # a local path is nobody else's business
     repo = repr(repo_id) if args.push_to_hub else "THIS_FOLDER"
     snippet = SNIPPET.format(base=f"{base!r}, revision={args.revision!r}" if on_hub else "BASE_MODEL", repo=repo)
-    kind: Row = {"library_name": "diffusers", "pipeline_tag": "text-to-video", "tags": TAGS}
-    link = "https://www.nvidia.com/en-us/agreements/enterprise-software/nvidia-open-model-license"
-    licence: Row = {"license": "other", "license_name": "nvidia-open-model-license", "license_link": link}
-    data = hub.ModelCardData(base_model=base if on_hub else None, widget=widgets or None, **licence, **kind)
+    usage = f"```python\nimport diffusers\n\n{snippet}\n```"
+    results, widgets = (watch and watch.for_model_card()) or (usage, [])
+    data = hub.ModelCardData(base_model=base if on_hub else None, tags=TAGS, widget=widgets or None, **CARD_DATA)
     sections = [
         f"---\n{data.to_yaml()}\n---\n\n# A Cosmos-Predict2.5 fine-tune",
         "Built on NVIDIA Cosmos. NVIDIA's licence requires its guardrail, or one like it, when you generate.",
-        f"```python\nfrom diffusers import Cosmos2_5_PredictBasePipeline, CosmosTransformer3DModel\n\n{snippet}\n```",
         results,
         "## Settings\n\nWeights and data go by their hashes.",
         f"```json\n{json.dumps(args.settings | {'steps': steps}, indent=2)}\n```\n",
     ]
-    (output / "README.md").write_text("\n\n".join(filter(None, sections)), encoding="utf-8")
-    (output / "Notice").write_text("Licensed by NVIDIA Corporation under the NVIDIA Open Model License\n")
+    texts = ["Notice"] if args.push_to_hub and package.is_edited_on_hub(args) else ["README.md", "Notice"]
+    package.write_unless_edited(output / "README.md", "\n\n".join(sections))
+    package.write_unless_edited(output / "Notice", NOTICE)
     logger.info(f"Saved {output / WEIGHTS}")
-    if args.push_to_hub:
-        stale = [f"{WEIGHTS}*", f"ema/{WEIGHTS}*"]  # or an earlier push's shards and average would linger
-        files = ["README.md", "Notice", *stale, *(each["output"]["url"] for each in widgets)]
-        try:
-            hub.upload_folder(repo_id=repo_id, folder_path=output, allow_patterns=files, delete_patterns=stale)
-        except HUB_ERRORS as error:
-            retry = ["hf", "upload", repo_id, str(output), "."]
-            retry += [*(f"--include={file}" for file in files), *(f"--delete={file}" for file in stale)]
-            fail(f"the upload failed ({error}). The files are safe on disk. Retry with:\n{shlex.join(retry)}")
-        logger.info(f"Pushed to {repo_id} on the Hub")
+    if not args.push_to_hub:
+        return
+    weights = [f"{WEIGHTS}*", EXTRA_WEIGHTS, "training_info.json", "caption_features.safetensors"]
+    stale = [*weights, *(f"ema/{name}" for name in weights)]  # or an earlier push's shards and average would linger
+    files = [*texts, *(stale if getattr(args, "use_ema", False) else weights)]
+    files += [widget["output"]["url"] for widget in widgets]
+    try:
+        hub.upload_folder(repo_id=repo_id, folder_path=output, allow_patterns=files, delete_patterns=stale)
+    except HUB_ERRORS as error:
+        retry = ["hf", "upload", repo_id, str(output), "."]
+        retry += [*(f"--include={file}" for file in files), *(f"--delete={file}" for file in stale)]
+        fail(f"the upload failed ({error}). The files are safe on disk. Retry with:\n{shlex.join(retry)}")
+    logger.info(f"Pushed to {repo_id} on the Hub")
 
+
+# ---- Plumbing: without the package
+
+
+class Alone:
+    """Stands in for the package and for its `Run`. What is not written here does nothing, and has no answer."""
+
+    should_stop = wants_checkpoint = False
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return lambda *_, **__: {}
+
+    def parse_flags(self, parser: argparse.ArgumentParser, argv: Any, for_package: list[str], *_: Any) -> Args:
+        off = Args(context_parallel_size=1, lr_scheduler_kwargs={}, dry_run=False, use_paged_adam=False)
+        args, unknown = parser.parse_known_args(argv, off)
+        if typed := unknown or [f"--{name}" for name in [*for_package, "eval_fraction"] if getattr(args, name)]:
+            refuse_alone(f"{typed[0]}, unless it is misspelt,")
+        if args.forward == "tuned" or args.gradient_checkpointing == "selective":
+            refuse_alone("the tuned forward, with selective checkpointing,")
+        if len(args.dataset_name) != 1 or not Path(args.dataset_name[0], "manifest.json").is_file():
+            refuse_alone(f"anything but one cache folder in --dataset_name {args.dataset_name}")
+        if args.lr_scheduler not in DIFFUSERS_SCHEDULES:
+            refuse_alone(f"--lr_scheduler {args.lr_scheduler}, which is none of Diffusers',")
+        if args.pretrained_model_name_or_path == "miniature":
+            refuse_alone("the miniature, which --pretrained_model_name_or_path defaults to,")
+        for name in CHECKED_ALONE.split():
+            least = 1 if name.endswith(("_size", "accumulation_steps", "checkpointing_steps")) else 0
+            most = 1 if name.endswith(("_prob", "_dropout")) else 2**64 - 1 if name == "seed" else math.inf
+            if getattr(args, name, None) is not None and not least <= getattr(args, name) <= most:
+                fail(f"--{name} must be from {least} to {most}, not {getattr(args, name)}")
+        return args
+
+    def choose_precision(self, asked: str | None, *_: Any) -> str:
+        return asked or ("bf16" if torch.cuda.is_available() and torch.cuda.is_bf16_supported(False) else "no")
+
+    def Run(self, args: Args, accelerator: Accelerator, caches: list[Cache], *_: Any) -> "Alone":
+        if args.fsdp or "actions" in caches[0].manifest:
+            refuse_alone("FSDP2" if args.fsdp else "a cache with actions")
+        logger.warning("Without the cosmos25 package: the stock forward, fewer checks, and no clip is held out")
+        logger.info(f"Training on {accelerator.device} with --mixed_precision {args.mixed_precision}")
+        self.log_step = lambda line, clips: accelerator.is_main_process and log_metrics(line, args)
+        self.watching = lambda *_, **__: contextlib.nullcontext()
+        self.prefetch = lambda load: load
+        return self
+
+    def on_main(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return broadcast_object_list([function(*arguments) if os.getenv("RANK", "0") == "0" else None])[0]
+
+    def check_output(self, args: Args) -> None:
+        has_begun = list_checkpoints(args.output_dir) or any(args.output_dir.glob("trainer-????????.py"))
+        names = [] if has_begun else [WEIGHTS, EXTRA_WEIGHTS, "README.md", "Notice", "run.json", "metrics.jsonl"]
+        if taken := [name for name in names if (args.output_dir / name).exists()]:
+            fail(f"{args.output_dir} already holds a {taken[0]}, which a run would overwrite: pass another folder")
+
+    def begin_run(self, saved: Row, kept: Row, model_dir: Path, caches: list[Cache], args: Args, *_: Any) -> Row:
+        was = saved.get("settings", {})
+        if changed := [name for name, now in kept.items() if was.get(name, now) != now]:
+            fail(f"the checkpoint is of another run: its {changed[0]} was {was[changed[0]]}")
+        return {"flags": vars(args).copy(), "settings": kept}
+
+    def metrics_of(self, checkpoint: Path) -> bytes:
+        return (checkpoint / "metrics.jsonl").read_bytes()
+
+    def approves(self, line: Row, batches: list[Batch], *_: Any) -> bool:
+        problem = f"step {line['step']} is not finite: look at {batches[0]['source']}, or lower --learning_rate"
+        return math.isfinite(line["loss"] + line["grad_norm"]) or fail(problem)
+
+    def write_unless_edited(self, path: Path, text: str) -> None:
+        if path.exists() and path.read_bytes() != text.encode():
+            path = path.with_stem(f"{path.stem}.new")
+            logger.warning(f"An earlier text may have been edited, so it stays. The new one is in {path}")
+        with written_aside(path.parent, is_writer=True) as aside:
+            (aside / path.name).write_bytes(text.encode())
+
+
+package = package or Alone()
 
 if __name__ == "__main__":
     main(parse_args())

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from loopback_hub import TOKEN, LoopbackHub
 
+OUTER_ENVIRONMENT = dict(os.environ)
 # All this is set before torch and the Hub's client load. No test can reach the real Hub, or the user's token.
 SCRATCH = Path(tempfile.mkdtemp(prefix="cosmos25-tests-"))
 HUB = LoopbackHub(SCRATCH / "pushed")
@@ -68,3 +69,9 @@ def shared_clips():
     if not folder.is_dir():
         pytest.skip("needs the public sample clips: see CONTRIBUTING.md")
     return folder
+
+
+@pytest.fixture(scope="session")
+def outer_environment():
+    """The variables as they were before the tests began, for a child process that must reach the real Hub."""
+    return OUTER_ENVIRONMENT

@@ -66,4 +66,4 @@ def defaults_of(add_flags: Callable[[AddArgument], None]) -> dict[str, object]:
 
 READING_DEFAULTS = defaults_of(add_reading_flags)
 
-RAW_DATA_DEFAULTS = READING_DEFAULTS | defaults_of(add_encoding_flags)
+RAW_DATA_DEFAULTS = READING_DEFAULTS | defaults_of(add_encoding_flags) | defaults_of(add_window_flags)

@@ -20,6 +20,7 @@ class Chart(NamedTuple):
     title: str
     x_label: str
     x_ticks: list[tuple[float, str]]
+    x_range: tuple[float, float]
     y_ticks: list[tuple[float, str]]
     lines: list[tuple[str, list[tuple[float, float]]]]
 
@@ -30,7 +31,7 @@ def lay_out(title: str, x_label: str, series: Sequence[Series]) -> Chart | None:
     if not drawn:
         return None
     xs, ys = np.concatenate(list(drawn.values())).T
-    x_ticks, y_ticks = _ticks(xs, 1 if x_label == "step" else 0), _ticks(ys, 0)
+    x_ticks, y_ticks = _ticks(xs, 1 if x_label in ("step", "frames ahead") else 0), _ticks(ys, 0)
 
     def across(x: float) -> float:
         return round(float(np.interp(x, x_ticks[[0, -1]], [LEFT, RIGHT])), 1)
@@ -39,9 +40,8 @@ def lay_out(title: str, x_label: str, series: Sequence[Series]) -> Chart | None:
         return round(float(np.interp(y, y_ticks[[0, -1]], [BOTTOM, TOP])), 1)
 
     lines = [(label, [(across(x), down(y)) for x, y in points]) for label, points in drawn.items()]
-    return Chart(
-        title, x_label, [(across(x), f"{x:.8g}") for x in x_ticks], [(down(y), f"{y:.5g}") for y in y_ticks], lines
-    )
+    x_labels, y_labels = [(across(x), f"{x:.8g}") for x in x_ticks], [(down(y), f"{y:.5g}") for y in y_ticks]
+    return Chart(title, x_label, x_labels, (x_ticks[0], x_ticks[-1]), y_labels, lines)
 
 
 def _thinned(series: Series) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The trainer's own loss on held-out clips, with the same noise every time."""
 
-import argparse
+import collections
 import itertools
 import logging
 import math
@@ -15,8 +15,9 @@ import xxhash
 from accelerate import Accelerator
 from accelerate.utils import gather_object, send_to_device
 
+from cosmos25.cli.run_settings import Settings
 from cosmos25.errors import fail
-from cosmos25.evaluation.history import DATASET_KEY, SIGMA_KEY, Line
+from cosmos25.evaluation.history import DATASET_KEY, SHUFFLED_KEY, SIGMA_KEY, TERM_KEY, Line
 from cosmos25.evaluation.ranks import our_share
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,9 @@ MOST_CLIPS = 256
 FEWEST_CLIPS_ON_REQUEST = 8
 
 
-class Cache(Protocol):
+class TrainingData(Protocol):
+    """What evaluation needs of a trainer's `Cache`."""
+
     name: str
     manifest: dict[str, Any]
     rows: datasets.Dataset
@@ -38,30 +41,47 @@ class Clip(NamedTuple):
     dataset: int
     row: dict[str, Any]
 
+    @property
+    def seed(self) -> int:
+        return _clip_seed(self.row["source"], self.row["start_seconds"])
+
 
 def shape_of(row: dict[str, Any]) -> tuple[int, int, int]:
     return row["num_frames"], row["height"], row["width"]
 
 
-def eval_interval(args: argparse.Namespace) -> int:
-    return args.eval_steps or args.checkpointing_steps
+def usual_shape(cache: TrainingData) -> dict[str, int]:
+    spread = range(0, len(cache.rows), len(cache.rows) // 200 + 1)
+    ((shape, _),) = collections.Counter(shape_of(cache.rows[index]) for index in spread).most_common(1)
+    return dict(zip(("num_frames", "height", "width"), shape, strict=True))
 
 
-def clips_for_whole_run(args: argparse.Namespace) -> float:
+def eval_interval(settings: Settings) -> int:
+    return settings.eval_steps or settings.checkpointing_steps
+
+
+def clips_for_whole_run(settings: Settings) -> float:
     """How many held-out clips would make evaluation cost as much as training, counted in forward passes."""
-    evaluations = math.ceil(args.max_train_steps / eval_interval(args)) + 1
-    return FORWARDS_PER_TRAINING_CLIP * args.max_train_steps * args.global_batch_size / evaluations / len(SIGMAS)
+    evaluations = math.ceil(settings.max_train_steps / eval_interval(settings)) + 1
+    return (
+        FORWARDS_PER_TRAINING_CLIP * settings.max_train_steps * settings.global_batch_size / evaluations / len(SIGMAS)
+    )
 
 
-def choose_clips(caches: Sequence[Cache], args: argparse.Namespace, used_so_far: int | None) -> list[Clip]:
-    """As many clips as asked for or affordable, from each dataset in turn."""
+def choose_clips(
+    caches: Sequence[TrainingData], settings: Settings, used_so_far: int | None, measured: Sequence[int] = ()
+) -> list[Clip]:
+    """As many clips as asked for or affordable, from each dataset in turn. Those `measured` so far come first."""
     held_out = {number: cache.held_out for number, cache in enumerate(caches) if cache.held_out is not None}
-    affordable = min(MOST_CLIPS, int(COST_SHARE * clips_for_whole_run(args)))
-    default = max(affordable, len(held_out), FEWEST_CLIPS_ON_REQUEST if args.eval_steps else 1)
-    queues = [[(number, index) for index in _spread_over_videos(rows)] for number, rows in held_out.items()]
-    in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*queues)))
-    chosen = itertools.islice(in_turn, args.max_eval_samples or used_so_far or default)
-    clips = [Clip(number, held_out[number][index]) for number, index in chosen]
+    affordable = min(MOST_CLIPS, int(COST_SHARE * clips_for_whole_run(settings)))
+    default = max(affordable, len(held_out), FEWEST_CLIPS_ON_REQUEST if settings.eval_steps else 1)
+    queues = [[(number, *each) for each in _spread_over_videos(rows)] for number, rows in held_out.items()]
+    in_turn = list(filter(None, itertools.chain.from_iterable(itertools.zip_longest(*queues))))
+    places = {seed: place for place, seed in reversed(list(enumerate(measured)))}
+    if [seed for *_, seed in in_turn[: len(measured)]] != list(measured):  # clips were added since
+        in_turn.sort(key=lambda clip: places.get(clip[2], len(places)))
+    chosen = itertools.islice(in_turn, settings.max_eval_samples or used_so_far or default)
+    clips = [Clip(number, held_out[number][index]) for number, index, _ in chosen]
     if clips and used_so_far not in (None, len(clips)):
         fail(f"this run's held-out loss is measured on {used_so_far} clips: drop --max_eval_samples to keep it so")
     return clips
@@ -71,15 +91,15 @@ def _clip_seed(source: str, start_seconds: float) -> int:
     return xxhash.xxh3_64_intdigest(f"{source}@{start_seconds:.3f}".encode())
 
 
-def _spread_over_videos(rows: datasets.Dataset) -> list[int]:
-    """The rows in a fixed, shuffled order in which every video has a window before any has two."""
+def _spread_over_videos(rows: datasets.Dataset) -> list[tuple[int, int]]:
+    """Each row's position and seed, in a fixed, shuffled order in which every video has a window before any has two."""
     clips = rows.select_columns(["source", "start_seconds"]).to_pandas()
     clips["seed"] = list(map(_clip_seed, clips["source"], clips["start_seconds"]))
     clips["turn"] = clips.sort_values("seed", kind="stable").groupby("source").cumcount()
-    return clips.sort_values(["turn", "seed"]).index.tolist()
+    return list(clips.sort_values(["turn", "seed"])["seed"].items())
 
 
-def dataset_labels(caches: Sequence[Cache]) -> list[str]:
+def dataset_labels(caches: Sequence[TrainingData]) -> list[str]:
     """Short names without local paths, since they end up in the model card."""
     names = [Path(cache.name).name or "data" for cache in caches]
     return [name if names.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(names, start=1)]
@@ -89,53 +109,82 @@ class HeldOutLoss:
     def __init__(
         self,
         clips: list[Clip],
-        caches: Sequence[Cache],
-        args: argparse.Namespace,
+        caches: Sequence[TrainingData],
+        settings: Settings,
         accelerator: Accelerator,
-        loss: Callable[..., torch.Tensor],
+        loss: Callable[..., Any],
         load_sample: Callable[..., dict[str, Any]],
     ) -> None:
         self.clips, self.caches, self.accelerator = clips, caches, accelerator
         self.loss, self.load_sample = loss, load_sample
-        self.args = argparse.Namespace(**vars(args) | {"cfg_dropout": 0.0})
+        self.settings = settings
         self.batches: list[list[tuple[int, int]]] = []  # of (clip, noise level), no larger than training's
         for shape in sorted({shape_of(clip.row) for clip in clips}):
             alike = [number for number, clip in enumerate(clips) if shape_of(clip.row) == shape]
-            pairs, size = list(itertools.product(alike, range(len(SIGMAS)))), args.train_batch_size
+            pairs, size = list(itertools.product(alike, range(len(SIGMAS)))), settings.train_batch_size
             self.batches += [pairs[at : at + size] for at in range(0, len(pairs), size)]
-        cost = f", at most {len(clips) / whole:.1%} of the run's work" if (whole := clips_for_whole_run(args)) else ""
-        logger.info(f"Held-out loss every {eval_interval(args)} steps, on {len(clips)} of the clips{cost}")
+        passes = 2 if "actions" in caches[0].manifest else 1  # with true and with shuffled actions
+        cost = (
+            f", at most {passes * len(clips) / whole:.1%} of the run's work"
+            if (whole := clips_for_whole_run(settings))
+            else ""
+        )
+        logger.info(f"Held-out loss every {eval_interval(settings)} steps, on {len(clips)} of the clips{cost}")
 
-    def measure(self, transformer: torch.nn.Module) -> Line:
-        ours: list[tuple[tuple[int, int], float]] = []
-        for pairs, counts in our_share(self.batches, self.args, self.accelerator):
-            batch = torch.utils.data.default_collate([self._sample(*pair) for pair in pairs])
-            torch.manual_seed(hash(pairs[0]))  # for an edited loss that draws numbers of its own
-            with self.accelerator.autocast():
-                values = self.loss(transformer, send_to_device(batch, self.accelerator.device), self.args)
-            if counts:
-                ours += zip(pairs, values.tolist(), strict=True)
-        losses = np.full((len(self.clips), len(SIGMAS)), np.nan)
-        for pair, value in gather_object(ours):
-            losses[pair] = value
-        return self._summarise(losses)
+    def measure(self, transformer: torch.nn.Module, step: int) -> tuple[Line, list[float]]:
+        """The line for metrics.jsonl, and each clip's own loss."""
+        ours: list[tuple[str, tuple[int, int], float]] = []
+        for pairs, counts in our_share(self.batches, self.settings, self.accelerator):
+            samples = [self._sample(*pair, step) for pair in pairs]
+            found = self._losses(transformer, samples, hash(pairs[0]))
+            if "actions" in self.caches[0].manifest:
+                shuffled = [self._with_other_actions(*each) for each in zip(samples, pairs, strict=True)]
+                found[SHUFFLED_KEY] = self._losses(transformer, shuffled, hash(pairs[0]))["eval_loss"]
+            for key, values in found.items() if counts else ():
+                ours += ((key, pair, value) for pair, value in zip(pairs, values.tolist(), strict=True))
+        losses: dict[str, np.ndarray] = collections.defaultdict(lambda: np.full((len(self.clips), len(SIGMAS)), np.nan))
+        for key, pair, value in gather_object(ours):
+            losses[key][pair] = value
+        return {"step": step} | self._summarise(losses), losses["eval_loss"].mean(axis=1).tolist()
 
-    def _sample(self, clip: int, level: int) -> dict[str, Any]:
-        dataset, row = self.clips[clip]
-        rng = np.random.default_rng([_clip_seed(row["source"], row["start_seconds"]), level])
-        return self.load_sample(self.caches[dataset], row, rng, self.args) | {"sigma": torch.tensor(SIGMAS[level])}
+    def _losses(self, transformer: torch.nn.Module, samples: list[Any], seed: int) -> dict[str, Any]:
+        batch = send_to_device(torch.utils.data.default_collate(samples), self.accelerator.device)
+        torch.manual_seed(seed)  # for an edited loss that draws numbers of its own
+        with self.accelerator.autocast():
+            loss = self.loss(transformer, batch)
+        if not isinstance(loss, dict):
+            return {"eval_loss": loss}
+        return {"eval_loss": sum(loss.values())} | {f"{TERM_KEY}{name}": term for name, term in loss.items()}
 
-    def _summarise(self, losses: np.ndarray) -> Line:
+    def _sample(self, number: int, level: int, step: int) -> dict[str, Any]:
+        clip = self.clips[number]
+        row = clip.row | {"sigma": SIGMAS[level], "step": step, "index": number}
+        sample = self.load_sample(self.caches[clip.dataset], row, np.random.default_rng([clip.seed, level]))
+        return sample | {"sigma": torch.tensor(SIGMAS[level])}  # even if an edit took no notice of the row's
+
+    def _with_other_actions(self, sample: dict[str, Any], pair: tuple[int, int]) -> dict[str, Any]:
+        """Those of a training clip: real motion, but not this clip's. They are repeated or cut to its length."""
+        clip = self.clips[pair[0]]
+        cache: Any = self.caches[clip.dataset]
+        other = cache.read_extra(cache.rows[int(np.random.default_rng([clip.seed, *pair]).integers(len(cache.rows)))])
+        frames = torch.arange(len(sample["extra"]["actions"])) % len(other["actions"])
+        return sample | {"extra": sample["extra"] | {"actions": other["actions"][frames]}}
+
+    def _summarise(self, losses: dict[str, np.ndarray]) -> Line:
         """Each dataset weighs in as it does in training, however many of its clips were measured."""
         origins = np.array([clip.dataset for clip in self.clips])
         present = np.unique(origins).tolist()
-        by_dataset = np.stack([losses[origins == number].mean(axis=0) for number in present])
-        shares = np.array(self.args.dataset_probs or [len(cache.rows) for cache in self.caches])[present]
-        by_sigma = np.average(by_dataset, axis=0, weights=shares if shares.any() else None)
-        line = {"eval_loss": float(by_sigma.mean()), "eval_clips": len(self.clips)}
-        line |= {f"{SIGMA_KEY}{sigma}": float(value) for sigma, value in zip(SIGMAS, by_sigma, strict=True)}
+        shares = np.array(self.settings.dataset_probs or [len(cache.rows) for cache in self.caches])[present]
+
+        def by_sigma(values: np.ndarray) -> np.ndarray:
+            by_dataset = [values[origins == number].mean(axis=0) for number in present]
+            return np.average(by_dataset, axis=0, weights=shares if shares.any() else None)
+
+        total = losses["eval_loss"]
+        line: Line = {key: float(by_sigma(values).mean()) for key, values in losses.items()}
+        line["eval_clips"] = len(self.clips)
+        line |= {f"{SIGMA_KEY}{sigma}": float(value) for sigma, value in zip(SIGMAS, by_sigma(total), strict=True)}
         if len(self.caches) > 1:
             labels = dataset_labels(self.caches)
-            for number, values in zip(present, by_dataset, strict=True):
-                line[f"{DATASET_KEY}{labels[number]}"] = float(values.mean())
+            line |= {f"{DATASET_KEY}{labels[number]}": float(total[origins == number].mean()) for number in present}
         return line

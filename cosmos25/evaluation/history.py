@@ -2,36 +2,48 @@
 
 import json
 import math
+import statistics
 from array import array
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Line = dict[str, Any]
 SIGMA_KEY, DATASET_KEY = "eval_loss_by_sigma/", "eval_loss_by_dataset/"
+TERM_KEY, SHUFFLED_KEY = "eval_loss/", "eval_loss_shuffled_actions"
+ALIKE = 0.01  # Two losses closer than this share count as alike.
+FEW_CLIPS = 8
 CURVES = ("step", "loss", "lr", "grad_norm", "step_seconds")
+
+
+class Listening(NamedTuple):
+    does_listen: bool
+    sentence: str
 
 
 class History:
     def __init__(self) -> None:
         self.evaluations: list[Line] = []
         self.curves: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        self.clip_losses: dict[int, list[float]] = {}  # by step
 
     @classmethod
     def read(cls, path: Path) -> "History":
+        return cls.parse(path.read_bytes() if path.exists() else b"")
+
+    @classmethod
+    def parse(cls, metrics: bytes) -> "History":
         history = cls()
-        if path.exists():
-            with path.open() as file:
-                for text in file:
-                    line = {key: math.nan if value is None else value for key, value in json.loads(text).items()}
-                    if "eval_loss" in line:
-                        history.evaluations.append(line)
-                    elif "loss" in line:
-                        history.add_step(line)
+        for text in metrics.splitlines():
+            line = {key: math.nan if value is None else value for key, value in json.loads(text).items()}
+            if "eval_loss" in line:
+                history.evaluations.append(line)
+            elif "loss" in line:
+                history.add_step(line)
         return history
 
     def add_step(self, line: Line) -> None:
-        for key in CURVES:
+        for key in [*CURVES, *(key for key in line if key.startswith("loss/"))]:
             self.curves[key].append(line.get(key, math.nan))
 
     @property
@@ -66,7 +78,34 @@ class History:
             return f"{found}."
         change = best["eval_loss"] / start["eval_loss"] - 1
         comparison = f"{-change:.1%} below" if change < 0 else "no better than"
-        return f"{found}: {comparison} the {start['eval_loss']:.4f} of the {start_name}."
+        headline = f"{found}: {comparison} the {start['eval_loss']:.4f} of the {start_name}."
+        return f"{headline} {self._uncertainty(best)}".strip()
+
+    def _uncertainty(self, best: Line) -> str:
+        """Both steps saw the same clips and noise, so the error comes from each clip's own change."""
+        count = best.get("eval_clips", 0)
+        if count == 1:
+            return "That is one clip, so its uncertainty is unknown: raise --eval_fraction and --max_eval_samples."
+        before, after = self.clip_losses.get(0), self.clip_losses.get(best["step"])
+        if not before or not after:
+            return f"That is measured on {count} clips." * bool(count)
+        ratio = sum(after) / sum(before)
+        residuals = [new - ratio * old for old, new in zip(before, after, strict=True)]
+        error = statistics.stdev(residuals) / math.sqrt(count) / statistics.mean(before)
+        caution = ", too few to rely on" * (count < FEW_CLIPS)
+        return f"The standard error is {100 * error:.1f} percentage points, from {count} clips{caution}."
+
+    def listening(self) -> Listening | None:
+        """Whether the latest trained weights use their actions. None without actions."""
+        line = self.evaluations[-1] if self.evaluations else {}
+        if not line.get("step") or SHUFFLED_KEY not in line or not line["eval_loss"] > 0:
+            return None
+        true, shuffled = line["eval_loss"], line[SHUFFLED_KEY]
+        losses = f"the held-out loss is {true:.4f} with the true actions and {shuffled:.4f} with another clip's"
+        if shuffled > true * (1 + ALIKE):
+            return Listening(True, f"The model uses its actions: {losses}, {shuffled / true - 1:.1%} more.")
+        advice = "Train for longer, and check that --action_column names what moves the scene."
+        return Listening(False, f"The model seems to ignore its actions: {losses}, which is no worse. {advice}")
 
     def table(self) -> tuple[list[Line], list[tuple[str, list[float]]]]:
         """The first, the best and the last evaluation, and a row of their losses for each noise level and dataset."""
@@ -76,4 +115,6 @@ class History:
 
 
 def label_of(key: str) -> str:
+    if key == SHUFFLED_KEY:
+        return "with shuffled actions"
     return f"σ = {key.removeprefix(SIGMA_KEY)}" if key.startswith(SIGMA_KEY) else key.partition("/")[2] or "overall"

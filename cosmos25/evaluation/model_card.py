@@ -16,14 +16,16 @@ def held_out_section(history: History, start_name: str) -> str:
     if not lines:
         return ""
     cells = [["", *(f"step {line['step']}" for line in lines)], ["---"] * (len(lines) + 1)]
-    cells += [[_as_text(label), *(f"{value:.4f}" for value in values)] for label, values in rows]
+    cells += [[as_text(label), *(f"{value:.4f}" for value in values)] for label, values in rows]
     table = "\n".join(f"| {' | '.join(row)} |" for row in cells)
     method = f"Measured on {lines[-1]['eval_clips']} of the held-out clips, with fixed noise at fixed noise levels."
     weights = f"The weights here are those of step {history.last_step}."
-    return f"## Held-out loss\n\n{history.verdict(start_name)} {method} {weights}\n\n{table}"
+    listening = history.listening()
+    sentences = [history.verdict(start_name), listening.sentence if listening else "", method, weights]
+    return f"## Held-out loss\n\n{' '.join(filter(None, sentences))}\n\n{table}"
 
 
-def _as_text(label: str) -> str:
-    """A dataset's name, with nothing left that Markdown or HTML would act on."""
+def as_text(label: str) -> str:
+    """A user's text, with nothing left that Markdown or HTML would act on."""
     marks = re.escape(string.punctuation.replace(".", "").replace("=", "").replace("-", ""))
     return re.sub(f"[{marks}]", lambda mark: f"&#{ord(mark[0])};", " ".join(label.split()))

@@ -1,80 +1,155 @@
 """All that a trainer needs to know whether its run learns."""
 
-import argparse
 import logging
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
-import torch
 from accelerate import Accelerator
-from accelerate.utils import broadcast_object_list
 
+from cosmos25.cli.run_settings import Settings
 from cosmos25.errors import fail
-from cosmos25.evaluation.held_out import Cache, HeldOutLoss, choose_clips, eval_interval
+from cosmos25.evaluation.held_out import HeldOutLoss, TrainingData, choose_clips, eval_interval
 from cosmos25.evaluation.history import History, Line
 from cosmos25.evaluation.model_card import EMA_NOTE, held_out_section
-from cosmos25.evaluation.ranks import in_lockstep, undisturbed
-from cosmos25.evaluation.report import write_report
+from cosmos25.evaluation.ranks import in_lockstep, on_main, undisturbed
+from cosmos25.evaluation.report import Report
 from cosmos25.evaluation.trackers import Trackers, tracker_names
 from cosmos25.generation.guardrail import find_checker
+from cosmos25.model.files import locate_model
+from cosmos25.storage.outputs import check_replaceable, claim
 
 logger = logging.getLogger(__name__)
 REPORT_SECONDS = 30
+DEFAULT_EPISODES = 2
+NOTHING_TO_SHOW = (
+    "--validation_steps has nothing to show: add --validation_prompt, --validation_file or --validation_episodes"
+)
 
 
-def wants_videos(args: argparse.Namespace) -> bool:
-    return bool(args.validation_prompt or args.validation_file)
+def has_prompts(settings: Settings) -> bool:
+    return bool(settings.validation_prompt or settings.validation_file)
 
 
-def check_flags(args: argparse.Namespace) -> None:
+def check_flags(settings: Settings, may_have_actions: bool) -> None:
     """Refuse what cannot work, before any data or model is touched."""
-    tracker_names(args.report_to)
-    if args.eval_fraction == 1:
+    tracker_names(settings.report_to)
+    if settings.eval_fraction == 1:
         fail("--eval_fraction 1 leaves nothing to train on: pass a small share, such as 0.03")
-    if args.eval_fraction == 0 and args.early_stopping_patience:
+    if settings.eval_fraction == 0 and settings.early_stopping_patience:
         fail("--early_stopping_patience needs the held-out loss, which --eval_fraction 0 switches off: drop one")
-    if wants_videos(args):
+    if has_prompts(settings):
         from cosmos25.generation.prompts import make_request, read_entries
 
         # Sizes that the file leaves open come from the data later; these stand in so that the rest is checked now.
         defaults = {"height": 16, "width": 16, "num_frames": 9, "num_inference_steps": 1, "guidance_scale": 1.0}
-        for entry in read_entries(args.validation_prompt, args.validation_file):
+        for entry in read_entries(settings.validation_prompt, settings.validation_file):
             make_request(entry, defaults)
-        find_checker(args.pretrained_model_name_or_path, args.safety_checker)
-    elif args.validation_steps:
-        fail("--validation_steps has nothing to show: add --validation_prompt or --validation_file")
+    if has_prompts(settings) or settings.validation_episodes:
+        find_checker(settings.pretrained_model_name_or_path, settings.safety_checker)
+    elif settings.validation_steps and not may_have_actions:
+        fail(NOTHING_TO_SHOW)
+
+
+def check_data(caches: Sequence[TrainingData], settings: Settings) -> None:
+    """Refuse what cannot work on this data. It reads only the index."""
+    has_actions = "actions" in caches[0].manifest
+    for flag in ("early_stopping_patience", "validation_episodes"):
+        if getattr(settings, flag) and not any(cache.held_out for cache in caches):
+            fail(f"--{flag} needs held-out clips, and there are none: raise --eval_fraction")
+    if has_actions and has_prompts(settings):
+        fail("a model with actions makes no video from a prompt alone: use --validation_episodes in place of prompts")
+    if settings.validation_steps and not (has_actions or has_prompts(settings) or settings.validation_episodes):
+        fail(NOTHING_TO_SHOW)
+
+
+def episodes_wanted(caches: Sequence[TrainingData], settings: Settings) -> int:
+    if settings.validation_episodes is not None or not any(cache.held_out for cache in caches):
+        return settings.validation_episodes or 0
+    if "actions" not in caches[0].manifest:
+        if settings.conditional_frame_probs[1]:
+            logger.info("--validation_episodes 2 would compare predictions from a first frame with the true future")
+        return 0
+    try:
+        find_checker(settings.pretrained_model_name_or_path, settings.safety_checker)
+        locate_model(*settings.model, ["vae", "scheduler"])
+    except SystemExit as lack:  # Nobody asked for them, so their needs must not stop the run.
+        logger.warning(f"Held-out episodes are not rolled out, because of this {lack}")
+        return 0
+    return DEFAULT_EPISODES
 
 
 class Monitor:
-    """Made on every rank. What it knows of a resumed run comes from metrics.jsonl."""
+    """Made on every rank. It writes nothing until `reporting`."""
 
     def __init__(
         self,
-        args: argparse.Namespace,
+        settings: Settings,
         accelerator: Accelerator,
-        caches: Sequence[Cache],
-        *,
-        loss: Callable[..., torch.Tensor],
+        caches: Sequence[TrainingData],
+        history: History,
+        measured: dict[str, Any],
+        loss: Callable[..., Any],
         load_sample: Callable[..., dict[str, Any]],
     ) -> None:
-        self.args, self.device, self.is_main = args, accelerator.device, accelerator.is_main_process
-        self.start_name = "starting adapter" if getattr(args, "init_lora", None) else "base model"
-        self.history = history = History.read(args.output_dir / "metrics.jsonl") if self.is_main else History()
-        history.evaluations, done = broadcast_object_list([history.evaluations, history.last_step])
-        clips = choose_clips(caches, args, history.evaluations[0].get("eval_clips") if history.evaluations else None)
-        if args.early_stopping_patience and not clips:
-            fail("--early_stopping_patience needs held-out clips, and there are none: raise --eval_fraction")
-        self.held_out = HeldOutLoss(clips, caches, args, accelerator, loss, load_sample) if clips else None
-        self.videos = None
-        if wants_videos(args):
-            from cosmos25.evaluation.videos import ValidationVideos  # brings in the pipeline and both encoders
-
-            self.videos = ValidationVideos(args, accelerator, caches, done)
-        self.trackers = Trackers(args, done) if self.is_main else None
-        self.next_report = 0.0
+        """`measured` is what `measured()` gave when the checkpoint was saved."""
+        check_data(caches, settings)
+        self.settings, self.device, self.is_main = settings, accelerator.device, accelerator.is_main_process
+        self.start_name = "starting adapter" if settings.init_lora else "base model"
+        self.history = history
+        used_so_far = history.evaluations[-1].get("eval_clips") if history.evaluations else None
+        if settings.resume_with_changes:  # Their number may change too.
+            settings, used_so_far = replace(settings, max_eval_samples=settings.max_eval_samples or used_so_far), None
+        self.clips = choose_clips(caches, settings, used_so_far, measured.get("clips", ()))
+        if [clip.seed for clip in self.clips] == measured.get("clips"):
+            history.clip_losses = {int(step): losses for step, losses in measured["losses"].items()}
+        elif history.evaluations and settings.resume_with_changes:
+            logger.warning("The held-out clips may not be those measured so far: compare the losses with care")
+        self.held_out = (
+            HeldOutLoss(self.clips, caches, settings, accelerator, loss, load_sample) if self.clips else None
+        )
+        self.renderer: Any = None
+        self.videos: Any = None
+        self.rollouts: Any = None
+        if (episodes := episodes_wanted(caches, settings)) or has_prompts(settings):
+            self._prepare_videos(caches, episodes, accelerator)
         self.evaluated_weights: Callable[[], AbstractContextManager[None]] = nullcontext  # an EMA swaps its own in
+
+    def _prepare_videos(self, caches: Sequence[TrainingData], episodes: int, accelerator: Accelerator) -> None:
+        from cosmos25.evaluation import renderer, rollouts, videos  # These bring in the pipeline and both encoders.
+
+        if not self.settings.resume_from_checkpoint:
+            on_main(check_replaceable, self.settings.output_dir, ["validation"])
+        self.renderer = renderer.Renderer(self.settings, accelerator)
+        if has_prompts(self.settings):
+            self.videos = videos.ValidationVideos(self.renderer, caches)
+        if episodes:
+            self.rollouts = rollouts.Rollouts(self.renderer, rollouts.choose_episodes(caches, episodes))
+
+    @contextmanager
+    def reporting(self, done: int, record: dict[str, Any], trigger_word: str | None) -> Iterator[None]:
+        """`record` is run.json."""
+        on_main(self._begin, done, record, trigger_word)
+        try:
+            yield
+        finally:
+            if self.is_main:
+                self.trackers.send("finish")
+                self._report()
+                verdict = f"{self.history.verdict(self.start_name)} " if self.history.best else ""
+                logger.info(f"{verdict}See {self.settings.output_dir / 'report.html'}")
+
+    def _begin(self, done: int, record: dict[str, Any], trigger_word: str | None) -> None:
+        self.trackers = Trackers(self.settings, done, record)
+        self.report = Report(self.settings, self.history, self.start_name, record, trigger_word)
+        self.next_report = 0.0
+        if self.renderer:
+            claim(self.renderer.folder)
+            self.renderer.forget_after(done)
+        if self.videos:
+            self.videos.begin(done)
 
     @property
     def best_step(self) -> int | None:
@@ -82,20 +157,26 @@ class Monitor:
 
     @property
     def should_stop(self) -> bool:
-        patience = self.args.early_stopping_patience
-        return bool(patience) and self.history.evaluations_since_best >= patience
+        patience = self.settings.early_stopping_patience
+        return patience is not None and self.history.evaluations_since_best >= patience
 
-    def wants_checkpoint(self, step: int) -> bool:
-        """For the best step, before an early stop, and before videos whose failure would end all ranks."""
-        return step == self.best_step or self.should_stop or (in_lockstep(self.args) and self._videos_are_due(step))
+    def needs_checkpoint(self, step: int) -> bool:
+        """Before an early stop, and before videos whose failure would end all ranks."""
+        return self.should_stop or (in_lockstep(self.settings) and self._videos_are_due(step))
+
+    def measured(self) -> dict[str, Any]:
+        """Which clips are measured, and their own losses at the two steps that the verdict compares."""
+        losses = {step: each for step, each in self.history.clip_losses.items() if step in (0, self.best_step)}
+        return {"clips": [clip.seed for clip in self.clips], "losses": losses}
 
     def evaluate(self, step: int, transformer: Any) -> Line | None:
         """On every rank. Returns the line for metrics.jsonl if the held-out loss is due."""
-        if not (self.held_out and self._loss_is_due(step)):
+        is_known = any(line["step"] == step for line in self.history.evaluations[-1:])
+        if is_known or not (self.held_out and self._loss_is_due(step)):
             return None
         started = time.perf_counter()
         with self.evaluated_weights(), undisturbed(transformer, self.device):
-            line = {"step": step} | self.held_out.measure(transformer)
+            line, self.history.clip_losses[step] = self.held_out.measure(transformer, step)
         line["eval_seconds"] = time.perf_counter() - started
         self.history.evaluations.append(line)
         self._announce(line)
@@ -103,65 +184,63 @@ class Monitor:
 
     def make_videos(self, step: int, transformer: Any) -> None:
         """On every rank. Makes the videos if they are due, unless the run made them before it was resumed."""
-        if not (self.videos and (self._videos_are_due(step) or self.should_stop)):
+        if not (self._videos_are_due(step) or self.should_stop):
             return
-        if broadcast_object_list([len(self.videos.at(step)) == len(self.videos.requests)])[0]:
-            return
-        with self.evaluated_weights(), undisturbed(transformer, self.device):
-            self.videos.make(step, transformer)
-        if self.trackers:
-            self.trackers.send("log_videos", step, self.videos.at(step))
-            self._report()
+        for maker in filter(None, (self.videos, self.rollouts)):
+            if on_main(maker.is_made, step):
+                continue
+            with self.evaluated_weights(), undisturbed(transformer, self.device):
+                maker.make(step, transformer)
+            if self.is_main:
+                self.trackers.send("log_videos", step, maker.at(step))
+                if maker is self.rollouts:
+                    self.trackers.send("log_line", maker.line(step))
+                self._report()
 
     def log(self, line: Line) -> None:
         """On the main rank, for every line of metrics.jsonl."""
         if "loss" in line:
             self.history.add_step(line)
-        if self.trackers:
-            self.trackers.send("log", line)
+        self.trackers.send("log_line", line)
         if time.monotonic() >= self.next_report or "eval_loss" in line:
             self._report()
 
-    def close(self) -> None:
-        if self.trackers:
-            self.trackers.send("close")
-            self._report()
-            verdict = f"{self.history.verdict(self.start_name)} " if self.history.best else ""
-            logger.info(f"{verdict}See {self.args.output_dir / 'report.html'}")
-
     def for_model_card(self) -> tuple[str, list[dict[str, Any]]]:
         """Markdown, and the Hub's widgets with paths relative to the run."""
-        sections, widgets = [held_out_section(self.history, self.start_name)], []
-        if getattr(self.args, "use_ema", False):
-            sections.insert(0, EMA_NOTE)
-        videos = self.videos.at(self.history.last_step) if self.videos else []
-        for video in videos:
-            url = video.path.relative_to(self.args.output_dir).as_posix()
-            widgets.append({"text": video.prompt, "output": {"url": url}})
+        sections = [EMA_NOTE * self.settings.use_ema, held_out_section(self.history, self.start_name)]
+        videos = self._videos_at(self.history.last_step)
+        urls = [video.path.relative_to(self.settings.output_dir).as_posix() for video in videos]
+        widgets = [{"text": video.prompt, "output": {"url": url}} for video, url in zip(videos, urls, strict=True)]
         if videos:
-            sides = f"In each pair the {self.start_name} is on the left, with the same seed.\n\n"
-            sections.append(f"## Videos\n\n{sides * any(video.has_start_beside_it for video in videos)}<Gallery />")
-        return "\n\n".join(filter(None, sections)), widgets
+            sections.append("## Videos")
+        if any(video.has_start_beside_it for video in videos):
+            sections.append(f"In each pair of a prompt the {self.start_name} is on the left, with the same seed.")
+        if any(video.has_truth_beside_it for video in videos):
+            sections.append(
+                "In each pair of a held-out video the truth is on the left, and the prediction on the right."
+            )
+        return "\n\n".join(filter(None, [*sections, "<Gallery />" * bool(videos)])), widgets
+
+    def _videos_at(self, step: int) -> list[Any]:
+        return [video for maker in filter(None, (self.videos, self.rollouts)) for video in maker.at(step)]
 
     def _loss_is_due(self, step: int) -> bool:
-        return bool(self.held_out) and (step % eval_interval(self.args) == 0 or step == self.args.max_train_steps)
+        return step % eval_interval(self.settings) == 0 or step == self.settings.max_train_steps
 
     def _videos_are_due(self, step: int) -> bool:
-        interval = self.args.validation_steps or self.args.checkpointing_steps
-        return bool(self.videos) and (step % interval == 0 or step == self.args.max_train_steps)
+        interval = self.settings.validation_steps or self.settings.checkpointing_steps
+        return bool(self.renderer) and (step % interval == 0 or step == self.settings.max_train_steps)
 
     def _announce(self, line: Line) -> None:
-        note = (
-            " (the best so far)" if line["step"] == self.best_step and not self.history.evaluations_since_best else ""
-        )
-        logger.info(f"Step {line['step']}: held-out loss {line['eval_loss']:.4f}{note}")
+        is_best = line["step"] == self.best_step and not self.history.evaluations_since_best
+        logger.info(f"Step {line['step']}: held-out loss {line['eval_loss']:.4f}{' (the best so far)' * is_best}")
+        if listening := self.history.listening():
+            logger.log(logging.INFO if listening.does_listen else logging.WARNING, listening.sentence)
         if self.should_stop:
             logger.info(f"Stopping early: no gain in {self.history.evaluations_since_best} evaluations")
 
     def _report(self) -> None:
         self.next_report = time.monotonic() + REPORT_SECONDS
-        videos = {step: self.videos.at(step) for step in self.videos.steps()} if self.videos else {}
-        try:
-            write_report(self.args, self.history, videos, self.start_name)
-        except OSError as error:
-            logger.warning(f"Cannot update report.html: {error}")
+        steps = self.renderer.steps() if self.renderer else []
+        scores = {step: self.rollouts.scores(step) for step in steps if self.rollouts and self.rollouts.is_made(step)}
+        self.report.write({step: self._videos_at(step) for step in steps}, scores)

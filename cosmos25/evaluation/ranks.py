@@ -1,33 +1,48 @@
 """Share evaluation between processes, and leave the run as it was."""
 
-import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
+from accelerate.utils import broadcast_object_list
 from torch.distributed.fsdp import FSDPModule
+
+from cosmos25.cli.run_settings import Settings
 
 Job = TypeVar("Job")
 
 
-def in_lockstep(args: argparse.Namespace) -> bool:
+def on_main(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Give every rank the main one's result. If it refuses, the others exit with it and leave the message to it."""
+    is_main = PartialState().is_main_process
+    try:
+        outcome = function(*arguments) if is_main else None
+    except SystemExit as refusal:
+        outcome = refusal
+    (outcome,) = broadcast_object_list([outcome])
+    if isinstance(outcome, SystemExit):
+        raise outcome if is_main else SystemExit(1)
+    return outcome
+
+
+def in_lockstep(settings: Settings) -> bool:
     """Whether ranks talk to each other inside a forward pass."""
-    return args.fsdp or args.context_parallel_size > 1
+    return settings.fsdp or settings.context_parallel_size > 1
 
 
-def our_share(jobs: Sequence[Job], args: argparse.Namespace, accelerator: Accelerator) -> Iterator[tuple[Job, bool]]:
+def our_share(jobs: Sequence[Job], settings: Settings, accelerator: Accelerator) -> Iterator[tuple[Job, bool]]:
     """Yield (job, whether this rank's result counts).
 
     The ranks of a context-parallel group get the same jobs. In lockstep no rank may sit out a forward pass, so those
     without a job in the last round repeat one.
     """
-    group, place = divmod(accelerator.process_index, args.context_parallel_size)
-    for first in range(0, len(jobs), args.data_parallel_size):
+    group, place = divmod(accelerator.process_index, settings.context_parallel_size)
+    for first in range(0, len(jobs), settings.data_parallel_size):
         if first + group < len(jobs):
             yield jobs[first + group], place == 0
-        elif in_lockstep(args):
+        elif in_lockstep(settings):
             yield jobs[first], False
 
 
@@ -47,5 +62,6 @@ def undisturbed(transformer: Any, device: torch.device) -> Iterator[None]:
 
 def reshard(transformer: Any) -> None:
     """FSDP2 keeps the root's weights gathered for a backward pass, and a checkpoint would save those copies."""
-    if isinstance(transformer, FSDPModule):
-        transformer.reset_iter_state()
+    for module in transformer.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

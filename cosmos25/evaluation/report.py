@@ -1,20 +1,23 @@
 """A run's report.html: one static page with no scripts and nothing from the network."""
 
-import argparse
 import functools
+import logging
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
+from cosmos25.cli.run_settings import Settings
 from cosmos25.evaluation import charts
 from cosmos25.evaluation.charts import Chart, Series, lay_out
-from cosmos25.evaluation.history import DATASET_KEY, SIGMA_KEY, History, label_of
+from cosmos25.evaluation.history import SIGMA_KEY, History, label_of
+from cosmos25.storage.outputs import claim, drafted
 
 if TYPE_CHECKING:
-    from cosmos25.evaluation.videos import Video
+    from cosmos25.evaluation.renderer import Video
 
+logger = logging.getLogger(__name__)
 TRAINING_CURVES = {
     "loss": "Training loss (mostly noise)",
     "grad_norm": "Gradient norm",
@@ -23,27 +26,75 @@ TRAINING_CURVES = {
 }
 
 
-def write_report(args: argparse.Namespace, history: History, videos: dict[int, list["Video"]], start_name: str) -> None:
-    curves = history.curves
-    training = [
-        lay_out(title, "step", [Series("", curves["step"], curves[key])]) for key, title in TRAINING_CURVES.items()
-    ]
-    lines, rows = history.table()
-    page = _template().render(
-        name=args.output_dir.resolve().name,
-        args=args,
-        history=history,
-        start_name=start_name,
-        lines=lines,
-        rows=rows,
-        held_out_charts=filter(None, _held_out_charts(history, start_name)),
-        training_charts=filter(None, training),
-        videos={step: found for step, found in sorted(videos.items(), reverse=True) if found},
-        plot=charts,
-    )
-    draft = args.output_dir / ".report.html"
-    draft.write_text(page, encoding="utf-8", errors="replace")
-    draft.replace(args.output_dir / "report.html")
+# What tells one run of a sweep from another. run.json has the rest.
+SHOWN_FLAGS = """learning_rate lr_scheduler lr_warmup_steps global_batch_size max_train_steps rank lora_alpha
+    lora_layers use_ema adam_weight_decay flow_shift cfg_dropout conditional_frame_probs seed
+    mixed_precision revision"""
+BOUNDS = {"": "prediction", "_floor": "first frame repeated", "_ceiling": "the VAE's round trip"}
+Scores = dict[str, list[float]]
+
+
+class Report:
+    def __init__(
+        self, settings: Settings, history: History, start_name: str, record: dict[str, Any], trigger_word: str | None
+    ) -> None:
+        self.settings, self.history, self.start_name, self.changes = settings, history, start_name, record["changes"]
+        flags = record["flags"] | {"trigger_word": trigger_word}
+        numbers = [name for name, value in record["added_flags"].items() if isinstance(value, int | float)]
+        self.shown = {"model": Path(settings.pretrained_model_name_or_path).name}
+        self.shown["data"] = ", ".join(Path(name).name for name in settings.dataset_name)
+        self.shown["training clips"] = str(sum(record["settings"]["clips"]))
+        for name in ["trigger_word", *SHOWN_FLAGS.split(), *numbers]:
+            if flags.get(name) is not None:
+                self.shown[name] = str(flags[name])
+        self.path = settings.output_dir / "report.html"
+        claim(self.path)
+
+    def write(self, videos: dict[int, list["Video"]], rollouts: dict[int, Scores]) -> None:
+        """A failure costs no training."""
+        history, start_name = self.history, self.start_name
+        videos = {step: found for step, found in sorted(videos.items(), reverse=True) if found}
+        best_step = history.best["step"] if history.best else history.last_step
+        open_step = min(videos.keys() - {0} or videos, key=lambda step: abs(step - best_step), default=None)
+        lines, rows = history.table()
+        page = _template().render(
+            name=self.settings.output_dir.resolve().name,
+            settings=self.settings,
+            shown=self.shown,
+            changes=self.changes,
+            history=history,
+            start_name=start_name,
+            lines=lines,
+            rows=rows,
+            held_out_charts=filter(None, _held_out_charts(history, start_name)),
+            rollout_charts=list(filter(None, _rollout_charts(rollouts.get(open_step or 0, {})))),
+            training_charts=filter(None, _training_charts(history)),
+            videos=videos,
+            open_step=open_step,
+            plot=charts,
+        )
+        try:
+            with drafted(self.path) as draft:
+                draft.write_text(page, encoding="utf-8", errors="replace")
+        except OSError as error:
+            logger.warning(f"Cannot update report.html: {error}")
+
+
+def _training_charts(history: History) -> list[Chart | None]:
+    steps = history.curves["step"]
+    terms = {key: f"Training loss: {label_of(key)}" for key in history.curves if key.startswith("loss/")}
+    curves = ((title, history.curves[key]) for key, title in (TRAINING_CURVES | terms).items())
+    # A term that an edit added on resuming has only the latest steps.
+    return [lay_out(title, "step", [Series("", steps[len(steps) - len(y) :], y)]) for title, y in curves]
+
+
+def _rollout_charts(scores: Scores) -> list[Chart | None]:
+    found = []
+    for measure, title in (("psnr", "PSNR in dB"), ("ssim", "SSIM")):
+        curves = {label: scores[measure + bound] for bound, label in BOUNDS.items() if measure + bound in scores}
+        series = [Series(label, range(1, len(values) + 1), values) for label, values in curves.items()]
+        found.append(lay_out(f"{title}; higher is better", "frames ahead", series))
+    return found
 
 
 def _held_out_charts(history: History, start_name: str) -> list[Chart | None]:
@@ -54,9 +105,8 @@ def _held_out_charts(history: History, start_name: str) -> list[Chart | None]:
     def values(key: str) -> list[float]:
         return [line.get(key, math.nan) for line in history.evaluations]
 
-    overall = [
-        Series(label_of(key), steps, values(key)) for key in last if key == "eval_loss" or key.startswith(DATASET_KEY)
-    ]
+    keys = [key for key in last if key.startswith("eval_loss") and not key.startswith(SIGMA_KEY)]
+    overall = [Series(label_of(key), steps, values(key)) for key in keys]
     levels = [key for key in last if key.startswith(SIGMA_KEY)]
     sigmas = [float(key.removeprefix(SIGMA_KEY)) for key in levels]
     ladders = [

@@ -7,14 +7,19 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
+
+from cosmos25.data.cache.held_out import group_of, place_of
 
 logger = logging.getLogger(__name__)
 DEFAULT_FRACTION = 0.03
 
 
 def hold_out(
-    name: str, rows: datasets.Dataset, own_split: datasets.Dataset | None, fraction: float | None
+    name: str,
+    rows: datasets.Dataset,
+    own_split: datasets.Dataset | None,
+    fraction: float | None,
+    by_episode: bool = True,
 ) -> tuple[datasets.Dataset, datasets.Dataset | None]:
     """(rows to train on, held-out rows). A video's side follows from its name alone, not the seed or the others."""
     table = rows.with_format("arrow")[:]
@@ -25,7 +30,7 @@ def hold_out(
         if count := pc.sum(in_both).as_py():
             logger.warning(f"{count} held-out clips of {name} come from videos that it also trains on")
         return rows, own_split
-    places = places_of(table["source"])
+    places = places_of(table["source"], by_episode)
     videos = np.unique(places)
     limit = DEFAULT_FRACTION if fraction is None else fraction
     spared = np.count_nonzero(videos < limit)
@@ -41,10 +46,10 @@ def hold_out(
     return _view(table, ~is_held), _view(table, is_held)
 
 
-def places_of(names: pa.ChunkedArray) -> np.ndarray:
-    """For each name a number in [0, 1), as if drawn at random, and the same on every machine."""
-    as_bytes = (name for chunk in names.chunks for name in chunk.cast(pa.large_binary()).to_pylist())
-    return (np.fromiter(map(xxhash.xxh3_64_intdigest, as_bytes), np.uint64, len(names)) >> 11) / 2**53
+def places_of(sources: pa.ChunkedArray, by_episode: bool = False) -> np.ndarray:
+    """With `by_episode`, all cameras of a robot's episode count as one video."""
+    names = (name for chunk in sources.chunks for name in chunk.to_pylist())
+    return np.fromiter(map(place_of, map(group_of, names) if by_episode else names), np.float64, len(sources))
 
 
 def _view(table: pa.Table, keep: np.ndarray) -> datasets.Dataset:

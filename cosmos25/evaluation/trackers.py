@@ -1,6 +1,5 @@
 """Send a run's numbers and videos to wandb and TensorBoard. A tracker that fails is dropped, and training goes on."""
 
-import argparse
 import importlib.util
 import io
 import json
@@ -13,43 +12,48 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import av
+from accelerate.tracking import TensorBoardTracker, WandBTracker
 
+from cosmos25.cli.run_settings import Settings
 from cosmos25.errors import fail
 from cosmos25.evaluation.history import Line
 
 if TYPE_CHECKING:
-    from cosmos25.evaluation.videos import Video
+    from cosmos25.evaluation.renderer import Video
 
 logger = logging.getLogger(__name__)
 GIF_SIDE = 640
 
 
-def plain_flags(args: argparse.Namespace) -> dict[str, Any]:
-    return json.loads(json.dumps({key: value for key, value in vars(args).items() if key != "settings"}, default=str))
+def tracked_flags(record: dict[str, Any]) -> dict[str, Any]:
+    """Of the flags that an edit added, only numbers leave this machine: a text could be a key or a path."""
+    private = {name for name, value in record["added_flags"].items() if not isinstance(value, int | float)}
+    return {name: value for name, value in record["flags"].items() if name not in private}
 
 
-class Wandb:
-    def __init__(self, args: argparse.Namespace, done: int) -> None:
+class Wandb(WandBTracker):
+    def __init__(self, settings: Settings, done: int, flags: dict[str, Any]) -> None:
         import wandb
 
-        id_file = args.output_dir / "wandb_run_id"
+        id_file = settings.output_dir / "wandb_run_id"
         run_id = id_file.read_text().strip() if done and id_file.exists() else os.getenv("WANDB_RUN_ID")
-        self.run = wandb.init(
-            project=os.getenv("WANDB_PROJECT", "cosmos25"),
-            name=os.getenv("WANDB_NAME", args.output_dir.resolve().name),
-            dir=os.getenv("WANDB_DIR", args.output_dir),
+        super().__init__(
+            os.getenv("WANDB_PROJECT", "cosmos25"),
+            name=os.getenv("WANDB_NAME", settings.output_dir.resolve().name),
+            dir=os.getenv("WANDB_DIR", settings.output_dir),
             id=run_id or secrets.token_hex(6),
             resume=None if os.getenv("WANDB_MODE") == "offline" else "allow",  # offline, `wandb sync` joins by id
             # By default it waits for ever for a server that is down, and the run would never be published.
             settings=wandb.Settings(finish_timeout=float(os.getenv("WANDB_FINISH_TIMEOUT", "600"))),
         )
+        self.start()
         id_file.write_text(self.run.id)
-        self.run.config.update(plain_flags(args), allow_val_change=True)
+        self.run.config.update(flags, allow_val_change=True)
         # wandb's own step may never go back, and a resumed run repeats the steps since its checkpoint.
         self.run.define_metric("*", step_metric="step")
 
-    def log(self, line: Line) -> None:
-        self.run.log(line)
+    def log_line(self, line: Line) -> None:
+        self.log(line)
 
     def log_videos(self, step: int, videos: list["Video"]) -> None:
         import wandb
@@ -57,21 +61,19 @@ class Wandb:
         media = {f"validation/{v.number}": wandb.Video(str(v.path), caption=v.prompt, format="mp4") for v in videos}
         self.run.log({"step": step} | media)
 
-    def close(self) -> None:
-        self.run.finish(exit_code=int(sys.exception() is not None))  # the trainer also closes us on its way down
+    def finish(self) -> None:
+        self.run.finish(exit_code=int(sys.exc_info()[0] is not None))  # the trainer also closes us on its way down
 
 
-class TensorBoard:
-    def __init__(self, args: argparse.Namespace, done: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
+class TensorBoard(TensorBoardTracker):
+    def __init__(self, settings: Settings, done: int, flags: dict[str, Any]) -> None:
         # Purging hides what an earlier attempt logged after its last checkpoint.
-        self.writer = SummaryWriter(args.output_dir / "tensorboard", purge_step=done + 1 if done else 0, flush_secs=30)
-        self.writer.add_text("flags", _as_code(json.dumps(plain_flags(args), indent=2)), done)
+        super().__init__("tensorboard", settings.output_dir, purge_step=done + 1 if done else 0)
+        self.start()
+        self.log({"flags": _as_code(json.dumps(flags, indent=2))}, done)
 
-    def log(self, line: Line) -> None:
-        for key in line.keys() - {"step"}:
-            self.writer.add_scalar(key, line[key], line["step"])
+    def log_line(self, line: Line) -> None:
+        self.log({key: value for key, value in line.items() if key != "step"}, line["step"])
 
     def log_videos(self, step: int, videos: list["Video"]) -> None:
         """As GIFs, the only moving pictures that TensorBoard shows. Its own `add_video` would need moviepy."""
@@ -88,9 +90,6 @@ class TensorBoard:
             summary = Summary(value=[Summary.Value(tag=f"validation/{video.number}", image=image)])
             self.writer._get_file_writer().add_summary(summary, step)
             self.writer.add_text(f"validation_prompt/{video.number}", _as_code(video.prompt), step)
-
-    def close(self) -> None:
-        self.writer.close()
 
 
 def _as_code(text: str) -> str:
@@ -116,11 +115,11 @@ def tracker_names(report_to: str) -> list[str]:
 
 
 class Trackers:
-    def __init__(self, args: argparse.Namespace, done: int) -> None:
+    def __init__(self, settings: Settings, done: int, record: dict[str, Any]) -> None:
         self.working: dict[str, Any] = {}
-        for name in tracker_names(args.report_to):
+        for name in tracker_names(settings.report_to):
             with self._dropped_on_failure(name):
-                self.working[name] = KINDS[name](args, done)
+                self.working[name] = KINDS[name](settings, done, tracked_flags(record))
 
     def send(self, method: str, *arguments: Any) -> None:
         for name, tracker in list(self.working.items()):

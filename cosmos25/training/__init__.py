@@ -1,1 +1,1 @@
-"""The trainers' extras. A trainer imports each where its feature is switched on."""
+"""What the package does for the two trainers. `seam` is the way in."""

@@ -26,11 +26,12 @@ class PowerEMA:
 
     def __init__(self, transformer: torch.nn.Module, rate: float, on_host: bool, checkpoint: Path | None) -> None:
         self.exponent = exponent_for(rate)
-        saved = dict(stored_tensors(checkpoint / "ema" / "transformer")) if checkpoint else None
+        folders = [checkpoint / "ema" / "transformer", checkpoint / "ema"] if checkpoint else []
+        saved = {name: tensor for folder in folders for name, tensor in stored_tensors(folder)}
         self.pairs = []
         for name, weight in transformer.named_parameters():
             if weight.requires_grad:
-                start = local_part(weight) if saved is None else shard_of(saved[name], weight)
+                start = shard_of(saved[name], weight) if checkpoint else local_part(weight)
                 self.pairs.append((weight, start.to("cpu" if on_host else weight.device, copy=True)))
 
     def update(self, step: int) -> None:

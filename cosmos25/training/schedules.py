@@ -1,6 +1,5 @@
 """NVIDIA's learning-rate schedules. Each is a factor on the base rate, given n, the optimiser steps already taken."""
 
-import argparse
 import bisect
 import itertools
 import json
@@ -11,6 +10,7 @@ from typing import Any
 
 from diffusers.optimization import SchedulerType
 
+from cosmos25.cli.run_settings import Settings
 from cosmos25.errors import fail
 
 Schedule = Callable[[int], float]
@@ -93,32 +93,35 @@ def tero_poly(
     return factor
 
 
-def check_schedule(args: argparse.Namespace, total_steps: int, make_schedule: Callable[..., Schedule]) -> None:
+def check_schedule(settings: Settings, total_steps: int, schedule_for: Callable[[int], Schedule]) -> None:
     """Try a trainer's `make_schedule`. Diffusers ignores settings that it has no use for, and fails late on others."""
-    name, given = args.lr_scheduler, args.lr_scheduler_kwargs
+    name, given = settings.lr_scheduler, settings.lr_scheduler_kwargs
     if name in DIFFUSERS_SCHEDULES and (not isinstance(given, dict) or given.keys() - {DIFFUSERS_SETTINGS.get(name)}):
         known = DIFFUSERS_SETTINGS.get(name, "nothing")
         fail(f"--lr_scheduler {name} takes {known} in --lr_scheduler_kwargs, not {json.dumps(given)}")
-    if name == "piecewise_constant" and args.lr_warmup_steps:
+    if name == "piecewise_constant" and settings.lr_warmup_steps:
         fail("--lr_scheduler piecewise_constant has no warm-up: drop --lr_warmup_steps, and add steps to step_rules")
     try:
-        make_schedule(args, total_steps)(total_steps)
-    except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+        schedule = schedule_for(total_steps)
+        factors = [schedule(step) for step in (0, 1, settings.lr_warmup_steps + 1, total_steps // 2, total_steps)]
+    except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
         fail(f"cannot make the schedule {name} ({error}): check --lr_warmup_steps and --lr_scheduler_kwargs")
+    if bad := [factor for factor in factors if not (isinstance(factor, int | float) and 0 <= factor < 1e30)]:
+        fail(f"the schedule {name} multiplies the learning rate by {bad[0]}: check --lr_scheduler_kwargs")
 
 
-def make_nvidia_schedule(args: argparse.Namespace, total_steps: int) -> Schedule:
-    name, given = args.lr_scheduler, args.lr_scheduler_kwargs
-    batch = getattr(args, "global_batch_size", 1)  # unknown while the flags are first checked
-    warm_up = {"warm_up_steps": args.lr_warmup_steps}
+def make_nvidia_schedule(settings: Settings, total_steps: int) -> Schedule:
+    name, given = settings.lr_scheduler, settings.lr_scheduler_kwargs
+    batch = settings.global_batch_size  # 1 while the flags are first checked
+    warm_up = {"warm_up_steps": settings.lr_warmup_steps}
     cycle = warm_up | {"f_start": 1e-6, "f_max": 1.0, "f_min": 0.0, "cycle_lengths": total_steps}
     tero = {"formula": "poly", "poly_exp": 0.5, "ref_samples": 70000 / 1024 * batch}
-    tero |= {"max_lr_ratio": 1.0, "min_lr_ratio": 0.0, "rampup_samples": args.lr_warmup_steps * batch}
+    tero |= {"max_lr_ratio": 1.0, "min_lr_ratio": 0.0, "rampup_samples": settings.lr_warmup_steps * batch}
     tero |= {"rampdown_samples": 0, "total_samples": total_steps * batch}
     schedules: dict[str, tuple[Callable[..., Schedule], dict[str, Any]]] = {
         "warmup_lambda": (warmup_lambda, warm_up),
         "warmup_cosine": (
-            partial(warmup_cosine, base_lr=args.learning_rate),
+            partial(warmup_cosine, base_lr=settings.learning_rate),
             warm_up | {"decay_steps": total_steps, "min_lr": 0.0},
         ),
         "lambda_cosine": (partial(cyclic, half_cosine), cycle),
@@ -134,6 +137,6 @@ def make_nvidia_schedule(args: argparse.Namespace, total_steps: int) -> Schedule
         numbers = value if isinstance(value, list) and defaults is cycle else [value]
         if key != "formula" and not all(type(number) in (int, float) and 0 <= number < math.inf for number in numbers):
             fail(f"{key} in --lr_scheduler_kwargs must be a number from 0 up, not {json.dumps(value)}")
-    if args.lr_warmup_steps and given.keys() & {"warm_up_steps", "rampup_samples"}:
+    if settings.lr_warmup_steps and given.keys() & {"warm_up_steps", "rampup_samples"}:
         fail("the warm-up is set both by --lr_warmup_steps and in --lr_scheduler_kwargs: keep one")
     return make(**defaults | given)

@@ -1,51 +1,82 @@
-"""One pass on the largest clip before step 1, so that a run that cannot fit or cannot learn stops at once."""
+"""Checks on the model before step 1, so that a run that cannot fit, learn or be saved stops at once."""
 
-import argparse
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from accelerate import Accelerator
 
+from cosmos25.cli.run_settings import Settings
+from cosmos25.convert.weights import empty_transformer
 from cosmos25.errors import fail
 from cosmos25.training.clips.selection import largest_clip
 from cosmos25.training.parallel.sharding import local_part
 from cosmos25.training.tuning import optimizer_bytes
 
+logger = logging.getLogger(__name__)
 
-def fail_for_gradient(name: str) -> NoReturn:
-    fail(f"{name} gets no gradient. The text projection trains only on a cache of raw text features")
+
+def check_stock_layers(transformer: Any, is_lora: bool) -> None:
+    """An edit may add to the model, but weights that it renames or resizes have no place in the stock format."""
+    stock = empty_transformer({**transformer.config, "use_crossattn_projection": True}).state_dict()
+    ours = {key.replace(".base_layer", ""): tensor.shape for key, tensor in transformer.state_dict().items()}
+    if changed := [key for key, tensor in stock.items() if ours.get(key) != tensor.shape]:
+        problem = f"an edit renamed, resized or removed {changed[0]}, so the stock model cannot load the result"
+        if not is_lora:
+            fail(f"{problem}: keep the stock layers, and add to them with a hook or a subclass")
+        logger.warning(f"Take care: {problem}")
+
+
+def check_projection_trains(model: Any, raw_text: bool) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and "crossattn_proj" in name and not raw_text:
+            fail(f"{name} gets no gradient. The text projection trains only on a cache made with --raw_text")
 
 
 def try_largest_clip(
     model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: Any,
     caches: Sequence[Any],
-    args: argparse.Namespace,
+    settings: Settings,
     accelerator: Accelerator,
-    load_batch: Callable[..., Any],
-    accumulate_gradients: Callable[..., Any],
+    train_on: Callable[[Sequence[Any]], Any],
 ) -> None:
     cache, row = largest_clip(caches)
-    batch = load_batch([(index, cache, row) for index in range(args.train_batch_size)], args)
+    check_projection_trains(model, cache.manifest["text_features"] == "raw")
+    clips = [(index, cache, row | {"step": 1, "index": index}) for index in range(settings.train_batch_size)]
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    if cache.manifest["text_features"] != "raw" and all("crossattn_proj" in name for name in trained):
-        fail_for_gradient(next(iter(trained)))
-    is_state_to_come = accelerator.device.type == "cuda" and not optimizer.state and not args.use_paged_adam
-    sizes = [optimizer_bytes(args) * local_part(weight).numel() for weight in trained.values() if is_state_to_come]
+    optimised = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    if left_out := [name for name, parameter in trained.items() if parameter not in optimised]:
+        fail(f"{left_out[0]} is trainable, but the optimiser does not have it: attach it earlier, or freeze it")
+    if optimised - set(model.parameters()):
+        fail("the optimiser has a parameter that is not the transformer's, and would never be saved: attach it there")
+    is_state_to_come = accelerator.device.type == "cuda" and not optimizer.state and not settings.use_paged_adam
+    sizes = [optimizer_bytes(settings) * local_part(weight).numel() for weight in trained.values() if is_state_to_come]
+    buffers = {buffer: buffer.clone() for buffer in model.buffers()}  # An added batch norm would count this pass.
     try:
         # The optimiser allocates its state only in step 1, so stand-ins hold the room.
         ballast = [torch.empty(size, dtype=torch.uint8, device=accelerator.device) for size in sizes]
-        accumulate_gradients(model, [batch], args, accelerator)
+        train_on(clips)
         if idle := [name for name, parameter in trained.items() if parameter.grad is None]:
-            fail_for_gradient(idle[0])
-        if args.gradient_accumulation_steps > 1 or accelerator.num_processes > 1:  # again, beside the gradients
-            accumulate_gradients(model, [batch], args, accelerator)
+            fail(f"{idle[0]} gets no gradient: use it in the loss, or freeze it")
+        if settings.gradient_accumulation_steps > 1 or accelerator.num_processes > 1:  # again, beside the gradients
+            train_on(clips)
         del ballast
     except torch.OutOfMemoryError as error:
-        fail(
-            f"the largest clips ({row['num_frames']}x{row['height']}x{row['width']}) do not fit in GPU memory. Try a"
-            " lower --gpu_memory_gib or --train_batch_size, --gradient_checkpointing full, --use_8bit_adam, smaller"
-            f" clips, or several GPUs with accelerate_configs/fsdp2.yaml and --context_parallel_size. ({error})"
-        )
+        fail_for_memory(row, error)
+    except RuntimeError as error:
+        if settings.fsdp and "DTensor" in str(error):
+            fail(f"under FSDP2 a parameter can be used only inside its module's forward: move it into one ({error})")
+        raise
+    for buffer, before in buffers.items():
+        buffer.copy_(before)
     model.zero_grad(set_to_none=not hasattr(model, "no_sync"))  # DDP's gradients must stay views of its buckets
+
+
+def fail_for_memory(row: dict[str, Any], error: Exception) -> NoReturn:
+    fail(
+        f"the largest clips ({row['num_frames']}x{row['height']}x{row['width']}) do not fit in GPU memory. Try a"
+        " lower --gpu_memory_gib or --train_batch_size, --gradient_checkpointing full, --use_8bit_adam, smaller"
+        f" clips, or several GPUs with accelerate_configs/fsdp2.yaml and --context_parallel_size. ({error})"
+    )

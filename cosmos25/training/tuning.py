@@ -1,6 +1,5 @@
 """Turn a trainer's speed and memory flags into the tuned forward."""
 
-import argparse
 import logging
 from collections.abc import Sequence
 from datetime import timedelta
@@ -10,6 +9,7 @@ import torch
 from accelerate.utils import gather_object
 
 from cosmos25 import tuned
+from cosmos25.cli.run_settings import Settings
 from cosmos25.errors import fail
 from cosmos25.model.clip_shape import SHAPE_COLUMNS
 from cosmos25.training.clips.selection import largest_clip
@@ -18,71 +18,82 @@ logger = logging.getLogger(__name__)
 GROUP_TIMEOUT = timedelta(hours=2)  # as for all ranks; a new group would get NCCL's ten minutes
 
 
-def tune(transformer: Any, caches: Sequence[Any], args: argparse.Namespace, device: torch.device) -> bool:
+def tune(transformer: Any, caches: Sequence[Any], settings: Settings, device: torch.device) -> bool:
     """Apply the tuned forward, unless the flags or the model rule it out. Returns whether it is in force."""
-    if getattr(args, "float8_base", False):
+    if settings.float8_base:
         tuned.store_base_in_float8(transformer)
-    check_compiler(args, device)
-    if reason := "--forward stock was passed" if args.forward == "stock" else tuned.unsupported_reason(transformer):
-        if flag := flag_that_needs_tuning(args):
+    is_compiled = can_compile(settings, device)
+    if reason := reason_for_stock(transformer, settings, device):
+        if flag := flag_that_needs_tuning(settings):
             fail(f"{flag} needs the tuned forward, but {reason}")
         logger.info(f"Using the stock forward: {reason}")
         return False
     row = largest_clip(caches)[1]
-    shards = args.data_parallel_size * args.context_parallel_size if args.fsdp else 1
-    workload = describe_workload(tuple(row[column] for column in SHAPE_COLUMNS), args, device)
-    plan = tuned.choose_plan(transformer, shards=shards, **workload)
+    workload = describe_workload(tuple(row[column] for column in SHAPE_COLUMNS), settings, device)
+    plan = tuned.choose_plan(transformer, shards=shard_count(settings), **workload | {"compile": is_compiled})
     group = None
-    if args.context_parallel_size > 1:  # of consecutive ranks, which share a node and its fast links
-        group, _ = torch.distributed.new_subgroups(args.context_parallel_size, timeout=GROUP_TIMEOUT)
-    tuned.apply_tuned_forward(transformer, plan=plan, compile=workload["compile"], context_group=group)
-    logger.info(f"Using the tuned forward{', compiled' if workload['compile'] else ''}: {plan}")
+    if settings.context_parallel_size > 1:  # of consecutive ranks, which share a node and its fast links
+        group, _ = torch.distributed.new_subgroups(settings.context_parallel_size, timeout=GROUP_TIMEOUT)
+    tuned.apply_tuned_forward(transformer, plan=plan, compile=is_compiled, context_group=group)
+    logger.info(f"Using the tuned forward{', compiled' if is_compiled else ''}: {plan}")
+    if edits := tuned.describe_edits(transformer):
+        logger.info(edits)
     return True
 
 
-def wants_compile(args: argparse.Namespace, device: torch.device) -> bool:
-    by_default = args.forward != "stock" and (device.type == "cuda" or args.dry_run)
-    return args.compile == "on" or (args.compile == "auto" and by_default)
+def reason_for_stock(transformer: Any, settings: Settings, device: torch.device) -> str | None:
+    if settings.forward == "stock":
+        return "--forward stock was passed"
+    reason = tuned.unsupported_reason(transformer) or tuned.disagreement(transformer, device)
+    return next(filter(None, gather_object([reason])), None)  # all ranks must take the same forward
 
 
-def check_compiler(args: argparse.Namespace, device: torch.device) -> None:
+def shard_count(settings: Settings) -> int:
+    return settings.data_parallel_size * settings.context_parallel_size if settings.fsdp else 1
+
+
+def wants_compile(settings: Settings, device: torch.device) -> bool:
+    by_default = settings.forward != "stock" and (device.type == "cuda" or settings.dry_run)
+    return settings.compile == "on" or (settings.compile == "auto" and by_default)
+
+
+def can_compile(settings: Settings, device: torch.device) -> bool:
     """Slim containers lack the compiler that Triton needs. `auto` then does without, on all ranks alike."""
-    if not wants_compile(args, device):
-        return
+    if not wants_compile(settings, device):
+        return False
     if problem := next(filter(None, gather_object([tuned.compile_problem(device)])), None):
         advice = f"cannot compile kernels here ({problem}): install a C and C++ compiler and Python's headers"
-        if args.compile == "on":
+        if settings.compile == "on":
             fail(f"{advice}, or pass --compile off")
         logger.warning(f"Steps will be slower, since we {advice}")
-        args.compile = "off"
+    return not problem
 
 
-def flag_that_needs_tuning(args: argparse.Namespace) -> str | None:
+def flag_that_needs_tuning(settings: Settings) -> str | None:
     typed = {
-        "--forward tuned": args.forward == "tuned",
-        "--gradient_checkpointing selective": args.gradient_checkpointing == "selective",
-        "--context_parallel_size": args.context_parallel_size > 1,
-        "--gpu_memory_gib": args.gpu_memory_gib,
-        "--dry_run": args.dry_run,
+        "--forward tuned": settings.forward == "tuned",
+        "--gradient_checkpointing selective": settings.gradient_checkpointing == "selective",
+        "--context_parallel_size": settings.context_parallel_size > 1,
+        "--gpu_memory_gib": settings.gpu_memory_gib,
     }
     return next((flag for flag, is_typed in typed.items() if is_typed), None)
 
 
-def optimizer_bytes(args: argparse.Namespace) -> int:
+def optimizer_bytes(settings: Settings) -> int:
     """AdamW's two moments, for each trained parameter."""
-    return 2 if args.use_8bit_adam else 8
+    return 2 if settings.use_8bit_adam else 8
 
 
-def describe_workload(shape: tuple[int, ...], args: argparse.Namespace, device: torch.device) -> dict[str, Any]:
-    ema_bytes = 4 if getattr(args, "use_ema", False) and not args.ema_on_host else 0
+def describe_workload(shape: tuple[int, ...], settings: Settings, device: torch.device) -> dict[str, Any]:
+    ema_bytes = 4 if settings.use_ema and not settings.ema_on_host else 0
     return {
-        "mode": args.gradient_checkpointing,
+        "mode": settings.gradient_checkpointing,
         "shape": shape,
-        "batch_size": args.train_batch_size,
+        "batch_size": settings.train_batch_size,
         "device": device,
-        "bf16": args.mixed_precision != "no",
-        "optimizer_bytes": optimizer_bytes(args) + ema_bytes,
-        "context_size": args.context_parallel_size,
-        "memory_gib": args.gpu_memory_gib,
-        "compile": wants_compile(args, device),
+        "bf16": settings.mixed_precision != "no",
+        "optimizer_bytes": optimizer_bytes(settings) + ema_bytes,
+        "context_size": settings.context_parallel_size,
+        "memory_gib": settings.gpu_memory_gib,
+        "compile": wants_compile(settings, device),
     }

@@ -8,6 +8,7 @@ import importlib.util
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import av
 import datasets
@@ -32,7 +33,8 @@ def load_script(name, version):
         return importlib.import_module(name)
     spec = importlib.util.spec_from_file_location(f"released_{name}", FROZEN / "scripts" / f"{name}.py")
     script = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(script)
+    with mock.patch("diffusers.utils.check_min_version"):  # the copy's own floor, which is above the package's
+        spec.loader.exec_module(script)
     return script
 
 

@@ -54,8 +54,8 @@ def test_an_edited_loss_is_logged_by_noise_level_and_by_dataset(yellow_cache, tm
         if "latents" in (tensors := load_file(path)):
             shape = tensors["latents"].shape
             path.unlink()
-            save_file({"latents": torch.zeros(shape)}, path)
-    edit_loss(monkeypatch, lambda batch: batch["sigma"] + (batch["latents"] == 0).flatten(1).all(dim=1))
+            save_file({"latents": torch.ones(shape)}, path)
+    edit_loss(monkeypatch, lambda batch: batch["sigma"] + (batch["latents"] == 1).flatten(1).all(dim=1))
     run = train(
         yellow_cache, tmp_path / "run", "--dataset_name", yellow_cache, other, "--dataset_probs", "3,1", *HELD_OUT
     )

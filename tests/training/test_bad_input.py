@@ -106,6 +106,7 @@ def test_training_needs_no_encoder_on_disk(cache, tmp_path):
 @pytest.mark.parametrize(("manifest", "message"), [({"format_version": 2}, "update this script"), ([], "is damaged")])
 def test_a_cache_that_cannot_be_read(tmp_path, no_models, manifest, message):
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    (tmp_path / ".cosmos25").mkdir()
     with pytest.raises(SystemExit, match=message):
         train(LORA, tmp_path, tmp_path / "run")
 
@@ -201,7 +202,7 @@ def test_the_largest_bucket_is_tried_before_step_one(bucket_cache, tmp_path, mon
     monkeypatch.setattr(train_cosmos25_t2w_lora, "flow_matching_loss", small_card)
     with pytest.raises(SystemExit, match="9x48x48.* do not fit .*--gradient_checkpointing full"):
         train(LORA, bucket_cache, tmp_path / "run", "--train_batch_size 3")
-    assert column(tmp_path / "run", "step") == []
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(("frames", "width"), [(128, 1), (1, 128)])
@@ -215,5 +216,5 @@ def test_the_limits_on_a_shape_are_the_stock_models(frames, width):
 
 def test_a_users_additions_to_requirements_are_read_as_pip_reads_them(tmp_path, monkeypatch):
     (tmp_path / "requirements.txt").write_text("\ufeff# mine\r\n\r\n--no-index\r\nnumpy >= 1.0  # why\r\n", "utf-8")
-    monkeypatch.setattr(libraries, "__file__", str(tmp_path / "libraries.py"))
+    monkeypatch.setattr(libraries, "__file__", str(tmp_path / "cli" / "libraries.py"))
     assert list(map(str, libraries.requirements())) == ["numpy>=1.0"]

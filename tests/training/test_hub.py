@@ -16,6 +16,7 @@ from cosmos25.model.miniature import MINIATURE_DIR
 PUSH = "--max_train_steps 2 --checkpointing_steps 1 --push_to_hub --hub_model_id tester/mine"
 FILES = {LORA: ["pytorch_lora_weights.safetensors"]}
 FILES[FULL] = ["transformer/config.json", "transformer/diffusion_pytorch_model.safetensors"]
+TEXTS = ["Notice", "README.md", "training_info.json"]
 PROMPT = 'A ball: "yellow"\n---\nlicense: mit {x} <b>'
 
 
@@ -31,7 +32,7 @@ def test_a_push_holds_the_result_and_a_card_whose_snippet_runs(cache, tmp_path, 
     run = train(name, cache, tmp_path / "run", PUSH, "--eval_fraction 0.3 --pretrained_model_name_or_path", base)
     assert [file for file in hub.downloads if file.endswith("safetensors")] == FILES[FULL][1:]
     repo = hub.repos["model", "tester/mine"]
-    assert repo.private and repo.files() == ["Notice", "README.md", *FILES[name]]
+    assert repo.private and repo.files() == sorted([*TEXTS, *FILES[name]])
     text = (repo.folder / "README.md").read_text()
     card = ModelCard(text)
     assert (card.data.base_model, card.data.license_name) == (base, "nvidia-open-model-license")
@@ -54,8 +55,8 @@ def test_videos_and_checkpoints_go_up_without_optimiser_state_or_local_paths(cac
     card = ModelCard.load(repo.folder / "README.md")
     (widget,) = card.data.widget
     assert (widget["text"], card.data.license, repo.private) == (PROMPT, "other", False)
-    checkpoints = [f"checkpoint-{step}/{FILES[LORA][0]}" for step in (1, 2)]
-    assert set(repo.files()) == {"Notice", "README.md", *FILES[LORA], *checkpoints, widget["output"]["url"]}
+    checkpoints = [f"checkpoint-{step}/{file}" for step in (1, 2) for file in (*FILES[LORA], TEXTS[2])]
+    assert set(repo.files()) == {*TEXTS, *FILES[LORA], *checkpoints, widget["output"]["url"]}
     for secret in (MINIATURE_DIR, tmp_path.parent, "hf_loopback"):
         assert not any(str(secret).encode() in (repo.folder / file).read_bytes() for file in repo.files())
 
@@ -68,7 +69,8 @@ def test_access_is_checked_before_step_one(cache, tmp_path, hub, monkeypatch, pr
         hub.serve("tester/mine", tmp_path, writable=False)
     else:
         hub.faults["/api/"] = "drop"
-    with pytest.raises(SystemExit, match="cannot push to tester/mine.*hf auth login"):
+    cause = "the Hub cannot be reached" if problem == "unreachable" else "cannot push to tester/mine.*hf auth login"
+    with pytest.raises(SystemExit, match=cause):
         train(LORA, cache, tmp_path / "run", PUSH)
     assert not (tmp_path / "run").exists()
 
@@ -90,7 +92,7 @@ def test_a_failed_upload_keeps_the_weights_and_prints_a_retry_that_works(cache, 
     hub.faults.clear()
     command(shlex.split(str(stop.value).splitlines()[-1]), environment={"HF_HUB_DISABLE_UPDATE_CHECK": "1"})
     repo = hub.repos["model", "tester/mine"]
-    assert repo.files() == ["Notice", "README.md", *FILES[LORA]]
+    assert repo.files() == sorted([*TEXTS, *FILES[LORA]])
     torch.testing.assert_close(weights(repo.folder), weights(run))
 
 

@@ -158,11 +158,11 @@ def test_a_checkpoint_is_a_versioned_adapter_without_the_base(cache, tmp_path, u
 
 @pytest.fixture
 def poisoned(cache, tmp_path):
-    """A cache in which 00003.mp4 has a NaN."""
+    """A cache in which 00003.mp4 has values whose square overflows. A NaN would be found before step 1."""
     folder = shutil.copytree(cache, tmp_path / "poisoned")
     rows = trainer.datasets.load_dataset(str(folder), split="train")
     file = folder / next(row["latent_file"] for row in rows if row["source"] == "00003.mp4")
-    save_file({"latents": load_file(file)["latents"] * torch.nan}, file)
+    save_file({"latents": load_file(file)["latents"] * 1e30}, file)
     return folder
 
 

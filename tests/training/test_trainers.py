@@ -20,6 +20,7 @@ from safetensors.torch import load_file, save_file
 import export
 import train_cosmos25_t2w_lora
 from cosmos25 import tuned
+from cosmos25.cli.run_settings import Settings
 from cosmos25.model.miniature import MINIATURE_DIR
 from cosmos25.model.released_configs import released_config
 from cosmos25.training import tuning
@@ -225,10 +226,9 @@ def test_a_machine_without_a_compiler_trains_unless_compiling_was_typed(cache, t
     monkeypatch.setattr(tuned, "compile_problem", lambda device: "no C compiler")
     with pytest.raises(SystemExit, match="no C compiler.* --compile off"):
         train(LORA, cache, tmp_path / "run", "--compile on")
-    args, gpu = train_cosmos25_t2w_lora.parse_args([]), torch.device("cuda")
-    assert tuning.wants_compile(args, gpu)
-    tuning.check_compiler(args, gpu)
-    assert not tuning.wants_compile(args, gpu) and "Steps will be slower" in caplog.text
+    settings, gpu = Settings.of(train_cosmos25_t2w_lora.parse_args([])), torch.device("cuda")
+    assert tuning.wants_compile(settings, gpu)
+    assert not tuning.can_compile(settings, gpu) and "Steps will be slower" in caplog.text
 
 
 @pytest.mark.parametrize("flag", ["--float8_base", "--use_paged_adam"])
@@ -252,8 +252,8 @@ def test_a_run_records_itself_but_no_token(cache, tmp_path):
 
 
 @pytest.mark.parametrize("name", [LORA, FULL])
-def test_a_dry_run_counts_and_writes_nothing(name, tmp_path, capsys):
-    run = train(name, tmp_path / "no data", tmp_path / "run", "--dry_run --gpu_memory_gib 24", SHAPE)
+def test_a_dry_run_counts_and_writes_nothing(name, cache, tmp_path, capsys):
+    run = train(name, cache, tmp_path / "run", "--dry_run --gpu_memory_gib 24", SHAPE)
     assert "FLOP" in capsys.readouterr().out and not run.exists()
 
 
@@ -266,7 +266,7 @@ def test_the_released_config_has_the_published_parameter_count():
 def test_help_gives_each_default(script, capsys):
     with pytest.raises(SystemExit, match="0"):
         importlib.import_module(script).parse_args(["--help"])
-    shown = {"preprocess": "at 16 (default: 16)", "generate": "--num_inference_steps N (default: 36)"}
+    shown = {"preprocess": "in this precision (default: fp32)", "generate": "--num_inference_steps N (default: 36)"}
     shown |= {"export": "the trained one (default: 1.0)", "quickstart": "--max_train_steps N (default: 200)"}
     text = " ".join(capsys.readouterr().out.split())
     assert shown.get(script, "--adam_beta2 X (default: 0.999)") in text and "default: None" not in text

@@ -1,6 +1,5 @@
-"""Keep a run's files sound: one writer, weights read back, and whole checkpoints told from damaged ones."""
+"""Keep a run's files sound: weights read back, and whole checkpoints told from damaged ones."""
 
-import hashlib
 import json
 import logging
 import time
@@ -10,7 +9,6 @@ from pathlib import Path
 
 import torch
 import xxhash
-from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
 from cosmos25.convert.locating import checkpoints_in
@@ -18,14 +16,6 @@ from cosmos25.errors import fail
 from cosmos25.model.files import stored_tensors
 
 logger = logging.getLogger(__name__)
-
-
-def lock_output(output: Path) -> FileLock:
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-        return FileLock(output / ".lock", blocking=False, is_singleton=True).acquire().lock
-    except OSError as error:
-        fail(f"another run is using {output}, or it cannot be written to: pass another --output_dir. ({error})")
 
 
 def check_written(folder: Path, weights: dict[str, torch.Tensor]) -> None:
@@ -37,8 +27,11 @@ def check_written(folder: Path, weights: dict[str, torch.Tensor]) -> None:
 def checksums(folder: Path) -> dict[str, str]:
     sums = {}
     for path in filter(Path.is_file, folder.rglob("[!.]*")):
+        digest = xxhash.xxh3_64()
         with path.open("rb") as file:
-            sums[path.relative_to(folder).as_posix()] = hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+            while block := file.read(2**22):
+                digest.update(block)
+        sums[path.relative_to(folder).as_posix()] = digest.hexdigest()
     return sums
 
 
@@ -67,24 +60,25 @@ def is_whole(checkpoint: Path) -> bool:
     return not problem
 
 
-def set_aside(checkpoint: Path, reason: str) -> Path:
-    """Kept, under a name that neither resuming nor pruning looks at."""
-    return checkpoint.rename(checkpoint.with_name(f"{reason}-{time.time_ns()}-{checkpoint.name}"))
-
-
 def newest_whole(checkpoints: Sequence[Path]) -> Path:
-    """The last whole one. Damaged ones after it are renamed, since pruning would count them as kept."""
-    for newest in reversed(range(len(checkpoints))):
-        if is_whole(checkpoints[newest]):
-            for damaged in checkpoints[newest + 1 :]:
-                set_aside(damaged, "damaged")
-            return checkpoints[newest]
-    fail("no whole checkpoint is there: name another with --resume_from_checkpoint, or use a new --output_dir")
+    whole = next(filter(is_whole, reversed(checkpoints)), None)
+    return whole or fail(
+        "no whole checkpoint is there: name another with --resume_from_checkpoint, or use a new --output_dir"
+    )
 
 
-def set_aside_later(output: Path, step: int) -> None:
-    """A run that goes back to `step` leaves later checkpoints behind, where `latest` must not find them."""
+def set_aside_later(output: Path, step: int, reason: str) -> None:
+    """A run that goes back to `step` keeps later checkpoints under names that neither resuming nor pruning looks at."""
     for number, later in checkpoints_in(output).items():
         if number > step:
-            kept = set_aside(later, "abandoned")
+            kept = later.rename(later.with_name(f"{reason}-{time.time_ns()}-{later.name}"))
             logger.warning(f"The run goes on from step {step}, so {later.name} is now {kept}")
+
+
+def metrics_of(checkpoint: Path) -> bytes:
+    """metrics.jsonl up to a checkpoint. An older one has no copy, since the run's own file begins with those lines."""
+    count = json.loads((checkpoint / "checkpoint.json").read_bytes()).get("metrics_lines")
+    for file in (checkpoint / "metrics.jsonl", checkpoint.absolute().parent / "metrics.jsonl"):
+        if file.is_file():
+            return b"".join(file.read_bytes().splitlines(keepends=True)[:count])
+    return b""

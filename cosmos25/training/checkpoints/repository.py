@@ -1,40 +1,86 @@
 """The Hub repository that a run pushes to."""
 
-import argparse
 import logging
+from pathlib import Path
 
 import huggingface_hub as hub
+from huggingface_hub.errors import HTTPError, OfflineModeIsEnabled
 
+from cosmos25.cli.run_settings import Settings
 from cosmos25.convert.locating import LORA_FILE
+from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, INFO_FILE
 from cosmos25.errors import fail
-from cosmos25.storage.hub import HUB_ERRORS
+from cosmos25.storage import hub as hub_errors
+from cosmos25.storage.outputs import MARKS
 from cosmos25.training.checkpoints.run_record import flags_before_resuming
 
 logger = logging.getLogger(__name__)
 
 
-def check_repository(repo: str, weights: str, args: argparse.Namespace) -> None:
-    """Neither go public nor replace a model unasked."""
+def outside_cause(error: BaseException) -> str | None:
+    """For errors of any kind: the Hub's trouble or the network's, if that is what this is."""
+    return hub_errors.outside_cause(error) if isinstance(error, HTTPError | OfflineModeIsEnabled) else None
+
+
+def check_login(settings: Settings) -> None:
+    """What can be known without creating the repository."""
+    name = settings.hub_model_id or settings.output_dir.resolve().name
+    advice = f"cannot push to {name}: check --hub_model_id, and run `hf auth login` with a write token"
+    with hub_errors.failing_with(advice):
+        user = hub.whoami()["name"]
+        repo = name if "/" in name else f"{user}/{name}"
+        hub.utils.validate_repo_id(repo)
+        if hub.repo_exists(repo):
+            hub.auth_check(repo, write=True)
+            check_repository(repo, settings)
+
+
+def check_repository(repo: str, settings: Settings) -> None:
+    """Neither go public, nor replace a model unasked, nor ever replace the card of something else."""
     info = hub.model_info(repo)
-    if info.private is False and not args.hub_public:
+    if info.private is False and not settings.hub_public:
         fail(f"{repo} is public: pass --hub_public to push there, or another --hub_model_id")
-    files = [file.rfilename for file in info.siblings or []]
-    if other := [
-        file for file in files if file.startswith((LORA_FILE, "transformer/")) and not file.startswith(weights)
-    ]:
+    files = [file.rfilename for file in info.siblings or [] if file.rfilename != ".gitattributes"]
+    weights = [file for file in files if file.startswith((LORA_FILE, "transformer/"))]
+    if other := [file for file in weights if not file.startswith(settings.weights_name)]:
         fail(
             f"{repo} holds another kind of weights ({other[0]}), which loaders could take: name another --hub_model_id"
         )
-    if "Notice" in files and repo != flags_before_resuming(args).get("hub_model_id") and not args.hub_model_id:
-        fail(f"{repo} already holds a model: name it with --hub_model_id to replace it, or name another")
+    if repo == flags_before_resuming(settings).get("hub_model_id") and "Notice" in files:
+        return
+    if "Notice" not in files and "README.md" in files and has_text(repo):
+        fail(f"{repo} has a README.md that no trainer wrote, which a push would replace: name another --hub_model_id")
+    if files and not settings.hub_model_id and repo != flags_before_resuming(settings).get("hub_model_id"):
+        contents = "a model" if "Notice" in files else f"other files, such as {files[0]}"
+        fail(f"{repo} already holds {contents}: name it with --hub_model_id to push there, or name another")
 
 
-def push_checkpoint(step: int, args: argparse.Namespace) -> None:
+def has_text(repo: str) -> bool:
+    """The Hub's own form makes a README.md that holds nothing but the licence."""
+    lines = Path(hub.hf_hub_download(repo, "README.md")).read_bytes().split()
+    return bool(lines) and not lines[0] == lines[-1] == b"---"
+
+
+def is_edited_on_hub(repo: str, card: Path) -> bool:
+    """Whether the repository's card is none that this run has written or pushed. Then it stays."""
+    if not card.exists():
+        return False
+    with hub_errors.failing_with(f"cannot read {repo}. The weights are safe on disk: resume the run to push them."):
+        if not hub.file_exists(repo, card.name):
+            return False
+        published = Path(hub.hf_hub_download(repo, card.name)).read_bytes()
+    if any(path.exists() and path.read_bytes() == published for path in (card, card.parent / MARKS / card.name)):
+        return False
+    logger.warning(f"The model card of {repo} may have been edited on the Hub, so it is left as it is")
+    return True
+
+
+def push_checkpoint(step: int, settings: Settings) -> None:
     """The weights, without the optimiser's state. A failure costs no training."""
-    weights = [f"checkpoint-{step}/{folder}{args.settings['trained']}*" for folder in ("", "ema/")]
+    names = [f"{settings.weights_name}*", EXTRA_FILE, INFO_FILE, CAPTION_FILE]
+    files = [f"checkpoint-{step}/{folder}{name}" for folder in ("", "ema/") for name in names]
+    repo = str(settings.hub_model_id)
     try:
-        hub.upload_folder(
-            repo_id=args.hub_model_id, folder_path=args.output_dir, allow_patterns=weights, delete_patterns=weights
-        )
-    except (*HUB_ERRORS, ValueError) as error:
+        hub.upload_folder(repo_id=repo, folder_path=settings.output_dir, allow_patterns=files, delete_patterns=files)
+    except (*hub_errors.HUB_ERRORS, ValueError) as error:
         logger.warning(f"checkpoint-{step} is on disk, but could not be pushed ({error})")

@@ -1,110 +1,191 @@
 """What makes a run this run: run.json, and the check that a resumed run is the same one."""
 
-import argparse
 import importlib.metadata
 import json
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from cosmos25.cli.run_settings import FLAG_NAMES, Settings
+from cosmos25.convert.locating import checkpoints_in
 from cosmos25.data.flags import RAW_DATA_DEFAULTS
 from cosmos25.errors import fail
 from cosmos25.model.files import fingerprint
-from cosmos25.training.checkpoints.integrity import set_aside_later
-from cosmos25.training.checkpoints.starting_adapter import adapter_fingerprint
-from cosmos25.training.schedules import check_schedule
+from cosmos25.training.checkpoints.starting_weights import adapter_fingerprint
+from cosmos25.training.schedules import Schedule, check_schedule
 
 logger = logging.getLogger(__name__)
+Record = dict[str, Any]
+CHECKPOINT_FORMAT = 1
 LIBRARIES = ["cosmos25", "torch", "diffusers", "accelerate", "transformers", "peft", "datasets", "numpy"]
 LIBRARIES += ["safetensors", "huggingface_hub", "bitsandbytes", "torchao", "av", "wandb", "tensorboard"]
 # Flags that may change when a run resumes. Every other flag counts, also one that is added to a copied trainer.
 FREE_FLAGS = {
-    "counted through the weights, the data and the schedule": """revision height width num_frames
-        eval_fraction max_train_samples stopping_strategy num_train_epochs max_train_steps settings""",
-    "counted through the cache's index": " ".join(RAW_DATA_DEFAULTS),
+    "counted through the weights, the data and the schedule": """pretrained_model_name_or_path dataset_name init_lora
+        revision height width num_frames eval_fraction max_train_samples stopping_strategy num_train_epochs
+        max_train_steps reset_action_embedder""",
     "counted through the global batch": "train_batch_size gradient_accumulation_steps data_parallel_size",
     "the same numbers by other means": """context_parallel_size fsdp forward compile gradient_checkpointing
         gpu_memory_gib use_paged_adam ema_on_host""",
     "watching": """dry_run profile report_to max_nonfinite_steps eval_steps max_eval_samples early_stopping_patience
-        validation_prompt validation_file validation_steps num_inference_steps guidance_scale safety_checker""",
+        validation_prompt validation_file validation_episodes validation_steps num_inference_steps guidance_scale
+        safety_checker""",
     "saving": """output_dir checkpointing_steps checkpointing_minutes checkpoints_total_limit resume_from_checkpoint
-        push_to_hub hub_model_id hub_public hub_push_checkpoints""",
+        resume_with_changes push_to_hub hub_model_id hub_public hub_push_checkpoints typed_words shadowed_flags""",
 }
+SETTLED_BY_DATA = ("conditional_frame_timestep", "high_sigma_prob", "conditional_frame_probs", "cfg_dropout")
+# A checkpoint's tensors fit only these, so not even --resume_with_changes may change them.
+FIXED = """trained pretrained_model_name_or_path init_lora rank lora_alpha lora_layers use_dora use_rslora use_8bit_adam
+    use_ema actions"""
 
 
-def record_run(
-    folder: Path,
-    checkpoint: dict[str, Any],
-    model_dir: Path,
-    caches: Sequence[Any],
-    args: argparse.Namespace,
-    make_schedule: Callable[..., Any],
-) -> None:
-    """Complete `args.settings`, refuse to go on from another run, and write run.json into `folder`."""
-    args.settings |= run_settings(model_dir, caches, args, make_schedule)
-    if getattr(args, "init_lora", None):  # a checkpoint holds all of the adapter, so the original may be gone by now
-        is_same = args.init_lora == flags_before_resuming(args).get("init_lora")
-        known = checkpoint.get("settings", {}).get("init_lora")
-        args.settings["init_lora"] = known if is_same and known else adapter_fingerprint(args)
-    check_same_run(checkpoint, args)
-    set_aside_later(args.output_dir, checkpoint["step"])
-    write_record(folder, args)
-    logger.info(f"A global batch of {args.global_batch_size}, with --mixed_precision {args.mixed_precision}")
-
-
-def run_settings(
-    model_dir: Path, caches: Sequence[Any], args: argparse.Namespace, make_schedule: Callable[..., Any]
-) -> dict[str, Any]:
-    """All that decides the run's weights. It holds no path, so it can go on the model card."""
-    free = " ".join(FREE_FLAGS.values()).split()
-    settings = {name: value for name, value in vars(args).items() if name not in free}
-    last = args.max_train_steps
-    check_schedule(args, last, make_schedule)  # now that the run's length is known
-    if last and make_schedule(args, last)(last) != make_schedule(args, 2 * last + 1)(last):
-        settings["max_train_steps"] = last  # the schedule ends with the run, so the run cannot be lengthened
-    settings["pretrained_model_name_or_path"] = fingerprint(model_dir, "transformer")
-    settings["dataset_name"] = [f"{len(cache.rows)} clips of {cache.manifest['index']['train']}" for cache in caches]
-    settings["held_out_clips"] = [len(cache.held_out or ()) for cache in caches]
-    return json.loads(json.dumps(settings, default=str))
-
-
-def check_same_run(checkpoint: dict[str, Any], args: argparse.Namespace) -> None:
-    """Compare `args.settings` with the checkpoint's, and with those of the run in the output folder."""
-    earlier, record = [checkpoint.get("settings", {})], args.output_dir / "run.json"
-    if record.exists() and b'"loss"' in read_if_there(args.output_dir / "metrics.jsonl"):  # else it never took a step
-        earlier.append(read_record(record, "settings"))
-    for was in earlier:
-        now = {"max_train_steps": args.max_train_steps} | args.settings
-        if changes := [f"{key} was {was[key]}, is {now[key]}" for key in was if was[key] != now.get(key, was[key])]:
-            fail(f"this is another run: {'; '.join(changes)}. Restore that, or start in a new --output_dir")
-
-
-def flags_before_resuming(args: argparse.Namespace) -> dict[str, Any]:
-    """Those that the run in the output folder was last started with; none for a new run."""
-    record = args.output_dir / "run.json"
-    return read_record(record, "flags") if args.resume_from_checkpoint and record.exists() else {}
-
-
-def read_record(record: Path, part: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(record.read_bytes())[part])
-    except (ValueError, KeyError, TypeError) as error:
-        fail(f"{record} is damaged ({error!r}): delete it, and it will be written again")
-
-
-def read_if_there(path: Path) -> bytes:
-    return path.read_bytes() if path.exists() else b""
-
-
-def write_record(folder: Path, args: argparse.Namespace) -> None:
-    """No flag takes a token, so none can end up here."""
-    flags = {name: value for name, value in vars(args).items() if name != "settings"}
-    if (
-        args.pretrained_model_name_or_path != "miniature"
-        and (base := Path(args.pretrained_model_name_or_path)).is_dir()
-    ):
+def describe_run(
+    saved: Record, model_dir: Path, caches: Sequence[Any], settings: Settings, schedule_for: Callable[[int], Schedule]
+) -> Record:
+    """What belongs in run.json. Refuses to go on from another run. `saved` is the checkpoint's own record."""
+    defining = defining_flags(settings) | describe_data(caches, settings)
+    defining["pretrained_model_name_or_path"] = fingerprint(model_dir, "transformer")
+    last = settings.max_train_steps
+    check_schedule(settings, last, schedule_for)  # now that the run's length is known
+    if last and schedule_for(last)(last) != schedule_for(2 * last + 1)(last):
+        defining["max_train_steps"] = last  # the schedule ends with the run, so lengthening it is a change
+    if settings.is_lora:
+        defining["init_lora"] = starting_adapter(saved, settings)
+    changes = check_changes(saved, {"max_train_steps": last} | defining, settings)
+    flags = {name: value for name, value in settings.flags.items() if name not in ("typed_words", "shadowed_flags")}
+    if (base := Path(settings.pretrained_model_name_or_path)).is_dir() and str(base) != "miniature":
         flags["pretrained_model_name_or_path"] = base.absolute()  # export.py may be run from another folder
     versions = {name: each.version for name in LIBRARIES for each in importlib.metadata.distributions(name=name)}
-    record = {"flags": flags, "settings": args.settings, "versions": versions}
-    (folder / "run.json").write_text(json.dumps(record, indent=2, default=str))
+    record = {"flags": flags, "settings": defining, "added_flags": added_flags(settings), "changes": changes}
+    return as_json(record | {"versions": versions})
+
+
+def defining_flags(settings: Settings) -> Record:
+    """The package's own flags that decide the weights. They hold no path, so they can go on the model card."""
+    counted = FLAG_NAMES - {*" ".join(FREE_FLAGS.values()).split(), *settings.shadowed_flags}
+    return {name: value for name, value in settings.flags.items() if name in counted} | {
+        "trained": settings.weights_name
+    }
+
+
+def added_flags(settings: Settings) -> Record:
+    """Those that an edit added. They may hold keys or paths, so they stay on this machine."""
+    known = (FLAG_NAMES | RAW_DATA_DEFAULTS.keys()) - set(settings.shadowed_flags)
+    return as_json({name: value for name, value in settings.flags.items() if name not in known})
+
+
+def describe_data(caches: Sequence[Any], settings: Settings) -> Record:
+    actions = caches[0].manifest.get("actions")
+    return {
+        "clips": [len(cache.rows) for cache in caches],
+        "dataset_name": [f"{len(cache.rows)} clips of {cache.manifest['index']['train']}" for cache in caches],
+        "held_out_clips": [len(cache.held_out or ()) for cache in caches],
+        "held_out_by": held_out_by(settings),
+        "actions": actions and {key: actions[key] for key in ("size", "frame_skip")},
+    }
+
+
+def held_out_by(settings: Settings) -> str:
+    """Runs of release b888e7b held out single videos, and keep their split."""
+    recorded = recorded_settings(settings)
+    return recorded.get("held_out_by", "video" if recorded else "episode")
+
+
+def starting_adapter(saved: Record, settings: Settings) -> str | None:
+    """A checkpoint holds all of the adapter, so the original may be gone by now."""
+    if not settings.init_lora:
+        return None
+    before, known = flags_before_resuming(settings).get("init_lora"), saved.get("settings", {}).get("init_lora")
+    is_same = before and Path(before).absolute() == Path(settings.init_lora).absolute()
+    return known if is_same and known else adapter_fingerprint(settings)
+
+
+def check_same_flags(saved: Record, settings: Settings) -> None:
+    """As much of the comparison as can be made before the data is opened."""
+    now = defining_flags(settings)
+    if settings.max_train_steps:
+        now["max_train_steps"] = settings.max_train_steps
+    settled = {name: now[name] for name in now if name not in SETTLED_BY_DATA or settings.was_typed(name)}
+    check_changes(saved, settled, settings)
+
+
+def check_same_data(saved: Record, caches: Sequence[Any], settings: Settings) -> None:
+    """Before new clips are encoded. An index is named by its content, and a planned one may have no name yet."""
+    was = [described.rpartition(" ")[2] for described in saved.get("settings", {}).get("dataset_name", [])]
+    now = [cache.manifest["index"]["train"] for cache in caches]
+    if was and None not in now and was != now:
+        check_changes(saved, {"dataset_name": now}, settings)
+
+
+def check_changes(saved: Record, now: Record, settings: Settings) -> list[Record]:
+    """Compare with the checkpoint and with the run in the output folder. Returns all the run's changes so far."""
+    now = as_json(now | added_flags(settings))
+    record = read_record(settings.output_dir) if has_taken_a_step(settings.output_dir) else {}
+    was = everything_in(saved if saved["step"] else record) or everything_in(record)
+    was = {name: value for name, value in everything_in(record).items() if name in record.get("added_flags", ())} | was
+    changed = [name for name in was if was[name] != now.get(name, was[name])]
+    changes = [{"step": saved["step"], "setting": name, "was": was[name], "now": now[name]} for name in changed]
+    # A change that was allowed once needs no flag again when the run is preempted before its next checkpoint.
+    new = [change for change in changes if change not in record.get("changes", [])]
+    described = "; ".join(f"{each['setting']} was {each['was']}, is {each['now']}" for each in new)
+    fixed = [name for name in changed if name in FIXED.split()]
+    other_run = "start a new --output_dir, from these weights with --init_lora or --pretrained_model_name_or_path"
+    if fixed:
+        fail(f"this is another run: {described}. A checkpoint fits no other {fixed[0]}: restore it, or {other_run}")
+    if new and not settings.resume_with_changes:
+        fail(f"this is another run: {described}. Restore that, go on with --resume_with_changes, or {other_run}")
+    return saved.get("changes", []) + changes
+
+
+def everything_in(record: Record) -> Record:
+    return record.get("settings", {}) | record.get("added_flags", {})
+
+
+def has_taken_a_step(output: Path) -> bool:
+    metrics = output / "metrics.jsonl"
+    return metrics.is_file() and b'"loss"' in metrics.read_bytes()
+
+
+def read_checkpoint(checkpoint: Path | None) -> Record:
+    """checkpoint.json, of a checkpoint that is known to be whole."""
+    saved = json.loads((checkpoint / "checkpoint.json").read_bytes()) if checkpoint else {"step": 0}
+    if saved.get("format_version", CHECKPOINT_FORMAT) != CHECKPOINT_FORMAT:
+        fail(f"{checkpoint} has format {saved['format_version']}, not {CHECKPOINT_FORMAT}: update cosmos25")
+    return saved
+
+
+def resumed_folder(settings: Settings) -> Path | None:
+    """A checkpoint of the run that is resumed, for what all its checkpoints have in common."""
+    wanted, output = settings.resume_from_checkpoint, settings.output_dir
+    if not wanted:
+        return None
+    newest_first = [path for _, path in sorted(checkpoints_in(output).items(), reverse=True)]
+    for folder in newest_first if wanted == "latest" else [output / wanted, Path(wanted)]:
+        with suppress(OSError, ValueError, AttributeError):
+            if read_checkpoint(folder).get("settings"):
+                return folder
+    return None
+
+
+def recorded_settings(settings: Settings) -> Record:
+    return read_checkpoint(resumed_folder(settings)).get("settings", {})
+
+
+def flags_before_resuming(settings: Settings) -> Record:
+    """Those that the run in the output folder was last started with; none for a new run."""
+    return read_record(settings.output_dir).get("flags", {}) if settings.resume_from_checkpoint else {}
+
+
+def read_record(output: Path) -> Record:
+    """Empty if there is no run.json, or if it is not a run's."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        record = json.loads((output / "run.json").read_bytes())
+        if isinstance(record["flags"], dict) and isinstance(record["settings"], dict):
+            return record
+    return {}
+
+
+def as_json(record: Record) -> Record:
+    return json.loads(json.dumps(record, default=str))

@@ -1,4 +1,8 @@
-"""Load the next step's batches while this one runs."""
+"""Load the next step's batches while this one runs.
+
+In a thread, not a DataLoader's worker process: that would pass every clip through shared memory, of which Docker
+allows 64 MB, and a scheduler's signal that kills the worker would end the run before it could save.
+"""
 
 import time
 from collections.abc import Callable
@@ -6,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
+from accelerate.utils import recursively_apply
 
 
 class Prefetcher:
@@ -24,6 +29,10 @@ class Prefetcher:
         self.waited_seconds = time.perf_counter() - asked
         return data
 
+    def next_step_fails(self) -> bool:
+        """Waits until the next step is loaded."""
+        return self._upcoming is not None and self._upcoming.exception() is not None
+
     def close(self) -> None:
         self._thread.shutdown()
 
@@ -31,6 +40,5 @@ class Prefetcher:
         batches, clips = self.load(step)
         if self.device.type == "cuda":
             with torch.cuda.device(self.device):  # a new thread would open a context on GPU 0
-                for batch in batches:
-                    batch |= {key: value.pin_memory() for key, value in batch.items() if torch.is_tensor(value)}
+                batches = recursively_apply(torch.Tensor.pin_memory, batches)
         return batches, clips

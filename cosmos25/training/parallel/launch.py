@@ -1,12 +1,18 @@
-"""Refuse a launcher's config that would not take effect."""
+"""Know the device, and refuse a launcher's config that would not take effect."""
 
-import argparse
 import importlib.util
+import logging
 import os
 
+import torch
 from accelerate import Accelerator
+from accelerate.utils import parse_flag_from_env
 
+from cosmos25.cli import device as devices
+from cosmos25.cli.run_settings import Settings
 from cosmos25.errors import fail
+
+logger = logging.getLogger(__name__)
 
 # The one FSDP layout that shard_model builds, under the names that the launcher exports.
 FSDP_SETTINGS = {
@@ -19,7 +25,20 @@ FSDP_SETTINGS = {
 }
 
 
-def check_launch(args: argparse.Namespace, accelerator: Accelerator) -> None:
+def choose_precision(asked: str | None, is_dry_run: bool) -> str:
+    has_gpu = torch.cuda.is_available() and not parse_flag_from_env("ACCELERATE_USE_CPU")
+    if is_dry_run and not has_gpu:  # It then counts for a GPU elsewhere.
+        return asked or "bf16"
+    return devices.choose_precision(torch.device("cuda" if has_gpu else "cpu"), asked)
+
+
+def check_launch(settings: Settings, accelerator: Accelerator) -> None:
+    if settings.dry_run and accelerator.num_processes == 1:  # It may be planning a launch on another machine.
+        if accelerator.device.type == "cpu" and devices.is_real_model(settings.pretrained_model_name_or_path):
+            logger.warning(f"The real run needs a GPU, and there is none here: {devices.why_no_gpu()}")
+        return
+    devices.check_device(accelerator.device, settings.pretrained_model_name_or_path)
+    logger.info(devices.describe_device(accelerator.device, str(settings.mixed_precision)))
     for engine in ("DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"):
         if os.getenv(f"ACCELERATE_USE_{engine}", "").lower() == "true":
             fail(f"the trainers cannot apply {engine.lower()}: launch with a file from accelerate_configs/")
@@ -30,23 +49,23 @@ def check_launch(args: argparse.Namespace, accelerator: Accelerator) -> None:
     # Asked for several CPU processes, the launcher exports these two and then starts one.
     if accelerator.num_processes == 1 and {"MASTER_ADDR", "KMP_BLOCKTIME"} <= os.environ.keys():
         fail("MULTI_CPU starts one process: launch accelerate_configs/ddp.yaml with ACCELERATE_USE_CPU=true instead")
-    if accelerator.num_processes % args.context_parallel_size:
+    if accelerator.num_processes % settings.context_parallel_size:
         fail(
-            f"--context_parallel_size {args.context_parallel_size} does not divide the number of processes,"
+            f"--context_parallel_size {settings.context_parallel_size} does not divide the number of processes,"
             f" {accelerator.num_processes}: launch a multiple of it"
         )
-    if args.fsdp:
-        check_fsdp(args, accelerator.num_processes)
+    if settings.fsdp:
+        check_fsdp(settings, accelerator.num_processes)
 
 
-def check_fsdp(args: argparse.Namespace, num_processes: int) -> None:
+def check_fsdp(settings: Settings, num_processes: int) -> None:
     if num_processes == 1:
         fail("FSDP2 needs at least two processes: use accelerate_configs/single_gpu.yaml for one")
     for name, supported in FSDP_SETTINGS.items():
         if (asked := os.getenv(name, supported)).lower() != supported:
             fail(f"{name.lower()} is {asked}, and only {supported} can be applied: see accelerate_configs/fsdp2.yaml")
     for flag in ("use_paged_adam", "float8_base"):
-        if getattr(args, flag, False):
+        if getattr(settings, flag, False):
             fail(f"--{flag} does not work under FSDP2, which saves that memory by sharding: drop the flag")
-    if args.use_8bit_adam and not importlib.util.find_spec("torchao"):
+    if settings.use_8bit_adam and not importlib.util.find_spec("torchao"):
         fail("--use_8bit_adam under FSDP2 needs torchao: run `pip install torchao`")

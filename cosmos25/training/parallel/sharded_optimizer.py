@@ -1,4 +1,4 @@
-"""AdamW for FSDP2's sharded parameters, whose saved state is that of the one-process optimiser.
+"""Optimisers for FSDP2's sharded parameters, whose saved state is that of the one-process optimiser.
 
 So a checkpoint resumes on any number of processes, sharded or not. `state_dict` is a collective: every rank calls it,
 and rank 0 gets the tensors.
@@ -8,6 +8,7 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.tensor import DTensor
 
 from cosmos25.training.parallel.sharding import local_part, shard_of
@@ -17,15 +18,51 @@ SMALLEST_QUANTISED = 4096
 MOMENTS = {"1": "exp_avg", "2": "exp_avg_sq"}  # bitsandbytes' suffixes, and torchao's names
 
 
-def make_sharded_adamw(parameters: list[Any], eight_bit: bool, **options: Any) -> torch.optim.Optimizer:
-    if not eight_bit:
-        return ShardedAdamW(parameters, fused=True, **options)
+class StandIn:
+    """An optimiser in all but what a subclass overrides."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.optimizer, name)
+
+
+class WholeState(StandIn):
+    """Any optimiser of torch.optim. PyTorch names its state by a model, and in a list the names are the positions."""
+
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(optimizer)
+        self.numbered = torch.nn.ParameterList(parameters_of(optimizer))
+
+    def state_dict(self) -> dict[str, Any]:
+        plain = self.optimizer.state_dict()
+        if not self.optimizer.state:  # PyTorch would make some up
+            return plain
+        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+        whole: Any = get_optimizer_state_dict(self.numbered, self.optimizer, options=options)
+        return plain | {"state": {int(name): state for name, state in whole.get("state", {}).items()}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state := {str(number): state for number, state in state_dict["state"].items()}:
+            groups = [group | {"params": list(map(str, group["params"]))} for group in state_dict["param_groups"]]
+            named: Any = {"state": state, "param_groups": groups}
+            set_optimizer_state_dict(
+                self.numbered, self.optimizer, named, options=StateDictOptions(full_state_dict=True)
+            )
+
+
+def parameters_of(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def make_sharded_8bit_adamw(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     from torchao.optim import AdamW8bit  # bitsandbytes fails on sharded tensors
 
     class ShardedAdamW8bit(EightBitState, AdamW8bit):
         pass
 
-    return ShardedAdamW8bit(parameters, block_size=BLOCK, **options)
+    return ShardedAdamW8bit(groups, block_size=BLOCK)
 
 
 def as_sharded(local: torch.Tensor, like: Any) -> DTensor:
@@ -37,21 +74,6 @@ def on_first_rank(tensor: torch.Tensor) -> torch.Tensor | None:
     return whole.cpu() if torch.distributed.get_rank() == 0 else None
 
 
-class ShardedAdamW(torch.optim.AdamW):
-    def state_dict(self) -> dict[str, Any]:
-        saved = super().state_dict()
-        whole = {n: {key: on_first_rank(value) for key, value in state.items()} for n, state in saved["state"].items()}
-        return saved | {"state": whole}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        sharded = {}
-        for number, state in state_dict["state"].items():
-            like = self.param_groups[0]["params"][number]
-            moments = {key: shard_of(state[key], like).to(like.device, copy=True) for key in MOMENTS.values()}
-            sharded[number] = {"step": state["step"]} | {key: as_sharded(x, like) for key, x in moments.items()}
-        super().load_state_dict(state_dict | {"state": sharded})
-
-
 class EightBitState:
     """Saves and loads torchao's state in bitsandbytes' form. The two use the same codes and blocks."""
 
@@ -59,9 +81,9 @@ class EightBitState:
     state: defaultdict[torch.Tensor, dict[str, Any]]
 
     def step(self) -> None:
-        group = self.param_groups[0]
-        group["lr"] = torch.as_tensor(group["lr"], dtype=torch.float32)  # torchao refuses a float
-        for parameter in group["params"]:
+        for group in self.param_groups:
+            group["lr"] = torch.as_tensor(group["lr"], dtype=torch.float32)  # torchao refuses a float
+        for parameter in parameters_of(self):
             if not self.state[parameter]:
                 self.start_state(parameter)
         super().step()  # type: ignore[misc]
@@ -82,7 +104,7 @@ class EightBitState:
 
     def state_dict(self) -> dict[str, Any]:
         saved = {}
-        for number, parameter in enumerate(self.param_groups[0]["params"]):
+        for number, parameter in enumerate(parameters_of(self)):
             if not (state := self.state.get(parameter)):
                 continue
             tensors = {}
@@ -98,9 +120,10 @@ class EightBitState:
         return {"state": saved, "param_groups": []}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        parameters = parameters_of(self)
         for number, saved in state_dict["state"].items():
             saved = saved | saved.get("__bnb_optimizer_quant_state__", {})
-            parameter = self.param_groups[0]["params"][number]
+            parameter = parameters[number]
             state = self.start_state(parameter)
             state["step"].fill_(saved["step"])
             for suffix, name in MOMENTS.items():

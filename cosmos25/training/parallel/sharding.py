@@ -12,7 +12,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from cosmos25.model.actions import EMBEDDERS
+
 logger = logging.getLogger(__name__)
+STOCK_CHILDREN = ("patch_embed", "time_embed", "transformer_blocks", "norm_out", "proj_out", "crossattn_proj")
 
 
 def shard_model(transformer: Any, frozen_dtype: torch.dtype, accelerator: Accelerator) -> torch.nn.Module:
@@ -21,7 +24,7 @@ def shard_model(transformer: Any, frozen_dtype: torch.dtype, accelerator: Accele
     compute_dtype = torch.bfloat16 if accelerator.mixed_precision == "bf16" else torch.float32
     policy = MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     # Frozen and bypassed when the cache is projected: as part of the root it would be gathered in every pass.
-    units = [*transformer.transformer_blocks, transformer.crossattn_proj, transformer]
+    units = [*transformer.transformer_blocks, transformer.crossattn_proj, *added_modules(transformer), transformer]
     for unit in units:
         for parameter in unit.parameters():
             if not isinstance(parameter, DTensor):
@@ -30,6 +33,12 @@ def shard_model(transformer: Any, frozen_dtype: torch.dtype, accelerator: Accele
         fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
     logger.info(f"FSDP2: the weights are sharded over {accelerator.num_processes} processes")
     return transformer
+
+
+def added_modules(transformer: Any) -> list[torch.nn.Module]:
+    """Those that an edit attached. Each is sharded by itself, so that a loss can call it outside the transformer."""
+    added = [module for name, module in transformer.named_children() if name not in (*STOCK_CHILDREN, *EMBEDDERS)]
+    return [each for each in added if type(each).forward is not torch.nn.Module.forward and list(each.parameters())]
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:

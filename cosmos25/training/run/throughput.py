@@ -1,15 +1,17 @@
-"""What a step got through, and the memory that it took."""
+"""What a step got through, the memory that it took, and its trace."""
 
 import logging
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from cosmos25.evaluation.held_out import dataset_labels
 from cosmos25.model.clip_shape import count_tokens
+from cosmos25.storage.outputs import claim
 
 logger = logging.getLogger(__name__)
 
@@ -42,3 +44,14 @@ def peak_bytes(device: torch.device) -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def profiling(trace: Path) -> torch.profiler.profile:
+    """Three steps, after one to warm up."""
+    claim(trace)
+    return torch.profiler.profile(
+        schedule=torch.profiler.schedule(wait=0, warmup=1, active=3, repeat=1),
+        on_trace_ready=lambda done: done.export_chrome_trace(str(trace)),
+        record_shapes=True,
+        acc_events=True,
+    )

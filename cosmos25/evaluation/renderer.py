@@ -1,0 +1,139 @@
+"""Sample from the transformer that is being trained, sharing the work among ranks, at no risk to the run."""
+
+import logging
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+
+from cosmos25 import tuned
+from cosmos25.cli.run_settings import Settings
+from cosmos25.errors import fail
+from cosmos25.evaluation.ranks import in_lockstep, our_share, reshard
+from cosmos25.generation.guardrail import Guardrail, load_safety_checker
+from cosmos25.generation.pipeline import build_pipeline
+from cosmos25.model.encoders import release_memory
+from cosmos25.model.files import locate_model
+
+logger = logging.getLogger(__name__)
+OUR_FILES = re.compile(r"[0-9a-f]{8}(-compared)?\.mp4|episode-\d+\.mp4|rollouts\.json")
+
+
+class Video(NamedTuple):
+    number: int | str
+    prompt: str
+    path: Path
+    has_start_beside_it: bool = False
+    has_truth_beside_it: bool = False
+
+
+class OtherRankFailed(Exception):
+    pass
+
+
+class RanksOutOfStep(Exception):
+    """A forward pass failed while other ranks may be inside one of its collectives."""
+
+
+class Denoiser(torch.nn.Module):
+    """The transformer as the pipeline sees it. Autocast stays in here: it would round the sampler and the VAE too."""
+
+    def __init__(self, transformer: Any, settings: Settings, accelerator: Accelerator) -> None:
+        super().__init__()
+        self.predict, self.config, self.accelerator = transformer.__call__, transformer.config, accelerator
+        self.device = accelerator.device
+        self.dtype = torch.bfloat16 if settings.mixed_precision == "bf16" else torch.float32
+        self.in_lockstep = in_lockstep(settings)
+
+    def forward(self, **inputs: Any) -> Any:
+        if not self.roll_call(is_well=True):
+            raise OtherRankFailed
+        try:
+            with self.accelerator.autocast():
+                return self.predict(**inputs)
+        except RuntimeError as error:
+            if self.in_lockstep:
+                raise RanksOutOfStep(error) from error
+            raise
+
+    def roll_call(self, *, is_well: bool) -> bool:
+        """Whether every rank is still at work. One that has dropped out would leave the others waiting for ever."""
+        if not self.in_lockstep:
+            return is_well
+        return not self.accelerator.reduce(torch.tensor(float(not is_well), device=self.device), "sum").item()
+
+
+class Renderer:
+    """The VAE and the guardrail, which rest in host memory between validations, and the folder for what is made."""
+
+    def __init__(self, settings: Settings, accelerator: Accelerator) -> None:
+        self.settings, self.accelerator = settings, accelerator
+        self.folder = settings.output_dir / "validation"
+        model_dir = locate_model(*settings.model, ["vae", "scheduler"])
+        self.guardrail = Guardrail(load_safety_checker(model_dir, settings.safety_checker), accelerator.device)
+        self.pipeline = build_pipeline(model_dir, None, self.guardrail, tiling=True)
+        is_hidden = not accelerator.is_main_process or None
+        self.pipeline.set_progress_bar_config(desc="validation", leave=False, disable=is_hidden)
+
+    def share_out(
+        self,
+        step: int,
+        transformer: Any,
+        groups: Iterable[Sequence[int]],
+        make: Callable[[int, bool], None],
+        names: Sequence[str],
+    ) -> None:
+        """Call `make(job, whether this rank's result counts)`. The jobs of a group take as many forward passes.
+
+        Every rank must call this. A failure stops the run only where there is no training to lose.
+        """
+        self.pipeline.transformer = Denoiser(transformer, self.settings, self.accelerator)
+        problems = []
+        for alike in groups:
+            for job, counts in our_share(alike, self.settings, self.accelerator):
+                with tuned.reusing_text(transformer):
+                    problem = self._attempt(step, make, job, counts)
+                if problem:
+                    problems.append(f"the validation video of {names[job]!r} failed: {problem}")
+                    reshard(transformer)
+        self.pipeline.transformer = None
+        self.pipeline.vae.to("cpu")
+        release_memory()
+        for problem in dict.fromkeys(gather_object(problems)):
+            if step == 0:
+                fail(f"{problem}. Ask for smaller videos, or for none: no prompts, and --validation_episodes 0")
+            logger.warning(f"Step {step}: {problem}. Training goes on")
+
+    def _attempt(self, step: int, make: Callable[[int, bool], None], job: int, counts: bool) -> str | None:
+        """Returns what went wrong, if anything."""
+        problem = None
+        try:
+            self.pipeline.vae.to(self.accelerator.device)
+            make(job, counts)
+        except OtherRankFailed:
+            return "another process failed"
+        except RanksOutOfStep as error:
+            advice = "resume with smaller ones, or none"
+            fail(f"a validation video failed at step {step}, which is saved ({error}): {advice}")
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - the user's checker runs here; nothing may cost the run
+            problem = f"{type(error).__name__}: {error}"
+        self.pipeline.transformer.roll_call(is_well=not problem)
+        return problem
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def forget_after(self, done: int) -> None:
+        """Delete what is from a future that resuming has undone. Files that a user put there stay."""
+        for folder in (self.folder / f"step-{step}" for step in self.steps() if step > done or not done):
+            for path in folder.glob("*"):
+                if OUR_FILES.fullmatch(path.name):
+                    path.unlink()
+            with suppress(OSError):
+                folder.rmdir()
