@@ -130,7 +130,7 @@ def history(run):
 
 
 def weights(run):
-    files = [*run.glob("*.safetensors"), *run.glob("transformer/*.safetensors"), *run.glob("ema/*/*.safetensors")]
+    files = [*run.glob("*.safetensors"), *run.glob("transformer/*.safetensors"), *run.glob("ema/**/*.safetensors")]
     assert files
     return {(str(file.relative_to(run)), key): tensor for file in files for key, tensor in load_file(file).items()}
 

@@ -20,6 +20,7 @@ def lora_run(yellow_cache, tmp_path_factory):
     from results.runs import PROMPT, train
 
     flags = ["--rank", 4, "--lora_alpha", 12, "--eval_fraction", 0.25, "--eval_steps", 1, "--validation_prompt", PROMPT]
+    flags += ["--checkpointing_steps", 1, "--validation_steps", 2]
     return train(yellow_cache, tmp_path_factory.mktemp("lora"), *flags)
 
 

@@ -1,0 +1,178 @@
+"""Training on a robot's actions, from a table of drawn clips whose motion the actions give."""
+
+import json
+import shutil
+
+import datasets
+import numpy as np
+import pytest
+import torch
+from runs import FSDP, FULL, LORA, SHAPE, assert_equivalent, assert_identical, column, finish, start, train, words
+from safetensors.torch import load_file
+
+import cosmos25
+import preprocess
+from cosmos25.evaluation.history import History
+from cosmos25.evaluation.split import hold_out
+from cosmos25.generation.fidelity import psnr
+from cosmos25.storage.video_writer import write_mp4
+
+RUN = "--max_train_steps 2 --eval_fraction 0.2 --num_inference_steps 1 --rank 4"
+NO_VIDEOS = "--validation_episodes 0"
+
+
+def write_robot(folder, size=3, episodes=5):
+    """A square that moves by the first two numbers. The third never changes."""
+    rng, rows = np.random.default_rng(size), []
+    for number in range(episodes):
+        actions = np.c_[rng.integers(-1, 2, (16, 2)), np.full((16, size - 2), 7)] * 100.0
+        corners = 12 + np.r_[[[0, 0]], np.cumsum(actions[:, :2] / 100, axis=0)].astype(int)
+        frames = np.zeros((17, 32, 32, 3), np.uint8)
+        for frame, (x, y) in zip(frames, corners, strict=True):
+            frame[y : y + 8, x : x + 8] = 230
+        write_mp4(folder / f"{number}.mp4", frames)
+        rows.append(json.dumps({"file_name": f"{number}.mp4", "caption": "A square.", "action": actions.tolist()}))
+    (folder / "metadata.jsonl").write_text("\n".join(rows))
+    cache = folder.with_name(f"{folder.name}_cache")
+    preprocess.main(
+        preprocess.parse_args(words("--action_column action --dataset_name", folder, "--output_dir", cache))
+    )
+    return cache
+
+
+@pytest.fixture(scope="module")
+def robot(tmp_path_factory):
+    return write_robot(tmp_path_factory.mktemp("robot") / "arm")
+
+
+@pytest.fixture(scope="module")
+def world(robot, tmp_path_factory):
+    return train(LORA, robot, tmp_path_factory.mktemp("world") / "run", RUN, "--checkpointing_steps 1")
+
+
+def test_the_defaults_are_those_for_actions_unless_typed(robot, world, tmp_path, caplog):
+    names = "conditional_frame_probs", "conditional_frame_timestep", "cfg_dropout", "guidance_scale"
+    flags = json.loads((world / "run.json").read_text())["flags"]
+    assert [flags[name] for name in names] == [[0, 1, 0], -1, 0, 1]
+    run = train(LORA, robot, tmp_path / "run", "--max_train_steps 1 --cfg_dropout=0.2")
+    assert json.loads((run / "run.json").read_text())["flags"]["cfg_dropout"] == 0.2
+    assert "The data has actions" in caplog.text and "What you typed wins: --cfg_dropout" in caplog.text
+
+
+def test_the_statistics_are_the_training_clips_and_travel_with_the_weights(robot, world):
+    rows, _ = hold_out("", datasets.load_dataset(str(robot), split="train"), None, 0.2)
+    raw = torch.cat([load_file(robot / file)["actions"] for file in rows["extra_file"]]).numpy()
+    assert len(raw) < 5 * 16
+    for folder in (world, world / "checkpoint-1"):
+        spec = cosmos25.WorldModel.from_pretrained(str(folder)).action_spec
+        assert spec.mean == pytest.approx(raw.mean(axis=0)) and spec.std == pytest.approx(raw.std(axis=0))
+    assert np.isfinite(column(world, "loss")).all() and spec.std[2] == 0
+
+
+def test_step_0_ignores_its_actions_and_both_mlps_then_train_whole(world):
+    true, shuffled = column(world, "eval_loss"), column(world, "eval_loss_shuffled_actions")
+    assert true[0] == shuffled[0] and true[-1] != shuffled[-1]
+    first, last = (load_file(world / name / "extra_weights.safetensors") for name in ("checkpoint-1", "."))
+    assert len(last) == 8 and not any(torch.equal(first[key], last[key]) for key in last)
+
+
+def test_a_rollout_is_what_the_saved_world_model_predicts(robot, world):
+    from cosmos25.data.cache.truth import read_truth
+
+    _, held_out = hold_out("", datasets.load_dataset(str(robot), split="train"), None, 0.2)
+    assert len(held_out) == 2
+    first, second = (read_truth(robot, row) for row in held_out)
+    truth = np.concatenate([first, second[1:]])
+    actions = torch.cat([load_file(robot / file)["actions"] for file in held_out["extra_file"]])
+    predicted = cosmos25.WorldModel.from_pretrained(str(world)).rollout(truth[0], actions, num_inference_steps=1)
+    scores = json.loads((world / "validation/step-2/rollouts.json").read_text())
+    assert scores["psnr"] == pytest.approx(psnr(predicted, truth)[1:], abs=0.05)
+    assert scores["psnr_floor"] == pytest.approx(psnr(truth[:1], truth)[1:])
+    assert len(scores["ssim_ceiling"]) == 16
+    page = (world / "report.html").read_text(encoding="utf-8")
+    assert "frames ahead" in page and "validation/step-2/episode-0.mp4" in page
+
+
+@pytest.mark.parametrize(("shuffled", "words"), [(0.502, "seems to ignore its actions"), (0.6, "20.0% more")])
+def test_the_verdict_on_listening(shuffled, words):
+    line = {"step": 5, "eval_loss": 0.5, "eval_loss_shuffled_actions": shuffled}
+    assert words in History.parse(json.dumps(line).encode()).listening().sentence
+
+
+def test_the_report_warns_when_the_model_does_not_listen(world):
+    assert "seems to ignore its actions" in (world / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_resumed_run_is_the_unbroken_one(robot, world, tmp_path):
+    flags = RUN, NO_VIDEOS, "--checkpointing_steps 1 --resume_from_checkpoint", world / "checkpoint-1"
+    assert_identical(train(LORA, robot, tmp_path / "run", *flags), world)
+
+
+def test_a_full_fine_tune_averages_resumes_and_pushes_its_mlps(robot, tmp_path, hub):
+    flags = "--max_train_steps 3 --checkpointing_steps 2 --use_ema"
+    unbroken = train(FULL, robot, tmp_path / "unbroken", flags)
+    resume = "--push_to_hub --resume_from_checkpoint", unbroken / "checkpoint-2"
+    assert_identical(train(FULL, robot, tmp_path / "run", flags, *resume), unbroken)
+    pushed = cosmos25.WorldModel.from_pretrained("tester/run", use_ema=True).transformer.state_dict()
+    average, plain = (load_file(unbroken / name / "extra_weights.safetensors") for name in ("ema", "."))
+    assert all(
+        torch.equal(pushed[key].cpu(), average[key]) and not torch.equal(plain[key], average[key]) for key in plain
+    )
+
+
+def test_another_robot_is_not_blended_and_needs_new_mlps(robot, cache, world, tmp_path):
+    other = write_robot(tmp_path / "other", size=4, episodes=1)
+    for second in (other, cache):
+        with pytest.raises(SystemExit, match="different actions cannot be blended"):
+            train(LORA, [robot, second], tmp_path / "run")
+    flags = "--max_train_steps 1 --learning_rate 0 --init_lora", world
+    with pytest.raises(SystemExit, match="takes 1 x 3 numbers.*--reset_action_embedder"):
+        train(LORA, other, tmp_path / "run", *flags)
+    fresh = train(LORA, other, tmp_path / "run", *flags, "--reset_action_embedder")
+    assert not load_file(fresh / "extra_weights.safetensors")["action_embedder_B_D.fc2.weight"].any()
+    same = train(LORA, robot, tmp_path / "same", *flags)
+    torch.testing.assert_close(*(load_file(run / "extra_weights.safetensors") for run in (same, world)), rtol=0, atol=0)
+    assert (
+        json.loads((same / "training_info.json").read_text())["actions"]
+        == json.loads((world / "training_info.json").read_text())["actions"]
+    )
+
+
+def test_prompts_are_refused_for_a_model_with_actions(robot, tmp_path):
+    with pytest.raises(SystemExit, match="use --validation_episodes"):
+        train(LORA, robot, tmp_path / "run", "--validation_prompt ball")
+
+
+@pytest.mark.parametrize("has_truth", [True, False])
+def test_an_image_to_world_run_is_compared_with_the_true_future(cache, tmp_path, has_truth):
+    copy = shutil.copytree(cache, tmp_path / "cache", ignore=None if has_truth else shutil.ignore_patterns("truth"))
+    run = train(LORA, copy, tmp_path / "run", RUN, "--conditional_frame_probs 0,1,0 --validation_episodes 1")
+    scores = json.loads((run / "validation/step-2/rollouts.json").read_text())
+    assert len(scores["psnr"]) == 8 and ("psnr_ceiling" in scores) == has_truth
+    assert scores["psnr_floor"][0] > scores["psnr_floor"][-1]
+
+
+def test_the_real_robot_trains_from_its_raw_episodes(shared_clips, tmp_path):
+    flags = "--action_column action --max_windows 2 --max_train_steps 1 --eval_fraction 0.2 --num_inference_steps 1"
+    run = train(LORA, shared_clips / "robot", tmp_path / "run", SHAPE, flags)
+    info = json.loads((run / "training_info.json").read_text())
+    assert (info["fps"], info["actions"]["size"]) == (30, 26) and (run / "validation/step-1/episode-0.mp4").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "environment", "split"),
+    [
+        (LORA, None, ""),
+        (FULL, FSDP, ""),
+        (LORA, FSDP, "--context_parallel_size 2 --train_batch_size 2 --gradient_checkpointing selective"),
+    ],
+    ids=["ddp", "fsdp2", "context"],
+)
+def test_two_ranks_give_the_run_of_one(robot, tmp_path, name, environment, split):
+    flags = "--max_train_steps 2 --eval_fraction 0.2 --num_inference_steps 1 --adam_epsilon 1e-4"
+    finish(start(name, robot, one := tmp_path / "one", flags, "--train_batch_size 2"))
+    finish(start(name, robot, two := tmp_path / "two", flags, split, ranks=2, environment=environment))
+    assert_equivalent(two, one)
+    ours, theirs = (json.loads((run / "validation/step-2/rollouts.json").read_text()) for run in (two, one))
+    assert ours["psnr"] == pytest.approx(theirs["psnr"], abs=0.05)
