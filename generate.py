@@ -31,7 +31,15 @@ from cosmos25.errors import fail
 from cosmos25.generation.fidelity import psnr, ssim
 from cosmos25.generation.guardrail import BlockedError, Guardrail, find_checker, load_safety_checker
 from cosmos25.generation.long_video import video_frames
-from cosmos25.generation.pipeline import DEFAULT_NEGATIVE_PROMPT, OFFLOADS, draw, encode_texts, load_pipeline
+from cosmos25.generation.pipeline import (
+    COMPILES,
+    DEFAULT_NEGATIVE_PROMPT,
+    FORWARDS,
+    OFFLOADS,
+    draw,
+    encode_texts,
+    load_pipeline,
+)
 from cosmos25.generation.plans import Plan, plan_from_file, plans_from_dataset
 from cosmos25.generation.prompts import MAX_STEPS, Request, make_request, read_entries
 from cosmos25.generation.side_by_side import write_side_by_side
@@ -88,6 +96,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("speed and memory").add_argument
     add("--device", help="The default is cuda if there is a GPU.")
     add("--mixed_precision", choices=["no", "bf16"], help="The default is bf16 on a GPU that has it.")
+    add("--forward", choices=FORWARDS, default="auto", help="The tuned forward gives the same frames with less work.")
+    add("--compile", choices=COMPILES, default="auto", help="By default, the tuned forward is compiled on a GPU.")
     add("--offload", choices=OFFLOADS, default="none", help="Keep one model, or one block, on the GPU at a time.")
     add("--vae_tiling", action="store_true", help="Decode in tiles, as validation and --offload do.")
     add = parser.add_argument_group("output").add_argument
@@ -197,8 +207,8 @@ def name_videos(requests: list[Request], folder: Path) -> dict[Request, str]:
 def make_videos(
     paths: dict[Request, Path], weights: Weights, texts: dict[str, Any], guardrail: Guardrail, args: argparse.Namespace
 ) -> None:
-    dtype = DTYPES[args.mixed_precision]
-    pipeline = load_pipeline(weights, guardrail, args.device, dtype, offload=args.offload, tiling=args.vae_tiling)
+    options = {"offload": args.offload, "tiling": args.vae_tiling, "forward": args.forward, "compile": args.compile}
+    pipeline = load_pipeline(weights, guardrail, args.device, DTYPES[args.mixed_precision], **options)
     pipeline.set_progress_bar_config(leave=False, disable=None)
     for request, path in paths.items():
         negative = texts[request.negative_prompt or args.negative_prompt]
@@ -278,8 +288,8 @@ def generate_from_actions(args: argparse.Namespace, entries: list[dict[str, Any]
         cameras = {"camera": args.camera or (), "tile_cameras": args.tile_cameras}
         dataset = DatasetOptions(args.dataset_name, action_column=columns, default_caption="", **cameras)
         plans = plans_from_dataset(dataset, args.episode, info, spec)
-    memory = {"offload": args.offload != "none", "vae_tiling": args.vae_tiling}
-    model = WorldModel(weights, args.device, DTYPES[args.mixed_precision], safety_checker=args.safety_checker, **memory)
+    options = {key: vars(args)[key] for key in ("safety_checker", "vae_tiling", "forward", "compile")}
+    model = WorldModel(weights, args.device, DTYPES[args.mixed_precision], offload=args.offload != "none", **options)
     sampling = {
         "num_inference_steps": args.num_inference_steps,
         "guidance_scale": 1.0 if args.guidance_scale is None else args.guidance_scale,

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from cosmos25 import tuned
 from cosmos25.convert.loading import Weights, empty_transformer, modules_of
 from cosmos25.convert.training_info import EXTRA_FILE
 from cosmos25.errors import fail
@@ -38,6 +39,8 @@ __all__ = [
 ]
 logger = logging.getLogger(__name__)
 OFFLOADS = ("none", "model", "blocks")
+FORWARDS = ("auto", "tuned", "stock")
+COMPILES = {"auto": None, "on": True, "off": False}
 
 
 def encode_texts(
@@ -60,16 +63,24 @@ def encode_texts(
 
 
 def load_pipeline(
-    weights: Weights, guardrail: Guardrail, device: torch.device, dtype: torch.dtype, *, offload: str, tiling: bool
+    weights: Weights, guardrail: Guardrail, device: torch.device, dtype: torch.dtype, **options: Any
 ) -> Any:
-    """The pipeline of a base model, an adapter or a full fine-tune, ready to run on `device`."""
+    """The pipeline of a base model, an adapter or a full fine-tune, ready to run. `load_models` has the options."""
     if weights.embedders:
         fail("these weights predict from actions: pass --actions to generate.py, or use cosmos25.WorldModel")
-    return load_models(weights, guardrail, device, dtype, offload=offload, tiling=tiling)
+    return load_models(weights, guardrail, device, dtype, **options)
 
 
 def load_models(
-    weights: Weights, guardrail: Guardrail, device: torch.device, dtype: torch.dtype, *, offload: str, tiling: bool
+    weights: Weights,
+    guardrail: Guardrail,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    offload: str,
+    tiling: bool,
+    forward: str = "stock",
+    compile: str = "auto",
 ) -> Any:
     """As `load_pipeline`, also for a world model, which only the pipeline's parts can run."""
     transformer = empty_transformer(weights.config)
@@ -87,10 +98,9 @@ def load_models(
     if weights.info.actions:
         add_action_embedder(transformer, weights.info.actions.width)
         transformer.load_state_dict(weights.embedders, strict=False)
+    _choose_forward(transformer.eval().requires_grad_(False), forward, compile)
     model_dir = weights.base.locate("vae", "scheduler")
-    pipeline = build_pipeline(
-        model_dir, transformer.eval().requires_grad_(False), guardrail, tiling=tiling or offload != "none"
-    )
+    pipeline = build_pipeline(model_dir, transformer, guardrail, tiling=tiling or offload != "none")
     if weights.info.distilled:
         pipeline.scheduler = DistilledScheduler()
     if offload == "model":
@@ -100,6 +110,19 @@ def load_models(
     if offload == "blocks":
         transformer.enable_group_offload(device, offload_type="block_level", num_blocks_per_group=1)
     return pipeline
+
+
+def _choose_forward(transformer: Any, forward: str, compile: str) -> None:
+    if forward not in FORWARDS or compile not in COMPILES:
+        raise ValueError(f"forward must be one of {FORWARDS}, and compile one of {tuple(COMPILES)}")
+    reason = None if forward == "stock" else tuned.tune_for_inference(transformer, compile=COMPILES[compile])
+    if reason and forward == "tuned":
+        fail(f"the tuned forward cannot be used, because {reason}: pass --forward stock")
+    if reason:
+        logger.info(f"Using the stock forward, because {reason}")
+    if (reason or forward == "stock") and compile == "on":
+        for block in transformer.transformer_blocks:
+            block.compile()
 
 
 def build_pipeline(model_dir: Path, transformer: Any, guardrail: Guardrail, *, tiling: bool) -> Any:
@@ -145,21 +168,22 @@ def draw(
     """As `render`, for a caller that passes the frames through the guardrail itself."""
     start = [] if request.first_frames is None else [Image.fromarray(frame) for frame in request.first_frames]
     device, dtype = pipeline._execution_device, pipeline.transformer.dtype
-    (videos,) = pipeline(
-        image=start[0] if len(start) == 1 else None,
-        video=start if len(start) > 1 else None,
-        prompt_embeds=text.to(device, dtype),
-        negative_prompt_embeds=negative_text.to(device, dtype),
-        height=request.height,
-        width=request.width,
-        num_frames=request.num_frames,
-        num_inference_steps=request.num_inference_steps,
-        guidance_scale=request.guidance_scale,
-        conditional_frame_timestep=conditional_frame_timestep,
-        generator=torch.Generator().manual_seed(request.seed),  # on the CPU: the same noise on every device
-        output_type="np",
-        return_dict=False,
-    )
+    with tuned.reusing_text(pipeline.transformer):
+        (videos,) = pipeline(
+            image=start[0] if len(start) == 1 else None,
+            video=start if len(start) > 1 else None,
+            prompt_embeds=text.to(device, dtype),
+            negative_prompt_embeds=negative_text.to(device, dtype),
+            height=request.height,
+            width=request.width,
+            num_frames=request.num_frames,
+            num_inference_steps=request.num_inference_steps,
+            guidance_scale=request.guidance_scale,
+            conditional_frame_timestep=conditional_frame_timestep,
+            generator=torch.Generator().manual_seed(request.seed),  # on the CPU: the same noise on every device
+            output_type="np",
+            return_dict=False,
+        )
     if not np.isfinite(videos).all():
         raise FloatingPointError("the model's output is not finite")
     return (videos[0] * 255).round().astype(np.uint8)

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from cosmos25 import tuned
 from cosmos25.cli.device import check_device, choose_precision
 from cosmos25.convert.loading import Weights, load_weights
 from cosmos25.convert.training_info import TrainingInfo
@@ -51,6 +52,8 @@ class WorldModel:
         safety_checker: str | None = None,
         offload: bool = False,
         vae_tiling: bool = False,
+        forward: str = "auto",
+        compile: str = "auto",
     ) -> None:
         self.info, self.device = weights.info, device
         self.action_spec = check_world_model(weights.info)
@@ -59,8 +62,8 @@ class WorldModel:
         self._timestep = weights.base.timestep_of_clean_frames()
         find_checker(self._base.name, safety_checker)  # before anything large is downloaded
         self._guardrail = Guardrail(load_safety_checker(self._base.locate("vae"), safety_checker), device)
-        place = "blocks" if offload else "none"
-        pipeline = load_models(weights, self._guardrail, device, dtype, offload=place, tiling=vae_tiling)
+        options: dict[str, Any] = {"offload": "blocks" if offload else "none", "forward": forward, "compile": compile}
+        pipeline = load_models(weights, self._guardrail, device, dtype, tiling=vae_tiling, **options)
         self.transformer, self.vae, self.scheduler = pipeline.transformer, pipeline.vae, pipeline.scheduler
         self._caption_features = weights.caption_features
         self._texts: dict[str, Tensor] = {}
@@ -189,7 +192,8 @@ class Episode:
 
     def _advance(self, actions: Any) -> np.ndarray:
         normalised = self._action_spec.normalise(self._action_spec.by_frame(self._batch_of(actions)))
-        with _taking_projected_text(self._rollout.transformer):
+        transformer = self._rollout.transformer
+        with _taking_projected_text(transformer), tuned.reusing_text(transformer):
             chunks = list(self._rollout.chunks(self._latest, normalised, self._generators))
         videos = np.concatenate([self._latest[:, None], *chunks], axis=1)
         self._latest = videos[:, -1].copy()

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import resource
 import shutil
 import weakref
@@ -327,3 +328,28 @@ def test_the_distilled_model_under_an_adapter_samples_as_nvidia_does(
     assert gap(adapted, sample_in_trigflow(pipeline, picture)) <= 1 < gap(adapted, alone)
     pipeline.disable_lora()
     assert gap(alone, sample_in_trigflow(pipeline, picture)) <= 1 and gap(from_import, alone) <= 1
+
+
+def test_the_manuals_example_runs_with_stock_diffusers(lora_run, tmp_path, monkeypatch):
+    (code,) = re.findall(
+        r"```python\n(.*?)```", (MINIATURE_DIR.parents[1] / "docs/generate-and-export.md").read_text(), re.DOTALL
+    )
+    code = re.sub(r'"nvidia/.*', "MINIATURE_DIR, safety_checker=MiniatureChecker()", code)
+    code = code.replace(
+        "height=480, width=832, num_frames=49", "height=32, width=32, num_frames=5, num_inference_steps=2"
+    )
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my_lora").symlink_to(lora_run)
+    exec(code, {"MINIATURE_DIR": MINIATURE_DIR, "MiniatureChecker": MiniatureChecker})
+    assert decoded(tmp_path / "video.mp4").shape == (5, 32, 32, 3)
+
+
+@pytest.mark.parametrize(("forward", "projections"), [("tuned", 2), ("stock", 4)])
+def test_the_tuned_forward_projects_each_text_once_a_video(
+    lora_run, tmp_path, recorder, device, monkeypatch, forward, projections
+):
+    calls = []
+    monkeypatch.setattr(torch.nn.GELU, "forward", lambda _, text: calls.append(1) or torch.nn.functional.gelu(text))
+    generate(tmp_path, "--weights", lora_run, "--prompt", PROMPT, "--forward", forward, *RECORDER)
+    assert len(calls) == projections
+    assert gap(recorder.videos[0], stock_video(stock_pipeline(device, lora_run))) <= 1

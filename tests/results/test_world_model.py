@@ -63,10 +63,11 @@ def load(weights, **options):
     return cosmos25.WorldModel.from_pretrained(weights, mixed_precision="no", **options)
 
 
-@pytest.mark.parametrize("offload", [False, True])
-def test_a_rollout_takes_raw_actions_and_no_text_encoder(world, monkeypatch, offload):
+@pytest.mark.parametrize(("forward", "offload"), [("tuned", False), ("stock", False), ("auto", True)])
+def test_a_rollout_takes_raw_actions_and_no_text_encoder(world, monkeypatch, forward, offload):
     monkeypatch.setattr("cosmos25.generation.world_model.encode_texts", None)
-    model = load(world[0], offload=offload)
+    model = load(world[0], forward=forward, offload=offload)
+    assert hasattr(model.transformer, "tuning") == (forward != "stock")
     videos = model.rollout(FRAMES, ACTIONS, **QUICK)
     assert videos.shape == (2, 12, 32, 32, 3) and gap(videos, world[1]) <= 2
     assert gap(model.rollout(Image.fromarray(FRAMES[1]), torch.tensor(ACTIONS[1]), **QUICK), videos[1]) <= 2
