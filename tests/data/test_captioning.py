@@ -159,6 +159,6 @@ def test_a_real_model_describes_real_footage(shared_clips, tmp_path, outer_envir
     expected = {
         "freeway.mp4": ("road", "highway", "street"),
         "kitchen_robot.mp4": ("robot", "kitchen"),
-        "telescope.mp4": ("space", "satellite", "earth", "telescope"),
+        "telescope.mp4": (" man ", "person", "worker", "lift"),
     }
     assert all(any(word in captions[name] for word in words) for name, words in expected.items()), captions

@@ -3,30 +3,26 @@
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import fields
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from cosmos25.data.cache import encoding, extras, report, truth
-from cosmos25.data.cache.checking import damage_of
-from cosmos25.data.cache.folder import LOOKS, REPORT, TRUNCATIONS, CacheFolder, index_file
+from cosmos25.data.cache import extras, report, truth
+from cosmos25.data.cache.encoding import Filler
+from cosmos25.data.cache.folder import LOOKS, REPORT, CacheFolder, index_file
 from cosmos25.data.cache.plan import CacheOptions, FileNames, Plan, make_plan, options_from_flags
 from cosmos25.data.cache.summary import Summary, bytes_needed, caption_bytes, printable, seconds_covered, size_text
 from cosmos25.data.captioning.writing import Captioning
 from cosmos25.data.clips.buckets import Bucket
 from cosmos25.data.clips.clip import Clip
-from cosmos25.data.frames.shots import look_of
 from cosmos25.data.keys import public_name
 from cosmos25.data.samples import DatasetOptions, Listing, Skip
 from cosmos25.data.sources.layouts import read_dataset
 from cosmos25.data.workers import Team, default_threads, join_processes
 from cosmos25.errors import fail
-from cosmos25.model import encoders
 from cosmos25.model.clip_shape import check_clip_shape
 from cosmos25.model.files import fingerprint, locate_model
 from cosmos25.model.released_configs import released_size
@@ -49,9 +45,8 @@ def cache_for_training(
     **flags: Any,
 ) -> Path:
     """`flags` are those of `data.flags`. Call it in every process; each returns when the cache is complete."""
-    summary = build_cache(
-        *_options(dataset_name, output_dir, model, revision, Bucket(num_frames, height, width), flags)
-    )
+    bucket = Bucket(num_frames, height, width)
+    summary = build_cache(*_options(dataset_name, output_dir, model, revision, bucket, flags))
     if join_processes().is_main_process:
         level = logging.WARNING if summary.needs_attention() else logging.INFO
         logger.log(level, "%s\nSee what the model will see in %s", summary, output_dir / REPORT)
@@ -111,7 +106,6 @@ class _Run:
         self.team = Team()
         self.cache = CacheFolder(options.output_dir)
         self.threads = default_threads() if options.num_workers is None else options.num_workers
-        self.looks: dict[str, str] = self.cache.read_json(LOOKS)
 
     def list_data(self, dataset: DatasetOptions) -> Listing:
         # Every process reads for itself, as embedded videos are mapped memory; only the sources are compared.
@@ -156,20 +150,18 @@ class _Run:
         if captioning:
             self.caption(captioning, plan, listing.notes)
 
+        filler = Filler(cache, names, model_dir, options, team, self.threads)
         text_bytes = caption_bytes(model_dir, raw=options.raw_text)
-        new_clips = self.missing({names.latent_file(clip): clip for clip in plan.clips}, "latents")
-        new_captions = self.missing({names.text_file(caption): caption for caption in _captions(plan.clips)}, "text")
+        new_clips = filler.missing({names.latent_file(clip): clip for clip in plan.clips}, "latents")
+        new_captions = filler.missing({names.text_file(caption): caption for caption in _captions(plan.clips)}, "text")
         if team.is_main and not options.dry_run:
             self.warn_early(plan.skipped, bytes_needed(new_clips, len(new_captions), text_bytes))
-        failures = self.encode_clips(new_clips, plan.clips, names, model_dir) if decode else {}
+        failures = filler.encode_clips(new_clips, plan.clips) if decode else {}
         plan.skip(failures)
         self.check(plan.clips, plan.skipped)
-
         captions = _captions(plan.clips)
         new_captions = [caption for caption in new_captions if caption in captions]
-        if model_dir and not options.dry_run:
-            share, raw = team.share(new_captions), options.raw_text
-            team.together(lambda: encoding.write_text(share, cache, names, model_dir, team, raw=raw))
+        filler.encode_captions(new_captions)
 
         rows = defaultdict(list)
         is_captioned = all(clip.sample.captions for clip in plan.clips)
@@ -182,7 +174,7 @@ class _Run:
             clips=plan.clips,
             skipped=plan.skipped,
             empty={"", (dataset.trigger_word or "").strip()},
-            truncated=team.on_main(lambda: self.truncated(list(captions), names, model_dir)) if model_dir else set(),
+            truncated=team.on_main(lambda: filler.truncated(list(captions))),
             new_clips=[clip for clip in new_clips if clip.pixels_key not in failures],
             new_captions=new_captions,
             text_bytes=text_bytes,
@@ -193,7 +185,7 @@ class _Run:
             footage_seconds=plan.seconds,
             footage_advice=self.footage_advice(plan),
             dropped=plan.dropped,
-            looks=self.looks,
+            looks=filler.looks,
         )
         if not options.dry_run:
             team.on_main(lambda: extras.write_extra_files(plan.clips, listing.per_frame_extras, cache))
@@ -239,76 +231,12 @@ class _Run:
             fail(f"{model_dir} has no safetensors weights for its {absent[0]}: pass a whole Cosmos-Predict2.5 pipeline")
         return model_dir, {"projection": None} | found
 
-    def missing(self, by_file: dict[str, Any], tensor: str) -> list[Any]:
-        def is_sound(name: str) -> bool:
-            return damage_of(self.cache.folder / name, tensor, whole=True) is None
-
-        # One process looks, so that all agree even while another is already writing.
-        lacking = self.team.on_main(lambda: self.cache.lacking(by_file, is_sound, remember=not self.options.dry_run))
-        return [item for name, item in by_file.items() if name in lacking]
-
     def warn_early(self, skipped: list[Skip], needed: int) -> None:
         """The summary comes only after hours of encoding."""
         if skipped and needed:
             logger.warning("Skipping %d, to be listed at the end. The first is %s", len(skipped), _lines(skipped[:1]))
         if needed > (free := self.cache.free_bytes()):
             logger.warning("This needs %s of disk, and only %s is free.", size_text(needed), size_text(free))
-
-    def encode_clips(
-        self, new_clips: list[Clip], clips: list[Clip], names: FileNames, model_dir: Path | None
-    ) -> dict[str, str]:
-        """Return the cause of each clip that could not be decoded. A dry run only decodes."""
-        options, team, cache = self.options, self.team, self.cache
-        truths = {} if options.dry_run else self.missing_truths(clips, names)
-        new_keys = {clip.pixels_key for clip in new_clips}
-        by_bucket = defaultdict(list)
-        for clip in [*new_clips, *(clip for key, clip in truths.items() if key not in new_keys)]:
-            by_bucket[clip.bucket].append(clip)
-        share = [clip for bucket in sorted(by_bucket) for clip in team.share(by_bucket[bucket])]
-
-        def to_encode(decoded: Iterable[tuple[Clip, np.ndarray]]) -> Iterator[tuple[Clip, np.ndarray]]:
-            for clip, pixels in decoded:
-                self.looks[clip.pixels_key] = look_of(pixels)
-                if clip.pixels_key in truths:
-                    cache.write(truth.truth_file(names.latent_file(clip)), truth.lossless_video(pixels, clip.fps))
-                if clip.pixels_key in new_keys:
-                    yield clip, pixels
-
-        def encode_share() -> dict[str, str]:
-            failures: dict[str, str] = {}
-            stop_early = options.strict and not options.dry_run
-            decoded = to_encode(encoding.decode_clips(share, failures, team, self.threads, strict=stop_early))
-            if options.dry_run or model_dir is None:
-                for _ in decoded:
-                    pass
-            else:
-                decoded = report.saving_thumbnails(decoded, report.choose_shown(clips), cache)
-                encoding.write_latents(decoded, cache, names, model_dir, team.device, options)
-            return failures
-
-        failures = {key: cause for some in team.together(encode_share) for key, cause in some.items()}
-        self.looks = {key: look for some in team.together(lambda: self.looks) for key, look in some.items()}
-        return failures
-
-    def missing_truths(self, clips: list[Clip], names: FileNames) -> dict[str, Clip]:
-        wanted = {truth.truth_file(names.latent_file(clip)): clip for clip in truth.choose_truth(clips)}
-
-        def is_sound(name: str) -> bool:
-            return truth.read_truth(self.cache.folder, names.index_row(wanted[name])) is not None
-
-        lacking = self.team.on_main(lambda: self.cache.lacking(wanted, is_sound, remember=True))
-        return {clip.pixels_key: clip for name, clip in wanted.items() if name in lacking}
-
-    def truncated(self, captions: list[str], names: FileNames, model_dir: Path) -> set[str]:
-        """The captions that are cut. Remembered, as counting tokens would be most of a run that encodes nothing."""
-        files = {caption: names.text_file(caption) for caption in captions}
-        is_cut = self.cache.read_json(TRUNCATIONS)
-        if unknown := [caption for caption in captions if files[caption] not in is_cut]:
-            cut = encoders.truncated_prompts(model_dir, unknown)
-            is_cut |= {files[caption]: caption in cut for caption in unknown}
-            if not self.options.dry_run:
-                self.cache.write(TRUNCATIONS, json.dumps(is_cut).encode())
-        return {caption for caption in captions if is_cut[files[caption]]}
 
     def footage_advice(self, plan: Plan) -> str:
         advice = ""
@@ -333,15 +261,15 @@ class _Run:
         if not all(map(cache.has_tensors, written)):
             fail(f"files just written to {cache.folder} are not there: all processes must share that disk")
         cache.publish(rows, summary.manifest)
-        cache.write(LOOKS, json.dumps(self.looks).encode())
+        cache.write(LOOKS, json.dumps(summary.looks).encode())
 
         used = []
         for row in chain(*rows.values()):
             used += [row["latent_file"], truth.truth_file(row["latent_file"]), *row["text_files"]]
             used += [row["extra_file"]] if "extra_file" in row else []
         unused = cache.files_other_than(used, "latents", "text", "extra", "truth")
-        cache.remove(drafts := [path for path in unused if path.suffix == ".draft"])  # A killed run left them.
-        unused = [path for path in unused if path not in drafts]
+        cache.remove(path for path in unused if path.suffix == ".draft")  # A killed run left them.
+        unused = [path for path in unused if path.suffix != ".draft"]
         size = size_text(sum(path.stat().st_size for path in unused))
         if options.prune:
             cache.remove(unused)

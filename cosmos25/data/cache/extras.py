@@ -32,7 +32,7 @@ def with_extra_files(clips: Sequence[Clip], per_frame: set[str]) -> tuple[list[C
 
 def write_extra_files(clips: Sequence[Clip], per_frame: set[str], cache: CacheFolder) -> None:
     def is_sound(name: str) -> bool:
-        return name == _name_of((cache.folder / name).read_bytes())
+        return cache.has_tensors(name) and name == _name_of((cache.folder / name).read_bytes())
 
     lacking = cache.lacking((str(clip.extra_file) for clip in clips), is_sound, remember=True)
     for windows in _by_sample([clip for clip in clips if clip.extra_file in lacking]):

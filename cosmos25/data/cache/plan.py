@@ -159,7 +159,10 @@ def _with_stated_rates(samples: list[Sample], fps: float) -> list[Sample]:
         tiles = tuple(tile._replace(media=timed(tile.media, sample.fps or fps)) for tile in sample.tiles)
         return replace(sample, media=timed(sample.media, sample.fps or fps), tiles=tiles)
 
-    return [with_rate(sample) if isinstance(sample.media, ImageSequence) else sample for sample in samples]
+    def has_images(sample: Sample) -> bool:
+        return any(isinstance(tile.media, ImageSequence) for tile in cameras_of(sample))
+
+    return [with_rate(sample) if has_images(sample) else sample for sample in samples]
 
 
 def _cutter(
