@@ -160,7 +160,8 @@ def make_optimizer(model: torch.nn.Module, checkpoint: Path | None, args: Args) 
 
         optimizer = AdamW8bit(parameters, is_paged=args.use_paged_adam, **options)
     else:
-        optimizer = torch.optim.AdamW(parameters, fused=parameters[0].device.type in ("cuda", "cpu"), **options)
+        can_fuse = next(model.parameters()).device.type in ("cuda", "cpu")
+        optimizer = torch.optim.AdamW(parameters, fused=can_fuse, **options)
     return prepare_optimizer(optimizer, model, checkpoint, args)
 
 
@@ -827,6 +828,10 @@ class Alone:
     def approves(self, line: Row, batches: list[Batch], *_: Any) -> bool:
         problem = f"step {line['step']} is not finite: look at {batches[0]['source']}, or lower --learning_rate"
         return math.isfinite(line["loss"] + line["grad_norm"]) or fail(problem)
+
+    def check_repository(self, repo: str, args: Args) -> None:
+        if hub.file_exists(repo, "README.md") and not hub.file_exists(repo, "Notice"):
+            fail(f"{repo} has a README.md that no trainer wrote, which a push would replace: pass --hub_model_id")
 
     def write_unless_edited(self, path: Path, text: str) -> None:
         if path.exists() and path.read_bytes() != text.encode():

@@ -138,3 +138,14 @@ def fail_inside_later_videos(trainer):
             raise torch.OutOfMemoryError("no room for this video")
 
     torch.nn.modules.module.register_module_forward_hook(crash)
+
+
+def crash_while_loading_step(step, trainer):
+    load = trainer.load_step
+
+    def damaged(asked, **others):
+        if asked == step and is_last_rank():
+            trainer.fail("a cache file has gone")
+        return load(asked, **others)
+
+    trainer.load_step = damaged

@@ -116,6 +116,11 @@ def command(*arguments, status=0, environment=None, cwd=ROOT):
     return done.stdout + done.stderr
 
 
+def snapshot(folder):
+    """Every file, the hidden ones too."""
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def metrics(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 

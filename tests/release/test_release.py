@@ -5,6 +5,7 @@ Never edit or remake the files in b888e7b/: users have their like on disk.
 
 import importlib
 import importlib.util
+import inspect
 import json
 import shutil
 from pathlib import Path
@@ -14,7 +15,7 @@ import av
 import datasets
 import pytest
 import torch
-from frozen import COMMON_FLAGS, RUNS
+from frozen import COMMON_FLAGS, FULL, LORA, RUNS
 from runs import column, reset_accelerate, weights, words
 from safetensors.torch import load_file
 
@@ -81,6 +82,35 @@ def test_a_frozen_run_goes_on_in_its_own_folder(run, version):
     assert column(Path(run), "loss")[:4] == column(FROZEN / run, "loss")
     torch.testing.assert_close(column(Path(run), "loss"), column(Path("unbroken"), "loss"), rtol=1e-4, atol=0)
     torch.testing.assert_close(weights(Path(run)), weights(Path("unbroken")), rtol=0, atol=1e-4)
+
+
+def test_a_frozen_run_keeps_its_split_and_a_card_that_may_have_been_edited():
+    train("full", "today", "--output_dir full --resume_from_checkpoint latest --max_train_steps 5")
+    assert json.loads(Path("full/run.json").read_text())["settings"]["held_out_by"] == "video"
+    assert Path("full/README.md").read_bytes() == (FROZEN / "full/README.md").read_bytes()
+    assert Path("full/checkpoint-2/metrics.jsonl").exists()
+
+
+def test_a_released_trainers_added_flag_is_not_published():
+    source = (FROZEN / "scripts/train_cosmos25_t2w_lora.py").read_text()
+    exec(
+        source.replace('    add("--seed"', '    add("--api_key")\n    add("--seed"').replace("check_min_version(", "("),
+        script := {"__name__": __name__},
+    )
+    script["main"](script["parse_args"](words(COMMON_FLAGS, "--api_key SECRET --output_dir mine")))
+    reset_accelerate()
+    assert "SECRET" in Path("mine/run.json").read_text() and "SECRET" not in Path("mine/README.md").read_text()
+
+
+@pytest.mark.parametrize("name", [LORA, FULL])
+def test_the_trainers_functions_take_the_released_arguments(name):
+    released, today = (vars(load_script(name, version)) for version in ("released", "today"))
+    functions = {key: each for key, each in released.items() if getattr(each, "__module__", "") == f"released_{name}"}
+    assert len(functions) > 35
+    for key, function in functions.items():
+        was, now = (list(inspect.signature(each).parameters.values()) for each in (function, today[key]))
+        assert [each.name for each in now[: len(was)]] == [each.name for each in was], key
+        assert all(each.default is not each.empty for each in now[len(was) :]), key
 
 
 def test_the_frozen_cache_opens_as_the_docs_say():

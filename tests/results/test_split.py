@@ -41,3 +41,14 @@ def test_the_sources_own_split_wins_and_a_leak_in_it_is_named(caplog):
     everything, own = rows(range(500)), rows([498, 499, 500])
     assert hold_out("data", everything, own, 0.5) == (everything, own)
     assert "2 held-out clips of data come from videos that it also trains on" in caplog.text
+
+
+def test_all_cameras_of_an_episode_fall_on_one_side_except_in_a_released_run():
+    sources = [f"videos/{camera}/episode_{episode:06}.mp4" for episode in range(100) for camera in ("top", "wrist")]
+    cameras = datasets.Dataset.from_dict({"source": sources})
+
+    def episodes_on_both_sides(**options):
+        sides = hold_out("robot", cameras, None, 0.2, **options)
+        return set.intersection(*({source.rpartition("/")[2] for source in side["source"]} for side in sides))
+
+    assert not episodes_on_both_sides() and episodes_on_both_sides(by_episode=False)

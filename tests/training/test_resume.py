@@ -10,7 +10,7 @@ from functools import partial
 import faults
 import pytest
 import torch
-from runs import FULL, LORA, SHAPE, assert_identical, column, finish, history, start, train, weights
+from runs import FSDP, FULL, LORA, SHAPE, assert_identical, column, finish, history, start, train, weights
 from safetensors.torch import load_file, save_file
 
 import train_cosmos25_t2w_lora as trainer
@@ -32,6 +32,7 @@ def unbroken(cache, tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags"),
     [(LORA, "--lora_dropout 0.1"), (FULL, "--use_ema --use_8bit_adam")],
@@ -58,12 +59,57 @@ def test_twelve_kills_at_random_moments_change_nothing(cache, bucket_cache, tmp_
     assert column(run, "eval_loss") and not list(run.glob(".[sd]*"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGINT])
 def test_a_signal_saves_and_exits_for_a_requeue(cache, tmp_path, unbroken, number):
     finish(start(LORA, cache, run := tmp_path / "run", SHORT, prepare=partial(faults.signal_in_step, number, 3)), 75)
     assert checkpoints(run) == [2, 3]
     finish(start(LORA, cache, run, SHORT, LATEST))
     assert_identical(run, unbroken)
+
+
+@pytest.mark.parametrize("fault", [faults.crash_in_step, faults.crash_while_loading_step])
+def test_an_error_saves_the_last_good_step_first(cache, tmp_path, unbroken, fault):
+    finish(start(LORA, cache, run := tmp_path / "run", SHORT, prepare=partial(fault, 4)), 1)
+    assert checkpoints(run) == [2, 3]
+    finish(start(LORA, cache, run, SHORT, LATEST))
+    assert_identical(run, unbroken)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "environment"), [(faults.crash_in_step, None), (faults.crash_while_loading_step, FSDP)]
+)
+def test_an_error_on_another_rank_saves_the_last_good_step_too(cache, tmp_path, fault, environment):
+    options = {"ranks": 2, "environment": environment, "prepare": partial(fault, 4)}
+    finish(start(LORA, cache, run := tmp_path / "run", SHORT, **options), 1)
+    assert checkpoints(run) == [2, 3] and is_whole(run / "checkpoint-3")
+
+
+def test_a_run_that_applied_no_step_fails(cache, tmp_path, monkeypatch):
+    loss = trainer.flow_matching_loss
+    monkeypatch.setattr(trainer, "flow_matching_loss", lambda *inputs: torch.nan * loss(*inputs))
+    for resume in ("", LATEST):
+        with pytest.raises(SystemExit, match="no step of the run was finite"):
+            train(LORA, cache, tmp_path, "--max_train_steps 2", resume)
+    assert not list(tmp_path.glob("*.safetensors"))
+
+
+def test_paged_state_is_loaded_into_paged_buffers(cache, tmp_path, monkeypatch, repeatable):
+    """A CPU has no paged memory, so this follows the buffers that bitsandbytes would page."""
+    from bitsandbytes.optim import AdamW8bit
+
+    flags = "--max_train_steps 2 --checkpointing_steps 1 --use_paged_adam"
+    whole, made, make = train(LORA, cache, tmp_path / "whole", flags), [], AdamW8bit.get_state_buffer
+
+    def recording(optimizer, *arguments, **options):
+        made.append((optimizer, make(optimizer, *arguments, **options)))
+        return made[-1][1]
+
+    monkeypatch.setattr(AdamW8bit, "get_state_buffer", recording)
+    resumed = train(LORA, cache, tmp_path / "resumed", flags, "--resume_from_checkpoint", whole / "checkpoint-1")
+    assert_identical(resumed, whole)
+    in_use = {id(state[key]) for state in made[0][0].state.values() for key in ("state1", "state2")}
+    assert in_use == {id(buffer) for _, buffer in made}
 
 
 def test_a_kill_during_the_last_videos_costs_no_training(cache, tmp_path, unbroken):

@@ -1,0 +1,246 @@
+"""The edits of docs/editing.md, applied to the real trainers, and the other promises of that page."""
+
+import importlib
+import json
+import re
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import torch
+from runs import (
+    FSDP,
+    FULL,
+    LORA,
+    ROOT,
+    SHAPE,
+    assert_equivalent,
+    assert_identical,
+    column,
+    finish,
+    metrics,
+    start,
+    train,
+    weights,
+)
+from safetensors.torch import load_file
+
+from cosmos25.model.miniature import MINIATURE_DIR
+
+BOTH = pytest.mark.parametrize("name", [LORA, FULL])
+TWO_STEPS = "--max_train_steps 2 --checkpointing_steps 1"
+HEAD, GROUPS = "A trainable head", "LoRA+"
+ATTACH = "    package.add_actions(transformer, caches)\n"
+ADAMW = "torch.optim.AdamW(parameters, fused=can_fuse, **options)"
+LOSS = "    return error.square().mean(dim=(1, 2, 3, 4))\n"
+
+
+def documented(title):
+    """The (old, new) texts of a section's diffs."""
+    (section,) = [each for each in (ROOT / "docs/editing.md").read_text().split("\n## ") if each.startswith(title)]
+    diffs = [diff.splitlines(keepends=True) for diff in re.findall(r"```diff\n(.*?)```", section, re.DOTALL)]
+    assert diffs
+    return [tuple("".join(line[1:] for line in diff if line[0] != other) for other in "+-") for diff in diffs]
+
+
+@pytest.fixture
+def edit(tmp_path, monkeypatch):
+    """Write an edited copy of a trainer, and return its module's name. With `alone`, it finds no package."""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def write(name, *changes, alone=False):
+        source = (ROOT / f"{name}.py").read_text()
+        for old, new in [*changes, *[('find_spec("cosmos25")', 'find_spec("absent")')] * alone]:
+            assert source.count(old) == 1, old
+            source = source.replace(old, new)
+        module = f"edited_{len(list(tmp_path.glob('edited_*.py')))}"
+        (tmp_path / f"{module}.py").write_text(source)
+        importlib.invalidate_caches()
+        monkeypatch.delitem(sys.modules, module, raising=False)
+        return module
+
+    return write
+
+
+def assert_resumes_exactly(name, data, run, *flags):
+    resumed = train(name, data, run.with_name("resumed"), *flags, "--resume_from_checkpoint", run / "checkpoint-1")
+    assert_identical(resumed, run)
+
+
+def test_a_masked_loss(edit, clips, cache, tmp_path):
+    masked = shutil.copytree(clips, tmp_path / "clips")
+    for video in masked.glob("*.mp4"):
+        np.save(video.with_suffix(".mask.npy"), np.tile(np.arange(32) < 16, (32, 1)))
+    flags = "--max_train_steps 1 --eval_fraction 0.3"
+    run = train(edit(LORA, *documented("A masked loss")), masked, tmp_path / "run", SHAPE, flags, "--extra_column mask")
+    left_half = (LOSS, "    return error[..., :2].square().mean(dim=(1, 2, 3, 4)) / 2\n")
+    assert_equivalent(run, train(edit(LORA, left_half), cache, tmp_path / "by hand", flags))
+
+
+@BOTH
+@pytest.mark.parametrize("alone", [False, True], ids=["package", "alone"])
+def test_an_added_head_is_trained_logged_saved_and_resumed(edit, cache, tmp_path, name, alone, repeatable):
+    mine = edit(name, *documented(HEAD), alone=alone)
+    flags = TWO_STEPS, ["--pretrained_model_name_or_path", MINIATURE_DIR], "" if alone else "--eval_fraction 0.3"
+    run = train(mine, cache, tmp_path / "run", *flags)
+    for prefix in ["loss"] if alone else ["loss", "eval_loss"]:
+        terms = np.array([column(run, f"{prefix}/flow"), column(run, f"{prefix}/sigma")])
+        assert (terms > 0).all() and terms.sum(axis=0) == pytest.approx(column(run, prefix), rel=1e-5)
+    first, last = (load_file(run / folder / "extra_weights.safetensors") for folder in ("checkpoint-1", "."))
+    assert set(last) == {"sigma_head.weight", "sigma_head.bias"}
+    assert not torch.equal(first["sigma_head.weight"], last["sigma_head.weight"])
+    assert_resumes_exactly(mine, cache, run, *flags)
+
+
+def test_the_stock_pipeline_loads_an_adapter_that_has_extra_weights_beside_it(edit, cache, tmp_path, load_pipeline):
+    run = train(edit(LORA, *documented(HEAD)), cache, tmp_path / "run", "--max_train_steps 1")
+    (pipeline := load_pipeline()).load_lora_weights(run)
+    assert pipeline.get_active_adapters() and "does not load `extra_weights" in (run / "README.md").read_text()
+
+
+def test_two_groups_follow_the_schedule_from_their_own_learning_rates(edit, cache, tmp_path, repeatable):
+    mine = edit(LORA, *documented(GROUPS))
+    flags = TWO_STEPS, "--lr_scheduler warmup_lambda --lr_warmup_steps 4 --adam_weight_decay 0"
+    run = train(mine, cache, tmp_path / "run", *flags)
+    # Adam's first step moves each weight by the learning rate, and lora_B starts at zero.
+    moved = max(tensor.abs().max() for (_, key), tensor in weights(run / "checkpoint-1").items() if "lora_B" in key)
+    assert moved == pytest.approx(16 * 1e-3 / 4, rel=1e-3) and column(run, "lr") == [1e-3 / 4, 2e-3 / 4]
+    assert_resumes_exactly(mine, cache, run, *flags)
+    with pytest.raises(SystemExit, match="or in other groups"):
+        train(LORA, cache, run, *flags, "--resume_from_checkpoint checkpoint-1")
+
+
+def test_another_sigma_with_its_own_flag(edit, cache, tmp_path):
+    by_sigma_and_step = (LOSS, '    return batch["sigma"] + 10 * batch["step"] + 1e-9 * error.mean()\n')
+    mine = edit(LORA, *documented("Another σ"), by_sigma_and_step)
+    flags = "--max_train_steps 1 --train_batch_size 64 --rank 1"
+    default = train(mine, cache, tmp_path / "default", flags)
+    uniform = train(mine, cache, tmp_path / "uniform", flags, "--uniform_sigma_prob 1")
+    assert column(default, "loss") == pytest.approx([10.8], abs=0.06)
+    assert column(uniform, "loss") == pytest.approx([10.5], abs=0.1)
+    assert json.loads((default / "run.json").read_text())["flags"]["uniform_sigma_prob"] == 0
+
+
+def test_the_held_out_loss_sets_sigma_before_anything_is_derived_from_it(edit, cache, tmp_path):
+    derived = ('        "latents": latents,\n', '        "latents": latents,\n        "twice": 2 * sigma,\n')
+    mine = edit(LORA, derived, (LOSS, '    return batch["twice"].float() + 1e-9 * error.mean()\n'))
+    first = metrics(train(mine, cache, tmp_path / "run", "--max_train_steps 1 --eval_fraction 0.3"))[0]
+    assert [first[f"eval_loss_by_sigma/{sigma}"] for sigma in (0.3, 0.95)] == pytest.approx([0.6, 1.9])
+
+
+def test_another_optimiser(edit, cache, tmp_path, repeatable):
+    mine = edit(FULL, *documented("Another optimiser"))
+    run = train(mine, cache, tmp_path / "run", TWO_STEPS)
+    momentum = torch.load(run / "checkpoint-1/optimizer.pt", map_location="cpu")[0]["momentum_buffer"]
+    file, key = "transformer/diffusion_pytorch_model.safetensors", "patch_embed.proj.weight"
+    expected = load_file(MINIATURE_DIR / file)[key] - 1e-3 * momentum
+    torch.testing.assert_close(weights(run / "checkpoint-1")[file, key], expected, rtol=0, atol=1e-7)
+    assert_resumes_exactly(mine, cache, run, TWO_STEPS)
+
+
+GROWING = '''class Growing(torch.optim.SGD):
+    """Keeps its step size in the group, as Prodigy does."""
+
+    def step(self):
+        for group in self.param_groups:
+            group["d"] = 3 * group.get("d", 1)
+            group["lr"] *= group["d"]
+        super().step()
+
+
+def make_optimizer('''
+
+
+@pytest.mark.parametrize("alone", [False, True], ids=["package", "alone"])
+def test_state_in_a_parameter_group_resumes(edit, cache, tmp_path, alone, repeatable):
+    mine = edit(LORA, ("def make_optimizer(", GROWING), (ADAMW, "Growing(parameters, 0.1)"), alone=alone)
+    flags = TWO_STEPS, ["--pretrained_model_name_or_path", MINIATURE_DIR]
+    run = train(mine, cache, tmp_path / "run", *flags)
+    assert torch.load(run / "checkpoint-2/optimizer_groups.pt")[0]["d"] == 9
+    assert_resumes_exactly(mine, cache, run, *flags)
+
+
+def test_hooks_give_the_stock_forwards_losses(edit, cache, tmp_path):
+    hooks = """    block = transformer.transformer_blocks[1]
+    block.attn1.register_forward_hook(lambda module, inputs, output: output * 0.5)
+    block.ff.register_forward_pre_hook(lambda module, inputs: (inputs[0].flip(1),))
+    transformer.time_embed.register_forward_hook(lambda module, inputs, output: (output[0] * 0.9, output[1]))
+"""
+    mine, flags = edit(LORA, (ATTACH, ATTACH + hooks)), "--max_train_steps 2 --adam_epsilon 1e-4"
+    hooked = train(mine, cache, tmp_path / "hooked", flags)
+    assert_equivalent(hooked, train(mine, cache, tmp_path / "stock", flags, "--forward stock"))
+    assert column(hooked, "loss") != pytest.approx(column(train(LORA, cache, tmp_path / "plain", flags), "loss"), 0.01)
+
+
+@pytest.mark.parametrize("alone", [False, True], ids=["package", "alone"])
+def test_an_added_flag_takes_any_value_is_recorded_and_is_never_published(edit, cache, tmp_path, hub, alone, caplog):
+    seed = '    add("--seed",'
+    added = '    add("--api_key")\n    add("--offset", type=float, default=0.0)\n    add("--fps", type=int)\n'
+    mine = edit(LORA, (seed, added + seed), alone=alone)
+    flags = "--api_key SECRET --offset -3 --fps 0 --push_to_hub", ["--pretrained_model_name_or_path", MINIATURE_DIR]
+    run = train(mine, cache, tmp_path / "run", *flags, "--max_train_steps 1")
+    recorded = json.loads((run / "run.json").read_text())["flags"]
+    assert (recorded["api_key"], recorded["offset"], recorded["fps"]) == ("SECRET", -3, 0)
+    repo = hub.repos["model", "tester/run"]
+    assert not any(b"SECRET" in (repo.folder / file).read_bytes() for file in repo.files())
+
+    changed = edit(LORA, (seed, added + seed), ("# ---- The method", "# Mine.\n# ---- The method"), alone=alone)
+    train(changed, cache, run, *flags, "--max_train_steps 2 --resume_from_checkpoint latest")
+    assert "This trainer's file has changed" in caplog.text
+    sources = {(tmp_path / f"{name}.py").read_text() for name in (mine, changed)}
+    assert {path.read_text() for path in run.glob("trainer-*.py")} == sources
+    if not alone:
+        with pytest.raises(SystemExit, match="offset was -3.0, is 1.0"):
+            train(changed, cache, run, *flags, "--max_train_steps 3 --resume_from_checkpoint latest --offset 1")
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        (LORA, "transformer.idle = torch.nn.Linear(2, 2)", "idle.weight gets no gradient"),
+        (FULL, "transformer.proj_out = torch.nn.Sequential(transformer.proj_out)", "removed proj_out.weight"),
+    ],
+)
+def test_an_edit_that_cannot_work_is_refused_before_any_write(edit, cache, tmp_path, name, change, message):
+    with pytest.raises(SystemExit, match=message):
+        train(edit(name, (ATTACH, f"{ATTACH}    {change}\n")), cache, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def attached_late(head):
+    """In `make_optimizer`, when DDP or FSDP2 has already taken the model."""
+    first_line = "    parameters = [parameter for"
+    late = '    getattr(model, "module", model).sigma_head = torch.nn.Linear(16, 1)\n'
+    return [(first_line, late + first_line), head[1]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [(LORA, "ddp"), (LORA, "late"), (LORA, "alone"), (LORA, "fsdp2"), (FULL, "ddp"), (FULL, "fsdp2")],
+)
+def test_a_head_and_groups_give_one_run_on_two_ranks_and_resume_there(edit, cache, tmp_path, name, layout):
+    head = attached_late(documented(HEAD)) if layout == "late" else documented(HEAD)
+    mine = edit(name, *head, *documented(GROUPS if name == LORA else "Another optimiser"), alone=layout == "alone")
+    flags = TWO_STEPS, "--adam_epsilon 1e-4", ["--pretrained_model_name_or_path", MINIATURE_DIR]
+    options = {"ranks": 2, "environment": FSDP if layout == "fsdp2" else None}
+    finish(start(mine, cache, one := tmp_path / "one", *flags, "--train_batch_size 2"))
+    finish(start(mine, cache, two := tmp_path / "two", *flags, **options))
+    assert_equivalent(two, one)
+    resume = "--resume_from_checkpoint", one / "checkpoint-1"
+    finish(start(mine, cache, resumed := tmp_path / "resumed", *flags, *resume, **options))
+    assert_equivalent(resumed, one)
+
+
+@pytest.mark.slow
+def test_what_fsdp2_cannot_do_is_refused(edit, cache, tmp_path):
+    bare = (ATTACH, f"{ATTACH}    transformer.gain = torch.nn.Parameter(torch.ones(16))\n")
+    edits = {
+        "attach it before `prepare_model`": attached_late(documented(HEAD)),
+        "Growing is not known to work": [("def make_optimizer(", GROWING), (ADAMW, "Growing(parameters, 0.1)")],
+        "only inside its module's forward": [bare, (LOSS, "    return (error.mean((2, 3, 4)) * model.gain).sum(1)\n")],
+    }
+    for message, changes in edits.items():
+        logs = finish(start(edit(LORA, *changes), cache, tmp_path / "run", ranks=2, environment=FSDP), 1)
+        assert message in logs[0] and not (tmp_path / "run").exists()
