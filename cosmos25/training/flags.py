@@ -6,12 +6,15 @@ import math
 import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from cosmos25.cli import foreign_flags
 from cosmos25.cli.argument_files import expand_argument_files, read_argument_file
 from cosmos25.cli.help_text import complete_help
 from cosmos25.cli.run_settings import FLAG_NAMES, Settings
 from cosmos25.convert.locating import locate_weights
+from cosmos25.data.cache_marks import is_cache
 from cosmos25.data.flags import AddArgument, add_encoding_flags, add_reading_flags, add_window_flags
 from cosmos25.errors import fail
 from cosmos25.evaluation.monitor import check_flags as check_evaluation_flags
@@ -32,11 +35,22 @@ def read_flags(
 ) -> argparse.Namespace:
     shadowed: list[str] = []
     add_flags(parser, proportions, shadowed)
-    words = expand_argument_files(with_run_folders(sys.argv[1:] if argv is None else argv))
+    words = read_words(parser, sys.argv[1:] if argv is None else argv)
     args = complete_help(parser).parse_args(words)
     args.typed_words, args.shadowed_flags = words, shadowed
     args.use_8bit_adam |= args.use_paged_adam
     return args
+
+
+def read_words(parser: argparse.ArgumentParser, argv: list[str]) -> list[str]:
+    """The command in this project's own flags, with each @FILE read."""
+    typed = expand_argument_files(with_run_folders(argv))
+    words = foreign_flags.in_our_words(parser, typed)
+    if "--train_data_dir" not in set(foreign_flags.flags_in(typed)) - set(foreign_flags.flags_in(words)):
+        return words
+    foreign_flags.warn_of_example_defaults(words)  # That flag marks a command from Diffusers' Cosmos example.
+    has_raw_data = not all(is_cache(Path(name)) for name in parser.parse_args(words).dataset_name)
+    return words + foreign_flags.example_shape(words) if has_raw_data else words
 
 
 def add_flags(parser: argparse.ArgumentParser, proportions: Callable[[str], list[float]], shadowed: list[str]) -> None:

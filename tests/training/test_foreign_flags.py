@@ -1,0 +1,153 @@
+"""Commands from other trainers, and misspelt flags."""
+
+import argparse
+import importlib
+import random
+import re
+import shlex
+
+import pytest
+import torch
+from diffusers.optimization import get_scheduler
+from runs import FULL, LORA, ROOT, words
+
+from cosmos25.cli.foreign_flags import ROWS, TABLE, explain_unknown_flags, in_our_words
+from cosmos25.training.flags import read_flags
+
+PAGE = (ROOT / "docs" / "switching.md").read_text()
+
+
+def parse(*flags, script=LORA):
+    return importlib.import_module(script).parse_args(words(*flags))
+
+
+def refusal(*flags, script=LORA):
+    with pytest.raises(SystemExit) as stop:
+        parse(*flags, script=script)
+    return str(stop.value)
+
+
+def test_flags_that_mean_the_same_are_translated_and_named(cache, caplog):
+    theirs = "--lora_rank=4 --allow_tf32 --cfg_dropout_prob 0.3 --local_rank -1 --dataloader_num_workers=2"
+    args = parse(theirs, "--weight_decay 0.01 --train_data_dir", cache)
+    ours = words("--rank=4 --cfg_dropout 0.3 --adam_weight_decay 0.01 --dataset_name", cache)
+    assert args.typed_words == ours and vars(args) == vars(parse(ours))
+    assert "--lora_rank is read as --rank" in caplog.text and "--allow_tf32 is not needed" in caplog.text
+
+
+def test_the_later_of_two_spellings_wins():
+    assert parse("--rank 2 --lora_rank 4").rank == 4 and parse("--lora_rank 4 --rank 2").rank == 2
+
+
+def test_argument_files_are_translated_and_values_are_not(tmp_path):
+    (tmp_path / "theirs.args").write_text("--lora_rank 4 '--trigger_word=--lora_rank' --default_caption '--lr is low'")
+    args = parse([f"@{tmp_path / 'theirs.args'}"])
+    assert (args.rank, args.trigger_word, args.default_caption) == (4, "--lora_rank", "--lr is low")
+
+
+def test_the_examples_raw_data_gets_the_examples_shape(clips, caplog):
+    args = parse("--height 432 --width=768 --train_data_dir", clips)
+    assert (args.num_frames, args.height, args.width) == (93, 432, 768)
+    assert args.typed_words[-2:] == ["--num_frames", "93"] and "the clips have --num_frames 93." in caplog.text
+    assert parse("--dataset_name", clips).num_frames is None
+
+
+def test_the_named_flags_give_the_examples_defaults(cache, caplog):
+    parse("--train_data_dir", cache)
+    (flags,) = re.findall(r"To train with those, add (.*)", caplog.text)
+    args = parse(shlex.split(flags))
+    assert args.conditional_frame_probs == [0, 0.5, 0.5] and args.adam_weight_decay == 0.001
+    assert args.learning_rate == pytest.approx(2**-14.5, rel=1e-4)
+    ours = importlib.import_module(LORA).make_schedule(args, 50)
+    optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
+    (linear,) = get_scheduler("linear", optimizer, num_warmup_steps=1000, num_training_steps=100_000).lr_lambdas
+    for step in (0, 1, 999, 1000, 30_000, 100_000, 200_000):  # The example scales Diffusers' line from 0.5 to 0.2.
+        assert ours(step) == pytest.approx(0.5 * linear(step) if step < 1000 else 0.2 + 0.3 * linear(step))
+    assert all(word in PAGE for word in shlex.split(flags))
+    caplog.clear()
+    parse(shlex.split(flags), "--train_data_dir", cache)
+    assert "other defaults" not in caplog.text
+
+
+def test_all_other_flags_are_explained_at_once_and_no_value_is_shown():
+    theirs = [flag for flag, row in ROWS.items() if not row.is_accepted and row not in TABLE["The other trainer"]]
+    message = refusal([word for flag in theirs for word in (flag, "hf_secret", f"{flag}=hf_secret")])
+    assert message.splitlines()[1:] == [f"  {flag}: {ROWS[flag].advice}" for flag in theirs]
+    assert "hf_secret" not in message and all(ROWS[flag].advice for flag in theirs)
+
+
+def test_the_table_names_only_flags_that_exist():
+    scripts = {LORA: "", FULL: "", "preprocess": "--dataset_name x", "generate": ""}
+    ours = {f"--{name}" for script, flags in scripts.items() for name in vars(parse(flags, script=script))}
+    assert {flag for row in ROWS.values() for flag in re.findall(r"--\w+", row.advice)} <= ours
+    assert len(ROWS) == sum(len(row.theirs.split()) for rows in TABLE.values() for row in rows)
+
+
+def test_a_flag_of_the_other_trainer_says_so():
+    assert "Only the LoRA trainer" in refusal("--lora_rank 4", script=FULL)
+    assert "Only the full trainer" in refusal("--use_ema")
+    lora, full = ({f"--{name}" for name in vars(parse(script=script))} for script in (LORA, FULL))
+    assert lora ^ full == {flag for row in TABLE["The other trainer"] for flag in row.theirs.split()}
+
+
+@pytest.mark.parametrize(
+    ("typed", "hint"),
+    [
+        ("--learning-rate", "Did you mean --learning_rate?"),
+        ("--batch_size", "Did you mean --train_batch_size?"),
+        ("--lora_rnak", "Did you mean --rank?"),
+        ("--Max-Num-Frames", "Use --num_frames."),
+        ("--epochs", "Did you mean --num_train_epochs"),
+        ("--banana", "--help lists the flags"),
+    ],
+)
+def test_a_misspelt_flag(typed, hint):
+    assert f"{typed}: {hint}" in refusal(typed, "1")
+
+
+def test_a_missing_letter_is_found_in_any_long_flag():
+    rng = random.Random(0)
+    ours = [f"--{name}" for name in vars(parse()) if len(name) > 8 and name not in ("typed_words", "shadowed_flags")]
+    places = {flag: rng.randrange(2, len(flag) - 1) for flag in ours}
+    typos = {flag[:place] + flag[place + 1 :]: flag for flag, place in places.items()}
+    assert refusal(list(typos)).splitlines()[1:] == [f"  {typo}: Did you mean {flag}?" for typo, flag in typos.items()]
+
+
+def test_a_trainers_own_flag_wins_over_the_table(caplog):
+    trainer = importlib.import_module(LORA)
+    parser = trainer.make_parser(1e-4)
+    for flag in ("--optimizer", "--weight_decay", "--train_data_dir", "--allow_tf32"):
+        parser.add_argument(flag)
+    typed = words("--optimizer lion --weight_decay 3 --train_data_dir mine --allow_tf32 yes")
+    args = read_flags(parser, typed, trainer.proportions)
+    assert (args.optimizer, args.weight_decay, args.adam_weight_decay, args.allow_tf32) == ("lion", "3", 1e-4, "yes")
+    assert args.typed_words == typed and args.dataset_name == [] and not caplog.text
+
+
+def test_only_the_first_rank_logs(monkeypatch, caplog):
+    monkeypatch.setenv("RANK", "1")
+    assert in_our_words(argparse.ArgumentParser(), ["--allow_tf32"]) == [] and not caplog.text
+
+
+def test_another_script_gets_the_hints_that_fit_it():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--dataset_name", required=True)
+    explain_unknown_flags(parser)
+    assert parser.parse_args(["--dataset", "abbreviated"]).dataset_name == "abbreviated"
+    with pytest.raises(SystemExit, match=r"(?s)dir: Use --dataset_name.*mean --dataset_name\?.*--max_iter: --help"):
+        parser.parse_args(words("--train_data_dir x --datset_name x --max_iter 3"))
+    with pytest.raises(SystemExit, match="^0$"):
+        parser.parse_args(["--banana", "--help"])
+
+
+def test_the_page_has_the_codes_table():
+    found = {}
+    for heading, text in re.findall(r"^### (.*)\n([^#]*)", PAGE.replace("`", ""), re.MULTILINE):
+        found[heading] = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.strip().splitlines()[2:]]
+    assert found == {
+        heading: [
+            [", ".join(row.theirs.split()), row.ours or "", "yes" * row.is_accepted, row.note.replace("`", "")]
+            for row in rows
+        ]
+        for heading, rows in TABLE.items()
+    }
