@@ -8,6 +8,7 @@ import sys
 import pytest
 from PIL import Image
 from runs import ROOT, metrics, reset_accelerate
+from safetensors.torch import load_file
 
 from cosmos25.model import shapes
 
@@ -16,9 +17,17 @@ SMALLER = {
     r"--(height|width) \d+": r"--\1 32",
     r"--num_frames \d+": "--num_frames 9",
     r"--buckets( \d+x\d+x\d+)+": "--buckets 9x32x32 5x32x32",
-    r"--(max_train|checkpointing)_steps \d+": r"--\1_steps 2",
+    r"--max_train_steps (4|6)000": r"--max_train_steps \1",
+    r"--(max_train|checkpointing|eval)_steps \d\d+": r"--\1_steps 2",
     r"generate.py": "generate.py --num_inference_steps 1",
     r"--validation_prompt": "--num_inference_steps 1 --validation_prompt",
+}
+RESULTS = {
+    "preprocess": r"/index/train-\w+\.parquet$",
+    "train_cosmos25_t2w_lora": r"/pytorch_lora_weights\.safetensors$",
+    "train_cosmos25_t2w": r"/transformer/diffusion_pytorch_model\.safetensors$",
+    "generate": r"\.mp4$",
+    "export": r"/(diffusion_pytorch_model|pytorch_lora_weights|comfyui_lora)\.safetensors$|/model\.pt$",
 }
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```bash" in page.read_text()]
 
@@ -60,10 +69,21 @@ def test_commands(page, cache, tmp_path, monkeypatch):
         (tmp_path / "model_ema_bf16.pt").symlink_to("native/model.pt")
         (tmp_path / "comfy_lora.safetensors").symlink_to(next(tmp_path.glob("native_lora/*.safetensors")))
     for line in commands(page):
+        before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
         flags = run(line, monkeypatch)
-        if "--output_dir" in flags and "--dry_run" not in flags:
-            made = (tmp_path / flags[flags.index("--output_dir") + 1]).rglob("*")
-            assert {".safetensors", ".mp4"} & {path.suffix for path in made}, line
+        made = [path for path in tmp_path.rglob("*") if path.is_file() and before.get(path) != path.stat().st_mtime_ns]
+        if "--dry_run" in flags:
+            assert not made, line
+        else:
+            script = re.search(r"(\w+)\.py", line)[1]
+            assert any(re.search(RESULTS[script], path.as_posix()) for path in made if is_result(path)), line
+
+
+def is_result(path):
+    """Weights must open, and those of a checkpoint or a cache are not what a command was run for."""
+    if path.suffix == ".safetensors":
+        return load_file(path) and not any(part.startswith("checkpoint-") for part in path.parts)
+    return True
 
 
 def test_the_cache_page_reads_a_cache(cache, monkeypatch):
@@ -73,8 +93,8 @@ def test_the_cache_page_reads_a_cache(cache, monkeypatch):
     assert names["latents"].shape == (16, 3, 4, 4) and len(names["text"]) == 512
 
 
-def test_the_edited_loss_of_the_training_page_is_trained_and_evaluated(cache, tmp_path, monkeypatch):
-    (edit,) = re.findall(r"```python\n(return error.*)\n```", (ROOT / "docs" / "training.md").read_text())
+def test_a_loss_that_is_weighted_by_sigma_is_trained_and_evaluated(cache, tmp_path, monkeypatch):
+    edit = 'return error.square().mean(dim=(1, 2, 3, 4)) * (1 + batch["sigma"])'
     source = (ROOT / "train_cosmos25_t2w_lora.py").read_text()
     (tmp_path / "mine.py").write_text(source.replace("return error.square().mean(dim=(1, 2, 3, 4))", edit))
     monkeypatch.chdir(tmp_path)

@@ -79,6 +79,7 @@ def test_a_bad_schedule_is_refused_with_the_flags(name, options, message):
     ("recipe", "beta1", "decay", "rates"),
     [
         ("nvidia_finetune", 0.9, 1e-3, {0: 2**-14.5 * 1e-6, 2000: 2**-15.5, 100_000: 2**-14.5 * 0.2}),
+        ("nvidia_bridge", 0.9, 0.1, {100: 3.2e-4 * 0.99, 400_000: 3.2e-4 * 0.4}),
         ("fastvideo", 0.9, 1e-4, {0: 5e-5}),
         ("nvidia_adamw", 0.5, 1e-2, {2499: 5e-5, 10**6: 1e-4}),
         ("nvidia_adamw_cosine", 0.5, 1e-2, {2500: 5e-5, 10**6: 1e-8}),
