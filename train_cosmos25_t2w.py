@@ -801,7 +801,8 @@ class Alone:
         if args.fsdp or "actions" in caches[0].manifest:
             refuse_alone("FSDP2" if args.fsdp else "a cache with actions")
         logger.warning("Without the cosmos25 package: the stock forward, fewer checks, and no clip is held out")
-        logger.info(f"Training on {accelerator.device} with --mixed_precision {args.mixed_precision}")
+        logger.info(f"Running on {accelerator.device} with --mixed_precision {args.mixed_precision}")
+        logger.info(f"Clean frames get --conditional_frame_timestep {args.conditional_frame_timestep}")
         self.log_step = lambda line, clips: accelerator.is_main_process and log_metrics(line, args)
         self.watching = lambda *_, **__: contextlib.nullcontext()
         self.prefetch = lambda load: load
@@ -834,11 +835,13 @@ class Alone:
             fail(f"{repo} has a README.md that no trainer wrote, which a push would replace: pass --hub_model_id")
 
     def write_unless_edited(self, path: Path, text: str) -> None:
-        if path.exists() and path.read_bytes() != text.encode():
-            path = path.with_stem(f"{path.stem}.new")
-            logger.warning(f"An earlier text may have been edited, so it stays. The new one is in {path}")
-        with written_aside(path.parent, is_writer=True) as aside:
-            (aside / path.name).write_bytes(text.encode())
+        ours = path.parent / ".made-by-cosmos25" / path.name  # a copy of what was last written
+        if path.exists() and path.read_bytes() not in (text.encode(), ours.is_file() and ours.read_bytes()):
+            return logger.warning(f"{path} may have been edited, so it is left as it is")
+        with or_fail(f"cannot write {path}: make room, then resume"):
+            ours.parent.mkdir(exist_ok=True)
+            ours.write_bytes(text.encode())
+            shutil.copyfile(ours, path)
 
 
 package = package or Alone()

@@ -310,6 +310,7 @@ def test_a_trainer_copied_alone_trains_resumes_saves_and_pushes(clips, cache, tm
         == output.count("error:") - len(bad)
         == len(refused)
     )
+    assert '"steps": 4' in (hub.repos["model", "tester/run"].folder / "README.md").read_text()
     with_package = train(name, cache, tmp_path / "run", "--max_train_steps 4 --forward stock", optimizer)
     torch.testing.assert_close(weights(hub.repos["model", "tester/run"].folder), weights(with_package))
 
