@@ -72,9 +72,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--num_frames", type=int, help="The default is 93, or 9 for the miniature.")
     add("--total_frames", type=int, help="Make a video of this length, in chunks of --num_frames.")
     add("--fps", type=float, help="Read --video and write the result at this frame rate. The default is 16.")
-    add = parser.add_argument_group(
-        "world models", "These take the shape and frame rate of their training."
-    ).add_argument
+    add = parser.add_argument_group("world models", "These keep their trained shape and frame rate.").add_argument
     add("--actions", type=Path, help="Predict what follows --image under the actions in this CSV, JSON or .npy file.")
     add("--dataset_name", help="Replay the actions of an episode of this dataset, beside its true video.")
     add("--episode", help="Name the episode by its number or its file. The default is the first.")
@@ -124,8 +122,8 @@ def check_args(args: argparse.Namespace) -> torch.device:
         fail(f"--num_inference_steps must be from 1 to {MAX_STEPS}, and --guidance_scale a number from 0 up")
     if not all(0 <= seed < 2**64 for seed in args.seed or ()):
         fail("a --seed is a whole number from 0 to 2**64 - 1")
-    if args.conditional_frame_timestep is not None and not -math.inf < args.conditional_frame_timestep <= 1:
-        fail("--conditional_frame_timestep must be from 0 to 1, or negative for sigma")
+    if args.conditional_frame_timestep is not None and not math.isfinite(args.conditional_frame_timestep):
+        fail("--conditional_frame_timestep must be a number from 0 to 1, or a negative one for sigma")
     try:
         return torch.empty(0, device=args.device or ("cuda" if torch.cuda.is_available() else "cpu")).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -305,9 +303,8 @@ def generate_from_actions(args: argparse.Namespace, entries: list[dict[str, Any]
             except BlockedError:
                 blocked += 1
                 continue
-            save_rollout(
-                video, plan, {"prompt": prompt or info.caption, "seed": seed} | sampling, weights, args.output_dir
-            )
+            settings = {"prompt": prompt or info.caption, "seed": seed} | sampling
+            save_rollout(video, plan, settings, weights, args.output_dir)
     return blocked
 
 
