@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -81,7 +82,7 @@ def _find_episode(options: DatasetOptions, episode: str | None) -> list[Sample]:
 
     def is_wanted(source: str) -> bool:
         names = (source, PurePosixPath(source).name, PurePosixPath(source).stem, group_of(source))
-        return episode in names or (number is not None and f"episode_{number:06}" in names)
+        return any(name == episode or re.fullmatch(rf"(episode_)?0*{number}", name) for name in names)
 
     # Episodes are usually listed in order, and then a Hub dataset's later ones need not be downloaded.
     is_one_view = options.tile_cameras or (len(options.camera) < 2 and "all" not in options.camera)
