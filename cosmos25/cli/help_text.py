@@ -1,7 +1,9 @@
-"""What `--help` says of every flag without being told: its default, and the kind of its value."""
+"""What every script says of its flags without being told: their defaults, their kinds, and which a typo meant."""
 
 import argparse
 from pathlib import Path
+
+from cosmos25.cli.foreign_flags import explain_unknown_flags
 
 PLACEHOLDERS = {int: "N", float: "X", Path: "PATH"}
 LONGEST_DEFAULT = 40
@@ -17,4 +19,5 @@ def complete_help(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
             text = flag.help or ""
             full_stop = "." if text.endswith(".") else ""
             flag.help = f"{text.removesuffix('.')} (default: %(default)s){full_stop}".strip()
+    explain_unknown_flags(parser)
     return parser

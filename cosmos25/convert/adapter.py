@@ -63,8 +63,9 @@ class Adapter:
         """For a config that still names each layer as `old_names` does."""
         ranks = {layer: self.rank(old) for layer, old in old_names.items()}
         alphas = {layer: self._setting("lora_alpha", "alpha_pattern", old) for layer, old in old_names.items()}
-        config = self.config | dict.fromkeys(("exclude_modules", "layers_to_transform", "layers_pattern"))
-        return Adapter(self.tensors, config | _layer_settings(ranks, alphas, config["r"], config["lora_alpha"]))
+        settings = _layer_settings(ranks, alphas, self.config["r"], self.config["lora_alpha"])
+        settings |= dict.fromkeys(("exclude_modules", "layers_to_transform", "layers_pattern"))
+        return Adapter(self.tensors, self.config | settings)
 
     @property
     def changes_base(self) -> bool:

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from cosmos25.convert.locating import LORA_FILE
 from cosmos25.convert.released_records import released_info
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.errors import fail
@@ -53,7 +54,9 @@ def recorded_info(path: Path) -> TrainingInfo:
     info = TrainingInfo.read(folder)
     if info == TrainingInfo():
         info = released_info(folder, run)
-    if (run / "model_index.json").is_file() and any(run.glob("vae/*.safetensors")):  # an import, with its own pipeline
+    # An import brings a whole pipeline. Its adapter belongs on that, and a world model then needs no other.
+    is_import = (run / "model_index.json").is_file() and any(run.glob("vae/*.safetensors"))
+    if is_import and (path.name == LORA_FILE or info.actions or not info.base_model):
         return dataclasses.replace(info, base_model=str(run), revision=None, base_fingerprint=None)
     if (run / "run.json").is_file():  # the only file that names a local base
         try:

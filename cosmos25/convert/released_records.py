@@ -6,6 +6,7 @@ import math
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import yaml
 from huggingface_hub import ModelCard
@@ -20,8 +21,8 @@ def released_info(folder: Path, run: Path) -> TrainingInfo:
     """Of the weights in `folder`, which is `run` or lies within it."""
     card = _read_card(run / "README.md")
     records = [read_json(file) for file in (run / "run.json", folder / "checkpoint.json") if file.is_file()]
-    settings = records[-1].get("settings", {}) if records else {}
-    flags = records[0].get("flags", {}) if records else {}
+    settings = _section(records, "settings")
+    flags = _section(records, "flags")
     base_model = card.data.get("base_model")
     base_model = base_model[0] if isinstance(base_model, list) and base_model else base_model
 
@@ -50,6 +51,11 @@ def released_best_step(run: Path) -> int | None:
             if row["step"] and math.isfinite(row["eval_loss"]):
                 losses.append((row["eval_loss"], row["step"]))
     return min(losses)[1] if losses else None
+
+
+def _section(records: list[dict[str, Any]], key: str) -> dict[str, Any]:
+    """From the last record that has it."""
+    return next((record[key] for record in reversed(records) if isinstance(record.get(key), dict)), {})
 
 
 def _read_card(path: Path) -> ModelCard:

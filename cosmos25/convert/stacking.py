@@ -49,7 +49,7 @@ def stack(parts: Sequence[Weights]) -> Weights:
 def _joined_info(infos: list[TrainingInfo]) -> TrainingInfo:
     known = {name: value for info in reversed(infos) for name, value in vars(info).items() if value is not None}
     trigger_words = dict.fromkeys(info.trigger_word for info in infos if info.trigger_word)
-    return TrainingInfo(**known | {"step": None, "trigger_word": " ".join(trigger_words) or None})
+    return dataclasses.replace(TrainingInfo(**known), step=None, trigger_word=" ".join(trigger_words) or None)
 
 
 def _joined_adapter(adapters: list[Adapter]) -> Adapter:

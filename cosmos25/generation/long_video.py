@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -41,7 +42,7 @@ def video_frames(
 
 def _original_frames(path: Path, request: Request) -> Iterator[np.ndarray]:
     """At the request's size and rate, counted back from the last frame, as the frames that it goes on from are."""
-    size = {"height": request.height, "width": request.width}
+    size: dict[str, Any] = {"height": request.height, "width": request.width}
     try:
         end = probe(path).last_seconds
         for remaining in range(int(end * request.fps + 1e-6) + 1, 0, -FRAMES_AT_A_TIME):

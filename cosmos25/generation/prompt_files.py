@@ -53,7 +53,8 @@ def read_prompt_file(path: Path) -> list[Entry]:
         fail(str(error))
     if not items:
         fail(f"{path} holds no prompt")
-    entries, unused = [], set()
+    entries = []
+    unused: set[str] = set()
     for place, item in items.items():
         given = _given_keys(item, place)
         entries.append(_take_entry(given, place, path))

@@ -82,7 +82,7 @@ class WorldModel:
         **options: Any,
     ) -> "WorldModel":
         """`weights` is what generate.py takes as --weights. The `options` are the constructor's."""
-        opened = load_weights(str(weights), base_model and str(base_model), revision, use_ema=use_ema)
+        opened = load_weights(str(weights), str(base_model) if base_model else None, revision, use_ema=use_ema)
         chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         check_device(chosen, opened.base.name, asked_for_cpu=device is not None)
         dtype = torch.bfloat16 if choose_precision(chosen, mixed_precision) == "bf16" else torch.float32

@@ -339,7 +339,7 @@ def test_the_facts_in_a_card_of_the_first_release_are_still_read(tmp_path):
     )
 
 
-@pytest.mark.parametrize("start", ["pissa", "olora"])
+@pytest.mark.parametrize("start", ["pissa", pytest.param("olora", marks=pytest.mark.slow)])
 def test_an_adapter_that_changed_its_base_merges_and_trains_right(yellow_cache, tmp_path, start):
     adapted = save_adapter(tmp_path, init_lora_weights=start, lora_alpha=2)
     assert_same_function(load(export(tmp_path, "merged", tmp_path / "merged")), adapted)

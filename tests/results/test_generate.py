@@ -153,6 +153,7 @@ def test_a_hub_id_brings_its_base(lora_run, tmp_path, hub, recorder, device):
         (["--fps", "nan"], "--fps"),
         (["--keep_original"], "add --video"),
         (["--weights", "a", "--weights", "b", "--lora_scale", 0.5], "1 values of --lora_scale for 2 --weights"),
+        (["--wieghts", "a"], "--weights"),
         (["--device", "gpu"], "cannot use --device"),
         (["--prompt", "A forbidden ball", *RECORDER], "refuses the prompt"),
     ],

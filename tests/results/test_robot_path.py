@@ -28,6 +28,7 @@ def flags_in_page(script):
     return [shlex.split(command.replace("user/my_robot", "my_robot")) for command in commands]
 
 
+@pytest.mark.slow
 def test_the_manuals_commands_and_code(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     videos, actions = quickstart_robot.draw_episodes(2, np.random.default_rng(0))

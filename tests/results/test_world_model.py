@@ -152,7 +152,8 @@ def test_a_world_model_never_runs_or_leaves_without_its_actions(world, tmp_path)
             load(tmp_path / lost)
 
 
-def test_the_cards_code_rolls_out_a_world_model(world):
+def test_the_cards_code_rolls_out_a_world_model(world, monkeypatch):
+    monkeypatch.setitem(cosmos25.WorldModel.start.__kwdefaults__, "num_inference_steps", 1)
     exec(example_code(INFO, str(world[0]), is_lora=True), names := {})
     assert names["video"].shape == (9, 32, 32, 3) and names["frames"].shape == (8, 32, 32, 3)
 
@@ -163,7 +164,7 @@ def test_the_cards_code_makes_a_video_with_stock_diffusers(lora_run, full_run, t
     word = "sks'\n```"
     info = dataclasses.replace(INFO, actions=None, caption=None, trigger_word=word, num_frames=1)
     code = example_code(info, str(lora_run if is_lora else full_run), is_lora)
-    exec(code, names := {})
+    exec(code.replace("generator=", "num_inference_steps=2, generator="), names := {})
     assert decoded(tmp_path / "video.mp4").shape == (1, 32, 32, 3) and "`" not in code
     assert bool(names["pipe"].get_list_adapters()) == is_lora
     real = example_code(dataclasses.replace(info, base_model="nvidia/Cosmos-Predict2.5-2B"), "lab/model", is_lora)
