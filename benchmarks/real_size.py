@@ -80,9 +80,9 @@ def save_pipeline(folder: Path) -> None:
 
 
 def commands() -> dict[str, str]:
-    """The README's three commands as they stand there, and the other scripts. Of a repeated flag, the last counts."""
+    """The README's first three commands, and the other scripts. Of a repeated flag, the last counts."""
     blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    train, generate, export = "".join(blocks).replace("\\\n", "").splitlines()
+    train, generate, export = blocks[0].replace("\\\n", "").splitlines()
     shape = "--height 32 --width 48 --num_frames 5"
     videos = "--num_inference_steps 1 --safety_checker for_noise:ForNoise"
     train += f" {shape} --max_train_steps 1"
@@ -155,7 +155,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--clips", type=Path, required=True, help="a few captioned clips")
     parser.add_argument("--work_dir", type=Path, default="outputs/real_size")
-    parser.add_argument("--skip", type=int, default=0, help="go on after so many commands of an earlier rehearsal")
+    parser.add_argument("--skip", type=int, default=0, help="go on after so many commands of an earlier run")
     parser.add_argument("--memory_gib", type=float, default=16, help="a command that takes more is stopped")
     parser.add_argument("--minutes", type=float, default=20, help="a command that takes longer is stopped")
     main(parser.parse_args())

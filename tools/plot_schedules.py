@@ -1,11 +1,11 @@
 """Draw docs/images/schedules.png from the schedules themselves."""
 
-import argparse
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
+from cosmos25.cli.run_settings import Settings
 from cosmos25.training.schedules import make_nvidia_schedule
 
 STEPS = 1000
@@ -23,10 +23,10 @@ def main() -> None:
     figure = Figure(figsize=(12, 2.4), layout="constrained")
     panels = figure.subplots(1, len(EXAMPLES), sharey=True, squeeze=False)[0]
     for panel, (name, options) in zip(panels, EXAMPLES.items(), strict=True):
-        args = argparse.Namespace(lr_scheduler=name, lr_scheduler_kwargs=options, lr_warmup_steps=0, learning_rate=1)
-        panel.plot(list(map(make_nvidia_schedule(args, STEPS), range(STEPS + 1))))
+        settings = Settings({}, lr_scheduler=name, lr_scheduler_kwargs=options)
+        panel.plot(list(map(make_nvidia_schedule(settings, STEPS), range(STEPS + 1))))
         panel.set(title=name, xlabel="step")
-    panels[0].set_ylabel("factor on the rate")
+    panels[0].set_ylabel("factor on the learning rate")
     figure.savefig(Path(__file__).parents[1] / "docs" / "images" / "schedules.png")
 
 

@@ -7,6 +7,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
+from robots import write_robot
 from runs import FSDP, FULL, LORA, SHAPE, assert_equivalent, assert_identical, column, finish, start, train, words
 from safetensors.torch import load_file
 
@@ -15,24 +16,13 @@ import preprocess
 from cosmos25.evaluation.history import History
 from cosmos25.evaluation.split import hold_out
 from cosmos25.generation.fidelity import psnr
-from cosmos25.storage.video_writer import write_mp4
 
 RUN = "--max_train_steps 2 --eval_fraction 0.2 --num_inference_steps 1 --rank 4"
 NO_VIDEOS = "--validation_episodes 0"
 
 
-def write_robot(folder, size=3, episodes=5):
-    """A square that moves by the first two numbers. The third never changes."""
-    rng, rows = np.random.default_rng(size), []
-    for number in range(episodes):
-        actions = np.c_[rng.integers(-1, 2, (16, 2)), np.full((16, size - 2), 7)] * 100.0
-        corners = 12 + np.r_[[[0, 0]], np.cumsum(actions[:, :2] / 100, axis=0)].astype(int)
-        frames = np.zeros((17, 32, 32, 3), np.uint8)
-        for frame, (x, y) in zip(frames, corners, strict=True):
-            frame[y : y + 8, x : x + 8] = 230
-        write_mp4(folder / f"{number}.mp4", frames)
-        rows.append(json.dumps({"file_name": f"{number}.mp4", "caption": "A square.", "action": actions.tolist()}))
-    (folder / "metadata.jsonl").write_text("\n".join(rows))
+def cache_robot(folder, **options):
+    write_robot(folder, **options)
     cache = folder.with_name(f"{folder.name}_cache")
     preprocess.main(
         preprocess.parse_args(words("--action_column action --dataset_name", folder, "--output_dir", cache))
@@ -42,7 +32,7 @@ def write_robot(folder, size=3, episodes=5):
 
 @pytest.fixture(scope="module")
 def robot(tmp_path_factory):
-    return write_robot(tmp_path_factory.mktemp("robot") / "arm")
+    return cache_robot(tmp_path_factory.mktemp("robot") / "arm")
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +111,7 @@ def test_a_full_fine_tune_averages_resumes_and_pushes_its_mlps(robot, tmp_path, 
 
 
 def test_another_robot_is_not_blended_and_needs_new_mlps(robot, cache, world, tmp_path):
-    other = write_robot(tmp_path / "other", size=4, episodes=1)
+    other = cache_robot(tmp_path / "other", size=4, episodes=1)
     for second in (other, cache):
         with pytest.raises(SystemExit, match="different actions cannot be blended"):
             train(LORA, [robot, second], tmp_path / "run")

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from PIL import Image
+from robots import write_robot
 from runs import ROOT, metrics, reset_accelerate
 from safetensors.torch import load_file
 
@@ -19,6 +20,7 @@ SMALLER = {
     r"--buckets( \d+x\d+x\d+)+": "--buckets 9x32x32 5x32x32",
     r"--max_train_steps (4|6)000": r"--max_train_steps \1",
     r"--(max_train|checkpointing|eval)_steps \d\d+": r"--\1_steps 2",
+    r"--caption_model pipeline": "--default_caption Shapes.",  # the miniature's text encoder cannot see
     r"generate.py": "generate.py --num_inference_steps 1",
     r"--validation_prompt": "--num_inference_steps 1 --validation_prompt",
 }
@@ -60,6 +62,11 @@ def test_commands(page, cache, tmp_path, monkeypatch):
     (tmp_path / "other_cache").symlink_to(cache)
     if "preprocess.py" not in " ".join(commands(page)):
         (tmp_path / "cache").symlink_to(cache)
+    if page.name == "README.md":
+        write_robot(tmp_path / "user" / "my_robot", episodes=2)
+        (tmp_path / "recording.mp4").symlink_to("user/my_robot/0.mp4")
+        Image.new("RGB", (40, 40)).save("first.png")
+        (tmp_path / "plan.csv").write_text("100,0,700\n0,-100,700\n")
     if page.name == "generate-and-export.md":
         Image.new("RGB", (40, 40), "red").save("junction.png")
         (tmp_path / "prompts.txt").write_text("A red ball moves up.\n")
