@@ -39,6 +39,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from accelerate.utils import broadcast_object_list, concatenate, recursively_apply, send_to_device
 from diffusers import CosmosTransformer3DModel
 from diffusers.optimization import SchedulerType, get_scheduler
+from diffusers.training_utils import cast_training_params
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
@@ -47,7 +48,8 @@ from tqdm.contrib.logging import tqdm_logging_redirect
 
 logger = logging.getLogger("cosmos25")
 Args = argparse.Namespace
-Batch = Row = dict[str, Any]
+Batch = dict[str, Any]
+Row = dict[str, Any]
 
 # ---- The method: flags, a sample, the model, the loss, the optimiser, the loop
 
@@ -274,7 +276,6 @@ KEPT_ON_RESUME = "seed global_batch_size use_8bit_adam use_ema rank lora_alpha u
 CHECKED_ALONE = """seed max_train_steps num_train_epochs train_batch_size gradient_accumulation_steps flow_shift
     high_sigma_prob cfg_dropout learning_rate lr_warmup_steps adam_beta1 adam_beta2 adam_epsilon adam_weight_decay
     max_grad_norm checkpointing_steps checkpoints_total_limit rank lora_alpha lora_dropout"""
-SET_BY_FLAGS = {"params", "lr", "initial_lr", "betas", "eps", "weight_decay", "fused", "foreach"}
 EXTRA_WEIGHTS = "extra_weights.safetensors"
 WEIGHTS = "transformer/"
 SNIPPET = """transformer = diffusers.CosmosTransformer3DModel.from_pretrained({repo}, subfolder="transformer")
@@ -417,6 +418,8 @@ def load_transformer(folder: Path, dtype: torch.dtype, caches: list["Cache"], ar
 
 def prepare_model(model: Any, dtype: torch.dtype, caches: list["Cache"], args: Args, accelerator: Accelerator) -> Any:
     """Choose the forward, put the weights on their devices, and return what the loop calls."""
+    if not args.fsdp:  # Small updates would round away in bf16. Sharding casts one block at a time.
+        cast_training_params(model, torch.float32)
     if not package.tune(model, caches, args, accelerator.device):
         plan = args.gradient_checkpointing
         if plan == "full" or (plan == "auto" and accelerator.device.type == "cuda"):
@@ -434,23 +437,26 @@ def prepare_optimizer(optimizer: Any, model: Any, checkpoint: Path | None, args:
         known = set(model._module_parameters)
         for parameter in (each for each in transformer.parameters() if each.requires_grad and each not in known):
             parameter.register_post_accumulate_grad_hook(average_over_ranks)
+    kind = type(optimizer).__name__
     optimizer = package.adapt_optimizer(optimizer, transformer, checkpoint, args) or optimizer
     names = {parameter: name for name, parameter in transformer.named_parameters()}
     for group in optimizer.param_groups:
         group["initial_lr"] = float(group["lr"])
-        group["param_names"] = [names.get(each) for each in group["params"]]
+        group["as_made"] = {key: value for key, value in group.items() if key not in ("params", "lr")}
+        group["layout"] = [kind, *(names.get(each) for each in group["params"])]
     if not checkpoint:
         return optimizer
     with or_fail(f"{checkpoint} is damaged: resume from an earlier one", RuntimeError):
         state = torch.load(checkpoint / "optimizer.pt", map_location="cpu", weights_only=True, mmap=True)
     if (file := checkpoint / "optimizer_groups.pt").exists():  # optimisers such as Prodigy keep state here too
         groups = torch.load(file, map_location=transformer.device, weights_only=True)
-        if [group["param_names"] for group in groups] != [group["param_names"] for group in optimizer.param_groups]:
-            fail(f"{checkpoint} trained other parameters, or in other groups: undo that edit, or start a new run")
+        if [group.get("layout") for group in groups] != [group["layout"] for group in optimizer.param_groups]:
+            fail(f"{checkpoint} had another optimiser, or other groups of parameters: undo that edit, or start anew")
         for group, saved in zip(optimizer.param_groups, groups, strict=True):
             group.update(saved)
     if (file := checkpoint / EXTRA_WEIGHTS).exists():
-        set_model_state_dict(transformer, load_file(file), options=StateDictOptions(full_state_dict=True, strict=False))
+        added: Row = load_file(file)
+        set_model_state_dict(transformer, added, options=StateDictOptions(full_state_dict=True, strict=False))
     optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
     return optimizer
 
@@ -460,7 +466,12 @@ def average_over_ranks(parameter: Any) -> None:
 
 
 def sum_terms(loss: Any) -> Any:
-    return sum(loss.values()) if isinstance(loss, dict) else loss
+    if not isinstance(loss, dict):
+        return loss
+    shapes = {name: list(term.shape) for name, term in loss.items()}
+    if any(shape != [max(term.numel() for term in loss.values())] for shape in shapes.values()):
+        fail(f"each term of the loss must have one value for each clip, and their shapes are {shapes}")
+    return sum(loss.values())
 
 
 def measure_step(model: Any, losses: Any, watch: Any, args: Args, accelerator: Accelerator) -> Row:
@@ -643,6 +654,12 @@ def list_checkpoints(output_dir: Path) -> dict[int, Path]:
     return dict(sorted((int(step), path) for step, path in found.items() if step.isdecimal()))
 
 
+def own_state(group: Row) -> Row:
+    """What the optimiser has put into a group. The rest follows from the flags, which may change on resuming."""
+    state = {key: value for key, value in group.items() if key not in ("params", "lr", "as_made")}
+    return {key: x for key, x in state.items() if torch.is_tensor(x) or x != group.get("as_made", {}).get(key)}
+
+
 def save_checkpoint(step: int, save: Callable, optimizer: Optimizer, watch: Any, args: Args, is_main: bool) -> None:
     watch = watch or Alone()
     with written_aside(args.output_dir, is_main) as aside:
@@ -650,10 +667,9 @@ def save_checkpoint(step: int, save: Callable, optimizer: Optimizer, watch: Any,
         save(folder)
         state = optimizer.state_dict()["state"]
         if is_main:
-            groups = [{key: group[key] for key in group.keys() - SET_BY_FLAGS} for group in optimizer.param_groups]
             try:
                 torch.save(state, folder / "optimizer.pt")
-                torch.save(groups, folder / "optimizer_groups.pt")
+                torch.save(list(map(own_state, optimizer.param_groups)), folder / "optimizer_groups.pt")
             except RuntimeError as error:  # how torch reports a full disk
                 raise OSError(error) from error
             contents = {"format_version": CHECKPOINT_FORMAT, "step": step, "settings": args.settings, "script": SCRIPT}
@@ -676,14 +692,16 @@ def find_checkpoint(args: Args) -> Path | None:
     has_run = checkpoints or (metrics.is_file() and b'"loss"' in metrics.read_bytes())
     if has_run and not wanted:
         fail(f"{output} already holds a run: pass another --output_dir, or --resume_from_checkpoint latest")
+    checkpoints = checkpoints or package.branched_from(output) or []  # until the branch has a checkpoint of its own
     if wanted not in (None, "latest"):
-        checkpoints = [output / wanted if (output / wanted).is_dir() else Path(wanted)]
-        if not (checkpoints[0] / "checkpoint.json").is_file():
+        named = output / wanted if (output / wanted).is_dir() else Path(wanted)
+        if not (named / "checkpoint.json").is_file():
             fail(f"no checkpoint at {wanted}: pass a checkpoint-N folder, or latest")
-        if has_run and not checkpoints[0].absolute().parent.samefile(output):
+        if has_run and named.resolve() not in checkpoints and not named.absolute().parent.samefile(output):
             fail(f"{output} holds a run, and {wanted} is not of it: pass another --output_dir, or resume from latest")
+        checkpoints = [named]
     package.check_output(args)
-    return (package.newest_whole(checkpoints) or checkpoints[-1]) if checkpoints else None
+    return (package.newest_whole(checkpoints) or checkpoints[-1]) if wanted and checkpoints else None
 
 
 def open_run(checkpoint: Path | None, model_dir: Path, caches: list[Cache], args: Args) -> int:
@@ -803,7 +821,7 @@ class Alone:
         logger.warning("Without the cosmos25 package: the stock forward, fewer checks, and no clip is held out")
         logger.info(f"Running on {accelerator.device} with --mixed_precision {args.mixed_precision}")
         logger.info(f"Clean frames get --conditional_frame_timestep {args.conditional_frame_timestep}")
-        self.log_step = lambda line, clips: accelerator.is_main_process and log_metrics(line, args)
+        self.log_step = lambda line, clips: log_metrics(line, args) if accelerator.is_main_process else None
         self.watching = lambda *_, **__: contextlib.nullcontext()
         self.prefetch = lambda load: load
         return self
@@ -844,7 +862,7 @@ class Alone:
             shutil.copyfile(ours, path)
 
 
-package = package or Alone()
+package = package or Alone()  # type: ignore[assignment]
 
 if __name__ == "__main__":
     main(parse_args())

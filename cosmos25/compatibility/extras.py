@@ -4,8 +4,10 @@ import cosmos25.cli.libraries  # noqa: F401
 
 # isort: split
 import json
+import logging
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +31,6 @@ from cosmos25.training.seam import (
     newest_whole,
     read_adapter,
     shard_model,
-    try_largest_clip,
     tune,
 )
 
@@ -45,10 +46,11 @@ __all__ = [
     "newest_whole",
     "read_adapter",
     "shard_model",
-    "try_largest_clip",
     "tune",
 ]
 Function = Callable[..., Any]
+# These copies could train a parameter outside the transformer, so what is now a refusal is a warning for them.
+try_largest_clip = partial(seam.try_largest_clip, refuse=logging.getLogger(__name__).warning)
 
 
 def parse_flags(parser: ArgumentParser, argv: list[str] | None, proportions: Function, schedule: Function) -> Namespace:

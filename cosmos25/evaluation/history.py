@@ -26,6 +26,8 @@ class History:
         self.evaluations: list[Line] = []
         self.curves: dict[str, array[float]] = defaultdict(lambda: array("d"))
         self.clip_losses: dict[int, list[float]] = {}  # by step
+        self.since = 0  # Losses up to this step, if it is not 0, measured something else than later ones.
+        self.last_change = 0  # the step after which the run last went on with other settings
 
     @classmethod
     def read(cls, path: Path) -> "History":
@@ -53,19 +55,23 @@ class History:
     @property
     def start(self) -> Line | None:
         """The evaluation before any training."""
-        return next((line for line in self.evaluations if line["step"] == 0), None)
+        return next((line for line in self.evaluations if line["step"] == 0 and not self.since), None)
 
     @property
     def best(self) -> Line | None:
         """The best evaluation of trained weights; the earliest, if several are equal."""
-        trained = (line for line in self.evaluations if line["step"] and math.isfinite(line["eval_loss"]))
+        trained = (line for line in self.evaluations if line["step"] > self.since and math.isfinite(line["eval_loss"]))
         return min(trained, key=lambda line: line["eval_loss"], default=None)
 
     @property
     def evaluations_since_best(self) -> int:
         lowest, count = math.inf, 0
         for line in self.evaluations:
+            if self.since and line["step"] <= self.since:
+                continue
             lowest, count = (line["eval_loss"], 0) if line["eval_loss"] < lowest else (lowest, count + 1)
+            if line["step"] <= self.last_change:  # New settings get their own patience.
+                count = 0
         return count
 
     def verdict(self, start_name: str) -> str:
@@ -74,6 +80,10 @@ class History:
         if not best:
             return "No held-out loss has been measured on trained weights."
         found = f"The best held-out loss is {best['eval_loss']:.4f}, at step {best['step']}"
+        if self.since:
+            return (
+                f"{found}. Losses up to step {self.since} are left out, since a change then altered what is measured."
+            )
         if not start or not 0 < start["eval_loss"] < math.inf:
             return f"{found}."
         change = best["eval_loss"] / start["eval_loss"] - 1

@@ -18,12 +18,23 @@ from cosmos25.evaluation.ranks import in_lockstep, on_main, undisturbed
 from cosmos25.evaluation.report import Report
 from cosmos25.evaluation.trackers import Trackers, tracker_names
 from cosmos25.generation.guardrail import find_checker
-from cosmos25.model.files import locate_model
 from cosmos25.storage.outputs import check_replaceable, claim
 
 logger = logging.getLogger(__name__)
 REPORT_SECONDS = 30
 DEFAULT_EPISODES = 2
+# Settings that change how a run trains, but not what its held-out loss measures on the same clips.
+ONLY_TRAINING: tuple[str, ...] = (
+    "learning_rate",
+    "lr_",
+    "adam_",
+    "max_",
+    "global_batch_size",
+    "seed",
+    "cfg_dropout",
+    "flow_shift",
+)
+ONLY_TRAINING += ("high_sigma_prob", "lora_dropout", "ema_rate", "clips", "dataset_name", "held_out_clips")
 NOTHING_TO_SHOW = (
     "--validation_steps has nothing to show: add --validation_prompt, --validation_file or --validation_episodes"
 )
@@ -72,12 +83,6 @@ def episodes_wanted(caches: Sequence[TrainingData], settings: Settings) -> int:
         if settings.conditional_frame_probs[1]:
             logger.info("--validation_episodes 2 would compare predictions from a first frame with the true future")
         return 0
-    try:
-        find_checker(settings.pretrained_model_name_or_path, settings.safety_checker)
-        locate_model(*settings.model, ["vae", "scheduler"])
-    except SystemExit as lack:  # Nobody asked for them, so their needs must not stop the run.
-        logger.warning(f"Held-out episodes are not rolled out, because of this {lack}")
-        return 0
     return DEFAULT_EPISODES
 
 
@@ -103,23 +108,31 @@ class Monitor:
         if settings.resume_with_changes:  # Their number may change too.
             settings, used_so_far = replace(settings, max_eval_samples=settings.max_eval_samples or used_so_far), None
         self.clips = choose_clips(caches, settings, used_so_far, measured.get("clips", ()))
-        if [clip.seed for clip in self.clips] == measured.get("clips"):
+        history.since = measured.get("since", 0)
+        self.has_same_clips = [clip.seed for clip in self.clips] == measured.get("clips")
+        if self.has_same_clips:
             history.clip_losses = {int(step): losses for step, losses in measured["losses"].items()}
-        elif history.evaluations and settings.resume_with_changes:
-            logger.warning("The held-out clips may not be those measured so far: compare the losses with care")
+        self.had_other_clips = bool(measured.get("clips")) and not self.has_same_clips
         self.held_out = (
             HeldOutLoss(self.clips, caches, settings, accelerator, loss, load_sample) if self.clips else None
         )
         self.renderer: Any = None
         self.videos: Any = None
         self.rollouts: Any = None
-        if (episodes := episodes_wanted(caches, settings)) or has_prompts(settings):
-            self._prepare_videos(caches, episodes, accelerator)
+        try:
+            if (episodes := episodes_wanted(caches, settings)) or has_prompts(settings):
+                self._prepare_videos(caches, episodes, accelerator)
+        except SystemExit as lack:
+            if settings.validation_episodes or has_prompts(settings):
+                raise
+            self.renderer = None  # Nobody asked for the rollouts, so their needs must not stop the run.
+            logger.warning(f"Held-out episodes are not rolled out, because of this {lack}")
         self.evaluated_weights: Callable[[], AbstractContextManager[None]] = nullcontext  # an EMA swaps its own in
 
     def _prepare_videos(self, caches: Sequence[TrainingData], episodes: int, accelerator: Accelerator) -> None:
         from cosmos25.evaluation import renderer, rollouts, videos  # These bring in the pipeline and both encoders.
 
+        find_checker(self.settings.pretrained_model_name_or_path, self.settings.safety_checker)  # before any download
         if not self.settings.resume_from_checkpoint:
             on_main(check_replaceable, self.settings.output_dir, ["validation"])
         self.renderer = renderer.Renderer(self.settings, accelerator)
@@ -131,6 +144,7 @@ class Monitor:
     @contextmanager
     def reporting(self, done: int, record: dict[str, Any], trigger_word: str | None) -> Iterator[None]:
         """`record` is run.json."""
+        self._note_changes(done, record["changes"])
         on_main(self._begin, done, record, trigger_word)
         try:
             yield
@@ -140,6 +154,16 @@ class Monitor:
                 self._report()
                 verdict = f"{self.history.verdict(self.start_name)} " if self.history.best else ""
                 logger.info(f"{verdict}See {self.settings.output_dir / 'report.html'}")
+
+    def _note_changes(self, done: int, changes: list[dict[str, Any]]) -> None:
+        history, changed = self.history, [change["setting"] for change in changes if change["step"] == done]
+        history.last_change = max((change["step"] for change in changes), default=0)
+        may_have_other_clips = not self.has_same_clips and {"dataset_name", "held_out_clips"} & set(changed)
+        if self.had_other_clips or may_have_other_clips or not all(name.startswith(ONLY_TRAINING) for name in changed):
+            history.since = done
+            logger.warning(f"The held-out loss now measures something else, so the best step is sought after {done}")
+        if self.should_stop:
+            logger.warning("This run has stopped early and takes no more steps: raise --early_stopping_patience")
 
     def _begin(self, done: int, record: dict[str, Any], trigger_word: str | None) -> None:
         self.trackers = Trackers(self.settings, done, record)
@@ -167,7 +191,7 @@ class Monitor:
     def measured(self) -> dict[str, Any]:
         """Which clips are measured, and their own losses at the two steps that the verdict compares."""
         losses = {step: each for step, each in self.history.clip_losses.items() if step in (0, self.best_step)}
-        return {"clips": [clip.seed for clip in self.clips], "losses": losses}
+        return {"clips": [clip.seed for clip in self.clips], "losses": losses, "since": self.history.since}
 
     def evaluate(self, step: int, transformer: Any) -> Line | None:
         """On every rank. Returns the line for metrics.jsonl if the held-out loss is due."""

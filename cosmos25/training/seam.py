@@ -16,6 +16,7 @@ import torch
 from accelerate import Accelerator
 
 from cosmos25.cli.run_settings import Settings
+from cosmos25.errors import fail
 from cosmos25.evaluation.ranks import on_main
 from cosmos25.model.files import locate_model
 from cosmos25.storage.outputs import write_unless_edited
@@ -24,6 +25,7 @@ from cosmos25.training.checkpoints import ownership, repository, run_record, sta
 from cosmos25.training.checkpoints.integrity import check_written, metrics_of, newest_whole
 from cosmos25.training.checkpoints.ownership import claim
 from cosmos25.training.checkpoints.repository import outside_cause
+from cosmos25.training.checkpoints.run_record import branched_from
 from cosmos25.training.clips import caches as cache_folders
 from cosmos25.training.clips import selection
 from cosmos25.training.clips.blend import locate_in_blend
@@ -35,6 +37,7 @@ from cosmos25.training.run import run
 
 __all__ = [
     "PowerEMA",
+    "branched_from",
     "check_written",
     "choose_precision",
     "claim",
@@ -172,8 +175,9 @@ def try_largest_clip(
     accelerator: Accelerator,
     load_batch: Function,
     accumulate_gradients: Function,
+    refuse: Callable[[str], Any] = fail,
 ) -> None:
     def train_on(clips: Sequence[Any]) -> Any:
         return accumulate_gradients(model, [load_batch(clips, args)], args, accelerator)
 
-    trial_pass.try_largest_clip(model, optimizer, caches, Settings.of(args), accelerator, train_on)
+    trial_pass.try_largest_clip(model, optimizer, caches, Settings.of(args), accelerator, train_on, refuse)

@@ -41,6 +41,7 @@ def try_largest_clip(
     settings: Settings,
     accelerator: Accelerator,
     train_on: Callable[[Sequence[Any]], Any],
+    refuse: Callable[[str], Any],
 ) -> None:
     cache, row = largest_clip(caches)
     check_projection_trains(model, cache.manifest["text_features"] == "raw")
@@ -48,9 +49,9 @@ def try_largest_clip(
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     optimised = {parameter for group in optimizer.param_groups for parameter in group["params"]}
     if left_out := [name for name, parameter in trained.items() if parameter not in optimised]:
-        fail(f"{left_out[0]} is trainable, but the optimiser does not have it: attach it earlier, or freeze it")
+        refuse(f"{left_out[0]} is trainable, but the optimiser does not have it: attach it earlier, or freeze it")
     if optimised - set(model.parameters()):
-        fail("the optimiser has a parameter that is not the transformer's, and would never be saved: attach it there")
+        refuse("the optimiser has a parameter that is not the transformer's, and would never be saved: attach it there")
     is_state_to_come = accelerator.device.type == "cuda" and not optimizer.state and not settings.use_paged_adam
     sizes = [optimizer_bytes(settings) * local_part(weight).numel() for weight in trained.values() if is_state_to_come]
     buffers = {buffer: buffer.clone() for buffer in model.buffers()}  # An added batch norm would count this pass.

@@ -30,7 +30,8 @@ def tune(transformer: Any, caches: Sequence[Any], settings: Settings, device: to
         return False
     row = largest_clip(caches)[1]
     workload = describe_workload(tuple(row[column] for column in SHAPE_COLUMNS), settings, device)
-    plan = tuned.choose_plan(transformer, shards=shard_count(settings), **workload | {"compile": is_compiled})
+    workload["compile"] = is_compiled
+    plan = tuned.choose_plan(transformer, shards=shard_count(settings), **workload)
     group = None
     if settings.context_parallel_size > 1:  # of consecutive ranks, which share a node and its fast links
         group, _ = torch.distributed.new_subgroups(settings.context_parallel_size, timeout=GROUP_TIMEOUT)

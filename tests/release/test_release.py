@@ -102,6 +102,16 @@ def test_a_released_trainers_added_flag_is_not_published():
     assert "SECRET" in Path("mine/run.json").read_text() and "SECRET" not in Path("mine/README.md").read_text()
 
 
+def test_a_released_trainer_may_still_train_a_parameter_outside_the_transformer(caplog):
+    source = (FROZEN / "scripts/train_cosmos25_t2w_lora.py").read_text().replace("check_min_version(", "(")
+    source = source.replace('    options = {"lr"', '    parameters.append(GAIN)\n    options = {"lr"')
+    source = source.replace("    return error.square()", "    return GAIN * error.square()")
+    exec(source, script := {"__name__": __name__, "GAIN": torch.nn.Parameter(torch.ones(()))})
+    script["main"](script["parse_args"](words(COMMON_FLAGS, "--output_dir mine")))
+    reset_accelerate()
+    assert script["GAIN"] < 1 and "would never be saved" in caplog.text
+
+
 @pytest.mark.parametrize("name", [LORA, FULL])
 def test_the_trainers_functions_take_the_released_arguments(name):
     released, today = (vars(load_script(name, version)) for version in ("released", "today"))

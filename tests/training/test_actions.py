@@ -128,6 +128,13 @@ def test_another_robot_is_not_blended_and_needs_new_mlps(robot, cache, world, tm
     )
 
 
+def test_rollouts_that_nobody_asked_for_cannot_stop_a_run(robot, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("cosmos25.generation.guardrail.MiniatureChecker.check_text_safety", lambda *_: False)
+    with pytest.raises(SystemExit, match="refuses the prompt"):
+        train(LORA, robot, tmp_path / "run", RUN, "--validation_episodes 1")
+    assert column(train(LORA, robot, tmp_path / "run", RUN), "loss") and "are not rolled out" in caplog.text
+
+
 def test_prompts_are_refused_for_a_model_with_actions(robot, tmp_path):
     with pytest.raises(SystemExit, match="use --validation_episodes"):
         train(LORA, robot, tmp_path / "run", "--validation_prompt ball")

@@ -107,7 +107,7 @@ def test_two_groups_follow_the_schedule_from_their_own_learning_rates(edit, cach
     moved = max(tensor.abs().max() for (_, key), tensor in weights(run / "checkpoint-1").items() if "lora_B" in key)
     assert moved == pytest.approx(16 * 1e-3 / 4, rel=1e-3) and column(run, "lr") == [1e-3 / 4, 2e-3 / 4]
     assert_resumes_exactly(mine, cache, run, *flags)
-    with pytest.raises(SystemExit, match="or in other groups"):
+    with pytest.raises(SystemExit, match="or other groups"):
         train(LORA, cache, run, *flags, "--resume_from_checkpoint checkpoint-1")
 
 
@@ -206,6 +206,42 @@ def test_an_edit_that_cannot_work_is_refused_before_any_write(edit, cache, tmp_p
     with pytest.raises(SystemExit, match=message):
         train(edit(name, (ATTACH, f"{ATTACH}    {change}\n")), cache, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_stock_weight_that_is_unfrozen_beside_a_bf16_lora_trains_in_fp32(edit, cache, tmp_path):
+    mine = edit(LORA, (ATTACH, f"{ATTACH}    transformer.transformer_blocks[0].attn1.norm_q.requires_grad_(True)\n"))
+    run = train(mine, cache, tmp_path / "run", TWO_STEPS, "--mixed_precision bf16 --learning_rate 1e-4")
+    first, last = (load_file(run / name / "extra_weights.safetensors").popitem()[1] for name in ("checkpoint-1", "."))
+    assert last.dtype == torch.float32 and (first != last).all()
+
+
+def test_an_optimisers_flag_can_change_on_resuming_but_not_its_class(edit, cache, tmp_path):
+    mine = edit(LORA, (ADAMW, "torch.optim.SGD(parameters, args.learning_rate, momentum=args.adam_beta1)"))
+    run = train(mine, cache, tmp_path / "run", TWO_STEPS, "--adam_beta1 0.5")
+    resume = TWO_STEPS, "--resume_with_changes --resume_from_checkpoint", run / "checkpoint-1"
+    other = train(mine, cache, tmp_path / "other", *resume, "--adam_beta1 0.25")
+    files = run / "checkpoint-1", run / "checkpoint-2", other / "checkpoint-2"
+    first, half, quarter = (torch.load(file / "optimizer.pt")[1]["momentum_buffer"] for file in files)
+    torch.testing.assert_close(half - quarter, 0.25 * first, rtol=1e-3, atol=1e-4 * first.abs().max().item())
+    with pytest.raises(SystemExit, match="had another optimiser"):
+        train(LORA, cache, tmp_path / "adam", *resume)
+
+
+@pytest.mark.parametrize("term", ["flow[:, None]", "flow.mean()"])
+def test_a_term_that_is_not_one_value_a_clip_is_refused(edit, cache, tmp_path, term):
+    loss = f'    flow = error.square().mean(dim=(1, 2, 3, 4))\n    return {{"flow": flow, "other": {term}}}\n'
+    with pytest.raises(SystemExit, match="one value for each clip.*'other'"):
+        train(edit(LORA, (LOSS, loss)), cache, tmp_path / "run", "--train_batch_size 2")
+
+
+@pytest.mark.slow
+def test_under_fsdp2_the_loss_may_call_an_added_module_before_the_transformer(edit, cache, tmp_path):
+    attach = (ATTACH, f"{ATTACH}    transformer.gain = torch.nn.Linear(1, 1)\n")
+    use = ("    velocity = model(\n", "    noisy = noisy * model.gain(sigma)\n    velocity = model(\n")
+    mine, flags = edit(LORA, attach, use), "--max_train_steps 2 --adam_epsilon 1e-4"
+    finish(start(mine, cache, one := tmp_path / "one", flags, "--train_batch_size 2"))
+    finish(start(mine, cache, two := tmp_path / "two", flags, ranks=2, environment=FSDP))
+    assert_equivalent(two, one)
 
 
 def attached_late(head):

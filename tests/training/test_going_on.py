@@ -73,6 +73,39 @@ def test_new_clips_are_refused_before_they_are_encoded_and_then_taken(clips, tmp
     assert "trigger word: sks" in (run / "README.md").read_text() and "sks" in (run / "report.html").read_text("utf-8")
 
 
+def test_a_branch_that_was_killed_before_its_first_checkpoint_goes_on_from_its_source(cache, tmp_path, repeatable):
+    flags = "--rank 2 --max_train_steps 3"
+    source = train(LORA, cache, tmp_path / "source", flags, "--checkpointing_steps 1")
+    branch = flags, "--seed 1 --resume_with_changes --resume_from_checkpoint", source / "checkpoint-1"
+    whole = train(LORA, cache, tmp_path / "whole", *branch)
+    run = shutil.copytree(whole, tmp_path / "run")
+    for again in (lambda: go_on(run), lambda: train(LORA, cache, run, *branch)):
+        shutil.rmtree(run / "checkpoint-3")
+        for result in ("README.md", "pytorch_lora_weights.safetensors"):
+            (run / result).unlink()
+        assert_identical(again(), whole)
+
+
+def test_an_abandoned_checkpoint_keeps_its_own_history(cache, tmp_path):
+    run = train(LORA, cache, tmp_path / "run", "--rank 2 --max_train_steps 3 --checkpointing_steps 1")
+    go_on(run, "--resume_from_checkpoint checkpoint-1 --learning_rate 0.01 --resume_with_changes")
+    assert column(next(run.glob("abandoned-*-checkpoint-2")), "lr") == [1e-3, 1e-3]
+
+
+def test_losses_from_before_a_change_in_what_is_measured_are_not_compared(cache, tmp_path):
+    run = train(LORA, cache, tmp_path / "run", "--rank 2 --max_train_steps 1 --eval_fraction 0.3")
+    go_on(run, "--max_train_steps 2 --conditional_frame_probs 0,0,1 --resume_with_changes")
+    card = (go_on(run, "--max_train_steps 3") / "README.md").read_text()
+    assert "Losses up to step 1 are left out" in card and "% below" not in card
+
+
+def test_a_run_that_stopped_early_says_so_and_a_change_renews_its_patience(cache, tmp_path, caplog):
+    flags = "--rank 2 --max_train_steps 9 --eval_fraction 0.3 --eval_steps 1 --early_stopping_patience 1"
+    run = go_on(train(LORA, cache, tmp_path / "run", flags, "--learning_rate 0"))
+    assert len(column(run, "loss")) == 1 and "raise --early_stopping_patience" in caplog.text
+    assert len(column(go_on(run, "--seed 1 --resume_with_changes"), "loss")) == 2
+
+
 def test_of_the_checkpoints_for_a_lower_loss_only_the_best_stays(cache, tmp_path, monkeypatch):
     real, losses = trainer.flow_matching_loss, torch.tensor([9.0, 8, 7, 6, 5, 4, 6, 7])
 

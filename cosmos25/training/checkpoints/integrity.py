@@ -5,6 +5,7 @@ import logging
 import time
 import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from cosmos25.convert.locating import checkpoints_in
 from cosmos25.errors import fail
 from cosmos25.model.files import stored_tensors
+from cosmos25.storage.outputs import write_file
 
 logger = logging.getLogger(__name__)
 
@@ -71,6 +73,9 @@ def set_aside_later(output: Path, step: int, reason: str) -> None:
     """A run that goes back to `step` keeps later checkpoints under names that neither resuming nor pruning looks at."""
     for number, later in checkpoints_in(output).items():
         if number > step:
+            if reason == "abandoned":  # The run's own file is about to tell another story.
+                with suppress(OSError, ValueError):
+                    write_file(later / "metrics.jsonl", metrics_of(later))
             kept = later.rename(later.with_name(f"{reason}-{time.time_ns()}-{later.name}"))
             logger.warning(f"The run goes on from step {step}, so {later.name} is now {kept}")
 

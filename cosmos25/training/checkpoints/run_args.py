@@ -19,7 +19,7 @@ def run_args_text(settings: Settings) -> str:
             flags.append(word.split("=", 1))
         else:
             flags[-1].append(word)
-    words = []
+    words: list[str] = []
     for flag, *values in dict.fromkeys(map(tuple, reversed(flags))):  # A flag that stands twice counts the last time.
         if flag in PATHS:
             values = [

@@ -58,7 +58,10 @@ def describe_run(
     if (base := Path(settings.pretrained_model_name_or_path)).is_dir() and str(base) != "miniature":
         flags["pretrained_model_name_or_path"] = base.absolute()  # export.py may be run from another folder
     versions = {name: each.version for name in LIBRARIES for each in importlib.metadata.distributions(name=name)}
-    record = {"flags": flags, "settings": defining, "added_flags": added_flags(settings), "changes": changes}
+    record: Record = {"flags": flags, "settings": defining, "added_flags": added_flags(settings), "changes": changes}
+    source = resumed_folder(settings)
+    if source and source.resolve().parent != settings.output_dir.resolve():
+        record["branched_from"] = source.resolve()
     return as_json(record | {"versions": versions})
 
 
@@ -131,7 +134,7 @@ def check_changes(saved: Record, now: Record, settings: Settings) -> list[Record
     new = [change for change in changes if change not in record.get("changes", [])]
     described = "; ".join(f"{each['setting']} was {each['was']}, is {each['now']}" for each in new)
     fixed = [name for name in changed if name in FIXED.split()]
-    other_run = "start a new --output_dir, from these weights with --init_lora or --pretrained_model_name_or_path"
+    other_run = "start a new --output_dir from these weights: --init_lora takes an adapter, export.py a whole model"
     if fixed:
         fail(f"this is another run: {described}. A checkpoint fits no other {fixed[0]}: restore it, or {other_run}")
     if new and not settings.resume_with_changes:
@@ -162,11 +165,16 @@ def resumed_folder(settings: Settings) -> Path | None:
     if not wanted:
         return None
     newest_first = [path for _, path in sorted(checkpoints_in(output).items(), reverse=True)]
-    for folder in newest_first if wanted == "latest" else [output / wanted, Path(wanted)]:
+    for folder in newest_first + branched_from(output) if wanted == "latest" else [output / wanted, Path(wanted)]:
         with suppress(OSError, ValueError, AttributeError):
             if read_checkpoint(folder).get("settings"):
                 return folder
     return None
+
+
+def branched_from(output: Path) -> list[Path]:
+    """The other run's checkpoint that this folder's run was last resumed from, if any."""
+    return [Path(source)] if (source := read_record(output).get("branched_from")) else []
 
 
 def recorded_settings(settings: Settings) -> Record:

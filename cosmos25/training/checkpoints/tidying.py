@@ -20,14 +20,15 @@ def point_at_best(output: Path, best_step: int | None) -> None:
         (output / BEST_FILE).unlink(missing_ok=True)
 
 
-def tidy_checkpoints(output: Path, newest_step: int, best_step: int | None) -> None:
+def tidy_checkpoints(output: Path, newest_step: int, best_step: int | None, comparable_after: int) -> None:
     """Only the newest and the best keep their copy of the metrics, or disk would grow with the square of the steps."""
     for step, checkpoint in checkpoints_in(output).items():
         if step in (newest_step, best_step) or not (checkpoint / "metrics.jsonl").exists():
             continue
         with suppress(OSError, ValueError):  # a damaged checkpoint is left as it is
             saved = json.loads((checkpoint / "checkpoint.json").read_bytes())
-            if saved.get("only_as_best"):  # renamed first, so that a kill never leaves half a checkpoint
+            if saved.get("only_as_best") and step > comparable_after:
+                # Renamed first, so that a kill never leaves half a checkpoint.
                 shutil.rmtree(checkpoint.rename(output / f".discarded-{time.time_ns()}"))
             elif "metrics_lines" in saved:
                 (checkpoint / "metrics.jsonl").unlink()

@@ -81,9 +81,9 @@ class Run:
             self.record = read_record(output)
             base = self.record.get("settings", {}).get("pretrained_model_name_or_path")
             self.weights_info = WeightsInfo(self.settings, self.caches, base)
+            cleanup.enter_context(self.monitor.reporting(done, self.record, self.weights_info.info.trigger_word))
             if self.is_main:
                 point_at_best(output, self.monitor.best_step)
-            cleanup.enter_context(self.monitor.reporting(done, self.record, self.weights_info.info.trigger_word))
             cleanup.callback(self.throughput.log_shares)
             is_profiled = self.settings.profile and self.is_main
             self.profiler = cleanup.enter_context(profiling(output / "trace.json")) if is_profiled else None
@@ -185,7 +185,7 @@ class Run:
         self.saved_step = step
         if self.is_main:
             point_at_best(self.settings.output_dir, self.monitor.best_step)
-            tidy_checkpoints(self.settings.output_dir, step, self.monitor.best_step)
+            tidy_checkpoints(self.settings.output_dir, step, self.monitor.best_step, self.monitor.history.since)
             if self.settings.hub_push_checkpoints:
                 push_checkpoint(step, self.settings)
         self.saved_at = time.monotonic()
