@@ -37,6 +37,8 @@ def locate_model(name: str, revision: str | None, parts: Sequence[str]) -> Path:
     """The model's folder. From the Hub come its configs and, of the weights, only `parts`."""
     folder = MINIATURE_DIR if name == "miniature" else Path(name)
     if not folder.is_dir():
+        if (folder.parent / "run.json").is_file() and folder.name == "best":
+            fail(f"{name} names weights, not a model: make one with `export.py --weights {name} --format diffusers`")
         if name.count("/") != 1 or name.startswith((".", "/", "~")):
             fail(f"no model at {name!r}: pass a folder, or a Hub id such as nvidia/Cosmos-Predict2.5-2B")
         revision = default_revision(name, revision)

@@ -118,6 +118,8 @@ def test_of_the_checkpoints_for_a_lower_loss_only_the_best_stays(cache, tmp_path
         LORA, cache, tmp_path / "run", flags, "--validation_prompt a --num_inference_steps 1 --validation_steps 5"
     )
     assert list(trainer.list_checkpoints(run)) == [3, 5, 6, 7]
+    with pytest.raises(SystemExit, match="names weights, not a model.*export.py"):
+        train(LORA, cache, tmp_path / "other", "--pretrained_model_name_or_path", run / "best")
     assert locate_weights(f"{run}/best", use_ema=False).parent.name == "checkpoint-5"
     assert sorted(path.parent.name for path in run.glob("*/metrics.jsonl") if path.stat().st_size) == [
         "checkpoint-5",
