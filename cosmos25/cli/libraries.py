@@ -26,8 +26,9 @@ KNOWN_TO_BREAK = {
     "av": ("17.0", "the transfer curves of HDR video are unknown"),
     "chardet": ("6.0", "the encoding of caption files cannot be detected"),
 }
-# By logger: what importing Diffusers prints whenever torchao is installed. Neither concerns us.
+# By logger: what importing Diffusers prints whenever torchao is installed. None of it concerns us.
 IMPORT_NOISE = {
+    "torchao": "Skipping import of cpp extensions",
     "torch.utils._pytree": "Calling register_constant() on Enum subclasses is deprecated",
     "diffusers.quantizers.torchao.torchao_quantizer": "Unable to import `torchao` Tensor objects",
 }

@@ -40,3 +40,7 @@ class Offloader:
             self._parked[key] = Parked(to_host(tensor.detach()), tensor.device)
         self._parked[key].waiting += 1
         return self._parked[key]
+
+    def close(self) -> None:
+        """In torch 2.8 a storage's weak reference keeps its Python object, so the count would not see it freed."""
+        self._parked.clear()

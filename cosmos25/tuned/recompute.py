@@ -43,6 +43,8 @@ def _offloading(plan: BlockPlan) -> Iterator[Offloader | None]:
     offloader = Offloader() if plan.offload else None
     with saved_tensors_hooks(offloader.park, Parked.fetch) if offloader else nullcontext():
         yield offloader
+    if offloader:
+        offloader.close()
 
 
 def _checkpoint(function: Callable[..., Any], *inputs: Tensor) -> Any:

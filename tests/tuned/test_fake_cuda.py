@@ -12,6 +12,10 @@ from cosmos25.tuned.memory.rehearsal import Workload
 
 EVERY_PLAN = Plan((NONE, SELECTIVE, CHUNKED, OFFLOADED, FULL, FULL_OFFLOADED))
 WORKLOAD = Workload((49, 480, 832))
+needs_fake_cuda = pytest.mark.skipif(
+    not (torch.cuda.is_available() or hasattr(torch._C, "_ensureCUDADeviceGuardSet")),
+    reason="this torch cannot index a fake CUDA tensor without a driver",
+)
 
 
 def fake_loss(device, lora=True, plan=EVERY_PLAN, change=dict):
@@ -43,6 +47,7 @@ def kernel_calls(request, monkeypatch):
     return calls
 
 
+@needs_fake_cuda
 def test_every_plan_runs_forward_on_cuda_with_each_kernel(kernel_calls):
     _, loss = fake_loss("cuda")
     assert loss.device.type == "cuda" and loss.requires_grad
@@ -56,6 +61,7 @@ def test_every_plan_runs_backward_with_each_kernel(kernel_calls, lora):
     assert len(kernel_calls) == 12 + 5 + 2  # five plans repeat the attention to the text, and two self-attention too
 
 
+@needs_fake_cuda
 def test_a_stray_cpu_tensor_is_caught():
     with pytest.raises(RuntimeError, match="cuda.*cpu|cpu.*cuda"):
         fake_loss(
