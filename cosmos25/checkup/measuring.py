@@ -9,10 +9,15 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 
+def cpu_time() -> float:
+    """With that of finished child processes, such as the C++ compiler."""
+    return time.process_time() + os.times().children_user + os.times().children_system
+
+
 def seconds(work: Callable[[], object], device: torch.device) -> float:
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     # One thread's CPU time is its wall time on an idle machine, and on a busy one leaves the other programs out.
-    clock = time.process_time if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
+    clock = cpu_time if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
     wait()
     start = clock()
     work()

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,7 +29,7 @@ class Contestant:
     name: str
     model: CosmosTransformer3DModel
     remark: str = ""
-    first_step: float = 0.0  # seconds on the wall, with compiling
+    first_step: float = 0.0  # in seconds, with compiling
     activations: int | None = None  # None if it ran out of memory
     loss: float = math.nan
     gradient_norm: float = math.nan
@@ -54,10 +53,10 @@ class Race:
         """Set a contestant up, compile it, and measure the memory of a pass whose gradients exist already."""
         contestant = self.contestants[name] = Contestant(name, sharing_weights(self.model))
         contestant.remark = self._tune(contestant) if name.startswith("tuned") else self._set_up_stock(contestant)
-        started = time.perf_counter()
+        figures: list[Tensor] = []
         try:
-            contestant.loss, contestant.gradient_norm = (figure.item() for figure in self.step(contestant))
-            contestant.first_step = time.perf_counter() - started
+            contestant.first_step = seconds(lambda: figures.extend(self.step(contestant)), self.device)
+            contestant.loss, contestant.gradient_norm = (figure.item() for figure in figures)
             contestant.activations = peak_allocation(lambda: self._one_pass(contestant), self.device)
         except torch.OutOfMemoryError:
             contestant.remark = "out of memory"
