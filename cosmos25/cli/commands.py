@@ -37,3 +37,7 @@ def export() -> None:
 
 def quickstart() -> None:
     run_script("quickstart.py")
+
+
+def quickstart_robot() -> None:
+    run_script("quickstart_robot.py")
