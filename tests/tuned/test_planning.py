@@ -185,6 +185,7 @@ def test_the_benchmarks_bf16_emulation_computes_the_same_step():
 def test_hours_equal_a_worked_value(costs):
     flops = step_flops(costs.transformer, shape=(49, 480, 832), batch_size=1)
     assert flops == pytest.approx(480e12, rel=0.01)
+    assert step_flops(costs.transformer, shape=(13, 256, 320), batch_size=1) == pytest.approx(10.4e12, rel=0.02)
     # 2,000 x 480 / 989 = 971 seconds at the peak rate.
     assert "H100 SXM (80 GB)  0.4 to 0.9 hours" in describe_hours(flops, 2000)
     assert "A100 (80 GB)      22.8 to 45.6 hours" in describe_hours(480e12, 2000, bf16=False)

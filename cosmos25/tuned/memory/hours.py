@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 from diffusers import CosmosTransformer3DModel
 
+from cosmos25.tuned.memory.budget import USABLE_SHARE, card_bytes
 from cosmos25.tuned.memory.cost import CostModel
 from cosmos25.tuned.memory.rehearsal import Workload
 from cosmos25.tuned.plan import Plan
 
+SMALLEST_GIB = 24
 USED_SHARES = (0.6, 0.3)  # of a GPU's peak rate, at best and at worst
 
 
@@ -29,16 +31,19 @@ GPUS = {
 def step_flops(
     transformer: CosmosTransformer3DModel, *, shape: tuple[int, int, int], batch_size: int, mode: str = "auto"
 ) -> int:
-    """Of one batch's forward and backward pass. `auto` counts as selective recompute, which most GPUs need."""
-    costs = CostModel(transformer, Workload(shape, batch_size), optimizer_bytes=0)
-    return costs.cost(Plan.uniform(costs.num_blocks, "selective" if mode == "auto" else mode)).flops
+    """Of one batch's forward and backward pass. `auto` recomputes unless the step fits the smallest of the GPUs."""
+    costs = CostModel(transformer, Workload(shape, batch_size), optimizer_bytes=8)
+    if mode == "auto":
+        fits = costs.cost(Plan.uniform(costs.num_blocks, "none")).memory < USABLE_SHARE * card_bytes(SMALLEST_GIB)
+        mode = "none" if fits else "selective"
+    return costs.cost(Plan.uniform(costs.num_blocks, mode)).flops
 
 
 def describe_hours(flops_a_step: float, steps: int, *, bf16: bool = True) -> str:
     """Lines to print: a range of hours for each GPU."""
     best, worst = USED_SHARES
     lines = [
-        f"Estimated time for {steps:,} steps of {flops_a_step / 1e12:,.1f} TFLOP on one GPU, if the step fits on it."
+        f"Estimated time on one GPU that the step fits on, for {steps:,} x {flops_a_step / 1e12:,.1f} TFLOP."
         f" This is the counted work at {worst:.0%} to {best:.0%} of the GPU's peak rate, not a measurement,"
         " and leaves out encoding, evaluation and saving:"
     ]
