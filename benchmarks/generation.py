@@ -19,8 +19,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import cosmos25.cli.libraries  # noqa: F401
 
 # isort: split
+import diffusers
 import torch
-from diffusers import Cosmos2_5_PredictBasePipeline
 
 from benchmarks.step_bf16 import bf16_through_fp32, cpu_lacks_bf16
 from cosmos25.checkup.measuring import seconds, table
@@ -76,7 +76,7 @@ def compare(case: Case, device: torch.device, rounds: int) -> None:
     transformers = {name: set_up(name, model, extra_inputs) for name in CONTESTANTS}
     # Of the miniature, only the scheduler and the VAE's config are used.
     parts = {"transformer": model, "text_encoder": None, "tokenizer": None, "safety_checker": MiniatureChecker()}
-    pipeline = Cosmos2_5_PredictBasePipeline.from_pretrained(MINIATURE_DIR, **parts).to(device)
+    pipeline = diffusers.Cosmos2_5_PredictBasePipeline.from_pretrained(MINIATURE_DIR, **parts).to(device)
     pipeline.set_progress_bar_config(disable=True)
     texts = torch.randn(2, 1, case.text_tokens, model.config.text_embed_dim, device=device, dtype=torch.bfloat16)
     options = {"num_frames": frames, "height": height, "width": width, "output_type": "latent"}
@@ -111,6 +111,8 @@ def compare(case: Case, device: torch.device, rounds: int) -> None:
 
 
 def main() -> None:
+    diffusers.logging.set_verbosity_error()  # the miniature's checker is not of NVIDIA's class
+    diffusers.logging.disable_progress_bar()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", help="The default is both.")
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="N", help="Timed runs of each.")

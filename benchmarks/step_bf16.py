@@ -25,7 +25,8 @@ def cpu_lacks_bf16() -> bool:
 @contextmanager
 def bf16_through_fp32() -> Iterator[None]:
     scratch: dict[int, Tensor] = {}  # reused, so that it shows in neither side's allocations
-    stock = {name: torch.library.get_kernel(f"aten::{name}", "CPU") for name in ("mm", "addmm_", ATTENTION_BACKWARD)}
+    names = ("mm", "mm.out", "addmm_", "addmm.out", ATTENTION_BACKWARD)  # compiled code calls the `out` forms
+    stock = {name: torch.library.get_kernel(f"aten::{name}", "CPU") for name in names}
 
     def wide_like(tensor: Tensor, slot: int) -> Tensor:
         if slot not in scratch or len(scratch[slot]) < tensor.numel():
@@ -39,8 +40,17 @@ def bf16_through_fp32() -> Iterator[None]:
     def mm(keys: Any, left: Tensor, right: Tensor) -> Tensor:
         if left.dtype != torch.bfloat16:
             return stock["mm"].call_boxed(keys, left, right)
-        product = left.new_empty(len(left), right.shape[1])
-        return product.copy_(torch.mm(*widen(left, right), out=wide_like(product, 2)))
+        return mm_out(keys, left, right, out=left.new_empty(len(left), right.shape[1]))
+
+    def mm_out(keys: Any, left: Tensor, right: Tensor, *, out: Tensor) -> Tensor:
+        if left.dtype != torch.bfloat16:
+            return stock["mm.out"].call_boxed(keys, left, right, out=out)
+        return out.copy_(torch.mm(*widen(left, right), out=wide_like(out, 2)))
+
+    def addmm_out(keys: Any, total: Tensor, left: Tensor, right: Tensor, *, out: Tensor, **scales: float) -> Tensor:
+        if total.dtype != torch.bfloat16:
+            return stock["addmm.out"].call_boxed(keys, total, left, right, out=out, **scales)
+        return out.copy_(total).addmm_(left, right, **scales)
 
     def addmm_(keys: Any, total: Tensor, left: Tensor, right: Tensor, **scales: float) -> Tensor:
         if total.dtype != torch.bfloat16:
@@ -51,7 +61,9 @@ def bf16_through_fp32() -> Iterator[None]:
     def attention_backward(keys: Any, *args: Any, **options: Any) -> Any:
         if args[0].dtype != torch.bfloat16:
             return stock[ATTENTION_BACKWARD].call_boxed(keys, *args, **options)
-        grads, group = [torch.empty_like(tensor) for tensor in args[1:4]], torch.get_num_threads()
+        # Token by token, as the real kernel lays them out and compiled code expects.
+        grads = [tensor.new_empty(tensor.transpose(1, 2).shape).transpose(1, 2) for tensor in args[1:4]]
+        group = torch.get_num_threads()
         for start in range(0, args[0].shape[1], group):  # a head a thread, to keep the fp32 results small
             *tensors, statistics = (tensor[:, start : start + group] for tensor in args[:6])
             parts = stock[ATTENTION_BACKWARD].call_boxed(keys, *widen(*tensors), statistics, *args[6:], **options)
@@ -60,6 +72,6 @@ def bf16_through_fp32() -> Iterator[None]:
         return tuple(grads)
 
     with torch.library._scoped_library("aten", "IMPL") as library:
-        for name, kernel in (("mm", mm), ("addmm_", addmm_), (ATTENTION_BACKWARD, attention_backward)):
+        for name, kernel in zip(names, (mm, mm_out, addmm_, addmm_out, attention_backward), strict=True):
             library.impl(name, kernel, "CPU", with_keyset=True)
         yield

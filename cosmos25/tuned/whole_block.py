@@ -19,8 +19,8 @@ from cosmos25.tuned.pointwise import RECOMPILE_LIMIT, Kernels
 Backend = str | Callable[..., Any]
 # A graph is for one shape and takes long to compile. Further shapes use the small kernels, which take any.
 SHAPES_COMPILED_WHOLE = 2
-# The patterns would put the adapters' sums back into the matmuls. Dynamo has checked the sizes already.
-INDUCTOR_OPTIONS = {"pattern_matcher": False, "size_asserts": False}
+# The patterns would put the adapters' sums back into the matmuls.
+INDUCTOR_OPTIONS = {"pattern_matcher": False}
 
 
 class WholeBlocks:
