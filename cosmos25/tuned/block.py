@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cosmos25.tuned.context_parallel import TokenSplit
-from cosmos25.tuned.edits import Edits
+from cosmos25.tuned.edits.finding import Edits
 from cosmos25.tuned.linear import Projection, linear, project, read
 from cosmos25.tuned.plan import BlockPlan
 from cosmos25.tuned.pointwise import Kernels

@@ -15,15 +15,22 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from cosmos25.errors import fail
-from cosmos25.tuned import edits
-from cosmos25.tuned.block import TOKEN_LAYERS, BlockWeights, Shared, Text, block_forward, modulation, text_heads
+from cosmos25.tuned.block import BlockWeights, Shared, Text, block_forward, modulation, text_heads
 from cosmos25.tuned.context_parallel import Ranks, TokenSplit, check_heads
-from cosmos25.tuned.edits import Edits
+from cosmos25.tuned.edits import finding
+from cosmos25.tuned.edits.finding import Edits
+from cosmos25.tuned.edits.stock_parts import StockParts
+from cosmos25.tuned.edits.verdicts import (
+    describe_edits,
+    describe_found,
+    needs_stock_code,
+    reason_to_step_aside,
+    unsupported_reason,
+)
 from cosmos25.tuned.linear import project, read
 from cosmos25.tuned.plan import BlockPlan, Plan
 from cosmos25.tuned.pointwise import Kernels, compile_kernel
 from cosmos25.tuned.rotary import RotaryTables
-from cosmos25.tuned.stock_parts import StockParts
 from cosmos25.tuned.whole_block import WholeBlocks
 
 logger = logging.getLogger(__name__)
@@ -52,58 +59,6 @@ class BlockCall(NamedTuple):
     plan: BlockPlan
     edits: Edits
     whole_blocks: WholeBlocks | None
-
-
-def unsupported_reason(transformer: CosmosTransformer3DModel) -> str | None:
-    """Why the tuned forward would not compute what this model's own does, if it would not."""
-    config = transformer.config
-    for option in ("extra_pos_embed_type", "img_context_dim_in", "controlnet_block_every_n"):
-        if config[option]:
-            return f"the model's config sets {option}"
-    if config.patch_size[0] != 1:
-        return "the model's patches span several frames"
-    if "forward" in vars(transformer) and not hasattr(transformer, "tuning"):
-        return "the transformer's forward is replaced"
-    if any(hasattr(each, "processor") and not edits.has_stock_processor(each) for each in transformer.modules()):
-        return "the model has a custom attention processor"
-    return _reason_to_step_aside(transformer)
-
-
-def _reason_to_step_aside(model: CosmosTransformer3DModel) -> str | None:
-    """What may also come about after tuning."""
-    if type(model).forward is not edits.STOCK_MODEL_FORWARD:
-        return f"{type(model).__name__} has a forward of its own"
-    if edits.has_global_hooks():
-        return "a global hook watches every module"
-    if edits.ROPE.edits(model.rope):
-        return "rope is hooked or replaced"
-    if getattr(model, "tuning", None) and len(model.tuning.plan.blocks) != len(model.transformer_blocks):
-        return "blocks were added or removed after tuning"
-    return None
-
-
-def describe_edits(transformer: CosmosTransformer3DModel) -> str | None:
-    """For the log: what is hooked or replaced inside the model, and what the tuned forward does about it."""
-    ranks = transformer.tuning.ranks.size if getattr(transformer, "tuning", None) else 1
-    return _describe(transformer, [edits.BLOCK.edits(block) for block in transformer.transformer_blocks], ranks)
-
-
-def _describe(model: CosmosTransformer3DModel, block_edits: list[Edits], ranks: int) -> str | None:
-    outer = ("patch_embed", "time_embed", "crossattn_proj", "norm_out", "proj_out")
-    paths = [name for name in outer if hasattr(model, name) and not edits.is_untouched(getattr(model, name))]
-    paths += [f"transformer_blocks.{i}.{path}".rstrip(".") for i, found in enumerate(block_edits) for path in found]
-    if not paths:
-        return None
-    named = ", ".join(paths[:3]) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")
-    text = f"The tuned forward honours the edits to {named}"
-    if stock := sum(_needs_stock_code(found, ranks) for found in block_edits):
-        return f"{text}: {stock} of {len(block_edits)} blocks run the stock code, which takes more time and memory"
-    return f"{text}, at full speed"
-
-
-def _needs_stock_code(block_edits: Edits, ranks: int) -> bool:
-    """A tuned block can show a linear layer the stock model's tokens, unless other ranks hold some of them."""
-    return any(ranks > 1 or path not in TOKEN_LAYERS for path in block_edits)
 
 
 def apply_tuned_forward(
@@ -171,11 +126,11 @@ def _enter_block(block: Any, *args: Any, tuned: BlockCall | None = None, **kwarg
     return block_forward(weights, hidden, text, time, time_offset, shared, plan)
 
 
-@functools.wraps(edits.STOCK_MODEL_FORWARD, assigned=("__doc__",))
+@functools.wraps(finding.STOCK_MODEL_FORWARD, assigned=("__doc__",))
 def _enter_model(model: CosmosTransformer3DModel, *args: Any, **kwargs: Any) -> Any:
     if model.tuning is None:
         return type(model).forward(model, *args, **kwargs)
-    if reason := _reason_to_step_aside(model):
+    if reason := reason_to_step_aside(model):
         _tell(model.tuning, f"The tuned forward steps aside, because {reason}")
         if any(block.recompute != "none" for block in model.tuning.plan.blocks):
             model.enable_gradient_checkpointing()
@@ -210,7 +165,9 @@ def model_forward(
     split = TokenSplit(tuning.ranks, frames, rows * columns)
     device_type = hidden_states.device.type
     autocast = torch.is_autocast_enabled(device_type)
-    dtype = torch.get_autocast_dtype(device_type) if autocast else model.proj_out.weight.dtype
+    dtype = (
+        torch.get_autocast_dtype(device_type) if autocast else next(model.proj_out.parameters(), hidden_states).dtype
+    )
 
     channels = [hidden_states] if condition_mask is None else [hidden_states, condition_mask]
     if model.config.concat_padding_mask:
@@ -230,11 +187,11 @@ def model_forward(
     text_mask = None if attention_mask is None else attention_mask[:, None, None]
     cos, sin = tuning.rotary.get(model.rope, hidden_states, fps, split.share)
     shared = Shared(tuning.kernels, split, cos, sin, text_mask, reused_heads)
-    block_edits = [edits.BLOCK.edits(block) for block in model.transformer_blocks]
+    block_edits = [finding.BLOCK.edits(block) for block in model.transformer_blocks]
     if any(block_edits):
-        _tell(tuning, _describe(model, block_edits, tuning.ranks.size))
+        _tell(tuning, describe_found(model, block_edits, tuning.ranks.size))
     for block, plan, found in zip(model.transformer_blocks, tuning.plan.blocks, block_edits, strict=True):
-        if _needs_stock_code(found, tuning.ranks.size):
+        if needs_stock_code(found, tuning.ranks.size):
             hidden = stock.block(block, hidden, text, text_mask, plan)
             continue
         if any(path.startswith("ff.") for path in found):
@@ -242,7 +199,7 @@ def model_forward(
         _install_in_block(block)
         hidden = block(hidden, text, time, time_offset, tuned=BlockCall(shared, plan, found, tuning.whole_blocks))
 
-    if edits.OUTPUT_NORM.edits(model.norm_out) or edits.LINEAR.edits(model.proj_out):
+    if finding.OUTPUT_NORM.edits(model.norm_out) or finding.LINEAR.edits(model.proj_out):
         output = stock.output(hidden)
     else:
         shift, scale = modulation(read(model.norm_out.linear_1), read(model.norm_out.linear_2), time, time_offset, 2)
@@ -258,7 +215,7 @@ def _embed_text(model: Any, given: Tensor, dtype: torch.dtype, batch: int) -> tu
     """The features, and where the blocks keep their keys and values if those are reused."""
     projection = model.crossattn_proj if model.config.use_crossattn_projection else torch.nn.Identity()
     texts, key = model.tuning.texts, (id(given), dtype, batch)
-    reuses = texts is not None and not torch.is_grad_enabled() and edits.is_untouched(projection)
+    reuses = texts is not None and not torch.is_grad_enabled() and finding.is_untouched(projection)
     if reuses and key in texts:
         return texts[key].features, texts[key].heads
     features = projection(given.to(dtype)).to(dtype).expand(batch, -1, -1)
@@ -275,7 +232,7 @@ def _embed_time(embedding: Any, tokens: Tensor, timestep: Tensor, frames: int) -
     if timestep.shape not in ((1,), (len(tokens),), (len(tokens), 1, frames, 1, 1)):
         raise ValueError(f"expected a timestep of shape [B, 1, T, 1, 1] or [B], but got {list(timestep.shape)}")
     # The stock module reads only the tokens' type, which saves widening them.
-    tokens = (tokens if edits.TIME_EMBEDDING.edits(embedding) else tokens[:0]).float()
+    tokens = (tokens if finding.TIME_EMBEDDING.edits(embedding) else tokens[:0]).float()
     wide = {name: parameter.float() for name, parameter in embedding.named_parameters()}
     with torch.autocast(tokens.device.type, enabled=False):
         time_offset, time = torch.func.functional_call(embedding, wide, (tokens, timestep.flatten()))

@@ -81,15 +81,16 @@ def projecting_model(lora):
     return make_model(lora, config=config, target_modules=["to_v", "ff.net.2"])
 
 
+@pytest.mark.parametrize("everywhere", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["some", "all"])
 @pytest.mark.parametrize("kind", EDITS)
-def test_a_layers_hook_still_runs(kind):
-    """Each kind of edit on each module, made after tuning. The kinds take turns on the rarer modules, and on plans."""
+def test_a_layers_hook_still_runs(kind, everywhere):
+    """Each kind of edit on each module, made after tuning. In the quick test, the kinds share the rarer modules out."""
     original, inputs = projecting_model(lora=True), make_inputs(text_width=40)
     original.requires_grad_()
     paths, turn = called_paths(copy.deepcopy(original)), list(EDITS).index(kind)
     assert len(paths) > 60
-    main = ["time_embed", *(f"transformer_blocks.1{part}" for part in ("", ".attn1", ".ff", ".attn1.to_v"))]
-    paths = paths if kind == "forward hook" else [*main, *paths[turn :: len(EDITS) - 1]]
+    main = ["time_embed", "proj_out", *(f"transformer_blocks.1{part}" for part in ("", ".attn1", ".ff", ".attn1.to_v"))]
+    paths = paths if everywhere else [*main, *paths[turn :: len(EDITS)]]
     for number, path in enumerate(paths):
         if kind == "wrapper" and ("lora_" in path or "base_layer" in path):
             continue  # PEFT itself reads attributes of these

@@ -54,7 +54,8 @@ def test_every_plan_runs_forward_on_cuda_with_each_kernel(kernel_calls):
     assert kernel_calls == [{("cuda", torch.bfloat16, 16, 128, 1)}] * 12  # what the fused kernels need
 
 
-@pytest.mark.parametrize("lora", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["lora", "full"])
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 def test_every_plan_runs_backward_with_each_kernel(kernel_calls, lora):
     model, _ = fake_loss("cpu", lora)
     assert all(each.grad.shape == each.shape for each in model.parameters() if each.requires_grad)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from diffusers import CosmosTransformer3DModel
 
-from cosmos25.tuned.edits import BLOCK, Edits
+from cosmos25.tuned.edits.finding import BLOCK, Edits
 from cosmos25.tuned.memory.rehearsal import StepCount, Workload, rehearse, trained_parameters
 from cosmos25.tuned.plan import BlockPlan, Plan
 

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from cosmos25.model.clip_shape import TEXT_TOKENS
 from cosmos25.tuned.context_parallel import Ranks
-from cosmos25.tuned.edits import Edits
+from cosmos25.tuned.edits.finding import Edits
 from cosmos25.tuned.float8 import FLOAT8
 from cosmos25.tuned.forward import Tuning, install
 from cosmos25.tuned.memory.tally import Tally

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from cosmos25.model.actions import example_inputs
 from cosmos25.tuned.context_parallel import Ranks
-from cosmos25.tuned.edits import HOOK_TABLES
+from cosmos25.tuned.edits.finding import HOOK_TABLES
 from cosmos25.tuned.forward import Tuning, install, uninstall, unsupported_reason
 from cosmos25.tuned.plan import Plan
 from cosmos25.tuned.pointwise import Kernels
