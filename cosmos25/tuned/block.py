@@ -36,7 +36,6 @@ class Shared:
     cos: Tensor
     sin: Tensor
     text_mask: Tensor | None
-    text_heads: dict[Any, Text] | None = None  # by block, while a video is being made
 
 
 class BlockWeights(NamedTuple):

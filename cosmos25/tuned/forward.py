@@ -37,10 +37,13 @@ logger = logging.getLogger(__name__)
 TEXTS_REUSED = 2  # a prompt and its negative
 
 
-class ReusedText(NamedTuple):
-    given: Tensor  # held, so that its id stays its own
-    features: Tensor
-    heads: dict[Any, Text]
+class Prepared(NamedTuple):
+    """What stays the same through a video's steps."""
+
+    given_text: Tensor  # held, so that its id stays its own
+    text: Tensor
+    block_edits: list[Edits]
+    blocks: dict[Any, tuple[BlockWeights, Text]] | None  # filled in by each block, if there will be another step
 
 
 @dataclass
@@ -50,7 +53,7 @@ class Tuning:
     ranks: Ranks
     rotary: RotaryTables = field(default_factory=RotaryTables)
     whole_blocks: WholeBlocks | None = None
-    texts: dict[tuple[object, ...], ReusedText] | None = None  # inside `reusing_text`
+    texts: dict[tuple[object, ...], Prepared] | None = None  # inside `reusing_text`
     edits_told: str | None = None
 
 
@@ -59,6 +62,7 @@ class BlockCall(NamedTuple):
     plan: BlockPlan
     edits: Edits
     whole_blocks: WholeBlocks | None
+    prepared: dict[Any, tuple[BlockWeights, Text]] | None
 
 
 def apply_tuned_forward(
@@ -115,13 +119,16 @@ def _enter_block(block: Any, *args: Any, tuned: BlockCall | None = None, **kwarg
     if tuned is None:
         return type(block).forward(block, *args, **kwargs)
     hidden, text, time, time_offset = args
-    shared, plan, found, whole_blocks = tuned
-    weights = BlockWeights.of(block, found)
-    if shared.text_heads is not None and not found:
-        if block not in shared.text_heads:
-            shared.text_heads[block] = text_heads(weights, text, Kernels())
-        text = shared.text_heads[block]
-    if whole_blocks and whole_blocks.can_run(weights, hidden, shared, plan):
+    shared, plan, found, whole_blocks, prepared = tuned
+    if prepared is None or found:
+        weights = BlockWeights.of(block, found)
+    else:
+        if block not in prepared:
+            weights = BlockWeights.of(block, found)
+            prepared[block] = weights, text_heads(weights, text, Kernels())
+        weights, text = prepared[block]
+    repays_a_graph = torch.is_grad_enabled() or prepared is not None  # held-out loss makes too few passes
+    if whole_blocks and repays_a_graph and whole_blocks.can_run(weights, hidden, shared, plan):
         return whole_blocks.run(weights, hidden, text, time, time_offset, shared)
     return block_forward(weights, hidden, text, time, time_offset, shared, plan)
 
@@ -183,11 +190,10 @@ def model_forward(
     time, time_offset = (_by_frame(each, timestep, batch, frames) for each in embedded)
     stock = StockParts(model, split, latents, *embedded, is_per_frame=timestep.ndim == 5, fps=fps)
 
-    text, reused_heads = _embed_text(model, encoder_hidden_states, dtype, batch)
+    _, text, block_edits, prepared = _prepare(model, encoder_hidden_states, dtype, batch)
     text_mask = None if attention_mask is None else attention_mask[:, None, None]
     cos, sin = tuning.rotary.get(model.rope, hidden_states, fps, split.share)
-    shared = Shared(tuning.kernels, split, cos, sin, text_mask, reused_heads)
-    block_edits = [finding.BLOCK.edits(block) for block in model.transformer_blocks]
+    shared = Shared(tuning.kernels, split, cos, sin, text_mask)
     if any(block_edits):
         _tell(tuning, describe_found(model, block_edits, tuning.ranks.size))
     for block, plan, found in zip(model.transformer_blocks, tuning.plan.blocks, block_edits, strict=True):
@@ -197,7 +203,9 @@ def model_forward(
         if any(path.startswith("ff.") for path in found):
             plan = plan._replace(chunk_mlp=False)  # an edited layer must see all tokens at once
         _install_in_block(block)
-        hidden = block(hidden, text, time, time_offset, tuned=BlockCall(shared, plan, found, tuning.whole_blocks))
+        hidden = block(
+            hidden, text, time, time_offset, tuned=BlockCall(shared, plan, found, tuning.whole_blocks, prepared)
+        )
 
     if finding.OUTPUT_NORM.edits(model.norm_out) or finding.LINEAR.edits(model.proj_out):
         output = stock.output(hidden)
@@ -211,20 +219,20 @@ def model_forward(
     return Transformer2DModelOutput(sample=output) if return_dict else (output,)
 
 
-def _embed_text(model: Any, given: Tensor, dtype: torch.dtype, batch: int) -> tuple[Tensor, dict[Any, Text] | None]:
-    """The features, and where the blocks keep their keys and values if those are reused."""
+def _prepare(model: Any, given_text: Tensor, dtype: torch.dtype, batch: int) -> Prepared:
     projection = model.crossattn_proj if model.config.use_crossattn_projection else torch.nn.Identity()
-    texts, key = model.tuning.texts, (id(given), dtype, batch)
+    texts, key = model.tuning.texts, (id(given_text), dtype, batch)
     reuses = texts is not None and not torch.is_grad_enabled() and finding.is_untouched(projection)
     if reuses and key in texts:
-        return texts[key].features, texts[key].heads
-    features = projection(given.to(dtype)).to(dtype).expand(batch, -1, -1)
-    if not reuses:
-        return features, None
-    if len(texts) == TEXTS_REUSED:
-        del texts[next(iter(texts))]
-    texts[key] = ReusedText(given, features, {})
-    return features, texts[key].heads
+        return texts[key]
+    text = projection(given_text.to(dtype)).to(dtype).expand(batch, -1, -1)
+    block_edits = [finding.BLOCK.edits(block) for block in model.transformer_blocks]
+    prepared = Prepared(given_text, text, block_edits, {} if reuses else None)
+    if reuses:
+        if len(texts) == TEXTS_REUSED:
+            del texts[next(iter(texts))]
+        texts[key] = prepared
+    return prepared
 
 
 def _embed_time(embedding: Any, tokens: Tensor, timestep: Tensor, frames: int) -> tuple[Tensor, Tensor]:

@@ -32,7 +32,7 @@ def tune_for_inference(transformer: CosmosTransformer3DModel, *, compile: bool |
 
 @contextmanager
 def reusing_text(transformer: Any) -> Iterator[None]:
-    """Compute each text's projection, keys and values once. For one video: change no weight or text inside.
+    """Compute each text's projection, keys and values once. For one video: change no weight, hook or text inside.
 
     A text is known by its tensor, so pass the same one at every step. This does nothing to an untuned model.
     """

@@ -63,6 +63,8 @@ def project(
     plain = [layer for layer in layers if isinstance(layer, Layer)]
     if len(plain) < len(layers):
         return [linear(each, hidden) if isinstance(each, Layer) else _call(each, hidden, batch) for each in layers]
+    if not torch.is_grad_enabled():
+        return _multiply(plain, hidden, outputs_unused)[0]
     recipe = _Recipe([layer[3:] for layer in plain], after, outputs_unused)
     matrices = [matrix for layer in plain for matrix in layer[:3]]
     return _Project.apply(recipe, hidden, *matrices, *(tensor.detach() for tensor in inputs))
@@ -119,23 +121,29 @@ def _add_product(total: Tensor | None, left: Tensor, weight: Tensor, layer: Laye
     return product if total is None else product + total
 
 
+def _multiply(layers: list[Layer], hidden: Tensor, outputs_unused: bool) -> tuple[list[Tensor], Tensor]:
+    """The outputs, and the adapters' low-rank activations."""
+    rows, dtype = hidden.flatten(0, -2), hidden.dtype
+    outputs = []
+    with torch.autocast(hidden.device.type, enabled=False):
+        lora_a, ranks = _stack_lora_a(layers, dtype)
+        low_rank = rows.new_empty(len(rows), 0) if lora_a is None else rows @ lora_a.T
+        for layer, part in zip(layers, low_rank.split(ranks, dim=1), strict=True):
+            if outputs_unused:
+                output = rows.new_empty(len(rows), len(layer.weight))
+            else:
+                # The thin product goes first, so that reading it back hides behind the wide one's arithmetic.
+                branch = None if layer.lora_b is None else part @ (layer.lora_b * layer.lora_scale).to(dtype).T
+                output = _add_product(branch, rows, layer.weight.to(dtype).T, layer)
+            outputs.append(output.unflatten(0, hidden.shape[:-1]))
+    return outputs, low_rank
+
+
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, recipe: _Recipe, hidden: Tensor, *tensors: Tensor | None) -> tuple[Tensor, ...]:
         layers, sources = recipe.unflatten(tensors)
-        rows, dtype = hidden.flatten(0, -2), hidden.dtype
-        outputs = []
-        with torch.autocast(hidden.device.type, enabled=False):
-            lora_a, ranks = _stack_lora_a(layers, dtype)
-            low_rank = rows.new_empty(len(rows), 0) if lora_a is None else rows @ lora_a.T
-            for layer, part in zip(layers, low_rank.split(ranks, dim=1), strict=True):
-                if recipe.outputs_unused:
-                    output = rows.new_empty(len(rows), len(layer.weight))
-                else:
-                    # The thin product goes first, so that reading it back hides behind the wide one's arithmetic.
-                    branch = None if layer.lora_b is None else part @ (layer.lora_b * layer.lora_scale).to(dtype).T
-                    output = _add_product(branch, rows, layer.weight.to(dtype).T, layer)
-                outputs.append(output.unflatten(0, hidden.shape[:-1]))
+        outputs, low_rank = _multiply(layers, hidden, recipe.outputs_unused)
         matrices = tensors[: 3 * len(layers)]
         trains = any(ctx.needs_input_grad[2:])
         ctx.recipe, ctx.input_shape = recipe, hidden.shape

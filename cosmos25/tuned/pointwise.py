@@ -97,12 +97,12 @@ class Operation:
     backward: Callable[..., Gradients]
 
     def __call__(self, *inputs: Tensor | None) -> Tensor:
-        return _KeepInputs.apply(self, *inputs)
+        return _KeepInputs.apply(self, *inputs) if torch.is_grad_enabled() else self.forward(*inputs)
 
 
 class GatedSum(Operation):
     def __call__(self, *inputs: Tensor | None) -> Tensor:
-        return _KeepGate.apply(self, *inputs)
+        return _KeepGate.apply(self, *inputs) if torch.is_grad_enabled() else self.forward(*inputs)
 
 
 class _KeepInputs(torch.autograd.Function):

@@ -31,9 +31,7 @@ class WholeBlocks:
     def can_run(self, weights: BlockWeights, hidden: Tensor, shared: Shared, plan: BlockPlan) -> bool:
         # Float8 has a scale for each matrix, which would make each block a graph of its own.
         is_plain = all(isinstance(layer, Layer) and layer.weight.itemsize > 1 for layer in weights.layers.values())
-        # Held-out loss makes too few passes to repay a graph.
-        repays = torch.is_grad_enabled() or shared.text_heads is not None
-        if not (is_plain and repays and plan == BlockPlan("none") and shared.split.ranks.size == 1):
+        if not (is_plain and plan == BlockPlan("none") and shared.split.ranks.size == 1):
             return False
         known, shape = self._shapes[torch.is_grad_enabled()], (shared.split.frames, *hidden.shape)
         if len(known) < SHAPES_COMPILED_WHOLE:

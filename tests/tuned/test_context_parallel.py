@@ -25,7 +25,7 @@ from tuned.small_model import (
     tuned_copy,
 )
 
-from cosmos25.tuned import apply_tuned_forward, choose_plan, store_base_in_float8
+from cosmos25.tuned import apply_tuned_forward, choose_plan, reusing_text, store_base_in_float8
 from cosmos25.tuned.block import block_forward
 
 pytestmark = pytest.mark.slow
@@ -97,6 +97,9 @@ def run_rank(rank, folder, backend):
         model = tuned_copy(make_model(True, device), compile=True, compile_backend="aot_eager")
         model = DistributedDataParallel(model) if engine == "ddp" else shard(model, torch.float32)
         results["whole", engine] = [whole_step(model, make_inputs(device)) for _ in range(2)][-1]
+    model, inputs = shard(tuned_copy(make_model(True, device)), torch.float32), make_inputs(device)
+    with torch.no_grad(), reusing_text(model):  # FSDP2 frees and gathers the weights between the two steps
+        results["video"] = [model(**inputs).sample.cpu() for _ in range(2)][-1]
 
     model = tuned_copy(make_model(True, device, torch.bfloat16), plan=PLANS["mixed"], context_group=group)
     results["bf16"] = whole_step(shard(model, torch.bfloat16), make_inputs(device), bf16=True)
@@ -148,6 +151,10 @@ def test_actions_and_hooks_give_one_process_output_and_gradients(ranks):
 def test_blocks_compiled_whole_can_be_replicated_or_sharded(ranks):
     for engine in ENGINES:
         assert_same_step(ranks[0]["whole", engine], step(make_model(True), make_inputs()))
+
+
+def test_a_sharded_model_reuses_its_text(ranks):
+    torch.testing.assert_close(ranks[0]["video"], make_model(True)(**make_inputs()).sample, rtol=1e-4, atol=1e-4)
 
 
 def test_bf16_under_fsdp2_is_no_further_from_fp32_than_stock(ranks):
