@@ -1,6 +1,6 @@
 """What a stock block keeps for its backward pass once `block.compile()` has partitioned it. Nothing is computed."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._inductor.compile_fx import compile_fx
@@ -20,7 +20,7 @@ def storages(nodes: list[Any]) -> dict[StorageWeakRef, int]:
     return {StorageWeakRef(storage): storage.nbytes() for storage in found}
 
 
-def stop_at_forward_graph(graph: Any, *_: Any, **__: Any) -> None:
+def stop_at_forward_graph(graph: Any, *_: Any, **__: Any) -> NoReturn:
     """The graph returns what is kept. Its own result stands for its input, and the other inputs are shared."""
     inputs = storages(graph.graph.find_nodes(op="placeholder"))
     outputs = storages(graph.graph.find_nodes(op="output")[0].all_input_nodes)
