@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from results.runs import RECORDER, Recorder, evaluations, gap, train, write_picture
 
+pytestmark = pytest.mark.slow
 TESTS = Path(__file__).parents[1]
 
 

@@ -30,7 +30,7 @@ OWN = {LORA: "--rank 8", FULL: "--use_ema"}
 CPU = {"ACCELERATE_USE_CPU": "true"}
 
 
-@pytest.fixture(scope="module", params=[LORA, FULL])
+@pytest.fixture(scope="module", params=[LORA, pytest.param(FULL, marks=pytest.mark.slow)])
 def reference(request, bucket_cache, tmp_path_factory):
     """(the trainer, its flags, its one-process run with a global batch of 4)"""
     name, run = request.param, tmp_path_factory.mktemp("reference") / "run"
@@ -45,7 +45,9 @@ def reference(request, bucket_cache, tmp_path_factory):
         (2, False, 1, "--gradient_accumulation_steps 2 --gradient_checkpointing selective"),
         (2, True, 1, "--train_batch_size 2 --gradient_checkpointing full"),
         (2, False, 2, "--train_batch_size 4 --gradient_checkpointing full"),
-        (4, True, 2, "--gradient_accumulation_steps 2 --gradient_checkpointing selective"),
+        pytest.param(
+            4, True, 2, "--gradient_accumulation_steps 2 --gradient_checkpointing selective", marks=pytest.mark.slow
+        ),
     ],
     ids=["ddp", "fsdp2", "context", "context-fsdp2"],
 )
@@ -66,6 +68,7 @@ def test_every_split_is_the_same_run_and_resumes_on_one_process(
     assert_equivalent(tmp_path / "resumed", expected)
 
 
+@pytest.mark.slow
 def test_one_process_resumes_on_two_under_the_launcher(reference, bucket_cache, tmp_path, load_pipeline):
     name, common, expected = reference
     config = {LORA: "ddp", FULL: "fsdp2"}[name]
@@ -86,6 +89,7 @@ def test_one_process_resumes_on_two_under_the_launcher(reference, bucket_cache, 
     assert tuned.frames.isfinite().all() and not torch.allclose(tuned.frames, base.frames, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["", "--use_8bit_adam"])
 def test_a_signal_to_one_sharded_rank_stops_all_and_resumes_exactly(cache, tmp_path, optimizer):
     flags, options = f"--max_train_steps 4 --use_ema {optimizer}", {"ranks": 2, "environment": FSDP}
@@ -96,6 +100,7 @@ def test_a_signal_to_one_sharded_rank_stops_all_and_resumes_exactly(cache, tmp_p
     assert_identical(run, unbroken)
 
 
+@pytest.mark.slow
 def test_8bit_state_moves_between_bitsandbytes_and_torchao(cache, tmp_path):
     flags = "--max_train_steps 4 --checkpointing_steps 1 --use_8bit_adam --adam_epsilon 1e-4"
     finish(start(FULL, cache, single := tmp_path / "single", flags, "--train_batch_size 2"))
@@ -110,6 +115,7 @@ def test_8bit_state_moves_between_bitsandbytes_and_torchao(cache, tmp_path):
         assert (ours[key] - tensor).norm() <= 0.05 * (tensor - start_weights[key]).norm(), key
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [LORA, FULL])
 def test_sigma_and_rotary_tables_stay_fp32_under_sharded_bf16(cache, tmp_path, name):
     flags = "--max_train_steps 1 --mixed_precision bf16"
@@ -132,6 +138,7 @@ def test_a_layer_without_gradient_is_named_under_ddp(cache, tmp_path):
     assert "crossattn_proj.0.lora_A.default.weight gets no gradient" in logs[0]
 
 
+@pytest.mark.slow
 def test_a_failure_inside_a_sharded_video_ends_all_after_a_save(cache, tmp_path):
     flags = "--validation_prompt ball --validation_steps 2 --num_inference_steps 1"
     options = {"ranks": 2, "environment": FSDP, "prepare": faults.fail_inside_later_videos}
@@ -140,6 +147,7 @@ def test_a_failure_inside_a_sharded_video_ends_all_after_a_save(cache, tmp_path)
     assert (tmp_path / "run" / "checkpoint-2" / "checkpoint.json").exists()
 
 
+@pytest.mark.slow
 def test_two_ranks_encode_raw_data_together(clips, cache, tmp_path):
     flags = "--max_train_steps 2 --adam_epsilon 1e-4"
     finish(start(LORA, clips, tmp_path / "raw", flags, SHAPE, ranks=2))

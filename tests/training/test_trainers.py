@@ -286,6 +286,7 @@ for flags in runs:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "optimizer"), [(LORA, "--adam_beta1=0.9"), (FULL, "--use_8bit_adam")])
 def test_a_trainer_copied_alone_trains_resumes_saves_and_pushes(clips, cache, tmp_path, hub, name, optimizer):
     (folder := tmp_path / "empty").mkdir()
@@ -315,6 +316,7 @@ def test_a_trainer_copied_alone_trains_resumes_saves_and_pushes(clips, cache, tm
     torch.testing.assert_close(weights(hub.repos["model", "tester/run"].folder), weights(with_package))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [LORA, FULL])
 def test_real_clips_under_the_launcher_lower_the_loss(shared_clips, tmp_path, load_pipeline, name):
     launch = "accelerate launch --config_file accelerate_configs/single_gpu.yaml", f"{name}.py"
