@@ -90,6 +90,7 @@ class Settings:
 
     output_dir: Path = Path()
     checkpointing_steps: int = 500
+    checkpointing_epochs: int | None = None
     checkpointing_minutes: float | None = None
     checkpoints_total_limit: int | None = None
     resume_from_checkpoint: str | None = None

@@ -101,6 +101,7 @@ def add_flags(parser: argparse.ArgumentParser, proportions: Callable[[str], list
     add("--resume_with_changes", action="store_true", help="Go on although the learning rate, data or such differ.")
     add("--max_nonfinite_steps", type=int, default=5, help="Stop after so many skipped steps in a row.")
     add("--hub_push_checkpoints", action="store_true", help="Also push each checkpoint's weights.")
+    add("--checkpointing_epochs", type=int, help="Save every so many epochs, unless --checkpointing_steps is given.")
     add("--checkpointing_minutes", type=float, help="Also save a checkpoint after this much time.")
     add("--profile", action="store_true", help="Write a PyTorch trace of three steps to the output folder.")
 

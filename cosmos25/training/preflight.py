@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from cosmos25.training.checkpoints.repository import check_login
 from cosmos25.training.checkpoints.run_record import check_same_data, check_same_flags, read_checkpoint
 from cosmos25.training.clips.caches import Source, find_sources, plan_cache
 from cosmos25.training.clips.selection import check_files, check_fingerprints, largest_clip, select_clips
+from cosmos25.training.defaults import steps_between_checkpoints
 from cosmos25.training.trial_pass import check_projection_trains
 from cosmos25.training.tuning import describe_workload, shard_count
 
@@ -110,6 +112,8 @@ def print_cost(
     epoch_size: int,
 ) -> None:
     steps = settings.max_train_steps or math.ceil(settings.num_train_epochs * epoch_size / settings.global_batch_size)
+    if epoch_size:
+        settings = replace(settings, checkpointing_steps=steps_between_checkpoints(epoch_size, settings))
     summaries = [cache.summary for source, cache in zip(sources, caches, strict=True) if source.is_raw]
     has_prompts = settings.validation_prompt or settings.validation_file
     parts = ["transformer"]

@@ -9,9 +9,10 @@ import shlex
 import pytest
 import torch
 from diffusers.optimization import get_scheduler
-from runs import FULL, LORA, ROOT, words
+from runs import FULL, LORA, ROOT, reset_accelerate, words
 
 from cosmos25.cli.foreign_flags import ROWS, TABLE, explain_unknown_flags, in_our_words
+from cosmos25.model import shapes
 from cosmos25.training.flags import read_flags
 
 PAGE = (ROOT / "docs" / "switching.md").read_text()
@@ -25,6 +26,29 @@ def refusal(*flags, script=LORA):
     with pytest.raises(SystemExit) as stop:
         parse(*flags, script=script)
     return str(stop.value)
+
+
+def test_the_cosmos_examples_command_trains_and_goes_on(tmp_path, capsys):
+    shapes.write_clips(tmp_path / "data" / "videos", 2, seed=0)
+    (tmp_path / "data" / "metas").mkdir()
+    for caption in (tmp_path / "data" / "videos").glob("*.txt"):
+        caption.rename(tmp_path / "data" / "metas" / caption.name)
+    output = tmp_path / "run"
+    command = words(
+        "--pretrained_model_name_or_path=miniature --revision diffusers/base/post-trained",
+        [f"--train_data_dir={tmp_path / 'data'}", f"--output_dir={output}"],
+        "--train_batch_size=1 --num_train_epochs=3 --checkpointing_epochs=2 --seed=0 --height 32 --width 32",
+        "--allow_tf32 --gradient_checkpointing --lora_rank 4 --lora_alpha 4 --num_frames 9 --eval_fraction 0",
+    )
+    going_on = [f"@{output / 'run.args'}", "--max_train_steps=8", "--checkpointing_steps=7"]
+    for flags, saved in [([*command, "--dry_run"], set()), (command, {4, 6}), (going_on, {4, 6, 7, 8})]:
+        reset_accelerate()
+        importlib.import_module(LORA).main(parse(flags))
+        reset_accelerate()
+        assert {path.name for path in output.glob("checkpoint-*")} == {f"checkpoint-{step}" for step in saved}
+    assert "3 checkpoints of" in capsys.readouterr().out  # with room for the best
+    recorded = (output / "run.args").read_text()
+    assert "--rank 4" in recorded and not any(ROWS[word].is_accepted for word in recorded.split() if word in ROWS)
 
 
 def test_flags_that_mean_the_same_are_translated_and_named(cache, caplog):

@@ -33,7 +33,8 @@ FREE_FLAGS = {
         validation_prompt validation_file validation_episodes validation_steps num_inference_steps guidance_scale
         safety_checker""",
     "saving": """output_dir checkpointing_steps checkpointing_minutes checkpoints_total_limit resume_from_checkpoint
-        resume_with_changes push_to_hub hub_model_id hub_public hub_push_checkpoints typed_words shadowed_flags""",
+        resume_with_changes push_to_hub hub_model_id hub_public hub_push_checkpoints typed_words shadowed_flags
+        checkpointing_epochs""",
 }
 SETTLED_BY_DATA = ("conditional_frame_timestep", "high_sigma_prob", "conditional_frame_probs", "cfg_dropout")
 # A checkpoint's tensors fit only these, so not even --resume_with_changes may change them.
