@@ -41,6 +41,7 @@ def test_a_push_holds_the_result_and_a_card_whose_snippet_runs(cache, tmp_path, 
     assert str(tmp_path.parent) not in text
 
     monkeypatch.setattr(f"{Cosmos2_5_PredictBasePipeline.__module__}.CosmosSafetyChecker", MiniatureChecker)
+    monkeypatch.chdir(tmp_path)
     exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], scope := {})
     loaded = {key.replace(".default_0", ""): x for key, x in scope["pipe"].transformer.state_dict().items()}
     for (_, key), tensor in weights(run).items():
