@@ -79,7 +79,7 @@ def save_pipeline(folder: Path) -> None:
     draft.rename(folder)
 
 
-def commands() -> dict[str, str]:
+def commands(robot: Path | None) -> dict[str, str]:
     """The README's first three commands, and the other scripts. Of a repeated flag, the last counts."""
     blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     train, generate, export = blocks[0].replace("\\\n", "").splitlines()
@@ -88,7 +88,7 @@ def commands() -> dict[str, str]:
     train += f" {shape} --max_train_steps 1"
     resume = "--resume_from_checkpoint latest --max_train_steps 2"
     preprocess = f"python preprocess.py --pretrained_model_name_or_path {REPO} --dataset_name my_clips"
-    return {
+    found = {
         "LoRA from raw clips": train,
         "resume, validation, push": f"{train} {resume} --validation_prompt robot {videos} --push_to_hub",
         "generate": f"{generate} {shape} {videos}",
@@ -97,6 +97,10 @@ def commands() -> dict[str, str]:
         "preprocess": f"{preprocess} --output_dir cache {shape}",
         "LoRA from a cache": f"{train} --dataset_name cache --output_dir from_cache",
     }
+    if robot:
+        data = f"--dataset_name {shlex.quote(str(robot.resolve()))} --action_column action --max_windows 1"
+        found["LoRA with actions"] = f"{train} {data} --output_dir world"
+    return found
 
 
 def own_memory(process: psutil.Process) -> int:
@@ -141,7 +145,7 @@ def main(args: argparse.Namespace) -> None:
         environment["PYTHONPATH"] = str(user)
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     table = ["| command | seconds | peak GiB | weights fetched |", "|---|---|---|---|"]
-    for name, command in list(commands().items())[args.skip :]:
+    for name, command in list(commands(args.robot).items())[args.skip :]:
         shutil.rmtree(user / "home", ignore_errors=True)  # so that each command has to fetch all that it needs
         hub.downloads.clear()
         seconds, peak = run(command, environment, args)
@@ -154,6 +158,7 @@ def main(args: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--clips", type=Path, required=True, help="a few captioned clips")
+    parser.add_argument("--robot", type=Path, help="a small LeRobot dataset, for one step on its actions")
     parser.add_argument("--work_dir", type=Path, default="outputs/real_size")
     parser.add_argument("--skip", type=int, default=0, help="go on after so many commands of an earlier run")
     parser.add_argument("--memory_gib", type=float, default=16, help="a command that takes more is stopped")

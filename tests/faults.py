@@ -107,7 +107,7 @@ def report_parallelism(trainer):
 def report_input_types(trainer):
     """Print the types in which sigma and the rotary tables reach the modules that use them."""
 
-    def report(module, inputs, output):
+    def report(module, inputs):
         if type(module).__name__ == "Timesteps":
             print(f"sigma={inputs[0].dtype}", file=sys.stderr)
         if type(module).__name__.endswith("CosmosTransformerBlock"):
@@ -116,7 +116,13 @@ def report_input_types(trainer):
             )
             print(f"rotary={(tables.cos if hasattr(tables, 'cos') else tables[0]).dtype}", file=sys.stderr)
 
-    torch.nn.modules.module.register_module_forward_hook(report)
+    call = torch.nn.Module.__call__  # A global hook would make the tuned forward step aside.
+
+    def reporting(module, *inputs, **options):
+        report(module, inputs)
+        return call(module, *inputs, **options)
+
+    torch.nn.Module.__call__ = reporting
 
 
 def kill_in_later_videos(trainer):

@@ -77,6 +77,7 @@ def test_a_checker_that_answers_true_is_not_taken_for_a_video(recorder, monkeypa
         Guardrail(recorder(), torch.device("cpu")).check_video(np.zeros((1, 16, 16, 3), np.uint8))
 
 
+@pytest.mark.slow
 def test_nvidias_guardrail_sees_prompts_and_videos_and_training_keeps_its_gradients(
     other_model, yellow_cache, tmp_path
 ):

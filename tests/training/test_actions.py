@@ -149,6 +149,7 @@ def test_an_image_to_world_run_is_compared_with_the_true_future(cache, tmp_path,
     assert scores["psnr_floor"][0] > scores["psnr_floor"][-1]
 
 
+@pytest.mark.slow
 def test_the_real_robot_trains_from_its_raw_episodes(shared_clips, tmp_path):
     flags = "--action_column action --max_windows 2 --max_train_steps 1 --eval_fraction 0.2 --num_inference_steps 1"
     run = train(LORA, shared_clips / "robot", tmp_path / "run", SHAPE, flags)

@@ -44,7 +44,7 @@ def reference(request, bucket_cache, tmp_path_factory):
     [
         (2, False, 1, "--gradient_accumulation_steps 2 --gradient_checkpointing selective"),
         (2, True, 1, "--train_batch_size 2 --gradient_checkpointing full"),
-        (2, False, 2, "--train_batch_size 4 --gradient_checkpointing full"),
+        pytest.param(2, False, 2, "--train_batch_size 4 --gradient_checkpointing full", marks=pytest.mark.slow),
         pytest.param(
             4, True, 2, "--gradient_accumulation_steps 2 --gradient_checkpointing selective", marks=pytest.mark.slow
         ),

@@ -5,6 +5,7 @@ import sys
 
 import av
 import numpy as np
+import pytest
 import torch
 from runs import command
 
@@ -25,6 +26,7 @@ def test_the_judge_reads_drawn_clips_and_passes_nothing_else():
     assert shapes.judge(rng.integers(0, 256, orange.shape, dtype=np.uint8)) == (None, None)
 
 
+@pytest.mark.slow
 def test_the_stock_pipeline_draws_the_asked_colour_and_motion(load_pipeline, device):
     scenes, options = shapes.scenes(64), {"height": 32, "width": 32, "num_frames": 9, "output_type": "np"}
     prompts, generator = [shapes.caption(*scene) for scene in scenes], torch.Generator().manual_seed(0)
@@ -34,6 +36,7 @@ def test_the_stock_pipeline_draws_the_asked_colour_and_motion(load_pipeline, dev
     assert right >= 0.9 * 64
 
 
+@pytest.mark.slow
 def test_the_recipe_builds_a_whole_pipeline(tmp_path):
     flags = "--vae_steps 1 --transformer_steps 2 --num_clips 8 --work_dir", tmp_path, "--output_dir", tmp_path / "built"
     command(sys.executable, "tools/build_miniature.py", *flags)
@@ -42,6 +45,7 @@ def test_the_recipe_builds_a_whole_pipeline(tmp_path):
     assert is_miniature(MINIATURE_DIR) and not is_miniature(tmp_path / "built")
 
 
+@pytest.mark.slow
 def test_the_quickstart_teaches_a_new_colour(tmp_path):
     output = command(sys.executable, "quickstart.py --output_dir", tmp_path)
     before, after = map(int, re.findall(r"yellow in \d+ of 32 videos \((\d+)%\)", output))

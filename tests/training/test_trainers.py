@@ -252,6 +252,7 @@ def test_a_run_records_itself_but_no_token(cache, tmp_path):
 
 
 @pytest.mark.parametrize("name", [LORA, FULL])
+@pytest.mark.slow
 def test_a_dry_run_counts_and_writes_nothing(name, cache, tmp_path, capsys):
     run = train(name, cache, tmp_path / "run", "--dry_run --gpu_memory_gib 24", SHAPE)
     assert "FLOP" in capsys.readouterr().out and not run.exists()
