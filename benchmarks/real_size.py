@@ -1,4 +1,4 @@
-"""A dress rehearsal: the 2B commands on a model of the real size with random weights, from a loopback Hub.
+"""The 2B commands on a model of the real size with random weights, from a loopback Hub.
 
     python benchmarks/real_size.py --clips FOLDER --work_dir outputs/real_size
 

@@ -107,19 +107,18 @@ def report_parallelism(trainer):
 def report_input_types(trainer):
     """Print the types in which sigma and the rotary tables reach the modules that use them."""
 
-    def report(module, inputs):
+    def report(module, inputs, options):
         if type(module).__name__ == "Timesteps":
             print(f"sigma={inputs[0].dtype}", file=sys.stderr)
         if type(module).__name__.endswith("CosmosTransformerBlock"):
-            tables = next(
-                each for each in inputs if isinstance(each, tuple) or hasattr(each, "cos") and not torch.is_tensor(each)
-            )
-            print(f"rotary={(tables.cos if hasattr(tables, 'cos') else tables[0]).dtype}", file=sys.stderr)
+            stock_tables = (each[0] for each in inputs if isinstance(each, tuple))
+            cos = options["tuned"].shared.cos if "tuned" in options else next(stock_tables)
+            print(f"rotary={cos.dtype}", file=sys.stderr)
 
     call = torch.nn.Module.__call__  # A global hook would make the tuned forward step aside.
 
     def reporting(module, *inputs, **options):
-        report(module, inputs)
+        report(module, inputs, options)
         return call(module, *inputs, **options)
 
     torch.nn.Module.__call__ = reporting

@@ -54,7 +54,7 @@ def encode_texts(
         texts = encode_prompts(model_dir, prompts, device, project=project)
         return [(prompt, text[None]) for text, prompt in zip(texts, prompts, strict=True)]
 
-    # The 7B encoder takes 13 GiB: more than a card needs for the 2B transformer.
+    # The 7B encoder takes 13 GiB: more than a GPU needs for the 2B transformer.
     with suppress(torch.OutOfMemoryError):
         return encode(device)
     logger.warning("The text encoder does not fit on the GPU, so it runs on the CPU")
