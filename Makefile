@@ -38,6 +38,7 @@ test-gpu: install
 $(OLDEST)/installed: pyproject.toml requirements.txt
 	$(OLDEST_PYTHON) -m venv $(OLDEST)
 	{ cat requirements.txt; grep -o 'torchao>=[0-9.]*' pyproject.toml; } | sed 's/>=/==/' > $(OLDEST)/floors.txt
+	echo 'typer<0.22' >> $(OLDEST)/floors.txt  # beside a newer one, the oldest `hf` command always exits with 1
 	$(OLDEST)/bin/pip install --constraint $(OLDEST)/floors.txt --editable ".[test,fsdp-8bit]"
 	touch $@
 

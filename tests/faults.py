@@ -115,13 +115,13 @@ def report_input_types(trainer):
             cos = options["tuned"].shared.cos if "tuned" in options else next(stock_tables)
             print(f"rotary={cos.dtype}", file=sys.stderr)
 
-    call = torch.nn.Module.__call__  # A global hook would make the tuned forward step aside.
+    call = torch.nn.Module._call_impl  # A global hook would make the tuned forward step aside.
 
     def reporting(module, *inputs, **options):
         report(module, inputs, options)
         return call(module, *inputs, **options)
 
-    torch.nn.Module.__call__ = reporting
+    torch.nn.Module._call_impl = reporting
 
 
 def kill_in_later_videos(trainer):

@@ -277,3 +277,15 @@ def test_a_name_is_only_a_name(tmp_path, monkeypatch):
     encode(tmp_path / "a.mp4", numbered(1))
     path = encode(tmp_path / "b.mp4", numbered(1, first=7)).rename("concat:a.mp4")
     assert numbers(read_clip(path, **SMALL, num_frames=1)) == [7]
+
+
+def test_decoding_takes_ffmpegs_log_out_of_python(tmp_path):
+    """Older torchvision puts it there, where a decoder's thread can wait for ever on the interpreter's lock."""
+    import av
+
+    from cosmos25.storage.video_writer import write_mp4
+
+    write_mp4(tmp_path / "a.mp4", np.zeros((1, 16, 16, 3), np.uint8))
+    av.logging.set_level(av.logging.ERROR)
+    read_clip(tmp_path / "a.mp4", height=16, width=16, num_frames=1)
+    assert av.logging.get_level() is None

@@ -4,6 +4,7 @@ import os
 import signal
 from functools import partial
 
+import accelerate
 import faults
 import pytest
 import torch
@@ -162,7 +163,11 @@ def test_two_ranks_encode_raw_data_together(clips, cache, tmp_path):
         ({"ACCELERATE_DYNAMO_BACKEND": "INDUCTOR"}, "--compile on"),
         ({"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "2"}, "take accumulation out"),
         ({"MASTER_ADDR": "127.0.0.1", "KMP_BLOCKTIME": "1"}, "MULTI_CPU starts one process"),
-        ({"WORLD_SIZE": "2", "ACCELERATE_USE_CPU": "false", "CUDA_VISIBLE_DEVICES": ""}, "not connected"),
+        pytest.param(
+            {"WORLD_SIZE": "2", "ACCELERATE_USE_CPU": "false", "CUDA_VISIBLE_DEVICES": ""},
+            "not connected",
+            marks=pytest.mark.skipif(accelerate.__version__.startswith("1.12."), reason="it connects them by itself"),
+        ),
     ],
 )
 def test_a_config_that_cannot_take_effect_is_an_error(cache, tmp_path, environment, message):

@@ -57,6 +57,7 @@ def shard(model, param_dtype):
     mesh = init_device_mesh(model.device.type, (2,))
     for module in (*model.transformer_blocks, model):
         fully_shard(module, mesh=mesh, mp_policy=policy)
+        module.set_force_sum_reduction_for_comms(True)  # torch 2.8's Gloo cannot average
     return model
 
 

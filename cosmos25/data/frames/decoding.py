@@ -137,6 +137,8 @@ class Video:
 
     def _open(self) -> None:
         self.file.seek(0)
+        # torchvision 0.23 sends FFmpeg's log through Python, and closing a threaded decoder can then deadlock.
+        av.logging.set_level(None)
         try:
             self.container = av.open(self.file, "r", container_options=OPEN_OPTIONS, metadata_errors="replace")
         except av.FFmpegError as error:

@@ -31,6 +31,8 @@ def shard_model(transformer: Any, frozen_dtype: torch.dtype, accelerator: Accele
                 dtype = torch.float32 if parameter.requires_grad else frozen_dtype
                 parameter.data = parameter.data.to(accelerator.device).to(dtype)
         fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+        if accelerator.device.type == "cpu":  # Asked for a mean, torch 2.8's Gloo gives the sum without a word.
+            unit.set_force_sum_reduction_for_comms(True)
     if added_modules(transformer):  # Whichever unit is called first would take itself for the root.
         transformer._get_fsdp_state()._lazy_init()
     logger.info(f"FSDP2: the weights are sharded over {accelerator.num_processes} processes")
