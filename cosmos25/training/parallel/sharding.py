@@ -24,7 +24,12 @@ def shard_model(transformer: Any, frozen_dtype: torch.dtype, accelerator: Accele
     compute_dtype = torch.bfloat16 if accelerator.mixed_precision == "bf16" else torch.float32
     policy = MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     # Frozen and bypassed when the cache is projected: as part of the root it would be gathered in every pass.
-    units = [*transformer.transformer_blocks, transformer.crossattn_proj, *added_modules(transformer), transformer]
+    units: list[Any] = [
+        *transformer.transformer_blocks,
+        transformer.crossattn_proj,
+        *added_modules(transformer),
+        transformer,
+    ]
     for unit in units:
         for parameter in unit.parameters():
             if not isinstance(parameter, DTensor):
