@@ -98,7 +98,7 @@ class EightBitState:
         for name in MOMENTS.values():
             moment = torch.zeros_like(local)
             if is_even and local.numel() >= SMALLEST_QUANTISED and local.numel() % BLOCK == 0:
-                moment = OptimState8bit.zeros(local.shape, name == "exp_avg", BLOCK, local.device, local.dtype)
+                moment = OptimState8bit.zeros(local.shape, name == "exp_avg", BLOCK, local.device)
             state[name] = as_sharded(moment, parameter)
         return state
 
