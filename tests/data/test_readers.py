@@ -13,7 +13,7 @@ from data.media import captions, listing, write_files
 
 from cosmos25.data.limits import MAX_CAPTION_CHARACTERS
 from cosmos25.data.sources.captions import read_caption_file, to_captions
-from cosmos25.storage.text_files import FormatError, decode_text
+from cosmos25.storage.text_files import FormatError, assumed_encodings, decode_text
 
 CLEAN = 'file_name,caption\nclips/a.mp4,"Café, “slow”; pan"\nclips/é b.mp4,NA\nclips/c.mp4,007\n'
 ROWS = {"clips/a.mp4": ["Café, “slow”; pan"], "clips/é b.mp4": ["NA"], "clips/c.mp4": ["007"]}
@@ -110,7 +110,7 @@ def test_numbers_and_lists_stay_what_they_were(folder):
         ("t.csv", "video,caption,Caption\n", "line 1: .*rename one"),
         ("t.csv", "id,words\n1,a\n", "no video column among 'id', 'words'.*--video_column"),
         ("t.csv", "video,words\na.mp4,a\n", "no caption column among 'video', 'words'.*--default_caption"),
-        ("t.csv", CLEAN.encode() + "a.mp4,é\n".encode("cp1252"), "t.csv, line 5: the encoding is mixed"),
+        ("t.csv", CLEAN.encode() + "a.mp4,é".encode("cp1252"), "t.csv, line 5: the encoding is mixed"),
         ("t.csv", b"\x89PNG\r\n\x1a\n", "t.csv, line 1: .*save it as UTF-8"),
         ("t.csv", "", "t.csv is empty"),
         ("t.csv", 'video,text,end_seconds\na,x,2.5\nb,y,"1,200"', "line 3: .*'1,200', and t.csv, line 2 has '2.5'"),
@@ -204,6 +204,13 @@ def test_a_file_that_is_not_unicode_is_listed_with_its_encoding(tmp_path, caplog
     assert not caplog.text
     read_caption_file(tmp_path / "a.txt", "a.txt")
     assert "a.txt is not Unicode, and is read as Windows-1251" in caplog.text
+
+
+def test_mixed_encodings_that_pass_for_one_are_listed():
+    mixed = CLEAN.encode() + "clips/a.mp4,Un café très chaud\n".encode("cp1252")
+    with assumed_encodings() as assumed:
+        decode_text(mixed, "t.csv")
+    assert list(assumed) == ["t.csv"]
 
 
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 321\n"
