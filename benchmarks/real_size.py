@@ -143,6 +143,7 @@ def main(args: argparse.Namespace) -> None:
     if not torch.cuda.is_available():
         (user / "sitecustomize.py").write_text(THROUGH_FP32)
         environment["PYTHONPATH"] = str(user)
+        environment["CUDA_VISIBLE_DEVICES"] = ""  # A real model takes the CPU only when asked to.
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     table = ["| command | seconds | peak GiB | weights fetched |", "|---|---|---|---|"]
     for name, command in list(commands(args.robot).items())[args.skip :]:
