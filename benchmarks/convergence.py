@@ -1,4 +1,4 @@
-"""Count the FLOPs that each idea needs to reach the tuned baseline's held-out loss, on two tasks of the miniature.
+"""Count the FLOPs that each idea needs to reach the default run's held-out loss, on two tasks of the miniature.
 
 python benchmarks/convergence.py [--ideas NAME ...] [--tasks NAME ...]
 
@@ -79,15 +79,18 @@ TASKS = {
     "colour": Task(write_yellow_clips, f"--num_frames {shapes.NUM_FRAMES}", "--rank 8"),
     "robot": Task(write_episodes, f"--num_frames {ROBOT_FRAMES} --action_column action", "--rank 16"),
 }
-COMMON_FLAGS = f"""--train_batch_size 4 --lr_scheduler linear --eval_fraction 0.2 --max_eval_samples {HELD_OUT_CLIPS}
+COMMON_FLAGS = f"""--train_batch_size 4 --eval_fraction 0.2 --max_eval_samples {HELD_OUT_CLIPS}
     --validation_episodes 0 --mixed_precision no --compile off --gradient_checkpointing none"""
+LINEAR_DECAY = "--lr_scheduler linear"  # Defazio et al., Optimal Linear Decay Learning Rate Schedules (2023)
 IDEAS = {
     "baseline": Idea(),
     "lora_plus": Idea([ideas.lora_plus]),
     "short_clips_first": Idea([ideas.short_clips_first]),
     "stratified_sigmas": Idea([ideas.stratified_sigmas]),
-    "constant": Idea(flags="--lr_scheduler constant"),
     "muon": Idea([ideas.muon]),
+    "linear_decay": Idea(flags=LINEAR_DECAY),
+    "stratified_and_decay": Idea([ideas.stratified_sigmas], LINEAR_DECAY),
+    "those_and_lora_plus": Idea([ideas.stratified_sigmas, ideas.lora_plus], LINEAR_DECAY),
 }
 
 
