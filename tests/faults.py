@@ -30,8 +30,9 @@ def in_step(step, batch, args):
     return batch.get("first_index", -1) // args.global_batch_size == step - 1
 
 
-def signal_in_step(number, step, trainer):
+def signal_in_step(number, step, trainer, inherited=signal.SIG_DFL):
     """Once, and to one rank only."""
+    signal.signal(number, inherited)  # the tests themselves may run under nohup
     unsent = [number]
 
     def send(model, batch, args):

@@ -67,6 +67,12 @@ def test_a_signal_saves_and_exits_for_a_requeue(cache, tmp_path, unbroken, numbe
     assert_identical(run, unbroken)
 
 
+def test_a_hangup_does_not_stop_a_run_under_nohup(cache, tmp_path, unbroken):
+    hang_up = partial(faults.signal_in_step, signal.SIGHUP, 3, inherited=signal.SIG_IGN)
+    finish(start(LORA, cache, run := tmp_path / "run", SHORT, prepare=hang_up))
+    assert_identical(run, unbroken)
+
+
 @pytest.mark.parametrize("fault", [faults.crash_in_step, faults.crash_while_loading_step])
 def test_an_error_saves_the_last_good_step_first(cache, tmp_path, unbroken, fault):
     finish(start(LORA, cache, run := tmp_path / "run", SHORT, prepare=partial(fault, 4)), 1)
