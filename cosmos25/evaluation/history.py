@@ -115,7 +115,8 @@ class History:
         if shuffled > true * (1 + ALIKE):
             return Listening(True, f"The model uses its actions: {losses}, {shuffled / true - 1:.1%} more.")
         advice = "Train for longer, and check that --action_column names what moves the scene."
-        return Listening(False, f"The model seems to ignore its actions: {losses}, which is no worse. {advice}")
+        margin = f"which is not even {ALIKE:.0%} higher"
+        return Listening(False, f"The model seems to ignore its actions: {losses}, {margin}. {advice}")
 
     def table(self) -> tuple[list[Line], list[tuple[str, list[float]]]]:
         """The first, the best and the last evaluation, and a row of their losses for each noise level and dataset."""

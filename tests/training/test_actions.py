@@ -83,7 +83,10 @@ def test_a_rollout_is_what_the_saved_world_model_predicts(robot, world):
     assert "frames ahead" in page and "validation/step-2/episode-0.mp4" in page
 
 
-@pytest.mark.parametrize(("shuffled", "words"), [(0.502, "seems to ignore its actions"), (0.6, "20.0% more")])
+@pytest.mark.parametrize(
+    ("shuffled", "words"),
+    [(0.502, "seems to ignore its actions"), (0.502, "not even 1% higher"), (0.6, "20.0% more")],
+)
 def test_the_verdict_on_listening(shuffled, words):
     line = {"step": 5, "eval_loss": 0.5, "eval_loss_shuffled_actions": shuffled}
     assert words in History.parse(json.dumps(line).encode()).listening().sentence
