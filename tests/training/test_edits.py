@@ -210,9 +210,20 @@ def test_an_edit_that_cannot_work_is_refused_before_any_write(edit, cache, tmp_p
 
 def test_a_stock_weight_that_is_unfrozen_beside_a_bf16_lora_trains_in_fp32(edit, cache, tmp_path):
     mine = edit(LORA, (ATTACH, f"{ATTACH}    transformer.transformer_blocks[0].attn1.norm_q.requires_grad_(True)\n"))
-    run = train(mine, cache, tmp_path / "run", TWO_STEPS, "--mixed_precision bf16 --learning_rate 1e-4")
-    first, last = (load_file(run / name / "extra_weights.safetensors").popitem()[1] for name in ("checkpoint-1", "."))
-    assert last.dtype == torch.float32 and (first != last).all()
+    adam = "--learning_rate 1e-4 --adam_epsilon 1e-15 --adam_beta1 0.9 --adam_beta2 0.999"
+    run = train(mine, cache, tmp_path / "run", TWO_STEPS, "--mixed_precision bf16", adam)
+    key = "transformer_blocks.0.attn1.norm_q.weight"
+    base = load_file(MINIATURE_DIR / "transformer/diffusion_pytorch_model.safetensors")[key].bfloat16().float()
+    first, last = (load_file(run / name / "extra_weights.safetensors")[key] for name in ("checkpoint-1", "."))
+    assert last.dtype == torch.float32
+
+    # Adam's worked steps, which are far finer than bf16's spacing here.
+    assert (first - base).abs().tolist() == pytest.approx([1e-4] * len(base), abs=3e-7)
+    states = torch.load(run / "checkpoint-2/optimizer.pt", map_location="cpu").values()
+    (state,) = [each for each in states if each["exp_avg"].shape == base.shape]
+    mean = state["exp_avg"] / (1 - 0.9**2)
+    variance = state["exp_avg_sq"] / (1 - 0.999**2)
+    torch.testing.assert_close(first - last, 1e-4 * mean / variance.sqrt(), rtol=0, atol=3e-7)
 
 
 def test_an_optimisers_flag_can_change_on_resuming_but_not_its_class(edit, cache, tmp_path):
