@@ -2,13 +2,13 @@
 
 import importlib
 import json
-import re
 import shutil
 import sys
 
 import numpy as np
 import pytest
 import torch
+from frozen import documented_edit
 from runs import (
     FSDP,
     FULL,
@@ -37,11 +37,7 @@ LOSS = "    return error.square().mean(dim=(1, 2, 3, 4))\n"
 
 
 def documented(title):
-    """The (old, new) texts of a section's diffs."""
-    (section,) = [each for each in (ROOT / "docs/editing.md").read_text().split("\n## ") if each.startswith(title)]
-    diffs = [diff.splitlines(keepends=True) for diff in re.findall(r"```diff\n(.*?)```", section, re.DOTALL)]
-    assert diffs
-    return [tuple("".join(line[1:] for line in diff if line[0] != other) for other in "+-") for diff in diffs]
+    return documented_edit(ROOT / "docs/editing.md", title)
 
 
 @pytest.fixture

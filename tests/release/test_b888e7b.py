@@ -7,7 +7,6 @@ import importlib
 import importlib.util
 import inspect
 import json
-import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -21,12 +20,6 @@ from safetensors.torch import load_file
 
 FROZEN = Path(__file__).with_name("b888e7b")
 BY_BOTH = pytest.mark.parametrize("version", ["today", "released"])
-
-
-@pytest.fixture(autouse=True)
-def in_a_copy(tmp_path, monkeypatch):
-    shutil.copytree(FROZEN, tmp_path / "copy")
-    monkeypatch.chdir(tmp_path / "copy")
 
 
 def load_script(name, version):
@@ -114,11 +107,13 @@ def test_a_released_trainer_may_still_train_a_parameter_outside_the_transformer(
 
 @pytest.mark.parametrize("name", [LORA, FULL])
 def test_the_trainers_functions_take_the_released_arguments(name):
-    released, today = (vars(load_script(name, version)) for version in ("released", "today"))
-    functions = {key: each for key, each in released.items() if getattr(each, "__module__", "") == f"released_{name}"}
+    released, today = (load_script(name, version) for version in ("released", "today"))
+    functions = {
+        key: each for key, each in vars(released).items() if getattr(each, "__module__", "") == released.__name__
+    }
     assert len(functions) > 35
     for key, function in functions.items():
-        was, now = (list(inspect.signature(each).parameters.values()) for each in (function, today[key]))
+        was, now = (list(inspect.signature(each).parameters.values()) for each in (function, getattr(today, key)))
         assert [each.name for each in now[: len(was)]] == [each.name for each in was], key
         assert all(each.default is not each.empty for each in now[len(was) :]), key
 

@@ -1,0 +1,357 @@
+"""Make videos from text, an image or a video, with the base model, a LoRA or a full fine-tune.
+
+    python generate.py --weights my_lora --prompt "A robot arm folds a towel." --seed 0 1 2 --side_by_side
+    python generate.py --weights my_world_model --image first.png --actions plan.csv
+
+docs/generate-and-export.md and docs/world-models.md have the details.
+"""
+
+import argparse
+import dataclasses
+import functools
+import itertools
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import cosmos25.cli.libraries  # noqa: F401
+
+# isort: split
+import numpy as np
+import torch
+
+from cosmos25.cli.device import check_device, choose_precision, describe_device
+from cosmos25.cli.help_text import complete_help
+from cosmos25.convert.loading import load_weights
+from cosmos25.convert.weights import Weights, add_weights_flags, open_weights
+from cosmos25.data.cache.held_out import group_of
+from cosmos25.data.samples import DatasetOptions
+from cosmos25.errors import fail
+from cosmos25.generation.fidelity import psnr, ssim
+from cosmos25.generation.guardrail import BlockedError, Guardrail, find_checker, load_safety_checker
+from cosmos25.generation.long_video import video_frames
+from cosmos25.generation.pipeline import (
+    COMPILES,
+    DEFAULT_NEGATIVE_PROMPT,
+    FORWARDS,
+    OFFLOADS,
+    draw,
+    encode_texts,
+    load_pipeline,
+)
+from cosmos25.generation.plans import Plan, plan_from_file, plans_from_dataset
+from cosmos25.generation.prompts import MAX_STEPS, Request, make_request, read_entries
+from cosmos25.generation.side_by_side import write_side_by_side
+from cosmos25.generation.video_folder import check_video_folder, list_video, reserve_name
+from cosmos25.generation.world_model import WorldModel, check_world_model
+from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE
+from cosmos25.model.distilled import DISTILLED_WEIGHTS, SIGMAS
+from cosmos25.model.encoders import release_memory
+from cosmos25.model.miniature import is_miniature
+from cosmos25.storage.outputs import failing_to_write
+from cosmos25.storage.video_writer import write_mp4
+
+logger = logging.getLogger("cosmos25")
+PROMPTS_AT_A_TIME = 16  # the real encoder makes 103 MB of each
+DTYPES = {"no": torch.float32, "bf16": torch.bfloat16}
+
+
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add_weights_flags(parser, required=False)
+    add = parser.add_argument_group("what to make").add_argument
+    add("--prompt", action="extend", nargs="+", help="Give one or more prompts, each in quotes.")
+    add("--prompt_file", help="Read prompts from a text file with one a line, or from FastVideo's or NVIDIA's JSON.")
+    add("--image", type=Path, help="Start from this picture.")
+    add("--video", type=Path, help="Go on from this video's last 5 frames.")
+    add("--seed", type=int, action="extend", nargs="+", help="Make each video once for each seed. The default is 0.")
+    add("--as_trained", action="store_true", help="Take the shape, frame rate and trigger word of the --weights.")
+    add("--height", type=int, help="The default is 704, or 32 for the miniature.")
+    add("--width", type=int, help="The default is 1280, or 32 for the miniature.")
+    add("--num_frames", type=int, help="The default is 93, or 9 for the miniature.")
+    add("--total_frames", type=int, help="Make a video of this length, in chunks of --num_frames.")
+    add("--fps", type=float, help="Read --video and write the result at this frame rate. The default is 16.")
+    add = parser.add_argument_group("world models", "These keep their trained shape and frame rate.").add_argument
+    add("--actions", type=Path, help="Predict what follows --image under the actions in this CSV, JSON or .npy file.")
+    add("--dataset_name", help="Replay the actions of an episode of this dataset, beside its true video.")
+    add("--episode", help="Name the episode by its number or its file. The default is the first.")
+    add("--action_column", nargs="+", help="Read the actions from these columns. The default is as trained.")
+    add("--camera", nargs="+", help="Read these cameras, as in training.")
+    add("--tile_cameras", action="store_true", help="Put the cameras into one frame, as in training.")
+    add = parser.add_argument_group("sampling").add_argument
+    add("--num_inference_steps", type=int, default=36)
+    add("--guidance_scale", type=float, help="The default is 7, and for a world model 1, which means no guidance.")
+    add("--negative_prompt", default=DEFAULT_NEGATIVE_PROMPT, help="The default is the stock pipeline's.")
+    add("--conditional_frame_timestep", type=float, help="The default is as trained. A negative value means sigma.")
+    add(
+        "--distilled",
+        nargs="?",
+        const=DISTILLED_WEIGHTS,
+        help="Preview in 4 steps with NVIDIA's distilled 2B, or a local copy of it, under any LoRA in --weights.",
+    )
+    add("--safety_checker", help="Use this module:Class in place of NVIDIA's guardrail.")
+    add = parser.add_argument_group("speed and memory").add_argument
+    add("--device", help="The default is cuda if there is a GPU.")
+    add("--mixed_precision", choices=["no", "bf16"], help="The default is bf16 on a GPU that has it.")
+    add("--forward", choices=FORWARDS, default="auto", help="The tuned forward gives the same frames with less work.")
+    add("--compile", choices=COMPILES, default="auto", help="By default, the tuned forward is compiled on a GPU.")
+    add("--offload", choices=OFFLOADS, default="none", help="Keep one model, or one block, on the GPU at a time.")
+    add("--vae_tiling", action="store_true", help="Decode in tiles, as validation and --offload do.")
+    add = parser.add_argument_group("output").add_argument
+    add("--output_dir", type=Path, default="outputs/videos", help="Add the videos to this folder.")
+    add("--side_by_side", action="store_true", help="Also make the base model's video, and put it on the left.")
+    add("--keep_original", action="store_true", help="Put the whole of --video in front of its continuation.")
+    return complete_help(parser).parse_args(argv)
+
+
+def check_args(args: argparse.Namespace) -> torch.device:
+    if args.actions or args.dataset_name:
+        check_action_args(args)
+    elif not args.prompt and not args.prompt_file:
+        fail("there is no prompt: pass --prompt or --prompt_file or, for a world model, --actions")
+    if not args.dataset_name and (flag := first_given(args, "episode", "action_column", "camera", "tile_cameras")):
+        fail(f"--{flag} is for replaying an episode: add --dataset_name")
+    if args.image and args.video:
+        fail("a video starts from --image or from --video: drop one")
+    if (args.side_by_side or args.as_trained) and not args.weights:
+        fail("--side_by_side and --as_trained are about fine-tuned weights: add --weights")
+    if not (args.total_frames is None or args.total_frames > 0) or not (args.fps is None or 0.01 <= args.fps <= 1000):
+        fail("--total_frames must be 1 or more, and --fps from 0.01 to 1000")
+    if not 1 <= args.num_inference_steps <= MAX_STEPS or not 0 <= (args.guidance_scale or 0) < math.inf:
+        fail(f"--num_inference_steps must be from 1 to {MAX_STEPS}, and --guidance_scale a number from 0 up")
+    if not all(0 <= seed < 2**64 for seed in args.seed or ()):
+        fail("a --seed is a whole number from 0 to 2**64 - 1")
+    if args.conditional_frame_timestep is not None and not math.isfinite(args.conditional_frame_timestep):
+        fail("--conditional_frame_timestep must be a number from 0 to 1, or a negative one for sigma")
+    try:
+        return torch.empty(0, device=args.device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        fail(f"cannot use --device {args.device}: {str(error).splitlines()[0]}")
+
+
+def check_action_args(args: argparse.Namespace) -> None:
+    if flag := first_given(args, "prompt_file", "total_frames", "side_by_side", "keep_original", "distilled"):
+        fail(f"--{flag} does not go with actions: drop it")
+    if args.dataset_name and (flag := first_given(args, "actions", "image", "video")):
+        fail(f"a dataset's episode brings its own first frame and actions: drop --{flag} or --dataset_name")
+    if args.actions and not (args.image or args.video):
+        fail("--actions needs a frame to start from: add --image or --video")
+
+
+def first_given(args: argparse.Namespace, *flags: str) -> str | None:
+    return next((flag for flag in flags if vars(args)[flag]), None)
+
+
+def list_requests(args: argparse.Namespace, entries: list[dict[str, Any]], shape: dict[str, Any]) -> list[Request]:
+    """A file's own settings win over the flags."""
+    flags = {key: vars(args)[key] for key in (*shape, "total_frames", "fps", "num_inference_steps", "guidance_scale")}
+    defaults = shape | {"guidance_scale": 7.0} | {key: value for key, value in flags.items() if value is not None}
+    requests = []
+    typed = {key for key in (*shape, "total_frames", "guidance_scale", "seed") if vars(args)[key] is not None}
+    typed |= {"image_path", "video_path"} if args.image or args.video else set()
+    if overruled := sorted({key for entry in entries for key in entry.keys() & typed}):
+        logger.warning(f"Where {args.prompt_file} gives {', '.join(overruled)}, that wins over the flag")
+    for entry in entries:
+        start = (
+            {} if entry.keys() & {"image_path", "video_path"} else {"image_path": args.image, "video_path": args.video}
+        )
+        request = make_request(entry, defaults | start)
+        seeds = [entry["seed"]] if "seed" in entry else dict.fromkeys(args.seed or [0])
+        requests += [dataclasses.replace(request, seed=seed) for seed in seeds]
+    if args.keep_original and not any(request.video_path for request in requests):
+        fail("--keep_original puts a video in front of its continuation: add --video")
+    return requests
+
+
+def plan_videos(args: argparse.Namespace, entries: list[dict[str, Any]], weights: Weights) -> list[Request]:
+    """The requests, with the run's own settings under --as_trained. Without it, a difference is pointed out."""
+    info = weights.info
+    usual = MINIATURE_SHAPE if is_miniature(weights.base.locate("vae")) else TRAINED_SHAPE
+    trained = info.shape | ({"fps": info.fps} if info.fps else {})
+    if args.as_trained:
+        if not info.shape:
+            logger.warning("These weights do not record the shape that they were trained on, so the defaults apply")
+        entries = [entry | {"prompt": info.with_trigger_word(entry["prompt"])} for entry in entries]
+        return list_requests(args, entries, usual | trained)
+    requests = list_requests(args, entries, usual)
+    others = [
+        f"{key} {value:g}" for key, value in trained.items() if any(vars(each)[key] != value for each in requests)
+    ]
+    if any(info.with_trigger_word(each.prompt) != each.prompt for each in requests):
+        others.append(f"the trigger word {info.trigger_word!r}")
+    if others:
+        logger.warning(f"These weights were trained with {', '.join(others)}: --as_trained would use that")
+    return requests
+
+
+def for_distilled_model(requests: list[Request], args: argparse.Namespace, weights: Weights) -> list[Request]:
+    if (args.guidance_scale or 0) > 1:
+        fail("the distilled model has its guidance built in: drop --guidance_scale")
+    logger.info(f"The distilled model takes at most {len(SIGMAS)} steps, with no guidance and no negative prompt")
+    if weights.adapter:
+        logger.warning("Take this as a preview: the distilled model's quality under an adapter has not been measured")
+    return [
+        dataclasses.replace(each, num_inference_steps=min(each.num_inference_steps, len(SIGMAS)), guidance_scale=1.0)
+        for each in requests
+    ]
+
+
+def name_videos(requests: list[Request], folder: Path) -> dict[Request, str]:
+    """Numbered on from the videos already there, so that none is overwritten."""
+    return {request: reserve_name(folder, request.name or request.prompt, request.seed) for request in requests}
+
+
+def make_videos(
+    paths: dict[Request, Path], weights: Weights, texts: dict[str, Any], guardrail: Guardrail, args: argparse.Namespace
+) -> None:
+    options = {"offload": args.offload, "tiling": args.vae_tiling, "forward": args.forward, "compile": args.compile}
+    pipeline = load_pipeline(weights, guardrail, args.device, DTYPES[args.mixed_precision], **options)
+    pipeline.set_progress_bar_config(leave=False, disable=None)
+    for request, path in paths.items():
+        negative = texts[request.negative_prompt or args.negative_prompt]
+        draw_chunk = functools.partial(
+            draw,
+            pipeline,
+            text=texts[request.prompt],
+            negative_text=negative,
+            conditional_frame_timestep=args.conditional_frame_timestep,
+        )
+        frames = video_frames(request, draw_chunk, guardrail, keep_original=args.keep_original)
+        try:
+            with failing_to_write(path):
+                write_mp4(path, frames, request.fps)
+        except BlockedError:
+            logger.error(f"The safety checker blocked {path.name}")
+            continue
+        list_video(path, {key: value for key, value in vars(request).items() if key != "first_frames"}, weights)
+        logger.info(f"Saved {path}")
+
+
+def generate_from_prompts(args: argparse.Namespace, entries: list[dict[str, Any]], weights: Weights) -> int:
+    """Returns how many videos the safety checker blocked."""
+    if weights.info.actions:
+        fail("these weights are a world model's, which predicts from actions: pass --actions or --dataset_name")
+    base = weights.base
+    requests = plan_videos(args, entries, weights)
+    if weights.info.distilled:
+        requests = for_distilled_model(requests, args, weights)
+    models = {"": weights}
+    if args.side_by_side:
+        models["-base"] = load_weights(args.distilled, base.name, base.revision, distilled=bool(args.distilled))
+        if models["-base"].info.distilled != weights.info.distilled or models["-base"].info.actions:
+            fail("these weights and their base need different samplers: drop --side_by_side")
+    prompts = list(dict.fromkeys(request.prompt for request in requests))
+    guardrail = Guardrail(load_safety_checker(base.locate(), args.safety_checker), args.device)
+    guardrail.check_prompts(prompts)
+    names = name_videos(requests, args.output_dir)
+    encoder_device = torch.device("cpu") if args.offload == "blocks" else args.device
+    for first in range(0, len(prompts), PROMPTS_AT_A_TIME):
+        some = prompts[first : first + PROMPTS_AT_A_TIME]
+        encoder_dir = base.locate("tokenizer", "text_encoder")
+        negatives = {each.negative_prompt or args.negative_prompt for each in requests if each.prompt in some}
+        texts = dict(encode_texts(encoder_dir, [*some, *negatives], encoder_device, project=False))
+        for suffix, model in models.items():
+            paths = {each: args.output_dir / f"{names[each]}{suffix}.mp4" for each in names if each.prompt in some}
+            make_videos(paths, model, texts, guardrail, args)
+            release_memory()
+    return finish(names, list(models), args.output_dir)
+
+
+def finish(names: dict[Request, str], suffixes: list[str], folder: Path) -> int:
+    """Put each pair side by side, and count the videos that are missing."""
+    missing = 0
+    for request, name in names.items():
+        made = [path for suffix in suffixes if (path := folder / f"{name}{suffix}.mp4").exists()]
+        missing += len(suffixes) - len(made)
+        if len(made) == 2:
+            with failing_to_write(folder):
+                write_side_by_side(folder / f"{name}-compared.mp4", made[1], made[0], request)
+            logger.info(f"Saved {folder / name}-compared.mp4, with the base model on the left")
+    return missing
+
+
+def generate_from_actions(args: argparse.Namespace, entries: list[dict[str, Any]], weights: Weights) -> int:
+    """Returns how many videos the safety checker blocked."""
+    typed = {key: value for key in ("height", "width", "num_frames", "fps") if (value := vars(args)[key]) is not None}
+    weights.info = info = dataclasses.replace(weights.info, **typed)
+    weights.base.conditional_frame_timestep = args.conditional_frame_timestep
+    spec = check_world_model(info)
+    if args.actions:
+        if info.caption is None and not entries:
+            fail("this world model was trained on several captions, so it needs a --prompt")
+        plans = [plan_from_file(args.actions, args.image or args.video, info, spec)]
+    else:
+        columns = args.action_column or info.action_columns or ["action"]
+        cameras = {"camera": args.camera or (), "tile_cameras": args.tile_cameras}
+        dataset = DatasetOptions(args.dataset_name, action_column=columns, default_caption="", **cameras)
+        plans = plans_from_dataset(dataset, args.episode, info, spec)
+    options = {key: vars(args)[key] for key in ("safety_checker", "vae_tiling", "forward", "compile")}
+    model = WorldModel(weights, args.device, DTYPES[args.mixed_precision], offload=args.offload != "none", **options)
+    sampling = {
+        "num_inference_steps": args.num_inference_steps,
+        "guidance_scale": 1.0 if args.guidance_scale is None else args.guidance_scale,
+        "negative_prompt": args.negative_prompt,
+    }
+    blocked = 0
+    for plan in plans:
+        usual_prompt = plan.caption if info.caption is None else None
+        prompts = [entry["prompt"] for entry in entries] or [usual_prompt]
+        for prompt, seed in itertools.product(prompts, dict.fromkeys(args.seed or [0])):
+            try:
+                video = model.rollout(plan.first_frame, plan.actions, prompt=prompt, seed=seed, **sampling)
+            except BlockedError:
+                blocked += 1
+                continue
+            settings = {"prompt": prompt or info.caption, "seed": seed} | sampling
+            save_rollout(video, plan, settings, weights, args.output_dir)
+    return blocked
+
+
+def save_rollout(video: np.ndarray, plan: Plan, settings: dict[str, Any], weights: Weights, folder: Path) -> None:
+    name, fps = reserve_name(folder, Path(group_of(plan.source)).stem, settings["seed"]), weights.info.fps or 16
+    with failing_to_write(folder):
+        write_mp4(folder / f"{name}.mp4", video, fps)
+        logger.info(f"Saved {folder / name}.mp4")
+        if plan.truth is not None:
+            write_mp4(folder / f"{name}-compared.mp4", map(np.hstack, zip(plan.truth, video, strict=True)), fps)
+            future = plan.truth[1:]
+            floor = psnr(plan.first_frame, future).mean()
+            settings = settings | {"psnr": psnr(video[1:], future).mean(), "ssim": ssim(video[1:], future).mean()}
+            logger.info(
+                f"Saved {folder / name}-compared.mp4, with the truth on the left. Its PSNR is"
+                f" {settings['psnr']:.1f} dB, where the first frame repeated has {floor:.1f} dB"
+            )
+    shape = weights.info.shape | {"total_frames": len(video), "fps": fps}
+    list_video(folder / f"{name}.mp4", settings | shape | {"actions": plan.source}, weights)
+
+
+def main(args: argparse.Namespace) -> None:
+    logging.basicConfig(format="%(message)s")
+    logger.setLevel(logging.INFO)
+    is_device_chosen = args.device is not None
+    args.device = check_args(args)
+    args.mixed_precision = choose_precision(args.device, args.mixed_precision)
+    logger.info(describe_device(args.device, args.mixed_precision))
+    check_video_folder(args.output_dir)
+    entries = read_entries(args.prompt, args.prompt_file)
+    weights = open_weights(args)
+    check_device(args.device, weights.base.name, asked_for_cpu=is_device_chosen)
+    if args.conditional_frame_timestep is None:
+        args.conditional_frame_timestep = weights.base.timestep_of_clean_frames()
+    find_checker(weights.base.name, args.safety_checker)  # before anything large is downloaded
+    generate = generate_from_actions if args.actions or args.dataset_name else generate_from_prompts
+    try:
+        blocked = generate(args, entries, weights)
+    except torch.OutOfMemoryError:
+        fail("out of GPU memory: try --offload model, then --offload blocks, or a smaller video")
+    except FloatingPointError as error:
+        fail(f"{error}: try an earlier checkpoint, or a lower --lora_scale")
+    except OSError as error:
+        fail(str(error))
+    if blocked:
+        fail(f"the safety checker blocked {blocked} of the videos")
+
+
+if __name__ == "__main__":
+    main(parse_args())

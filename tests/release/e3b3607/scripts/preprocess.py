@@ -1,0 +1,133 @@
+"""Turn videos and captions into a cache that the trainers read. Run it again to bring the cache up to date.
+
+    python preprocess.py --dataset_name my_clips --output_dir cache --dry_run
+    accelerate launch preprocess.py --dataset_name my_clips --output_dir cache \\
+        --pretrained_model_name_or_path nvidia/Cosmos-Predict2.5-2B --height 480 --width 832 --num_frames 93
+
+docs/data.md describes the layouts, and docs/footage.md how clips are made from them.
+"""
+
+import argparse
+import io
+import logging
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+
+import cosmos25.cli.libraries  # noqa: F401
+
+# isort: split
+from cosmos25.cli.device import check_device, device_name
+from cosmos25.cli.help_text import complete_help
+from cosmos25.data.cache.build import build_cache, check_usable
+from cosmos25.data.cache.folder import REPORT
+from cosmos25.data.cache.hub_push import check_cache_repo, create_cache_repo, push_cache
+from cosmos25.data.cache.plan import options_from_flags
+from cosmos25.data.clips.buckets import Bucket
+from cosmos25.data.flags import add_encoding_flags, add_reading_flags, add_window_flags, check_clip_flags
+from cosmos25.data.frames.decoding import TRAINED_FPS
+from cosmos25.data.workers import Team, join_processes
+from cosmos25.errors import fail
+from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE, check_clip_shape
+from cosmos25.model.files import add_model_flags, locate_model
+from cosmos25.model.miniature import is_miniature
+from cosmos25.model.released_configs import released_size
+
+
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add_model_flags(parser)
+
+    add = parser.add_argument_group("data").add_argument
+    add("--dataset_name", required=True, help="Read this folder, file or Hub id. name@data_dir takes a subfolder.")
+    add_reading_flags(add)
+    add("--max_samples", type=int, help="Take only the first N videos of each split.")
+
+    add = parser.add_argument_group("clips").add_argument
+    add("--height", type=int, help="It is a multiple of 16. The default is 704, or 32 for the miniature.")
+    add("--width", type=int, help="It is a multiple of 16. The default is 1280, or 32 for the miniature.")
+    add("--num_frames", type=int, help="It has the form 4k+1. The default is 93, or 9 for the miniature.")
+    add("--buckets", nargs="+", metavar="FxHxW", help="Make several shapes instead, such as 93x480x832 93x832x480.")
+    add_window_flags(add)
+
+    add = parser.add_argument_group("encoding").add_argument
+    add_encoding_flags(add)
+    add("--num_workers", type=int, help="Decode N files ahead of the VAE. The default is one for each core, up to 8.")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--output_dir", type=Path, help="Write the cache here. Only --dry_run can do without it.")
+    add("--dry_run", action="store_true", help="Say what would be made, but load no weights and write nothing.")
+    add("--strict", action="store_true", help="Fail if any clip has to be skipped.")
+    add("--prune", action="store_true", help="Delete cached files that no clip uses any more.")
+    add("--push_to_hub", action="store_true", help="Upload the cache as a private dataset.")
+    add("--hub_dataset_id", help="Upload to this repository. The default is the name of --output_dir.")
+    add("--hub_public", action="store_true", help="Allow a public repository, and make a new one public.")
+    args = complete_help(parser).parse_args(argv)
+    if not args.action_column:  # With actions, the defaults are the dataset's own rate and all of its windows.
+        args.fps = TRAINED_FPS if args.fps is None else args.fps
+        args.max_windows = 1 if args.max_windows is None else args.max_windows
+    return args
+
+
+def check_flags(args: argparse.Namespace) -> None:
+    if args.output_dir is None and not args.dry_run:
+        fail("pass --output_dir, the folder for the cache, or --dry_run")
+    check_clip_flags(vars(args))
+    if (args.hub_dataset_id or args.hub_public) and not args.push_to_hub:
+        fail("--hub_dataset_id and --hub_public need --push_to_hub")
+
+
+def choose_buckets(args: argparse.Namespace) -> list[Bucket]:
+    given = {side: getattr(args, side) for side in Bucket._fields if getattr(args, side) is not None}
+    if args.buckets:
+        if given:
+            fail(f"--buckets gives every shape in full: drop --{next(iter(given))}")
+        return [Bucket.parse(text) for word in args.buckets for text in word.split(",") if text]
+    if len(given) == len(Bucket._fields):
+        return [Bucket(**given)]
+    check_clip_shape(**TRAINED_SHAPE | given)  # Before anything is downloaded.
+    if released_size(args.pretrained_model_name_or_path):
+        return [Bucket(**TRAINED_SHAPE | given)]
+    model_dir = locate_model(args.pretrained_model_name_or_path, args.revision, [] if args.dry_run else ["vae"])
+    return [Bucket(**(MINIATURE_SHAPE if is_miniature(model_dir) else TRAINED_SHAPE) | given)]
+
+
+def choose_repository(args: argparse.Namespace, folder: Path) -> str:
+    if args.hub_dataset_id:
+        return check_cache_repo(args.hub_dataset_id, private=not args.hub_public)
+    # Many folders are called "cache", so a repository of that name may hold another.
+    return check_cache_repo(folder.resolve().name, private=not args.hub_public, only_from=folder)
+
+
+def main(args: argparse.Namespace) -> None:
+    logging.basicConfig(format="%(message)s")
+    check_flags(args)
+    processes = join_processes()
+    if not args.dry_run:
+        check_device(processes.device, args.pretrained_model_name_or_path)
+    output_dir = args.output_dir or Path(tempfile.gettempdir(), uuid.uuid4().hex)  # A dry run then sees an empty cache.
+    dataset, options = options_from_flags(vars(args) | {"buckets": choose_buckets(args), "output_dir": output_dir})
+    is_pushing = args.push_to_hub and not args.dry_run
+    repo_id = Team().on_main(lambda: choose_repository(args, output_dir)) if is_pushing else None
+    if processes.is_main_process and not args.dry_run:
+        print(f"Encoding on {device_name(processes.device)}, with the VAE in {args.vae_dtype}", file=sys.stderr)
+
+    summary = build_cache(dataset, options)
+    processes.destroy_process_group()
+    if not processes.is_main_process:
+        return
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names and captions may not fit the terminal's encoding.
+    print(summary)
+    if args.dry_run:
+        check_usable(summary.clips, summary.skipped, strict=args.strict)
+        return
+    print(f"The cache is in {args.output_dir}. See what the model will see in {args.output_dir / REPORT}")
+    if repo_id:
+        push_cache(args.output_dir, create_cache_repo(repo_id, private=not args.hub_public))
+        print(f"Pushed. Train from it with --dataset_name {repo_id}")
+
+
+if __name__ == "__main__":
+    main(parse_args())

@@ -1,0 +1,108 @@
+"""Teach the miniature a colour that it never saw, with the real scripts, in a few minutes on any CPU."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import cosmos25.cli.libraries  # noqa: F401
+
+# isort: split
+import diffusers
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+from cosmos25.cli.help_text import complete_help
+from cosmos25.cli.walkthrough import as_typed, check_flags, run, start_afresh
+from cosmos25.generation.guardrail import MiniatureChecker
+from cosmos25.model import shapes
+from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.storage.outputs import failing_to_write, mark_as_made
+from cosmos25.storage.video_writer import write_mp4
+
+NEW_COLOUR = "yellow"
+SHAPE = {"height": shapes.SIDE, "width": shapes.SIDE, "num_frames": shapes.NUM_FRAMES}
+VIDEOS_A_PROMPT, ZOOM = 4, 4
+MADE = ("clips", "cache", "lora", "before.mp4", "before.gif", "after.mp4", "after.gif")
+REAL_COMMAND = """accelerate launch {launch} \\
+    --pretrained_model_name_or_path nvidia/Cosmos-Predict2.5-2B \\
+    --dataset_name my_clips --height 480 --width 832 --num_frames 49 \\
+    --max_train_steps 2000 --output_dir my_lora"""
+
+
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output_dir", type=Path, default="outputs/quickstart", help="Everything is written here.")
+    parser.add_argument("--max_train_steps", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0, help="Seeds the clips, the training and the videos.")
+    return complete_help(parser).parse_args(argv)
+
+
+def clear(folder: Path) -> None:
+    """Remove an earlier quickstart's work, and nobody else's."""
+    if (marker := folder / ".quickstart").exists():  # how version 0.1.0 marked its folder
+        for name in MADE:
+            mark_as_made(folder / name)
+        marker.unlink()
+    start_afresh(folder, MADE)
+
+
+def sample(pipeline: Any, seed: int) -> np.ndarray:
+    """uint8 clips of the new colour in every shape and motion."""
+    scenes = shapes.scenes(len(shapes.SHAPES) * len(shapes.MOTIONS), [NEW_COLOUR])
+    clips = pipeline(
+        prompt=[shapes.caption(*scene) for scene in scenes for _ in range(VIDEOS_A_PROMPT)],
+        generator=torch.Generator().manual_seed(seed),
+        guidance_scale=1,  # none: so small a model overshoots at the 7 that suits the real one
+        output_type="np",
+        **SHAPE,
+    ).frames
+    return (clips * 255).round().astype(np.uint8)
+
+
+def enlarge(clips: np.ndarray) -> np.ndarray:
+    """One video that shows a clip of each prompt: a row a shape, a column a motion."""
+    framed = np.pad(clips[::VIDEOS_A_PROMPT], [(0, 0), (0, 0), (1, 1), (1, 1), (0, 0)], constant_values=90)
+    rows = [np.concatenate(row, axis=2) for row in np.split(framed, len(shapes.SHAPES))]
+    return np.concatenate(rows, axis=1).repeat(ZOOM, axis=1).repeat(ZOOM, axis=2)
+
+
+def show(name: str, clips: np.ndarray, folder: Path) -> None:
+    video = enlarge(clips)
+    first, *others = map(Image.fromarray, video)
+    with failing_to_write(folder):
+        write_mp4(folder / f"{name}.mp4", np.concatenate([video] * 6))  # one pass lasts only half a second
+        first.save(folder / f"{name}.gif", save_all=True, append_images=others, duration=120, loop=0)
+    count = sum(shapes.judge(clip)[0] == NEW_COLOUR for clip in clips)
+    print(f"{name:>6}: {NEW_COLOUR} in {count} of {len(clips)} videos ({count / len(clips):.0%})  {folder / name}.mp4")
+
+
+def main(args: argparse.Namespace) -> None:
+    clips, cache, lora = (args.output_dir / name for name in ("clips", "cache", "lora"))
+    check_flags(args.max_train_steps, args.seed)
+    clear(args.output_dir)
+    print(f"The miniature knows {', '.join(shapes.COLOURS)}. Drawing {NEW_COLOUR} clips in {clips}")
+    with failing_to_write(clips):
+        shapes.write_clips(clips, 64, args.seed, [NEW_COLOUR])
+    run("preprocess.py", dataset_name=clips, output_dir=cache, **SHAPE)
+    training = {"max_train_steps": args.max_train_steps, "train_batch_size": 8, "rank": 8, "learning_rate": 2e-3}
+    training |= {"lr_scheduler": "cosine", "eval_fraction": 0.1, "eval_steps": 50, "seed": args.seed}
+    run("train_cosmos25_t2w_lora.py", dataset_name=cache, output_dir=lora, compile="off", **training)
+
+    print(f"\nAsking the stock pipeline for {NEW_COLOUR} shapes, without and with the adapter", flush=True)
+    for library in (diffusers, transformers):
+        library.utils.logging.set_verbosity_error()  # the miniature's checker is not of NVIDIA's class
+        library.utils.logging.disable_progress_bar()
+    pipeline = diffusers.Cosmos2_5_PredictBasePipeline.from_pretrained(MINIATURE_DIR, safety_checker=MiniatureChecker())
+    pipeline.set_progress_bar_config(disable=True)
+    show("before", sample(pipeline, args.seed), args.output_dir)
+    pipeline.load_lora_weights(lora, weight_name="pytorch_lora_weights.safetensors")
+    show("after", sample(pipeline, args.seed), args.output_dir)
+
+    print("\nFor the real 2B model, on a GPU, with your clips and their captions in my_clips:\n")
+    print(REAL_COMMAND.format(launch=as_typed("train_cosmos25_t2w_lora.py")))
+
+
+if __name__ == "__main__":
+    main(parse_args())
