@@ -14,9 +14,11 @@ import argparse
 import logging
 from pathlib import Path
 
-import cosmos25.cli.libraries  # noqa: F401
+import cosmos25
 
-# isort: split
+if __name__ == "__main__":
+    cosmos25.start_script()  # before the libraries, since it names those that are too old
+
 import torch
 
 from cosmos25.cli.help_text import complete_help

@@ -15,9 +15,11 @@ import math
 from pathlib import Path
 from typing import Any
 
-import cosmos25.cli.libraries  # noqa: F401
+import cosmos25
 
-# isort: split
+if __name__ == "__main__":
+    cosmos25.start_script()  # before the libraries, since it names those that are too old
+
 import numpy as np
 import torch
 

@@ -15,9 +15,11 @@ import tempfile
 import uuid
 from pathlib import Path
 
-import cosmos25.cli.libraries  # noqa: F401
+import cosmos25
 
-# isort: split
+if __name__ == "__main__":
+    cosmos25.start_script()  # before the libraries, since it names those that are too old
+
 from cosmos25.cli.device import check_device, device_name
 from cosmos25.cli.help_text import complete_help
 from cosmos25.data.cache.build import build_cache, check_usable
@@ -27,12 +29,12 @@ from cosmos25.data.cache.plan import options_from_flags
 from cosmos25.data.clips.buckets import Bucket
 from cosmos25.data.flags import add_encoding_flags, add_reading_flags, add_window_flags, check_clip_flags
 from cosmos25.data.frames.decoding import TRAINED_FPS
-from cosmos25.data.workers import Team, join_processes
 from cosmos25.errors import fail
 from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE, check_clip_shape
 from cosmos25.model.files import add_model_flags, locate_model
 from cosmos25.model.miniature import is_miniature
 from cosmos25.model.released_configs import released_size
+from cosmos25.ranks import join_processes, on_main
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -109,7 +111,7 @@ def main(args: argparse.Namespace) -> None:
     output_dir = args.output_dir or Path(tempfile.gettempdir(), uuid.uuid4().hex)  # A dry run then sees an empty cache.
     dataset, options = options_from_flags(vars(args) | {"buckets": choose_buckets(args), "output_dir": output_dir})
     is_pushing = args.push_to_hub and not args.dry_run
-    repo_id = Team().on_main(lambda: choose_repository(args, output_dir)) if is_pushing else None
+    repo_id = on_main(lambda: choose_repository(args, output_dir)) if is_pushing else None
     if processes.is_main_process and not args.dry_run:
         print(f"Encoding on {device_name(processes.device)}, with the VAE in {args.vae_dtype}", file=sys.stderr)
 

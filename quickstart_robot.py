@@ -8,9 +8,11 @@ import json
 import shlex
 from pathlib import Path
 
-import cosmos25.cli.libraries  # noqa: F401
+import cosmos25
 
-# isort: split
+if __name__ == "__main__":
+    cosmos25.start_script()  # before the libraries, since it names those that are too old
+
 import numpy as np
 from PIL import Image, ImageDraw
 

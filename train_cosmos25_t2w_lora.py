@@ -26,7 +26,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 if getattr(importlib.util.find_spec("cosmos25"), "origin", None):
-    from cosmos25.training import seam as package  # before the libraries, since it names those that are too old
+    import cosmos25
+
+    if __name__ == "__main__":
+        cosmos25.start_script()
+    from cosmos25.training import seam as package
 else:
     package = None  # type: ignore[assignment]  # `Alone`, at the end of this file, stands in for it.
 
@@ -341,9 +345,12 @@ def proportions(text: str) -> list[float]:
     return [share / sum(shares) for share in shares]
 
 
+InputError = cosmos25.InputError if package else SystemExit
+
+
 def fail(message: str) -> NoReturn:
     """Stop with one message and a non-zero status: a traceback would only bury the cause."""
-    raise SystemExit(f"error: {message}")
+    raise InputError(f"error: {message}")
 
 
 @contextlib.contextmanager

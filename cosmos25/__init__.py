@@ -1,16 +1,20 @@
 """What the Cosmos-Predict2.5 scripts draw on. Importing the package itself loads no library."""
 
+import pkgutil
 import sys
 from typing import Any
 
+from cosmos25.cli.startup import start_script
 from cosmos25.compatibility.moved_modules import MovedModules
+from cosmos25.errors import InputError
 
-sys.meta_path.append(MovedModules())
+__all__ = ["InputError", "start_script"]
+LOADED_ON_USE = {"WorldModel": "cosmos25.generation.world_model"}
+
+sys.meta_path.insert(0, MovedModules())
 
 
 def __getattr__(name: str) -> Any:
-    if name != "WorldModel":
+    if name not in LOADED_ON_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from cosmos25.generation.world_model import WorldModel
-
-    return WorldModel
+    return pkgutil.resolve_name(f"{LOADED_ON_USE[name]}:{name}")

@@ -3,9 +3,6 @@
 Without a GPU the same checks run on the CPU at a small size.
 """
 
-from cosmos25.cli import interrupts  # noqa: F401
-
-# isort: split
 import argparse
 import os
 import sys
@@ -20,6 +17,7 @@ from typing import NamedTuple
 import psutil
 
 from cosmos25.checkup.part import SKIPPED_STATUS
+from cosmos25.cli.startup import end_quietly_on_interrupt
 from cosmos25.errors import fail
 from cosmos25.storage.outputs import check_replaceable, claim, write_file
 
@@ -121,5 +119,6 @@ def check(parts: Sequence[Part], output_dir: Path, seconds: float) -> None:
 
 
 def main() -> None:
+    end_quietly_on_interrupt()
     args = parse_args()
     check([part for name, part in PARTS.items() if name in args.parts], args.output_dir, 60 * args.minutes)

@@ -1,8 +1,11 @@
-"""Know the device: refuse a CPU that nobody asked for, choose a precision with a fused kernel, and say what runs."""
+"""Know the device: refuse a CPU beside an unusable GPU, choose a precision with a fused kernel, and say what runs."""
 
 import json
+import logging
 import os
+import re
 import shutil
+import subprocess
 import warnings
 from pathlib import Path
 
@@ -12,6 +15,11 @@ from torch.nn.attention import SDPBackend
 
 from cosmos25.errors import fail
 
+logger = logging.getLogger(__name__)
+
+SMI_FOUND_NOTHING = (6, 9)  # the statuses of nvidia-smi for no device, and for no driver
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+NVIDIA_DISPLAY = re.compile("pci:v000010DE.*bc03")  # the vendor, and the class of device
 TINY_WIDTH = 512  # the miniature and test models are narrower; 2B is 2,048 wide
 FIRST_WITH_BF16 = (8, 0)
 KERNEL_NAMES = {
@@ -23,14 +31,29 @@ KERNEL_NAMES = {
 
 
 def check_device(device: torch.device, model_name: str, *, asked_for_cpu: bool = False) -> None:
-    """Stop if a real model has landed on the CPU by accident: it would run for weeks."""
+    """A real model would take weeks on the CPU. Stop if it has landed there beside a GPU, and otherwise warn."""
     hides_gpus = os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1")
     is_wanted = asked_for_cpu or hides_gpus or parse_flag_from_env("ACCELERATE_USE_CPU")
-    if device.type == "cpu" and not is_wanted and is_real_model(model_name):
+    if device.type != "cpu" or is_wanted or not is_real_model(model_name):
+        return
+    if has_nvidia_gpu():
         fail(
             f"{model_name} would run on the CPU, because {why_no_gpu()}."
             ' To use the CPU all the same, put CUDA_VISIBLE_DEVICES="" before the command.'
         )
+    logger.warning(
+        f"\n*** WARNING: this machine has no NVIDIA GPU, so {model_name} runs on the CPU. That is hundreds of times"
+        " slower than a GPU, and of use only as a trial. ***\n"
+    )
+
+
+def has_nvidia_gpu() -> bool:
+    """Whether or not torch can use it. The PCI bus lists one that has no driver, too."""
+    if torch.cuda.is_available():
+        return True
+    if shutil.which("nvidia-smi") and subprocess.getstatusoutput("nvidia-smi -L")[0] not in SMI_FOUND_NOTHING:
+        return True
+    return any(NVIDIA_DISPLAY.match(card.read_text()) for card in PCI_DEVICES.glob("*/modalias"))
 
 
 def is_real_model(name: str) -> bool:

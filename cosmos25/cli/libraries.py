@@ -1,9 +1,5 @@
-"""Import this before the libraries. It names those that are too old, and brings in the rest quietly and quickly."""
+"""Import this before the libraries. It names those that are too old, and brings in the rest quietly."""
 
-from cosmos25.cli import interrupts
-
-# isort: split
-import gc
 import importlib.metadata
 import importlib.util
 import logging
@@ -64,7 +60,9 @@ def check_versions() -> None:
             f"{'; '.join(broken.values())}. Run `pip install {shlex.join(broken)}`, or set {OVERRIDE}=1 to try as it is"
         )
     if untested:
-        logging.getLogger(__name__).warning(f"Older than cosmos25 was tested with, but going on: {', '.join(untested)}")
+        logging.getLogger(__name__).warning(
+            f"Older than cosmos25 was tested with, but continuing: {', '.join(untested)}"
+        )
 
 
 def is_news(record: logging.LogRecord) -> bool:
@@ -85,21 +83,8 @@ def import_bitsandbytes_quietly() -> None:
             del sys.modules["kernels"]
 
 
-def import_model_libraries() -> None:
-    """They make a host of objects that live for good. Sweeping those again and again is a quarter of the start-up."""
-    for name in IMPORT_NOISE:
-        logging.getLogger(name).addFilter(is_news)
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        import_bitsandbytes_quietly()
-        from diffusers import CosmosTransformer3DModel  # noqa: F401
-    finally:
-        gc.freeze()
-        if was_enabled:
-            gc.enable()
-
-
-with interrupts.leaving_at_once():
-    check_versions()
-    import_model_libraries()
+check_versions()
+for noisy in IMPORT_NOISE:
+    logging.getLogger(noisy).addFilter(is_news)
+import_bitsandbytes_quietly()
+importlib.import_module("diffusers.models.transformers.transformer_cosmos")

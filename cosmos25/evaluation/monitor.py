@@ -14,10 +14,11 @@ from cosmos25.errors import fail
 from cosmos25.evaluation.held_out import HeldOutLoss, TrainingData, choose_clips, eval_interval
 from cosmos25.evaluation.history import History, Line
 from cosmos25.evaluation.model_card import EMA_NOTE, held_out_section
-from cosmos25.evaluation.ranks import in_lockstep, on_main, undisturbed
+from cosmos25.evaluation.ranks import in_lockstep, undisturbed
 from cosmos25.evaluation.report import Report
 from cosmos25.evaluation.trackers import Trackers, tracker_names
 from cosmos25.generation.guardrail import find_checker
+from cosmos25.ranks import on_main
 from cosmos25.storage.outputs import check_replaceable, claim
 
 logger = logging.getLogger(__name__)

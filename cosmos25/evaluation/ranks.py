@@ -1,30 +1,16 @@
 """Share evaluation between processes, and leave the run as it was."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-from accelerate import Accelerator, PartialState
-from accelerate.utils import broadcast_object_list
+from accelerate import Accelerator
 from torch.distributed.fsdp import FSDPModule
 
 from cosmos25.cli.run_settings import Settings
 
 Job = TypeVar("Job")
-
-
-def on_main(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Give every rank the main one's result. If it refuses, the others exit with it and leave the message to it."""
-    is_main = PartialState().is_main_process
-    try:
-        outcome = function(*arguments) if is_main else None
-    except SystemExit as refusal:
-        outcome = refusal
-    (outcome,) = broadcast_object_list([outcome])
-    if isinstance(outcome, SystemExit):
-        raise outcome if is_main else SystemExit(1)
-    return outcome
 
 
 def in_lockstep(settings: Settings) -> bool:

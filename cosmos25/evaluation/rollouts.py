@@ -16,10 +16,10 @@ from accelerate.utils import gather_object
 from cosmos25.data.cache.held_out import group_of, place_of
 from cosmos25.data.cache.truth import read_truth, truth_file
 from cosmos25.evaluation.history import Line
-from cosmos25.evaluation.ranks import on_main
 from cosmos25.evaluation.renderer import Renderer, Video
 from cosmos25.generation.fidelity import psnr, ssim
 from cosmos25.generation.rollout import Rollout, decode_latents, round_trip
+from cosmos25.ranks import on_main
 from cosmos25.storage.outputs import write_file
 from cosmos25.storage.video_writer import write_mp4
 

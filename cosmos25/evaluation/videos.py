@@ -13,12 +13,13 @@ from safetensors.torch import load_file, save
 
 from cosmos25.data.samples import ClipError
 from cosmos25.evaluation.held_out import TrainingData, usual_shape
-from cosmos25.evaluation.ranks import in_lockstep, on_main
+from cosmos25.evaluation.ranks import in_lockstep
 from cosmos25.evaluation.renderer import Renderer, Video
 from cosmos25.generation.pipeline import DEFAULT_NEGATIVE_PROMPT, encode_texts, render
 from cosmos25.generation.prompts import Request, make_request, read_entries
 from cosmos25.generation.side_by_side import write_side_by_side
 from cosmos25.model.files import locate_model
+from cosmos25.ranks import on_main
 from cosmos25.storage.outputs import write_file
 from cosmos25.storage.video_writer import write_mp4
 

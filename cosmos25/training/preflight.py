@@ -16,9 +16,9 @@ from cosmos25.cli.run_settings import Settings
 from cosmos25.data.cache.summary import size_text
 from cosmos25.errors import fail
 from cosmos25.evaluation.monitor import check_data
-from cosmos25.evaluation.ranks import on_main
 from cosmos25.model.clip_shape import SHAPE_COLUMNS, check_clip_shape
 from cosmos25.model.files import download_bytes, locate_model
+from cosmos25.ranks import on_main
 from cosmos25.training import actions, dry_run
 from cosmos25.training.checkpoints.repository import check_login
 from cosmos25.training.checkpoints.run_record import check_same_data, check_same_flags, read_checkpoint

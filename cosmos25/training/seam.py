@@ -17,8 +17,8 @@ from accelerate import Accelerator
 
 from cosmos25.cli.run_settings import Settings
 from cosmos25.errors import fail
-from cosmos25.evaluation.ranks import on_main
 from cosmos25.model.files import locate_model
+from cosmos25.ranks import on_main
 from cosmos25.storage.outputs import write_unless_edited
 from cosmos25.training import actions, defaults, flags, optimizers, preflight, schedules, trial_pass, tuning
 from cosmos25.training.checkpoints import ownership, repository, run_record, starting_weights

@@ -14,7 +14,10 @@ CPU, GPU, REAL = torch.device("cpu"), torch.device("cuda"), "nvidia/Cosmos-Predi
 
 
 @pytest.fixture(autouse=True)
-def nothing_asked(monkeypatch):
+def a_gpu_that_torch_cannot_use(monkeypatch, tmp_path):
+    (card := tmp_path / "pci/0000:01:00.0").mkdir(parents=True)
+    (card / "modalias").write_text("pci:v000010DEd00002684sv00001043sd000088E2bc03sc00i00\n")
+    monkeypatch.setattr("cosmos25.cli.device.PCI_DEVICES", card.parent)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.delenv("ACCELERATE_USE_CPU", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -42,6 +45,21 @@ def test_a_real_model_on_the_cpu_stops_with_the_cause(monkeypatch, is_built, dri
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     with pytest.raises(SystemExit, match=f"would run on the CPU.*{cause}.*To use the CPU"):
         check_device(CPU, REAL)
+
+
+@pytest.mark.parametrize(("smi_status", "has_gpu"), [(None, False), (6, False), (9, False), (0, True), (18, True)])
+def test_a_real_model_runs_with_a_warning_where_there_is_no_gpu(monkeypatch, tmp_path, caplog, smi_status, has_gpu):
+    (tmp_path / "pci/0000:01:00.0/modalias").write_text("pci:v00008086d000046A6sv00001028sd00000B19bc03sc00i00\n")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    if smi_status is not None:
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nexit {smi_status}")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+    if has_gpu:
+        with pytest.raises(SystemExit, match="would run on the CPU"):
+            check_device(CPU, REAL)
+    else:
+        check_device(CPU, REAL)
+        assert "WARNING: this machine has no NVIDIA GPU" in caplog.text
 
 
 def test_a_folder_is_judged_by_its_width(tmp_path):

@@ -33,7 +33,7 @@ def test_only_a_version_that_is_known_to_break_is_refused(tmp_path, monkeypatch,
     pretend_installed(tmp_path, "torch", "2.6.0a0+ecf3bae40a.nv25.1")
     pretend_installed(tmp_path, "pandas", "2.0.0")
     libraries.check_versions()
-    assert "going on: torch 2.6.0a0+ecf3bae40a.nv25.1, pandas 2.0.0" in caplog.text
+    assert "continuing: torch 2.6.0a0+ecf3bae40a.nv25.1, pandas 2.0.0" in caplog.text
     pretend_installed(tmp_path, "diffusers", "0.38.0")
     os.utime(tmp_path, (0, 0))  # the finder caches a listing by the folder's time
     with pytest.raises(SystemExit, match=r"save a LoRA in diffusers 0.38.0. Run `pip install 'diffusers>=0.39.0'`"):
@@ -62,26 +62,27 @@ def test_bitsandbytes_neither_prints_nor_downloads_at_import(tmp_path, monkeypat
     assert sys.modules["bitsandbytes"].TRIED and "kernels" not in sys.modules and not caplog.text
 
 
+START = "from cosmos25.cli import startup\nstartup.end_quietly_on_interrupt()\n"
 INTERRUPTS = {
     "at work": "interrupt()",
     "wrapped by a library": "try:\n    interrupt()\nexcept BaseException:\n    raise ImportError('failed')",
     "in a finaliser": "class Held:\n    def __del__(self):\n        interrupt()\nHeld()",
     "at exit": "import atexit\natexit.register(interrupt)",
-    "swallowed by an import": "with interrupts.leaving_at_once(), contextlib.suppress(BaseException):\n    interrupt()",
+    "swallowed by an import": "with startup.leaving_at_once(), contextlib.suppress(BaseException):\n    interrupt()",
 }
 
 
 @pytest.mark.parametrize("when", INTERRUPTS)
 def test_ctrl_c_ends_a_script_with_130_and_no_traceback(tmp_path, when):
     start = "import contextlib, signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
-    start += "from cosmos25.cli import interrupts\ninterrupt = lambda: signal.raise_signal(signal.SIGINT)\n"
+    start += START + "interrupt = lambda: signal.raise_signal(signal.SIGINT)\n"
     (tmp_path / "script.py").write_text(start + INTERRUPTS[when])
     done = python(sys.executable, tmp_path / "script.py", path=tmp_path)
     assert (done.returncode, done.stderr) == (130, "Interrupted.\n")
 
 
 def test_any_other_error_keeps_its_traceback(tmp_path):
-    (tmp_path / "script.py").write_text("from cosmos25.cli import interrupts\n1 / 0")
+    (tmp_path / "script.py").write_text(START + "1 / 0")
     done = python(sys.executable, tmp_path / "script.py", path=tmp_path)
     assert done.returncode == 1 and "Traceback" in done.stderr
 
@@ -99,6 +100,30 @@ def test_ctrl_c_during_the_real_imports(script):
         process.send_signal(signal.SIGINT)
         output = process.stderr.read()
     assert process.returncode == 130 and "Traceback" not in output
+
+
+PROGRAM = """
+import gc, sys
+import cosmos25, export, generate, preprocess, train_cosmos25_t2w, train_cosmos25_t2w_lora
+from cosmos25.training import seam
+
+assert sys.excepthook is sys.__excepthook__ and sys.unraisablehook is sys.__unraisablehook__
+assert gc.isenabled() and gc.get_freeze_count() < 1000
+for caught in (Exception, SystemExit, cosmos25.InputError):
+    try:
+        cosmos25.WorldModel.from_pretrained("nowhere")
+    except caught:
+        print(caught.__name__)
+cosmos25.WorldModel.from_pretrained("nowhere")
+"""
+
+
+@pytest.mark.slow
+def test_a_program_keeps_its_hooks_and_catches_bad_input_as_any_error(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    done = python(sys.executable, tmp_path / "program.py", path=tmp_path)
+    assert done.stdout.split() == ["Exception", "SystemExit", "InputError"]
+    assert done.returncode == 1 and done.stderr.startswith("error: no weights") and done.stderr.count("\n") == 1
 
 
 def test_a_new_environment_uses_the_torch_that_is_there(tmp_path):

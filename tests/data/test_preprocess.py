@@ -373,6 +373,7 @@ def test_a_real_model_on_the_cpu_is_refused(clips, tmp_path, monkeypatch, device
     if device.type != "cpu":
         pytest.skip("there is a GPU")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setattr("cosmos25.cli.device.has_nvidia_gpu", lambda: True)
     with pytest.raises(SystemExit, match="would run on the CPU"):
         run(clips, tmp_path / "cache", "--pretrained_model_name_or_path", "nvidia/Cosmos-Predict2.5-2B")
 

@@ -202,6 +202,7 @@ def test_a_real_model_runs_on_the_cpu_only_when_asked(tmp_path, hub, monkeypatch
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     flags = ["--pretrained_model_name_or_path", "nvidia/Cosmos-Predict2.5-2B", "--prompt", "forbidden", *RECORDER]
+    monkeypatch.setattr("cosmos25.cli.device.has_nvidia_gpu", lambda: True)
     with pytest.raises(SystemExit, match="would run on the CPU"):
         generate(tmp_path, *flags)
     with pytest.raises(SystemExit, match="refuses the prompt"):

@@ -21,11 +21,12 @@ from cosmos25.data.clips.clip import Clip
 from cosmos25.data.keys import public_name
 from cosmos25.data.samples import DatasetOptions, Listing, Skip
 from cosmos25.data.sources.layouts import read_dataset
-from cosmos25.data.workers import Team, default_threads, join_processes
+from cosmos25.data.threads import default_threads
 from cosmos25.errors import fail
 from cosmos25.model.clip_shape import check_clip_shape
 from cosmos25.model.files import fingerprint, locate_model
 from cosmos25.model.released_configs import released_size
+from cosmos25.ranks import is_main, join_processes, on_all, on_main
 
 logger = logging.getLogger(__name__)
 
@@ -93,8 +94,9 @@ def build_cache(dataset: DatasetOptions, options: CacheOptions, *, decode: bool 
         fail("--buckets names no shape: pass FRAMESxHEIGHTxWIDTH, such as 93x480x832")
     for bucket in options.buckets:
         check_clip_shape(bucket.height, bucket.width, bucket.num_frames)
+    join_processes()
     run = _Run(options)
-    run.team.on_main(run.cache.check_usable)
+    on_main(run.cache.check_usable)
     listing = run.list_data(dataset)
     with ExitStack() as held:
         return run.build(listing, dataset, held, decode=decode)
@@ -103,7 +105,6 @@ def build_cache(dataset: DatasetOptions, options: CacheOptions, *, decode: bool 
 class _Run:
     def __init__(self, options: CacheOptions) -> None:
         self.options = options
-        self.team = Team()
         self.cache = CacheFolder(options.output_dir)
         self.threads = default_threads() if options.num_workers is None else options.num_workers
 
@@ -115,14 +116,14 @@ class _Run:
             listings.append(read_dataset(dataset))
             return [sample.source for sample in listings[0].samples]
 
-        first, *others = self.team.together(read)
+        first, *others = on_all(read)
         if any(other != first for other in others):
             fail(f"the processes see different files in {dataset.dataset_name}: put it on a disk that all share")
         return listings[0]
 
     def locate(self, parts: Sequence[str]) -> Path:
         name, revision = self.options.pretrained_model_name_or_path, self.options.revision
-        return self.team.together(lambda: locate_model(name, revision, parts))[self.team.rank]
+        return on_all(lambda: locate_model(name, revision, parts))[join_processes().process_index]
 
     def configs(self, notes: list[str]) -> Path | None:
         """The model's folder, without weights. A dry run can do without NVIDIA's, which needs a login."""
@@ -138,23 +139,23 @@ class _Run:
             return None
 
     def build(self, listing: Listing, dataset: DatasetOptions, held: ExitStack, *, decode: bool) -> Summary:
-        options, team, cache = self.options, self.team, self.cache
+        options, cache = self.options, self.cache
         configs = self.configs(listing.notes)
-        plan = make_plan(listing, dataset, options, cache, team, self.threads)
+        plan = make_plan(listing, dataset, options, cache, self.threads)
         self.check(plan.clips, plan.skipped)
         captioning = self.load_captioner(dataset.caption_model, plan)
         model_dir, fingerprints = (configs, self.last_fingerprints()) if options.dry_run else self.weights()
         names = FileNames(fingerprints, model_dir, options)
         if not options.dry_run:  # Nothing has been written up to here.
-            team.on_main(lambda: held.enter_context(cache.locked()))
+            on_main(lambda: held.enter_context(cache.locked()))
         if captioning:
             self.caption(captioning, plan, listing.notes)
 
-        filler = Filler(cache, names, model_dir, options, team, self.threads)
+        filler = Filler(cache, names, model_dir, options, self.threads)
         text_bytes = caption_bytes(model_dir, raw=options.raw_text)
         new_clips = filler.missing({names.latent_file(clip): clip for clip in plan.clips}, "latents")
         new_captions = filler.missing({names.text_file(caption): caption for caption in _captions(plan.clips)}, "text")
-        if team.is_main and not options.dry_run:
+        if is_main() and not options.dry_run:
             self.warn_early(plan.skipped, bytes_needed(new_clips, len(new_captions), text_bytes))
         failures = filler.encode_clips(new_clips, plan.clips) if decode else {}
         plan.skip(failures)
@@ -174,7 +175,7 @@ class _Run:
             clips=plan.clips,
             skipped=plan.skipped,
             empty={"", (dataset.trigger_word or "").strip()},
-            truncated=team.on_main(lambda: filler.truncated(list(captions))),
+            truncated=on_main(lambda: filler.truncated(list(captions))),
             new_clips=[clip for clip in new_clips if clip.pixels_key not in failures],
             new_captions=new_captions,
             text_bytes=text_bytes,
@@ -188,8 +189,8 @@ class _Run:
             looks=filler.looks,
         )
         if not options.dry_run:
-            team.on_main(lambda: extras.write_extra_files(plan.clips, listing.per_frame_extras, cache))
-            team.on_main(lambda: self.publish(summary, rows, names, Path(dataset.dataset_name).absolute().name))
+            on_main(lambda: extras.write_extra_files(plan.clips, listing.per_frame_extras, cache))
+            on_main(lambda: self.publish(summary, rows, names, Path(dataset.dataset_name).absolute().name))
         return summary
 
     def load_captioner(self, name: str | None, plan: Plan) -> Captioning | None:
@@ -197,7 +198,7 @@ class _Run:
             return None
         options = self.options
         pipeline = options.pretrained_model_name_or_path
-        captioning = Captioning(name, options.caption_prompt, pipeline, options.output_dir, self.team)
+        captioning = Captioning(name, options.caption_prompt, pipeline, options.output_dir)
         captioning.load(plan.clips, options.revision, dry_run=options.dry_run)
         return captioning
 
@@ -226,7 +227,7 @@ class _Run:
     def weights(self) -> tuple[Path, dict[str, str | None]]:
         raw, parts = self.options.raw_text, self.parts()
         model_dir = self.locate(["tokenizer", "vae", "text_encoder"] + ([] if raw else ["transformer"]))
-        found = self.team.on_main(lambda: {part: fingerprint(model_dir, part) for part in parts})
+        found = on_main(lambda: {part: fingerprint(model_dir, part) for part in parts})
         if absent := [part for part, value in found.items() if value is None]:
             fail(f"{model_dir} has no safetensors weights for its {absent[0]}: pass a whole Cosmos-Predict2.5 pipeline")
         return model_dir, {"projection": None} | found

@@ -19,9 +19,9 @@ from cosmos25.data.cache.plan import CacheOptions, FileNames
 from cosmos25.data.clips.buckets import Bucket
 from cosmos25.data.clips.clip import Clip, read_clips
 from cosmos25.data.frames.shots import look_of
-from cosmos25.data.workers import Team
 from cosmos25.errors import fail
 from cosmos25.model import encoders
+from cosmos25.ranks import join_processes, on_all, on_main, our_part, progress
 
 VAE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 BATCH_PIXELS = 2**16
@@ -38,11 +38,10 @@ class Filler:
         names: FileNames,
         model_dir: Path | None,
         options: CacheOptions,
-        team: Team,
         threads: int,
     ) -> None:
         self.cache, self.names, self.model_dir = cache, names, model_dir
-        self.options, self.team, self.threads = options, team, threads
+        self.options, self.threads = options, threads
         self.looks: dict[str, str] = cache.read_json(LOOKS)
 
     def missing(self, by_file: dict[str, Item], tensor: str) -> list[Item]:
@@ -50,18 +49,18 @@ class Filler:
             return damage_of(self.cache.folder / name, tensor, whole=True) is None
 
         # One process looks, so that all agree even while another is already writing.
-        lacking = self.team.on_main(lambda: self.cache.lacking(by_file, is_sound, remember=not self.options.dry_run))
+        lacking = on_main(lambda: self.cache.lacking(by_file, is_sound, remember=not self.options.dry_run))
         return [item for name, item in by_file.items() if name in lacking]
 
     def encode_clips(self, new_clips: list[Clip], clips: list[Clip]) -> dict[str, str]:
         """Return the cause of each clip that could not be decoded. A dry run only decodes."""
-        options, team, cache = self.options, self.team, self.cache
+        options, cache = self.options, self.cache
         truths = {} if options.dry_run else self._missing_truths(clips)
         new_keys = {clip.pixels_key for clip in new_clips}
         by_bucket = defaultdict(list)
         for clip in [*new_clips, *(clip for key, clip in truths.items() if key not in new_keys)]:
             by_bucket[clip.bucket].append(clip)
-        share = [clip for bucket in sorted(by_bucket) for clip in team.share(by_bucket[bucket])]
+        share = [clip for bucket in sorted(by_bucket) for clip in our_part(by_bucket[bucket])]
 
         def to_encode(decoded: Iterable[tuple[Clip, np.ndarray]]) -> Iterator[tuple[Clip, np.ndarray]]:
             for clip, pixels in decoded:
@@ -74,23 +73,23 @@ class Filler:
         def encode_share() -> dict[str, str]:
             failures: dict[str, str] = {}
             stop_early = options.strict and not options.dry_run
-            decoded = to_encode(decode_clips(share, failures, team, self.threads, strict=stop_early))
+            decoded = to_encode(decode_clips(share, failures, self.threads, strict=stop_early))
             if self.model_dir and not options.dry_run:
                 decoded = report.saving_thumbnails(decoded, report.choose_shown(clips), cache)
-                write_latents(decoded, cache, self.names, self.model_dir, team.device, options)
+                write_latents(decoded, cache, self.names, self.model_dir, join_processes().device, options)
             else:
                 for _ in decoded:
                     pass
             return failures
 
-        failures = {key: cause for some in team.together(encode_share) for key, cause in some.items()}
-        self.looks = {key: look for some in team.together(lambda: self.looks) for key, look in some.items()}
+        failures = {key: cause for some in on_all(encode_share) for key, cause in some.items()}
+        self.looks = {key: look for some in on_all(lambda: self.looks) for key, look in some.items()}
         return failures
 
     def encode_captions(self, captions: list[str]) -> None:
         if (model_dir := self.model_dir) and not self.options.dry_run:
-            share, raw = self.team.share(captions), self.options.raw_text
-            self.team.together(lambda: write_text(share, self.cache, self.names, model_dir, self.team, raw=raw))
+            share, raw = our_part(captions), self.options.raw_text
+            on_all(lambda: write_text(share, self.cache, self.names, model_dir, raw=raw))
 
     def truncated(self, captions: list[str]) -> set[str]:
         """The captions that are cut. Remembered, as counting tokens would be most of a run that encodes nothing."""
@@ -111,15 +110,15 @@ class Filler:
         def is_sound(name: str) -> bool:
             return truth.read_truth(self.cache.folder, self.names.index_row(wanted[name])) is not None
 
-        lacking = self.team.on_main(lambda: self.cache.lacking(wanted, is_sound, remember=True))
+        lacking = on_main(lambda: self.cache.lacking(wanted, is_sound, remember=True))
         return {clip.pixels_key: clip for name, clip in wanted.items() if name in lacking}
 
 
 def decode_clips(
-    clips: Sequence[Clip], failures: dict[str, str], team: Team, threads: int, *, strict: bool
+    clips: Sequence[Clip], failures: dict[str, str], threads: int, *, strict: bool
 ) -> Iterator[tuple[Clip, np.ndarray]]:
     """Decode ahead of the reader. The cause of each clip that fails goes into `failures`, by its pixels' key."""
-    for clip, pixels in team.progress(read_clips(clips, threads), "Clips", len(clips), "clip"):
+    for clip, pixels in progress(read_clips(clips, threads), "Clips", len(clips), "clip"):
         if isinstance(pixels, np.ndarray):
             yield clip, pixels
         else:
@@ -155,12 +154,12 @@ def write_latents(
         encoders.release_memory()
 
 
-def write_text(
-    captions: Sequence[str], cache: CacheFolder, names: FileNames, model_dir: Path, team: Team, *, raw: bool
-) -> None:
+def write_text(captions: Sequence[str], cache: CacheFolder, names: FileNames, model_dir: Path, *, raw: bool) -> None:
     try:
-        with closing(encoders.encode_prompts(model_dir, captions, team.device, project=not raw)) as features:
-            counted = team.progress(features, "Captions", len(captions), "caption")
+        with closing(
+            encoders.encode_prompts(model_dir, captions, join_processes().device, project=not raw)
+        ) as features:
+            counted = progress(features, "Captions", len(captions), "caption")
             for text, caption in zip(counted, captions, strict=True):
                 _write(cache, names.text_file(caption), "text", text, f"the caption {caption[:60]!r}")
     except torch.OutOfMemoryError:

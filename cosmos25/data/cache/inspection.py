@@ -13,18 +13,17 @@ from cosmos25.data.frames.shots import Shots, find_shots
 from cosmos25.data.frames.video import Facts, open_media, probe
 from cosmos25.data.keys import content_key
 from cosmos25.data.samples import ClipError, EmbeddedFile, ImageSequence, Media
-from cosmos25.data.workers import Team, map_ahead
+from cosmos25.data.threads import map_ahead
+from cosmos25.ranks import is_main, on_all, on_main, our_part, progress
 
 SECONDS_BETWEEN_SAVES = 60
 Finding = Inspected | ClipError
 
 
-def inspect_files(
-    files: Sequence[Media], cache: CacheFolder, team: Team, threads: int, *, remember: bool
-) -> dict[Media, Finding]:
+def inspect_files(files: Sequence[Media], cache: CacheFolder, threads: int, *, remember: bool) -> dict[Media, Finding]:
     """For each file, what it holds or why it cannot be used."""
-    stamps = dict(zip(files, team.on_main(lambda: [_stamp(media) for media in files]), strict=True))
-    found = _remembered(_inspect, stamps, INSPECTIONS, "Inspecting", cache, team, threads, remember)
+    stamps = dict(zip(files, on_main(lambda: [_stamp(media) for media in files]), strict=True))
+    found = _remembered(_inspect, stamps, INSPECTIONS, "Inspecting", cache, threads, remember)
     return {
         media: each if isinstance(each, ClipError) else Inspected(each[0], Facts(*each[1]))
         for media, each in found.items()
@@ -32,11 +31,11 @@ def inspect_files(
 
 
 def scan_shots(
-    files: Mapping[Media, Inspected], cache: CacheFolder, team: Team, threads: int, *, remember: bool
+    files: Mapping[Media, Inspected], cache: CacheFolder, threads: int, *, remember: bool
 ) -> dict[Media, Shots | ClipError]:
     """For each video, its shots or why it cannot be used."""
     digests = {media: each.digest for media, each in files.items() if not each.facts.is_still}
-    found = _remembered(find_shots, digests, SHOTS, "Finding shots", cache, team, threads, remember)
+    found = _remembered(find_shots, digests, SHOTS, "Finding shots", cache, threads, remember)
     return {
         media: each if isinstance(each, ClipError) else Shots(*(list(map(tuple, spans)) for spans in each))
         for media, each in found.items()
@@ -49,12 +48,11 @@ def _remembered(
     record: str,
     label: str,
     cache: CacheFolder,
-    team: Team,
     threads: int,
     remember: bool,
 ) -> dict[Media, Any]:
     """What `work` gives or raises for each file. It is done only where the cache's `record` lacks the file's key."""
-    found = team.on_main(lambda: cache.read_json(record))
+    found = on_main(lambda: cache.read_json(record))
     unknown = [media for media, key in keys.items() if key not in found]
 
     def attempt(media: Media) -> Any:
@@ -67,17 +65,17 @@ def _remembered(
         return json.dumps({key: each for key, each in found.items() if not isinstance(each, ClipError)}).encode()
 
     def do_share() -> dict[str, Any]:
-        mine = team.share(unknown)
+        mine = our_part(unknown)
         saved_at = time.monotonic()
-        findings = team.progress(map_ahead(attempt, mine, threads), label, len(mine), "file")
+        findings = progress(map_ahead(attempt, mine, threads), label, len(mine), "file")
         for finding, media in zip(findings, mine, strict=True):
             found[keys[media]] = finding
-            if remember and team.is_main and time.monotonic() - saved_at > SECONDS_BETWEEN_SAVES:
+            if remember and is_main() and time.monotonic() - saved_at > SECONDS_BETWEEN_SAVES:
                 cache.write(record, record_bytes())
                 saved_at = time.monotonic()
         return {keys[media]: found[keys[media]] for media in mine}
 
-    for share in team.together(do_share):
+    for share in on_all(do_share):
         found |= share
     if unknown:
         cache.write_when_locked(record, record_bytes())

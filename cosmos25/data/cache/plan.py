@@ -20,7 +20,6 @@ from cosmos25.data.frames.decoding import TRAINED_FPS
 from cosmos25.data.frames.shots import Shots
 from cosmos25.data.keys import RECIPE_VERSION, content_key
 from cosmos25.data.samples import ClipError, DatasetOptions, ImageSequence, Listing, Media, Sample, Skip
-from cosmos25.data.workers import Team
 from cosmos25.errors import fail
 
 
@@ -106,24 +105,24 @@ class Plan:
 
 
 def plan_clips(
-    listing: Listing, options: CacheOptions, cache: CacheFolder, team: Team, threads: int
+    listing: Listing, options: CacheOptions, cache: CacheFolder, threads: int
 ) -> tuple[list[Clip], list[Skip]]:
-    plan = make_plan(listing, DatasetOptions(""), options, cache, team, threads)
+    plan = make_plan(listing, DatasetOptions(""), options, cache, threads)
     return plan.clips, plan.skipped
 
 
 def make_plan(
-    listing: Listing, dataset: DatasetOptions, options: CacheOptions, cache: CacheFolder, team: Team, threads: int
+    listing: Listing, dataset: DatasetOptions, options: CacheOptions, cache: CacheFolder, threads: int
 ) -> Plan:
     """It writes nothing, unless inspecting takes so long that its findings are worth keeping from a kill."""
     plan = Plan(skipped=list(listing.skipped))
     samples = _with_stated_rates(listing.samples, float(options.fps or TRAINED_FPS))
     media = list(dict.fromkeys(tile.media for sample in samples for tile in cameras_of(sample)))
-    found = inspect_files(media, cache, team, threads, remember=not options.dry_run)
+    found = inspect_files(media, cache, threads, remember=not options.dry_run)
     files = {media: each for media, each in found.items() if isinstance(each, Inspected)}
     cutter = _cutter(samples, files, listing, dataset, options)
     needs_shots = options.split_scenes or options.drop_static
-    scans = scan_shots(files if needs_shots else {}, cache, team, threads, remember=not options.dry_run)
+    scans = scan_shots(files if needs_shots else {}, cache, threads, remember=not options.dry_run)
     shots = {media: each for media, each in scans.items() if isinstance(each, Shots)}
     errors = {media: each for media, each in (*found.items(), *scans.items()) if isinstance(each, ClipError)}
     shot_cutter = ShotCutter(cutter, shots, options.split_scenes, options.drop_static)

@@ -15,7 +15,7 @@ from cosmos25.data.cache.folder import REPORT, THUMBNAILS, CacheFolder
 from cosmos25.data.cache.summary import Summary
 from cosmos25.data.clips.clip import Clip
 from cosmos25.data.samples import ClipError
-from cosmos25.data.workers import map_ahead
+from cosmos25.data.threads import map_ahead
 
 CLIPS_SHOWN = 200
 ENTRIES_SHOWN = 1000

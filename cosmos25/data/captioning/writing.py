@@ -10,8 +10,8 @@ from cosmos25.data.captioning.captioner import DEFAULT_PROMPT, PIPELINE, Caption
 from cosmos25.data.captioning.table import CaptionTable, clip_id, is_corrected
 from cosmos25.data.clips.clip import Clip, read_clips
 from cosmos25.data.keys import public_name
-from cosmos25.data.workers import Team
 from cosmos25.model import encoders
+from cosmos25.ranks import join_processes, on_all, on_main, our_part, progress
 
 LONG_SIDE = 512  # The captioner sees the clip's own crop at this size, however small or large the clip is.
 
@@ -19,8 +19,8 @@ LONG_SIDE = 512  # The captioner sees the clip's own crop at this size, however 
 class Captioning:
     """Call `load`, `write` and `captioned` in turn, in every process. Only `write` changes the cache's folder."""
 
-    def __init__(self, model: str, prompt: str | None, pipeline: str, cache_folder: Path, team: Team) -> None:
-        self.model, self.prompt, self.pipeline, self.team = model, prompt or DEFAULT_PROMPT, pipeline, team
+    def __init__(self, model: str, prompt: str | None, pipeline: str, cache_folder: Path) -> None:
+        self.model, self.prompt, self.pipeline = model, prompt or DEFAULT_PROMPT, pipeline
         self.is_pipelines_own = is_pipelines_own(model, pipeline)
         self.name = f"{public_name(pipeline)}/text_encoder" if model in (PIPELINE, pipeline) else public_name(model)
         self.table = CaptionTable(cache_folder, self.name, self.prompt)
@@ -29,42 +29,42 @@ class Captioning:
 
     def load(self, clips: Sequence[Clip], revision: str | None, *, dry_run: bool) -> None:
         """Load the model if any caption is to be written. A dry run loads only its processor."""
-        known = self.team.on_main(lambda: set(self.table.rows_in_force()))
+        known = on_main(lambda: set(self.table.rows_in_force()))
         lacking = {clip_id(clip): clip for clip in clips if not clip.sample.captions}
         self.wanted = [clip for key, clip in lacking.items() if key not in known]
 
         def load_model() -> None:
             if not dry_run:
-                self.captioner = Captioner(self.model, self.pipeline, revision, self.team.device)
+                self.captioner = Captioner(self.model, self.pipeline, revision, join_processes().device)
             elif not self.is_pipelines_own:
                 load_processor(self.model)
 
         if self.wanted:
-            self.team.together(load_model)
+            on_all(load_model)
 
     def write(self, threads: int) -> dict[str, str]:
         """Then free the model. Return the cause for each clip that could not be decoded, by its content."""
 
         def write_share() -> dict[str, str]:
             failures = {}
-            share = [_enlarged(clip) for clip in self.team.share(self.wanted)]
-            for clip, pixels in self.team.progress(read_clips(share, threads), "Captioning", len(share), "clip"):
+            share = [_enlarged(clip) for clip in our_part(self.wanted)]
+            for clip, pixels in progress(read_clips(share, threads), "Captioning", len(share), "clip"):
                 if isinstance(pixels, np.ndarray) and self.captioner:
                     self.table.add(clip, self.captioner.describe(pixels, clip.fps, self.prompt))
                 else:
                     failures[clip.content] = str(pixels)
             return failures
 
-        failures = {key: cause for some in self.team.together(write_share) for key, cause in some.items()}
+        failures = {key: cause for some in on_all(write_share) for key, cause in some.items()}
         if self.captioner:
             self.captioner = None
             encoders.release_memory()
-        self.team.on_main(self.table.take_in_new_rows)
+        on_main(self.table.take_in_new_rows)
         return failures
 
     def captioned(self, clips: Sequence[Clip], trigger_word: str, notes: list[str]) -> list[Clip]:
         """In a dry run, a clip whose caption is yet to be written stays without one."""
-        rows = self.team.on_main(self.table.rows_in_force)
+        rows = on_main(self.table.rows_in_force)
         used = {clip_id(clip) for clip in clips if not clip.sample.captions}
         corrected = {key for key, row in rows.items() if is_corrected(row)}
         notes.append(

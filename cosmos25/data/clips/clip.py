@@ -13,7 +13,7 @@ from cosmos25.data.clips.buckets import Bucket
 from cosmos25.data.frames.frame_picker import EPSILON
 from cosmos25.data.frames.video import SEGMENT_SLACK, ClipReader
 from cosmos25.data.samples import ClipError, Media, Sample, Segment
-from cosmos25.data.workers import interleave_ahead
+from cosmos25.data.threads import interleave_ahead
 
 
 class View(NamedTuple):

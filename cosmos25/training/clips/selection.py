@@ -10,10 +10,10 @@ import numpy as np
 from cosmos25.cli.run_settings import Settings
 from cosmos25.data.cache.checking import damaged_files
 from cosmos25.errors import fail
-from cosmos25.evaluation.ranks import on_main
 from cosmos25.evaluation.split import hold_out
 from cosmos25.model.clip_shape import SHAPE_COLUMNS, count_tokens
 from cosmos25.model.files import fingerprint, locate_model
+from cosmos25.ranks import on_main
 from cosmos25.training.checkpoints.run_record import held_out_by
 from cosmos25.training.clips.blend import epoch_size
 
