@@ -44,8 +44,7 @@ from cosmos25.generation.pipeline import (
 )
 from cosmos25.generation.plans import Plan, plan_from_file, plans_from_dataset
 from cosmos25.generation.prompts import MAX_STEPS, Request, make_request, read_entries
-from cosmos25.generation.side_by_side import write_side_by_side
-from cosmos25.generation.video_folder import check_video_folder, list_video, reserve_name
+from cosmos25.generation.video_folder import check_video_folder, list_video, reserve_name, write_side_by_side
 from cosmos25.generation.world_model import WorldModel, check_world_model
 from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE
 from cosmos25.model.distilled import DISTILLED_WEIGHTS, SIGMAS

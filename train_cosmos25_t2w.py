@@ -3,59 +3,67 @@
     accelerate launch train_cosmos25_t2w.py --pretrained_model_name_or_path nvidia/Cosmos-Predict2.5-2B \\
         --dataset_name my_clips --height 480 --width 832 --num_frames 49 --max_train_steps 2000 --output_dir my_model
 
-Copy this file and edit it. The method comes first and ends with `main`. docs/editing.md has worked edits.
+Copy this file and edit it. The method comes first, and you may stop reading after `main`.
+docs/editing.md has worked edits.
 """
 
-import argparse
-import contextlib
-import functools
-import glob
-import hashlib
-import importlib.util
 import json
 import logging
 import math
 import os
-import shlex
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from argparse import ArgumentParser, Namespace
+from collections import defaultdict, namedtuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import lru_cache
+from glob import escape
+from hashlib import sha256
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
-if getattr(importlib.util.find_spec("cosmos25"), "origin", None):
+# Without the package, `PlainRun`, at the end of this file, takes the place of `Run`.
+if package_file := getattr(find_spec("cosmos25"), "origin", None):
     import cosmos25
 
     if __name__ == "__main__":
-        cosmos25.start_script()
-    from cosmos25.training import seam as package
-else:
-    package = None  # type: ignore[assignment]  # `Alone`, at the end of this file, stands in for it.
+        cosmos25.start_script()  # before the libraries, since it names those that are too old
+    from cosmos25 import InputError, Run
 
 import datasets
 import huggingface_hub as hub
 import numpy as np
-import pyarrow.parquet
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
-from accelerate.utils import broadcast_object_list, concatenate, recursively_apply, send_to_device
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs, utils
 from diffusers import CosmosTransformer3DModel
 from diffusers.optimization import SchedulerType, get_scheduler
 from diffusers.training_utils import cast_training_params
-from safetensors import SafetensorError, safe_open
+from numpy.random import Generator, default_rng
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
+from torch import Tensor
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.nn import Module
 from torch.optim import Optimizer
-from tqdm.contrib.logging import tqdm_logging_redirect
+from torch.utils.data import BatchSampler, default_collate
+from tqdm import tqdm
 
 logger = logging.getLogger("cosmos25")
-Args = argparse.Namespace
-Batch = dict[str, Any]
-Row = dict[str, Any]
+Args = Namespace
+Row = dict[str, Any]  # a row of a cache's index: see docs/cache-format.md
+Batch = dict[str, Any]  # what `load_sample` returns, stacked
+Tensors = dict[str, Tensor]
+Loss = Tensor | Tensors  # one value for each clip, or named terms of that shape
+Metrics = dict[str, float]  # a line of metrics.jsonl
+Method = namedtuple("Method", "weights load_sample make_trainable predict_velocity loss save_weights")
 
-# ---- The method: flags, a sample, the model, the loss, the optimiser, the loop
+WEIGHTS = "transformer/"
+
+# ---- 1. The method: flags, a sample, the model, one pass, the loss, the optimiser, the loop
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
@@ -64,18 +72,29 @@ def parse_args(argv: list[str] | None = None) -> Args:
     add("--use_ema", action="store_true", help="Keep NVIDIA's power EMA, evaluate it, and save it in ema/.")
     add("--ema_rate", type=float, default=0.1, help="The average spans about this share of the run.")
     add("--ema_on_host", action="store_true", help="Keep the average in host memory.")
-    args = read_flags(parser, argv, for_package=["use_ema", "ema_on_host"])
+
+    args = Run.parse_flags(parser, argv, proportions, make_schedule)
     args.use_ema |= args.ema_on_host
     return args
 
 
-def make_parser(learning_rate: float) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(usage="%(prog)s [@FILE] [flags]", description=__doc__, allow_abbrev=False)
+def make_parser(learning_rate: float) -> ArgumentParser:
+    parser = ArgumentParser(
+        usage="%(prog)s [@FILE] [flags]",
+        description=__doc__,
+        allow_abbrev=False,
+    )
     add = parser.add_argument_group("model and data").add_argument
     add("--pretrained_model_name_or_path", default="miniature", help="The base model: a Hub id or a folder.")
     add("--revision", help="The model's Hub revision. For NVIDIA's the default is diffusers/base/post-trained.")
-    add("--dataset_name", nargs="+", default=[], help="Caches from preprocess.py, or raw data: folders or Hub ids.")
+    add(
+        "--dataset_name",
+        nargs="+",
+        default=[],
+        help="Caches from preprocess.py, or raw data: folders or Hub ids.",
+    )
     add("--eval_fraction", type=float, help="Hold out this share of the videos, by default 0.03. 0 holds out none.")
+
     add = parser.add_argument_group("the step").add_argument
     add("--seed", type=int, default=0, help="The order of the clips and all noise follow from this.")
     add("--max_train_steps", type=int, help="Take this many optimiser steps. It overrides --num_train_epochs.")
@@ -85,10 +104,21 @@ def make_parser(learning_rate: float) -> argparse.ArgumentParser:
     add("--flow_shift", type=float, default=5.0, help="Values above 1 favour high noise levels.")
     add("--high_sigma_prob", type=float, help="Draw this share of sigmas from 0.98 to 1: 0.05 for 14B, otherwise 0.")
     add("--cfg_dropout", type=float, default=0.2, help="Drop this share of the captions.")
-    add("--conditional_frame_probs", type=proportions, default="1,0,0", help="The odds of 0, 1 and 2 clean frames.")
+    add(
+        "--conditional_frame_probs",
+        type=proportions,
+        default="1,0,0",
+        help="The odds of 0, 1 and 2 clean frames.",
+    )
     add("--conditional_frame_timestep", type=float, help="The timestep of clean frames. Negative means sigma.")
+
     add = parser.add_argument_group("optimiser").add_argument
-    add("--learning_rate", type=float, default=learning_rate, help="The schedule multiplies this learning rate.")
+    add(
+        "--learning_rate",
+        type=float,
+        default=learning_rate,
+        help="The schedule multiplies this learning rate.",
+    )
     add("--lr_scheduler", default="constant", help="Name one of Diffusers' or NVIDIA's: see docs/training.md.")
     add("--lr_warmup_steps", type=int, default=0, help="Raise the learning rate over this many steps.")
     add("--adam_beta1", type=float, default=0.9)
@@ -101,33 +131,40 @@ def make_parser(learning_rate: float) -> argparse.ArgumentParser:
     return parser
 
 
-def draw_sigma(rng: np.random.Generator, shift: float, high_sigma_prob: float) -> float:
-    u = 1 / (1 + math.exp(-rng.standard_normal()))
+def draw_sigma(rng: Generator, shift: float, high_sigma_prob: float) -> float:
+    """A noise level from 0 (clean) to 1 (pure noise): a logit-normal draw, shifted towards 1."""
+    unshifted = 1 / (1 + math.exp(-rng.standard_normal()))
     if rng.random() < high_sigma_prob:
-        u = rng.uniform(0.98 / (shift - (shift - 1) * 0.98), 1)  # the range that the shift maps to [0.98, 1]
-    return shift * u / (1 + (shift - 1) * u)
+        lowest = 0.98 / (shift - (shift - 1) * 0.98)  # the shift maps this to 0.98
+        unshifted = rng.uniform(lowest, 1)
+    return shift * unshifted / (1 + (shift - 1) * unshifted)
 
 
-def load_sample(cache: "Cache", row: Row, rng: np.random.Generator, args: Args) -> Batch:
+def load_sample(cache: "Cache", row: Row, rng: Generator, args: Args) -> Batch:
     """A clip with all that is random about it drawn from `rng`, on the CPU so that every device sees the same."""
-    latents = cache.read(row["latent_file"])["latents"].float()
-    text_file = row["text_files"][int(rng.random() * len(row["text_files"]))]
-    text = cache.read(text_file)["text"]
+    latents = cache.read(row["latent_file"])["latents"].float()  # [channels, frames, height, width]
+    captions = row["text_files"]
+    caption = captions[int(rng.random() * len(captions))]
+    text = cache.read(caption)["text"]
     if rng.random() < args.cfg_dropout:
         text = cache.null_text.to(text.dtype).expand_as(text)
+
     frames = latents.shape[1]
-    clean_frames = min(rng.choice(3, p=args.conditional_frame_probs), frames - 1)  # one is always left to predict
+    clean_frames = rng.choice(len(args.conditional_frame_probs), p=args.conditional_frame_probs)
+    is_clean = torch.arange(frames) < min(clean_frames, frames - 1)  # one frame is always left to predict
+
     sigma = draw_sigma(rng, args.flow_shift, args.high_sigma_prob)
     sigma = row.get("sigma", sigma)  # the held-out loss is measured at fixed noise levels
+    noise = rng.standard_normal(latents.shape, dtype=np.float32)
     return {
         "source": row["source"],
         "step": row.get("step", 0),
         "latents": latents,
         "text": text,
-        "clean": (torch.arange(frames) < clean_frames).view(1, frames, 1, 1),
+        "clean": is_clean.view(1, frames, 1, 1),
         "sigma": torch.tensor(sigma, dtype=torch.float32),
-        "noise": torch.from_numpy(rng.standard_normal(latents.shape, dtype=np.float32)),
-        "extra": cache.read_extra(row),  # --extra_column's values by name, and a robot's normalised actions
+        "noise": torch.from_numpy(noise),
+        "extra": cache.read_extra(row),  # the clip's other columns by name, and a robot's normalised actions
     }
 
 
@@ -137,172 +174,192 @@ def unfreeze(transformer: CosmosTransformer3DModel, args: Args) -> None:
     transformer.crossattn_proj.requires_grad_(transformer.config.use_crossattn_projection)
 
 
-def flow_matching_loss(model: torch.nn.Module, batch: Batch, args: Args) -> Any:
-    """Each clip's loss, or a dict of such terms. The network gets here what the stock pipeline gives it."""
-    latents, noise, clean = batch["latents"], batch["noise"], batch["clean"]
+def add_modules(transformer: CosmosTransformer3DModel, args: Args) -> None:
+    """Attach your own modules and hooks to the transformer here. They are trained, saved and resumed with it."""
+
+
+def predict_velocity(model: Module, noisy: Tensor, timestep: Tensor, batch: Batch, args: Args) -> Tensor:
+    """One pass of the network, which gets here what the stock pipeline gives it."""
+    text = batch["text"]
+    height, width = noisy.shape[-2:]
+    inputs = {
+        "hidden_states": noisy,
+        "timestep": timestep,  # sigma itself, from 0 to 1
+        "encoder_hidden_states": text.float() if args.mixed_precision == "no" else text,
+        "condition_mask": batch["clean"].expand_as(noisy[:, :1]).float(),
+        "padding_mask": noisy.new_zeros(1, 1, 8 * height, 8 * width),
+    }
+    if "actions" in batch.get("extra", ()):
+        inputs["actions"] = batch["extra"]["actions"]
+    return model(**inputs, return_dict=False)[0]
+
+
+def flow_matching_loss(model: Module, batch: Batch, args: Args) -> Loss:
+    """Noise each clip but for its clean frames, and score the velocity that the network predicts."""
+    latents = batch["latents"]
+    noise = batch["noise"]
+    clean = batch["clean"]
     sigma = batch["sigma"].view(-1, 1, 1, 1, 1)
-    noisy = torch.where(clean, latents, (1 - sigma) * latents + sigma * noise)
-    timestep = torch.where(clean & (args.conditional_frame_timestep >= 0), args.conditional_frame_timestep, sigma)
-    actions = {"actions": batch["extra"]["actions"]} if "actions" in batch.get("extra", ()) else {}
-    velocity = model(
-        hidden_states=noisy,
-        timestep=timestep,  # sigma itself, in [0, 1]
-        encoder_hidden_states=batch["text"].float() if args.mixed_precision == "no" else batch["text"],
-        condition_mask=clean.expand_as(latents[:, :1]).float(),
-        padding_mask=latents.new_zeros(1, 1, 8 * latents.shape[-2], 8 * latents.shape[-1]),
-        return_dict=False,
-        **actions,
-    )[0]
-    error = (velocity.float() - (noise - latents)).masked_fill(clean, 0)  # clean frames still count in the mean
+
+    noisy = (1 - sigma) * latents + sigma * noise
+    noisy = torch.where(clean, latents, noisy)
+    clean_timestep = args.conditional_frame_timestep
+    if clean_timestep < 0:
+        clean_timestep = sigma
+    timestep = torch.where(clean, clean_timestep, sigma)
+
+    velocity = predict_velocity(model, noisy, timestep, batch, args)
+    error = velocity.float() - (noise - latents)
+    error = error.masked_fill(clean, 0)  # clean frames still count in the mean
     return error.square().mean(dim=(1, 2, 3, 4))
 
 
-def make_optimizer(model: torch.nn.Module, checkpoint: Path | None, args: Args) -> Optimizer:
+def make_optimizer(model: Module, checkpoint: Path | None, args: Args) -> Optimizer:
+    """Return any plain optimiser. It is put on the schedule and given the checkpoint's state afterwards."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    options = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    options["weight_decay"] = args.adam_weight_decay
+    options = {
+        "lr": args.learning_rate,
+        "betas": (args.adam_beta1, args.adam_beta2),
+        "eps": args.adam_epsilon,
+        "weight_decay": args.adam_weight_decay,
+    }
     if args.use_8bit_adam:
         from bitsandbytes.optim import AdamW8bit
 
-        optimizer = AdamW8bit(parameters, is_paged=args.use_paged_adam, **options)
-    else:
-        can_fuse = next(model.parameters()).device.type in ("cuda", "cpu")
-        optimizer = torch.optim.AdamW(parameters, fused=can_fuse, **options)
-    return prepare_optimizer(optimizer, model, checkpoint, args)
+        return AdamW8bit(parameters, is_paged=args.use_paged_adam, **options)
+    return torch.optim.AdamW(parameters, fused=True, **options)
 
 
 def make_schedule(args: Args, total_steps: int) -> Callable[[int], float]:
     """The factor on the learning rate, given the number of steps already taken."""
-    name = "constant_with_warmup" if args.lr_scheduler == "constant" else args.lr_scheduler  # or it has no warm-up
+    name = args.lr_scheduler
     if name not in DIFFUSERS_SCHEDULES:
-        return package.make_nvidia_schedule(args, total_steps)
-    stand_in = torch.optim.SGD([torch.zeros(1)], args.learning_rate)
-    steps = {"num_warmup_steps": args.lr_warmup_steps, "num_training_steps": total_steps}
-    return get_scheduler(name, stand_in, **steps, **args.lr_scheduler_kwargs).lr_lambdas[0]
+        return Run.make_nvidia_schedule(args, total_steps)
+    scheduler = get_scheduler(
+        "constant_with_warmup" if name == "constant" else name,  # or the warm-up would be ignored
+        torch.optim.SGD([torch.zeros(1)], args.learning_rate),  # Diffusers wants an optimiser, and we only the formula
+        num_warmup_steps=args.lr_warmup_steps,
+        num_training_steps=total_steps,
+        **args.lr_scheduler_kwargs,
+    )
+    return scheduler.lr_lambdas[0]
 
 
-def accumulate_gradients(model: Any, batches: list[Batch], args: Args, accelerator: Accelerator) -> Any:
-    """Add up the global batch's gradient, and return the losses of this rank's clips."""
+def accumulate_gradients(model: Any, batches: list[Batch], args: Args, accelerator: Accelerator) -> Loss:
+    """Add up the global batch's gradient, and return the losses of this process's clips."""
     losses = []
     for batch in batches:
         torch.manual_seed(hash((args.seed, batch["first_index"])))  # for dropout layers
         defers_sync = hasattr(model, "no_sync") and batch is not batches[-1]  # DDP averages after the last pass
-        with model.no_sync() if defers_sync else contextlib.nullcontext():
+        batch = utils.send_to_device(batch, accelerator.device, non_blocking=True)
+        with model.no_sync() if defers_sync else nullcontext():
             with accelerator.autocast():
-                loss = flow_matching_loss(model, send_to_device(batch, accelerator.device, non_blocking=True), args)
-            total = (sum_terms(loss) * batch["weight"]).sum()
-            accelerator.backward(total * args.data_parallel_size / args.global_batch_size)  # ranks are averaged
-        with torch.no_grad():
-            losses.append(recursively_apply(torch.mul, loss, batch["weight"]))
-    return concatenate(losses)
+                loss = flow_matching_loss(model, batch, args)
+            loss = utils.recursively_apply(torch.mul, loss, batch["weight"])  # 0 for a pass that only keeps in step
+            total = sum_terms(loss).sum()
+            accelerator.backward(total * args.data_parallel_size / args.global_batch_size)  # processes are averaged
+        losses.append(utils.recursively_apply(Tensor.detach, loss))
+    return utils.concatenate(losses)
 
 
 def main(args: Args) -> None:
-    accelerator = start_accelerator(args)
-    is_main = accelerator.is_main_process
-    checkpoint = package.on_main(find_checkpoint, args)
-    package.check_run(args, accelerator, checkpoint, read_cache, unfreeze)
+    accelerator = make_accelerator(args)
+    method = Method(
+        WEIGHTS,
+        load_sample,
+        unfreeze,
+        predict_velocity,
+        flow_matching_loss,
+        save_transformer,
+    )
+    run = Run(args, accelerator, method, list_plumbing())
+    run.open_data()  # This settles the flags that depend on the data. From here on they are only read.
     if args.dry_run:
         return
-    if args.push_to_hub:
-        package.on_main(check_hub_access, args)
-    model_dir, caches = open_data(args)  # From here on the flags are only read.
-    package.check_same_run(checkpoint, model_dir, caches, args, make_schedule)
-    run = package.Run(args, accelerator, caches, checkpoint, flow_matching_loss, load_sample, log_metrics)
 
-    transformer = load_transformer((checkpoint or model_dir) / "transformer", torch.float32, caches, args)
+    transformer = run.load_transformer(torch.float32)  # the checkpoint's, if the run resumes
     unfreeze(transformer, args)
-    package.add_actions(transformer, caches)
-    model = prepare_model(transformer, torch.float32, caches, args, accelerator)
-    optimizer = make_optimizer(model, checkpoint, args)
-    ema = package.PowerEMA(transformer, args.ema_rate, args.ema_on_host, checkpoint) if args.use_ema else None
+    run.add_robot_modules(transformer)  # if the data has actions
+    add_modules(transformer, args)
+    run.place_model(transformer)  # This chooses the forward pass, and moves or shards the weights.
+    optimizer = make_optimizer(transformer, run.checkpoint, args)
+    model, optimizer = run.prepare(optimizer)  # This wraps the model for DDP, and restores the optimiser's state.
     schedule = make_schedule(args, args.max_train_steps)
-    package.try_largest_clip(model, optimizer, caches, args, accelerator, load_batch, accumulate_gradients)
 
-    def save_weights(folder: Path) -> None:
-        save_transformer(folder, transformer, accelerator)
-        if ema:
-            with ema.swapped_in():
-                save_transformer(folder / "ema", transformer, accelerator)
-        run.describe_weights(folder)
-
-    def save(step: int) -> None:
-        save_checkpoint(step, save_weights, optimizer, run, args, is_main)
-
-    done = package.on_main(open_run, checkpoint, model_dir, caches, args)  # The first change to the run's files.
-    load = run.prefetch(functools.partial(load_step, caches=caches, args=args, accelerator=accelerator))
-    steps = range(done + 1, args.max_train_steps + 1)
-    bar = tqdm_logging_redirect(steps, initial=done, total=args.max_train_steps, unit="step", disable=not is_main)
-    with run.watching(transformer, done, save_on_error=save, average=ema), bar as progress:
-        run.evaluate_if_due(done)
-        run.make_videos_if_due(done)
-        for step in progress:
-            if run.should_stop:  # after a signal, or when the held-out loss has stopped falling
-                break
-            started = time.perf_counter()
-            batches, clips = load(step)
+    with run.training() as steps:  # They count from 1, and end early on a signal or when early stopping says so.
+        for step in steps:
+            batches = run.load_step(step)
             for group in optimizer.param_groups:
                 group["lr"] = group["initial_lr"] * schedule(step - 1)
-            line = {"step": step, "lr": optimizer.param_groups[0]["lr"]}
+
             losses = accumulate_gradients(model, batches, args, accelerator)
-            line |= measure_step(model, losses, run, args, accelerator)  # This also clips the gradient.
-            if step == 1 and line["grad_norm"] == 0:
+            grad_norm = clip_gradients(model, args)
+            if step == 1 and grad_norm == 0:
                 fail("the first step has no gradient, so nothing can be learnt: check the loss and what is trained")
-            if run.approves(line, batches, sum_terms(losses)):  # A step that is not finite is skipped.
+
+            metrics = {
+                "step": step,
+                "lr": optimizer.param_groups[0]["lr"],
+                **average_losses(losses, args, accelerator),
+                "grad_norm": grad_norm,
+            }
+            if run.accepts(metrics, sum_terms(losses)):  # A step that is not finite is skipped.
                 optimizer.step()
-                if ema:
-                    ema.update(step)
             optimizer.zero_grad(set_to_none=not hasattr(model, "no_sync"))  # DDP would allocate a second set
-            line["step_seconds"] = time.perf_counter() - started
-            done = step
-
-            run.log_step(line, clips)
-            progress.set_postfix(loss=f"{line['loss']:.4f}", refresh=False)
-            run.evaluate_if_due(step)
-            if step % args.checkpointing_steps == 0 or step == args.max_train_steps or run.wants_checkpoint:
-                save(step)
-            run.make_videos_if_due(step)
-
-        run.exit_unless_finished()
-        with written_aside(args.output_dir, is_main) as aside:
-            save_weights(aside)
-    accelerator.end_training()
-    if is_main:
-        publish(args, done, run)
+            run.end_step(metrics)  # This logs, and evaluates and saves a checkpoint when they are due.
+    run.finish()  # The weights and the model card are now saved, and pushed if that was asked.
 
 
-# ---- Plumbing: starting up
+# ---- 2. Plumbing: starting up
 
 CACHE_FORMAT = CHECKPOINT_FORMAT = 1
 DIFFUSERS_SCHEDULES = [kind.value for kind in SchedulerType]
-HUB_ERRORS = (OSError, RuntimeError, ValueError, hub.errors.HTTPError)
-KEPT_ON_RESUME = "seed global_batch_size use_8bit_adam use_ema rank lora_alpha use_rslora conditional_frame_timestep"
-CHECKED_ALONE = """seed max_train_steps num_train_epochs train_batch_size gradient_accumulation_steps flow_shift
-    high_sigma_prob cfg_dropout learning_rate lr_warmup_steps adam_beta1 adam_beta2 adam_epsilon adam_weight_decay
-    max_grad_norm checkpointing_steps checkpoints_total_limit rank lora_alpha lora_dropout"""
 EXTRA_WEIGHTS = "extra_weights.safetensors"
-WEIGHTS = "transformer/"
-SNIPPET = """transformer = diffusers.CosmosTransformer3DModel.from_pretrained({repo}, subfolder="transformer")
-pipe = diffusers.Cosmos2_5_PredictBasePipeline.from_pretrained({base}, transformer=transformer)"""
-TAGS = ["cosmos"]
-NOTICE = "Licensed by NVIDIA Corporation under the NVIDIA Open Model License\n"
-CARD_DATA: Row = {"library_name": "diffusers", "pipeline_tag": "text-to-video", "license": "other"}
-CARD_DATA["license_name"] = "nvidia-open-model-license"
-CARD_DATA["license_link"] = "https://www.nvidia.com/en-us/agreements/enterprise-software/nvidia-open-model-license"
 SOURCE = Path(__file__).read_bytes()
-SCRIPT = f"trainer-{hashlib.sha256(SOURCE).hexdigest()[:8]}.py"  # the run's copy of this file
+SCRIPT = f"trainer-{sha256(SOURCE).hexdigest()[:8]}.py"  # the name of the run's copy of this file
 
 
-def add_plumbing_flags(parser: argparse.ArgumentParser) -> None:
-    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+def list_plumbing() -> dict:
+    """What `Run` wraps of this file, besides the method. None of these functions calls the package."""
+    names = """choose_checkpoints read_cache load_transformer make_schedule resume_optimizer load_batch load_step
+        accumulate_gradients staging begin_run log_metrics save_training_state model_card"""
+    return {name: globals()[name] for name in names.split()}
+
+
+def add_plumbing_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("speed and memory").add_argument
-    add("--mixed_precision", choices=["no", "bf16", "fp16"], help="The default is bf16 on a GPU that has it.")
-    add("--forward", choices=["auto", "tuned", "stock"], default="auto", help="Tuned gives the same numbers faster.")
-    add("--compile", choices=["auto", "on", "off"], default="auto", help="Auto compiles the tuned forward on a GPU.")
-    plans = ["auto", "none", "selective", "full"]
-    add("--gradient_checkpointing", choices=plans, nargs="?", default="auto", const="auto", help="Auto fits the GPU.")
+    add(
+        "--mixed_precision",
+        choices=["no", "bf16", "fp16"],
+        help="The default is bf16 on a GPU that has it.",
+    )
+    add(
+        "--forward",
+        choices=["auto", "tuned", "stock"],
+        default="auto",
+        help="Tuned gives the same numbers faster.",
+    )
+    add(
+        "--compile",
+        choices=["auto", "on", "off"],
+        default="auto",
+        help="Auto compiles the tuned forward on a GPU.",
+    )
+    add(
+        "--gradient_checkpointing",
+        choices=["auto", "none", "selective", "full"],
+        nargs="?",
+        default="auto",
+        const="auto",
+        help="Auto fits the GPU.",
+    )
     add = parser.add_argument_group("output").add_argument
-    add("--output_dir", type=Path, default="outputs/run", help="The run's files go here.")
+    add(
+        "--output_dir",
+        type=Path,
+        default="outputs/run",
+        help="The run's files go here.",
+    )
     add("--checkpointing_steps", type=int, default=500, help="Save a checkpoint every so many steps.")
     add("--checkpoints_total_limit", type=int, help="Keep this many checkpoints, and the best.")
     add("--resume_from_checkpoint", help="Name a checkpoint folder, or latest, which starts afresh if there is none.")
@@ -312,13 +369,10 @@ def add_plumbing_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def proportions(text: str) -> list[float]:
-    shares = [float(share) for share in text.split(",")]
+    shares = list(map(float, text.split(",")))
     if min(shares) < 0 or not 0 < sum(shares) < math.inf:
-        raise argparse.ArgumentTypeError("shares are numbers from 0 up, and not all 0")
+        raise ValueError("shares are numbers from 0 up, and not all 0")
     return [share / sum(shares) for share in shares]
-
-
-InputError = cosmos25.InputError if package else SystemExit
 
 
 def fail(message: str) -> NoReturn:
@@ -326,172 +380,99 @@ def fail(message: str) -> NoReturn:
     raise InputError(f"error: {message}")
 
 
-@contextlib.contextmanager
+@contextmanager
 def or_fail(message: str, *errors: type[Exception]) -> Iterator[None]:
-    errors += (OSError, SafetensorError)
+    """Turn these errors, and those with which libraries refuse a file or a request, into one message."""
+    errors += (OSError, ValueError, RuntimeError, SafetensorError, hub.errors.HTTPError)
     try:
         yield
     except errors as error:
-        fail(f"{package.outside_cause(error) or message} ({type(error).__name__}: {error})")
+        fail(f"{message} ({type(error).__name__}: {error})")
 
 
-def refuse_alone(feature: str) -> NoReturn:
-    fail(f"{feature} needs the cosmos25 package: run `pip install .` in a clone of its repository")
-
-
-def read_flags(parser: argparse.ArgumentParser, argv: list[str] | None, for_package: list[str]) -> Args:
-    args = package.parse_flags(parser, argv, for_package, proportions, make_schedule)
-    name = args.pretrained_model_name_or_path.lower()
-    if args.revision is None and name.startswith("nvidia/cosmos-predict2.5"):
-        args.revision = "diffusers/base/post-trained"
-    if args.conditional_frame_timestep is None:
-        is_sigma = "pre-trained" in (args.revision or "") or "predict2.5-14b" in name
-        args.conditional_frame_timestep = -1.0 if is_sigma else 0.0001
-    return args
-
-
-def start_accelerator(args: Args) -> Accelerator:
-    """Also settles `mixed_precision`, `fsdp`, `data_parallel_size` and `global_batch_size`."""
+def make_accelerator(args: Args) -> Accelerator:
     logging.basicConfig(format="%(message)s")
-    logger.setLevel(logging.INFO if os.getenv("RANK", "0") == "0" else logging.ERROR)
     datasets.disable_progress_bars()
-    launched = os.getenv("ACCELERATE_MIXED_PRECISION", "no")  # the launcher also says "no" when it was told nothing
-    asked = args.mixed_precision or (None if launched == "no" else launched)
-    if asked not in (None, "no", "bf16"):
-        fail(f"Cosmos was trained in bf16, whose range {asked} lacks: pass --mixed_precision bf16 or no")
-    args.mixed_precision = package.choose_precision(asked, args.dry_run)
-    patience = InitProcessGroupKwargs(timeout=timedelta(hours=2))  # ranks wait while one saves or uploads
-    ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
-    accelerator = Accelerator(mixed_precision=args.mixed_precision, kwargs_handlers=[patience, ddp])
-    if int(os.getenv("WORLD_SIZE", "1")) != accelerator.num_processes:
+    precision = args.mixed_precision or os.getenv("ACCELERATE_MIXED_PRECISION", "no")
+    if precision not in ("no", "bf16"):
+        fail(f"Cosmos was trained in bf16, whose range {precision} lacks: pass --mixed_precision bf16 or no")
+    on_gpu = torch.cuda.is_available() and not utils.parse_flag_from_env("ACCELERATE_USE_CPU")
+    if not args.mixed_precision and on_gpu and torch.cuda.is_bf16_supported(including_emulation=False):
+        precision = "bf16"
+    accelerator = Accelerator(
+        mixed_precision=precision,
+        kwargs_handlers=[
+            InitProcessGroupKwargs(timeout=timedelta(hours=2)),  # processes wait while one saves or uploads
+            DistributedDataParallelKwargs(gradient_as_bucket_view=True),
+        ],
+    )
+    if int(os.getenv("WORLD_SIZE", 1)) != accelerator.num_processes:
         fail("the launched processes are not connected. Without GPUs, set ACCELERATE_USE_CPU=true")
-    args.fsdp = os.getenv("ACCELERATE_USE_FSDP", "").lower() == "true"
-    args.data_parallel_size = max(1, accelerator.num_processes // args.context_parallel_size)
-    args.global_batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.data_parallel_size
-    package.check_launch(args, accelerator)
+    logger.setLevel("INFO" if accelerator.is_main_process else "ERROR")
     return accelerator
 
 
-# ---- Plumbing: the model
-
-
-def locate_transformer(name: str, revision: str | None) -> Path:
-    """The model's folder. Of a model on the Hub, only the transformer is fetched."""
-    folder = package.locate_model(name, revision, ["transformer"]) or Path(name)
-    if folder.is_dir():
-        return folder
-    with or_fail(f"no model {name}: check the spelling; if it is gated, accept its licence and log in", *HUB_ERRORS):
-        return Path(hub.snapshot_download(name, revision=revision, allow_patterns="transformer/*"))
-
-
-def stored_tensors(folder: Path, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    """Tensors mapped from a folder's safetensors files: only what is looked at is read."""
-    for path in sorted(folder.glob("[!.]*.safetensors")):
-        try:
-            with safe_open(path, "pt") as file:
-                yield from ((key, file.get_tensor(key)) for key in file.offset_keys() if key.startswith(prefix))
-        except SafetensorError as error:
-            fail(f"{path} is damaged ({error}): download or export it again")
-
-
-def fingerprint(model_dir: Path, part: str) -> str | None:
-    """A hash of a subfolder's weights, or of the "projection". None when they are not on disk.
-
-    It reads four slices of each tensor, as bf16: quick for 7B weights, and blind to sharding and storage type.
-    """
-    folder, prefix = ("transformer", "crossattn_proj.") if part == "projection" else (part, "")
-    hashes = {}
-    for key, tensor in stored_tensors(model_dir / folder, prefix):
-        sample = torch.cat([piece[:1024] for piece in tensor.flatten().chunk(4)]).bfloat16().view(torch.int16)
-        hashes[key] = hashlib.sha256(sample.numpy().tobytes()).hexdigest()
-    if not hashes:
-        return None
-    config = json.loads((model_dir / folder / "config.json").read_text())
-    described = [sorted(hashes.items()), config.get("latents_mean"), config.get("latents_std")]
-    return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
+# ---- Plumbing: the model and the optimiser
 
 
 def load_transformer(folder: Path, dtype: torch.dtype, caches: list["Cache"], args: Args) -> CosmosTransformer3DModel:
-    with or_fail(f"cannot load {folder}: download or export it again", ValueError, StopIteration):
-        if args.fsdp:  # in their stored type the weights stay mapped from disk until each block is sharded
-            dtype = next(stored_tensors(folder, "proj_out."))[1].dtype
-        model, keys = CosmosTransformer3DModel.from_pretrained(folder, torch_dtype=dtype, output_loading_info=True)
-    if unmatched := [*keys["missing_keys"], *keys["unexpected_keys"]]:
+    with or_fail(f"cannot load {folder}: download or export it again"):
+        model, report = CosmosTransformer3DModel.from_pretrained(
+            folder,
+            torch_dtype=dtype,
+            output_loading_info=True,
+        )
+    if unmatched := [*report["missing_keys"], *report["unexpected_keys"]]:
         fail(f"the weights in {folder} do not match its config: {len(unmatched)} keys, such as {unmatched[0]}")
     model.register_to_config(use_crossattn_projection=caches[0].manifest["text_features"] == "raw")
-    torch.manual_seed(args.seed)  # so that layers which an edit adds start alike on every rank
+    torch.manual_seed(args.seed)  # so that layers which an edit adds start alike in every process
     return model.train()
 
 
-def prepare_model(model: Any, dtype: torch.dtype, caches: list["Cache"], args: Args, accelerator: Accelerator) -> Any:
-    """Choose the forward, put the weights on their devices, and return what the loop calls."""
-    if not args.fsdp:  # Small updates would round away in bf16. Sharding casts one block at a time.
-        cast_training_params(model, torch.float32)
-    if not package.tune(model, caches, args, accelerator.device):
-        plan = args.gradient_checkpointing
-        if plan == "full" or (plan == "auto" and accelerator.device.type == "cuda"):
-            model.enable_gradient_checkpointing()
-        if args.compile == "on":
-            for block in model.transformer_blocks:
-                block.compile()
-    return package.shard_model(model, dtype, accelerator) if args.fsdp else accelerator.prepare(model)
-
-
-def prepare_optimizer(optimizer: Any, model: Any, checkpoint: Path | None, args: Args) -> Any:
-    """Fit any optimiser to the schedule and the ranks. Restore its state, and the weights that edits added."""
-    transformer = getattr(model, "module", model)
-    if hasattr(model, "no_sync"):  # DDP averages only what it knew of when it was made
-        known = set(model._module_parameters)
-        for parameter in (each for each in transformer.parameters() if each.requires_grad and each not in known):
-            parameter.register_post_accumulate_grad_hook(average_over_ranks)
-    kind = type(optimizer).__name__
-    optimizer = package.adapt_optimizer(optimizer, transformer, checkpoint, args) or optimizer
+def resume_optimizer(
+    optimizer: Optimizer, kind: str, transformer: CosmosTransformer3DModel, checkpoint: Path | None
+) -> None:
+    """Note how each group of parameters begins, and restore the checkpoint's state."""
     names = {parameter: name for name, parameter in transformer.named_parameters()}
-    for group in optimizer.param_groups:
+    groups = optimizer.param_groups
+    for group in groups:
         group["initial_lr"] = float(group["lr"])
-        group["as_made"] = {key: value for key, value in group.items() if key not in ("params", "lr")}
-        group["layout"] = [kind, *(names.get(each) for each in group["params"])]
+        group["as_made"] = group | {"params": None}
+        group["layout"] = [kind, *map(names.get, group["params"])]
     if not checkpoint:
-        return optimizer
-    with or_fail(f"{checkpoint} is damaged: resume from an earlier one", RuntimeError):
-        state = torch.load(checkpoint / "optimizer.pt", map_location="cpu", weights_only=True, mmap=True)
-    if (file := checkpoint / "optimizer_groups.pt").exists():  # optimisers such as Prodigy keep state here too
-        groups = torch.load(file, map_location=transformer.device, weights_only=True)
-        if [group.get("layout") for group in groups] != [group["layout"] for group in optimizer.param_groups]:
+        return
+
+    with or_fail(f"{checkpoint} is damaged: resume from an earlier one"):
+        state = torch.load(checkpoint / "optimizer.pt", "cpu", weights_only=True, mmap=True)
+    if (file := checkpoint / "optimizer_groups.pt").exists():  # optimisers such as Prodigy keep state in the groups
+        saved_groups = torch.load(file, transformer.device, weights_only=True)
+        if [saved.get("layout") for saved in saved_groups] != [group["layout"] for group in groups]:
             fail(f"{checkpoint} had another optimiser, or other groups of parameters: undo that edit, or start anew")
-        for group, saved in zip(optimizer.param_groups, groups, strict=True):
+        for group, saved in zip(groups, saved_groups, strict=True):
             group.update(saved)
-    if (file := checkpoint / EXTRA_WEIGHTS).exists():
-        added: Row = load_file(file)
-        set_model_state_dict(transformer, added, options=StateDictOptions(full_state_dict=True, strict=False))
-    optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
-    return optimizer
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
 
-def average_over_ranks(parameter: Any) -> None:
-    torch.distributed.all_reduce(parameter.grad.div_(torch.distributed.get_world_size()))
-
-
-def sum_terms(loss: Any) -> Any:
-    if not isinstance(loss, dict):
-        return loss
-    shapes = {name: list(term.shape) for name, term in loss.items()}
-    if any(shape != [max(term.numel() for term in loss.values())] for shape in shapes.values()):
-        fail(f"each term of the loss must have one value for each clip, and their shapes are {shapes}")
-    return sum(loss.values())
-
-
-def measure_step(model: Any, losses: Any, watch: Any, args: Args, accelerator: Accelerator) -> Row:
-    """Clip the gradient. Returns the global batch's mean losses, and the largest norm and notes of any rank."""
+def clip_gradients(model: Module, args: Args) -> float:
+    """Returns the gradient's norm before clipping."""
     norm: Any = torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf)
-    terms = {f"loss/{name}": term for name, term in losses.items()} if isinstance(losses, dict) else {}
-    sums = {name: term.sum() for name, term in ({"loss": sum_terms(losses)} | terms).items()}
-    largest = {"grad_norm": norm.full_tensor() if args.fsdp else norm} | (watch or Alone()).notes()
-    values = [torch.as_tensor(x).to(norm.device, torch.float32, non_blocking=True) for x in (sums | largest).values()]
-    ranks = accelerator.gather(torch.stack(values)[None]).cpu()  # the step's one wait for the device
-    means = ranks[:, : len(sums)].mean(dim=0).double() * args.data_parallel_size / args.global_batch_size
-    maxima = ranks[:, len(sums) :].amax(dim=0)
-    return dict(zip(sums | largest, [*means.tolist(), *maxima.tolist()], strict=True))
+    return float(norm.full_tensor() if args.fsdp else norm)
+
+
+def sum_terms(loss: Loss) -> Tensor:
+    if isinstance(loss, Tensor):
+        return loss
+    with or_fail(f"each term of the loss must have one value for each clip: check {list(loss)}", IndexError):
+        return torch.stack(list(loss.values()), dim=1).sum(dim=1)
+
+
+def average_losses(losses: Loss, args: Args, accelerator: Accelerator) -> Metrics:
+    """The mean of the loss, and of each of its terms, over the global batch."""
+    terms = {"loss": sum_terms(losses)}
+    if isinstance(losses, dict):
+        terms |= {f"loss/{name}": term for name, term in losses.items()}
+    share = args.data_parallel_size / args.global_batch_size
+    return {name: share * accelerator.reduce(term.sum(), "mean").item() for name, term in terms.items()}
 
 
 # ---- Plumbing: the data
@@ -501,375 +482,504 @@ def measure_step(model: Any, losses: Any, watch: Any, args: Args, accelerator: A
 class Cache:
     name: str
     folder: Path
-    manifest: dict[str, Any]
+    manifest: dict
     rows: datasets.Dataset
     held_out: datasets.Dataset | None
-    null_text: torch.Tensor  # what stands in for every token of a dropped caption
+    null_text: Tensor = torch.zeros(())  # what stands in for every token of a dropped caption
     actions: Any = None  # how a robot's actions are normalised
+    blend: Callable | None = None  # from a sample's index to its cache, and its index there
 
-    def read(self, file: str) -> dict[str, torch.Tensor]:
+    def read(self, file: str) -> Tensors:
         if Path(file).anchor or ".." in Path(file).parts:
             fail(f"the cache {self.name} names a file outside its folder, {file!r}: run preprocess.py on its data")
         with or_fail(f"the cache {self.name} is damaged at {file}: run preprocess.py on it again"):
             return load_file(self.folder / file)
 
     def read_extra(self, row: Row) -> Row:
-        extra: Row = self.read(row["extra_file"]) if row.get("extra_file") else {}
+        extra = json.loads(row.get("extra_text") or "{}")
+        if row.get("extra_file"):
+            extra |= self.read(row["extra_file"])
         if self.actions:
             extra["actions"] = self.actions.normalise(extra["actions"])
-        return extra | json.loads(row.get("extra_text") or "{}")
+        return extra
+
+
+Clip = tuple[int, Cache, Row]  # a sample's index in the run, and where it comes from
 
 
 def read_cache(name: str, folder: Path) -> Cache:
-    with or_fail(f"the cache {name} is damaged: run preprocess.py on it again", ValueError, KeyError, TypeError):
+    advice = f"cannot open {name}: run preprocess.py on it again or, if the disk is at fault, set HF_DATASETS_CACHE"
+    with or_fail(advice, KeyError, TypeError, datasets.exceptions.DatasetsError):
         manifest = json.loads((folder / "manifest.json").read_bytes())
         if manifest["format_version"] != CACHE_FORMAT:
             fail(f"{name} has cache format {manifest['format_version']}, not {CACHE_FORMAT}: update this script")
-        for file in manifest["index"].values():
-            pyarrow.parquet.read_metadata(folder / file)
-    index = {split: glob.escape(str(folder.absolute() / file)) for split, file in manifest["index"].items()}
-    advice = f"cannot unpack {name}'s index into {datasets.config.HF_DATASETS_CACHE}: set HF_DATASETS_CACHE elsewhere"
-    with or_fail(advice, datasets.exceptions.DatasetGenerationError):
-        splits = datasets.load_dataset("parquet", data_files=index)
-    return Cache(name, folder, manifest, splits["train"], splits.get("validation", splits.get("test")), torch.zeros(()))
+        patterns = {split: escape(f"{folder.absolute()}/{file}") for split, file in manifest["index"].items()}
+        splits = datasets.load_dataset("parquet", data_files=patterns)
+    held_out = splits.get("validation", splits.get("test"))
+    return Cache(name, folder, manifest, splits["train"], held_out)
 
 
-def open_cache(name: str, folder: Path, model_dir: Path) -> Cache:
-    cache = read_cache(name, folder)
-    if not (projection := dict(stored_tensors(model_dir / "transformer", "crossattn_proj."))):
-        fail(f"{model_dir} is not Cosmos-Predict2.5 in Diffusers' safetensors: it has no text projection")
-    for part, made_with in cache.manifest["fingerprints"].items():
-        if (ours := fingerprint(model_dir, part)) is None:
-            logger.info(f"This model's {part} is not on disk, so the cache is not compared with it")
-        elif made_with not in (None, ours):
-            fail(f"the cache {name} was made for other weights (its {part} differs): preprocess with this model")
-    if cache.manifest["text_features"] != "raw":  # A dropped caption is zeros before the projection, so GELU(bias).
-        cache.null_text = torch.nn.functional.gelu(projection["crossattn_proj.0.bias"].float())
-    return cache
-
-
-def open_data(args: Args) -> tuple[Path, list[Cache]]:
-    """The model's folder and the caches. Also settles the flags whose defaults depend on them."""
-    folders = package.locate_caches(args) or [Path(args.dataset_name[0])]  # This encodes raw data.
-    model_dir = locate_transformer(args.pretrained_model_name_or_path, args.revision)
-    caches = [open_cache(name, folder, model_dir) for name, folder in zip(args.dataset_name, folders, strict=True)]
-    epoch_size = package.select_clips(caches, args) or len(caches[0].rows)  # This holds clips out.
-    vars(args).update(package.defaults_for(model_dir, caches, args))
-    if args.max_train_steps is None:
-        args.max_train_steps = math.ceil(args.num_train_epochs * epoch_size / args.global_batch_size)
-    if args.high_sigma_prob is None:
-        is_14b = CosmosTransformer3DModel.load_config(model_dir / "transformer")["num_attention_heads"] == 40
-        args.high_sigma_prob = 0.05 if is_14b else 0.0
-    return model_dir, caches
-
-
-@functools.lru_cache(maxsize=64)
+@lru_cache(maxsize=64)
 def shuffled(seed: int, dataset: int, size: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, 1, dataset, epoch]).permutation(size)
+    return default_rng([seed, 1, dataset, epoch]).permutation(size)
 
 
 def pick_clip(index: int, caches: list[Cache], args: Args) -> tuple[Cache, Row]:
     """The clip that is sample `index` of the run. It follows from the seed and the index alone."""
     dataset = 0
-    if len(caches) > 1:
-        dataset, index = package.locate_in_blend(index, args.dataset_probs or [len(cache.rows) for cache in caches])
-    rows = caches[dataset].rows
-    epoch, place = divmod(index, len(rows))
-    return caches[dataset], rows[int(shuffled(args.seed, dataset, len(rows), epoch)[place])]
+    if blend := caches[0].blend:
+        dataset, index = blend(index)
+    cache = caches[dataset]
+    epoch, place = divmod(index, len(cache.rows))
+    order = shuffled(args.seed, dataset, len(cache.rows), epoch)
+    return cache, cache.rows[int(order[place])]
 
 
-def load_batch(clips: Sequence[tuple[int, Cache, Row]], args: Args) -> Batch:
-    samples = [load_sample(cache, row, np.random.default_rng([args.seed, 2, i]), args) for i, cache, row in clips]
-    return torch.utils.data.default_collate(samples) | {"first_index": clips[0][0], "weight": 1.0}
+def load_batch(clips: list[Clip], args: Args) -> Batch:
+    samples = []
+    for index, cache, row in clips:
+        rng = default_rng([args.seed, 2, index])
+        samples.append(load_sample(cache, row, rng, args))
+    batch = default_collate(samples)
+    return batch | {"first_index": clips[0][0], "weight": 1.0}
 
 
-def load_step(step: int, caches: list[Cache], args: Args, accelerator: Accelerator) -> tuple[list[Batch], list[Any]]:
-    """This rank's batches for a step (counted from 1), each of one shape, and the whole global batch's clips."""
-    clips: list[Any] = []
-    buckets: dict[tuple[int, ...], list[Any]] = {}
+def load_step(step: int, caches: list[Cache], args: Args, accelerator: Accelerator) -> tuple[list[Batch], list[Clip]]:
+    """This process's batches for a step, each of one shape, and the clips of the whole global batch."""
+    clips = []
+    by_shape = defaultdict(list)
     for index in range((step - 1) * args.global_batch_size, step * args.global_batch_size):
         cache, row = pick_clip(index, caches, args)
-        clips.append((index, cache, row | {"step": step, "index": index}))
-        buckets.setdefault((row["num_frames"], row["height"], row["width"]), []).append(clips[-1])
-    size = args.train_batch_size
-    passes = [alike[at : at + size] for _, alike in sorted(buckets.items()) for at in range(0, len(alike), size)]
+        clip = index, cache, row | {"step": step, "index": index}
+        clips.append(clip)
+        by_shape[row["num_frames"], row["height"], row["width"]].append(clip)
+
+    passes: list = []
+    for _, alike in sorted(by_shape.items()):
+        passes += BatchSampler(alike, args.train_batch_size, drop_last=False)  # type: ignore[arg-type]
     data_rank = accelerator.process_index // args.context_parallel_size
-    ours = passes[data_rank :: args.data_parallel_size]
-    batches = [load_batch(part, args) for part in ours]
-    if len(ours) * args.data_parallel_size < len(passes):  # all ranks must make as many passes: add an idle one
-        batches.append(load_batch(ours[0][:1], args) | {"weight": 0.0})
+    our_passes = passes[data_rank :: args.data_parallel_size]
+    batches = [load_batch(each, args) for each in our_passes]
+    if len(batches) * args.data_parallel_size < len(passes):  # all processes must make as many passes
+        idle = load_batch(our_passes[0][:1], args)
+        batches.append(idle | {"weight": 0.0})
     return batches, clips
 
 
 # ---- Plumbing: checkpoints
 
 
-def save_transformer(folder: Path, transformer: CosmosTransformer3DModel, accelerator: Accelerator) -> None:
-    whole = StateDictOptions(full_state_dict=True, cpu_offload=True)
-    weights: Row = get_model_state_dict(transformer, options=whole)  # every rank takes part, and the main one receives
+def save_transformer(folder: Path, transformer: CosmosTransformer3DModel, accelerator: Accelerator) -> Tensors:
+    """Every process takes part, and the main one writes. Returns what went into the stock format."""
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    trained: Row = get_model_state_dict(transformer, options=options)
     if not accelerator.is_main_process:
-        return
+        return {}
     config = {key: value for key, value in transformer.config.items() if not key.startswith("_")}
-    with torch.device("meta"):  # a plain model around the whole weights, with its projection switched back on
-        plain = CosmosTransformer3DModel(**config | {"use_crossattn_projection": True})
-    stock = {key: weights[key] for key in plain.state_dict()}
-    plain.load_state_dict(stock, assign=True)
-    plain.save_pretrained(folder / WEIGHTS)
-    package.check_written(folder / WEIGHTS, stock)
-    save_extra_weights(folder, {key: tensor for key, tensor in weights.items() if key not in stock})
+    config["use_crossattn_projection"] = True
+    with torch.device("meta"):  # a stock model to put around the weights
+        stock = CosmosTransformer3DModel(**config)
+    weights = {key: trained.pop(key) for key in stock.state_dict()}
+    stock.load_state_dict(weights, assign=True)
+    stock.save_pretrained(folder / WEIGHTS)
+    save_extra_weights(folder, trained)
+    return weights
 
 
-def save_extra_weights(folder: Path, weights: Row) -> None:
+def save_extra_weights(folder: Path, weights: Tensors) -> None:
     """What the stock format cannot hold, such as layers that an edit added."""
     if weights:
-        save_file({key: tensor.contiguous().clone() for key, tensor in weights.items()}, folder / EXTRA_WEIGHTS)
+        copies = {key: tensor.contiguous().clone() for key, tensor in weights.items()}
+        save_file(copies, folder / EXTRA_WEIGHTS)
+
+
+def save_training_state(folder: Path, step: int, state: dict, settings: Row, args: Args) -> None:
+    """What makes saved weights a checkpoint. `state` is the optimiser's state dict."""
+    try:
+        torch.save(state["state"], folder / "optimizer.pt")
+        torch.save(list(map(own_state, state["param_groups"])), folder / "optimizer_groups.pt")
+    except RuntimeError as error:  # how torch reports a full disk
+        raise OSError(error) from error
+    shutil.copy(args.output_dir / "metrics.jsonl", folder)
+    contents = {
+        "format_version": CHECKPOINT_FORMAT,
+        "step": step,
+        "settings": settings,
+        "script": SCRIPT,
+    }
+    (folder / "checkpoint.json").write_text(json.dumps(contents, indent=2))
+
+
+def own_state(group: Row) -> Row:
+    """What the optimiser has written into a group since it was made. The rest follows from the flags."""
+    as_made = group.get("as_made", {})
+    state = {}
+    for key in group.keys() - {"params", "lr", "as_made"}:
+        if torch.is_tensor(group[key]) or group[key] != as_made.get(key):
+            state[key] = group[key]
+    return state
 
 
 def discard(path: Path) -> None:
     """Rename, then delete, so that a kill never leaves half a folder under its real name."""
     if path.is_dir():
-        shutil.rmtree(path.rename(path.with_name(f".discarded-{time.time_ns()}")), ignore_errors=True)
+        hidden = path.with_name(f".discarded-{time.time_ns()}")
+        shutil.rmtree(path.rename(hidden), ignore_errors=True)
 
 
-@contextlib.contextmanager
-def written_aside(folder: Path, is_writer: bool) -> Iterator[Path]:
-    """A scratch folder whose entries move into `folder` once all are safely on disk."""
-    aside = folder / ".saving"
-    if not is_writer:
-        yield aside
-        return
-    for leftover in [aside, *folder.glob(".discarded-*")]:
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """A scratch folder whose entries move into `folder` once all of them are safely on disk."""
+    scratch = folder / ".saving"
+    for leftover in [scratch, *folder.glob(".discarded-*")]:
         shutil.rmtree(leftover, ignore_errors=True)
     try:
-        aside.mkdir(parents=True)
-        yield aside
-        for path in filter(Path.is_file, aside.rglob("*")):
+        scratch.mkdir(parents=True)
+        yield scratch
+        for path in filter(Path.is_file, scratch.rglob("*")):
             with path.open("rb+") as file:
-                os.fsync(file.fileno())
-        for entry in list(aside.iterdir()):
-            package.claim(folder / entry.name)
+                os.fsync(file)
+        for entry in list(scratch.iterdir()):
             discard(folder / entry.name)
             entry.replace(folder / entry.name)
     except (OSError, SafetensorError) as error:
         fail(f"cannot write to {folder} ({error}). Earlier checkpoints are intact: make room, then resume")
     finally:
-        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def list_checkpoints(output_dir: Path) -> dict[int, Path]:
-    found = {path.name.removeprefix("checkpoint-"): path for path in output_dir.glob("checkpoint-*")}
-    return dict(sorted((int(step), path) for step, path in found.items() if step.isdecimal()))
+    """By step, oldest first."""
+    found = {}
+    for path in output_dir.glob("checkpoint-*"):
+        step = path.name.removeprefix("checkpoint-")
+        if step.isdecimal():
+            found[int(step)] = path
+    return dict(sorted(found.items()))
 
 
-def own_state(group: Row) -> Row:
-    """What the optimiser has put into a group. The rest follows from the flags, which may change on resuming."""
-    state = {key: value for key, value in group.items() if key not in ("params", "lr", "as_made")}
-    return {key: x for key, x in state.items() if torch.is_tensor(x) or x != group.get("as_made", {}).get(key)}
-
-
-def save_checkpoint(step: int, save: Callable, optimizer: Optimizer, watch: Any, args: Args, is_main: bool) -> None:
-    watch = watch or Alone()
-    with written_aside(args.output_dir, is_main) as aside:
-        folder = aside / f"checkpoint-{step}"
-        save(folder)
-        state = optimizer.state_dict()["state"]
-        if is_main:
-            try:
-                torch.save(state, folder / "optimizer.pt")
-                torch.save(list(map(own_state, optimizer.param_groups)), folder / "optimizer_groups.pt")
-            except RuntimeError as error:  # how torch reports a full disk
-                raise OSError(error) from error
-            contents = {"format_version": CHECKPOINT_FORMAT, "step": step, "settings": args.settings, "script": SCRIPT}
-            shutil.copy(args.output_dir / "metrics.jsonl", folder)
-            contents |= watch.describe_checkpoint(folder)
-            (folder / "checkpoint.json").write_text(json.dumps(contents, indent=2))
-    watch.after_checkpoint(step)
-    if is_main and args.checkpoints_total_limit:
-        earlier = [(saved, path) for saved, path in list_checkpoints(args.output_dir).items() if saved <= step]
-        for saved, path in earlier[: -args.checkpoints_total_limit]:
-            if not watch.spares(saved):
-                discard(path)
-
-
-def find_checkpoint(args: Args) -> Path | None:
-    """What to resume from, if anything. Refuses an output folder that holds another run."""
-    output, wanted = args.output_dir, args.resume_from_checkpoint
-    checkpoints = list(list_checkpoints(output).values())
+def choose_checkpoints(checkpoints: list[Path], args: Args) -> list[Path]:
+    """Those to resume from, given the run's own, oldest first. Refuses an output folder that holds another run."""
+    output = args.output_dir
+    wanted = args.resume_from_checkpoint
     metrics = output / "metrics.jsonl"
-    has_run = checkpoints or (metrics.is_file() and b'"loss"' in metrics.read_bytes())
-    if has_run and not wanted:
-        fail(f"{output} already holds a run: pass another --output_dir, or --resume_from_checkpoint latest")
-    checkpoints = checkpoints or package.branched_from(output) or []  # until the branch has a checkpoint of its own
-    if wanted not in (None, "latest"):
-        named = output / wanted if (output / wanted).is_dir() else Path(wanted)
-        if not (named / "checkpoint.json").is_file():
-            fail(f"no checkpoint at {wanted}: pass a checkpoint-N folder, or latest")
-        if has_run and named.resolve() not in checkpoints and not named.absolute().parent.samefile(output):
-            fail(f"{output} holds a run, and {wanted} is not of it: pass another --output_dir, or resume from latest")
-        checkpoints = [named]
-    package.check_output(args)
-    return (package.newest_whole(checkpoints) or checkpoints[-1]) if wanted and checkpoints else None
+    has_run = list_checkpoints(output) or (metrics.is_file() and b'"loss"' in metrics.read_bytes())
+    if not wanted:
+        if has_run:
+            fail(f"{output} already holds a run: pass another --output_dir, or --resume_from_checkpoint latest")
+        return []
+    if wanted == "latest":
+        return checkpoints
+    named = output / wanted if (output / wanted).is_dir() else Path(wanted)
+    if not (named / "checkpoint.json").is_file():
+        fail(f"no checkpoint at {wanted}: pass a checkpoint-N folder, or latest")
+    if has_run and named.resolve() not in checkpoints and not named.absolute().parent.samefile(output):
+        fail(f"{output} holds a run, and {wanted} is not of it: pass another --output_dir, or resume from latest")
+    return [named]
 
 
-def open_run(checkpoint: Path | None, model_dir: Path, caches: list[Cache], args: Args) -> int:
-    """Set the output folder to the start of the run, or to the checkpoint. Returns the steps already done."""
-    with or_fail(f"{checkpoint} is damaged: resume from an earlier one", ValueError):
-        saved = json.loads((checkpoint / "checkpoint.json").read_bytes() if checkpoint else '{"step": 0}')
-    if saved.get("format_version", CHECKPOINT_FORMAT) != CHECKPOINT_FORMAT:
-        fail(f"{checkpoint} has format {saved['format_version']}, not {CHECKPOINT_FORMAT}: update this script")
-    if saved["step"] > args.max_train_steps:
-        fail(f"{checkpoint} is past the run's end, step {args.max_train_steps}: raise --max_train_steps")
-    kept = {name: getattr(args, name) for name in KEPT_ON_RESUME.split() if name in args}
-    kept |= {"trained": WEIGHTS, "clips": [len(cache.rows) for cache in caches]}
-    record = package.begin_run(saved, kept, model_dir, caches, args, make_schedule)  # It refuses another run.
-    args.settings = record["settings"]
+def begin_run(scratch: Path, saved: Row, record: Row, metrics: bytes, args: Args) -> None:
+    """Write the files that a run begins with. `saved` and `metrics` are those of its checkpoint, if it has one."""
     if saved.get("script", SCRIPT) != SCRIPT:
         logger.warning(f"This trainer's file has changed since the checkpoint: compare {saved['script']} and {SCRIPT}")
-    with written_aside(args.output_dir, is_writer=True) as aside:
-        (aside / "metrics.jsonl").write_bytes(package.metrics_of(checkpoint) if checkpoint else b"")
-        (aside / "run.json").write_text(json.dumps(record | {"script": SCRIPT}, indent=2, default=str))
-        (aside / SCRIPT).write_bytes(SOURCE)
-    logger.info(f"Training steps {saved['step'] + 1} to {args.max_train_steps}, from {checkpoint or 'the start'}")
-    return saved["step"]
+    (scratch / "metrics.jsonl").write_bytes(metrics)
+    (scratch / "run.json").write_text(json.dumps(record | {"script": SCRIPT}, indent=2, default=str))
+    (scratch / SCRIPT).write_bytes(SOURCE)
+    logger.info(f"Training steps {saved['step'] + 1} to {args.max_train_steps}")
 
 
-def log_metrics(line: Row, args: Args) -> None:
-    path = args.output_dir / "metrics.jsonl"
-    with or_fail(f"cannot write {path}: make room, then resume"), path.open("a") as metrics:
-        metrics.write(json.dumps({key: x if math.isfinite(x) else None for key, x in line.items()}) + "\n")
+def log_metrics(line: Metrics, args: Args) -> None:
+    as_json = {key: value if math.isfinite(value) else None for key, value in line.items()}
+    with (
+        or_fail("cannot write the metrics: make room, then resume"),
+        open(args.output_dir / "metrics.jsonl", "a") as file,
+    ):
+        file.write(json.dumps(as_json) + "\n")
 
 
-# ---- Plumbing: the Hub
+# ---- Plumbing: the model card
+
+NOTICE = "Licensed by NVIDIA Corporation under the NVIDIA Open Model License\n"
+TAGS = ["cosmos"]
+CARD = """---
+{header}
+library_name: diffusers
+pipeline_tag: text-to-video
+license: other
+license_name: nvidia-open-model-license
+license_link: https://www.nvidia.com/en-us/agreements/enterprise-software/nvidia-open-model-license
+---
+
+# A Cosmos-Predict2.5 fine-tune
+
+Built on NVIDIA Cosmos. NVIDIA's licence requires its guardrail, or one like it, when you generate.
+
+{results}
+
+## Settings
+
+Weights and data go by their hashes.
+
+```json
+{settings}
+```
+"""
 
 
-def check_hub_access(args: Args) -> None:
-    """Before step 1, not after the last. Also settles `hub_model_id`."""
-    name = args.hub_model_id or args.output_dir.resolve().name
-    advice = f"cannot push to {name}: check --hub_model_id, and run `hf auth login` with a write token"
-    with or_fail(advice, *HUB_ERRORS):
-        repo = hub.create_repo(name, private=not args.hub_public, exist_ok=True).repo_id
-        hub.auth_check(repo, write=True)
-        package.check_repository(repo, args)
-    args.hub_model_id = repo
+def model_card(results: str, settings: Row, base_model: str | None, widget: list | None = None) -> dict:
+    """The card and NVIDIA's notice, by their files' names."""
+    card = CARD.format(
+        header=hub.ModelCardData(base_model=base_model, tags=TAGS, widget=widget),
+        results=results,
+        settings=json.dumps(settings, indent=2),
+    )
+    return {"README.md": card, "Notice": NOTICE}
 
 
-def publish(args: Args, steps: int, watch: Any) -> None:
-    """Write the model card and NVIDIA's notice beside the weights, and push if asked."""
-    base, output, repo_id = args.pretrained_model_name_or_path, args.output_dir, args.hub_model_id
-    on_hub = base != "miniature" and not Path(base).exists()  # a local path is nobody else's business
-    repo = repr(repo_id) if args.push_to_hub else "THIS_FOLDER"
-    snippet = SNIPPET.format(base=f"{base!r}, revision={args.revision!r}" if on_hub else "BASE_MODEL", repo=repo)
-    usage = f"```python\nimport diffusers\n\n{snippet}\n```"
-    results, widgets = (watch and watch.for_model_card()) or (usage, [])
-    data = hub.ModelCardData(base_model=base if on_hub else None, tags=TAGS, widget=widgets or None, **CARD_DATA)
-    sections = [
-        f"---\n{data.to_yaml()}\n---\n\n# A Cosmos-Predict2.5 fine-tune",
-        "Built on NVIDIA Cosmos. NVIDIA's licence requires its guardrail, or one like it, when you generate.",
-        results,
-        "## Settings\n\nWeights and data go by their hashes.",
-        f"```json\n{json.dumps(args.settings | {'steps': steps}, indent=2)}\n```\n",
-    ]
-    texts = ["Notice"] if args.push_to_hub and package.is_edited_on_hub(args) else ["README.md", "Notice"]
-    package.write_unless_edited(output / "README.md", "\n\n".join(sections))
-    package.write_unless_edited(output / "Notice", NOTICE)
-    logger.info(f"Saved {output / WEIGHTS}")
-    if not args.push_to_hub:
-        return
-    weights = [f"{WEIGHTS}*", EXTRA_WEIGHTS, "training_info.json", "caption_features.safetensors"]
-    stale = [*weights, *(f"ema/{name}" for name in weights)]  # or an earlier push's shards and average would linger
-    files = [*texts, *(stale if getattr(args, "use_ema", False) else weights)]
-    files += [widget["output"]["url"] for widget in widgets]
-    try:
-        hub.upload_folder(repo_id=repo_id, folder_path=output, allow_patterns=files, delete_patterns=stale)
-    except HUB_ERRORS as error:
-        retry = ["hf", "upload", repo_id, str(output), "."]
-        retry += [*(f"--include={file}" for file in files), *(f"--delete={file}" for file in stale)]
-        fail(f"the upload failed ({error}). The files are safe on disk. Retry with:\n{shlex.join(retry)}")
-    logger.info(f"Pushed to {repo_id} on the Hub")
+# ---- 3. The plain run, which stands in for the package
+
+SNIPPET = """```python
+import diffusers
+
+transformer = diffusers.CosmosTransformer3DModel.from_pretrained({repo!r}, subfolder="transformer")
+pipe = diffusers.Cosmos2_5_PredictBasePipeline.from_pretrained({base!r}, revision={revision!r}, transformer=transformer)
+```"""
+FOR_PACKAGE = "eval_fraction float8_base use_ema ema_on_host"
+KEPT_ON_RESUME = """seed global_batch_size use_8bit_adam use_ema rank lora_alpha use_rslora use_dora
+    conditional_frame_timestep"""
+RANGES = {
+    "train_batch_size gradient_accumulation_steps checkpointing_steps": (1, math.inf),
+    "high_sigma_prob cfg_dropout lora_dropout": (0, 1),
+    """seed max_train_steps num_train_epochs flow_shift learning_rate lr_warmup_steps adam_beta1 adam_beta2 adam_epsilon
+    adam_weight_decay max_grad_norm checkpoints_total_limit rank lora_alpha""": (0, math.inf),
+}
 
 
-# ---- Plumbing: without the package
+def refuse_alone(feature: str) -> NoReturn:
+    fail(f"{feature} needs the cosmos25 package: run `pip install .` in a clone of its repository")
 
 
-class Alone:
-    """Stands in for the package and for its `Run`. What is not written here does nothing, and has no answer."""
+def fingerprint_projection(projection: Module) -> str:
+    """The hash by which a cache knows the text projection that it was made with: of four slices of each tensor."""
+    hashes = []
+    for key, tensor in sorted(projection.named_parameters("crossattn_proj")):
+        slices = [quarter[:1024] for quarter in tensor.flatten().chunk(4)]
+        bits = torch.cat(slices).bfloat16().view(torch.int16)
+        hashes.append((key, sha256(bits.numpy().data).hexdigest()))
+    return sha256(json.dumps([hashes, None, None]).encode()).hexdigest()[:32]
 
-    should_stop = wants_checkpoint = False
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        return lambda *_, **__: {}
+class PlainRun:
+    """Trains from one cache with the stock forward, resumes, saves and pushes. `Run` has the same members."""
 
-    def parse_flags(self, parser: argparse.ArgumentParser, argv: Any, for_package: list[str], *_: Any) -> Args:
-        off = Args(context_parallel_size=1, lr_scheduler_kwargs={}, dry_run=False, use_paged_adam=False)
-        args, unknown = parser.parse_known_args(argv, off)
-        if typed := unknown or [f"--{name}" for name in [*for_package, "eval_fraction"] if getattr(args, name)]:
-            refuse_alone(f"{typed[0]}, unless it is misspelt,")
-        if args.forward == "tuned" or args.gradient_checkpointing == "selective":
-            refuse_alone("the tuned forward, with selective checkpointing,")
-        if len(args.dataset_name) != 1 or not Path(args.dataset_name[0], "manifest.json").is_file():
-            refuse_alone(f"anything but one cache folder in --dataset_name {args.dataset_name}")
-        if args.lr_scheduler not in DIFFUSERS_SCHEDULES:
-            refuse_alone(f"--lr_scheduler {args.lr_scheduler}, which is none of Diffusers',")
+    @staticmethod
+    def parse_flags(parser: ArgumentParser, argv: list[str] | None, *_: Callable) -> Args:
+        parser.set_defaults(
+            context_parallel_size=1,
+            lr_scheduler_kwargs={},
+            fsdp=utils.parse_flag_from_env("ACCELERATE_USE_FSDP"),
+            dry_run=False,
+            use_paged_adam=False,
+        )
+        args, unknown = parser.parse_known_args(argv)
+        flags = vars(args)
+        unknown += [f"--{name}" for name in FOR_PACKAGE.split() if flags.get(name)]
+        if unknown:
+            refuse_alone(f"{unknown[0]}, unless it is misspelt,")
+        for names, (least, most) in RANGES.items():
+            for name in names.split():
+                if flags.get(name) is not None and not least <= flags[name] <= most:
+                    fail(f"--{name} must be from {least} to {most}, not {flags[name]}")
+        if args.forward == "tuned" or args.gradient_checkpointing == "selective" or args.fsdp:
+            refuse_alone("the tuned forward, selective checkpointing or FSDP2")
         if args.pretrained_model_name_or_path == "miniature":
             refuse_alone("the miniature, which --pretrained_model_name_or_path defaults to,")
-        for name in CHECKED_ALONE.split():
-            least = 1 if name.endswith(("_size", "accumulation_steps", "checkpointing_steps")) else 0
-            most = 1 if name.endswith(("_prob", "_dropout")) else 2**64 - 1 if name == "seed" else math.inf
-            if getattr(args, name, None) is not None and not least <= getattr(args, name) <= most:
-                fail(f"--{name} must be from {least} to {most}, not {getattr(args, name)}")
         return args
 
-    def choose_precision(self, asked: str | None, *_: Any) -> str:
-        return asked or ("bf16" if torch.cuda.is_available() and torch.cuda.is_bf16_supported(False) else "no")
+    @staticmethod
+    def read_adapter(source: Path | str, args: Args) -> NoReturn:
+        refuse_alone("--init_lora")
 
-    def Run(self, args: Args, accelerator: Accelerator, caches: list[Cache], *_: Any) -> "Alone":
-        if args.fsdp or "actions" in caches[0].manifest:
-            refuse_alone("FSDP2" if args.fsdp else "a cache with actions")
-        logger.warning("Without the cosmos25 package: the stock forward, fewer checks, and no clip is held out")
-        logger.info(f"Running on {accelerator.device} with --mixed_precision {args.mixed_precision}")
-        logger.info(f"Clean frames get --conditional_frame_timestep {args.conditional_frame_timestep}")
-        self.log_step = lambda line, clips: log_metrics(line, args) if accelerator.is_main_process else None
-        self.watching = lambda *_, **__: contextlib.nullcontext()
-        self.prefetch = lambda load: load
-        return self
+    @staticmethod
+    def make_nvidia_schedule(args: Args, total_steps: int) -> NoReturn:
+        refuse_alone(f"--lr_scheduler {args.lr_scheduler}, which is none of Diffusers',")
 
-    def on_main(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return broadcast_object_list([function(*arguments) if os.getenv("RANK", "0") == "0" else None])[0]
+    def __init__(self, args: Args, accelerator: Accelerator, method: Method, plumbing: dict) -> None:
+        self.args = args
+        self.accelerator = accelerator
+        self.save_weights = method.save_weights
+        output = args.output_dir
+        checkpoints = list(list_checkpoints(output).values())
+        chosen = choose_checkpoints(checkpoints, args)
+        self.checkpoint = chosen[-1] if chosen else None
+        if not checkpoints and not any(output.glob("trainer-????????.py")):
+            for name in f"{WEIGHTS} {EXTRA_WEIGHTS} README.md Notice run.json metrics.jsonl".split():
+                if (output / name).exists():
+                    fail(f"{output} already holds a {name}, which a run would overwrite: pass another folder")
 
-    def check_output(self, args: Args) -> None:
-        has_begun = list_checkpoints(args.output_dir) or any(args.output_dir.glob("trainer-????????.py"))
-        names = [] if has_begun else [WEIGHTS, EXTRA_WEIGHTS, "README.md", "Notice", "run.json", "metrics.jsonl"]
-        if taken := [name for name in names if (args.output_dir / name).exists()]:
-            fail(f"{args.output_dir} already holds a {taken[0]}, which a run would overwrite: pass another folder")
+    def open_data(self) -> None:
+        args = self.args
+        name = " ".join(args.dataset_name)
+        if not Path(name, "manifest.json").is_file():
+            refuse_alone(f"anything but one cache folder in --dataset_name {name}")
+        self.cache = cache = read_cache(name, Path(name))
+        if "actions" in cache.manifest:
+            refuse_alone("a cache with actions")
 
-    def begin_run(self, saved: Row, kept: Row, model_dir: Path, caches: list[Cache], args: Args, *_: Any) -> Row:
-        was = saved.get("settings", {})
-        if changed := [name for name, now in kept.items() if was.get(name, now) != now]:
-            fail(f"the checkpoint is of another run: its {changed[0]} was {was[changed[0]]}")
-        return {"flags": vars(args).copy(), "settings": kept}
+        if args.push_to_hub:  # now, so that a refusal costs no training
+            with or_fail("cannot push: check --hub_model_id, and run `hf auth login` with a write token"):
+                repo = args.hub_model_id or args.output_dir.resolve().name
+                repo = args.hub_model_id = hub.create_repo(repo, private=not args.hub_public, exist_ok=True).repo_id
+                hub.auth_check(repo, write=True)
+            if hub.file_exists(repo, "README.md") and not hub.file_exists(repo, "Notice"):
+                fail(f"{repo} has a README.md that no trainer wrote, which a push would replace: pass --hub_model_id")
 
-    def metrics_of(self, checkpoint: Path) -> bytes:
-        return (checkpoint / "metrics.jsonl").read_bytes()
+        model = args.pretrained_model_name_or_path
+        if model.lower().startswith("nvidia/cosmos-predict2.5"):
+            args.revision = args.revision or "diffusers/base/post-trained"
+        self.hub_base = None if Path(model).is_dir() else model
+        with or_fail(f"no model {model}: check the spelling; if it is gated, accept its licence and log in"):
+            if self.hub_base:
+                model = hub.snapshot_download(model, revision=args.revision, allow_patterns="transformer/*")
+            self.folder = Path(model, "transformer")
+            is_14b = CosmosTransformer3DModel.load_config(self.folder)["num_attention_heads"] == 40
 
-    def approves(self, line: Row, batches: list[Batch], *_: Any) -> bool:
-        problem = f"step {line['step']} is not finite: look at {batches[0]['source']}, or lower --learning_rate"
-        return math.isfinite(line["loss"] + line["grad_norm"]) or fail(problem)
+        args.mixed_precision = self.accelerator.mixed_precision
+        args.data_parallel_size = self.accelerator.num_processes
+        args.global_batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.data_parallel_size
+        defaults = {
+            "max_train_steps": math.ceil(args.num_train_epochs * len(cache.rows) / args.global_batch_size),
+            "high_sigma_prob": 0.05 if is_14b else 0.0,
+            "conditional_frame_timestep": -1.0 if is_14b or "pre-trained" in str(args.revision) else 0.0001,
+        }
+        flags = vars(args)
+        flags |= {name: value for name, value in defaults.items() if flags[name] is None}
+        self.settings = {name: flags[name] for name in KEPT_ON_RESUME.split() if name in flags}
+        self.settings |= {"trained": WEIGHTS, "clips": [len(cache.rows)]}
+        logger.warning(
+            "Without the cosmos25 package: the stock forward, fewer checks, and no clip is held out."
+            f" Running on {self.accelerator.device} with --mixed_precision {args.mixed_precision} and {self.settings}"
+        )
 
-    def check_repository(self, repo: str, args: Args) -> None:
-        if hub.file_exists(repo, "README.md") and not hub.file_exists(repo, "Notice"):
-            fail(f"{repo} has a README.md that no trainer wrote, which a push would replace: pass --hub_model_id")
+    def load_transformer(self, dtype: torch.dtype) -> CosmosTransformer3DModel:
+        if self.checkpoint and (self.checkpoint / "transformer").is_dir():
+            self.folder = self.checkpoint / "transformer"
+        self.transformer = load_transformer(self.folder, dtype, [self.cache], self.args)
+        if made_with := self.cache.manifest["fingerprints"].get("projection"):
+            projection = self.transformer.crossattn_proj
+            if fingerprint_projection(projection) != made_with:
+                fail(f"the cache {self.cache.name} was made for other weights: preprocess with this model")
+            # A dropped caption is zeros before the projection, so GELU(bias) after it.
+            self.cache.null_text = torch.nn.functional.gelu(projection[0].bias.data.float())
+        return self.transformer
 
-    def write_unless_edited(self, path: Path, text: str) -> None:
-        ours = path.parent / ".made-by-cosmos25" / path.name  # a copy of what was last written
-        if path.exists() and path.read_bytes() not in (text.encode(), ours.is_file() and ours.read_bytes()):
-            return logger.warning(f"{path} may have been edited, so it is left as it is")
-        with or_fail(f"cannot write {path}: make room, then resume"):
-            ours.parent.mkdir(exist_ok=True)
-            ours.write_bytes(text.encode())
-            shutil.copyfile(ours, path)
+    def add_robot_modules(self, transformer: CosmosTransformer3DModel) -> None:
+        """A cache with actions has been refused, so there are none."""
+
+    def place_model(self, transformer: CosmosTransformer3DModel) -> None:
+        cast_training_params(transformer)  # Small updates would round away in bf16.
+        plan = self.args.gradient_checkpointing
+        if plan == "full" or (plan == "auto" and self.accelerator.device.type == "cuda"):
+            transformer.enable_gradient_checkpointing()
+        if self.args.compile == "on":
+            for block in transformer.transformer_blocks:
+                block.compile()
+        transformer.to(self.accelerator.device)
+
+    def prepare(self, optimizer: Optimizer) -> tuple[Module, Optimizer]:
+        model = self.accelerator.prepare(self.transformer)
+        resume_optimizer(optimizer, type(optimizer).__name__, self.transformer, self.checkpoint)
+        if self.checkpoint and (file := self.checkpoint / EXTRA_WEIGHTS).exists():
+            self.transformer.load_state_dict(load_file(file), strict=False)
+        self.optimizer = optimizer
+        return model, optimizer
+
+    @contextmanager
+    def training(self) -> Iterator[tqdm]:
+        args = self.args
+        saved: Row = {"step": 0}
+        metrics = b""
+        if checkpoint := self.checkpoint:
+            with or_fail(f"{checkpoint} is damaged: resume from an earlier one"):
+                saved = json.loads((checkpoint / "checkpoint.json").read_bytes())
+                metrics = (checkpoint / "metrics.jsonl").read_bytes()
+            if saved["format_version"] != CHECKPOINT_FORMAT or saved["step"] > args.max_train_steps:
+                fail(f"{checkpoint} is of a later format, or past the run's end: check --max_train_steps")
+            for name, was in saved["settings"].items():
+                if self.settings.get(name, was) != was:
+                    fail(f"the checkpoint is of another run: its {name} was {was}")
+        self.step = saved["step"]
+        is_main = self.accelerator.is_main_process
+        if is_main:
+            with staging(args.output_dir) as scratch:
+                begin_run(scratch, saved, {"flags": vars(args), "settings": self.settings}, metrics, args)
+        yield tqdm(range(self.step + 1, args.max_train_steps + 1), disable=not is_main)
+
+    def load_step(self, step: int) -> list[Batch]:
+        self.started = time.perf_counter()
+        self.batches, _ = load_step(step, [self.cache], self.args, self.accelerator)
+        return self.batches
+
+    def accepts(self, metrics: Metrics, losses: Tensor) -> bool:
+        if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
+            fail(f"step {metrics['step']} is not finite: look at {self.batches[0]['source']}, or lower --learning_rate")
+        return True
+
+    def end_step(self, metrics: Metrics) -> None:
+        if not self.accelerator.is_main_process:
+            return
+        args = self.args
+        step = self.step = int(metrics["step"])
+        log_metrics(metrics | {"step_seconds": time.perf_counter() - self.started}, args)
+        if step % args.checkpointing_steps and step < args.max_train_steps:
+            return
+        with staging(args.output_dir) as scratch:
+            folder = scratch / f"checkpoint-{step}"
+            self.save_weights(folder, self.transformer, self.accelerator)
+            save_training_state(folder, step, self.optimizer.state_dict(), self.settings, args)
+        if limit := args.checkpoints_total_limit:
+            earlier = [path for saved, path in list_checkpoints(args.output_dir).items() if saved <= step]
+            for path in earlier[:-limit]:
+                discard(path)
+
+    def finish(self) -> None:
+        self.accelerator.end_training()
+        if not self.accelerator.is_main_process:
+            return
+        args = self.args
+        output = args.output_dir
+        with staging(output) as scratch:
+            self.save_weights(scratch, self.transformer, self.accelerator)
+        usage = SNIPPET.format(
+            base=self.hub_base or "path/to/the_base_model",
+            revision=args.revision,
+            repo=args.hub_model_id or ".",
+        )
+        for name, text in model_card(usage, self.settings | {"steps": self.step}, self.hub_base).items():
+            path = output / name
+            last_written = output / ".made-by-cosmos25" / name
+            if path.exists() and not (last_written.exists() and last_written.read_bytes() == path.read_bytes()):
+                logger.warning(f"{path} may have been edited, so it is left as it is")
+                continue
+            last_written.parent.mkdir(exist_ok=True)
+            last_written.write_bytes(text.encode())
+            shutil.copyfile(last_written, path)
+        logger.info(f"Saved {output / WEIGHTS}")
+        if args.push_to_hub:
+            files = f"README.md Notice {WEIGHTS}* {EXTRA_WEIGHTS} training_info.json".split()
+            with or_fail("the upload failed. The files are safe on disk: resume the run to push them"):
+                hub.upload_folder(
+                    repo_id=args.hub_model_id,
+                    folder_path=output,
+                    allow_patterns=files,
+                    delete_patterns=files,  # or an earlier push's shards would linger
+                )
 
 
-package = package or Alone()  # type: ignore[assignment]
+if not package_file:
+    Run, InputError = PlainRun, SystemExit  # type: ignore[assignment, misc]
 
 if __name__ == "__main__":
     main(parse_args())
+elif package_file:
+    cosmos25.add_released_names(globals())  # for programs that import this file's functions of an earlier release

@@ -7,6 +7,7 @@ Every run is the real LoRA trainer. Finished runs are kept in --work_dir, so the
 
 import argparse
 import contextlib
+import inspect
 import json
 import logging
 import math
@@ -33,7 +34,7 @@ from benchmarks import convergence_ideas as ideas
 from cosmos25.checkup.measuring import table
 from cosmos25.model import shapes
 from cosmos25.storage.video_writer import write_mp4
-from cosmos25.training.run.run import Run
+from cosmos25.training.run.supervisor import Supervisor
 from cosmos25.tuned import step_flops
 
 SEEDS = (0, 1, 2)
@@ -99,7 +100,10 @@ class FlopMeter:
 
     def __init__(self, pass_flops: dict[tuple[int, ...], int]) -> None:
         self.pass_flops, self.total = pass_flops, 0
-        self.stock_accumulate, self.stock_optimizer = trainer.accumulate_gradients, trainer.make_optimizer
+        self.stock_accumulate, self.stock_optimizer = (
+            trainer.accumulate_gradients,
+            inspect.unwrap(trainer.make_optimizer),
+        )
 
     def accumulate_gradients(self, model: Any, batches: list[Any], *others: Any) -> Any:
         for batch in batches:
@@ -126,9 +130,9 @@ class FlopMeter:
 
 def train(idea: Idea, flags: list[str], pass_flops: dict[tuple[int, ...], int]) -> dict[str, Any]:
     """One run that saves nothing and is evaluated once, at its end. Returns that evaluation and the run's FLOPs."""
-    stock_evaluate = Run.evaluate_if_due
+    stock_evaluate = Supervisor.evaluate_if_due
 
-    def evaluate_at_end(run: Run, step: int) -> None:
+    def evaluate_at_end(run: Supervisor, step: int) -> None:
         if step == run.settings.max_train_steps:
             stock_evaluate(run, step)
 
@@ -144,9 +148,10 @@ def train(idea: Idea, flags: list[str], pass_flops: dict[tuple[int, ...], int]) 
             replace(**edit(trainer))
         meter = FlopMeter(pass_flops)
         replace(accumulate_gradients=meter.accumulate_gradients, make_optimizer=meter.make_optimizer)
-        replace(save_checkpoint=mock.Mock(), save_adapter=mock.Mock(), publish=mock.Mock())
-        stack.enter_context(mock.patch.object(trainer.package, "try_largest_clip"))
-        stack.enter_context(mock.patch.object(Run, "evaluate_if_due", evaluate_at_end))
+        replace(save_adapter=lambda *_: {})
+        stack.enter_context(mock.patch("cosmos25.training.checkpoints.saving.save_checkpoint"))
+        stack.enter_context(mock.patch("cosmos25.training.trial_pass.try_largest_clip"))
+        stack.enter_context(mock.patch.object(Supervisor, "evaluate_if_due", evaluate_at_end))
         words = [*COMMON_FLAGS.split(), *flags, *idea.flags.split(), "--output_dir", str(output)]
         trainer.main(trainer.parse_args(words))
         evaluation = json.loads((output / "metrics.jsonl").read_text().splitlines()[-1])

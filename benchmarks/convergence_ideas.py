@@ -1,5 +1,6 @@
 """Ways to the same held-out loss with less work, each as an edit of the LoRA trainer: new functions for its own."""
 
+import inspect
 import math
 import statistics
 from collections.abc import Callable
@@ -55,18 +56,19 @@ def stratified_sigmas(trainer: Any) -> dict[str, Callable[..., Any]]:
 
 def lora_plus(trainer: Any) -> dict[str, Callable[..., Any]]:
     """Hayou et al., LoRA+ (2024): B learns 16 times as fast as A. Other weights lie midway, at the learning rate."""
-    stock = trainer.prepare_optimizer
+    stock = inspect.unwrap(trainer.make_optimizer)
 
-    def prepare_optimizer(optimizer: Any, model: Any, *others: Any) -> Any:
+    def make_optimizer(model: Any, checkpoint: Any, args: Any) -> Any:
+        optimizer = stock(model, checkpoint, args)
         (whole,) = optimizer.param_groups
         optimizer.param_groups.clear()
         powers = {each: (".lora_B." in name) - (".lora_A." in name) for name, each in model.named_parameters()}
         for power in sorted({powers[each] for each in whole["params"]}):
             parameters = [each for each in whole["params"] if powers[each] == power]
             optimizer.add_param_group({"params": parameters, "lr": whole["lr"] * LORA_PLUS_RATIO ** (power / 2)})
-        return stock(optimizer, model, *others)
+        return optimizer
 
-    return {"prepare_optimizer": prepare_optimizer}
+    return {"make_optimizer": make_optimizer}
 
 
 def muon(trainer: Any) -> dict[str, Callable[..., Any]]:
@@ -74,7 +76,7 @@ def muon(trainer: Any) -> dict[str, Callable[..., Any]]:
 
     It needs torch 2.9.
     """
-    stock = trainer.make_optimizer
+    stock = inspect.unwrap(trainer.make_optimizer)
 
     def make_optimizer(model: Any, checkpoint: Any, args: Any) -> Any:
         adamw = stock(model, checkpoint, args)

@@ -29,7 +29,7 @@ def own_memory() -> int:
 
 def main(model_dir: Path) -> None:
     args = trainer.parse_args([])
-    accelerator, readings = trainer.start_accelerator(args), [own_memory()]
+    accelerator, readings = trainer.make_accelerator(args), [own_memory()]
 
     def keep_reading() -> None:
         while True:

@@ -9,7 +9,11 @@ from cosmos25.compatibility.moved_modules import MovedModules
 from cosmos25.errors import InputError
 
 __all__ = ["InputError", "start_script"]
-LOADED_ON_USE = {"WorldModel": "cosmos25.generation.world_model"}
+LOADED_ON_USE = {
+    "Run": "cosmos25.training.run.run",
+    "WorldModel": "cosmos25.generation.world_model",
+    "add_released_names": "cosmos25.compatibility.trainer_functions",
+}
 
 sys.meta_path.insert(0, MovedModules())
 

@@ -75,7 +75,7 @@ def kill_at_file_operation(count, trainer):
 
 def kill_soon(steps, trainer):
     """SIGKILL from a timer, `steps` step times into this start's third step; at the latest in its fifth."""
-    measure, seen = trainer.measure_step, []
+    measure, seen = trainer.average_losses, []
 
     def wrapped(*arguments):
         seen.append(time.monotonic())
@@ -85,7 +85,7 @@ def kill_soon(steps, trainer):
             os.kill(os.getpid(), signal.SIGKILL)
         return measure(*arguments)
 
-    trainer.measure_step = wrapped
+    trainer.average_losses = wrapped
 
 
 def report_parallelism(trainer):

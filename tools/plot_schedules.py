@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from cosmos25.cli.run_settings import Settings
+from cosmos25.trainer_types import Settings
 from cosmos25.training.schedules import make_nvidia_schedule
 
 STEPS = 1000
@@ -23,7 +23,7 @@ def main() -> None:
     figure = Figure(figsize=(12, 2.4), layout="constrained")
     panels = figure.subplots(1, len(EXAMPLES), sharey=True, squeeze=False)[0]
     for panel, (name, options) in zip(panels, EXAMPLES.items(), strict=True):
-        settings = Settings({}, lr_scheduler=name, lr_scheduler_kwargs=options)
+        settings = Settings({"lr_scheduler": name, "lr_scheduler_kwargs": options})
         panel.plot(list(map(make_nvidia_schedule(settings, STEPS), range(STEPS + 1))))
         panel.set(title=name, xlabel="step")
     panels[0].set_ylabel("factor on the learning rate")

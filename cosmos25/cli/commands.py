@@ -1,6 +1,7 @@
 """The `cosmos25-*` commands: each runs one of the scripts."""
 
 import runpy
+from functools import partial
 from pathlib import Path
 
 
@@ -15,29 +16,10 @@ def run_script(name: str) -> None:
     runpy.run_path(str(script_path(name)), run_name="__main__")
 
 
-def preprocess() -> None:
-    run_script("preprocess.py")
-
-
-def train() -> None:
-    run_script("train_cosmos25_t2w.py")
-
-
-def train_lora() -> None:
-    run_script("train_cosmos25_t2w_lora.py")
-
-
-def generate() -> None:
-    run_script("generate.py")
-
-
-def export() -> None:
-    run_script("export.py")
-
-
-def quickstart() -> None:
-    run_script("quickstart.py")
-
-
-def quickstart_robot() -> None:
-    run_script("quickstart_robot.py")
+preprocess = partial(run_script, "preprocess.py")
+train = partial(run_script, "train_cosmos25_t2w.py")
+train_lora = partial(run_script, "train_cosmos25_t2w_lora.py")
+generate = partial(run_script, "generate.py")
+export = partial(run_script, "export.py")
+quickstart = partial(run_script, "quickstart.py")
+quickstart_robot = partial(run_script, "quickstart_robot.py")

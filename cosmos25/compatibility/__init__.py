@@ -1,1 +1,1 @@
-"""Names that release b888e7b offered. Programs written against it use them, and nothing new does."""
+"""Names that earlier releases offered. Programs written against them use them, and nothing new does."""

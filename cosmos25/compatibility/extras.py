@@ -1,60 +1,35 @@
-"""What the trainers of release b888e7b call `extras`, in terms of today's seam."""
+"""What the trainers of release b888e7b call `extras`. All that is not written here is as in the next release."""
 
-import cosmos25.cli.libraries  # noqa: F401
+from cosmos25.compatibility import seam
 
 # isort: split
 import json
 import logging
-from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Sequence
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from accelerate import Accelerator, PartialState
+from accelerate import Accelerator
 
-from cosmos25.cli.run_settings import Settings
-from cosmos25.compatibility.watch import Watch
 from cosmos25.errors import fail
-from cosmos25.training import dry_run, optimizers, preflight, seam
-from cosmos25.training.checkpoints.integrity import checksums
-from cosmos25.training.checkpoints.ownership import check_output, lock_output
-from cosmos25.training.clips.caches import find_sources
-from cosmos25.training.parallel.sharded_optimizer import make_sharded_8bit_adamw
-from cosmos25.training.seam import (
-    PowerEMA,
-    check_written,
-    locate_in_blend,
-    locate_model,
-    make_nvidia_schedule,
-    newest_whole,
-    read_adapter,
-    shard_model,
-    tune,
-)
+from cosmos25.evaluation.history import History
+from cosmos25.ranks import is_main
+from cosmos25.trainer_types import Cache, Line, Record
+from cosmos25.training import dry_run, flags, opening, optimizers
+from cosmos25.training.checkpoints import integrity, ownership
 
-__all__ = [
-    "PowerEMA",
-    "Watch",
-    "check_written",
-    "checksums",
-    "locate_in_blend",
-    "locate_model",
-    "lock_output",
-    "make_nvidia_schedule",
-    "newest_whole",
-    "read_adapter",
-    "shard_model",
-    "tune",
-]
-Function = Callable[..., Any]
+checksums = integrity.checksums
+lock_output = ownership.lock_output
+parse_flags = flags.parse_flags
 # These copies could train a parameter outside the transformer, so what is now a refusal is a warning for them.
 try_largest_clip = partial(seam.try_largest_clip, refuse=logging.getLogger(__name__).warning)
 
 
-def parse_flags(parser: ArgumentParser, argv: list[str] | None, proportions: Function, schedule: Function) -> Namespace:
-    return seam.parse_flags(parser, argv, [], proportions, schedule)
+def __getattr__(name: str) -> object:
+    return getattr(seam, name)
 
 
 def check_launch(args: Namespace, accelerator: Accelerator) -> None:
@@ -67,38 +42,71 @@ def check_repository(repo: str, weights: str, args: Namespace) -> None:
 
 
 def locate_caches(args: Namespace) -> list[Path]:
-    if PartialState().is_main_process:
-        check_output(Settings.of(args))
+    if is_main():
+        seam.check_output(args)
     return seam.locate_caches(args)
 
 
-def select_clips(caches: Sequence[Any], args: Namespace) -> int:
+def select_clips(caches: list[Cache], args: Namespace) -> int:
     if any("actions" in cache.manifest for cache in caches):
         fail("this copy of the trainer is older than actions, and would ignore them: copy today's trainer")
     epoch_size = seam.select_clips(caches, args)
-    model_dir = locate_model(args.pretrained_model_name_or_path, args.revision, parts=())
-    vars(args).update(seam.defaults_for(model_dir, caches, args))
+    vars(args).update(opening.settled_flags(caches, epoch_size, seam.settings_of(args)))
     return epoch_size
 
 
 def record_run(
-    folder: Path, saved: dict[str, Any], model_dir: Path, caches: Sequence[Any], args: Namespace, schedule: Function
+    folder: Path, saved: Record, model_dir: Path, caches: list[Cache], args: Namespace, schedule: Callable
 ) -> None:
     record = seam.begin_run(saved, None, model_dir, caches, args, schedule)
     args.settings |= record["settings"]
     (folder / "run.json").write_text(json.dumps(record, indent=2))
 
 
-def make_sharded_adamw(parameters: list[Any], eight_bit: bool, **options: Any) -> Any:
+def make_sharded_adamw(parameters: list, eight_bit: bool, **options: float) -> object:
     if eight_bit:
-        return make_sharded_8bit_adamw([{"params": parameters, **options}])
-    return optimizers.WholeState(torch.optim.AdamW(parameters, fused=True, **options))
+        return optimizers.make_sharded_8bit_adamw([{"params": parameters, **options}])
+    return optimizers.WholeState(torch.optim.AdamW([{"params": parameters, **options}], fused=True))
 
 
-def print_cost(args: Namespace, make_trainable: Function) -> None:
-    settings = Settings.of(args)
-    if settings.dataset_name:
-        find_sources(settings)
-    shape = preflight.largest_shape([], settings)
-    transformer = dry_run.weightless_model(settings, lambda model: make_trainable(model, args), raw_text=False)
-    print(dry_run.describe_step(transformer, shape, settings))
+def print_cost(args: Namespace, make_trainable: Callable) -> None:
+    settings = seam.settings_of(args)
+    _, transformer = opening.check_start(settings, None, make_trainable, torch.device("cpu"))
+    dry_run.print_cost(transformer, [], [], settings)
+
+
+class Watch(seam.Run):
+    def __init__(self, args: Namespace, accelerator: Accelerator, caches: list[Cache], *functions: Callable) -> None:
+        loss, load_sample, log_metrics = functions
+        history = History.read(args.output_dir / "metrics.jsonl")
+        super().__init__(args, accelerator, caches, None, loss, load_sample, log_metrics, history)
+
+    def start(self, transformer: torch.nn.Module, done: int, load: Callable) -> tuple[Iterator[int], Callable]:
+        load = self.prefetch(load)
+        with ExitStack() as started:
+            started.enter_context(self.watching(transformer, done, save_on_error=None))
+            self.evaluate_if_due(done)
+            self.make_videos_if_due(done)
+            self._cleanup = started.pop_all()
+        return self._steps_after(done), load
+
+    def _steps_after(self, done: int) -> Iterator[int]:
+        for step in range(done + 1, self.settings.max_train_steps + 1):
+            if self.should_stop:
+                break
+            yield step
+            self.make_videos_if_due(step)
+        self.exit_unless_finished()
+
+    def __enter__(self) -> "Watch":
+        return self
+
+    def __exit__(self, *error: None) -> None:
+        self._cleanup.__exit__(*error)
+
+    def finish_step(self, line: Line, clips: list, batches: list, losses: torch.Tensor) -> None:
+        self.approves(line, batches, losses)
+        self.log_step(line, clips)
+        self.evaluate_if_due(int(line["step"]))
+
+    wants_save = seam.Run.wants_checkpoint

@@ -4,9 +4,9 @@ import collections
 import itertools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import datasets
 import numpy as np
@@ -15,10 +15,10 @@ import xxhash
 from accelerate import Accelerator
 from accelerate.utils import gather_object, send_to_device
 
-from cosmos25.cli.run_settings import Settings
 from cosmos25.errors import fail
-from cosmos25.evaluation.history import DATASET_KEY, SHUFFLED_KEY, SIGMA_KEY, TERM_KEY, Line
+from cosmos25.evaluation.history import DATASET_KEY, SHUFFLED_KEY, SIGMA_KEY, TERM_KEY
 from cosmos25.evaluation.ranks import our_share
+from cosmos25.trainer_types import Batch, Cache, Line, Method, Row, Settings
 
 logger = logging.getLogger(__name__)
 SIGMAS = (0.3, 0.6, 0.8, 0.95)  # from fine detail to layout; training draws most often near the top
@@ -28,29 +28,20 @@ MOST_CLIPS = 256
 FEWEST_CLIPS_ON_REQUEST = 8
 
 
-class TrainingData(Protocol):
-    """What evaluation needs of a trainer's `Cache`."""
-
-    name: str
-    manifest: dict[str, Any]
-    rows: datasets.Dataset
-    held_out: datasets.Dataset | None
-
-
-class Clip(NamedTuple):
+class HeldOutClip(NamedTuple):
     dataset: int
-    row: dict[str, Any]
+    row: Row
 
     @property
     def seed(self) -> int:
         return _clip_seed(self.row["source"], self.row["start_seconds"])
 
 
-def shape_of(row: dict[str, Any]) -> tuple[int, int, int]:
+def shape_of(row: Row) -> tuple[int, int, int]:
     return row["num_frames"], row["height"], row["width"]
 
 
-def usual_shape(cache: TrainingData) -> dict[str, int]:
+def usual_shape(cache: Cache) -> dict[str, int]:
     spread = range(0, len(cache.rows), len(cache.rows) // 200 + 1)
     ((shape, _),) = collections.Counter(shape_of(cache.rows[index]) for index in spread).most_common(1)
     return dict(zip(("num_frames", "height", "width"), shape, strict=True))
@@ -69,8 +60,8 @@ def clips_for_whole_run(settings: Settings) -> float:
 
 
 def choose_clips(
-    caches: Sequence[TrainingData], settings: Settings, used_so_far: int | None, measured: Sequence[int] = ()
-) -> list[Clip]:
+    caches: Sequence[Cache], settings: Settings, used_so_far: int | None, measured: Sequence[int] = ()
+) -> list[HeldOutClip]:
     """As many clips as asked for or affordable, from each dataset in turn. Those `measured` so far come first."""
     held_out = {number: cache.held_out for number, cache in enumerate(caches) if cache.held_out is not None}
     affordable = min(MOST_CLIPS, int(COST_SHARE * clips_for_whole_run(settings)))
@@ -81,7 +72,7 @@ def choose_clips(
     if [seed for *_, seed in in_turn[: len(measured)]] != list(measured):  # clips were added since
         in_turn.sort(key=lambda clip: places.get(clip[2], len(places)))
     chosen = itertools.islice(in_turn, settings.max_eval_samples or used_so_far or default)
-    clips = [Clip(number, held_out[number][index]) for number, index, _ in chosen]
+    clips = [HeldOutClip(number, held_out[number][index]) for number, index, _ in chosen]
     if clips and used_so_far not in (None, len(clips)):
         fail(f"this run's held-out loss is measured on {used_so_far} clips: drop --max_eval_samples to keep it so")
     return clips
@@ -99,7 +90,7 @@ def _spread_over_videos(rows: datasets.Dataset) -> list[tuple[int, int]]:
     return list(clips.sort_values(["turn", "seed"])["seed"].items())
 
 
-def dataset_labels(caches: Sequence[TrainingData]) -> list[str]:
+def dataset_labels(caches: Sequence[Cache]) -> list[str]:
     """Short names without local paths, since they end up in the model card."""
     names = [Path(cache.name).name or "data" for cache in caches]
     return [name if names.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(names, start=1)]
@@ -108,15 +99,15 @@ def dataset_labels(caches: Sequence[TrainingData]) -> list[str]:
 class HeldOutLoss:
     def __init__(
         self,
-        clips: list[Clip],
-        caches: Sequence[TrainingData],
+        clips: list[HeldOutClip],
+        caches: Sequence[Cache],
         settings: Settings,
         accelerator: Accelerator,
-        loss: Callable[..., Any],
-        load_sample: Callable[..., dict[str, Any]],
+        method: Method,
     ) -> None:
         self.clips, self.caches, self.accelerator = clips, caches, accelerator
-        self.loss, self.load_sample = loss, load_sample
+        self.method = method
+        self.args = settings.replace(cfg_dropout=0.0).as_args()
         self.settings = settings
         self.batches: list[list[tuple[int, int]]] = []  # of (clip, noise level), no larger than training's
         for shape in sorted({shape_of(clip.row) for clip in clips}):
@@ -147,25 +138,29 @@ class HeldOutLoss:
             losses[key][pair] = value
         return {"step": step} | self._summarise(losses), losses["eval_loss"].mean(axis=1).tolist()
 
-    def _losses(self, transformer: torch.nn.Module, samples: list[Any], seed: int) -> dict[str, Any]:
+    def _losses(self, transformer: torch.nn.Module, samples: list[Batch], seed: int) -> dict[str, torch.Tensor]:
         batch = send_to_device(torch.utils.data.default_collate(samples), self.accelerator.device)
         torch.manual_seed(seed)  # for an edited loss that draws numbers of its own
         with self.accelerator.autocast():
-            loss = self.loss(transformer, batch)
+            loss = self.method.loss(transformer, batch, self.args)
         if not isinstance(loss, dict):
             return {"eval_loss": loss}
-        return {"eval_loss": sum(loss.values())} | {f"{TERM_KEY}{name}": term for name, term in loss.items()}
+        return {"eval_loss": torch.stack(list(loss.values())).sum(dim=0)} | {
+            f"{TERM_KEY}{name}": term for name, term in loss.items()
+        }
 
-    def _sample(self, number: int, level: int, step: int) -> dict[str, Any]:
+    def _sample(self, number: int, level: int, step: int) -> Batch:
         clip = self.clips[number]
-        row = clip.row | {"sigma": SIGMAS[level], "step": step, "index": number}
-        sample = self.load_sample(self.caches[clip.dataset], row, np.random.default_rng([clip.seed, level]))
-        return sample | {"sigma": torch.tensor(SIGMAS[level])}  # even if an edit took no notice of the row's
+        row: Row = {**clip.row, "sigma": SIGMAS[level], "step": step, "index": number}
+        rng = np.random.default_rng([clip.seed, level])
+        sample = self.method.load_sample(self.caches[clip.dataset], row, rng, self.args)
+        # Even if an edit took no notice of the row's. It keeps its shape, which may have a value for each frame.
+        return sample | {"sigma": torch.full(np.shape(sample.get("sigma", 0)), SIGMAS[level])}
 
-    def _with_other_actions(self, sample: dict[str, Any], pair: tuple[int, int]) -> dict[str, Any]:
+    def _with_other_actions(self, sample: Batch, pair: tuple[int, int]) -> Batch:
         """Those of a training clip: real motion, but not this clip's. They are repeated or cut to its length."""
         clip = self.clips[pair[0]]
-        cache: Any = self.caches[clip.dataset]
+        cache = self.caches[clip.dataset]
         other = cache.read_extra(cache.rows[int(np.random.default_rng([clip.seed, *pair]).integers(len(cache.rows)))])
         frames = torch.arange(len(sample["extra"]["actions"])) % len(other["actions"])
         return sample | {"extra": sample["extra"] | {"actions": other["actions"][frames]}}

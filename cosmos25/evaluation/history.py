@@ -6,14 +6,23 @@ import statistics
 from array import array
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Line = dict[str, Any]
+from cosmos25.trainer_types import Line
+
 SIGMA_KEY, DATASET_KEY = "eval_loss_by_sigma/", "eval_loss_by_dataset/"
 TERM_KEY, SHUFFLED_KEY = "eval_loss/", "eval_loss_shuffled_actions"
 ALIKE = 0.01  # Two losses closer than this share count as alike.
 FEW_CLIPS = 8
 CURVES = ("step", "loss", "lr", "grad_norm", "step_seconds")
+
+
+class Video(NamedTuple):
+    number: int | str
+    prompt: str
+    path: Path
+    has_start_beside_it: bool = False
+    has_truth_beside_it: bool = False
 
 
 class Listening(NamedTuple):
@@ -96,7 +105,7 @@ class History:
         count = best.get("eval_clips", 0)
         if count == 1:
             return "That is one clip, so its uncertainty is unknown: raise --eval_fraction and --max_eval_samples."
-        before, after = self.clip_losses.get(0), self.clip_losses.get(best["step"])
+        before, after = self.clip_losses.get(0), self.clip_losses.get(int(best["step"]))
         if not before or not after:
             return f"That is measured on {count} clips." * bool(count)
         ratio = sum(after) / sum(before)

@@ -4,38 +4,27 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 from accelerate import Accelerator
+from diffusers import CosmosTransformer3DModel
 
-from cosmos25.cli.run_settings import Settings
 from cosmos25.errors import fail
-from cosmos25.evaluation.held_out import HeldOutLoss, TrainingData, choose_clips, eval_interval
-from cosmos25.evaluation.history import History, Line
+from cosmos25.evaluation.held_out import HeldOutLoss, choose_clips, eval_interval
+from cosmos25.evaluation.history import History, Video
 from cosmos25.evaluation.model_card import EMA_NOTE, held_out_section
 from cosmos25.evaluation.ranks import in_lockstep, undisturbed
 from cosmos25.evaluation.report import Report
 from cosmos25.evaluation.trackers import Trackers, tracker_names
 from cosmos25.generation.guardrail import find_checker
+from cosmos25.generation.prompts import make_request, read_entries
 from cosmos25.ranks import on_main
 from cosmos25.storage.outputs import check_replaceable, claim
+from cosmos25.trainer_types import Cache, Line, Method, Record, Settings, TrainingFlags, names_in
 
 logger = logging.getLogger(__name__)
 REPORT_SECONDS = 30
 DEFAULT_EPISODES = 2
-# Settings that change how a run trains, but not what its held-out loss measures on the same clips.
-ONLY_TRAINING: tuple[str, ...] = (
-    "learning_rate",
-    "lr_",
-    "adam_",
-    "max_",
-    "global_batch_size",
-    "seed",
-    "cfg_dropout",
-    "flow_shift",
-)
-ONLY_TRAINING += ("high_sigma_prob", "lora_dropout", "ema_rate", "clips", "dataset_name", "held_out_clips")
 NOTHING_TO_SHOW = (
     "--validation_steps has nothing to show: add --validation_prompt, --validation_file or --validation_episodes"
 )
@@ -53,8 +42,6 @@ def check_flags(settings: Settings, may_have_actions: bool) -> None:
     if settings.eval_fraction == 0 and settings.early_stopping_patience:
         fail("--early_stopping_patience needs the held-out loss, which --eval_fraction 0 switches off: drop one")
     if has_prompts(settings):
-        from cosmos25.generation.prompts import make_request, read_entries
-
         # Sizes that the file leaves open come from the data later; these stand in so that the rest is checked now.
         defaults = {"height": 16, "width": 16, "num_frames": 9, "num_inference_steps": 1, "guidance_scale": 1.0}
         for entry in read_entries(settings.validation_prompt, settings.validation_file):
@@ -65,7 +52,7 @@ def check_flags(settings: Settings, may_have_actions: bool) -> None:
         fail(NOTHING_TO_SHOW)
 
 
-def check_data(caches: Sequence[TrainingData], settings: Settings) -> None:
+def check_data(caches: Sequence[Cache], settings: Settings) -> None:
     """Refuse what cannot work on this data. It reads only the index."""
     has_actions = "actions" in caches[0].manifest
     for flag in ("early_stopping_patience", "validation_episodes"):
@@ -77,11 +64,11 @@ def check_data(caches: Sequence[TrainingData], settings: Settings) -> None:
         fail(NOTHING_TO_SHOW)
 
 
-def episodes_wanted(caches: Sequence[TrainingData], settings: Settings) -> int:
+def episodes_wanted(caches: Sequence[Cache], settings: Settings) -> int:
     if settings.validation_episodes is not None or not any(cache.held_out for cache in caches):
         return settings.validation_episodes or 0
     if "actions" not in caches[0].manifest:
-        if settings.conditional_frame_probs[1]:
+        if settings.conditional_frame_probs and settings.conditional_frame_probs[1]:
             logger.info("--validation_episodes 2 would compare predictions from a first frame with the true future")
         return 0
     return DEFAULT_EPISODES
@@ -94,29 +81,25 @@ class Monitor:
         self,
         settings: Settings,
         accelerator: Accelerator,
-        caches: Sequence[TrainingData],
+        caches: Sequence[Cache],
         history: History,
-        measured: dict[str, Any],
-        loss: Callable[..., Any],
-        load_sample: Callable[..., dict[str, Any]],
+        measured: Record,
+        method: Method,
     ) -> None:
         """`measured` is what `measured()` gave when the checkpoint was saved."""
-        check_data(caches, settings)
         self.settings, self.device, self.is_main = settings, accelerator.device, accelerator.is_main_process
         self.start_name = "starting adapter" if settings.init_lora else "base model"
         self.history = history
-        used_so_far = history.evaluations[-1].get("eval_clips") if history.evaluations else None
+        used_so_far = int(history.evaluations[-1]["eval_clips"]) if history.evaluations else None
         if settings.resume_with_changes:  # Their number may change too.
-            settings, used_so_far = replace(settings, max_eval_samples=settings.max_eval_samples or used_so_far), None
+            settings, used_so_far = settings.replace(max_eval_samples=settings.max_eval_samples or used_so_far), None
         self.clips = choose_clips(caches, settings, used_so_far, measured.get("clips", ()))
         history.since = measured.get("since", 0)
         self.has_same_clips = [clip.seed for clip in self.clips] == measured.get("clips")
         if self.has_same_clips:
             history.clip_losses = {int(step): losses for step, losses in measured["losses"].items()}
         self.had_other_clips = bool(measured.get("clips")) and not self.has_same_clips
-        self.held_out = (
-            HeldOutLoss(self.clips, caches, settings, accelerator, loss, load_sample) if self.clips else None
-        )
+        self.held_out = HeldOutLoss(self.clips, caches, settings, accelerator, method) if self.clips else None
         self.renderer: Any = None
         self.videos: Any = None
         self.rollouts: Any = None
@@ -130,8 +113,8 @@ class Monitor:
             logger.warning(f"Held-out episodes are not rolled out, because of this {lack}")
         self.evaluated_weights: Callable[[], AbstractContextManager[None]] = nullcontext  # an EMA swaps its own in
 
-    def _prepare_videos(self, caches: Sequence[TrainingData], episodes: int, accelerator: Accelerator) -> None:
-        from cosmos25.evaluation import renderer, rollouts, videos  # These bring in the pipeline and both encoders.
+    def _prepare_videos(self, caches: Sequence[Cache], episodes: int, accelerator: Accelerator) -> None:
+        from cosmos25.evaluation import renderer, rollouts, videos  # These bring in the pipeline and its guardrail.
 
         find_checker(self.settings.pretrained_model_name_or_path, self.settings.safety_checker)  # before any download
         if not self.settings.resume_from_checkpoint:
@@ -143,7 +126,7 @@ class Monitor:
             self.rollouts = rollouts.Rollouts(self.renderer, rollouts.choose_episodes(caches, episodes))
 
     @contextmanager
-    def reporting(self, done: int, record: dict[str, Any], trigger_word: str | None) -> Iterator[None]:
+    def reporting(self, done: int, record: Record, trigger_word: str | None) -> Iterator[None]:
         """`record` is run.json."""
         self._note_changes(done, record["changes"])
         on_main(self._begin, done, record, trigger_word)
@@ -156,17 +139,18 @@ class Monitor:
                 verdict = f"{self.history.verdict(self.start_name)} " if self.history.best else ""
                 logger.info(f"{verdict}See {self.settings.output_dir / 'report.html'}")
 
-    def _note_changes(self, done: int, changes: list[dict[str, Any]]) -> None:
+    def _note_changes(self, done: int, changes: list[Record]) -> None:
         history, changed = self.history, [change["setting"] for change in changes if change["step"] == done]
         history.last_change = max((change["step"] for change in changes), default=0)
         may_have_other_clips = not self.has_same_clips and {"dataset_name", "held_out_clips"} & set(changed)
-        if self.had_other_clips or may_have_other_clips or not all(name.startswith(ONLY_TRAINING) for name in changed):
+        alters_the_loss = set(changed) - names_in(TrainingFlags) - {"clips", "held_out_clips"}
+        if self.had_other_clips or may_have_other_clips or alters_the_loss:
             history.since = done
             logger.warning(f"The held-out loss now measures something else, so the best step is sought after {done}")
         if self.should_stop:
             logger.warning("This run has stopped early and takes no more steps: raise --early_stopping_patience")
 
-    def _begin(self, done: int, record: dict[str, Any], trigger_word: str | None) -> None:
+    def _begin(self, done: int, record: Record, trigger_word: str | None) -> None:
         self.trackers = Trackers(self.settings, done, record)
         self.report = Report(self.settings, self.history, self.start_name, record, trigger_word)
         self.next_report = 0.0
@@ -178,7 +162,7 @@ class Monitor:
 
     @property
     def best_step(self) -> int | None:
-        return best["step"] if (best := self.history.best) else None
+        return int(best["step"]) if (best := self.history.best) else None
 
     @property
     def should_stop(self) -> bool:
@@ -189,12 +173,12 @@ class Monitor:
         """Before an early stop, and before videos whose failure would end all ranks."""
         return self.should_stop or (in_lockstep(self.settings) and self._videos_are_due(step))
 
-    def measured(self) -> dict[str, Any]:
+    def measured(self) -> Record:
         """Which clips are measured, and their own losses at the two steps that the verdict compares."""
         losses = {step: each for step, each in self.history.clip_losses.items() if step in (0, self.best_step)}
         return {"clips": [clip.seed for clip in self.clips], "losses": losses, "since": self.history.since}
 
-    def evaluate(self, step: int, transformer: Any) -> Line | None:
+    def evaluate(self, step: int, transformer: CosmosTransformer3DModel) -> Line | None:
         """On every rank. Returns the line for metrics.jsonl if the held-out loss is due."""
         is_known = any(line["step"] == step for line in self.history.evaluations[-1:])
         if is_known or not (self.held_out and self._loss_is_due(step)):
@@ -207,7 +191,7 @@ class Monitor:
         self._announce(line)
         return line
 
-    def make_videos(self, step: int, transformer: Any) -> None:
+    def make_videos(self, step: int, transformer: CosmosTransformer3DModel) -> None:
         """On every rank. Makes the videos if they are due, unless the run made them before it was resumed."""
         if not (self._videos_are_due(step) or self.should_stop):
             return
@@ -230,7 +214,7 @@ class Monitor:
         if time.monotonic() >= self.next_report or "eval_loss" in line:
             self._report()
 
-    def for_model_card(self) -> tuple[str, list[dict[str, Any]]]:
+    def for_model_card(self) -> tuple[str, list[Record]]:
         """Markdown, and the Hub's widgets with paths relative to the run."""
         sections = [EMA_NOTE * self.settings.use_ema, held_out_section(self.history, self.start_name)]
         videos = self._videos_at(self.history.last_step)
@@ -246,7 +230,7 @@ class Monitor:
             )
         return "\n\n".join(filter(None, [*sections, "<Gallery />" * bool(videos)])), widgets
 
-    def _videos_at(self, step: int) -> list[Any]:
+    def _videos_at(self, step: int) -> list[Video]:
         return [video for maker in filter(None, (self.videos, self.rollouts)) for video in maker.at(step)]
 
     def _loss_is_due(self, step: int) -> bool:

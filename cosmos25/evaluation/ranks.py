@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from accelerate import Accelerator
+from diffusers import CosmosTransformer3DModel
 from torch.distributed.fsdp import FSDPModule
 
-from cosmos25.cli.run_settings import Settings
+from cosmos25.trainer_types import Settings
 
 Job = TypeVar("Job")
 
@@ -33,7 +34,7 @@ def our_share(jobs: Sequence[Job], settings: Settings, accelerator: Accelerator)
 
 
 @contextmanager
-def undisturbed(transformer: Any, device: torch.device) -> Iterator[None]:
+def undisturbed(transformer: CosmosTransformer3DModel, device: torch.device) -> Iterator[None]:
     """Evaluation mode without gradients. Afterwards modes, random generators and shards are as they were."""
     modes = [(module, module.training) for module in transformer.modules()]
     transformer.eval()
@@ -46,7 +47,7 @@ def undisturbed(transformer: Any, device: torch.device) -> Iterator[None]:
         reshard(transformer)
 
 
-def reshard(transformer: Any) -> None:
+def reshard(transformer: CosmosTransformer3DModel) -> None:
     """FSDP2 keeps the root's weights gathered for a backward pass, and a checkpoint would save those copies."""
     for module in transformer.modules():
         if isinstance(module, FSDPModule):

@@ -4,32 +4,24 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
+from diffusers import CosmosTransformer3DModel
 
 from cosmos25 import tuned
-from cosmos25.cli.run_settings import Settings
 from cosmos25.errors import fail
 from cosmos25.evaluation.ranks import in_lockstep, our_share, reshard
 from cosmos25.generation.guardrail import Guardrail, load_safety_checker
 from cosmos25.generation.pipeline import build_pipeline
 from cosmos25.model.encoders import release_memory
 from cosmos25.model.files import locate_model
+from cosmos25.trainer_types import Settings
 
 logger = logging.getLogger(__name__)
 OUR_FILES = re.compile(r"[0-9a-f]{8}(-compared)?\.mp4|episode-\d+\.mp4|rollouts\.json")
-
-
-class Video(NamedTuple):
-    number: int | str
-    prompt: str
-    path: Path
-    has_start_beside_it: bool = False
-    has_truth_beside_it: bool = False
 
 
 class OtherRankFailed(Exception):
@@ -43,7 +35,7 @@ class RanksOutOfStep(Exception):
 class Denoiser(torch.nn.Module):
     """The transformer as the pipeline sees it. Autocast stays in here: it would round the sampler and the VAE too."""
 
-    def __init__(self, transformer: Any, settings: Settings, accelerator: Accelerator) -> None:
+    def __init__(self, transformer: CosmosTransformer3DModel, settings: Settings, accelerator: Accelerator) -> None:
         super().__init__()
         self.predict, self.config, self.accelerator = transformer.__call__, transformer.config, accelerator
         self.device = accelerator.device
@@ -51,7 +43,7 @@ class Denoiser(torch.nn.Module):
         self.in_lockstep = in_lockstep(settings)
 
     def forward(self, **inputs: Any) -> Any:
-        if not self.roll_call(is_well=True):
+        if not self.are_all_well(is_well=True):
             raise OtherRankFailed
         try:
             with self.accelerator.autocast():
@@ -61,7 +53,7 @@ class Denoiser(torch.nn.Module):
                 raise RanksOutOfStep(error) from error
             raise
 
-    def roll_call(self, *, is_well: bool) -> bool:
+    def are_all_well(self, *, is_well: bool) -> bool:
         """Whether every rank is still at work. One that has dropped out would leave the others waiting for ever."""
         if not self.in_lockstep:
             return is_well
@@ -83,7 +75,7 @@ class Renderer:
     def share_out(
         self,
         step: int,
-        transformer: Any,
+        transformer: CosmosTransformer3DModel,
         groups: Iterable[Sequence[int]],
         make: Callable[[int, bool], None],
         names: Sequence[str],
@@ -122,7 +114,7 @@ class Renderer:
             fail(f"a validation video failed at step {step}, which is saved ({error}): {advice}")
         except (Exception, SystemExit) as error:  # noqa: BLE001 - the user's checker runs here; nothing may cost the run
             problem = f"{type(error).__name__}: {error}"
-        self.pipeline.transformer.roll_call(is_well=not problem)
+        self.pipeline.transformer.are_all_well(is_well=not problem)
         return problem
 
     def steps(self) -> list[int]:

@@ -4,18 +4,14 @@ import functools
 import logging
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from cosmos25.cli.run_settings import Settings
 from cosmos25.evaluation import charts
 from cosmos25.evaluation.charts import Chart, Series, lay_out
-from cosmos25.evaluation.history import SIGMA_KEY, History, label_of
+from cosmos25.evaluation.history import SIGMA_KEY, History, Video, label_of
 from cosmos25.storage.outputs import claim, drafted
-
-if TYPE_CHECKING:
-    from cosmos25.evaluation.renderer import Video
+from cosmos25.trainer_types import Record, Settings
 
 logger = logging.getLogger(__name__)
 TRAINING_CURVES = {
@@ -36,7 +32,7 @@ Scores = dict[str, list[float]]
 
 class Report:
     def __init__(
-        self, settings: Settings, history: History, start_name: str, record: dict[str, Any], trigger_word: str | None
+        self, settings: Settings, history: History, start_name: str, record: Record, trigger_word: str | None
     ) -> None:
         self.settings, self.history, self.start_name, self.changes = settings, history, start_name, record["changes"]
         flags = record["flags"] | {"trigger_word": trigger_word}
@@ -50,7 +46,7 @@ class Report:
         self.path = settings.output_dir / "report.html"
         claim(self.path)
 
-    def write(self, videos: dict[int, list["Video"]], rollouts: dict[int, Scores]) -> None:
+    def write(self, videos: dict[int, list[Video]], rollouts: dict[int, Scores]) -> None:
         """A failure costs no training."""
         history, start_name = self.history, self.start_name
         videos = {step: found for step, found in sorted(videos.items(), reverse=True) if found}

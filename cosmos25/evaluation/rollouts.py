@@ -7,21 +7,24 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from accelerate.utils import gather_object
+from datasets import Dataset
+from diffusers import CosmosTransformer3DModel
 
 from cosmos25.data.cache.held_out import group_of, place_of
 from cosmos25.data.cache.truth import read_truth, truth_file
-from cosmos25.evaluation.history import Line
-from cosmos25.evaluation.renderer import Renderer, Video
+from cosmos25.evaluation.history import Video
+from cosmos25.evaluation.renderer import Renderer
 from cosmos25.generation.fidelity import psnr, ssim
 from cosmos25.generation.rollout import Rollout, decode_latents, round_trip
 from cosmos25.ranks import on_main
 from cosmos25.storage.outputs import write_file
 from cosmos25.storage.video_writer import write_mp4
+from cosmos25.trainer_types import Cache, Line, Row
 
 logger = logging.getLogger(__name__)
 MOST_CHUNKS = 3
@@ -30,22 +33,23 @@ Scores = dict[str, list[float]]  # "psnr", "psnr_floor", "psnr_ceiling" and so f
 
 
 class Episode(NamedTuple):
-    cache: Any
-    windows: list[dict[str, Any]]  # each begins on the frame that the one before ends on
+    cache: Cache
+    windows: list[Row]  # each begins on the frame that the one before ends on
 
 
-def choose_episodes(caches: Sequence[Any], count: int) -> list[Episode]:
+def choose_episodes(caches: Sequence[Cache], count: int) -> list[Episode]:
     """From each dataset in turn, in the order in which preprocessing keeps true frames."""
     queues = [list(itertools.islice(episodes_of(cache), count)) for cache in caches if cache.held_out is not None]
     return list(filter(None, itertools.chain(*itertools.zip_longest(*queues))))[:count]
 
 
-def episodes_of(cache: Any) -> Iterator[Episode]:
+def episodes_of(cache: Cache) -> Iterator[Episode]:
+    held_out: Dataset = cache.held_out
     positions = defaultdict(list)
-    for position, source in enumerate(cache.held_out["source"]):
+    for position, source in enumerate(held_out["source"]):
         positions[group_of(source)].append(position)
     for group in sorted(positions, key=place_of):
-        rows = [cache.held_out[position] for position in positions[group]]
+        rows = [held_out[position] for position in positions[group]]
         first, *others = [row for row in rows if (cache.folder / truth_file(row["latent_file"])).is_file()] or rows
         windows, chunk_seconds = [first], (first["num_frames"] - 1) / cache.manifest["fps"]
         for row in others if "actions" in cache.manifest else ():
@@ -65,7 +69,7 @@ class Rollouts:
     def is_made(self, step: int) -> bool:
         return self._path(step, "rollouts.json").exists()
 
-    def make(self, step: int, transformer: Any) -> None:
+    def make(self, step: int, transformer: CosmosTransformer3DModel) -> None:
         scores = []
 
         def make_one(number: int, counts: bool) -> None:

@@ -9,30 +9,27 @@ import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import av
 from accelerate.tracking import TensorBoardTracker, WandBTracker
 
-from cosmos25.cli.run_settings import Settings
 from cosmos25.errors import fail
-from cosmos25.evaluation.history import Line
-
-if TYPE_CHECKING:
-    from cosmos25.evaluation.renderer import Video
+from cosmos25.evaluation.history import Video
+from cosmos25.trainer_types import Line, Record, Settings
 
 logger = logging.getLogger(__name__)
 GIF_SIDE = 640
 
 
-def tracked_flags(record: dict[str, Any]) -> dict[str, Any]:
+def tracked_flags(record: Record) -> Record:
     """Of the flags that an edit added, only numbers leave this machine: a text could be a key or a path."""
     private = {name for name, value in record["added_flags"].items() if not isinstance(value, int | float)}
     return {name: value for name, value in record["flags"].items() if name not in private}
 
 
 class Wandb(WandBTracker):
-    def __init__(self, settings: Settings, done: int, flags: dict[str, Any]) -> None:
+    def __init__(self, settings: Settings, done: int, flags: Record) -> None:
         import wandb
 
         id_file = settings.output_dir / "wandb_run_id"
@@ -55,7 +52,7 @@ class Wandb(WandBTracker):
     def log_line(self, line: Line) -> None:
         self.log(line)
 
-    def log_videos(self, step: int, videos: list["Video"]) -> None:
+    def log_videos(self, step: int, videos: list[Video]) -> None:
         import wandb
 
         media = {f"validation/{v.number}": wandb.Video(str(v.path), caption=v.prompt, format="mp4") for v in videos}
@@ -66,7 +63,7 @@ class Wandb(WandBTracker):
 
 
 class TensorBoard(TensorBoardTracker):
-    def __init__(self, settings: Settings, done: int, flags: dict[str, Any]) -> None:
+    def __init__(self, settings: Settings, done: int, flags: Record) -> None:
         # Purging hides what an earlier attempt logged after its last checkpoint.
         super().__init__("tensorboard", settings.output_dir, purge_step=done + 1 if done else 0)
         self.start()
@@ -75,7 +72,7 @@ class TensorBoard(TensorBoardTracker):
     def log_line(self, line: Line) -> None:
         self.log({key: value for key, value in line.items() if key != "step"}, line["step"])
 
-    def log_videos(self, step: int, videos: list["Video"]) -> None:
+    def log_videos(self, step: int, videos: list[Video]) -> None:
         """As GIFs, the only moving pictures that TensorBoard shows. Its own `add_video` would need moviepy."""
         from tensorboard.compat.proto.summary_pb2 import Summary
 
@@ -115,8 +112,8 @@ def tracker_names(report_to: str) -> list[str]:
 
 
 class Trackers:
-    def __init__(self, settings: Settings, done: int, record: dict[str, Any]) -> None:
-        self.working: dict[str, Any] = {}
+    def __init__(self, settings: Settings, done: int, record: Record) -> None:
+        self.working: Record = {}
         for name in tracker_names(settings.report_to):
             with self._dropped_on_failure(name):
                 self.working[name] = KINDS[name](settings, done, tracked_flags(record))

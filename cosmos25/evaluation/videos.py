@@ -5,29 +5,31 @@ import logging
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 import xxhash
+from diffusers import CosmosTransformer3DModel
 from safetensors.torch import load_file, save
 
 from cosmos25.data.samples import ClipError
-from cosmos25.evaluation.held_out import TrainingData, usual_shape
+from cosmos25.evaluation.held_out import usual_shape
+from cosmos25.evaluation.history import Video
 from cosmos25.evaluation.ranks import in_lockstep
-from cosmos25.evaluation.renderer import Renderer, Video
+from cosmos25.evaluation.renderer import Renderer
 from cosmos25.generation.pipeline import DEFAULT_NEGATIVE_PROMPT, encode_texts, render
 from cosmos25.generation.prompts import Request, make_request, read_entries
-from cosmos25.generation.side_by_side import write_side_by_side
+from cosmos25.generation.video_folder import write_side_by_side
 from cosmos25.model.files import locate_model
 from cosmos25.ranks import on_main
 from cosmos25.storage.outputs import write_file
 from cosmos25.storage.video_writer import write_mp4
+from cosmos25.trainer_types import Cache
 
 logger = logging.getLogger(__name__)
 
 
 class ValidationVideos:
-    def __init__(self, renderer: Renderer, caches: Sequence[TrainingData]) -> None:
+    def __init__(self, renderer: Renderer, caches: Sequence[Cache]) -> None:
         self.renderer, self.settings, self.manifest = renderer, renderer.settings, caches[0].manifest
         sampling = {key: getattr(self.settings, key) for key in ("num_inference_steps", "guidance_scale")}
         entries = read_entries(self.settings.validation_prompt, self.settings.validation_file)
@@ -59,7 +61,7 @@ class ValidationVideos:
     def is_made(self, step: int) -> bool:
         return len(self.at(step)) == len(self.requests)
 
-    def make(self, step: int, transformer: Any) -> None:
+    def make(self, step: int, transformer: CosmosTransformer3DModel) -> None:
         def make_one(number: int, counts: bool) -> None:
             request = self.requests[number]
             texts = self.texts[request.prompt], self.texts[negative_prompt(request)]

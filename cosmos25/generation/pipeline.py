@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from diffusers import AutoencoderKLWan, CosmosTransformer3DModel
 from PIL import Image
 
 from cosmos25 import tuned
@@ -112,7 +113,7 @@ def load_models(
     return pipeline
 
 
-def _choose_forward(transformer: Any, forward: str, compile: str) -> None:
+def _choose_forward(transformer: CosmosTransformer3DModel, forward: str, compile: str) -> None:
     if forward not in FORWARDS or compile not in COMPILES:
         raise ValueError(f"forward must be one of {FORWARDS}, and compile one of {tuple(COMPILES)}")
     reason = None if forward == "stock" else tuned.tune_for_inference(transformer, compile=COMPILES[compile])
@@ -125,7 +126,9 @@ def _choose_forward(transformer: Any, forward: str, compile: str) -> None:
             block.compile()
 
 
-def build_pipeline(model_dir: Path, transformer: Any, guardrail: Guardrail, *, tiling: bool) -> Any:
+def build_pipeline(
+    model_dir: Path, transformer: CosmosTransformer3DModel, guardrail: Guardrail, *, tiling: bool
+) -> Any:
     """The stock pipeline without its text encoder. The VAE is on the host."""
     vae = load_vae(model_dir, torch.device("cpu"), tiling=tiling)
     if not tiling:
@@ -140,7 +143,7 @@ def build_pipeline(model_dir: Path, transformer: Any, guardrail: Guardrail, *, t
     )
 
 
-def _tile_when_out_of_memory(vae: Any) -> None:
+def _tile_when_out_of_memory(vae: AutoencoderKLWan) -> None:
     """Decoding 704x1280 whole takes over 16 GiB, and comes last: failing then would waste all the denoising."""
     decode = vae.decode
 

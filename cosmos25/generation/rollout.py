@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from diffusers import AutoencoderKLWan, CosmosTransformer3DModel
 from torch import Tensor
 
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
@@ -20,8 +21,8 @@ from cosmos25.model.encoders import encode_clips
 class Rollout:
     """Frames are uint8 RGB arrays and actions are normalised. The caller passes the result through the guardrail."""
 
-    transformer: Any  # called as the stock pipeline calls it, and has a `dtype`
-    vae: Any  # on the device that the work is done on
+    transformer: CosmosTransformer3DModel  # called as the stock pipeline calls it, and has a `dtype`
+    vae: AutoencoderKLWan  # on the device that the work is done on
     scheduler: Any
     text: Tensor  # [1 or batch, 512, width], as the transformer takes it
     num_frames: int  # of a chunk, counting the frame that it starts from
@@ -100,7 +101,7 @@ def noise_generators(seed: int | Sequence[int], batch: int) -> list[torch.Genera
 
 
 @torch.no_grad()
-def decode_latents(vae: Any, latents: Tensor) -> np.ndarray:
+def decode_latents(vae: AutoencoderKLWan, latents: Tensor) -> np.ndarray:
     """The inverse of `encode_clips`: uint8 [batch, frames, height, width, 3]."""
     mean = latents.new_tensor(vae.config.latents_mean).view(1, -1, 1, 1, 1)
     std = latents.new_tensor(vae.config.latents_std).view(1, -1, 1, 1, 1)
@@ -110,7 +111,7 @@ def decode_latents(vae: Any, latents: Tensor) -> np.ndarray:
     return pixels.add_(1).mul_(127.5).round_().clamp_(0, 255).byte().permute(0, 2, 3, 4, 1).cpu().numpy()
 
 
-def round_trip(vae: Any, videos: np.ndarray, num_frames: int) -> np.ndarray:
+def round_trip(vae: AutoencoderKLWan, videos: np.ndarray, num_frames: int) -> np.ndarray:
     """The best that a rollout could be: true videos [batch, frames, height, width, 3] through the VAE, in chunks."""
     count = videos.shape[1]
     chunks = [videos[:, :1]]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from diffusers import CosmosTransformer3DModel
 from PIL import Image
 from torch import Tensor
 
@@ -225,7 +226,7 @@ def _as_array(values: Any) -> np.ndarray:
 
 
 @contextmanager
-def _taking_projected_text(transformer: Any) -> Iterator[None]:
+def _taking_projected_text(transformer: CosmosTransformer3DModel) -> Iterator[None]:
     """Only for a while, so that `WorldModel.transformer` otherwise takes what the stock model takes."""
     transformer.register_to_config(use_crossattn_projection=False)
     try:

@@ -1,1 +1,1 @@
-"""What the package does for the two trainers. `seam` is the way in."""
+"""What the package does for the two trainers. `run.run.Run` is the way in."""

@@ -3,15 +3,15 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from diffusers import CosmosTransformer3DModel
 
-from cosmos25.cli.run_settings import Settings
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.errors import fail
 from cosmos25.model.actions import ActionSpec, add_action_embedder
+from cosmos25.trainer_types import Cache, Settings
 from cosmos25.training.checkpoints.run_record import resumed_folder
 from cosmos25.training.checkpoints.starting_weights import starting_folders
 
@@ -19,21 +19,21 @@ logger = logging.getLogger(__name__)
 MOST_CLIPS = 4096  # The statistics of so many, evenly spread, are read in seconds.
 
 
-def action_shape(caches: Sequence[Any]) -> tuple[int, int] | None:
+def action_shape(caches: Sequence[Cache]) -> tuple[int, int] | None:
     """(the size of an action, the actions between two frames), which all the datasets of a blend must share."""
     described = {cache.name: cache.manifest.get("actions") for cache in caches}
     shapes = {name: each and (each["size"], each["frame_skip"]) for name, each in described.items()}
     if len(set(shapes.values())) > 1:
         found = "; ".join(f"{name} has {describe(shape)}" for name, shape in shapes.items())
         fail(f"datasets with different actions cannot be blended ({found}): train a model for each robot")
-    return next(iter(shapes.values()))
+    return next(iter(shapes.values()), None)
 
 
 def describe(shape: tuple[int, int] | None) -> str:
     return f"{shape[1]} x {shape[0]} numbers a frame" if shape else "no actions"
 
 
-def settle_normalisation(caches: Sequence[Any], settings: Settings) -> None:
+def settle_normalisation(caches: Sequence[Cache], settings: Settings) -> None:
     """Set each cache's `actions`. Trained MLPs keep the units that they learnt, and new ones take the data's."""
     shape = action_shape(caches)
     if not shape:
@@ -61,7 +61,7 @@ def inherited_spec(settings: Settings) -> tuple[ActionSpec | None, Path | None]:
     return next(((spec, folder) for spec, folder in specs if spec), (None, None))
 
 
-def training_actions(caches: Sequence[Any]) -> torch.Tensor:
+def training_actions(caches: Sequence[Cache]) -> torch.Tensor:
     actions = []
     for cache in caches:
         for position in np.linspace(0, len(cache.rows) - 1, min(MOST_CLIPS, len(cache.rows))).round():
@@ -69,6 +69,6 @@ def training_actions(caches: Sequence[Any]) -> torch.Tensor:
     return torch.cat(actions)
 
 
-def add_embedder(transformer: Any, caches: Sequence[Any]) -> None:
+def add_embedder(transformer: CosmosTransformer3DModel, caches: Sequence[Cache]) -> None:
     if shape := action_shape(caches):
         add_action_embedder(transformer, shape[0] * shape[1])

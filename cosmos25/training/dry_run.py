@@ -1,51 +1,63 @@
 """What a run would cost: memory, FLOPs, hours, downloads and disk, all counted on a model without weights."""
 
+import logging
 import math
 import shutil
-from collections.abc import Callable
-from typing import Any
 
 import torch
+from diffusers import CosmosTransformer3DModel
 
 from cosmos25 import tuned
-from cosmos25.cli.run_settings import Settings
-from cosmos25.convert.weights import empty_transformer
 from cosmos25.data.cache.summary import size_text
-from cosmos25.model.files import locate_model, read_json
-from cosmos25.model.released_configs import released_config, released_size
+from cosmos25.errors import InputError
+from cosmos25.model.files import download_bytes, locate_model
+from cosmos25.ranks import on_main
+from cosmos25.trainer_types import Cache, Settings
+from cosmos25.training.clips.caches import PlannedCache, Source
+from cosmos25.training.clips.selection import check_files, check_fingerprints, largest_shape
 from cosmos25.training.tuning import describe_workload, optimizer_bytes
 
+logger = logging.getLogger(__name__)
 
-def weightless_model(settings: Settings, make_trainable: Callable[[Any], None], *, raw_text: bool) -> Any:
-    """The transformer as the trainer would train it, on the meta device. NVIDIA's need no login."""
-    if settings.dry_run and (size := released_size(settings.pretrained_model_name_or_path)):
-        config = released_config(size)
+
+def print_cost(
+    transformer: CosmosTransformer3DModel, sources: list[Source], caches: list[Cache], settings: Settings
+) -> None:
+    """For each GPU of the launch, as if every clip had the largest shape. Files that are here are checked first."""
+    local = [cache for source, cache in zip(sources, caches, strict=True) if source.is_local_cache]
+    check_files(local)
+    try:
+        model_dir = locate_model(*settings.model, parts=())
+    except InputError as refusal:  # A dry run is often made on a laptop that is not logged in.
+        logger.warning(f"On this machine the real run would stop with this {refusal}")
     else:
-        config = read_json(locate_model(*settings.model, parts=()) / "transformer" / "config.json")
-    transformer = empty_transformer(config)
-    is_bf16_base = settings.is_lora and settings.mixed_precision != "no"
-    torch.nn.Module.to(transformer, torch.bfloat16 if is_bf16_base else torch.float32)
-    transformer.register_to_config(use_crossattn_projection=raw_text)
-    make_trainable(transformer)
-    if settings.float8_base:
-        tuned.store_base_in_float8(transformer)
-    return transformer
+        check_fingerprints(local, model_dir)
 
-
-def describe_step(transformer: Any, shape: tuple[int, int, int], settings: Settings) -> str:
+    summaries = [cache.summary for cache in caches if isinstance(cache, PlannedCache)]
+    parts = ["transformer"]
+    if summaries or settings.validation_prompt or settings.validation_file:
+        parts += ["vae", "text_encoder", "tokenizer"]
+    elif settings.validation_episodes or (caches and "actions" in caches[0].manifest):
+        parts += ["vae"]
+    shape = largest_shape(caches, settings)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    return tuned.describe_cost(transformer, **describe_workload(shape, settings, device))
+    lines = [
+        *map(str, summaries),
+        tuned.describe_cost(transformer, **describe_workload(shape, settings, device)),
+        f"Download, counted: {size_text(download_bytes(*settings.model, parts))} of model weights.",
+    ]
+    if steps := settings.max_train_steps:
+        mode = settings.gradient_checkpointing
+        flops = tuned.step_flops(transformer, shape=shape, batch_size=settings.train_batch_size, mode=mode)
+        a_step = flops * settings.gradient_accumulation_steps / settings.context_parallel_size
+        lines.append(describe_disk(transformer, settings, steps, sum(each.new_bytes() for each in summaries)))
+        lines.append(tuned.describe_hours(a_step, steps, bf16=settings.mixed_precision != "no"))
+    if not sources:
+        lines.append("No data was checked, since there is no --dataset_name.")
+    on_main(print, "\n".join(lines))
 
 
-def describe_time(transformer: Any, shape: tuple[int, int, int], settings: Settings, steps: int) -> str:
-    """For each GPU of the launch, as if every clip had the largest shape."""
-    mode = settings.gradient_checkpointing
-    flops = tuned.step_flops(transformer, shape=shape, batch_size=settings.train_batch_size, mode=mode)
-    a_step = flops * settings.gradient_accumulation_steps / settings.context_parallel_size
-    return tuned.describe_hours(a_step, steps, bf16=settings.mixed_precision != "no")
-
-
-def describe_disk(transformer: Any, settings: Settings, steps: int, cache_bytes: int) -> str:
+def describe_disk(transformer: CosmosTransformer3DModel, settings: Settings, steps: int, cache_bytes: int) -> str:
     trained = sum(parameter.numel() for parameter in transformer.parameters() if parameter.requires_grad)
     saved = trained if settings.is_lora else transformer.num_parameters()
     weights = 4 * saved * (2 if settings.use_ema else 1)

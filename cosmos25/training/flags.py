@@ -1,39 +1,49 @@
 """The trainers' flags that only this package can serve, and the checks on all values that it knows."""
 
-import argparse
 import json
 import math
 import sys
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter, _ArgumentGroup
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from cosmos25.cli import foreign_flags
-from cosmos25.cli.argument_files import expand_argument_files, read_argument_file
+from cosmos25.cli.argument_files import expand_argument_files
 from cosmos25.cli.help_text import complete_help
-from cosmos25.cli.run_settings import FLAG_NAMES, Settings
 from cosmos25.convert.locating import locate_weights
 from cosmos25.data.cache_marks import is_cache
-from cosmos25.data.flags import AddArgument, add_encoding_flags, add_reading_flags, add_window_flags
+from cosmos25.data.flags import add_encoding_flags, add_reading_flags, add_window_flags
 from cosmos25.errors import fail
 from cosmos25.evaluation.monitor import check_flags as check_evaluation_flags
-from cosmos25.training.checkpoints.run_args import with_run_folders
+from cosmos25.model.files import NEARLY_ZERO, SIGMA, default_revision
+from cosmos25.trainer_types import FLAG_NAMES, Settings
+from cosmos25.training.checkpoints.ownership import with_run_folders
 from cosmos25.training.clips.caches import may_have_actions
 from cosmos25.training.ema import exponent_for
 from cosmos25.training.schedules import Schedule, check_schedule
 from cosmos25.training.tuning import flag_that_needs_tuning
 
-__all__ = ["check_flags", "expand_argument_files", "read_argument_file", "read_flags"]
 MAY_BE_ZERO = ("seed", "train_steps", "warmup_steps", "learning_rate", "decay", "grad_norm", "_scale", "_episodes")
 LIMITS = {"seed": 2**64, "rank": 2**13, "train_batch_size": 2**16, "gradient_accumulation_steps": 2**16}
 LIMIT_OF_TYPE = {int: 2**48, float: 1e38}  # what a step counter and fp32 hold with room to spare
 
 
-def read_flags(
-    parser: argparse.ArgumentParser, argv: list[str] | None, proportions: Callable[[str], list[float]]
-) -> argparse.Namespace:
-    shadowed: list[str] = []
+def parse_flags(parser: ArgumentParser, argv: list[str] | None, proportions: Callable, schedule: Callable) -> Namespace:
+    """Add the package's flags to the trainer's, read them all, and check the values of those that it knows."""
+    args = read_flags(parser, argv, proportions)
+    name = args.pretrained_model_name_or_path
+    args.revision = default_revision(name, args.revision)
+    if vars(args).get("conditional_frame_timestep") is None:
+        takes_sigma = "pre-trained" in str(args.revision) or "predict2.5-14b" in name.lower()
+        args.conditional_frame_timestep = SIGMA if takes_sigma else NEARLY_ZERO
+    check_flags(Settings(vars(args)), partial(schedule, args))
+    return args
+
+
+def read_flags(parser: ArgumentParser, argv: list[str] | None, proportions: Callable) -> Namespace:
+    shadowed: dict[str, object] = {}
     add_flags(parser, proportions, shadowed)
     words = read_words(parser, sys.argv[1:] if argv is None else argv)
     args = complete_help(parser).parse_args(words)
@@ -42,7 +52,7 @@ def read_flags(
     return args
 
 
-def read_words(parser: argparse.ArgumentParser, argv: list[str]) -> list[str]:
+def read_words(parser: ArgumentParser, argv: list[str]) -> list[str]:
     """The command in this project's own flags, with each @FILE read."""
     typed = expand_argument_files(with_run_folders(argv))
     words = foreign_flags.in_our_words(parser, typed)
@@ -53,16 +63,18 @@ def read_words(parser: argparse.ArgumentParser, argv: list[str]) -> list[str]:
     return words + foreign_flags.example_shape(words) if has_raw_data else words
 
 
-def add_flags(parser: argparse.ArgumentParser, proportions: Callable[[str], list[float]], shadowed: list[str]) -> None:
-    def add_unless_taken(group: Any, flag: str, **options: Any) -> Any:
+def add_flags(parser: ArgumentParser, proportions: Callable, shadowed: dict[str, object]) -> None:
+    def add_unless_taken(group: _ArgumentGroup, flag: str, **options: Any) -> None:
         """An edited trainer may have had a flag of this name before the package did."""
         if flag in parser._option_string_actions:
-            return shadowed.append(flag.removeprefix("--"))
-        return group.add_argument(flag, **options)
+            shadowed[flag.removeprefix("--")] = options.get("default")
+        else:
+            group.add_argument(flag, **options)
 
-    def group(*description: str) -> AddArgument:
+    def group(*description: str) -> Callable:
         return partial(add_unless_taken, parser.add_argument_group(*description))
 
+    parser.formatter_class = RawDescriptionHelpFormatter
     parser.epilog = "@FILE stands for the flags in that file, such as a recipe or RUN/run.args. Later flags win."
     add = group("raw data", "These are as in preprocess.py, which also has buckets.")
     add("--height", type=int, help="Make clips this high, a multiple of 16.")
@@ -98,7 +110,7 @@ def add_flags(parser: argparse.ArgumentParser, proportions: Callable[[str], list
     add("--gpu_memory_gib", type=float, help="Plan for this much GPU memory instead of what is free.")
     add("--use_paged_adam", action="store_true", help="Use 8-bit AdamW whose state can spill to host memory.")
     add = group("long runs")
-    add("--resume_with_changes", action="store_true", help="Go on although the learning rate, data or such differ.")
+    add("--resume_with_changes", action="store_true", help="Resume although the learning rate, data or such differ.")
     add("--max_nonfinite_steps", type=int, default=5, help="Stop after so many skipped steps in a row.")
     add("--hub_push_checkpoints", action="store_true", help="Also push each checkpoint's weights.")
     add("--checkpointing_epochs", type=int, help="Save every so many epochs, unless --checkpointing_steps is given.")
@@ -110,7 +122,8 @@ def check_flags(settings: Settings, schedule_for: Callable[[int], Schedule]) -> 
     check_ranges(settings)
     check_combinations(settings)
     check_schedule(settings, settings.max_train_steps or 10**9, schedule_for)  # a typo should not wait for the data
-    exponent_for(settings.ema_rate)
+    if settings.ema_rate is not None:
+        exponent_for(settings.ema_rate)
     if settings.init_lora and not settings.resume_from_checkpoint:
         locate_weights(settings.init_lora, use_ema=False)
     check_evaluation_flags(settings, may_have_actions(settings))
@@ -124,7 +137,7 @@ def check_combinations(settings: Settings) -> None:
         fail(f"--max_train_samples must be a positive number, not {min(caps)}")
     if settings.forward == "stock" and (flag := flag_that_needs_tuning(settings)):
         fail(f"{flag} needs the tuned forward: drop it, or --forward stock")
-    if len(settings.conditional_frame_probs) != 3:
+    if settings.conditional_frame_probs and len(settings.conditional_frame_probs) != 3:
         fail("--conditional_frame_probs takes three shares, for 0, 1 and 2 clean latent frames, such as 0.5,0.25,0.25")
     if settings.hub_push_checkpoints and not settings.push_to_hub:
         fail("--hub_push_checkpoints needs --push_to_hub")

@@ -10,8 +10,8 @@ from typing import Any
 
 from diffusers.optimization import SchedulerType
 
-from cosmos25.cli.run_settings import Settings
 from cosmos25.errors import fail
+from cosmos25.trainer_types import Record, Settings
 
 Schedule = Callable[[int], float]
 DIFFUSERS_SCHEDULES = [kind.value for kind in SchedulerType]
@@ -118,7 +118,7 @@ def make_nvidia_schedule(settings: Settings, total_steps: int) -> Schedule:
     tero = {"formula": "poly", "poly_exp": 0.5, "ref_samples": 70000 / 1024 * batch}
     tero |= {"max_lr_ratio": 1.0, "min_lr_ratio": 0.0, "rampup_samples": settings.lr_warmup_steps * batch}
     tero |= {"rampdown_samples": 0, "total_samples": total_steps * batch}
-    schedules: dict[str, tuple[Callable[..., Schedule], dict[str, Any]]] = {
+    schedules: dict[str, tuple[Callable[..., Schedule], Record]] = {
         "warmup_lambda": (warmup_lambda, warm_up),
         "warmup_cosine": (
             partial(warmup_cosine, base_lr=settings.learning_rate),

@@ -1,34 +1,21 @@
 """Checks on the model before step 1, so that a run that cannot fit, learn or be saved stops at once."""
 
-import logging
+from argparse import Namespace
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
 
 import torch
 from accelerate import Accelerator
+from diffusers import CosmosTransformer3DModel
+from torch.optim import Optimizer
 
-from cosmos25.cli.run_settings import Settings
-from cosmos25.convert.weights import empty_transformer
 from cosmos25.errors import fail
+from cosmos25.trainer_types import Batch, Cache, Loss, Settings
 from cosmos25.training.clips.selection import largest_clip
 from cosmos25.training.parallel.sharding import local_part
 from cosmos25.training.tuning import optimizer_bytes
 
-logger = logging.getLogger(__name__)
 
-
-def check_stock_layers(transformer: Any, is_lora: bool) -> None:
-    """An edit may add to the model, but weights that it renames or resizes have no place in the stock format."""
-    stock = empty_transformer({**transformer.config, "use_crossattn_projection": True}).state_dict()
-    ours = {key.replace(".base_layer", ""): tensor.shape for key, tensor in transformer.state_dict().items()}
-    if changed := [key for key, tensor in stock.items() if ours.get(key) != tensor.shape]:
-        problem = f"an edit renamed, resized or removed {changed[0]}, so the stock model cannot load the result"
-        if not is_lora:
-            fail(f"{problem}: keep the stock layers, and add to them with a hook or a subclass")
-        logger.warning(f"Take care: {problem}")
-
-
-def check_projection_trains(model: Any, raw_text: bool) -> None:
+def check_projection_trains(model: CosmosTransformer3DModel, raw_text: bool) -> None:
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and "crossattn_proj" in name and not raw_text:
             fail(f"{name} gets no gradient. The text projection trains only on a cache made with --raw_text")
@@ -36,13 +23,15 @@ def check_projection_trains(model: Any, raw_text: bool) -> None:
 
 def try_largest_clip(
     model: torch.nn.Module,
-    optimizer: Any,
-    caches: Sequence[Any],
-    settings: Settings,
+    optimizer: Optimizer,
+    caches: Sequence[Cache],
+    args: Namespace,
     accelerator: Accelerator,
-    train_on: Callable[[Sequence[Any]], Any],
-    refuse: Callable[[str], Any],
+    load_batch: Callable[..., Batch],
+    accumulate_gradients: Callable[..., Loss],
+    refuse: Callable[[str], object] = fail,
 ) -> None:
+    settings = Settings(vars(args))
     cache, row = largest_clip(caches)
     check_projection_trains(model, cache.manifest["text_features"] == "raw")
     clips = [(index, cache, row | {"step": 1, "index": index}) for index in range(settings.train_batch_size)]
@@ -58,14 +47,19 @@ def try_largest_clip(
     try:
         # The optimiser allocates its state only in step 1, so stand-ins hold the room.
         ballast = [torch.empty(size, dtype=torch.uint8, device=accelerator.device) for size in sizes]
-        train_on(clips)
+        batches = [load_batch(clips, args)]
+        accumulate_gradients(model, batches, args, accelerator)
         if idle := [name for name, parameter in trained.items() if parameter.grad is None]:
             fail(f"{idle[0]} gets no gradient: use it in the loss, or freeze it")
         if settings.gradient_accumulation_steps > 1 or accelerator.num_processes > 1:  # again, beside the gradients
-            train_on(clips)
+            accumulate_gradients(model, batches, args, accelerator)
         del ballast
     except torch.OutOfMemoryError as error:
-        fail_for_memory(row, error)
+        fail(
+            f"the largest clips ({row['num_frames']}x{row['height']}x{row['width']}) do not fit in GPU memory. Try a"
+            " lower --gpu_memory_gib or --train_batch_size, --gradient_checkpointing full, --use_8bit_adam, smaller"
+            f" clips, or several GPUs with accelerate_configs/fsdp2.yaml and --context_parallel_size. ({error})"
+        )
     except RuntimeError as error:
         if settings.fsdp and "DTensor" in str(error):
             fail(f"under FSDP2 a parameter can be used only inside its module's forward: move it into one ({error})")
@@ -73,11 +67,3 @@ def try_largest_clip(
     for buffer, before in buffers.items():
         buffer.copy_(before)
     model.zero_grad(set_to_none=not hasattr(model, "no_sync"))  # DDP's gradients must stay views of its buckets
-
-
-def fail_for_memory(row: dict[str, Any], error: Exception) -> NoReturn:
-    fail(
-        f"the largest clips ({row['num_frames']}x{row['height']}x{row['width']}) do not fit in GPU memory. Try a"
-        " lower --gpu_memory_gib or --train_batch_size, --gradient_checkpointing full, --use_8bit_adam, smaller"
-        f" clips, or several GPUs with accelerate_configs/fsdp2.yaml and --context_parallel_size. ({error})"
-    )

@@ -3,23 +3,29 @@
 import logging
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
 
 import torch
+from accelerate import Accelerator
 from accelerate.utils import gather_object
+from diffusers import CosmosTransformer3DModel
+from diffusers.training_utils import cast_training_params
 
 from cosmos25 import tuned
-from cosmos25.cli.run_settings import Settings
+from cosmos25.convert.weights import empty_transformer
 from cosmos25.errors import fail
-from cosmos25.model.clip_shape import SHAPE_COLUMNS
-from cosmos25.training.clips.selection import largest_clip
+from cosmos25.trainer_types import Cache, Record, Settings
+from cosmos25.training.clips.selection import largest_shape
+from cosmos25.training.parallel.sharding import shard_model
 
 logger = logging.getLogger(__name__)
 GROUP_TIMEOUT = timedelta(hours=2)  # as for all ranks; a new group would get NCCL's ten minutes
 
 
-def tune(transformer: Any, caches: Sequence[Any], settings: Settings, device: torch.device) -> bool:
+def tune(
+    transformer: CosmosTransformer3DModel, caches: Sequence[Cache], settings: Settings, device: torch.device
+) -> bool:
     """Apply the tuned forward, unless the flags or the model rule it out. Returns whether it is in force."""
+    check_stock_layers(transformer, settings.is_lora)
     if settings.float8_base:
         tuned.store_base_in_float8(transformer)
     is_compiled = can_compile(settings, device)
@@ -28,8 +34,7 @@ def tune(transformer: Any, caches: Sequence[Any], settings: Settings, device: to
             fail(f"{flag} needs the tuned forward, but {reason}")
         logger.info(f"Using the stock forward: {reason}")
         return False
-    row = largest_clip(caches)[1]
-    workload = describe_workload(tuple(row[column] for column in SHAPE_COLUMNS), settings, device)
+    workload = describe_workload(largest_shape(caches, settings), settings, device)
     workload["compile"] = is_compiled
     plan = tuned.choose_plan(transformer, shards=shard_count(settings), **workload)
     group = None
@@ -42,7 +47,41 @@ def tune(transformer: Any, caches: Sequence[Any], settings: Settings, device: to
     return True
 
 
-def reason_for_stock(transformer: Any, settings: Settings, device: torch.device) -> str | None:
+def place_model(
+    transformer: CosmosTransformer3DModel,
+    dtype: torch.dtype,
+    caches: Sequence[Cache],
+    settings: Settings,
+    accelerator: Accelerator,
+) -> None:
+    """Choose the forward, and put the weights on their devices. Frozen ones are kept in `dtype`."""
+    if not settings.fsdp:  # Small updates would round away in bf16. Sharding casts one block at a time.
+        cast_training_params(transformer)
+    if not tune(transformer, caches, settings, accelerator.device):
+        plan = settings.gradient_checkpointing
+        if plan == "full" or (plan == "auto" and accelerator.device.type == "cuda"):
+            transformer.enable_gradient_checkpointing()
+        if settings.compile == "on":
+            for block in transformer.transformer_blocks:
+                block.compile()
+    if settings.fsdp:
+        shard_model(transformer, dtype, accelerator)
+    else:
+        transformer.to(accelerator.device)
+
+
+def check_stock_layers(transformer: CosmosTransformer3DModel, is_lora: bool) -> None:
+    """An edit may add to the model, but weights that it renames or resizes have no place in the stock format."""
+    stock = empty_transformer({**transformer.config, "use_crossattn_projection": True}).state_dict()
+    ours = {key.replace(".base_layer", ""): tensor.shape for key, tensor in transformer.state_dict().items()}
+    if changed := [key for key, tensor in stock.items() if ours.get(key) != tensor.shape]:
+        problem = f"an edit renamed, resized or removed {changed[0]}, so the stock model cannot load the result"
+        if not is_lora:
+            fail(f"{problem}: keep the stock layers, and add to them with a hook or a subclass")
+        logger.warning(f"Take care: {problem}")
+
+
+def reason_for_stock(transformer: CosmosTransformer3DModel, settings: Settings, device: torch.device) -> str | None:
     if settings.forward == "stock":
         return "--forward stock was passed"
     reason = tuned.unsupported_reason(transformer) or tuned.disagreement(transformer, device)
@@ -85,7 +124,7 @@ def optimizer_bytes(settings: Settings) -> int:
     return 2 if settings.use_8bit_adam else 8
 
 
-def describe_workload(shape: tuple[int, ...], settings: Settings, device: torch.device) -> dict[str, Any]:
+def describe_workload(shape: tuple[int, ...], settings: Settings, device: torch.device) -> Record:
     ema_bytes = 4 if settings.use_ema and not settings.ema_on_host else 0
     return {
         "mode": settings.gradient_checkpointing,

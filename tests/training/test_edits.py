@@ -31,8 +31,8 @@ from cosmos25.model.miniature import MINIATURE_DIR
 BOTH = pytest.mark.parametrize("name", [LORA, FULL])
 TWO_STEPS = "--max_train_steps 2 --checkpointing_steps 1"
 HEAD, GROUPS = "A trainable head", "LoRA+"
-ATTACH = "    package.add_actions(transformer, caches)\n"
-ADAMW = "torch.optim.AdamW(parameters, fused=can_fuse, **options)"
+ATTACH = 'They are trained, saved and resumed with it."""\n'
+ADAMW = "torch.optim.AdamW(parameters, fused=True, **options)"
 LOSS = "    return error.square().mean(dim=(1, 2, 3, 4))\n"
 
 
@@ -157,6 +157,50 @@ def test_state_in_a_parameter_group_resumes(edit, cache, tmp_path, alone, repeat
     assert_resumes_exactly(mine, cache, run, *flags)
 
 
+@pytest.mark.parametrize("alone", [False, True], ids=["package", "alone"])
+@pytest.mark.parametrize("line", ["if run.is_stopping: break", "run.end_stpe(metrics)"])
+def test_a_misspelt_member_of_the_run_is_an_error(edit, cache, tmp_path, alone, line):
+    load = "            batches = run.load_step(step)\n"
+    mine = edit(LORA, (load, f"{load}            {line}\n"), alone=alone)
+    with pytest.raises(AttributeError, match="is_stopping|end_stpe"):
+        train(mine, cache, tmp_path / "run", ["--pretrained_model_name_or_path", MINIATURE_DIR])
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_a_lora_is_known_as_one_whatever_its_flags_are_called(edit, cache, tmp_path):
+    source = (ROOT / f"{LORA}.py").read_text()
+    (flag,) = [line for line in source.splitlines(keepends=True) if 'add("--lora_layers"' in line]
+    default = "        args.lora_layers = args.lora_layers or LORA_LAYERS\n"
+    mine = edit(LORA, (flag, ""), (default, ""), ("(transformer, args.lora_layers)", '(transformer, "to_q")'))
+    card = (train(mine, cache, tmp_path / "run", "--max_train_steps 1") / "README.md").read_text()
+    assert "load_lora_weights" in card and "subfolder" not in card
+
+
+def test_an_edit_to_the_plumbing_takes_effect(edit, cache, tmp_path):
+    logged = ("json.dumps(as_json)", 'json.dumps(as_json | {"mine": 7})')
+    mine = edit(LORA, logged, ('TAGS = ["cosmos",', 'TAGS = ["my-tag",'))
+    run = train(mine, cache, tmp_path / "run", "--max_train_steps 1 --eval_fraction 0.3")
+    assert column(run, "mine") == [7] * 3 and "- my-tag" in (run / "README.md").read_text()
+
+
+def test_a_sigma_for_each_frame_keeps_its_shape_in_the_held_out_loss(edit, cache, tmp_path):
+    drawn = ("torch.tensor(sigma, dtype=torch.float32)", "torch.from_numpy(rng.random(frames, np.float32))")
+    used = ("view(-1, 1, 1, 1, 1)", "view(len(latents), 1, latents.shape[2], 1, 1)")
+    flags = "--max_train_steps 1 --eval_fraction 0.3 --train_batch_size 2"
+    by_frame = train(edit(LORA, drawn, used), cache, tmp_path / "run", flags)
+    plain = train(LORA, cache, tmp_path / "plain", flags)
+    assert column(by_frame, "loss") != column(plain, "loss") and len(column(by_frame, "eval_loss")) == 2
+
+
+def test_a_lone_trainer_refuses_a_cache_of_other_weights(edit, cache, tmp_path):
+    other = shutil.copytree(cache, tmp_path / "other")
+    manifest = json.loads((other / "manifest.json").read_text())
+    manifest["fingerprints"]["projection"] = "0" * 32
+    (other / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(SystemExit, match="made for other weights"):
+        train(edit(LORA, alone=True), other, tmp_path / "run", ["--pretrained_model_name_or_path", MINIATURE_DIR])
+
+
 def test_hooks_give_the_stock_forwards_losses(edit, cache, tmp_path):
     hooks = """    block = transformer.transformer_blocks[1]
     block.attn1.register_forward_hook(lambda module, inputs, output: output * 0.5)
@@ -181,7 +225,7 @@ def test_an_added_flag_takes_any_value_is_recorded_and_is_never_published(edit, 
     repo = hub.repos["model", "tester/run"]
     assert not any(b"SECRET" in (repo.folder / file).read_bytes() for file in repo.files())
 
-    changed = edit(LORA, (seed, added + seed), ("# ---- The method", "# Mine.\n# ---- The method"), alone=alone)
+    changed = edit(LORA, (seed, added + seed), ("# ---- 1. The method", "# Mine.\n# ---- 1. The method"), alone=alone)
     train(changed, cache, run, *flags, "--max_train_steps 2 --resume_from_checkpoint latest")
     assert "This trainer's file has changed" in caplog.text
     sources = {(tmp_path / f"{name}.py").read_text() for name in (mine, changed)}
@@ -244,7 +288,7 @@ def test_a_term_that_is_not_one_value_a_clip_is_refused(edit, cache, tmp_path, t
 @pytest.mark.slow
 def test_under_fsdp2_the_loss_may_call_an_added_module_before_the_transformer(edit, cache, tmp_path):
     attach = (ATTACH, f"{ATTACH}    transformer.gain = torch.nn.Linear(1, 1)\n")
-    use = ("    velocity = model(\n", "    noisy = noisy * model.gain(sigma)\n    velocity = model(\n")
+    use = ("    velocity = predict", "    noisy = noisy * model.gain(sigma)\n    velocity = predict")
     mine, flags = edit(LORA, attach, use), "--max_train_steps 2 --adam_epsilon 1e-4"
     finish(start(mine, cache, one := tmp_path / "one", flags, "--train_batch_size 2"))
     finish(start(mine, cache, two := tmp_path / "two", flags, ranks=2, environment=FSDP))
@@ -252,7 +296,7 @@ def test_under_fsdp2_the_loss_may_call_an_added_module_before_the_transformer(ed
 
 
 def attached_late(head):
-    """In `make_optimizer`, when DDP or FSDP2 has already taken the model."""
+    """In `make_optimizer`, when the model is on its device, or sharded."""
     first_line = "    parameters = [parameter for"
     late = '    getattr(model, "module", model).sigma_head = torch.nn.Linear(16, 1)\n'
     return [(first_line, late + first_line), head[1]]
@@ -280,7 +324,7 @@ def test_a_head_and_groups_give_one_run_on_two_ranks_and_resume_there(edit, cach
 def test_what_fsdp2_cannot_do_is_refused(edit, cache, tmp_path):
     bare = (ATTACH, f"{ATTACH}    transformer.gain = torch.nn.Parameter(torch.ones(16))\n")
     edits = {
-        "attach it before `prepare_model`": attached_late(documented(HEAD)),
+        "attach it in `add_modules`": attached_late(documented(HEAD)),
         "Growing is not known to work": [("def make_optimizer(", GROWING), (ADAMW, "Growing(parameters, 0.1)")],
         "only inside its module's forward": [bare, (LOSS, "    return (error.mean((2, 3, 4)) * model.gain).sum(1)\n")],
     }

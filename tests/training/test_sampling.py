@@ -8,7 +8,7 @@ import pytest
 from runs import LORA, column, train, words
 
 import train_cosmos25_t2w_lora as trainer
-from cosmos25.training.clips.blend import epoch_size, locate_in_blend
+from cosmos25.training.clips.selection import epoch_size, locate_in_blend
 
 
 def open_data(*flags):

@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import inspect
 import json
 import re
 import shutil
@@ -17,12 +18,14 @@ from peft import LoraConfig, get_peft_model
 from runs import FULL, LORA, ROOT, SHAPE, assert_equivalent, assert_identical, column, command, train, weights, words
 from safetensors.torch import load_file, save_file
 
+import cosmos25
 import export
 import train_cosmos25_t2w_lora
 from cosmos25 import tuned
-from cosmos25.cli.run_settings import Settings
+from cosmos25.model.files import fingerprint
 from cosmos25.model.miniature import MINIATURE_DIR
 from cosmos25.model.released_configs import released_config
+from cosmos25.trainer_types import Settings
 from cosmos25.training import tuning
 
 BASE = load_file(MINIATURE_DIR / "transformer" / "diffusion_pytorch_model.safetensors")
@@ -37,9 +40,29 @@ def definitions(path):
 def test_functions_of_one_name_are_identical():
     lora, full = definitions(f"{LORA}.py"), definitions(f"{FULL}.py")
     assert {name for name in lora.keys() & full.keys() if lora[name] != full[name]} == {"parse_args", "main"}
-    package = definitions("cosmos25/model/files.py") | definitions("cosmos25/errors.py")
-    for name in ("stored_tensors", "fingerprint", "fail"):
-        assert package[name] == lora[name]
+    assert definitions("cosmos25/errors.py")["fail"] == lora["fail"]
+
+
+def test_a_lone_trainer_hashes_the_projection_as_the_package_does():
+    transformer = CosmosTransformer3DModel.from_pretrained(MINIATURE_DIR / "transformer")
+    found = train_cosmos25_t2w_lora.fingerprint_projection(transformer.crossattn_proj)
+    assert found == fingerprint(MINIATURE_DIR, "projection")
+
+
+def test_the_plain_run_has_the_members_of_the_run(cache, tmp_path):
+    trainer = train_cosmos25_t2w_lora
+    members = [{name for name in vars(kind) if name[0] != "_"} for kind in (cosmos25.Run, trainer.PlainRun)]
+    used = set(re.findall(r"\b[Rr]un\.(?!json)(\w+)", (ROOT / f"{LORA}.py").read_text()))
+    assert members[0] == members[1] == used - {"checkpoint"} and len(used) <= 14
+    for name in members[0] - {"parse_flags"} | {"__init__"}:
+        ours, plain = (inspect.signature(getattr(kind, name)).parameters for kind in (cosmos25.Run, trainer.PlainRun))
+        assert list(ours) == list(plain), name
+
+
+@pytest.mark.parametrize("name", [LORA, FULL])
+def test_the_plumbing_never_calls_the_package(name):
+    plumbing = (ROOT / f"{name}.py").read_text().split("# ---- 2.")[1].split("# ---- 3.")[0]
+    assert not {"cosmos25", "Run", "run"} & {getattr(node, "id", "") for node in ast.walk(ast.parse(f"#{plumbing}"))}
 
 
 def test_the_package_imports_no_script():
@@ -74,7 +97,7 @@ def trained(monkeypatch):
 
     def keep(folder, transformer, accelerator):
         models.append(transformer)
-        save(folder, transformer, accelerator)
+        return save(folder, transformer, accelerator)
 
     monkeypatch.setattr(train_cosmos25_t2w_lora, "save_adapter", keep)
     return models
@@ -226,7 +249,7 @@ def test_a_machine_without_a_compiler_trains_unless_compiling_was_typed(cache, t
     monkeypatch.setattr(tuned, "compile_problem", lambda device: "no C compiler")
     with pytest.raises(SystemExit, match="no C compiler.* --compile off"):
         train(LORA, cache, tmp_path / "run", "--compile on")
-    settings, gpu = Settings.of(train_cosmos25_t2w_lora.parse_args([])), torch.device("cuda")
+    settings, gpu = Settings(vars(train_cosmos25_t2w_lora.parse_args([]))), torch.device("cuda")
     assert tuning.wants_compile(settings, gpu)
     assert not tuning.can_compile(settings, gpu) and "Steps will be slower" in caplog.text
 

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 def check_written(folder: Path, weights: dict[str, torch.Tensor]) -> None:
     stored = dict(stored_tensors(folder))
-    if stored.keys() != weights.keys() or not all(torch.equal(stored[key], weights[key]) for key in weights):
+    if not all(key in stored and torch.equal(stored[key], weights[key]) for key in weights):
         fail(f"the weights in {folder} do not read back as they were written: they are not finite, or the disk is bad")
 
 
@@ -77,7 +77,7 @@ def set_aside_later(output: Path, step: int, reason: str) -> None:
                 with suppress(OSError, ValueError):
                     write_file(later / "metrics.jsonl", metrics_of(later))
             kept = later.rename(later.with_name(f"{reason}-{time.time_ns()}-{later.name}"))
-            logger.warning(f"The run goes on from step {step}, so {later.name} is now {kept}")
+            logger.warning(f"The run resumes from step {step}, so {later.name} is now {kept}")
 
 
 def metrics_of(checkpoint: Path) -> bytes:

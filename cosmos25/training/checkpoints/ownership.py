@@ -1,18 +1,20 @@
 """Which entries of an output folder are the run's, and taking the folder over once nothing can refuse the run."""
 
 import logging
+import os
+from collections.abc import Callable
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
 
-from cosmos25.cli.run_settings import Settings
+from cosmos25.cli.argument_files import argument_file_text
 from cosmos25.convert.locating import LORA_FILE, checkpoints_in
 from cosmos25.convert.training_info import BEST_FILE, CAPTION_FILE, EXTRA_FILE, INFO_FILE
 from cosmos25.errors import fail
 from cosmos25.storage import outputs
-from cosmos25.training.checkpoints.integrity import set_aside_later
-from cosmos25.training.checkpoints.run_args import RUN_ARGS, run_args_text
-from cosmos25.training.checkpoints.run_record import has_taken_a_step, read_record
+from cosmos25.trainer_types import Settings
+from cosmos25.training.checkpoints.integrity import newest_whole, set_aside_later
+from cosmos25.training.checkpoints.run_record import branched_from, has_taken_a_step, read_record
 
 logger = logging.getLogger(__name__)
 RESULTS = ("transformer", LORA_FILE, "README.md")
@@ -20,11 +22,20 @@ SINCE_THE_RELEASE = (INFO_FILE, CAPTION_FILE, BEST_FILE)
 HELD_LOCKS: dict[Path, BaseFileLock] = {}
 
 
+def find_checkpoint(settings: Settings, choose_checkpoints: Callable[..., list[Path]]) -> Path | None:
+    """The newest whole one of those that the trainer chooses. Refuses a folder in which a run would harm something."""
+    output = settings.output_dir
+    own = [path for _, path in sorted(checkpoints_in(output).items())]
+    chosen = choose_checkpoints(own or branched_from(output), settings.as_args())  # until a branch has its own
+    check_output(settings)
+    return newest_whole(chosen) if chosen else None
+
+
 def check_output(settings: Settings) -> None:
     output = settings.output_dir
     if (output / ".lock").exists():
         lock_output(output).release()
-    names = ["metrics.jsonl", "run.json", "report.html", settings.weights_name.rstrip("/"), EXTRA_FILE]
+    names = ["metrics.jsonl", "run.json", "report.html", settings.trained.rstrip("/"), EXTRA_FILE]
     names += SINCE_THE_RELEASE
     names += ["ema"] * settings.use_ema + ["trace.json"] * settings.profile
     names += ["validation"] * bool(
@@ -61,7 +72,7 @@ def take_over(settings: Settings, step: int) -> None:
         outputs.mark_as_made(output / name)
     set_aside_later(output, step, "damaged" if settings.resume_from_checkpoint == "latest" else "abandoned")
     outputs.write_unless_edited(output / RUN_ARGS, run_args_text(settings))
-    logger.info(f"A global batch of {settings.global_batch_size}. To go on later, pass @{output / RUN_ARGS}")
+    logger.info(f"A global batch of {settings.global_batch_size}. To resume later, pass @{output / RUN_ARGS}")
 
 
 def release_output(output: Path) -> None:
@@ -83,3 +94,40 @@ def claim(path: Path) -> None:
     """A checkpoint is told by its own record, and the trainer's copy is named by its content."""
     if not path.name.startswith(("checkpoint-", "trainer-")):
         outputs.claim(path)
+
+
+RUN_ARGS = "run.args"
+FOR_ONE_START = ("--output_dir", "--resume_from_checkpoint", "--resume_with_changes", "--profile")
+PATHS = ("--dataset_name", "--pretrained_model_name_or_path", "--init_lora", "--validation_file")
+
+
+def run_args_text(settings: Settings) -> str:
+    """What was typed, with paths that hold from any folder."""
+    flags: list[list[str]] = []
+    for word in ["--mixed_precision", str(settings.mixed_precision), *settings.typed_words]:
+        if word.startswith("--") and " " not in word.partition("=")[0]:
+            flags.append(word.split("=", 1))
+        else:
+            flags[-1].append(word)
+    words: list[str] = []
+    for flag, *values in dict.fromkeys(map(tuple, reversed(flags))):  # A flag that stands twice counts the last time.
+        if flag in PATHS:
+            values = [
+                os.path.abspath(each) if os.path.exists(each) and each != "miniature" else each for each in values
+            ]
+        if flag not in FOR_ONE_START:
+            is_like_a_flag = len(values) == 1 and values[0].startswith("-")
+            words[:0] = [f"{flag}={values[0]}"] if is_like_a_flag else [flag, *values]
+    words += ["--output_dir", str(settings.output_dir.absolute()), "--resume_from_checkpoint", "latest"]
+    return argument_file_text(words)
+
+
+def with_run_folders(words: list[str]) -> list[str]:
+    """A run that was moved or copied resumes where its run.args now lies."""
+    completed = []
+    for word in words:
+        completed.append(word)
+        file = Path(os.path.expanduser(word[1:]))
+        if word.startswith("@") and file.name == RUN_ARGS and os.path.isfile(file.with_name("run.json")):
+            completed.append(f"--output_dir={file.parent}")
+    return completed

@@ -1,38 +1,43 @@
 """The Hub repository that a run pushes to."""
 
 import logging
+import shlex
+from collections.abc import Callable
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub.errors import HTTPError, OfflineModeIsEnabled
 
-from cosmos25.cli.run_settings import Settings
 from cosmos25.convert.locating import LORA_FILE
 from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, INFO_FILE
 from cosmos25.errors import fail
 from cosmos25.storage import hub as hub_errors
-from cosmos25.storage.outputs import MARKS
+from cosmos25.storage.outputs import MARKS, write_unless_edited
+from cosmos25.trainer_types import Record, Settings
 from cosmos25.training.checkpoints.run_record import flags_before_resuming
 
 logger = logging.getLogger(__name__)
 
 
-def outside_cause(error: BaseException) -> str | None:
-    """For errors of any kind: the Hub's trouble or the network's, if that is what this is."""
-    return hub_errors.outside_cause(error) if isinstance(error, HTTPError | OfflineModeIsEnabled) else None
+ADVICE = "cannot push to {}: check --hub_model_id, and run `hf auth login` with a write token"
 
 
 def check_login(settings: Settings) -> None:
     """What can be known without creating the repository."""
     name = settings.hub_model_id or settings.output_dir.resolve().name
-    advice = f"cannot push to {name}: check --hub_model_id, and run `hf auth login` with a write token"
-    with hub_errors.failing_with(advice):
+    with hub_errors.failing_with(ADVICE.format(name)):
         user = hub.whoami()["name"]
         repo = name if "/" in name else f"{user}/{name}"
         hub.utils.validate_repo_id(repo)
         if hub.repo_exists(repo):
             hub.auth_check(repo, write=True)
             check_repository(repo, settings)
+
+
+def create_repository(settings: Settings) -> str:
+    """Before step 1, so that a refusal costs no training. Call `check_login` first. Returns its full id."""
+    name = settings.hub_model_id or settings.output_dir.resolve().name
+    with hub_errors.failing_with(ADVICE.format(name)):
+        return hub.create_repo(name, private=not settings.hub_public, exist_ok=True).repo_id
 
 
 def check_repository(repo: str, settings: Settings) -> None:
@@ -42,7 +47,7 @@ def check_repository(repo: str, settings: Settings) -> None:
         fail(f"{repo} is public: pass --hub_public to push there, or another --hub_model_id")
     files = [file.rfilename for file in info.siblings or [] if file.rfilename != ".gitattributes"]
     weights = [file for file in files if file.startswith((LORA_FILE, "transformer/"))]
-    if other := [file for file in weights if not file.startswith(settings.weights_name)]:
+    if other := [file for file in weights if not file.startswith(settings.trained)]:
         fail(
             f"{repo} holds another kind of weights ({other[0]}), which loaders could take: name another --hub_model_id"
         )
@@ -75,12 +80,42 @@ def is_edited_on_hub(repo: str, card: Path) -> bool:
     return True
 
 
+def weight_files(settings: Settings, folders: list[str]) -> list[str]:
+    names = [f"{settings.trained}*", EXTRA_FILE, INFO_FILE, CAPTION_FILE]
+    return [folder + name for folder in folders for name in names]
+
+
 def push_checkpoint(step: int, settings: Settings) -> None:
     """The weights, without the optimiser's state. A failure costs no training."""
-    names = [f"{settings.weights_name}*", EXTRA_FILE, INFO_FILE, CAPTION_FILE]
-    files = [f"checkpoint-{step}/{folder}{name}" for folder in ("", "ema/") for name in names]
+    files = weight_files(settings, [f"checkpoint-{step}/", f"checkpoint-{step}/ema/"])
     repo = str(settings.hub_model_id)
     try:
         hub.upload_folder(repo_id=repo, folder_path=settings.output_dir, allow_patterns=files, delete_patterns=files)
     except (*hub_errors.HUB_ERRORS, ValueError) as error:
         logger.warning(f"checkpoint-{step} is on disk, but could not be pushed ({error})")
+
+
+def publish(model_card: Callable, results: str, widgets: list[Record], recorded: Record, settings: Settings) -> None:
+    """Write the trainer's model card and NVIDIA's notice beside the weights, and push if asked."""
+    output, repo, base = settings.output_dir, str(settings.hub_model_id), settings.pretrained_model_name_or_path
+    on_hub = base != "miniature" and not Path(base).exists()  # a local path is nobody else's business
+    texts = model_card(results, recorded, base if on_hub else None, widgets or None)
+    files = list(texts)
+    if settings.push_to_hub and is_edited_on_hub(repo, output / "README.md"):
+        files.remove("README.md")
+    for name, text in texts.items():
+        write_unless_edited(output / name, text)
+    logger.info(f"Saved {output / settings.trained}")
+    if not settings.push_to_hub:
+        return
+    stale = weight_files(settings, ["", "ema/"])  # or an earlier push's shards and average would linger
+    files += stale if settings.use_ema else weight_files(settings, [""])
+    files += [widget["output"]["url"] for widget in widgets]
+    try:
+        hub.upload_folder(repo_id=repo, folder_path=output, allow_patterns=files, delete_patterns=stale)
+    except (*hub_errors.HUB_ERRORS, ValueError) as error:
+        retry = ["hf", "upload", repo, str(output), "."]
+        retry += [f"--include={file}" for file in files]
+        retry += [f"--delete={file}" for file in stale]
+        fail(f"the upload failed ({error}). The files are safe on disk. Retry with:\n{shlex.join(retry)}")
+    logger.info(f"Pushed to {repo} on the Hub")

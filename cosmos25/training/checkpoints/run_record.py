@@ -6,49 +6,32 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from cosmos25.cli.run_settings import FLAG_NAMES, Settings
 from cosmos25.convert.locating import checkpoints_in
 from cosmos25.data.flags import RAW_DATA_DEFAULTS
 from cosmos25.errors import fail
 from cosmos25.model.files import fingerprint
+from cosmos25.trainer_types import FLAG_NAMES, Cache, FixedFlags, FreeFlags, Record, Settings, names_in
 from cosmos25.training.checkpoints.starting_weights import adapter_fingerprint
 from cosmos25.training.schedules import Schedule, check_schedule
 
 logger = logging.getLogger(__name__)
-Record = dict[str, Any]
 CHECKPOINT_FORMAT = 1
 LIBRARIES = ["cosmos25", "torch", "diffusers", "accelerate", "transformers", "peft", "datasets", "numpy"]
 LIBRARIES += ["safetensors", "huggingface_hub", "bitsandbytes", "torchao", "av", "wandb", "tensorboard"]
-# Flags that may change when a run resumes. Every other flag counts, also one that is added to a copied trainer.
-FREE_FLAGS = {
-    "counted through the weights, the data and the schedule": """pretrained_model_name_or_path dataset_name init_lora
-        revision height width num_frames eval_fraction max_train_samples stopping_strategy num_train_epochs
-        max_train_steps reset_action_embedder""",
-    "counted through the global batch": "train_batch_size gradient_accumulation_steps data_parallel_size",
-    "the same numbers by other means": """context_parallel_size fsdp forward compile gradient_checkpointing
-        gpu_memory_gib use_paged_adam ema_on_host""",
-    "watching": """dry_run profile report_to max_nonfinite_steps eval_steps max_eval_samples early_stopping_patience
-        validation_prompt validation_file validation_episodes validation_steps num_inference_steps guidance_scale
-        safety_checker""",
-    "saving": """output_dir checkpointing_steps checkpointing_minutes checkpoints_total_limit resume_from_checkpoint
-        resume_with_changes push_to_hub hub_model_id hub_public hub_push_checkpoints typed_words shadowed_flags
-        checkpointing_epochs""",
-}
-SETTLED_BY_DATA = ("conditional_frame_timestep", "high_sigma_prob", "conditional_frame_probs", "cfg_dropout")
-# A checkpoint's tensors fit only these, so not even --resume_with_changes may change them.
-FIXED = """trained pretrained_model_name_or_path init_lora rank lora_alpha lora_layers use_dora use_rslora use_8bit_adam
-    use_ema actions"""
+# These are recorded by what they stand for, such as a hash of the weights, and not as they were typed.
+BY_CONTENT = {"pretrained_model_name_or_path", "init_lora", "dataset_name", "max_train_steps"}
 
 
 def describe_run(
-    saved: Record, model_dir: Path, caches: Sequence[Any], settings: Settings, schedule_for: Callable[[int], Schedule]
+    saved: Record, model_dir: Path, caches: Sequence[Cache], settings: Settings, schedule_for: Callable[[int], Schedule]
 ) -> Record:
-    """What belongs in run.json. Refuses to go on from another run. `saved` is the checkpoint's own record."""
+    """What belongs in run.json. Refuses to resume another run. `saved` is the checkpoint's own record."""
     defining = defining_flags(settings) | describe_data(caches, settings)
     defining["pretrained_model_name_or_path"] = fingerprint(model_dir, "transformer")
     last = settings.max_train_steps
+    if saved["step"] > last:
+        fail(f"the checkpoint is past the run's end, step {last}: raise --max_train_steps")
     check_schedule(settings, last, schedule_for)  # now that the run's length is known
     if last and schedule_for(last)(last) != schedule_for(2 * last + 1)(last):
         defining["max_train_steps"] = last  # the schedule ends with the run, so lengthening it is a change
@@ -68,10 +51,8 @@ def describe_run(
 
 def defining_flags(settings: Settings) -> Record:
     """The package's own flags that decide the weights. They hold no path, so they can go on the model card."""
-    counted = FLAG_NAMES - {*" ".join(FREE_FLAGS.values()).split(), *settings.shadowed_flags}
-    return {name: value for name, value in settings.flags.items() if name in counted} | {
-        "trained": settings.weights_name
-    }
+    counted = FLAG_NAMES - names_in(FreeFlags) - BY_CONTENT - set(settings.shadowed_flags)
+    return {name: value for name, value in settings.flags.items() if name in counted}
 
 
 def added_flags(settings: Settings) -> Record:
@@ -80,7 +61,7 @@ def added_flags(settings: Settings) -> Record:
     return as_json({name: value for name, value in settings.flags.items() if name not in known})
 
 
-def describe_data(caches: Sequence[Any], settings: Settings) -> Record:
+def describe_data(caches: Sequence[Cache], settings: Settings) -> Record:
     actions = caches[0].manifest.get("actions")
     return {
         "clips": [len(cache.rows) for cache in caches],
@@ -106,21 +87,15 @@ def starting_adapter(saved: Record, settings: Settings) -> str | None:
     return known if is_same and known else adapter_fingerprint(settings)
 
 
-def check_same_flags(saved: Record, settings: Settings) -> None:
-    """As much of the comparison as can be made before the data is opened."""
-    now = defining_flags(settings)
-    if settings.max_train_steps:
-        now["max_train_steps"] = settings.max_train_steps
-    settled = {name: now[name] for name in now if name not in SETTLED_BY_DATA or settings.was_typed(name)}
-    check_changes(saved, settled, settings)
-
-
-def check_same_data(saved: Record, caches: Sequence[Any], settings: Settings) -> None:
-    """Before new clips are encoded. An index is named by its content, and a planned one may have no name yet."""
+def check_same_flags(saved: Record, indexes: list[str | None], unsettled: list[str], settings: Settings) -> None:
+    """As much of the comparison as can be made before anything is encoded. An index is named by its content."""
+    flags = defining_flags(settings) | {"max_train_steps": settings.max_train_steps}
+    pending = [*unsettled, *(name for name in ("max_train_steps", "high_sigma_prob") if not settings.was_typed(name))]
+    now = {name: value for name, value in flags.items() if name not in pending}
     was = [described.rpartition(" ")[2] for described in saved.get("settings", {}).get("dataset_name", [])]
-    now = [cache.manifest["index"]["train"] for cache in caches]
-    if was and None not in now and was != now:
-        check_changes(saved, {"dataset_name": now}, settings)
+    if was and None not in indexes and was != indexes:
+        now["dataset_name"] = indexes
+    check_changes(saved, now, settings)
 
 
 def check_changes(saved: Record, now: Record, settings: Settings) -> list[Record]:
@@ -134,12 +109,12 @@ def check_changes(saved: Record, now: Record, settings: Settings) -> list[Record
     # A change that was allowed once needs no flag again when the run is preempted before its next checkpoint.
     new = [change for change in changes if change not in record.get("changes", [])]
     described = "; ".join(f"{each['setting']} was {each['was']}, is {each['now']}" for each in new)
-    fixed = [name for name in changed if name in FIXED.split()]
+    fixed = [name for name in changed if name in names_in(FixedFlags) or name == "actions"]
     other_run = "start a new --output_dir from these weights: --init_lora takes an adapter, export.py a whole model"
     if fixed:
         fail(f"this is another run: {described}. A checkpoint fits no other {fixed[0]}: restore it, or {other_run}")
     if new and not settings.resume_with_changes:
-        fail(f"this is another run: {described}. Restore that, go on with --resume_with_changes, or {other_run}")
+        fail(f"this is another run: {described}. Restore that, resume with --resume_with_changes, or {other_run}")
     return saved.get("changes", []) + changes
 
 

@@ -2,21 +2,21 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 import torch
 import xxhash
+from diffusers import CosmosTransformer3DModel
 from peft import LoraConfig
 from safetensors.torch import load_file, save
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 
-from cosmos25.cli.run_settings import Settings
 from cosmos25.convert.locating import locate_weights
 from cosmos25.convert.reading import read_file
 from cosmos25.convert.training_info import EXTRA_FILE
 from cosmos25.errors import fail
 from cosmos25.model.actions import EMBEDDERS
 from cosmos25.model.files import locate_model
+from cosmos25.trainer_types import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -56,11 +56,13 @@ def starting_folders(settings: Settings) -> list[Path]:
     return [*adapter, locate_model(*settings.model, parts=())]
 
 
-def load_extra_weights(transformer: Any, settings: Settings) -> None:
+def load_extra_weights(transformer: CosmosTransformer3DModel, settings: Settings, checkpoint: Path | None) -> None:
+    """Those of the checkpoint or, for a new run, those that came with its starting weights."""
     shapes = {key: tensor.shape for key, tensor in transformer.state_dict().items()}
-    for file in filter(Path.exists, (folder / EXTRA_FILE for folder in reversed(starting_folders(settings)))):
+    folders = [checkpoint] if checkpoint else reversed(starting_folders(settings))
+    for file in filter(Path.exists, (folder / EXTRA_FILE for folder in folders)):
         weights = load_file(file)
-        if settings.reset_action_embedder:
+        if settings.reset_action_embedder and not checkpoint:
             weights = {key: tensor for key, tensor in weights.items() if not key.startswith(EMBEDDERS)}
         fitting = {key: tensor for key, tensor in weights.items() if shapes.get(key) == tensor.shape}
         if unused := sorted(weights.keys() - fitting.keys()):

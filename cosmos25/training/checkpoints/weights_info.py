@@ -4,19 +4,18 @@ import dataclasses
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import pyarrow.compute as pc
 
-from cosmos25.cli.run_settings import Settings
 from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, TrainingInfo
 from cosmos25.evaluation.held_out import usual_shape
 from cosmos25.evaluation.model_card import as_text
 from cosmos25.generation.card_code import example_code
+from cosmos25.trainer_types import Cache, Settings
 
 
 class WeightsInfo:
-    def __init__(self, settings: Settings, caches: Sequence[Any], base_fingerprint: str | None) -> None:
+    def __init__(self, settings: Settings, caches: Sequence[Cache], base_fingerprint: str | None) -> None:
         self.settings = settings
         base, manifest = settings.pretrained_model_name_or_path, caches[0].manifest
         captions = {caption for cache in caches for caption in two_captions(cache)}
@@ -54,7 +53,7 @@ class WeightsInfo:
         return "\n\n".join(sections)
 
 
-def two_captions(cache: Any) -> list[str]:
+def two_captions(cache: Cache) -> list[str]:
     """Enough to tell whether there is only one."""
     captions = cache.rows.select_columns("captions").with_format("arrow")[:1000]["captions"]
     if len(pc.unique(pc.list_flatten(captions))) == 1:

@@ -3,21 +3,24 @@
 import glob
 import json
 import os
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import datasets
 import huggingface_hub as hub
+import pyarrow.parquet
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
-from cosmos25.cli.run_settings import Settings
+from cosmos25.data.cache.summary import Summary
 from cosmos25.data.cache_marks import MANIFEST, is_cache, is_cache_manifest
 from cosmos25.data.flags import RAW_DATA_DEFAULTS
 from cosmos25.errors import fail
 from cosmos25.model.clip_shape import SHAPE_COLUMNS, check_clip_shape
 from cosmos25.storage.hub import failing_with
+from cosmos25.trainer_types import Cache, Record, Settings
 
 MISSING = "no dataset {!r}, on disk or on the Hub: check the spelling; for a private one run `hf auth login`."
 
@@ -36,7 +39,7 @@ def find_sources(settings: Settings) -> list[Source]:
     sources = []
     for number, name in enumerate(settings.dataset_name):
         if os.path.exists(name) and is_cache(Path(name)):
-            check_index_paths(Path(name))
+            check_index(Path(name))
             sources.append(Source(name, Path(name), is_raw=False, is_local_cache=True))
         elif folder := fetch_cache(name, settings, "index/*"):
             sources.append(Source(name, folder, is_raw=False))
@@ -63,28 +66,34 @@ def fetch_cache(name: str, settings: Settings, files: str) -> Path | None:
     if repo.count("/") != 1 or ".." in Path(subfolder).parts:
         fail(MISSING.format(name))
     prefix = f"{subfolder.strip('/')}/".lstrip("/")
-    options: dict[str, Any] = {"repo_type": "dataset", "revision": settings.flags.get("dataset_revision")}
+    options: Record = {"repo_type": "dataset", "revision": settings.flags.get("dataset_revision")}
     with failing_with(MISSING.format(name)), suppress(RemoteEntryNotFoundError):  # raw data needs no manifest
         if is_cache_manifest(Path(hub.hf_hub_download(repo, prefix + MANIFEST, **options)).read_bytes()):
             patterns = [glob.escape(prefix) + pattern for pattern in (MANIFEST, files)]
             folder = Path(hub.snapshot_download(repo, allow_patterns=patterns, **options), prefix)
-            check_index_paths(folder)
+            check_index(folder)
             return folder
     return None
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> Record:
     """Empty if it cannot be read: opening the cache then says why."""
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads((folder / MANIFEST).read_bytes()))
     return {}
 
 
-def check_index_paths(folder: Path) -> None:
-    index = read_manifest(folder).get("index")
+def check_index(folder: Path) -> None:
+    if not (manifest := read_manifest(folder)):
+        fail(f"the cache {folder} is damaged, or unfinished: run preprocess.py on it again")
+    index = manifest.get("index")
     for file in map(str, index.values() if isinstance(index, dict) else ()):
         if Path(file).anchor or ".." in Path(file).parts:
             fail(f"the cache {folder} names an index outside its folder, {file!r}: run preprocess.py on its data")
+        try:
+            pyarrow.parquet.read_metadata(folder / file)
+        except (OSError, ValueError) as error:
+            fail(f"the cache {folder} is damaged: run preprocess.py on it again ({error})")
 
 
 def may_have_actions(settings: Settings) -> bool:
@@ -94,44 +103,60 @@ def may_have_actions(settings: Settings) -> bool:
     return on_hub or in_cache or "action_column" in raw_data_flags(settings)
 
 
-def raw_data_flags(settings: Settings) -> dict[str, Any]:
+def raw_data_flags(settings: Settings) -> Record:
     """Those that are not at their defaults."""
     ours = {name: value for name, value in settings.flags.items() if name not in settings.shadowed_flags}
     return {name: ours[name] for name, default in RAW_DATA_DEFAULTS.items() if ours.get(name, default) != default}
 
 
-def encoding_options(settings: Settings) -> dict[str, Any]:
+def encoding_options(settings: Settings) -> Record:
     shape = {side: getattr(settings, side) for side in SHAPE_COLUMNS}
     model = {"model": settings.pretrained_model_name_or_path, "revision": settings.revision}
     return model | shape | raw_data_flags(settings)
 
 
-def locate_caches(settings: Settings) -> list[Path]:
-    """A whole cache for each of --dataset_name. Raw data is encoded into the output folder."""
-    sources = find_sources(settings)
-    for source in sources:
-        if source.is_raw:
-            from cosmos25.data.cache.build import cache_for_training  # slow to import, and caches do not need it
-
-            cache_for_training(source.name, source.folder, **encoding_options(settings))
-        elif not source.is_local_cache:
-            fetch_cache(source.name, settings, "*")
-    return [source.folder for source in sources]
+def fetch_whole(source: Source, settings: Settings) -> None:
+    if not source.is_raw and not source.is_local_cache:
+        fetch_cache(source.name, settings, "*")
 
 
-def plan_cache(source: Source, settings: Settings) -> Any:
-    """What raw data would become, in the form of a trainer's `Cache` but without its files."""
+def encode(source: Source, settings: Settings) -> None:
+    from cosmos25.data.cache.build import cache_for_training  # slow to import, and caches do not need it
+
+    cache_for_training(source.name, source.folder, **encoding_options(settings))
+
+
+def plan(source: Source, settings: Settings) -> Summary:
     from cosmos25.data.cache.build import plan_for_training
 
-    summary = plan_for_training(source.name, source.folder, decode=settings.dry_run, **encoding_options(settings))
-    rows: dict[str, list[dict[str, Any]]] = {}
-    for clip in summary.clips:
-        row = {"source": clip.sample.source, "start_seconds": clip.start_seconds, **clip.bucket._asdict()}
-        rows.setdefault(clip.sample.split, []).append(row)
-    splits = {split: datasets.Dataset.from_list(found) for split, found in rows.items()}
-    manifest = {"text_features": "raw" if settings.flags.get("raw_text") else "projected", **summary.manifest}
-    manifest["index"] = {"train": summary.train_index}
-    held_out = splits.get("validation", splits.get("test"))
-    return SimpleNamespace(
-        name=source.name, manifest=manifest, rows=splits["train"], held_out=held_out, summary=summary
-    )
+    return plan_for_training(source.name, source.folder, decode=settings.dry_run, **encoding_options(settings))
+
+
+def index_name(source: Source, settings: Settings) -> str | None:
+    """It stands for the training clips and their captions. That of raw data may not be known before it is encoded."""
+    if source.is_raw:
+        return plan(source, settings.replace(dry_run=False)).train_index
+    return read_manifest(source.folder).get("index", {}).get("train")
+
+
+def open_index(source: Source, settings: Settings, read_cache: Callable[[str, Path], Cache]) -> Cache:
+    """Raw data is encoded into the output folder or, in a dry run, only planned."""
+    if source.is_raw and settings.dry_run:
+        return cast(Cache, PlannedCache(source.name, plan(source, settings)))
+    if source.is_raw:
+        encode(source, settings)
+    return read_cache(source.name, source.folder)
+
+
+class PlannedCache:
+    """What raw data would become, in the form of a trainer's `Cache` but without its files."""
+
+    def __init__(self, name: str, summary: Summary) -> None:
+        self.name, self.summary, self.manifest = name, summary, summary.manifest
+        rows = defaultdict(list)
+        for clip in summary.clips:
+            row = {"source": clip.sample.source, "start_seconds": clip.start_seconds, **clip.bucket._asdict()}
+            rows[clip.sample.split].append(row)
+        splits = {split: datasets.Dataset.from_list(found) for split, found in rows.items()}
+        self.rows = splits["train"]
+        self.held_out = splits.get("validation", splits.get("test"))

@@ -1,26 +1,28 @@
 """Which of the caches' clips a run trains on: held-out clips, caps and blends."""
 
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import torch
 
-from cosmos25.cli.run_settings import Settings
 from cosmos25.data.cache.checking import damaged_files
 from cosmos25.errors import fail
 from cosmos25.evaluation.split import hold_out
-from cosmos25.model.clip_shape import SHAPE_COLUMNS, count_tokens
-from cosmos25.model.files import fingerprint, locate_model
+from cosmos25.model.clip_shape import SHAPE_COLUMNS, check_clip_shape, count_tokens
+from cosmos25.model.files import fingerprint, stored_tensors
 from cosmos25.ranks import on_main
+from cosmos25.trainer_types import Cache, Row, Settings
 from cosmos25.training.checkpoints.run_record import held_out_by
-from cosmos25.training.clips.blend import epoch_size
 
 logger = logging.getLogger(__name__)
 
 
-def check_files(caches: Sequence[Any]) -> None:
+def check_files(caches: Sequence[Cache]) -> None:
     for cache in caches:
         for rows in filter(None, (cache.rows, cache.held_out)):
             if damaged := on_main(damaged_files, cache.folder, rows):
@@ -30,16 +32,28 @@ def check_files(caches: Sequence[Any]) -> None:
                 )
 
 
-def check_fingerprints(caches: Sequence[Any], settings: Settings) -> None:
-    """For a dry run, which compares only with weights that are already here. A real run's trainer does it itself."""
-    name = settings.pretrained_model_name_or_path
-    for cache in caches if name == "miniature" or Path(name).is_dir() else ():
+def check_fingerprints(caches: Sequence[Cache], model_dir: Path) -> None:
+    for cache in caches:
         for part, made_with in cache.manifest["fingerprints"].items():
-            if made_with and fingerprint(locate_model(name, None, ()), part) not in (None, made_with):
+            ours = fingerprint(model_dir, part)
+            if ours is None:
+                logger.info(f"This model's {part} is not on disk, so the cache is not compared with it")
+            elif made_with not in (None, ours):
                 fail(f"the cache {cache.name} was made for other weights (its {part} differs): preprocess it again")
 
 
-def select_clips(caches: Sequence[Any], settings: Settings) -> int:
+def match_caches(caches: Sequence[Cache], model_dir: Path) -> None:
+    """Refuse a cache that was made for other weights, and give it this model's text for a dropped caption."""
+    projection = dict(stored_tensors(model_dir / "transformer", "crossattn_proj."))
+    if not projection:
+        fail(f"{model_dir} is not Cosmos-Predict2.5 in Diffusers' safetensors: it has no text projection")
+    check_fingerprints(caches, model_dir)
+    for cache in caches:
+        if cache.manifest["text_features"] != "raw":  # A dropped caption is zeros before the projection.
+            cache.null_text = torch.nn.functional.gelu(projection["crossattn_proj.0.bias"].float())
+
+
+def select_clips(caches: Sequence[Cache], settings: Settings) -> int:
     """Narrow each cache's `rows` to what is trained on, set its `held_out`, and return the samples in an epoch."""
     if len({cache.manifest["text_features"] for cache in caches}) > 1:
         fail("some caches hold raw text features and some projected ones: preprocess them all the same way")
@@ -61,13 +75,59 @@ def select_clips(caches: Sequence[Any], settings: Settings) -> int:
             kept = np.random.default_rng([settings.seed, 0, number]).choice(len(cache.rows), cap, replace=False)
             cache.rows = cache.rows.select(np.sort(kept))
         logger.info(f"{cache.name}: {len(cache.rows):,} clips to train on")
-    return epoch_size([len(cache.rows) for cache in caches], settings.dataset_probs, settings.stopping_strategy)
+    sizes = [len(cache.rows) for cache in caches]
+    if len(caches) > 1:
+        caches[0].blend = partial(locate_in_blend, weights=settings.dataset_probs or sizes)
+    return epoch_size(sizes, settings.dataset_probs, settings.stopping_strategy)
 
 
-def largest_clip(caches: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
+def largest_clip(caches: Sequence[Cache]) -> tuple[Cache, Row]:
     """The cache and the row of a clip with the most tokens."""
     largest = []
     for cache in caches:
         shapes = cache.rows.select_columns(SHAPE_COLUMNS).with_format("pandas")[:]
         largest.append((cache, cache.rows[int(count_tokens(shapes).argmax())]))
     return max(largest, key=lambda clip: count_tokens(clip[1]))
+
+
+def largest_shape(caches: Sequence[Cache], settings: Settings) -> tuple[int, int, int]:
+    """Without caches, the typed one."""
+    row: Mapping = largest_clip(caches)[1] if caches else vars(settings)
+    frames, height, width = (row[side] for side in SHAPE_COLUMNS)
+    if None in (frames, height, width):
+        fail("--dry_run needs data or a shape: pass --dataset_name, or --height, --width and --num_frames")
+    check_clip_shape(height, width, frames)
+    return frames, height, width
+
+
+def locate_in_blend(index: int, weights: Sequence[float]) -> tuple[int, int]:
+    """(the dataset that sample `index` comes from, how many samples that dataset gave before it).
+
+    The first dataset takes evenly spaced places, the second evenly spaced ones among the rest, and so on. So every
+    stretch of the run has the asked shares, and nothing has to be replayed to resume.
+    """
+    shares = [Fraction(weight) for weight in weights]
+    for dataset, weight in enumerate(shares):
+        share = weight / sum(shares[dataset:])
+        taken = math.floor(index * share + Fraction(1, 2))
+        if math.floor((index + 1) * share + Fraction(1, 2)) > taken:
+            return dataset, taken
+        index -= taken
+    raise ValueError("a blend needs at least one dataset")
+
+
+def epoch_size(sizes: Sequence[int], shares: Sequence[float] | None, strategy: str) -> int:
+    """The samples until the first dataset, or every dataset, has given each of its clips."""
+    weights = shares or sizes
+    ends = [samples_until(dataset, size, weights) for dataset, size in enumerate(sizes) if weights[dataset]]
+    return min(ends) if strategy == "first_exhausted" else max(ends)
+
+
+def samples_until(dataset: int, count: int, weights: Sequence[float]) -> int:
+    """The length of the shortest run that holds `count` samples of `dataset`: locate_in_blend, backwards."""
+    shares = [Fraction(weight) for weight in weights]
+    length = math.ceil((count - Fraction(1, 2)) * sum(shares[dataset:]) / shares[dataset])
+    for earlier in reversed(range(dataset)):
+        passed_on = 1 - shares[earlier] / sum(shares[earlier:])
+        length = math.floor((length - Fraction(1, 2)) / passed_on) + 1
+    return length

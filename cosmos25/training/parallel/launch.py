@@ -3,14 +3,14 @@
 import importlib.util
 import logging
 import os
+from argparse import Namespace
 
-import torch
 from accelerate import Accelerator
 from accelerate.utils import parse_flag_from_env
 
 from cosmos25.cli import device as devices
-from cosmos25.cli.run_settings import Settings
 from cosmos25.errors import fail
+from cosmos25.trainer_types import Record, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -25,11 +25,18 @@ FSDP_SETTINGS = {
 }
 
 
-def choose_precision(asked: str | None, is_dry_run: bool) -> str:
-    has_gpu = torch.cuda.is_available() and not parse_flag_from_env("ACCELERATE_USE_CPU")
-    if is_dry_run and not has_gpu:  # It then counts for a GPU elsewhere.
-        return asked or "bf16"
-    return devices.choose_precision(torch.device("cuda" if has_gpu else "cpu"), asked)
+def launch_flags(args: Namespace, accelerator: Accelerator) -> Record:
+    """The flags that follow from how the trainer was launched."""
+    precision = accelerator.mixed_precision
+    if args.dry_run and accelerator.device.type == "cpu":  # It then counts for a GPU elsewhere.
+        precision = args.mixed_precision or "bf16"
+    data_parallel_size = max(1, accelerator.num_processes // args.context_parallel_size)
+    return {
+        "mixed_precision": devices.choose_precision(accelerator.device, precision),
+        "fsdp": parse_flag_from_env("ACCELERATE_USE_FSDP"),
+        "data_parallel_size": data_parallel_size,
+        "global_batch_size": args.train_batch_size * args.gradient_accumulation_steps * data_parallel_size,
+    }
 
 
 def check_launch(settings: Settings, accelerator: Accelerator) -> None:
@@ -40,7 +47,7 @@ def check_launch(settings: Settings, accelerator: Accelerator) -> None:
     devices.check_device(accelerator.device, settings.pretrained_model_name_or_path)
     logger.info(devices.describe_device(accelerator.device, str(settings.mixed_precision)))
     for engine in ("DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"):
-        if os.getenv(f"ACCELERATE_USE_{engine}", "").lower() == "true":
+        if parse_flag_from_env(f"ACCELERATE_USE_{engine}"):
             fail(f"the trainers cannot apply {engine.lower()}: launch with a file from accelerate_configs/")
     if os.getenv("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no":
         fail("take dynamo out of the launcher's config, and pass --compile on instead")

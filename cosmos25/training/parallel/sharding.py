@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from diffusers import CosmosTransformer3DModel
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
@@ -18,7 +19,9 @@ logger = logging.getLogger(__name__)
 STOCK_CHILDREN = ("patch_embed", "time_embed", "transformer_blocks", "norm_out", "proj_out", "crossattn_proj")
 
 
-def shard_model(transformer: Any, frozen_dtype: torch.dtype, accelerator: Accelerator) -> torch.nn.Module:
+def shard_model(
+    transformer: CosmosTransformer3DModel, frozen_dtype: torch.dtype, accelerator: Accelerator
+) -> torch.nn.Module:
     """Shard over all ranks, block by block, so that no rank ever holds more than one whole block of its own."""
     mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
     compute_dtype = torch.bfloat16 if accelerator.mixed_precision == "bf16" else torch.float32
@@ -44,7 +47,7 @@ def shard_model(transformer: Any, frozen_dtype: torch.dtype, accelerator: Accele
     return transformer
 
 
-def added_modules(transformer: Any) -> list[torch.nn.Module]:
+def added_modules(transformer: CosmosTransformer3DModel) -> list[torch.nn.Module]:
     """Those that an edit attached. Each is sharded by itself, so that a loss can call it outside the transformer."""
     added = [module for name, module in transformer.named_children() if name not in (*STOCK_CHILDREN, *EMBEDDERS)]
     return [each for each in added if type(each).forward is not torch.nn.Module.forward and list(each.parameters())]

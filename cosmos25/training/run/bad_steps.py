@@ -3,12 +3,11 @@
 import logging
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from cosmos25.errors import fail
-from cosmos25.evaluation.history import Line
+from cosmos25.trainer_types import Batch, Line
 
 logger = logging.getLogger(__name__)
 ADVICE = "Look at the clips named, or lower --learning_rate"
@@ -19,7 +18,7 @@ class BadSteps:
         self.limit, self.has_applied_any = limit, has_applied_any
         self.in_a_row = 0
 
-    def judge(self, line: Line, batches: Sequence[Any], losses: torch.Tensor) -> bool:
+    def judge(self, line: Line, batches: Sequence[Batch], losses: torch.Tensor) -> bool:
         """Whether the step may be applied. `batches` and `losses` are this rank's."""
         if math.isfinite(line["loss"] + line["grad_norm"]):
             self.in_a_row, self.has_applied_any = 0, True
@@ -39,7 +38,7 @@ class BadSteps:
             logger.warning(f"The last {self.in_a_row} steps were not finite: these weights have probably diverged")
 
 
-def blame(batches: Sequence[Any], losses: torch.Tensor) -> str:
+def blame(batches: Sequence[Batch], losses: torch.Tensor) -> str:
     sources = [source for batch in batches for source in batch["source"]]
     bad = [source for source, loss in zip(sources, losses.tolist(), strict=True) if not math.isfinite(loss)]
     return f"the loss is not finite on {bad}" if bad else f"the gradient is not finite; this process had {sources}"

@@ -1,200 +1,189 @@
-"""What a trainer's loop calls `run`. It answers the loop's questions, and never takes a step or saves unasked."""
+"""`Run`, the one object that joins a trainer to the package. `PlainRun`, in each trainer, has the same members."""
 
-import logging
-import math
+import cosmos25.cli.libraries  # noqa: F401
+
+# isort: split
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import SimpleNamespace
 
 import torch
 from accelerate import Accelerator
+from diffusers import CosmosTransformer3DModel
+from peft import LoraConfig
+from torch import Tensor
+from torch.optim import Optimizer
+from tqdm.contrib.logging import tqdm_logging_redirect
 
-from cosmos25.cli.run_settings import Settings
-from cosmos25.evaluation.history import History, Line
-from cosmos25.evaluation.monitor import Monitor
-from cosmos25.training.checkpoints.integrity import checksums, metrics_of
-from cosmos25.training.checkpoints.ownership import release_output
-from cosmos25.training.checkpoints.repository import push_checkpoint
-from cosmos25.training.checkpoints.run_record import read_checkpoint, read_record
-from cosmos25.training.checkpoints.tidying import point_at_best, tidy_checkpoints
-from cosmos25.training.checkpoints.weights_info import WeightsInfo
-from cosmos25.training.clips.prefetch import Prefetcher
-from cosmos25.training.run.bad_steps import BadSteps
-from cosmos25.training.run.signals import REQUEUE_STATUS, StopRequests
-from cosmos25.training.run.throughput import Throughput, peak_bytes, profiling
-
-logger = logging.getLogger(__name__)
-
-
-class TrainerFunctions(NamedTuple):
-    held_out_loss: Callable[[Any, Any], Any]
-    load_held_out_sample: Callable[[Any, Any, Any], Any]
-    write_metrics: Callable[[Line], None]
+from cosmos25.model.files import locate_model, stored_tensors
+from cosmos25.ranks import is_main, on_main
+from cosmos25.trainer_types import Batch, Line, Method, Settings
+from cosmos25.training import actions, flags, opening, optimizers, schedules, trial_pass, tuning
+from cosmos25.training.checkpoints import integrity, ownership, repository, run_record, saving, starting_weights
+from cosmos25.training.clips import caches, selection
+from cosmos25.training.ema import PowerEMA
+from cosmos25.training.parallel import launch
+from cosmos25.training.run.supervisor import Supervisor
 
 
 class Run:
-    """Made on every rank, before the transformer loads, since it may need the memory to encode validation prompts.
+    """The members are in the order in which a trainer's `main` uses them."""
 
-    It writes nothing until `watching`. A rank's `notes` travel with the step's metrics, so all ranks act together.
-    """
+    parse_flags = staticmethod(flags.parse_flags)
 
-    def __init__(
-        self,
-        settings: Settings,
-        accelerator: Accelerator,
-        caches: Sequence[Any],
-        checkpoint: Path | None,
-        trainer: TrainerFunctions,
-        history: History | None = None,
-    ) -> None:
-        self.settings, self.accelerator, self.caches, self.trainer = settings, accelerator, caches, trainer
-        self.is_main = accelerator.is_main_process
-        history = history or History.parse(metrics_of(checkpoint) if checkpoint else b"")
-        measured = read_checkpoint(checkpoint).get("held_out", {})
-        functions = trainer.held_out_loss, trainer.load_held_out_sample
-        self.monitor = Monitor(settings, accelerator, caches, history, measured, *functions)
-        self.bad_steps = BadSteps(settings.max_nonfinite_steps, any(map(math.isfinite, history.curves["grad_norm"])))
-        self.stop_requests, self.throughput = StopRequests(), Throughput(caches)
-        self.step = self.saved_step = 0
-        self.is_stopping = self.save_is_urgent = self.is_updating = False
+    @staticmethod
+    def read_adapter(source: Path | str, args: Namespace) -> tuple[dict[str, Tensor], LoraConfig]:
+        return starting_weights.read_adapter(source, Settings(vars(args)))
 
-    def prefetch(self, load: Callable[[int], Any]) -> Prefetcher:
-        self.load = Prefetcher(load, self.accelerator.device)
-        return self.load
+    @staticmethod
+    def make_nvidia_schedule(args: Namespace, total_steps: int) -> schedules.Schedule:
+        return schedules.make_nvidia_schedule(Settings(vars(args)), total_steps)
+
+    def __init__(self, args: Namespace, accelerator: Accelerator, method: Method, plumbing: dict) -> None:
+        self._args = args
+        self._accelerator = accelerator
+        self._method = method
+        self._plumbing = SimpleNamespace(**plumbing)
+        self._settings = Settings(vars(args)).replace(trained=method.weights, **launch.launch_flags(args, accelerator))
+        launch.check_launch(self._settings, accelerator)
+        self.checkpoint = on_main(ownership.find_checkpoint, self._settings, self._plumbing.choose_checkpoints)
+
+    def open_data(self) -> None:
+        """Open the data, and settle the flags. A dry run ends here, and has then printed what the run would cost."""
+        settings, device = self._settings, self._accelerator.device
+        sources, weightless = opening.check_start(settings, self.checkpoint, self._method.make_trainable, device)
+        if settings.push_to_hub and not settings.dry_run:
+            settings = settings.replace(hub_model_id=on_main(repository.create_repository, settings))
+        self._caches, self._settings = opening.open_data(
+            sources, weightless, settings, self._plumbing.read_cache, device
+        )
+        self._sources = sources
+        vars(self._args).update(self._settings.flags)
+
+    def load_transformer(self, dtype: torch.dtype) -> CosmosTransformer3DModel:
+        """Fetch all that is large and check it. Validation prompts are encoded while the GPU is still empty."""
+        settings, plumbing = self._settings, self._plumbing
+        for source in self._sources:
+            caches.fetch_whole(source, settings)
+        model_dir = locate_model(*settings.model, ["transformer"])
+        selection.match_caches(self._caches, model_dir)
+        selection.check_files(self._caches)
+        actions.settle_normalisation(self._caches, settings)
+        self._saved = run_record.read_checkpoint(self.checkpoint)
+        schedule_for = partial(plumbing.make_schedule, self._args)
+        self._record = on_main(run_record.describe_run, self._saved, model_dir, self._caches, settings, schedule_for)
+        self._supervisor = Supervisor(
+            settings, self._accelerator, self._caches, self.checkpoint, self._method, plumbing.log_metrics
+        )
+
+        folder = (self.checkpoint if self.checkpoint and not settings.is_lora else model_dir) / "transformer"
+        self._dtype = dtype
+        if settings.fsdp:  # In their stored type, the weights stay mapped from disk until each block is sharded.
+            dtype = next((weight.dtype for _, weight in stored_tensors(folder, "proj_out.")), dtype)
+        return plumbing.load_transformer(folder, dtype, self._caches, self._args)
+
+    def add_robot_modules(self, transformer: CosmosTransformer3DModel) -> None:
+        actions.add_embedder(transformer, self._caches)
+
+    def place_model(self, transformer: CosmosTransformer3DModel) -> None:
+        self._transformer = transformer
+        tuning.place_model(transformer, self._dtype, self._caches, self._settings, self._accelerator)
+
+    def prepare(self, optimizer: Optimizer) -> tuple[torch.nn.Module, Optimizer]:
+        """What the loop calls and steps, after a trial pass on the largest clips."""
+        settings, plumbing, transformer = self._settings, self._plumbing, self._transformer
+        model = transformer if settings.fsdp else self._accelerator.prepare(transformer)
+        self._optimizer = optimizers.prepare_optimizer(
+            optimizer, transformer, self.checkpoint, settings, plumbing.resume_optimizer
+        )
+        self._ema = None
+        if settings.use_ema:
+            self._ema = PowerEMA(transformer, settings.ema_rate, settings.ema_on_host, self.checkpoint)
+        trial_pass.try_largest_clip(
+            model,
+            self._optimizer,
+            self._caches,
+            self._args,
+            self._accelerator,
+            plumbing.load_batch,
+            plumbing.accumulate_gradients,
+        )
+        return model, self._optimizer
 
     @contextmanager
-    def watching(
-        self, transformer: Any, done: int, save_on_error: Callable[[int], None] | None, average: Any = None
-    ) -> Iterator[None]:
-        """With `average`, an EMA, evaluation and videos use its weights."""
-        if average:
-            self.monitor.evaluated_weights = average.swapped_in
-        output = self.settings.output_dir
-        self.transformer, self.saved_at = transformer, time.monotonic()
-        self.step = self.saved_step = done
-        with ExitStack() as cleanup:
-            cleanup.callback(release_output, output)
-            cleanup.callback(self.load.close)
-            cleanup.enter_context(self.stop_requests.listening())
-            self.record = read_record(output)
-            base = self.record.get("settings", {}).get("pretrained_model_name_or_path")
-            self.weights_info = WeightsInfo(self.settings, self.caches, base)
-            cleanup.enter_context(self.monitor.reporting(done, self.record, self.weights_info.info.trigger_word))
-            if self.is_main:
-                point_at_best(output, self.monitor.best_step)
-            cleanup.callback(self.throughput.log_shares)
-            is_profiled = self.settings.profile and self.is_main
-            self.profiler = cleanup.enter_context(profiling(output / "trace.json")) if is_profiled else None
-            try:
-                yield
-            except (Exception, SystemExit):  # Nothing is swallowed: the error goes on once the work is safe.
-                if save_on_error:
-                    self._rescue(save_on_error)
-                raise
+    def training(self) -> Iterator[Iterator[int]]:
+        """The steps that are left. An error inside is preceded by a save, and a good end by that of the weights."""
+        supervisor, last = self._supervisor, self._settings.max_train_steps
+        done = self._saved["step"]
+        on_main(self._begin)
+        load_step = partial(
+            self._plumbing.load_step, caches=self._caches, args=self._args, accelerator=self._accelerator
+        )
+        self._load = supervisor.prefetch(load_step)
+        steps = range(done + 1, last + 1)
+        bar = tqdm_logging_redirect(steps, initial=done, total=last, unit="step", disable=not is_main())
+        with supervisor.watching(self._transformer, done, self._save_checkpoint, self._ema), bar as self._progress:
+            supervisor.evaluate_if_due(done)
+            supervisor.make_videos_if_due(done)
+            yield takewhile(lambda _: not supervisor.should_stop, self._progress)
+            supervisor.exit_unless_finished()
+            with saving.claiming(self._plumbing.staging, self._settings.output_dir, is_main()) as scratch:
+                self._save_weights(scratch)
 
-    def _rescue(self, save: Callable[[int], None]) -> None:
-        """Shards can be gathered only by all ranks together, and a half-made update is worth nothing."""
-        has_new_work = self.step > self.saved_step and self.bad_steps.has_applied_any
-        if not has_new_work or self.is_updating or self.settings.fsdp or not self.is_main:
-            return
-        try:
-            save(self.step)
-            logger.warning(f"Step {self.step} is saved, so the run can go on once the error below is put right")
-        except SystemExit as failure:
-            logger.warning(f"Step {self.step} could not be saved before stopping ({failure})")
+    def load_step(self, step: int) -> list[Batch]:
+        self._started = time.perf_counter()
+        self._batches, self._clips = self._load(step)
+        return self._batches
 
-    # ---- A step
+    def accepts(self, metrics: Line, losses: Tensor) -> bool:
+        return self._supervisor.approves(metrics, self._batches, losses)
 
-    def notes(self) -> dict[str, float]:
-        minutes = self.settings.checkpointing_minutes or math.inf
-        is_overdue = time.monotonic() - self.saved_at > 60 * minutes
-        # One rank alone cannot save, so all hear of a damaged file a step before it is needed.
-        will_fail = self.accelerator.num_processes > 1 and self.load.next_step_fails()
-        return {
-            "data_wait_seconds": self.load.waited_seconds,
-            "peak_memory_gib": peak_bytes(self.accelerator.device) / 2**30,
-            "signalled": self.stop_requests.has_come,
-            "must_save": is_overdue or will_fail,
-        }
+    def end_step(self, metrics: Line) -> None:
+        supervisor, step = self._supervisor, int(metrics["step"])
+        if self._ema and supervisor.is_updating:
+            self._ema.update(step)
+        metrics = metrics | {"step_seconds": time.perf_counter() - self._started}
+        supervisor.log_step(metrics | supervisor.largest_notes(), self._clips)
+        self._progress.set_postfix(loss=f"{metrics['loss']:.4f}", refresh=False)
+        supervisor.evaluate_if_due(step)
+        if supervisor.is_checkpoint_due or supervisor.wants_checkpoint:
+            self._save_checkpoint(step)
+        supervisor.make_videos_if_due(step)
 
-    def approves(self, line: Line, batches: Sequence[Any], losses: torch.Tensor) -> bool:
-        self.is_updating = self.bad_steps.judge(line, batches, losses)
-        return self.is_updating
+    def finish(self) -> None:
+        self._accelerator.end_training()
+        if self._accelerator.is_main_process:
+            recorded = self._record["settings"] | {"steps": self._supervisor.step}
+            repository.publish(self._plumbing.model_card, *self._supervisor.for_model_card(), recorded, self._settings)
 
-    def log_step(self, line: Line, clips: Sequence[Any]) -> None:
-        self.step, self.is_updating = line["step"], False
-        line = line | self.throughput.measure(clips, line["step_seconds"])
-        self.is_stopping = bool(line.pop("signalled"))
-        self.save_is_urgent = bool(line.pop("must_save")) or self.is_stopping
-        self._log(line)
-        if self.profiler:
-            self.profiler.step()
-        self.bad_steps.stop_if_too_many()
+    def _begin(self) -> None:
+        """The first change to the run's files."""
+        ownership.take_over(self._settings, self._saved["step"])
+        metrics = integrity.metrics_of(self.checkpoint) if self.checkpoint else b""
+        with saving.claiming(self._plumbing.staging, self._settings.output_dir, is_writer=True) as scratch:
+            self._plumbing.begin_run(scratch, self._saved, self._record, metrics, self._args)
 
-    def _log(self, line: Line | None) -> None:
-        if line and self.is_main:
-            self.trainer.write_metrics(line)
-            self.monitor.log(line)
+    def _save_weights(self, folder: Path) -> None:
+        self._write_and_read_back(folder)
+        if self._ema:
+            with self._ema.swapped_in():
+                self._write_and_read_back(folder / "ema")
+        self._supervisor.describe_weights(folder)
 
-    # ---- After a step
+    def _write_and_read_back(self, folder: Path) -> None:
+        if written := self._method.save_weights(folder, self._transformer, self._accelerator):
+            if self._settings.is_lora:
+                integrity.check_written(folder, {f"transformer.{key}": tensor for key, tensor in written.items()})
+            else:
+                integrity.check_written(folder / "transformer", written)
 
-    def evaluate_if_due(self, step: int) -> None:
-        self._log(self.monitor.evaluate(step, self.transformer))
-
-    def make_videos_if_due(self, step: int) -> None:
-        if not self.is_stopping:  # The resumed run makes them.
-            self.monitor.make_videos(step, self.transformer)
-
-    @property
-    def wants_checkpoint(self) -> bool:
-        return self.save_is_urgent or self.monitor.needs_checkpoint(self.step) or self.step == self.monitor.best_step
-
-    @property
-    def should_stop(self) -> bool:
-        return self.is_stopping or self.monitor.should_stop
-
-    def exit_unless_finished(self) -> None:
-        if self.is_stopping:
-            logger.info(f"Saved and stopped after step {self.step}. Go on with --resume_from_checkpoint latest")
-            self.accelerator.wait_for_everyone()  # the first rank to exit makes the launcher end the others
-            raise SystemExit(REQUEUE_STATUS)
-        self.bad_steps.check_result(self.step)
-
-    # ---- Saving
-
-    def describe_weights(self, folder: Path) -> None:
-        if self.is_main:
-            self.weights_info.write(folder, self.step)
-
-    def describe_checkpoint(self, folder: Path) -> dict[str, Any]:
-        """What checkpoint.json holds beyond the trainer's own entries."""
-        is_scheduled = self.step % self.settings.checkpointing_steps == 0 or self.step == self.settings.max_train_steps
-        has_other_reason = is_scheduled or self.save_is_urgent or self.monitor.needs_checkpoint(self.step)
-        return {
-            "files": {name: checksum for name, checksum in checksums(folder).items() if name != "metrics.jsonl"},
-            "metrics_lines": (folder / "metrics.jsonl").read_bytes().count(b"\n"),
-            "only_as_best": self.step == self.monitor.best_step and not has_other_reason,
-            "held_out": self.monitor.measured(),
-            "added_flags": self.record["added_flags"],
-            "changes": self.record["changes"],
-        }
-
-    def after_checkpoint(self, step: int) -> None:
-        self.saved_step = step
-        if self.is_main:
-            point_at_best(self.settings.output_dir, self.monitor.best_step)
-            tidy_checkpoints(self.settings.output_dir, step, self.monitor.best_step, self.monitor.history.since)
-            if self.settings.hub_push_checkpoints:
-                push_checkpoint(step, self.settings)
-        self.saved_at = time.monotonic()
-
-    def spares(self, step: int) -> bool:
-        """Whether that step's checkpoint must outlive pruning. In a bad patch, old ones may be the only good ones."""
-        return step == self.monitor.best_step or self.bad_steps.in_a_row > 0
-
-    def for_model_card(self) -> tuple[str, list[dict[str, Any]]]:
-        """Markdown on how to use the weights and on how the run went, and the Hub's widgets."""
-        results, widgets = self.monitor.for_model_card()
-        return f"{self.weights_info.usage()}\n\n{results}".strip(), widgets
+    def _save_checkpoint(self, step: int) -> None:
+        recorded = self._record["settings"]
+        saving.save_checkpoint(
+            step, self._save_weights, self._optimizer, self._supervisor, recorded, self._args, self._plumbing
+        )

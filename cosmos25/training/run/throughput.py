@@ -5,23 +5,23 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from cosmos25.evaluation.held_out import dataset_labels
 from cosmos25.model.clip_shape import count_tokens
 from cosmos25.storage.outputs import claim
+from cosmos25.trainer_types import Cache, Clip
 
 logger = logging.getLogger(__name__)
 
 
 class Throughput:
-    def __init__(self, caches: Sequence[Any]) -> None:
+    def __init__(self, caches: Sequence[Cache]) -> None:
         self.blended = dict(zip(dataset_labels(caches), caches, strict=True)) if len(caches) > 1 else {}
         self._drawn: Counter[str] = Counter()
 
-    def measure(self, clips: Sequence[tuple[int, Any, Any]], seconds: float) -> dict[str, float]:
+    def measure(self, clips: Sequence[Clip], seconds: float) -> dict[str, float]:
         drawn = {name: sum(cache is each for _, cache, _ in clips) for name, each in self.blended.items()}
         self._drawn.update(drawn)
         tokens = sum(count_tokens(row) for *_, row in clips)

@@ -1,0 +1,145 @@
+"""From the flags to the data and the settled flags. A dry run and a real one take this same path."""
+
+import logging
+import math
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from diffusers import CosmosTransformer3DModel
+
+from cosmos25 import tuned
+from cosmos25.convert.weights import empty_transformer
+from cosmos25.evaluation.monitor import check_data
+from cosmos25.model.files import clean_frame_timestep, locate_model, read_json
+from cosmos25.model.released_configs import SIZES, released_config, released_size
+from cosmos25.ranks import on_main
+from cosmos25.trainer_types import Cache, Record, Settings
+from cosmos25.training import actions, dry_run
+from cosmos25.training.checkpoints.repository import check_login
+from cosmos25.training.checkpoints.run_record import check_same_flags, read_checkpoint, recorded_settings
+from cosmos25.training.clips.caches import Source, find_sources, index_name, open_index, read_manifest
+from cosmos25.training.clips.selection import largest_shape, select_clips
+from cosmos25.training.trial_pass import check_projection_trains
+from cosmos25.training.tuning import describe_workload, shard_count
+
+logger = logging.getLogger(__name__)
+
+TIMESTEP = "conditional_frame_timestep"
+WITH_ACTIONS = {"conditional_frame_probs": [0.0, 1.0, 0.0], TIMESTEP: -1.0, "cfg_dropout": 0.0, "guidance_scale": 1.0}
+
+
+def check_start(
+    settings: Settings, checkpoint: Path | None, make_trainable: Callable[..., None], device: torch.device
+) -> tuple[list[Source], CosmosTransformer3DModel | None]:
+    """Check all that can be before anything large is encoded or downloaded, on a model without weights."""
+    if settings.push_to_hub:
+        on_main(check_login, settings)
+    sources = find_sources(settings) if settings.dataset_name or not settings.dry_run else []
+    name = settings.pretrained_model_name_or_path
+    is_all_here = all(source.is_local_cache for source in sources) and (name == "miniature" or Path(name).is_dir())
+    if is_all_here and not settings.dry_run:
+        return sources, None  # Nothing large is ahead, and the real model meets these checks within seconds.
+
+    saved = read_checkpoint(checkpoint)
+    indexes = [index_name(source, settings) for source in sources] if checkpoint else []
+    unsettled = [name for name in WITH_ACTIONS if not settings.was_typed(name)]
+    on_main(check_same_flags, saved, indexes, unsettled, settings)
+
+    raw_text = bool(settings.flags.get("raw_text"))
+    if sources and not sources[0].is_raw:
+        raw_text = read_manifest(sources[0].folder).get("text_features") == "raw"
+    if settings.init_lora and checkpoint:  # The checkpoint holds all of the adapter, so the original may be gone.
+        settings = settings.replace(init_lora=str(checkpoint))
+    transformer = weightless_model(settings, make_trainable, raw_text)
+    if any(source.is_raw for source in sources) and not settings.dry_run:
+        check_fit(transformer, [], settings, device)
+    return sources, transformer
+
+
+def transformer_config(settings: Settings) -> Record:
+    """A dry run needs no login for NVIDIA's models."""
+    if settings.dry_run and (size := released_size(settings.pretrained_model_name_or_path)):
+        return released_config(size)
+    return read_json(locate_model(*settings.model, parts=()) / "transformer" / "config.json")
+
+
+def weightless_model(
+    settings: Settings, make_trainable: Callable[..., None], raw_text: bool
+) -> CosmosTransformer3DModel:
+    """The transformer as the trainer would train it, on the meta device."""
+    transformer = empty_transformer(transformer_config(settings))
+    if settings.is_lora and settings.mixed_precision != "no":
+        transformer.bfloat16()
+    transformer.register_to_config(use_crossattn_projection=raw_text)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*meta parameter")  # --init_lora's weights have nowhere to go
+        make_trainable(transformer, settings.as_args())
+    if settings.float8_base:
+        tuned.store_base_in_float8(transformer)
+    check_projection_trains(transformer, raw_text)
+    return transformer
+
+
+def check_fit(
+    transformer: CosmosTransformer3DModel, caches: list[Cache], settings: Settings, device: torch.device
+) -> None:
+    """Refuse clips that no plan fits on the GPU. A dry run only reports that, unless it is told the GPU's size."""
+    if settings.forward != "stock" and (settings.gpu_memory_gib if settings.dry_run else device.type == "cuda"):
+        workload = describe_workload(largest_shape(caches, settings), settings, device)
+        tuned.choose_plan(transformer, shards=shard_count(settings), **workload)
+
+
+def open_data(
+    sources: list[Source],
+    transformer: CosmosTransformer3DModel | None,
+    settings: Settings,
+    read_cache: Callable[[str, Path], Cache],
+    device: torch.device,
+) -> tuple[list[Cache], Settings]:
+    """The caches' indexes, narrowed to the run's clips, and the settled flags. A dry run then prints its cost."""
+    caches = [open_index(source, settings, read_cache) for source in sources]
+    if caches:
+        samples = select_clips(caches, settings)
+        settings = settings.replace(**settled_flags(caches, samples, settings))
+        check_data(caches, settings)
+    if transformer:
+        actions.add_embedder(transformer, caches)
+        if settings.dry_run:
+            dry_run.print_cost(transformer, sources, caches, settings)
+        check_fit(transformer, caches, settings, device)
+    return caches, settings
+
+
+def settled_flags(caches: list[Cache], samples: int, settings: Settings) -> Record:
+    """Values for the flags that were not typed and depend on the model, on the data or on the run that is resumed.
+
+    `samples` is the number in an epoch.
+    """
+    config = transformer_config(settings)
+    settled: Record = {}
+    if "actions" in caches[0].manifest:
+        settled = {name: value for name, value in WITH_ACTIONS.items() if not settings.was_typed(name)}
+        typed = ", ".join(f"--{name}" for name in WITH_ACTIONS if name not in settled)
+        logger.info(
+            "The data has actions, so the defaults are one clean frame, whose timestep is sigma, no caption dropout"
+            " and no guidance" + (f". What you typed wins: {typed}" if typed else "")
+        )
+    if settings.flags.get("max_train_steps") is None:
+        settled["max_train_steps"] = math.ceil(settings.num_train_epochs * samples / settings.global_batch_size)
+    if settings.checkpointing_epochs and not settings.was_typed("checkpointing_steps"):
+        settled["checkpointing_steps"] = math.ceil(settings.checkpointing_epochs * samples / settings.global_batch_size)
+        logger.info(f"A checkpoint is saved every {settled['checkpointing_steps']:,} steps")
+    if settings.high_sigma_prob is None:
+        settled["high_sigma_prob"] = 0.05 if config["num_attention_heads"] == SIZES["14B"][0] else 0.0
+
+    if settings.was_typed(TIMESTEP):
+        return settled
+    if TIMESTEP in (recorded := recorded_settings(settings)):
+        settled[TIMESTEP] = recorded[TIMESTEP]
+    elif TIMESTEP not in settled and settings.conditional_frame_timestep == 0.0001:  # The name did not tell.
+        settled[TIMESTEP], reason = clean_frame_timestep(*settings.model, config)
+        if reason:
+            logger.info(reason)
+    return settled
