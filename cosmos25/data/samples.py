@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 
 class ClipError(Exception):
@@ -16,10 +17,11 @@ class ClipError(Exception):
 class EmbeddedFile:
     """A video or an image stored inside a table. `data` is a view of the memory-mapped table, not a copy."""
 
-    data: Any
+    data: pa.Buffer
+    name: str | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class ImageSequence:
     """A video stored as one image for each frame. Where no rate is stated, it plays at the rate of the cache."""
 
@@ -62,6 +64,14 @@ class Sample:
     actions: np.ndarray | None = field(default=None, compare=False)
     fps: float | None = None  # The rate that the dataset states, if it states one.
     tiles: tuple[Tile, ...] = ()  # With --tile_cameras, every camera in order. `media` and `segment` are the first's.
+
+    @property
+    def cameras(self) -> tuple[Tile, ...]:
+        return self.tiles or (Tile(self.media, self.segment),)
+
+    @property
+    def action_size(self) -> int:
+        return 0 if self.actions is None else self.actions.shape[1]
 
 
 class Skip(NamedTuple):

@@ -18,6 +18,9 @@ RICH_TEXT = (b"{\\rtf", b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-")  # RTF, Of
 MAX_JSON_DEPTH = 64
 JSON_STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}]')
 
+# A cell of a user's table, or a piece of their JSON. Only looking at it tells its type.
+Cell = Any
+
 _assumed: ContextVar[dict[str, str] | None] = ContextVar("assumed", default=None)
 
 
@@ -86,11 +89,11 @@ def decode_text(data: bytes, name: str) -> str:
     return text
 
 
-def parse_json(text: str, name: str, first_line: int = 1) -> Any:
+def parse_json(text: str, name: str, first_line: int = 1) -> Cell:
     """Numbers stay as they were typed, so that a caption 1.50 is not 1.5. NaN, which pandas writes, is None."""
 
-    def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+    def unique_keys(pairs: list[tuple[str, Cell]]) -> dict[str, Cell]:
+        found: dict[str, Cell] = {}
         for key, value in pairs:
             if found.setdefault(key, value) != value:
                 line = first_line + _line_at(text, max(0, text.rfind(json.dumps(key, ensure_ascii=False)))) - 1
@@ -112,7 +115,7 @@ def parse_json(text: str, name: str, first_line: int = 1) -> Any:
         raise FormatError(f"{name}, {place}: not valid JSON ({error.msg})") from error
 
 
-def parse_json_lines(text: str, name: str) -> list[tuple[int, Any]]:
+def parse_json_lines(text: str, name: str) -> list[tuple[int, Cell]]:
     """(line number, value) for each line that is not blank."""
     lines = enumerate(text.split("\n"), start=1)
     return [(number, parse_json(line, name, number)) for number, line in lines if line.strip()]

@@ -95,8 +95,8 @@ def test_a_table_beside_or_inside_an_archive(tmp_path, unpacked):
     ids=range(6),
 )
 def test_a_refused_archive_leaves_no_file(tmp_path, unpacked, monkeypatch, name, content, message):
-    monkeypatch.setattr("cosmos25.data.sources.files.archives.UNPACKED_BYTES_ALWAYS_ALLOWED", 100_000)
-    monkeypatch.setattr("cosmos25.data.sources.files.archives.MAX_UNPACKED_RATIO", 10)
+    monkeypatch.setattr("cosmos25.data.sources.archives.UNPACKED_BYTES_ALWAYS_ALLOWED", 100_000)
+    monkeypatch.setattr("cosmos25.data.sources.archives.MAX_UNPACKED_RATIO", 10)
     with pytest.raises(SystemExit, match=message):
         listing(write_files(tmp_path, {name: content}))
     assert not list(unpacked.rglob("*.mp4"))

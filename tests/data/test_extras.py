@@ -12,7 +12,7 @@ from data.media import listing, write_files
 from PIL import Image
 
 from cosmos25.data.samples import ClipError
-from cosmos25.data.sources.values.arrays import read_array
+from cosmos25.data.sources.arrays import read_array
 from cosmos25.storage.text_files import FormatError
 
 CLIPS = {"videos/a.mp4": "", "videos/b.mp4": ""}

@@ -11,8 +11,7 @@ import pandas as pd
 import pytest
 from data.media import captions, listing, write_files
 
-from cosmos25.data.limits import MAX_CAPTION_CHARACTERS
-from cosmos25.data.sources.captions import read_caption_file, to_captions
+from cosmos25.data.sources.captions import MAX_CAPTION_CHARACTERS, load_caption_file, to_captions
 from cosmos25.storage.text_files import FormatError, assumed_encodings, decode_text
 
 CLEAN = 'file_name,caption\nclips/a.mp4,"Café, “slow”; pan"\nclips/é b.mp4,NA\nclips/c.mp4,007\n'
@@ -165,7 +164,7 @@ def test_any_caption_survives_any_way_of_saving_it(folder):
                 # A code page is guessed from the language, which random characters do not have. The guess is told.
                 assert encoding == "cp1252" and "Not Unicode, and read as" in found.notes[-1]
         if encoding not in ("cp1252", "utf-16-le", "utf-16-be"):  # A few characters are too few to guess from.
-            assert read_caption_file(folder / "a.txt", "a.txt") == (rows["clips/a.mp4"],)
+            assert to_captions(load_caption_file(folder / "a.txt", "a.txt"), "a.txt") == (rows["clips/a.mp4"],)
 
 
 def test_damaged_files_give_rows_or_a_message_and_never_a_crash(folder):
@@ -202,7 +201,7 @@ def test_a_file_that_is_not_unicode_is_listed_with_its_encoding(tmp_path, caplog
     found = listing(write_files(tmp_path, texts | dict.fromkeys(["a.mp4", "b.mp4", "c.mp4"], "")))
     assert found.notes == ["Not Unicode, and read as Windows-1251 (if that is wrong, save as UTF-8): a.txt"]
     assert not caplog.text
-    read_caption_file(tmp_path / "a.txt", "a.txt")
+    load_caption_file(tmp_path / "a.txt", "a.txt")
     assert "a.txt is not Unicode, and is read as Windows-1251" in caplog.text
 
 

@@ -9,7 +9,7 @@ import torch
 from data.media import listing, write_files
 
 from cosmos25.data.cache.held_out import group_of
-from cosmos25.data.sources.robots.bridge import relative_actions
+from cosmos25.data.sources.bridge import relative_actions
 
 LENGTHS = [4, 6, 5]
 CAMERAS = ["observation.images.top", "observation.images.wrist"]

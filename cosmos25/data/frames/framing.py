@@ -4,8 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cosmos25.data.limits import MAX_FRAME_PIXELS, MAX_FRAME_SIDE
 from cosmos25.data.samples import ClipError
+
+# Far above what real datasets hold.
+MAX_FRAME_SIDE = 16_384
+MAX_FRAME_PIXELS = 8_192 * 8_192
 
 
 def check_frame_size(width: int, height: int) -> None:

@@ -6,8 +6,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from cosmos25.data.frames.framing import Framing, check_frame_size
-from cosmos25.data.limits import MAX_FRAME_PIXELS
+from cosmos25.data.frames.framing import MAX_FRAME_PIXELS, Framing, check_frame_size
 from cosmos25.data.samples import ClipError
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "AVIF")

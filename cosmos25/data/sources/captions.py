@@ -5,12 +5,13 @@ import math
 import re
 import unicodedata
 from pathlib import Path
-from typing import Any
 
-from cosmos25.data.limits import MAX_CAPTION_CHARACTERS, MAX_CAPTION_FILE_BYTES
-from cosmos25.data.sources.columns import caption_ranks, find_column, fold
-from cosmos25.storage.text_files import FormatError, parse_json, read_text
+from cosmos25.data.sources.tables import caption_ranks, find_column, fold
+from cosmos25.storage.text_files import Cell, FormatError, parse_json, read_text
 
+# Far above what real datasets hold.
+MAX_CAPTION_CHARACTERS = 100_000
+MAX_CAPTION_FILE_BYTES = 16 * 2**20
 NVIDIA_LENGTHS = ("long", "medium", "short")
 # Left by fixed-width exports, and by captioners whose terminal output was saved.
 INVISIBLE = re.compile(r"\0|\x1b\[[0-9;?]*[A-Za-z]")
@@ -22,12 +23,8 @@ class NoCaption(FormatError):
     """An object has no caption among its keys."""
 
 
-def read_caption_file(path: Path, name: str, key: str | None = None) -> tuple[str, ...]:
-    return to_captions(load_caption_file(path, name), name, key)
-
-
-def load_caption_file(path: Path, name: str) -> Any:
-    """A .json file may hold several captions. Any other file is one caption, however many lines it has."""
+def load_caption_file(path: Path, name: str) -> Cell:
+    """A .json file may hold several captions. Cell other file is one caption, however many lines it has."""
     text = read_text(path, name, MAX_CAPTION_FILE_BYTES)
     if not name.lower().endswith(".json") or not text.strip():
         return text
@@ -36,7 +33,7 @@ def load_caption_file(path: Path, name: str) -> Any:
     return parse_json(f"{{{text}}}" if is_bare else text, name)
 
 
-def to_captions(value: Any, place: str, key: str | None = None) -> tuple[str, ...]:
+def to_captions(value: Cell, place: str, key: str | None = None) -> tuple[str, ...]:
     """The distinct captions in a string, a list, or an object such as {"caption": ...} or {model: {"long": ...}}."""
     return tuple(dict.fromkeys(filter(None, (clean_caption(text, place) for text in _texts(value, place, key)))))
 
@@ -60,22 +57,22 @@ def clean_caption(text: str, place: str) -> str:
     return unicodedata.normalize("NFC", text).strip()
 
 
-def _texts(value: Any, place: str, key: str | None) -> list[str]:
+def _texts(value: Cell, place: str, key: str | None) -> list[str]:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return []
     if isinstance(value, str | int | float) and not isinstance(value, bool):
         return [str(value)]
     if isinstance(value, list):
         return [text for item in value for text in _texts(item, place, key)]
-    if isinstance(value, dict) and (entries := _caption_entries(value, place, key)):
+    if not isinstance(value, dict):
+        raise FormatError(f"{place}: a value of type {type(value).__name__} where a caption is expected")
+    if entries := _caption_entries(value, place, key):
         return _texts(entries, place, key)
-    if isinstance(value, dict):
-        wanted = repr(key) if key else "caption, text, prompt, long, medium or short"
-        raise NoCaption(f"{place}: an object without {wanted} where a caption is expected")
-    raise FormatError(f"{place}: a value of type {type(value).__name__} where a caption is expected")
+    wanted = repr(key) if key else "caption, text, prompt, long, medium or short"
+    raise NoCaption(f"{place}: an object without {wanted} where a caption is expected")
 
 
-def _caption_entries(entry: dict[str, Any], place: str, key: str | None) -> list[Any]:
+def _caption_entries(entry: dict[str, Cell], place: str, key: str | None) -> list[Cell]:
     """The values of an object that are captions, looking into the objects within it if it has none of its own."""
     position = find_column(list(entry), caption_ranks(key), place, "--caption_column")
     if position is not None:

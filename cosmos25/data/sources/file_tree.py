@@ -1,17 +1,22 @@
-"""A dataset's files by name, matched as forgivingly as the systems that people save them on."""
+"""A dataset's files by name, on disk or on the Hub, matched as forgivingly as the systems that they were saved on."""
 
 import os
 import posixpath
-import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from cosmos25.data.cache_marks import STATE_FOLDER, is_cache
-from cosmos25.storage.text_files import FormatError
+import huggingface_hub as hub
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import disable_progress_bars
+from tqdm.contrib.concurrent import thread_map
+
+from cosmos25.data.cache_marks import is_cache
+from cosmos25.storage.hub import failing_with
+from cosmos25.storage.text_files import FormatError, read_text
 
 VIDEO_SUFFIXES = {
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".flv", ".wmv"),
@@ -23,8 +28,12 @@ UNREADABLE_SUFFIXES = {".heic", ".heif", ".h264", ".h265", ".hevc", ".m3u8"}
 MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES | UNREADABLE_SUFFIXES
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
-CACHE_STATE_FOLDER = STATE_FOLDER
 RUN_FILES = ("run.json", "metrics.jsonl")
+HUB_ADVICE = (
+    "{} is not a folder or a file here, and cannot be had from the Hub. Check the spelling; if it is private or gated,"
+    " get access and run `hf auth login`."
+)
+DOWNLOAD_THREADS = 8
 
 
 def fold_name(name: str) -> str:
@@ -35,6 +44,10 @@ def fold_name(name: str) -> str:
 def suffix_of(name: str) -> str:
     stem, dot, suffix = name.rpartition("/")[2].rpartition(".")  # Asked of every file, and splitext is slow.
     return (dot + suffix).strip().lower() if stem.strip(".") else ""
+
+
+def with_suffix(names: Iterable[str], suffixes: Container[str]) -> list[str]:
+    return [name for name in names if suffix_of(name) in suffixes]
 
 
 def is_media(name: str) -> bool:
@@ -52,11 +65,13 @@ def is_litter(name: str) -> bool:
 class FileTree:
     """The files under a local folder. Names are relative to it, with forward slashes."""
 
+    is_local = True  # Otherwise only the added files exist.
+
     def __init__(self, root: Path, *, is_dataset: bool = True) -> None:
         self.root = root
         self.is_dataset = is_dataset  # Otherwise it is only the folder that a file was named in.
         self.used: set[str] = set()  # The tables and text files that a layout has made use of, or named.
-        self.indexes: dict[object, Any] = {}  # What others have worked out from `files`.
+        self.indexes: dict = {}  # What others have worked out from `files`.
         self._added: dict[str, Path] = {}
         self._added_children: dict[str, set[str]] = defaultdict(set)
         self._folded: dict[str, dict[str, list[str]]] = {}
@@ -86,34 +101,34 @@ class FileTree:
         self.fetch([name])
         return self.path(name)
 
+    def read_text(self, name: str) -> str:
+        return read_text(self.local(name), name)
+
     def find(self, written: str, folders: Iterable[str] = ("",)) -> str | None:
         """The file that a written path means, tried from each of the folders in turn."""
         spellings = dict.fromkeys([written, written.strip().strip('"').replace("\\", "/")])
         names = [posixpath.normpath(posixpath.join(folder, spelling)) for folder in folders for spelling in spellings]
         exact = next((name for name in names if self.exists(name)), None)
         found = exact or next(filter(None, map(self._match_loosely, names)), None)
-        leaves_root = found is not None and found.startswith(("/", "../"))
-        return os.path.relpath(self.root / str(found), self.root) if leaves_root else found
+        if found and found.startswith(("/", "../")):
+            return os.path.relpath(self.root / found, self.root)
+        return found
 
     def outside_folders(self) -> list[str]:
         """Where else a table's relative paths may start from."""
-        return [os.getcwd(), ".."]
+        return [os.getcwd(), ".."] if self.is_local else []
 
     def exists(self, name: str) -> bool:
         folder, child = posixpath.split(name)
-        return child in self._added_children.get(folder, ()) or self._is_on_disk(name)
+        is_added = child in self._added_children.get(folder, ())
+        return is_added or (self.is_local and os.path.lexists(os.path.join(self.root, name)))
 
     def children(self, folder: str) -> list[str]:
-        return sorted({*self._added_children.get(folder, ()), *self._children_on_disk(folder)})
-
-    def _is_on_disk(self, name: str) -> bool:
-        return os.path.lexists(os.path.join(self.root, name))
-
-    def _children_on_disk(self, folder: str) -> list[str]:
         try:
-            return os.listdir(self.root / folder)
+            on_disk = os.listdir(self.root / folder) if self.is_local else []
         except (OSError, ValueError):
-            return []
+            on_disk = []
+        return sorted({*self._added_children.get(folder, ()), *on_disk})
 
     def _match_loosely(self, name: str) -> str | None:
         folder, last = posixpath.split(name)
@@ -153,5 +168,39 @@ class FileTree:
                 yield name
 
 
-def is_url(written: str) -> bool:
-    return re.match(r"\s*[a-zA-Z][\w+.-]+://", written) is not None
+class HubTree(FileTree):
+    """A dataset on the Hub. Files come down when they are asked for, so a cap or a camera saves traffic."""
+
+    is_local = False  # No path in its tables can reach the rest of this machine.
+
+    def __init__(self, repo_id: str, revision: str | None, data_dir: str) -> None:
+        self.repo_id = repo_id
+        with failing_with(HUB_ADVICE.format(repo_id)):
+            self.commit = hub.dataset_info(repo_id, revision=revision).sha or "main"
+            repo_files = hub.list_repo_files(repo_id, repo_type="dataset", revision=self.commit)
+        folder = repo_folder_name(repo_id=repo_id, repo_type="dataset")
+        super().__init__(Path(hub.constants.HF_HUB_CACHE, folder, "snapshots", self.commit, data_dir))
+        self.prefix = f"{data_dir}/" if data_dir else ""
+        inside = (name.removeprefix(self.prefix) for name in repo_files if name.startswith(self.prefix))
+        self.files = []
+        self.add_files({name: self.root / name for name in inside if not any(map(is_litter, name.split("/")))})
+
+    def fetch(self, names: Iterable[str]) -> None:
+        missing = sorted({name for name in names if name in self._added and not self.path(name).exists()})
+        if not missing:
+            return
+        # A few files may be large, and keep their own bars. Many get one bar between them.
+        own_bars = nullcontext() if len(missing) <= DOWNLOAD_THREADS else disable_progress_bars()
+        with failing_with(HUB_ADVICE.format(self.repo_id)), own_bars:
+            thread_map(
+                self._download,
+                missing,
+                max_workers=DOWNLOAD_THREADS,
+                desc="Downloading",
+                unit="file",
+                disable=None,
+                delay=1,
+            )
+
+    def _download(self, name: str) -> None:
+        hub.hf_hub_download(self.repo_id, self.prefix + name, repo_type="dataset", revision=self.commit)

@@ -1,27 +1,40 @@
-"""Read a dataset, in whatever layout, into the samples that the options choose."""
+"""Find a dataset, tell from its files which layout they are in, and read the samples that the options choose."""
 
 import os
+import posixpath
 import re
-from collections import Counter
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 
 from cosmos25.data.cache_marks import MANIFEST, is_cache
-from cosmos25.data.samples import DatasetOptions, Listing, Sample
-from cosmos25.data.sources.captions import clean_caption
-from cosmos25.data.sources.drafts import as_draft, finish_drafts
-from cosmos25.data.sources.file_tree import FileTree, is_archive, is_litter, is_media, suffix_of
-from cosmos25.data.sources.files.archives import unpack
-from cosmos25.data.sources.files.dataset_card import config_files
-from cosmos25.data.sources.files.hub_tree import open_hub_tree
-from cosmos25.data.sources.recognition import read_file, read_files
-from cosmos25.data.sources.robots import lerobot
-from cosmos25.data.sources.splits import choose_splits
+from cosmos25.data.samples import DatasetOptions, Listing
+from cosmos25.data.sources import lerobot
+from cosmos25.data.sources.archives import add_archives, unpack
+from cosmos25.data.sources.bridge import add_bridge
+from cosmos25.data.sources.dataset_card import config_files
+from cosmos25.data.sources.extras import add_side_files, side_files
+from cosmos25.data.sources.file_tree import FileTree, HubTree, is_archive, is_litter, is_media, suffix_of, with_suffix
+from cosmos25.data.sources.listed_layouts import (
+    PROMPT_LISTS,
+    VIDEO_LISTS,
+    add_line_lists,
+    add_listed,
+    add_merge_list,
+    add_table,
+)
+from cosmos25.data.sources.paired_layouts import CAPTION_FOLDERS, CAPTION_SUFFIXES, add_pairs, pair_files
+from cosmos25.data.sources.rows import Reader
 from cosmos25.data.sources.tables import TABLE_SUFFIXES
 from cosmos25.errors import fail
 from cosmos25.storage.text_files import FormatError, assumed_encodings
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+CURATE_METADATA = re.compile(r"((?:.*/)?)metas/v0/[^/]+\.json")
+UNUSED_FILES = {
+    "Tables and JSON files left out (to use a table, pass it as --dataset_name)": TABLE_SUFFIXES,
+    "Spreadsheets left out (to use one, save it as CSV)": {".xlsx", ".xls", ".ods"},
+    "Text files left out": set(CAPTION_SUFFIXES) - TABLE_SUFFIXES,
+}
 
 
 def read_dataset(options: DatasetOptions) -> Listing:
@@ -29,13 +42,9 @@ def read_dataset(options: DatasetOptions) -> Listing:
     try:
         with assumed_encodings() as encodings:
             tree, file = _locate(options)
-            listing = read_file(tree, file, options) if file else _read_folder(tree, options)
-            _check_flags_apply(listing, options, is_file=file is not None)
-            choose_splits(listing, options.split)
-            _merge_repeated_videos(listing)
-            listing.samples = _first_of_each_split(listing.samples, options.max_samples)
-            finish_drafts(listing, tree, options)
-        listing.samples = _with_final_captions(listing.samples, options)
+            reader = _read_file(tree, file, options) if file else _read_folder(tree, options)
+            _check_flags_apply(reader, is_file=bool(file))
+            listing = reader.resolve()
     except FormatError as error:
         fail(str(error))
     for encoding in sorted(set(encodings.values())):
@@ -52,7 +61,7 @@ def _locate(options: DatasetOptions) -> tuple[FileTree, str | None]:
         data_dir = data_dir.replace("\\", "/").strip("/")
     if HUB_ID.fullmatch(name) and not (os.path.exists(name) or _is_table_or_archive(name) or is_media(name)):
         file = data_dir if _is_table_or_archive(data_dir) else None
-        tree = open_hub_tree(name, options.dataset_revision, "" if file else data_dir)
+        tree: FileTree = HubTree(name, options.dataset_revision, "" if file else data_dir)
     else:
         is_packed = is_archive(name) and os.path.isfile(name)
         path = _unpacked(Path(name), data_dir) if is_packed else Path(os.path.abspath(os.path.join(name, data_dir)))
@@ -79,25 +88,139 @@ def _unpacked(archive: Path, data_dir: str) -> Path:
     return folder / data_dir
 
 
-def _read_folder(tree: FileTree, options: DatasetOptions) -> Listing:
-    tree.fetch(filter(tree.exists, [MANIFEST]))
+def _read_file(tree: FileTree, name: str, options: DatasetOptions) -> Reader:
+    reader = Reader(tree, options)
+    neighbours = tree.children("")
+    if is_media(name):
+        reader.layout = "one video"
+        others = [f"{folder}/{child}" for folder in CAPTION_FOLDERS for child in tree.children(folder)] + neighbours
+        files = [name, *pair_files([name, *with_suffix(others, CAPTION_SUFFIXES)], options)[name]]
+        add_pairs(reader, files, pair_files(files, options))
+    elif name.lower() in PROMPT_LISTS + VIDEO_LISTS:
+        reader.layout = "finetrainers"
+        add_line_lists(reader, neighbours)
+    elif name.lower().endswith("merge.txt"):
+        reader.layout = "FastVideo"
+        add_merge_list(reader, name)
+    elif suffix_of(name) in TABLE_SUFFIXES | {".txt"}:
+        reader.layout = "table"
+        add_table(reader, name)
+    else:
+        tables = ", ".join(sorted(TABLE_SUFFIXES))
+        raise FormatError(f"{name} is not a video, an image, an archive or a table ({tables})")
+    for column in filter(reader.lacks, options.value_columns):
+        add_side_files(reader, column, side_files(tree.files, column))
+    return reader
+
+
+def _read_folder(tree: FileTree, options: DatasetOptions) -> Reader:
+    tree.fetch([MANIFEST])
     if is_cache(tree.root):
         fail(f"{options.dataset_name} is already a cache: pass it to a trainer as --dataset_name")
     if tree.exists(lerobot.INFO):
         return lerobot.read_lerobot(tree, options)
     by_split = config_files(tree, options.dataset_config_name) or {None: tree.files}
-    whole = Listing("")
+    whole = Reader(tree, options)
     for split, files in by_split.items():
-        part = read_files(tree, files, options)
+        part = _read_with_archives(tree, files, options)
+        for row in part.rows:
+            row.split = split or row.split
         whole.layout, whole.action_scale = part.layout, part.action_scale
-        whole.samples += [replace(sample, split=split) for sample in part.samples] if split else part.samples
+        whole.rows += part.rows
         whole.skipped += [skip._replace(split=split or skip.split) for skip in part.skipped]
         whole.notes = list(dict.fromkeys(whole.notes + part.notes))
     return whole
 
 
-def _check_flags_apply(listing: Listing, options: DatasetOptions, *, is_file: bool) -> None:
-    layout = listing.layout
+def _read_with_archives(tree: FileTree, files: Sequence[str], options: DatasetOptions) -> Reader:
+    """Archives are opened only if the other files give no sample: otherwise they are likely to be a backup."""
+    archives = list(filter(is_archive, files))
+    try:
+        reader = _read_beside_datasets(tree, files, options)
+        if reader.rows or not archives:
+            reader.note_files(archives, "Archives left out (to read one, pass it as --dataset_name)")
+            return reader
+    except FormatError:
+        if not archives:
+            raise
+    cap = None if with_suffix(files, TABLE_SUFFIXES) else options.max_samples  # A table's rows may be in any archive.
+    unpacked, damaged = add_archives(tree, archives, cap)
+    reader = _read_beside_datasets(tree, sorted([*files, *unpacked]), options)
+    reader.layout += ", in archives"
+    reader.skipped += damaged
+    return reader
+
+
+def _read_beside_datasets(tree: FileTree, files: Sequence[str], options: DatasetOptions) -> Reader:
+    """A LeRobot dataset in a subfolder has its own cameras and actions, so it is read only by its own name."""
+    below = tuple(name.removesuffix(lerobot.INFO) for name in files if name.endswith(f"/{lerobot.INFO}"))
+    if not below:
+        return _read_layout(tree, files, options)
+    # An archive that holds a dataset is passed as it is.
+    names = [next(filter(is_archive, folder.split("/")), folder.rstrip("/")) for folder in below]
+    refusal = FormatError(
+        f"{options.dataset_name} holds LeRobot datasets: {', '.join(names[:20])}. Pass one as --dataset_name"
+        f" {options.dataset_name}@{names[0]}; a trainer takes several, and blends them"
+    )
+    try:
+        reader = _read_layout(tree, [name for name in files if not name.startswith(below)], options)
+    except FormatError as error:
+        raise refusal from error
+    if not reader.rows:
+        raise refusal
+    reader.note_files(names, "LeRobot datasets left out (to read one, pass it as --dataset_name)")
+    return reader
+
+
+def _read_layout(tree: FileTree, files: Sequence[str], options: DatasetOptions) -> Reader:
+    reader = Reader(tree, options)
+    if add_bridge(reader, files):
+        return reader
+    by_column = {column: side_files(files, column) for column in options.value_columns}
+    if not _add_curated(reader, files):
+        _add_videos(reader, [name for name in files if not any(name in found for found in by_column.values())])
+    for column in filter(reader.lacks, by_column):
+        add_side_files(reader, column, by_column[column])
+    return reader
+
+
+def _add_curated(reader: Reader, files: Sequence[str]) -> bool:
+    """Beside clips/, Cosmos-Curate writes the clips that it rejected, previews, and copies in other layouts."""
+    roots = {found[1] for found in map(CURATE_METADATA.fullmatch, files) if found}
+    wanted = tuple(root + folder for root in roots for folder in ("clips/", "metas/v0/"))
+    kept = [name for name in files if name.startswith(wanted)]
+    if not any(map(is_media, kept)):
+        return False
+    reader.layout = "Cosmos-Curate"
+    add_pairs(reader, kept, pair_files(kept, reader.options))
+    others = {posixpath.dirname(name) or name for name in files if is_media(name) and not name.startswith(wanted)}
+    reader.note_files(sorted(others), "Videos and images left out for not being in clips/")
+    return True
+
+
+def _add_videos(reader: Reader, files: Sequence[str]) -> None:
+    """From a file that lists them, or else each with its caption file."""
+    tree, options = reader.tree, reader.options
+    pairs = pair_files(files, options)
+    if layout := add_listed(reader, files, pairs):
+        reader.layout = layout
+        seen = tree.used | {entry.source for entry in reader.rows + reader.skipped}
+        unlisted = [name for name in filter(is_media, files) if not {name, posixpath.dirname(name)} & seen]
+        reader.note_files(unlisted, "Files that no row lists")
+    elif any(map(is_media, files)):
+        reader.layout = "videos with caption files"
+        add_pairs(reader, files, pairs)
+    else:
+        raise FormatError(f"{options.dataset_name} holds no videos, images, tables or archives")
+    if not options.action_column and side_files(files, "action"):
+        reader.note_unread_actions(["action"])
+    unused = [name for name in files if name not in tree.used]
+    for what, suffixes in UNUSED_FILES.items():
+        reader.note_files(with_suffix(unused, suffixes), what)
+
+
+def _check_flags_apply(reader: Reader, *, is_file: bool) -> None:
+    layout, options = reader.layout, reader.options
     for flag in ("camera", "tile_cameras"):
         if getattr(options, flag) and not layout.startswith(("LeRobot", "Bridge")):
             fail(f"--{flag} is for LeRobot and Bridge, and this is: {layout}. In a table, use --video_column")
@@ -110,44 +233,4 @@ def _check_flags_apply(listing: Listing, options: DatasetOptions, *, is_file: bo
     }
     for flag in (flag for flag, is_idle in has_no_effect.items() if is_idle and getattr(options, flag)):
         beside = "--caption_model" if flag == "default_caption" else "this dataset"
-        listing.notes.append(f"--{flag} has no effect with {beside}")
-
-
-def _merge_repeated_videos(listing: Listing) -> None:
-    """Several rows for one video are one clip with several captions."""
-    merged: dict[object, Sample] = {}
-    repeated = {}
-    for position, sample in enumerate(listing.samples):
-        can_merge = isinstance(sample.media, Path) and not as_draft(sample).values  # Each row's values are its own.
-        key = (sample.source, sample.split, sample.segment) if can_merge else position
-        if key in merged:
-            repeated[sample.source] = True
-            sample = replace(sample, captions=tuple(dict.fromkeys(merged[key].captions + sample.captions)))
-        merged[key] = sample
-    listing.samples = list(merged.values())
-    listing.note_files(list(repeated), "Videos in several rows, each kept as one clip with all its captions")
-
-
-def _first_of_each_split(samples: list[Sample], cap: int | None) -> list[Sample]:
-    counts: Counter[str] = Counter()
-    kept = []
-    for sample in samples:
-        counts[sample.split] += 1
-        if cap is None or counts[sample.split] <= cap:
-            kept.append(sample)
-    return kept
-
-
-def _with_final_captions(samples: list[Sample], options: DatasetOptions) -> list[Sample]:
-    # A clip without a caption stays so for --caption_model to caption.
-    default = [] if options.caption_model else [clean_caption(options.default_caption or "", "--default_caption")]
-    trigger = clean_caption(options.trigger_word or "", "--trigger_word")
-    return [
-        replace(
-            sample,
-            # A name that is not UTF-8 cannot go into the index as it is.
-            source=sample.source.encode(errors="backslashreplace").decode(),
-            captions=tuple(f"{trigger} {caption}".strip() for caption in sample.captions or default),
-        )
-        for sample in samples
-    ]
+        reader.notes.append(f"--{flag} has no effect with {beside}")

@@ -2,25 +2,32 @@
 
 import math
 import posixpath
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
-from cosmos25.data.samples import DatasetOptions, ImageSequence, Listing, Media, Sample, Skip
+from cosmos25.data.samples import DatasetOptions, EmbeddedFile, ImageSequence, Media
+from cosmos25.data.sources.arrays import is_empty, is_number
 from cosmos25.data.sources.captions import split_list_cell, to_captions
-from cosmos25.data.sources.columns import caption_ranks, video_ranks
-from cosmos25.data.sources.drafts import Draft
-from cosmos25.data.sources.file_tree import FileTree, is_media, suffix_of
-from cosmos25.data.sources.files.finding import ListedFiles
-from cosmos25.data.sources.files.frame_folders import frames_in
+from cosmos25.data.sources.extras import action_columns, value_reader
+from cosmos25.data.sources.file_tree import FileTree, is_media, suffix_of, with_suffix
+from cosmos25.data.sources.matching import ListedFiles, frames_in
+from cosmos25.data.sources.paired_layouts import Pairs, is_near
+from cosmos25.data.sources.rows import Reader, Row
 from cosmos25.data.sources.splits import split_name, split_of_folder, split_of_table
-from cosmos25.data.sources.stretches import Stretch, captioned_stretches, stretch_reader, with_stretch
-from cosmos25.data.sources.tables import DELIMITED_SUFFIXES, EmbeddedCell, Table, read_table
-from cosmos25.data.sources.values.actions import note_unread_actions
-from cosmos25.data.sources.values.extras import is_empty, is_number
-from cosmos25.data.sources.values.table_values import action_columns, value_reader
-from cosmos25.storage.text_files import FormatError, read_text
+from cosmos25.data.sources.stretches import captioned_stretches, set_stretch, stretch_reader
+from cosmos25.data.sources.tables import (
+    DELIMITED_SUFFIXES,
+    TABLE_SUFFIXES,
+    Table,
+    caption_ranks,
+    read_table,
+    video_ranks,
+)
+from cosmos25.storage.text_files import Cell, FormatError
 
+METADATA_TABLES = [f"metadata{suffix}" for suffix in TABLE_SUFFIXES]
 PROMPT_LISTS = ("prompt.txt", "prompts.txt")
 VIDEO_LISTS = ("videos.txt", "video.txt", "images.txt")
 
@@ -29,63 +36,94 @@ class NoVideoColumn(FormatError):
     """The table lists no videos, so it may be some other table that lies in the folder."""
 
 
-def add_table(
-    listing: Listing,
-    tree: FileTree,
-    name: str,
-    options: DatasetOptions,
-    *,
-    video_folder: str | None = None,
-    split: str | None = None,
-) -> None:
+def add_listed(reader: Reader, files: Sequence[str], pairs: Pairs) -> str | None:
+    """Try these layouts, from the most telling sign to the least. Return the name of the one that was read."""
+    options = reader.options
+    caption_files = {name for found in pairs.values() for name in found}
+    near = {name for video, found in pairs.items() for name in found if is_media(video) and is_near(video, name)}
+    others = [name for name in files if name not in near]  # merge.txt may just be the caption of merge.mp4.
+    if _named(others, ["state.json"]) and (shards := [name for name in others if re.search(r"data-.*\.arrow$", name)]):
+        return _add_saved_dataset(reader, shards)
+    if merge_lists := _named(others, ["merge.txt"]):
+        for name in merge_lists:
+            add_merge_list(reader, name)
+        return "FastVideo"
+    # NVIDIA's scripts write metas/ from a metadata.csv, which stays in the folder, and its trainer reads only metas/.
+    is_nvidia = any("metas" in name.split("/") for name in near)
+    metadata = [] if is_nvidia else _named(others, METADATA_TABLES)
+    fastvideo = _named(others, ["videos2caption.json"])
+    if tables := fastvideo or metadata:
+        try:
+            for name in _by_folder(tables).values():
+                add_table(reader, name)
+            return "FastVideo" if fastvideo else "videofolder"
+        except NoVideoColumn:
+            if not caption_files:  # With them, metadata.json is just a common name for other things.
+                raise
+            reader.rows, reader.skipped, reader.notes = [], [], []
+    if _named(others, VIDEO_LISTS) and _named(others, PROMPT_LISTS):
+        add_line_lists(reader, others)
+        return "finetrainers"
+
+    # Only tables and JSON files have columns to choose from.
+    needed_for = None
+    if options.video_column:
+        needed_for = f"--video_column {options.video_column}"
+    elif options.caption_column and ".json" not in map(suffix_of, caption_files):
+        needed_for = f"--caption_column {options.caption_column}"
+    elif near:  # A table comes only before caption files in unusual places, which may be annotations of another kind.
+        return None
+    return _add_any_tables(reader, others, needed_for, has_captions=bool(caption_files))
+
+
+def add_table(reader: Reader, name: str, *, video_folder: str | None = None, split: str | None = None) -> None:
+    tree, options = reader.tree, reader.options
     ranks = (video_ranks(options.video_column), caption_ranks(options.caption_column))
     table = read_table(tree.local(name), name, [set().union(*rank) for rank in ranks])
     videos, captions = _videos(table, options), _captions(table, name, options)
     tree.used.add(name)
     splits = table.take([{"split"}], "split") or [None] * len(videos)
     stretch_of = stretch_reader(table)
-    readers = {column: value_reader(listing, tree, table, name, column) for column in options.value_columns}
-    files = ListedFiles(listing, tree, name, videos, home=video_folder)
-    embedded_names = Counter(video.name for video in videos if isinstance(video, EmbeddedCell))
+    value_readers = {column: value_reader(reader, table, name, column) for column in options.value_columns}
+    files = ListedFiles(reader, name, videos, video_folder)
+    embedded_names = Counter(video.name for video in videos if isinstance(video, EmbeddedFile))
     table_split = split or split_of_table(name)
     rates = table.take([{"fps", "framerate"}], "fps") if not all(map(is_media, files.found.values())) else None
 
-    drafts: list[tuple[Draft, Stretch | None]] = []
-    for row, (place, video) in enumerate(zip(table.places, videos, strict=True)):
-        source = files.cells[row].strip() or place
-        named_split = split_name(str(splits[row] or "")) or table_split
-        split = named_split or split_of_folder(source) or "train"
-        try:
-            if isinstance(video, EmbeddedCell):
+    listed = []
+    for number, (place, video) in enumerate(zip(table.places, videos, strict=True)):
+        split = split_name(str(splits[number] or "")) or table_split or files.split(number)
+        row = Row(files.cells[number].strip() or place, split)
+        with reader.skipping(row):
+            if isinstance(video, EmbeddedFile):
                 is_named = video.name and embedded_names[video.name] == 1
-                source = posixpath.basename(str(video.name)) if is_named else f"{name}#{row + 1}"
-                media: Media = video.file
+                row.source = posixpath.basename(str(video.name)) if is_named else f"{name}#{number + 1}"
+                row.media = video
             else:
-                source = files.name(row, place)
-                split = named_split or split_of_folder(files.cells[row]) or files.split_if_moved(row) or "train"
-                media = _media(tree, source, rates[row] if rates else None)
-            values = {column: read(row) for column, read in readers.items() if read}
-            for texts, stretch in captioned_stretches(captions[row], place):
-                drafts.append((Draft(source, media, texts, split, values=values), stretch or stretch_of(row)))
-        except FormatError as error:
-            listing.skipped.append(Skip(source, str(error), split))
+                row.source = files.name(number, place)
+                row.media = _media(tree, row.source, rates[number] if rates else None)
+            row.values = {column: read(number) for column, read in value_readers.items() if read}
+            for texts, stretch in captioned_stretches(captions[number], place):
+                listed.append((replace(row, captions=texts), stretch or stretch_of(number)))
 
     stretches = defaultdict(set)
-    for draft, stretch in drafts:
-        stretches[draft.source].add(stretch)
-    for draft, stretch in drafts:
-        listing.samples.append(with_stretch(draft, stretch, is_only_one=len(stretches[draft.source]) == 1))
+    for row, stretch in listed:
+        stretches[row.source].add(stretch)
+    for row, stretch in listed:
+        set_stretch(row, stretch, is_only_one=len(stretches[row.source]) == 1)
+        reader.rows.append(row)
     if not options.action_column:
-        note_unread_actions(listing, action_columns(table))
+        reader.note_unread_actions(action_columns(table))
     if unused := [column for position, column in enumerate(table.columns) if column and position not in table.used]:
-        listing.note_once(f"Columns that are not used: {', '.join(column[:40] for column in unused)}")
+        reader.note_once(f"Columns that are not used: {', '.join(column[:40] for column in unused)}")
 
 
-def add_merge_list(listing: Listing, tree: FileTree, name: str, options: DatasetOptions) -> None:
+def add_merge_list(reader: Reader, name: str) -> None:
     """FastVideo's lines of `video_dir,annotation.json`."""
+    tree = reader.tree
     folders = [posixpath.dirname(name), "", *tree.outside_folders()]
     tree.used.add(name)
-    for number, line in enumerate(read_text(tree.local(name), name).split("\n"), start=1):
+    for number, line in enumerate(tree.read_text(name).split("\n"), start=1):
         if not line.strip():
             continue
         if line.count(",") != 1:
@@ -97,32 +135,32 @@ def add_merge_list(listing: Listing, tree: FileTree, name: str, options: Dataset
         )
         if table is None:
             raise FormatError(f"{name}, line {number}: {line.split(',')[1].strip()} is missing")
-        add_table(listing, tree, table, options, video_folder=video_folder)
+        add_table(reader, table, video_folder=video_folder)
 
 
-def add_line_lists(listing: Listing, tree: FileTree, videos_name: str, prompts_name: str) -> None:
+def add_line_lists(reader: Reader, files: Sequence[str]) -> None:
     """finetrainers: the n-th line of the prompts captions the n-th line of the videos."""
-    videos, prompts = (read_text(tree.local(name), name).rstrip().split("\n") for name in (videos_name, prompts_name))
-    tree.used.update([videos_name, prompts_name])
-    pairs = _pair_lines(videos, prompts)
-    if pairs is None:
-        counts = [sum(bool(line.strip()) for line in lines) for lines in (videos, prompts)]
-        raise FormatError(
-            f"{videos_name} lists {counts[0]} videos and {prompts_name} {counts[1]} captions, so from line"
-            f" {min(counts) + 1} or before they do not pair up: give each video one line in both"
-        )
-    files = ListedFiles(listing, tree, videos_name, [video for _, video, _ in pairs])
-    for row, (number, video, prompt) in enumerate(pairs):
-        split = split_of_folder(videos_name) or split_of_folder(video) or files.split_if_moved(row) or "train"
-        try:
-            source = files.name(row, f"{videos_name}, line {number}")
-            captions = to_captions(prompt, f"{prompts_name}, line {number}")
-            listing.samples.append(Sample(source, _media(tree, source, None), captions, split))
-        except FormatError as error:
-            listing.skipped.append(Skip(video.strip(), str(error), split))
+    prompts = _by_folder(_named(files, PROMPT_LISTS))
+    videos = _by_folder(_named(files, VIDEO_LISTS[:2]) or _named(files, VIDEO_LISTS))
+    if not videos:
+        raise FormatError(f"{prompts['']} has no {VIDEO_LISTS[0]} beside it")
+    for folder, name in videos.items():
+        if folder not in prompts:
+            raise FormatError(f"{name} has no {' or '.join(PROMPT_LISTS)} beside it")
+        reader.tree.used.update([name, prompts[folder]])
+        lines = _pair_lines(reader.tree, name, prompts[folder])
+        listed = ListedFiles(reader, name, [video for _, video, _ in lines])
+        for position, (number, video, prompt) in enumerate(lines):
+            row = Row(video.strip(), split_of_folder(name) or listed.split(position))
+            with reader.skipping(row):
+                source = listed.name(position, f"{name}, line {number}")
+                captions = to_captions(prompt, f"{prompts[folder]}, line {number}")
+                reader.rows.append(Row(source, row.split, _media(reader.tree, source), captions))
 
 
-def _pair_lines(videos: list[str], prompts: list[str]) -> list[tuple[int, str, str]] | None:
+def _pair_lines(tree: FileTree, videos_name: str, prompts_name: str) -> list[tuple[int, str, str]]:
+    """Each video with the number of its line, and its prompt."""
+    videos, prompts = (tree.read_text(name).rstrip().split("\n") for name in (videos_name, prompts_name))
     listed = [(number, video) for number, video in enumerate(videos, start=1) if video.strip()]
     written = [prompt for prompt in prompts if prompt.strip()]
     if len(listed) == len(written):
@@ -130,10 +168,56 @@ def _pair_lines(videos: list[str], prompts: list[str]) -> list[tuple[int, str, s
     # Otherwise a blank line is an empty caption, provided that the two files agree line by line.
     if len(videos) == len(prompts) and sum(bool(prompts[number - 1].strip()) for number, _ in listed) == len(written):
         return [(number, video, prompts[number - 1]) for number, video in listed]
+    raise FormatError(
+        f"{videos_name} lists {len(listed)} videos and {prompts_name} {len(written)} captions, so from line"
+        f" {min(len(listed), len(written)) + 1} or before they do not pair up: give each video one line in both"
+    )
+
+
+def _add_saved_dataset(reader: Reader, shards: list[str]) -> str:
+    tree = reader.tree
+    tree.used.update(_named(tree.files, ["state.json", "dataset_info.json", "dataset_dict.json"]))
+    for name in shards:
+        add_table(reader, name, split=split_name(posixpath.dirname(name)) if tree.exists("dataset_dict.json") else None)
+    return "save_to_disk"
+
+
+def _add_any_tables(reader: Reader, files: Sequence[str], needed_for: str | None, *, has_captions: bool) -> str | None:
+    used, refusals = [], {}
+    for name in with_suffix(files, TABLE_SUFFIXES):
+        try:
+            add_table(reader, name)
+            used.append(name)
+        except NoVideoColumn as refusal:
+            refusals[name] = refusal
+    # Shards and splits belong together. Other tables could as well be drafts of each other.
+    kinds = {(split_of_table(name), re.sub(r"\d+", "", name)) for name in used}
+    if len(kinds) > len({split for split, _ in kinds}):
+        raise FormatError(f"several tables list videos ({', '.join(used[:10])}): pass one as --dataset_name")
+    if used:
+        reader.note_files(list(refusals), "Tables left out for having no video column")
+        reader.tree.used.update(refusals)
+        return "table"
+    if refusals and (needed_for or (reader.options.needs_captions and not has_captions)):
+        raise next(iter(refusals.values()))
+    if needed_for:
+        raise FormatError(f"{reader.options.dataset_name} holds no table for {needed_for} to choose from")
     return None
 
 
-def _media(tree: FileTree, name: str, rate: Any) -> Media:
+def _named(files: Sequence[str], names: Sequence[str]) -> list[str]:
+    return [name for name in files if name.rpartition("/")[2].lower() in names]
+
+
+def _by_folder(names: list[str]) -> dict[str, str]:
+    by_folder: dict[str, str] = {}
+    for name in names:
+        if (other := by_folder.setdefault(posixpath.dirname(name), name)) != name:
+            raise FormatError(f"{other} and {name} could each be meant: remove one, or pass a table as --dataset_name")
+    return by_folder
+
+
+def _media(tree: FileTree, name: str, rate: Cell = None) -> Media:
     frames = [] if is_media(name) else frames_in(tree, name)
     if not frames:
         return tree.path(name)
@@ -143,7 +227,7 @@ def _media(tree: FileTree, name: str, rate: Any) -> Media:
     return ImageSequence(tuple(map(tree.path, frames)), None if is_empty(rate) else fps)
 
 
-def _videos(table: Table, options: DatasetOptions) -> Sequence[Any]:
+def _videos(table: Table, options: DatasetOptions) -> Sequence[Cell]:
     if "vae_latent_bytes" in table.columns:
         raise FormatError(
             f"{table.header_place} is a FastVideo cache, whose text features lack the chat template: pass the videos"
@@ -154,7 +238,7 @@ def _videos(table: Table, options: DatasetOptions) -> Sequence[Any]:
     return [cell.get("path") if isinstance(cell, dict) else cell for cell in cells]
 
 
-def _captions(table: Table, name: str, options: DatasetOptions) -> Sequence[Any]:
+def _captions(table: Table, name: str, options: DatasetOptions) -> Sequence[Cell]:
     cells = table.take(caption_ranks(options.caption_column), "--caption_column")
     if cells is None and options.caption_column is None:
         cells = table.take([{"windows", "t2wwindows"}], "--caption_column")

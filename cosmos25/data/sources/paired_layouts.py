@@ -4,15 +4,22 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Sequence
 
-from cosmos25.data.samples import DatasetOptions, ImageSequence, Listing, Media, Skip
+from cosmos25.data.samples import DatasetOptions, ImageSequence
 from cosmos25.data.sources.captions import NoCaption, load_caption_file
-from cosmos25.data.sources.columns import CAPTION_COLUMNS, fold
-from cosmos25.data.sources.drafts import Draft
-from cosmos25.data.sources.file_tree import IMAGE_SUFFIXES, VIDEO_SUFFIXES, FileTree, is_media, suffix_of
-from cosmos25.data.sources.files.frame_folders import frame_folders, frame_steps
-from cosmos25.data.sources.files.path_ends import ROLE, PathEnds, folders_of, parts_of, shared_folders
+from cosmos25.data.sources.file_tree import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_media, suffix_of, with_suffix
+from cosmos25.data.sources.matching import (
+    ROLE,
+    PathEnds,
+    folders_of,
+    frame_folders,
+    frame_steps,
+    parts_of,
+    shared_folders,
+)
+from cosmos25.data.sources.rows import Reader, Row
 from cosmos25.data.sources.splits import split_of_folder
-from cosmos25.data.sources.stretches import Captioned, captioned_stretches, with_stretch
+from cosmos25.data.sources.stretches import Captioned, captioned_stretches, set_stretch
+from cosmos25.data.sources.tables import CAPTION_COLUMNS, fold
 from cosmos25.storage.text_files import FormatError
 
 # The last two are listed only so that they are refused by name.
@@ -25,7 +32,7 @@ Pairs = dict[str, list[str]]
 def pair_files(files: Sequence[str], options: DatasetOptions) -> Pairs:
     """For each video, image or folder of frames, the caption files that could be its own; two are ambiguous."""
     media = list(filter(is_media, files))
-    caption_files = [name for name in files if suffix_of(name) in CAPTION_SUFFIXES]
+    caption_files = with_suffix(files, CAPTION_SUFFIXES)
     pairs = _pair(media, caption_files, options)
     # Numbered images with captions of their own are stills.
     folders = {folder: frames for folder, frames in frame_folders(media).items() if not _are_stills(frames, pairs)}
@@ -57,45 +64,37 @@ def is_near(video: str, caption_file: str) -> bool:
     return len(ours) == len(theirs) and is_usual
 
 
-def add_pairs(
-    listing: Listing, tree: FileTree, files: Sequence[str], options: DatasetOptions, pairs: Pairs | None = None
-) -> None:
-    pairs = pair_files(files, options) if pairs is None else pairs
+def add_pairs(reader: Reader, files: Sequence[str], pairs: Pairs) -> None:
+    tree = reader.tree
     folders = frame_folders(files)
     used = {caption_file for found in pairs.values() for caption_file in found}
     tree.fetch(used)
     tree.used.update(used)
-    video_stems = {_stem(name) for name in pairs if suffix_of(name) in VIDEO_SUFFIXES}
+    video_stems = set(map(_stem, with_suffix(pairs, VIDEO_SUFFIXES)))
     previews = []
     for name, found in pairs.items():
         if (name in folders or suffix_of(name) in IMAGE_SUFFIXES) and _stem(name) in video_stems:
             previews.append(name)
             continue
-        split = split_of_folder(name) or "train"
-        try:
-            captioned = _captions(tree, name, found, options)
-        except FormatError as error:
-            if not isinstance(error, NoCaption) or options.needs_captions or options.caption_column:
-                listing.skipped.append(Skip(name, str(error), split))
-                continue
-            captioned = [((), None)]
-            tree.used.discard(found[0])  # It is about something else, and so is named as left out.
-        media: Media = ImageSequence(tuple(map(tree.path, folders[name]))) if name in folders else tree.path(name)
-        for captions, stretch in captioned:
-            draft = Draft(name, media, captions, split)
-            listing.samples.append(with_stretch(draft, stretch, is_only_one=len(captioned) == 1))
+        media = ImageSequence(tuple(map(tree.path, folders[name]))) if name in folders else tree.path(name)
+        row = Row(name, split_of_folder(name) or "train", media)
+        with reader.skipping(row):
+            captioned = _captions(reader, name, found)
+            for captions, stretch in captioned:
+                reader.rows.append(Row(name, row.split, media, captions))
+                set_stretch(reader.rows[-1], stretch, is_only_one=len(captioned) == 1)
 
-    listing.note_files(previews, "Images left out as previews of the videos that they are named after")
+    reader.note_files(previews, "Images left out as previews of the videos that they are named after")
     far = [found[0] for name, found in pairs.items() if found and name not in folders and not is_near(name, found[0])]
-    if listing.layout != "Cosmos-Curate":
-        listing.note_files(far, "Captions taken from files of the same name in other folders")
+    if reader.layout != "Cosmos-Curate":
+        reader.note_files(far, "Captions taken from files of the same name in other folders")
     orphans = [name for name in files if suffix_of(name) == ".txt" and name not in used]
-    listing.note_files(orphans, "Text files without a video")
+    reader.note_files(orphans, "Text files without a video")
     tree.used.update(orphans)
     uneven = [folder for folder, frames in folders.items() if folder in pairs and len(frame_steps(frames)) > 1]
-    listing.note_files(uneven, "Folders of frames whose numbers have gaps")
+    reader.note_files(uneven, "Folders of frames whose numbers have gaps")
     stills = [folder for folder, frames in folders.items() if pairs.get(frames[0]) == []]
-    listing.note_files(stills, "Numbered images taken as stills (FOLDER.txt beside a folder makes it one clip)")
+    reader.note_files(stills, "Numbered images taken as stills (FOLDER.txt beside a folder makes it one clip)")
 
 
 def _pair(videos: list[str], caption_files: list[str], options: DatasetOptions) -> Pairs:
@@ -142,15 +141,22 @@ def _are_stills(images: list[str], pairs: Pairs) -> bool:
     return has_near_caption or 2 * sum(bool(pairs[image]) for image in images) > len(images)
 
 
-def _captions(tree: FileTree, name: str, found: list[str], options: DatasetOptions) -> list[Captioned]:
+def _captions(reader: Reader, name: str, found: list[str]) -> list[Captioned]:
+    options = reader.options
     if len(found) > 1:
         raise FormatError(f"{' and '.join(found)} could each be its caption; remove one")
-    if not found:
-        if options.needs_captions:
-            expected = posixpath.splitext(posixpath.basename(name))[0] + ".txt"
-            raise FormatError(f"it has no caption: add {expected}, or pass --default_caption or --caption_model")
-        return [((), None)]
-    return captioned_stretches(load_caption_file(tree.path(found[0]), found[0]), found[0], options.caption_column)
+    if found:
+        (file,) = found
+        try:
+            return captioned_stretches(load_caption_file(reader.tree.path(file), file), file, options.caption_column)
+        except NoCaption:
+            if options.needs_captions or options.caption_column:
+                raise
+            reader.tree.used.discard(file)  # It is about something else, and so is named as left out.
+    elif options.needs_captions:
+        expected = posixpath.splitext(posixpath.basename(name))[0] + ".txt"
+        raise FormatError(f"it has no caption: add {expected}, or pass --default_caption or --caption_model")
+    return [((), None)]
 
 
 def _stem(name: str) -> tuple[str, ...]:

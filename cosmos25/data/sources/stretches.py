@@ -2,19 +2,18 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cosmos25.data.frames.video import frame_times
 from cosmos25.data.samples import WHOLE_VIDEO, ImageSequence, Segment
 from cosmos25.data.sources.captions import to_captions
-from cosmos25.data.sources.columns import caption_ranks, fold
-from cosmos25.data.sources.drafts import Draft
-from cosmos25.data.sources.tables import MAYBE_THOUSANDS, NO_VALUE, Table, table_of_objects
-from cosmos25.storage.text_files import FormatError
+from cosmos25.data.sources.rows import Row
+from cosmos25.data.sources.tables import MAYBE_THOUSANDS, NO_VALUE, Table, caption_ranks, fold, table_of_objects
+from cosmos25.storage.text_files import Cell, FormatError
 
 SECONDS, MILLISECONDS, FRAMES = "seconds", "milliseconds", "frames"
 # The names of the start and of the end, in order of preference.
@@ -53,34 +52,45 @@ def stretch_reader(table: Table, *, last_frame_included: bool = False) -> Callab
     for positions, cells, unit in _candidates(table):
         exact = any(fold(table.columns[position]) in ("startseconds", "endseconds") for position in positions)
         if exact or any(_holds_stretch(*pair, unit) for pair in cells):
-            table.used.update(positions)
-            if unit == SECONDS:
-                table.check_decimal_mark(cells, "seconds")
-            return partial(_read_row, table, cells, unit, exact, last_frame_included)
-    return lambda _: None
+            break
+    else:
+        return lambda _: None
+    table.used.update(positions)
+    if unit == SECONDS:
+        table.check_decimal_mark(cells, "seconds")
+
+    def read(row: int) -> Stretch | None:
+        first, last = cells[row]
+        start, end = _number(first, unit, 0.0), _number(last, unit, math.inf)
+        end += unit == FRAMES and last_frame_included
+        if not 0 <= start < end:
+            raise FormatError(f"{table.places[row]}: {first!r} to {last!r} is not a stretch in {unit}")
+        return None if (start, end) == WHOLE_VIDEO else Stretch(start, end, unit == FRAMES, exact)
+
+    return read
 
 
-def captioned_stretches(cell: Any, place: str, key: str | None = None) -> list[Captioned]:
+def captioned_stretches(cell: Cell, place: str, key: str | None = None) -> list[Captioned]:
     """A cell's or a JSON file's captions: those of each of its windows, if it has any, or else of the whole."""
     windows, inner_key = _windows(cell, key)
     if not windows:
         return [(to_captions(cell, place, key), None)]
-    table = table_of_objects([(f"{place}, window {number}", w) for number, w in enumerate(windows, start=1)], place)
+    table = table_of_objects(enumerate(windows, start=1), place, "window")
     # In lists of windows, which are NVIDIA's, end_frame is the last frame. Elsewhere it is the first one after.
     read = stretch_reader(table, last_frame_included=windows != [cell])
     return [(to_captions(window, place, inner_key), read(row)) for row, window in enumerate(windows)]
 
 
-def with_stretch(draft: Draft, stretch: Stretch | None, *, is_only_one: bool) -> Draft:
-    """Frames are turned into seconds when the video is on disk. Until then they tell the draft from its fellows."""
-    if stretch is None:
-        return draft
-    complete = None if stretch.exact else partial(_place_in_video, stretch, is_only_one)
-    return replace(draft, segment=Segment(stretch.start, stretch.end), complete=complete)
+def set_stretch(row: Row, stretch: Stretch | None, *, is_only_one: bool) -> None:
+    """Frames are turned into seconds when the video is on disk. Until then they tell the row from its fellows."""
+    if stretch:
+        row.segment = Segment(stretch.start, stretch.end)
+        row.complete = None if stretch.exact else partial(_place_in_video, stretch, is_only_one)
 
 
-def _place_in_video(stretch: Stretch, is_only_one: bool, draft: Draft) -> Draft:
-    media = draft.media
+def _place_in_video(stretch: Stretch, is_only_one: bool, row: Row) -> None:
+    row.segment = WHOLE_VIDEO
+    media = row.media
     if isinstance(media, ImageSequence):
         if not media.fps and not stretch.in_frames:
             raise FormatError("its stretch is in seconds, but its frames have no rate: add an fps column")
@@ -88,22 +98,23 @@ def _place_in_video(stretch: Stretch, is_only_one: bool, draft: Draft) -> Draft:
     else:
         times = frame_times(media)
     if len(times) == 1:  # A still image among a table's videos.
-        return replace(draft, segment=WHOLE_VIDEO)
+        return
     step = 1.0 if stretch.in_frames else times[-1] / (len(times) - 1)
     length = len(times) * step
     reaches_end = stretch.end > length - step / 2
+    end = None if reaches_end else int(stretch.end)
 
     if _is_already_cut(stretch, length, step, is_only_one):
-        return replace(draft, segment=WHOLE_VIDEO, remark=ALREADY_CUT)
-    if stretch.start >= length:
+        row.remark = ALREADY_CUT
+    elif stretch.start >= length:
         unit = FRAMES if stretch.in_frames else SECONDS
         raise FormatError(f"its stretch starts at {stretch.start:g}, at or past the file's end ({length:g} {unit})")
-    if not stretch.in_frames:
-        return replace(draft, segment=Segment(stretch.start, math.inf if reaches_end else stretch.end))
-    first, end = int(stretch.start), None if reaches_end else int(stretch.end)
-    if isinstance(media, ImageSequence):
-        return replace(draft, media=replace(media, frames=media.frames[first:end]), segment=WHOLE_VIDEO)
-    return replace(draft, segment=Segment(times[first], math.inf if end is None else times[end]))
+    elif not stretch.in_frames:
+        row.segment = Segment(stretch.start, math.inf if reaches_end else stretch.end)
+    elif isinstance(media, ImageSequence):
+        row.media = replace(media, frames=media.frames[int(stretch.start) : end])
+    else:
+        row.segment = Segment(times[int(stretch.start)], math.inf if end is None else times[end])
 
 
 def _is_already_cut(stretch: Stretch, length: float, step: float, is_only_one: bool) -> bool:
@@ -117,7 +128,7 @@ def _is_already_cut(stretch: Stretch, length: float, step: float, is_only_one: b
     return is_only_one and (stretch.start >= length or (stretch.in_frames and length < asked <= 4 * length))
 
 
-def _candidates(table: Table) -> Iterator[tuple[list[int], list[tuple[Any, Any]], str]]:
+def _candidates(table: Table) -> Iterator[tuple[list[int], list[tuple[Cell, Cell]], str]]:
     """The positions of the columns, each row's start and end, and their unit."""
     folded = [fold(column) for column in table.columns]
     blank = [None] * len(table.places)
@@ -131,7 +142,7 @@ def _candidates(table: Table) -> Iterator[tuple[list[int], list[tuple[Any, Any]]
             yield [position], list(map(_two_ends, table.values(position))), unit
 
 
-def _two_ends(cell: Any) -> tuple[Any, Any]:
+def _two_ends(cell: Cell) -> tuple[Cell, Cell]:
     if isinstance(cell, str) and cell.startswith(("[", "(")):
         cell = re.findall(r"""[^\s,'"\[\]()]+""", cell)
     if isinstance(cell, list) and len(cell) == 2:
@@ -139,26 +150,16 @@ def _two_ends(cell: Any) -> tuple[Any, Any]:
     return (None, None) if _is_blank(cell) else (cell, cell)  # No stretch ends where it starts, so the row is named.
 
 
-def _read_row(
-    table: Table, cells: Sequence[tuple[Any, Any]], unit: str, exact: bool, last_frame_included: bool, row: int
-) -> Stretch | None:
-    start, end = _number(cells[row][0], unit, 0.0), _number(cells[row][1], unit, math.inf)
-    end += unit == FRAMES and last_frame_included
-    if not 0 <= start < end:
-        raise FormatError(f"{table.places[row]}: {cells[row][0]!r} to {cells[row][1]!r} is not a stretch in {unit}")
-    return None if (start, end) == WHOLE_VIDEO else Stretch(start, end, unit == FRAMES, exact)
-
-
-def _holds_stretch(start: Any, end: Any, unit: str) -> bool:
+def _holds_stretch(start: Cell, end: Cell, unit: str) -> bool:
     is_filled = not (_is_blank(start) and _is_blank(end))
     return is_filled and 0 <= _number(start, unit, 0.0) < _number(end, unit, math.inf)
 
 
-def _is_blank(cell: Any) -> bool:
+def _is_blank(cell: Cell) -> bool:
     return str(cell).strip().lower() in NO_VALUE
 
 
-def _number(cell: Any, unit: str, default: float) -> float:
+def _number(cell: Cell, unit: str, default: float) -> float:
     """Frames or seconds; NaN if the cell holds neither."""
     if _is_blank(cell):
         return default
@@ -177,7 +178,7 @@ def _number(cell: Any, unit: str, default: float) -> float:
     return number / 1000 if unit == MILLISECONDS else number
 
 
-def _windows(cell: Any, key: str | None) -> tuple[list[dict[str, Any]], str | None]:
+def _windows(cell: Cell, key: str | None) -> tuple[list[dict[str, Cell]], str | None]:
     """The objects that each caption a stretch, and the key of their captions."""
     if _are_windows(cell):
         return cell, key
@@ -191,7 +192,7 @@ def _windows(cell: Any, key: str | None) -> tuple[list[dict[str, Any]], str | No
     return next((windows for name, windows in lists.items() if not name.startswith("filtered")), []), key
 
 
-def _are_windows(value: Any) -> bool:
+def _are_windows(value: Cell) -> bool:
     if not isinstance(value, list) or not all(isinstance(item, dict) and item for item in value):
         return False
     return any(fold(name) in STRETCH_NAMES for item in value for name in item)

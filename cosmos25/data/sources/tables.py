@@ -1,21 +1,19 @@
-"""Read CSV, JSON, JSON Lines, Parquet and Arrow files into one kind of table."""
+"""Read CSV, JSON, JSON Lines, Parquet and Arrow files into one kind of table, and find its columns."""
 
 import csv
 import glob
 import io
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cosmos25.data.samples import EmbeddedFile
-from cosmos25.data.sources.columns import find_column, fold
 from cosmos25.data.sources.file_tree import is_media, suffix_of
-from cosmos25.storage.text_files import FormatError, check_real_file, parse_json, parse_json_lines, read_text
+from cosmos25.storage.text_files import Cell, FormatError, check_real_file, parse_json, parse_json_lines, read_text
 
 DELIMITED_SUFFIXES = {".csv", ".tsv"}
 TABLE_SUFFIXES = DELIMITED_SUFFIXES | {".json", ".jsonl", ".ndjson", ".parquet", ".arrow"}
@@ -23,6 +21,53 @@ DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 50
 MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 NO_VALUE = {"", "none", "null", "nan", "na", "n/a", "#n/a"}  # As Python, SQL, R and spreadsheets write it.
+# Names in order of preference. Two of one rank in a table are ambiguous.
+VIDEO_COLUMNS = (
+    {"filename"},
+    {"video"},
+    {"videopath", "videofile", "videofilename", "videos", "videobytes", "mp4"},
+    {"path", "file", "filepath", "mediapath", "media", "clip", "clippath", "videoname"},
+    {"image"},
+    {"imagepath", "imagefile", "imagefilename", "images"},
+    {"visionpath"},
+)
+CAPTION_COLUMNS = (
+    {"caption", "captions", "cap", "text", "prompt", "prompts"},
+    {"description", "txt", "sentence", "instruction", "task", "tasks"},
+)
+Ranks = Sequence[set[str]]
+
+
+def fold(name: object) -> str:
+    """A header without its case, spaces and punctuation: "File Name" and "file_name" are one column."""
+    return re.sub(r"[\W_]+", "", str(name).casefold())
+
+
+def video_ranks(asked: str | None) -> Ranks:
+    if asked is None:
+        return VIDEO_COLUMNS
+    # `datasets` shows a videofolder's file_name as "video", and left_file_name as "left".
+    shown_as = [{"filename"}] if fold(asked) in ("video", "image") else []
+    return [{fold(asked)}, {fold(asked) + "filename"}, *shown_as]
+
+
+def caption_ranks(asked: str | None) -> Ranks:
+    return CAPTION_COLUMNS if asked is None else [{fold(asked)}]
+
+
+def find_column(columns: Sequence[str], ranks: Ranks, place: str, flag: str) -> int | None:
+    """The position of the best-ranked column, or None."""
+    folded = [fold(column) for column in columns]
+    for names in ranks:
+        found = [position for position, name in enumerate(folded) if name in names]
+        if len(found) > 1:
+            rivals = " and ".join(repr(columns[position]) for position in found)
+            can_choose = len({folded[position] for position in found}) == len(found)
+            way_out = f"choose with {flag}" if can_choose else "rename one"
+            raise FormatError(f"{place}: the columns {rivals} could each be meant; {way_out}")
+        if found:
+            return found[0]
+    return None
 
 
 @dataclass(frozen=True)
@@ -30,7 +75,7 @@ class Table:
     columns: Sequence[str]
     header_place: str
     places: Sequence[str]  # Where each row is, for messages.
-    values: Callable[[int], Sequence[Any]]  # A column by its position.
+    values: Callable[[int], Sequence[Cell]]  # A column by its position.
     has_decimal_commas: bool = False
     used: set[int] = field(default_factory=set)  # The positions of the columns that have been taken.
 
@@ -38,7 +83,7 @@ class Table:
     def names(self) -> str:
         return ", ".join(repr(column[:40]) for column in self.columns[:30]) or "none"
 
-    def take(self, ranks: Sequence[set[str]], flag: str) -> Sequence[Any] | None:
+    def take(self, ranks: Ranks, flag: str) -> Sequence[Cell] | None:
         """The cells of the best-ranked column, if there is one."""
         position = find_column(self.columns, ranks, self.header_place, flag)
         if position is None:
@@ -46,7 +91,7 @@ class Table:
         self.used.add(position)
         return self.values(position)
 
-    def check_decimal_mark(self, rows: Sequence[Sequence[Any]], what: str) -> None:
+    def check_decimal_mark(self, rows: Sequence[Sequence[Cell]], what: str) -> None:
         """Beside 2.5, the comma of 1,200 may mark thousands; beside 2,5, so may the point of 1.200."""
         cells = [(place, cell) for place, row in zip(self.places, rows, strict=True) for cell in row]
         written = [(place, cell) for place, cell in cells if isinstance(cell, str) and ":" not in cell]
@@ -62,24 +107,20 @@ class Table:
             raise FormatError(f"{place}: does {cell!r} mean {readings}? Write the {what} in one of these ways")
 
 
-@dataclass(frozen=True)
-class EmbeddedCell:
-    file: EmbeddedFile
-    name: str | None
-
-
-def read_table(path: Path, name: str, wanted: Sequence[set[str]]) -> Table:
+def read_table(path: Path, name: str, wanted: Ranks) -> Table:
     """`wanted` holds, for each column looked for, the folded names it may have. They tell the header from a title."""
     suffix = suffix_of(name)
     if suffix in (".parquet", ".arrow"):
-        return _arrow_table(read_arrow(path, name), name)
+        table = read_arrow(path, name)
+        places = [f"{name}, row {row + 1}" for row in range(len(table))]
+        return Table(table.column_names, name, places, lambda position: _arrow_cells(table, position))
     text = read_text(path, name)
     if not text.strip():
         raise FormatError(f"{name} is empty")
     return parse_json_table(text, name) if "json" in suffix else parse_delimited(text, name, wanted)
 
 
-def parse_delimited(text: str, name: str, wanted: Sequence[set[str]]) -> Table:
+def parse_delimited(text: str, name: str, wanted: Ranks) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # Captions have a limit, and a message, of their own.
     lines = text.split("\n")
     start, delimiter, header, has_header = _find_header(lines[:HEADER_SEARCH_LINES], wanted)
@@ -109,7 +150,7 @@ def parse_delimited(text: str, name: str, wanted: Sequence[set[str]]) -> Table:
     return Table(header, header_place, places, lambda position: [row[position] for row in rows], delimiter == ";")
 
 
-def _find_header(lines: list[str], wanted: Sequence[set[str]]) -> tuple[int, str, list[str], bool]:
+def _find_header(lines: list[str], wanted: Ranks) -> tuple[int, str, list[str], bool]:
     """The line and the delimiter that show the most wanted columns; failing that, the most columns."""
     candidates = []
     for number, line in enumerate(lines):
@@ -137,18 +178,16 @@ def _split_line(line: str, delimiter: str) -> list[str]:
 def parse_json_table(text: str, name: str) -> Table:
     """Take a list of objects, JSON Lines, {"data": [...]}, {column: [...]} or {file: caption}, whatever the suffix."""
     if re.match(r"\s*\{[^\n]*\}[ \t]*\n\s*\{", text):
-        entries = [(f"{name}, line {number}", entry) for number, entry in parse_json_lines(text, name)]
-    else:
-        listed = _json_entries(parse_json(text, name))
-        entries = [(f"{name}, entry {number}", entry) for number, entry in enumerate(listed, start=1)]
-    return table_of_objects(entries, name)
+        return table_of_objects(parse_json_lines(text, name), name, "line")
+    return table_of_objects(enumerate(_json_entries(parse_json(text, name)), start=1), name, "entry")
 
 
-def table_of_objects(entries: Sequence[tuple[str, Any]], name: str) -> Table:
-    """Each entry is a row's place and its object."""
+def table_of_objects(entries: Iterable[tuple[int, Cell]], name: str, unit: str) -> Table:
+    """Each entry is a row's number, counted in `unit`, and its object."""
     columns: dict[str, str] = {}
     rows, places = [], []
-    for place, entry in entries:
+    for number, entry in entries:
+        place = f"{name}, {unit} {number}"
         if entry is not None and not isinstance(entry, dict):
             raise FormatError(f'{place}: an object is expected, such as {{"file_name": ..., "caption": ...}}')
         if entry:
@@ -162,7 +201,7 @@ def table_of_objects(entries: Sequence[tuple[str, Any]], name: str) -> Table:
     return Table(list(columns.values()), name, places, lambda position: [row.get(keys[position]) for row in rows])
 
 
-def _json_entries(document: Any) -> list[Any]:
+def _json_entries(document: Cell) -> list[Cell]:
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
     if any(map(is_media, document)):
@@ -229,23 +268,17 @@ def cache_error(name: str, cause: BaseException) -> FormatError:
     )
 
 
-def _arrow_table(table: pa.Table, name: str) -> Table:
-    def values(position: int) -> list[Any]:
-        column = table.column(position)
-        if "binary" in str(column.type):
-            return [unpack_cell(cell) for cell in column]
-        return _with_label_names(column.to_pylist(), table.schema, table.column_names[position])
-
-    return Table(table.column_names, name, [f"{name}, row {row + 1}" for row in range(len(table))], values)
-
-
-def _with_label_names(cells: list[Any], schema: pa.Schema, column: str) -> list[Any]:
-    """`datasets` stores a ClassLabel as a number, -1 for none, and the names in the schema."""
-    if b'"ClassLabel"' not in (schema.metadata or {}).get(b"huggingface", b""):
+def _arrow_cells(table: pa.Table, position: int) -> list[Cell]:
+    column = table.column(position)
+    if "binary" in str(column.type):
+        return [unpack_cell(cell) for cell in column]
+    cells = column.to_pylist()
+    # `datasets` stores a ClassLabel as a number, -1 for none, and the names in the schema.
+    if b'"ClassLabel"' not in (table.schema.metadata or {}).get(b"huggingface", b""):
         return cells
     import datasets
 
-    feature = datasets.Features.from_arrow_schema(schema)[column]
+    feature = datasets.Features.from_arrow_schema(table.schema)[table.column_names[position]]
     label = getattr(feature, "feature", feature)
     if not isinstance(label, datasets.ClassLabel):
         return cells
@@ -253,12 +286,12 @@ def _with_label_names(cells: list[Any], schema: pa.Schema, column: str) -> list[
     return [list(map(names.get, cell)) if isinstance(cell, list) else names.get(cell) for cell in cells]
 
 
-def unpack_cell(cell: Any) -> EmbeddedCell | str | None:
+def unpack_cell(cell: Cell) -> EmbeddedFile | str | None:
     """Bare bytes, or the {"bytes", "path"} of a Video or Image feature."""
     path = None
     if isinstance(cell, pa.StructScalar) and cell.is_valid:
         path = cell["path"].as_py() if "path" in cell else None
         cell = cell.get("bytes")
     if isinstance(cell, pa.BinaryScalar) and cell.is_valid:
-        return EmbeddedCell(EmbeddedFile(cell.as_buffer()), path)
+        return EmbeddedFile(cell.as_buffer(), path)
     return path

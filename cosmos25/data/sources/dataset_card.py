@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-from typing import Any
 
 import yaml
 from fsspec.utils import glob_translate
@@ -10,7 +9,7 @@ from huggingface_hub import DatasetCard
 
 from cosmos25.data.sources.file_tree import FileTree
 from cosmos25.data.sources.splits import split_name
-from cosmos25.storage.text_files import FormatError, read_text
+from cosmos25.storage.text_files import Cell, FormatError
 
 CARD = "README.md"
 
@@ -33,15 +32,15 @@ def config_files(tree: FileTree, asked: str | None) -> dict[str | None, list[str
         raise FormatError(f"{CARD}: its `configs` are not a list of config_name and data_files") from error
 
 
-def _declared_configs(tree: FileTree) -> list[dict[str, Any]]:
-    text = read_text(tree.local(CARD), CARD) if tree.exists(CARD) else ""
+def _declared_configs(tree: FileTree) -> list[dict[str, Cell]]:
+    text = tree.read_text(CARD) if tree.exists(CARD) else ""
     try:
         return DatasetCard(text).data.get("configs") or [] if "\nconfigs:" in text else []
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise FormatError(f"{CARD}: its front matter is not valid YAML ({' '.join(str(error).split())})") from error
 
 
-def _patterns_by_split(data_files: Any) -> dict[str | None, Any]:
+def _patterns_by_split(data_files: Cell) -> dict[str | None, Cell]:
     if isinstance(data_files, dict):
         return {split_name(split): patterns for split, patterns in data_files.items()}
     if isinstance(data_files, list) and all(isinstance(entry, dict) for entry in data_files):

@@ -19,14 +19,16 @@ from typing import IO
 
 from filelock import FileLock
 
-from cosmos25.data.limits import MAX_UNPACKED_RATIO, UNPACKED_BYTES_ALWAYS_ALLOWED
-from cosmos25.data.samples import Listing, Skip
-from cosmos25.data.sources.file_tree import VIDEO_SUFFIXES, FileTree, suffix_of
+from cosmos25.data.samples import Skip
+from cosmos25.data.sources.file_tree import VIDEO_SUFFIXES, FileTree, suffix_of, with_suffix
 from cosmos25.data.sources.splits import split_of_table
 from cosmos25.data.sources.tables import cache_error
 from cosmos25.errors import fail
 from cosmos25.storage.text_files import FormatError, check_real_file
 
+# An archive may unpack to so many times its own size. Videos hardly shrink at all.
+MAX_UNPACKED_RATIO = 100
+UNPACKED_BYTES_ALWAYS_ALLOWED = 2**30
 DISK_BLOCK = 4096  # Even an empty file takes room.
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM)
 # RuntimeError is how a password, or a method of compression that Python lacks, is reported.
@@ -36,11 +38,11 @@ DAMAGED = (
 )
 
 
-def add_archives(listing: Listing, tree: FileTree, archives: Sequence[str], cap: int | None) -> list[str]:
-    """Show each archive as a folder of the tree, and return their files. A split stops at `cap` videos."""
+def add_archives(tree: FileTree, archives: Sequence[str], cap: int | None) -> tuple[list[str], list[Skip]]:
+    """Show each archive as a folder of the tree. Return their files, and the damaged. A split stops at `cap` videos."""
     if cap is None:
         tree.fetch(archives)
-    paths = {}
+    paths, damaged = {}, []
     videos: Counter[str] = Counter()
     for archive in archives:
         split = split_of_table(archive) or "train"
@@ -49,12 +51,14 @@ def add_archives(listing: Listing, tree: FileTree, archives: Sequence[str], cap:
         try:
             content = FileTree(unpack(tree.local(archive), archive))
         except FormatError as error:
-            listing.skipped.append(Skip(archive, str(error), split))
+            damaged.append(Skip(archive, str(error), split))
             continue
         paths.update({f"{archive}/{name}": content.path(name) for name in content.files})
-        videos[split] += sum(suffix_of(name) in VIDEO_SUFFIXES for name in content.files)
+        videos[split] += len(with_suffix(content.files, VIDEO_SUFFIXES))
     tree.add_files(paths)
-    return list(paths)
+    if len(damaged) == len(archives):
+        raise FormatError(damaged[0].cause)
+    return list(paths), damaged
 
 
 def unpack(archive: Path, name: str) -> Path:
@@ -71,7 +75,7 @@ def unpack(archive: Path, name: str) -> Path:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not folder.is_dir():
-                _unpack_aside(archive, name, folder)
+                _unpack_whole(archive, name, folder)
     except DAMAGED as error:
         if getattr(error, "errno", None) in DISK_ERRORS:
             fail(str(cache_error(name, error)))
@@ -79,7 +83,7 @@ def unpack(archive: Path, name: str) -> Path:
     return folder
 
 
-def _unpack_aside(archive: Path, name: str, folder: Path) -> None:
+def _unpack_whole(archive: Path, name: str, folder: Path) -> None:
     partial = folder.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()

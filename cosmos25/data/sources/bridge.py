@@ -4,36 +4,36 @@ import posixpath
 import re
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
 
 import numpy as np
 
-from cosmos25.data.samples import DatasetOptions, Listing, Skip
+from cosmos25.data.samples import Skip
+from cosmos25.data.sources.arrays import Value, lone_value, to_array
+from cosmos25.data.sources.cameras import add_episode, choose_cameras
 from cosmos25.data.sources.captions import to_captions
-from cosmos25.data.sources.drafts import Draft
 from cosmos25.data.sources.file_tree import FileTree
-from cosmos25.data.sources.robots.cameras import add_episode, choose_cameras
+from cosmos25.data.sources.rows import Reader, Row
 from cosmos25.data.sources.splits import split_name
-from cosmos25.data.sources.values.actions import note_unread_actions
-from cosmos25.data.sources.values.arrays import to_array
-from cosmos25.data.sources.values.extras import Value, is_number, to_value
-from cosmos25.storage.text_files import FormatError, parse_json, read_text
+from cosmos25.storage.text_files import Cell, FormatError, parse_json
 
 ANNOTATION = re.compile(r"(?P<root>(?:.*/)?)annotations?/(?P<split>[^/]+)/(?P<episode>[^/]+)\.json")
 ACTION, STATE, GRIPPER = "action", "state", "continuous_gripper_state"
 # Enough to get past a few damaged files, when telling whether this is the layout.
 FILES_TRIED = 5
+Episode = dict[str, Cell]
 
 
-def read_bridge(tree: FileTree, files: Sequence[str], options: DatasetOptions) -> Listing | None:
-    """None if the files are not of this layout."""
-    annotations = list(filter(None, map(ANNOTATION.fullmatch, files)))
-    first = _first_episode(tree, [annotation[0] for annotation in annotations[:FILES_TRIED]])
+def add_bridge(reader: Reader, files: Sequence[str]) -> bool:
+    """False if the files are not of this layout."""
+    tree, options = reader.tree, reader.options
+    annotations = {name: found for name in files if (found := ANNOTATION.fullmatch(name))}
+    first = _first_episode(tree, list(annotations)[:FILES_TRIED])
     if first is None:
-        return None
-    listing = Listing("Bridge")
+        return False
+    reader.layout = "Bridge"
     listed = list(_video_paths(first))
-    cameras = choose_cameras(listed, listed, listed[0], options, listing)
+    cameras = choose_cameras(reader, listed, listed, listed[0])
     keys = [*first, *([ACTION] if STATE in first and ACTION not in first else [])]
     for column in filter(None, [*options.value_columns, options.caption_column]):
         if column not in keys:
@@ -41,20 +41,17 @@ def read_bridge(tree: FileTree, files: Sequence[str], options: DatasetOptions) -
     if list(options.action_column) == [ACTION]:
         from cosmos25.model.actions import BRIDGE_SCALE  # It imports torch, which listing otherwise does without.
 
-        listing.action_scale = BRIDGE_SCALE
+        reader.action_scale = BRIDGE_SCALE
     if not options.action_column and STATE in first:
-        note_unread_actions(listing, [ACTION])
+        reader.note_unread_actions([ACTION])
 
-    tree.fetch(annotation[0] for annotation in annotations)
-    tree.used.update(annotation[0] for annotation in annotations)
-    for annotation in annotations:
-        name, split = annotation[0], split_name(annotation["split"])
-        try:
+    tree.fetch(annotations)
+    tree.used.update(annotations)
+    for name, annotation in annotations.items():
+        with reader.skipping(Row(name, split_name(annotation["split"]))):
             episode = _read_episode(tree, name)
-            add_episode(listing, [_draft(tree, annotation, episode, camera, options) for camera in cameras], options)
-        except FormatError as error:
-            listing.skipped.append(Skip(name, str(error), split))
-    return listing
+            add_episode(reader, [_camera_row(reader, annotation, episode, camera) for camera in cameras])
+    return True
 
 
 def relative_actions(states: np.ndarray, gripper: np.ndarray) -> np.ndarray:
@@ -65,23 +62,21 @@ def relative_actions(states: np.ndarray, gripper: np.ndarray) -> np.ndarray:
     return np.column_stack([moves, _angles(inverses @ rotations[1:]), gripper[1:]])
 
 
-def _first_episode(tree: FileTree, names: list[str]) -> dict[str, Any] | None:
+def _first_episode(tree: FileTree, names: list[str]) -> Episode | None:
     for name in names:
-        try:
+        with suppress(FormatError):
             return _read_episode(tree, name)
-        except FormatError:
-            continue
     return None
 
 
-def _read_episode(tree: FileTree, name: str) -> dict[str, Any]:
-    episode = parse_json(read_text(tree.local(name), name), name)
+def _read_episode(tree: FileTree, name: str) -> Episode:
+    episode = parse_json(tree.read_text(name), name)
     if not isinstance(episode, dict) or not _video_paths(episode):
         raise FormatError(f"{name} has no `videos` with a video_path")
     return episode
 
 
-def _video_paths(episode: dict[str, Any]) -> dict[str, str]:
+def _video_paths(episode: Episode) -> dict[str, str]:
     """By camera: its name, or its position in a list."""
     videos = episode.get("videos")
     cameras = enumerate(videos) if isinstance(videos, list) else videos.items() if isinstance(videos, dict) else ()
@@ -89,26 +84,23 @@ def _video_paths(episode: dict[str, Any]) -> dict[str, str]:
     return {camera: path for camera, path in paths.items() if isinstance(path, str)}
 
 
-def _draft(
-    tree: FileTree, annotation: re.Match[str], episode: dict[str, Any], camera: str, options: DatasetOptions
-) -> Draft | Skip:
+def _camera_row(reader: Reader, annotation: re.Match[str], episode: Episode, camera: str) -> Row | Skip:
     place, split, label = annotation[0], split_name(annotation["split"]), annotation["episode"]
     number = int(label) if re.fullmatch("[0-9]{1,6}", label) else zlib.crc32(ascii(label).encode()) % 10**6
     tag = f"#episode_{number:06}"  # It keeps an episode's cameras on one side of the held-out split.
     written = _video_paths(episode).get(camera)
-    name = written and tree.find(written, [posixpath.dirname(annotation["root"])])
+    name = written and reader.tree.find(written, [posixpath.dirname(annotation["root"])])
     if not name:
         return Skip((written or f"camera {camera}") + tag, f"{place}: the file is missing", split)
-    captions = to_captions(episode.get(options.caption_column or "texts"), place)
-    values = {column: _value(episode, column, place) for column in options.value_columns}
-    return Draft(name + tag, tree.path(name), captions, split, values=values)
+    captions = to_captions(episode.get(reader.options.caption_column or "texts"), place)
+    values = {column: _value(episode, column, place) for column in reader.options.value_columns}
+    return Row(name + tag, split, reader.tree.path(name), captions, values=values)
 
 
-def _value(episode: dict[str, Any], column: str, place: str) -> Value:
+def _value(episode: Episode, column: str, place: str) -> Value:
     """As in NVIDIA's loader, the action is worked out from the states, and the file's own is not used."""
     if column != ACTION:
-        cell = episode.get(column)
-        return to_value(cell, np.float32 if is_number(cell) else None, f"{place}: {column}")
+        return lone_value(episode.get(column), f"{place}: {column}")
     states, gripper = (to_array(episode.get(key), f"{place}, {key}", np.float64) for key in (STATE, GRIPPER))
     if states.ndim != 2 or states.shape[1] < 6 or not gripper.ndim or gripper.size != len(states):
         raise FormatError(f"{place}: each frame needs six numbers in `{STATE}` and one in `{GRIPPER}`")

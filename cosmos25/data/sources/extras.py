@@ -1,0 +1,114 @@
+"""Find each row's values of --extra_column and --action_column: in a table, or in files named after the videos."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from cosmos25.data.sources.arrays import (
+    ARRAY_SUFFIXES,
+    Stored,
+    Value,
+    is_empty,
+    is_number,
+    looks_like_array,
+    names_array_file,
+    number_type,
+    to_value,
+)
+from cosmos25.data.sources.file_tree import VIDEO_SUFFIXES, is_media, suffix_of
+from cosmos25.data.sources.matching import ListedFiles, PathEnds
+from cosmos25.data.sources.rows import Reader
+from cosmos25.data.sources.tables import NO_VALUE, Table, fold
+from cosmos25.storage.text_files import FormatError
+
+SIDE_FILE_SUFFIXES = ARRAY_SUFFIXES | {".txt"}
+UNREAD_SUFFIXES = {".pt", ".pth", ".pkl", ".h5", ".hdf5", ".parquet", ".txt"} | VIDEO_SUFFIXES
+WRITTEN_NUMBER = re.compile(r"[+-]?[\d.,]+(e[+-]?\d+)?", re.IGNORECASE)  # With any marks, which are checked.
+
+
+def value_reader(reader: Reader, table: Table, table_name: str, column: str) -> Callable[[int], Value] | None:
+    """What gives a row's value in a column, or None if the values lie in files named after the videos."""
+    tree = reader.tree
+    cells = table.take([{fold(column)}, {fold(column) + "filename"}], column)
+    if cells is None:
+        if side_files(tree.files, column):
+            return None
+        raise FormatError(f"{table.header_place}: no column {column!r} among {table.names}")
+    cells = [cell.get("path", cell) if isinstance(cell, dict) else cell for cell in cells]
+    paths = [cell if names_array_file(cell) else None for cell in cells]
+    files = ListedFiles(reader, table_name, paths, is_wanted=names_array_file)
+    numeric = [bool(WRITTEN_NUMBER.fullmatch(str(cell))) for cell in cells]
+    texts = [row for row, cell in enumerate(cells) if not numeric[row] and str(cell).lower() not in NO_VALUE]
+    if any(numeric) and not texts:
+        cells = [cell if is_numeric else None for cell, is_numeric in zip(cells, numeric, strict=True)]
+        table.check_decimal_mark([[cell] for cell in cells], f"values of {column}")
+    numbers = number_type(cells)
+    if numbers is None and any(map(is_number, cells)):
+        row = next(row for row, cell in enumerate(cells) if not is_number(cell) and not is_empty(cell))
+        reader.notes.append(f"The column {column} is read as text, because {table.places[row]} is no number")
+
+    if unread := [cell for cell in cells if isinstance(cell, str) and suffix_of(cell) in UNREAD_SUFFIXES]:
+        reader.note_files(unread, f"Names that {column} gives as text (to get their arrays, save these as .npy)")
+
+    def read(row: int) -> Value:
+        if paths[row] is None:
+            return to_value(cells[row], numbers, f"{table.places[row]}: {column}")
+        name = files.name(row, f"{table.places[row]}, {paths[row]}")
+        tree.used.add(name)
+        return Stored(tree.path(name), name)
+
+    return read
+
+
+def action_columns(table: Table) -> list[str]:
+    """A column named "action" may just as well hold a label, such as "running"."""
+    named = [position for position, column in enumerate(table.columns) if is_action_name(column)]
+    firsts = {table.columns[position]: next(filter(None, table.values(position)), None) for position in named}
+    return [column for column, cell in firsts.items() if looks_like_array(cell) or names_array_file(cell)]
+
+
+def is_action_name(name: str) -> bool:
+    """action, actions, action.joint_position, and the like."""
+    return fold(name).startswith("action")
+
+
+def side_files(files: Sequence[str], column: str) -> dict[str, str]:
+    """The files that are named after a column, each with what its name says of its clip's path."""
+    labels = (fold(column), fold(column) + "s")
+    found = {}
+    for name in (name for name in files if suffix_of(name) in SIDE_FILE_SUFFIXES and labels[0] in fold(name)):
+        stem = posixpath.splitext(name)[0]
+        clip, label = posixpath.splitext(stem)
+        if fold(label) in labels:
+            found[name] = clip
+        elif any(fold(folder) in labels for folder in name.split("/")[:-1]):
+            found[name] = stem
+    if not found:
+        return {}
+    # labels/train.csv may be the dataset's table. But a mask whose video is gone is still no clip.
+    videos = PathEnds(name for name in files if name not in found and is_media(name))
+    return {name: clip for name, clip in found.items() if is_media(name) or videos.find(clip).names}
+
+
+def add_side_files(reader: Reader, column: str, files: dict[str, str]) -> None:
+    """Give each row that has no value for the column its file among `files`, which are `side_files`."""
+    if not files:
+        raise FormatError(f"there is no column {column!r}, and no file such as {column}/clip.npy or clip.{column}.npy")
+    videos = PathEnds({entry.source for entry in reader.rows + reader.skipped})
+    by_video = defaultdict(list)
+    for name, clip in files.items():
+        owners = videos.find_nearest(clip)
+        if len({posixpath.dirname(owner) for owner in owners}) == 1:
+            for owner in owners:
+                by_video[owner].append(name)
+    for row in reader.rows:
+        if column in row.values:
+            continue
+        found = by_video[row.source]
+        if len(found) == 1:
+            row.values = row.values | {column: Stored(reader.tree.path(found[0]), found[0])}  # Windows share one.
+        else:
+            cause = f"{' and '.join(found)} could each be" if found else "no file of the same name holds"
+            reader.skip(row, f"{cause} its {column}")
+    reader.rows = [row for row in reader.rows if column in row.values]

@@ -1,0 +1,172 @@
+"""Every layout lists plain rows, and one resolver makes samples of them.
+
+What costs time or traffic is read only for the rows that the split and --max_samples leave.
+"""
+
+import os
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cosmos25.data.samples import (
+    WHOLE_VIDEO,
+    ClipError,
+    DatasetOptions,
+    ImageSequence,
+    Listing,
+    Media,
+    Sample,
+    Segment,
+    Skip,
+    Tile,
+)
+from cosmos25.data.sources.arrays import Stored, Value, Values, join_actions
+from cosmos25.data.sources.captions import clean_caption
+from cosmos25.data.sources.file_tree import FileTree
+from cosmos25.data.sources.splits import split_name
+from cosmos25.errors import fail
+from cosmos25.storage.text_files import FormatError
+
+HELD_OUT = ("validation", "test")
+
+
+@dataclass
+class Row:
+    """A sample as a layout lists it. `complete`, if any, fills in the rest once the row's files are on disk."""
+
+    source: str
+    split: str = "train"
+    media: Media = Path()
+    captions: tuple[str, ...] = ()
+    segment: Segment = WHOLE_VIDEO
+    fps: float | None = None
+    tiles: tuple[Tile, ...] = ()
+    values: dict[str, Value] = field(default_factory=dict)  # By the column that was asked for.
+    needs: tuple[Path, ...] = ()  # Further files that `complete` reads.
+    complete: Callable[["Row"], None] | None = None
+    remark: str = ""  # For a note that lists the samples of which it is true.
+
+    def files(self) -> Iterator[object]:
+        for media in (self.media, *(tile.media for tile in self.tiles)):
+            yield from media.frames if isinstance(media, ImageSequence) else [media]
+        yield from (value.file for value in self.values.values() if isinstance(value, Stored))
+        yield from self.needs
+
+
+class Reader(Listing):
+    """A listing in the making. A layout adds rows, skips and notes to it, and `resolve` does the rest."""
+
+    def __init__(self, tree: FileTree, options: DatasetOptions) -> None:
+        super().__init__("")
+        self.tree, self.options = tree, options
+        self.rows: list[Row] = []
+
+    def skip(self, row: Row | Sample, cause: str) -> None:
+        self.skipped.append(Skip(row.source, cause, row.split))
+
+    @contextmanager
+    def skipping(self, row: Row) -> Iterator[None]:
+        """What is wrong with one row costs only that row."""
+        try:
+            yield
+        except (FormatError, ClipError) as error:
+            self.skip(row, str(error))
+
+    def lacks(self, column: str) -> bool:
+        return any(column not in row.values for row in self.rows)
+
+    def note_unread_actions(self, columns: Sequence[str]) -> None:
+        if columns:
+            self.note_once(
+                f"The dataset's actions are not read. To train a world model, pass --action_column {' '.join(columns)}"
+            )
+
+    def resolve(self) -> Listing:
+        self._choose_splits()
+        self._merge_repeated_videos()
+        self._keep_first_of_each_split()
+        self._fetch(self.rows)
+        samples = self._of_usual_action_size(self._complete())
+        self._fetch([row for row in self.rows if row.needs])  # What was needed may name further files.
+        return Listing(self.layout, samples, self.skipped, self.notes, self.action_scale, self.per_frame_extras)
+
+    def _choose_splits(self) -> None:
+        """Make the asked split the one to train on, keep validation and test as they are, and drop the rest."""
+        asked = self.options.split
+        found = list(dict.fromkeys(entry.split for entry in self.rows + self.skipped))
+        chosen = split_name(asked)
+        if found and chosen not in found:
+            if len(found) > 1:
+                fail(f"the dataset has no split {asked!r}: choose among {', '.join(found)} with --split")
+            chosen = found[0]
+            self.notes.append(f"There is no split {asked!r}, so the only split, {chosen!r}, is the one to train on")
+        if dropped := [split for split in found if split not in (chosen, *HELD_OUT)]:
+            self.notes.append(f"Splits left out (see --split): {', '.join(dropped)}")
+        self.skipped = [skip for skip in self.skipped if skip.split not in dropped]
+        self.rows = [row for row in self.rows if row.split not in dropped]
+        for row in self.rows:
+            if row.split == chosen:
+                row.split = "train"
+
+    def _merge_repeated_videos(self) -> None:
+        """Several rows for one video are one clip with several captions."""
+        merged: dict[object, Row] = {}
+        repeated = []
+        for row in self.rows:
+            can_merge = isinstance(row.media, Path) and not row.values  # Each row's values are its own.
+            key = (row.source, row.split, row.segment) if can_merge else id(row)
+            if key in merged:
+                repeated.append(row.source)
+                row.captions = tuple(dict.fromkeys(merged[key].captions + row.captions))
+            merged[key] = row
+        self.rows = list(merged.values())
+        self.note_files(
+            list(dict.fromkeys(repeated)), "Videos in several rows, each kept as one clip with all its captions"
+        )
+
+    def _keep_first_of_each_split(self) -> None:
+        cap, kept = self.options.max_samples, []
+        counts: Counter[str] = Counter()
+        for row in self.rows:
+            counts[row.split] += 1
+            if cap is None or counts[row.split] <= cap:
+                kept.append(row)
+        self.rows = kept
+
+    def _fetch(self, rows: list[Row]) -> None:
+        paths = (file for row in rows for file in row.files() if isinstance(file, Path))
+        self.tree.fetch(os.path.relpath(path, self.tree.root) for path in paths)
+
+    def _complete(self) -> list[Sample]:
+        options = self.options
+        # A clip without a caption stays so for --caption_model to caption.
+        default = [] if options.caption_model else [clean_caption(options.default_caption or "", "--default_caption")]
+        trigger = clean_caption(options.trigger_word or "", "--trigger_word")
+        samples = []
+        remarks = defaultdict(list)
+        for row in self.rows:
+            with self.skipping(row):
+                if row.complete:
+                    row.complete(row)
+                source = row.source.encode(errors="backslashreplace").decode()  # The index takes only UTF-8.
+                captions = tuple(f"{trigger} {caption}".strip() for caption in row.captions or default)
+                extras = Values({column: row.values[column] for column in options.extra_column})
+                actions = join_actions(Values(row.values), options.action_column) if options.action_column else None
+                samples.append(
+                    Sample(source, row.media, captions, row.split, row.segment, extras, actions, row.fps, row.tiles)
+                )
+                remarks[row.remark].append(row.source)
+        for remark in filter(None, remarks):
+            self.note_files(list(dict.fromkeys(remarks[remark])), remark)
+        return samples
+
+    def _of_usual_action_size(self, samples: list[Sample]) -> list[Sample]:
+        """One model takes actions of one size: the size of most samples."""
+        usual = statistics.mode([sample.action_size for sample in samples] or [0])
+        for sample in samples:
+            if sample.action_size != usual:
+                self.skip(sample, f"its actions have {sample.action_size} numbers each, and the others' have {usual}")
+        return [sample for sample in samples if sample.action_size == usual]

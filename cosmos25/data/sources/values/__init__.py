@@ -1,1 +1,0 @@
-"""What a clip brings besides its pixels and captions: numbers, arrays, masks and actions."""
