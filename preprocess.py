@@ -26,7 +26,7 @@ from cosmos25.data.cache.build import build_cache, check_usable
 from cosmos25.data.cache.folder import REPORT
 from cosmos25.data.cache.hub_push import check_cache_repo, create_cache_repo, push_cache
 from cosmos25.data.cache.plan import options_from_flags
-from cosmos25.data.clips.buckets import Bucket
+from cosmos25.data.clip import Bucket
 from cosmos25.data.flags import add_encoding_flags, add_reading_flags, add_window_flags, check_clip_flags
 from cosmos25.data.frames.decoding import TRAINED_FPS
 from cosmos25.errors import fail

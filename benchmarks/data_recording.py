@@ -18,12 +18,11 @@ from pathlib import Path
 import av
 import imageio_ffmpeg
 
-from cosmos25.data.clips.buckets import Bucket
-from cosmos25.data.clips.clip import read_clips
-from cosmos25.data.clips.windows import Cutter, Inspected
+from cosmos25.data.clip import Bucket, read_clips
 from cosmos25.data.frames.shots import find_shots
 from cosmos25.data.frames.video import probe
 from cosmos25.data.samples import WHOLE_VIDEO, Sample
+from cosmos25.data.windows import Cutter, Inspected
 
 BUCKET, FPS = Bucket(93, 32, 48), 16.0
 LONGEST_SOUGHT = 200  # Seeking for each window takes the square of the length.

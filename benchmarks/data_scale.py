@@ -43,7 +43,7 @@ def measure(clips: Path, cache: Path) -> str:
     """Seconds, seconds of CPU, and the rise of peak memory, all after imports."""
     from cosmos25.data.cache.build import build_cache
     from cosmos25.data.cache.plan import CacheOptions
-    from cosmos25.data.clips.buckets import Bucket
+    from cosmos25.data.clip import Bucket
     from cosmos25.data.samples import DatasetOptions
 
     options = CacheOptions(cache, "miniature", None, [Bucket(NUM_FRAMES, SIDE, SIDE)])

@@ -7,13 +7,12 @@ from typing import Any
 from cosmos25.errors import fail
 
 AddArgument = Callable[..., argparse.Action]
-MAX_FPS = 1000
 RANGES = {
     "max_samples": (1, 10**12),
     "max_windows": (0, 10**12),
     "window_stride": (1, 10**12),
     "num_workers": (0, 256),
-    "fps": (0.001, MAX_FPS),
+    "fps": (0.001, 1000),
 }
 
 
@@ -58,12 +57,11 @@ def check_clip_flags(flags: Mapping[str, Any]) -> None:
         fail("--window_stride needs several windows: pass --max_windows too (0 takes all)")
 
 
-def defaults_of(add_flags: Callable[[AddArgument], None]) -> dict[str, object]:
+def _raw_data_defaults() -> dict[str, object]:
     parser = argparse.ArgumentParser()
-    add_flags(parser.add_argument)
+    for add_flags in (add_reading_flags, add_encoding_flags, add_window_flags):
+        add_flags(parser.add_argument)
     return vars(parser.parse_args([]))
 
 
-READING_DEFAULTS = defaults_of(add_reading_flags)
-
-RAW_DATA_DEFAULTS = READING_DEFAULTS | defaults_of(add_encoding_flags) | defaults_of(add_window_flags)
+RAW_DATA_DEFAULTS = _raw_data_defaults()

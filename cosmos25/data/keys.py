@@ -3,13 +3,12 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
 
 # Raise it with any change to the pixels or the features that a file gives, so that older entries are made anew.
 RECIPE_VERSION = 1
 
 
-def content_key(*parts: Any) -> str:
+def content_key(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 

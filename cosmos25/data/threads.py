@@ -1,6 +1,8 @@
-"""Work ahead of a reader, in threads."""
+"""Work ahead of a reader, in threads.
 
-import os
+Threads suffice, since FFmpeg and hashlib release the interpreter's lock, and they copy no frames between processes.
+"""
+
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,30 +13,9 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
-
-
-def map_ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
-    """`map`, in order, with threads that stay at most one result each ahead of the reader.
-
-    Threads suffice, since FFmpeg and hashlib release the interpreter's lock, and they copy no frames between processes.
-    """
-    if threads == 0:
-        yield from map(work, items)
-        return
-    pool = ThreadPoolExecutor(threads)
-    pending: deque[Future[Result]] = deque()
-    try:
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+def map_ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[tuple[Item, Result]]:
+    """Each item with its result, in order."""
+    return interleave_ahead(lambda job: (work(item) for item in job), ([item] for item in items), threads)
 
 
 def interleave_ahead(
@@ -46,10 +27,10 @@ def interleave_ahead(
             yield from zip(job, work(job), strict=True)
         return
     waiting = iter(jobs)
-    running: deque[tuple[deque[Item], Generator[Result, None, None], Future[Result]]] = deque()
+    running: deque[tuple[deque[Item], Generator, Future[Result]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
 
-        def advance(items: deque[Item], results: Generator[Result, None, None]) -> None:
+        def advance(items: deque[Item], results: Generator) -> None:
             running.append((items, results, pool.submit(next, results)))
 
         for job in islice(waiting, threads):

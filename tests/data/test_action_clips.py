@@ -13,8 +13,8 @@ from safetensors.numpy import load_file
 from cosmos25.data.cache.build import plan_for_training
 from cosmos25.data.cache.held_out import group_of, place_of
 from cosmos25.data.cache.truth import read_truth, truth_file
-from cosmos25.data.clips.clip import tile_grid
-from cosmos25.data.clips.episodes import read_episode
+from cosmos25.data.clip import tile_grid
+from cosmos25.data.windows import read_episode
 from cosmos25.storage.video_writer import write_mp4
 
 ENDS = np.array([0, 26, 45, 80])

@@ -1,8 +1,9 @@
 import pytest
 
-from cosmos25.data.clips.buckets import Bucket, choose_bucket, window_starts
+from cosmos25.data.clip import Bucket
 from cosmos25.data.frames.video import Facts
-from cosmos25.data.samples import WHOLE_VIDEO, ClipError
+from cosmos25.data.samples import ClipError
+from cosmos25.data.windows import choose_bucket, window_starts
 from cosmos25.model.clip_shape import check_clip_shape
 
 BUCKETS = [Bucket.parse(text) for text in ["93x480x832", "49x480x832", "49x832x480", "17x480x480", "17x960x960"]]
@@ -10,7 +11,7 @@ BUCKETS = [Bucket.parse(text) for text in ["93x480x832", "49x480x832", "49x832x4
 
 def bucket_of(height, width, frames):
     facts = Facts(height, width, (frames - 1) / 16, 1 / 16, is_still=frames == 1)
-    return str(choose_bucket(facts, WHOLE_VIDEO, BUCKETS, 16))
+    return str(choose_bucket(BUCKETS, (height, width), facts.frames_at(16), 16, is_still=facts.is_still))
 
 
 def test_nearest_aspect_then_longest_length_then_no_enlarging():

@@ -14,7 +14,7 @@ from data.media import numbered
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
-from cosmos25.data.captioning import captioner
+from cosmos25.data import captioner
 from cosmos25.model import encoders
 from cosmos25.model.miniature import MINIATURE_DIR
 from cosmos25.storage.video_writer import write_mp4

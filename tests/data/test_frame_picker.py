@@ -4,7 +4,17 @@ from fractions import Fraction
 
 import pytest
 
-from cosmos25.data.frames.frame_picker import Timed, count_ticks, pick_frames
+from cosmos25.data.frames.decoding import Timed
+from cosmos25.data.frames.video import FramePicker, count_ticks
+
+
+def pick_frames(frames, fps, start_seconds=0.0):
+    """The frame nearest to each of `start_seconds + k / fps`, until the video ends."""
+    picker = FramePicker(frames)
+    for tick in itertools.count():
+        if (picked := picker.nearest(start_seconds + tick / fps, fps)) is None:
+            return
+        yield picked.frame
 
 
 def picked(times, duration, fps, start=0):

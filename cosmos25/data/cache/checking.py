@@ -53,8 +53,7 @@ def files_by_column(index: pa.Table) -> dict[str, pa.Array]:
 
 
 def paths_outside(names: pa.Array) -> list[str]:
-    outside: list[str] = names.filter(pc.match_substring_regex(names, LEAVES_FOLDER)).to_pylist()
-    return outside
+    return names.filter(pc.match_substring_regex(names, LEAVES_FOLDER)).to_pylist()
 
 
 def damage_of(path: Path, tensor_name: str | None, *, whole: bool) -> str | None:

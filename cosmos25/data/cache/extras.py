@@ -10,7 +10,7 @@ import numpy as np
 from safetensors.numpy import save
 
 from cosmos25.data.cache.folder import CacheFolder, tensor_file
-from cosmos25.data.clips.clip import Clip
+from cosmos25.data.clip import Clip
 from cosmos25.data.samples import ClipError, Skip
 
 ACTIONS = "actions"
@@ -34,7 +34,7 @@ def write_extra_files(clips: Sequence[Clip], per_frame: set[str], cache: CacheFo
     def is_sound(name: str) -> bool:
         return cache.has_tensors(name) and name == _name_of((cache.folder / name).read_bytes())
 
-    lacking = cache.lacking((str(clip.extra_file) for clip in clips), is_sound, remember=True)
+    lacking = cache.lacking((str(clip.extra_file) for clip in clips), is_sound)
     for windows in _by_sample([clip for clip in clips if clip.extra_file in lacking]):
         for clip, data, _ in _contents(windows, per_frame):
             cache.write(str(clip.extra_file), data)
@@ -62,10 +62,9 @@ def _contents(windows: list[Clip], per_frame: set[str]) -> Iterator[tuple[Clip, 
 
 def _rows_of(clip: Clip, name: str, array: np.ndarray) -> np.ndarray:
     times = clip.views[0].times
-    if times is not None and len(array) != len(times):
+    if len(array) != len(times):
         raise ClipError(f"it has {len(times)} frames but {len(array)} rows of {name}")
-    rows: np.ndarray = array[clip.frame_numbers()]
-    return rows
+    return array[clip.frame_numbers()]
 
 
 def _name_of(data: bytes) -> str:

@@ -46,6 +46,7 @@ INDEX_SCHEMA = pa.schema(
     }
 )
 EXTRA_SCHEMA = pa.schema({"extra_file": pa.string(), "extra_text": pa.string()})
+IndexRow = dict[str, Any]  # By the columns of these two.
 CARD_TEXT = """
 # Cosmos-Predict2.5 training cache
 
@@ -69,12 +70,12 @@ def file_stamp(path: Path) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def index_file(split: str, rows: list[dict[str, Any]]) -> str:
+def index_file(split: str, rows: list[IndexRow]) -> str:
     return f"index/{split}-{content_key(rows)[:16]}.parquet"
 
 
 def index_files(
-    rows_by_split: dict[str, list[dict[str, Any]]], description: dict[str, Any]
+    rows_by_split: dict[str, list[IndexRow]], description: dict[str, object]
 ) -> tuple[dict[str, str], dict[str, bytes]]:
     """The index's file for each split; and the bytes of those files and, last, of the manifest that names them."""
     index, files = {}, {}
@@ -105,9 +106,9 @@ def card_for(index: dict[str, str], existing: bytes, name: str = CARD) -> bytes:
 
 
 class CacheFolder:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._waiting: dict[str, bytes] = {}
+    def __init__(self, folder: Path, *, dry_run: bool = False) -> None:
+        self.folder, self.dry_run = folder, dry_run
+        self._waiting: dict[str, object] = {}
 
     def manifest(self) -> dict[str, Any]:
         """The manifest of the last finished run; empty if there is none."""
@@ -123,6 +124,15 @@ class CacheFolder:
         except (OSError, ValueError):
             return {}
         return record if isinstance(record, dict) else {}
+
+    def remember(self, name: str, record: object) -> None:
+        """Write what `read_json` reads, unless this is a dry run."""
+        if not self.dry_run:
+            self.write(name, json.dumps(record).encode())
+
+    def remember_when_locked(self, name: str, record: object) -> None:
+        """For what is learnt while the command may yet be refused, and so must change nothing."""
+        self._waiting[name] = record
 
     def check_usable(self) -> None:
         """Refuse a folder that holds somebody's files: the cache would overwrite its README.md."""
@@ -146,8 +156,8 @@ class CacheFolder:
             except Timeout:
                 fail(f"another run is writing to {self.folder}: wait for it, or pass another --output_dir")
         try:
-            for name, data in self._waiting.items():
-                self.write(name, data)
+            for name, record in self._waiting.items():
+                self.remember(name, record)
             yield
         finally:
             lock.release()
@@ -155,7 +165,7 @@ class CacheFolder:
     def has_tensors(self, name: str) -> bool:
         return damage_of(self.folder / name, None, whole=False) is None
 
-    def lacking(self, names: Iterable[str], is_sound: Callable[[str], bool], *, remember: bool) -> set[str]:
+    def lacking(self, names: Iterable[str], is_sound: Callable[[str], bool]) -> set[str]:
         """The files that are missing or damaged. Each is read whole once, and again whenever it has changed."""
         checked, lacking = self.read_json(CHECKED), set()
         known = checked.copy()
@@ -165,18 +175,14 @@ class CacheFolder:
                 checked[name] = stamp
             else:
                 lacking.add(name)
-        if remember and checked != known:
-            self.write(CHECKED, json.dumps(checked).encode())
+        if checked != known:
+            self.remember(CHECKED, checked)
         return lacking
 
     def write(self, name: str, data: bytes, *, durable: bool = False) -> None:
         write_file(self.folder / name, data, durable=durable)
 
-    def write_when_locked(self, name: str, data: bytes) -> None:
-        """For what is learnt while the command may yet be refused, and so must change nothing."""
-        self._waiting[name] = data
-
-    def publish(self, rows_by_split: dict[str, list[dict[str, Any]]], description: dict[str, Any]) -> None:
+    def publish(self, rows_by_split: dict[str, list[IndexRow]], description: dict[str, object]) -> None:
         """Write the index, then the manifest that points to it. Until then, readers see the previous run."""
         index, files = index_files(rows_by_split, description)
         manifest = files.pop(MANIFEST)

@@ -3,7 +3,7 @@
 import base64
 import io
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from PIL import Image
 
 from cosmos25.data.cache.folder import REPORT, THUMBNAILS, CacheFolder
 from cosmos25.data.cache.summary import Summary
-from cosmos25.data.clips.clip import Clip
+from cosmos25.data.clip import Clip
 from cosmos25.data.samples import ClipError
 from cosmos25.data.threads import map_ahead
 
@@ -32,35 +32,24 @@ def choose_shown(clips: Sequence[Clip]) -> list[Clip]:
     return [clips[position] for position in sorted(islice(in_turn, CLIPS_SHOWN))]
 
 
-def saving_thumbnails(
-    decoded: Iterable[tuple[Clip, np.ndarray]], shown: Sequence[Clip], cache: CacheFolder
-) -> Iterator[tuple[Clip, np.ndarray]]:
-    """Pass clips on to the encoder, keeping a thumbnail of those that the page will show: they are decoded once."""
-    keys = {clip.pixels_key for clip in shown}
-    for clip, pixels in decoded:
-        if clip.pixels_key in keys:
-            cache.write(_thumbnail_file(clip), _thumbnail(pixels))
-        yield clip, pixels
-
-
-def write_report(summary: Summary, title: str, cache: CacheFolder, threads: int) -> None:
+def write_report(summary: Summary, title: str, cache: CacheFolder) -> None:
     def picture(clip: Clip) -> str | None:
         path = cache.folder / _thumbnail_file(clip)
         if not path.exists():
             try:
-                cache.write(_thumbnail_file(clip), _thumbnail(clip.read()))
+                save_thumbnail(clip, clip.read(), cache)
             except ClipError:  # The file changed after it was encoded. The page says that it has no picture.
                 return None
         return base64.b64encode(path.read_bytes()).decode()
 
     shown = choose_shown(summary.clips)
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    page = environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")).render(
+    source = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
+    page = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True).render(
         title=title,
         summary=summary,
         skipped=[(skip.source, skip.cause) for skip in summary.skipped],
         repeated=summary.repeated(),
-        shown=list(zip(shown, map_ahead(picture, shown, threads), strict=True)),
+        shown=list(map_ahead(picture, shown, summary.options.threads)),
         limit=ENTRIES_SHOWN,
     )
     cache.write(REPORT, page.encode(errors="backslashreplace"))
@@ -71,7 +60,7 @@ def _thumbnail_file(clip: Clip) -> str:
     return f"{THUMBNAILS}/{clip.pixels_key}.jpg"
 
 
-def _thumbnail(pixels: np.ndarray) -> bytes:
+def save_thumbnail(clip: Clip, pixels: np.ndarray, cache: CacheFolder) -> None:
     """Frames from the first to the last, side by side."""
     count, height, width, _ = pixels.shape
     scale = THUMBNAIL_SIDE / max(height, width)
@@ -81,4 +70,4 @@ def _thumbnail(pixels: np.ndarray) -> bytes:
     strip = np.hstack([np.asarray(Image.fromarray(pixels[index]).resize(size, method)) for index in picked])
     file = io.BytesIO()
     Image.fromarray(strip).save(file, "JPEG", quality=85)
-    return file.getvalue()
+    cache.write(_thumbnail_file(clip), file.getvalue())

@@ -3,15 +3,12 @@
 import json
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from cosmos25.data.clips.buckets import Bucket
-from cosmos25.data.clips.clip import Clip
-from cosmos25.data.clips.stretches import Dropped
+from cosmos25.data.cache.plan import ClipPlan
+from cosmos25.data.clip import Bucket, Clip
 from cosmos25.data.frames.shots import BLACK, FROZEN
-from cosmos25.data.samples import Skip
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT, TEXT_TOKENS
 
 LATENT_CHANNELS, VAE_SHRINK = 16, 8
@@ -20,24 +17,19 @@ NAMES_SHOWN = 20
 
 
 @dataclass
-class Summary:
-    layout: str
-    notes: list[str]
-    clips: list[Clip]
-    skipped: list[Skip]
-    truncated: set[str]
+class Summary(ClipPlan):
     new_clips: list[Clip]
     new_captions: list[str]
+    truncated: set[str]
+    looks: dict[str, str]  # By a clip's pixels' key: black, frozen or neither.
     text_bytes: int  # Of one caption's features.
     free_bytes: int
-    dry_run: bool
-    empty: set[str]  # What an empty caption has become: nothing, or the trigger word alone.
-    manifest: dict[str, Any] = field(default_factory=dict)  # What it says of the clips: their rate, actions, extras.
     train_index: str | None = None  # The index's file for the train split, if it can be known yet.
-    footage_seconds: float = 0.0
-    footage_advice: str = ""
-    dropped: list[Dropped] = field(default_factory=list)
-    looks: dict[str, str] = field(default_factory=dict)  # By a clip's pixels' key: black, frozen or neither.
+
+    @property
+    def empty(self) -> set[str]:
+        """What an empty caption has become: nothing, or the trigger word alone."""
+        return {"", self.manifest.get("trigger_word", "")}
 
     def bucket_counts(self) -> list[tuple[str, Bucket, int]]:
         counts = Counter((clip.sample.split, clip.bucket) for clip in self.clips)
@@ -58,10 +50,8 @@ class Summary:
     def repeated(self) -> Counter[str]:
         """Captions that several videos share, with the number of videos. Windows of one video do not count."""
         videos = {(clip.sample.source, clip.sample.segment, clip.sample.captions) for clip in self.clips}
-        counts = Counter(
-            caption for *_, captions in sorted(videos) for caption in captions if caption not in self.empty
-        )
-        return Counter({caption: count for caption, count in counts.items() if count > 1})
+        counts = Counter(caption for *_, captions in sorted(videos) for caption in captions)
+        return Counter({caption: count for caption, count in counts.items() if count > 1 and caption not in self.empty})
 
     def sources_with(self, captions: set[str]) -> list[str]:
         samples = (clip.sample for clip in self.clips)
@@ -69,13 +59,13 @@ class Summary:
 
     def disk_line(self) -> str:
         buckets = {clip.pixels_key: clip.bucket for clip in self.clips}.values()
-        captions = {caption for clip in self.clips for caption in clip.sample.captions}
-        latents, text = sum(map(latent_bytes, buckets)), (len(captions) + self.uncaptioned_count()) * self.text_bytes
+        latents = sum(map(latent_bytes, buckets))
+        text = (len(self.captions()) + self.uncaptioned_count()) * self.text_bytes
         extra = sum({clip.extra_file: clip.extra_bytes for clip in self.clips}.values())
         parts = [f"{size_text(latents)} of latents", f"{size_text(text)} of text"]
         parts += [f"{size_text(extra)} of extra data"] if extra else []
         line = f"Disk: {size_text(latents + text + extra)} ({', '.join(parts)})"
-        if self.dry_run:
+        if self.options.dry_run:
             line += f"; {size_text(self.new_bytes())} needed for what is new, {size_text(self.free_bytes)} free"
         return line
 
@@ -88,12 +78,21 @@ class Summary:
     def dead_clips(self) -> Counter[str]:
         return Counter(look for clip in self.clips if (look := self.looks.get(clip.pixels_key)))
 
+    def footage_advice(self) -> str:
+        advice = ""
+        if self.options.max_windows and seconds_covered(self.clips) <= self.footage_seconds / 2:
+            advice += "; --max_windows 0 takes all that fits"
+        has_windows = len({id(clip.views) for clip in self.clips}) < len(self.clips)
+        if (advice or has_windows) and not self.options.split_scenes and "actions" not in self.manifest:
+            advice += "; --split_scenes keeps each clip inside one shot"
+        return advice
+
     def footage_lines(self) -> list[str]:
         lines = []
         if self.footage_seconds:
             used = min(seconds_covered(self.clips), self.footage_seconds)
             share = f"{used:,.1f} s of {self.footage_seconds:,.1f} s ({used / self.footage_seconds:.0%})"
-            lines.append(f"Footage used: {share}{self.footage_advice}")
+            lines.append(f"Footage used: {share}{self.footage_advice()}")
         if dead := self.dead_clips():
             known = sum(clip.pixels_key in self.looks for clip in self.clips)
             lines.append(
@@ -123,7 +122,7 @@ class Summary:
         lines += _section("Videos with an empty caption", self.sources_with(self.empty))
         lines += _section("Repeated captions", repeated)
         lines += _section(f"Videos with a caption cut at {TEXT_TOKENS} tokens", self.sources_with(self.truncated))
-        verb = "Would encode" if self.dry_run else "Encoded"
+        verb = "Would encode" if self.options.dry_run else "Encoded"
         lines += [self.disk_line(), f"{verb} {len(self.new_clips):,} clips and {self.new_caption_count():,} captions"]
         return "\n".join(map(printable, lines))
 
@@ -149,7 +148,7 @@ def caption_bytes(model_dir: Path | None, *, raw: bool) -> int:
     transformer, encoder = (
         json.loads((model_dir / part / "config.json").read_bytes()) for part in ("transformer", "text_encoder")
     )
-    width: int = transformer["crossattn_proj_in_channels" if raw else "encoder_hidden_states_channels"]
+    width = transformer["crossattn_proj_in_channels" if raw else "encoder_hidden_states_channels"]
     dtype = encoder.get("dtype") or encoder.get("torch_dtype") or "bfloat16"
     return TEXT_TOKENS * width * (4 if dtype == "float32" else 2)
 

@@ -11,7 +11,7 @@ import av
 import numpy as np
 
 from cosmos25.data.cache.held_out import group_of, place_of
-from cosmos25.data.clips.clip import Clip
+from cosmos25.data.clip import Clip
 from cosmos25.data.frames.decoding import OPEN_OPTIONS
 
 GROUPS = 4
@@ -25,8 +25,15 @@ def truth_file(latent_file: str) -> str:
 
 def read_truth(cache_folder: Path, row: Mapping[str, Any]) -> np.ndarray | None:
     """uint8 [frames, height, width, 3] for a row of the index, or None if the cache does not hold it whole."""
-    frames = read_lossless(cache_folder / truth_file(row["latent_file"]))
-    return frames if frames is not None and len(frames) == row["num_frames"] else None
+    path = cache_folder / truth_file(row["latent_file"])
+    try:
+        with path.open("rb") as file, av.open(file, "r", container_options=OPEN_OPTIONS) as container:
+            decoded = list(container.decode(video=0))
+            if len(decoded) != row["num_frames"] or any(frame.is_corrupt for frame in decoded):
+                return None
+            return np.stack([frame.to_ndarray(format="rgb24") for frame in decoded])
+    except (OSError, ValueError, IndexError, av.FFmpegError):
+        return None
 
 
 def choose_truth(clips: Sequence[Clip]) -> list[Clip]:
@@ -60,14 +67,3 @@ def lossless_video(pixels: np.ndarray, fps: float) -> bytes:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         container.mux(stream.encode())
     return file.getvalue()
-
-
-def read_lossless(path: Path) -> np.ndarray | None:
-    try:
-        with path.open("rb") as file, av.open(file, "r", container_options=OPEN_OPTIONS) as container:
-            decoded = list(container.decode(video=0))
-            if any(frame.is_corrupt for frame in decoded):
-                return None
-            return np.stack([frame.to_ndarray(format="rgb24") for frame in decoded])
-    except (OSError, ValueError, IndexError, av.FFmpegError):
-        return None

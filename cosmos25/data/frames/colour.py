@@ -4,9 +4,8 @@ from functools import cache
 
 import numpy as np
 from av import VideoFrame
-from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc, Interpolation, VideoReformatter
+from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc
 
-from cosmos25.data.frames.framing import Framing
 from cosmos25.data.samples import ClipError
 
 REFERENCE_WHITE_NITS = 203.0  # ITU-R BT.2408
@@ -37,43 +36,6 @@ LMS_TO_ICTCP = {  # By whether the curve is HLG.
     True: np.array([[2048, 2048, 0], [3625, -7465, 3840], [9500, -9212, -288]]) / 4096,
 }
 
-ACCURATE_RND, FULL_CHR_H_INT = 0x40000, 0x2000  # swscale's flags, which PyAV names only from version 18
-# swscale widens its kernel with the ratio, so shrinking is antialiased.
-RESIZE = Interpolation.BICUBIC | ACCURATE_RND | FULL_CHR_H_INT
-
-
-def render(
-    frame: VideoFrame,
-    scaler: VideoReformatter,
-    framing: Framing,
-    height: int,
-    width: int,
-    *,
-    stretch: bool = False,
-    hurried: bool = False,
-) -> np.ndarray:
-    """The frame as the model sees it: uint8 [height, width, 3]."""
-    transfer, primaries = frame.color_trc, frame.color_primaries
-    is_hdr = transfer in HDR_CURVES
-    size = framing.cover_size(frame.height, frame.width, height, width, stretch=stretch)
-    # At its own size a frame takes swscale's default path, and so equals what ffmpeg and other loaders give.
-    is_plain = size == (frame.height, frame.width) and not is_hdr
-    interpolation = Interpolation.AREA if hurried else Interpolation.BICUBIC if is_plain else RESIZE
-    if frame.colorspace in RARE_MATRICES:
-        frame = _from_rare_matrix(frame, size, interpolation)
-    frame = on_white(frame) or frame
-    scaled = scaler.reformat(
-        frame,
-        height=size[0],
-        width=size[1],
-        format="rgb48le" if is_hdr else "rgb24",
-        src_color_range=frame.color_range,
-        interpolation=interpolation,
-        threads=1,
-    )
-    picture = framing.upright_crop(scaled.to_ndarray(), height, width)
-    return tone_map(picture, transfer, primaries) if is_hdr else picture
-
 
 def on_white(frame: VideoFrame) -> VideoFrame | None:
     """A frame that has transparent pixels, laid on white as stills are. None for any other."""
@@ -86,7 +48,7 @@ def on_white(frame: VideoFrame) -> VideoFrame | None:
     return VideoFrame.from_ndarray((pixels[..., :3] * opacity + 255 * (1 - opacity) + 0.5).astype(np.uint8), "rgb24")
 
 
-def _from_rare_matrix(frame: VideoFrame, size: tuple[int, int], interpolation: int) -> VideoFrame:
+def from_rare_matrix(frame: VideoFrame, size: tuple[int, int], interpolation: int) -> VideoFrame:
     """swscale refuses these matrices. Told that it is a common one, it still scales the three planes."""
     matrix = frame.colorspace
     if matrix not in (RESERVED, YCGCO, CONSTANT_LUMINANCE, ICTCP):
@@ -115,23 +77,19 @@ def _rare_to_rgb(signal: np.ndarray, matrix: int, transfer: int) -> np.ndarray:
     curve = _light_table(transfer)
 
     def light(coded: np.ndarray) -> np.ndarray:
-        linear: np.ndarray = curve[(np.clip(coded, 0, 1) * 65535 + 0.5).astype(np.uint16)]
-        return linear
+        return curve[(np.clip(coded, 0, 1) * 65535 + 0.5).astype(np.uint16)]
 
-    rgb: np.ndarray
     if matrix == CONSTANT_LUMINANCE:
         luma, blue, red = np.moveaxis(signal, -1, 0)
         blue = luma + blue * np.where(blue <= 0, 1.9404, 1.5816)
         red = luma + red * np.where(red <= 0, 1.7184, 0.9936)
         red_share, green_share, blue_share = BT2020_LUMINANCE
         green = (light(luma) - red_share * light(red) - blue_share * light(blue)) / green_share
-        rgb = np.stack([red, np.searchsorted(curve, green.astype(np.float32)) / 65535, blue], axis=-1)
-    elif matrix == ICTCP:
+        return np.stack([red, np.searchsorted(curve, green.astype(np.float32)) / 65535, blue], axis=-1)
+    if matrix == ICTCP:
         cones = light(signal @ np.linalg.inv(LMS_TO_ICTCP[transfer == ColorTrc.ARIB_STD_B67]).T)
-        rgb = np.searchsorted(curve, (cones @ np.linalg.inv(BT2020_TO_LMS).T).astype(np.float32)) / 65535
-    else:
-        rgb = signal @ (YCGCO_TO_RGB if matrix == YCGCO else BT601_TO_RGB).T
-    return rgb
+        return np.searchsorted(curve, (cones @ np.linalg.inv(BT2020_TO_LMS).T).astype(np.float32)) / 65535
+    return signal @ (YCGCO_TO_RGB if matrix == YCGCO else BT601_TO_RGB).T
 
 
 def tone_map(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
@@ -144,8 +102,7 @@ def tone_map(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
     # One gain for all three channels keeps the hue.
     brightest = np.maximum(np.maximum(light[..., 0], light[..., 1]), np.maximum(light[..., 2], KNEE))
     light *= (_roll_off(brightest) / brightest)[..., None]
-    picture: np.ndarray = (np.minimum(light, 1) ** (1 / DISPLAY_GAMMA) * 255 + 0.5).astype(np.uint8)
-    return picture
+    return (np.minimum(light, 1) ** (1 / DISPLAY_GAMMA) * 255 + 0.5).astype(np.uint8)
 
 
 def _roll_off(light: np.ndarray) -> np.ndarray:
@@ -161,7 +118,7 @@ def _light_table(transfer: int) -> np.ndarray:
     if transfer == ColorTrc.SMPTE2084:
         root = code ** (32 / 2523)
         nits = 10_000 * (np.maximum(root - 107 / 128, 0) / (2413 / 128 - 2392 / 128 * root)) ** (8192 / 1305)
-        light: np.ndarray = nits / REFERENCE_WHITE_NITS
+        light = nits / REFERENCE_WHITE_NITS
     elif transfer != ColorTrc.ARIB_STD_B67:  # The camera's curve of BT.709 and BT.2020.
         light = np.where(code < 0.081243, code / 4.5, ((code + 0.099297) / 1.099297) ** (1 / 0.45))
     else:

@@ -2,19 +2,19 @@
 
 import io
 import stat
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import Interpolation, VideoReformatter
+from PIL import Image
 
 from cosmos25.data.frames import colour, stills
-from cosmos25.data.frames.filters import deinterlaced
-from cosmos25.data.frames.frame_picker import Timed
 from cosmos25.data.frames.framing import Framing, check_frame_size
 from cosmos25.data.samples import ClipError, EmbeddedFile, ImageSequence, Media
 
@@ -31,6 +31,15 @@ JOINABLE = ("mpegts", "mpeg")
 # FFmpeg's own decoders drop WebM's transparency.
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 TRAINED_FPS = 16.0
+ACCURATE_RND, FULL_CHR_H_INT = 0x40000, 0x2000  # swscale's flags, which PyAV names only from version 18
+# swscale widens its kernel with the ratio, so shrinking is antialiased.
+RESIZE = Interpolation.BICUBIC | ACCURATE_RND | FULL_CHR_H_INT
+
+
+class Timed(NamedTuple):
+    seconds: float
+    duration: float
+    frame: Any  # What its source's `render` takes: a video's decoded frame, or an image's number.
 
 
 @contextmanager
@@ -101,14 +110,14 @@ class Images:
     def scan(self) -> tuple[list[float], float]:
         return [number / self.fps for number in range(len(self.files))], 1 / self.fps
 
-    def frames_from(self, seconds: float, *, allow_damage: bool = False) -> Iterator[Timed[Any]]:
+    def frames_from(self, seconds: float, *, allow_damage: bool = False) -> Iterator[Timed]:
         numbers = range(min(max(0, int(seconds * self.fps)), len(self.files) - 1), len(self.files))
         return (Timed(number / self.fps, 1 / self.fps, number) for number in numbers)
 
-    def render(self, frame: Any, height: int, width: int, *, stretch: bool = False) -> np.ndarray:
-        return stills.fit_still(self._open(frame), height, width, stretch=stretch)
+    def render(self, number: int, height: int, width: int, *, stretch: bool) -> np.ndarray:
+        return stills.fit_still(self._open(number), height, width, stretch=stretch)
 
-    def _open(self, number: int) -> Any:
+    def _open(self, number: int) -> Image.Image:
         media = self.files[number]
         try:
             with open_media(media) as file:
@@ -159,7 +168,7 @@ class Video:
         if first is None:
             raise ClipError("no frame of it can be decoded")
         self.first = first
-        self.unread: Iterator[Timed[av.VideoFrame]] | None = chain([first], decoded)
+        self.unread: Iterator[Timed] | None = chain([first], decoded)
 
     def close(self) -> None:
         self.container.close()
@@ -184,17 +193,37 @@ class Video:
         times = [seconds - origin for seconds in sorted(self.durations) if seconds >= origin]
         return times or [0.0], self.durations[max(self.durations)]
 
-    def frames_from(self, seconds: float, *, allow_damage: bool = False) -> Iterator[Timed[Any]]:
+    def frames_from(self, seconds: float, *, allow_damage: bool = False) -> Iterator[Timed]:
         """The frames from one at or before `seconds` to the end."""
         # A frame is deinterlaced with its neighbours, and must not depend on where decoding began.
         frames = self._reach(seconds - 2 * self.usual_duration if self.is_interlaced else seconds)
         checked = self._from_zero(frames, allow_damage)
         return deinterlaced(checked) if self.is_interlaced else checked
 
-    def render(self, frame: Any, height: int, width: int, *, stretch: bool = False) -> np.ndarray:
-        return colour.render(frame, self.scaler, self.framing, height, width, stretch=stretch, hurried=self.hurried)
+    def render(self, frame: av.VideoFrame, height: int, width: int, *, stretch: bool) -> np.ndarray:
+        """The frame as the model sees it: uint8 [height, width, 3]."""
+        transfer, primaries = frame.color_trc, frame.color_primaries
+        is_hdr = transfer in colour.HDR_CURVES
+        size = self.framing.cover_size(frame.height, frame.width, height, width, stretch=stretch)
+        # At its own size a frame takes swscale's default path, and so equals what ffmpeg and other loaders give.
+        is_plain = size == (frame.height, frame.width) and not is_hdr
+        interpolation = Interpolation.AREA if self.hurried else Interpolation.BICUBIC if is_plain else RESIZE
+        if frame.colorspace in colour.RARE_MATRICES:
+            frame = colour.from_rare_matrix(frame, size, interpolation)
+        frame = colour.on_white(frame) or frame
+        scaled = self.scaler.reformat(
+            frame,
+            height=size[0],
+            width=size[1],
+            format="rgb48le" if is_hdr else "rgb24",
+            src_color_range=frame.color_range,
+            interpolation=interpolation,
+            threads=1,
+        )
+        picture = self.framing.upright_crop(scaled.to_ndarray(), height, width)
+        return colour.tone_map(picture, transfer, primaries) if is_hdr else picture
 
-    def _decoder(self) -> Any:
+    def _decoder(self) -> av.VideoCodecContext:
         decoder: Any = self.stream.codec_context
         has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in self.stream.metadata.items())
         if has_alpha and decoder.name in ALPHA_DECODERS:
@@ -208,14 +237,14 @@ class Video:
             decoder.options = {"skip_loop_filter": "all", "skip_frame": "noref", "flags2": "+fast"}
         return decoder
 
-    def _from_zero(self, frames: Iterable[Timed[av.VideoFrame]], allow_damage: bool) -> Iterator[Timed[Any]]:
+    def _from_zero(self, frames: Iterable[Timed], allow_damage: bool) -> Iterator[Timed]:
         for timed in frames:
             seconds = timed.seconds - self.first.seconds
             if timed.frame.is_corrupt and not allow_damage:
                 raise ClipError(f"it is damaged at {seconds:.2f} s")
             yield Timed(seconds, timed.duration, timed.frame)
 
-    def _reach(self, seconds: float) -> Iterator[Timed[av.VideoFrame]]:
+    def _reach(self, seconds: float) -> Iterator[Timed]:
         if seconds > 0 and self.container.format.name in JOINABLE and not self.is_scanned:
             self.scan()
         if seconds > 0 and not self.restarts:  # Where the clock starts again, a time names several places.
@@ -229,7 +258,7 @@ class Video:
         frames, self.unread = self.unread or iter(()), None
         return frames
 
-    def _seek(self, seconds: float) -> Iterator[Timed[av.VideoFrame]]:
+    def _seek(self, seconds: float) -> Iterator[Timed]:
         # A container without an index, or an open group of pictures, lands late: then aim earlier.
         target = self.first.seconds + seconds
         margin = 0.0
@@ -266,7 +295,7 @@ class Video:
         packet.dts += self.shift
         self.last_dts = packet.dts
 
-    def _decode(self) -> Iterator[Timed[av.VideoFrame]]:
+    def _decode(self) -> Iterator[Timed]:
         expected = 0.0
         for packet in self._packets():
             for frame in self.decoder.decode(packet):
@@ -291,3 +320,29 @@ def _main_stream(container: av.container.InputContainer) -> av.VideoStream:
     if not streams:
         raise ClipError("its codec is not one that PyAV decodes")
     return max(streams, key=lambda s: (bool(s.disposition & disposition.default), s.width * s.height))
+
+
+def filter_graph(like: av.VideoFrame, *filters: tuple[str, str]) -> av.filter.Graph:
+    """A chain of (name, options) to push frames of this kind into, and to pull the results from."""
+    graph = av.filter.Graph()
+    picture = f"video_size={like.width}x{like.height}:pix_fmt={like.format.name}"
+    tags = f"colorspace={int(like.colorspace)}:range={int(like.color_range)}"
+    source = graph.add("buffer", f"{picture}:{tags}:time_base={like.time_base or 1}")
+    graph.link_nodes(source, *(graph.add(*each) for each in filters), graph.add("buffersink")).configure()
+    return graph
+
+
+def deinterlaced(frames: Iterable[Timed]) -> Iterator[Timed]:
+    """One whole frame for each pair of fields, at the time of the first."""
+    for _, alike in groupby(frames, lambda timed: (timed.frame.width, timed.frame.height, timed.frame.format.name)):
+        graph = None
+        waiting: deque[Timed] = deque()
+        for timed in alike:
+            graph = graph or filter_graph(timed.frame, ("bwdif", "mode=send_frame:deint=interlaced"))
+            graph.push(timed.frame)
+            waiting.append(timed)
+            if len(waiting) > 1:  # The filter gives a frame once it has seen the next.
+                yield waiting.popleft()._replace(frame=graph.pull())
+        if graph:
+            graph.push(None)
+            yield waiting.popleft()._replace(frame=graph.pull())

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import av
 import numpy as np
 from PIL import Image
 
-from cosmos25.data.frames.decoding import Images, Video, open_frames
-from cosmos25.data.frames.filters import filter_graph, passes
+from cosmos25.data.frames.decoding import Images, Video, filter_graph, open_frames
 from cosmos25.data.frames.video import SEGMENT_SLACK
 from cosmos25.data.samples import Media
 
@@ -68,7 +67,7 @@ def find_shots(media: Media) -> Shots:
         return min(float(timeline[following]), frame.seconds + JUMP_FRAMES * usual)
 
     timeline = np.array([*times, math.inf])
-    cuts = [(after(before), frame.seconds) for before, frame in zip(seen, seen[1:], strict=False) if frame.is_cut]
+    cuts = [(after(before), frame.seconds) for before, frame in pairwise(seen) if frame.is_cut]
     jumps = np.flatnonzero(np.diff(times) > max(JUMP_SECONDS, JUMP_FRAMES * usual))
     cuts += [(times[jump] + usual, times[jump + 1]) for jump in jumps] + [(restart, restart) for restart in restarts]
 
@@ -98,6 +97,16 @@ def _watch(source: Video | Images) -> Iterator[_Seen]:
             graph = graph or filter_graph(frame, ("scdet", f"threshold={CUT_SCORE}:sc_pass=1"))
             if still is None or has_changed(picture, still):
                 still, changes = picture, changes + 1
-            yield _Seen(seconds, passes(graph, frame), BLACK if is_black(picture) else changes)
+            yield _Seen(seconds, _passes(graph, frame), BLACK if is_black(picture) else changes)
     except av.FFmpegError:  # What came before the damage is still of use.
         yield _Seen(seconds, False, DAMAGED)
+
+
+def _passes(graph: av.filter.Graph, frame: av.VideoFrame) -> bool:
+    """Whether a filter that selects frames lets this one through."""
+    graph.push(frame)
+    try:
+        graph.pull()
+    except BlockingIOError:
+        return False
+    return True

@@ -1,18 +1,18 @@
 """Decode clips from videos and still images. Memory follows the clip taken, not the file."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from cosmos25.data.frames.decoding import Images, Video, naming_damage, open_frames, open_media
-from cosmos25.data.frames.frame_picker import FramePicker, count_ticks
+from cosmos25.data.frames.decoding import Images, Timed, Video, naming_damage, open_frames
 from cosmos25.data.samples import WHOLE_VIDEO, ClipError, Media, Segment
 
-__all__ = ["ClipError", "ClipReader", "Facts", "frame_times", "open_media", "probe", "read_clip", "read_last_frames"]
-
+# Far below any container's clock, far above the rounding of a float.
+EPSILON = 1e-7
 # A segment's ends are sums of floats, and Matroska rounds timestamps to a millisecond.
 SEGMENT_SLACK = 0.002
 SECONDS_WORTH_A_SEEK = 2.0
@@ -55,6 +55,35 @@ def frame_times(media: Media) -> list[float]:
         return source.scan()[0]
 
 
+def count_ticks(last_seconds: float, last_duration: float, fps: float) -> int:
+    """How many ticks, from 0, a video fills when its last frame appears at `last_seconds`."""
+    # A tick counts while the last frame is on show. The margin keeps a rounded timestamp from adding one.
+    reach = last_seconds + last_duration - min(last_duration, 1 / fps) / 2
+    return max(0, math.floor((reach + EPSILON) * fps) + 1)
+
+
+class FramePicker:
+    """Gives each tick, in rising order, its nearest frame. It reads no further than the first at or past the tick."""
+
+    def __init__(self, frames: Iterable[Timed]) -> None:
+        self.frames = iter(frames)
+        self.earlier: Timed | None = None
+        self.later = next(self.frames, None)
+
+    def nearest(self, tick: float, fps: float, after: float = -math.inf, before: float = math.inf) -> Timed | None:
+        """Among the frames between `after` and `before`; a tie goes to the earlier. None when they have ended."""
+        while self.later is not None and self.later.seconds < tick - EPSILON:
+            self.earlier, passed = self.later, self.later.seconds
+            self.later = next((timed for timed in self.frames if timed.seconds > passed), None)
+        earlier, later = (t if t and after < t.seconds < before else None for t in (self.earlier, self.later))
+        if earlier and later:
+            return earlier if tick <= (earlier.seconds + later.seconds) / 2 + EPSILON else later
+        if earlier:
+            goes_on = self.later is not None and tick < before
+            return earlier if goes_on or count_ticks(earlier.seconds - tick, earlier.duration, fps) else None
+        return later
+
+
 class ClipReader:
     """Reads clips from one file. Asked in order of time, it decodes the file once, however the clips overlap."""
 
@@ -62,8 +91,8 @@ class ClipReader:
         self.media, self.size, self.stretch = media, (height, width), stretch
         self._held = ExitStack()
         self._source: Video | Images | None = None
-        self._picker: FramePicker[Any] = FramePicker([])
-        self._position = float("inf")
+        self._picker = FramePicker([])
+        self._position = math.inf
         self._seconds_worth_a_seek = SECONDS_WORTH_A_SEEK
         self._last_clip: dict[tuple[float, Segment], np.ndarray] = {}
 
@@ -81,7 +110,7 @@ class ClipReader:
 
     def close(self) -> None:
         self._held.close()
-        self._source, self._picker, self._position = None, FramePicker([]), float("inf")
+        self._source, self._picker, self._position = None, FramePicker([]), math.inf
 
     def _read(self, ticks: Sequence[float], fps: float, segment: Segment) -> np.ndarray:
         if self._source is None:

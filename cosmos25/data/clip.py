@@ -1,19 +1,35 @@
 """One window of a sample, and how to decode it."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from cosmos25.data.clips.buckets import Bucket
-from cosmos25.data.frames.frame_picker import EPSILON
-from cosmos25.data.frames.video import SEGMENT_SLACK, ClipReader
+from cosmos25.data.frames.video import EPSILON, SEGMENT_SLACK, ClipReader
 from cosmos25.data.samples import ClipError, Media, Sample, Segment
 from cosmos25.data.threads import interleave_ahead
+from cosmos25.errors import fail
+
+
+class Bucket(NamedTuple):
+    num_frames: int
+    height: int
+    width: int
+
+    def __str__(self) -> str:
+        return f"{self.num_frames}x{self.height}x{self.width}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Bucket":
+        sides = re.fullmatch(r"(\d{1,9})[x×](\d{1,9})[x×](\d{1,9})", text.strip().lower())
+        if sides is None:
+            fail(f"the bucket {text!r} is not FRAMESxHEIGHTxWIDTH, such as 93x480x832")
+        return cls(*map(int, sides.groups()))
 
 
 class View(NamedTuple):
@@ -21,11 +37,10 @@ class View(NamedTuple):
 
     media: Media
     segment: Segment  # No frame outside it is taken.
-    aspect: float = 1.0  # The width of its pictures over their height.
-    times: np.ndarray | None = None  # Of each frame of the sample. Known only where frames have to be counted.
+    aspect: float  # The width of its pictures over their height.
+    times: np.ndarray = np.empty(0)  # Of each frame of the sample. Filled only where frames have to be counted.
 
     def frames_in_segment(self) -> range:
-        assert self.times is not None
         return range(*np.searchsorted(self.times, np.subtract(self.segment, SEGMENT_SLACK)))
 
 
@@ -36,10 +51,10 @@ class Clip:
     fps: float
     start_seconds: float
     pixels_key: str
-    views: tuple[View, ...] = field(default=(), compare=False)
-    frames: range | None = None  # The sample's frames that it takes, when they go by index and not by time.
-    stretch: bool = False  # Resized whole, not cropped.
-    content: str = ""  # Stands for the footage that it shows, whatever its size and its file's name.
+    views: tuple[View, ...] = field(compare=False)
+    frames: range | None  # The sample's frames that it takes, when they go by index and not by time.
+    stretch: bool  # Resized whole, not cropped.
+    content: str  # Stands for the footage that it shows, whatever its size and its file's name.
     extra_file: str | None = None
     extra_text: str = "{}"
     extra_bytes: int = 0
@@ -48,15 +63,11 @@ class Clip:
     def seconds(self) -> float:
         return self.bucket.num_frames / self.fps
 
-    def cameras(self) -> tuple[View, ...]:
-        return self.views or (View(self.sample.media, self.sample.segment),)
-
     def frame_numbers(self) -> np.ndarray:
         """Which of the sample's frames it shows."""
         if self.frames is not None:
             return np.array(self.frames)
         lead = self.views[0]
-        assert lead.times is not None
         inside = lead.frames_in_segment()
         times = lead.times[inside.start : inside.stop]
         return inside.start + np.searchsorted((times[:-1] + times[1:]) / 2 + EPSILON, self._even_ticks())
@@ -66,7 +77,7 @@ class Clip:
         if self.frames is None and len(self.views) < 2:
             return [self._even_ticks()]
         numbers = self.frame_numbers()
-        timelines = [view.times for view in self.views if view.times is not None]
+        timelines = [view.times for view in self.views]
         if self.frames is not None:
             return [times[numbers].tolist() for times in timelines]
         return [(timelines[0][numbers] - timelines[0][0] + times[0]).tolist() for times in timelines]
@@ -91,23 +102,23 @@ def read_clips(clips: Sequence[Clip], threads: int) -> Iterator[tuple[Clip, np.n
     """Decode ahead of the reader, each file once and in a thread of its own. The order is not that of `clips`."""
     by_file = defaultdict(list)
     for clip in clips:
-        by_file[clip.bucket, tuple(view.media for view in clip.cameras())].append(clip)
+        by_file[clip.bucket, tuple(view.media for view in clip.views)].append(clip)
     jobs = [sorted(job, key=lambda clip: clip.start_seconds) for job in by_file.values()]
     return interleave_ahead(read_in_turn, jobs, threads)
 
 
 def read_in_turn(clips: Sequence[Clip]) -> Generator[np.ndarray | ClipError, None, None]:
     """The pixels of clips that share their files and their size, or why there are none."""
-    cameras, (_, height, width) = clips[0].cameras(), clips[0].bucket
+    cameras, (_, height, width) = clips[0].views, clips[0].bucket
     rows, columns = tile_grid(len(cameras), cameras[0].aspect, width / height)
     with ExitStack() as held:
         readers = [
             ClipReader(view.media, height // rows, width // columns, stretch=clips[0].stretch) for view in cameras
         ]
         for reader in readers:
-            held.enter_context(closing(reader))
+            held.callback(reader.close)
         for clip in clips:
-            asked = zip(readers, clip.cameras(), clip.ticks(), strict=True)
+            asked = zip(readers, clip.views, clip.ticks(), strict=True)
             try:
                 tiles = [reader.read(ticks, clip.fps, view.segment) for reader, view, ticks in asked]
             except ClipError as error:

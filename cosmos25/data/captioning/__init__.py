@@ -1,1 +1,0 @@
-"""Write the captions that clips lack with a video-language model, into a table that its user can correct."""

@@ -1,1 +1,0 @@
-"""Samples in, clips out: which frames of which files make each clip, and in what shape."""

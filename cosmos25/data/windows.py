@@ -1,0 +1,262 @@
+"""Cut samples into clips: by time or, where actions must line up with frames, by index; and around cuts."""
+
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from cosmos25.data.clip import Bucket, Clip, View, read_in_turn
+from cosmos25.data.frames.shots import DAMAGED, Shots
+from cosmos25.data.frames.video import SEGMENT_SLACK, Facts, frame_times, probe, too_short
+from cosmos25.data.keys import RECIPE_VERSION, content_key
+from cosmos25.data.samples import ClipError, Media, Sample, Segment, Tile
+from cosmos25.errors import fail
+
+SAME_RATE = 0.01  # 29.97 and 30 frames a second are one rate.
+RATE_SPREAD = 0.1  # A robot's clock wanders from one episode to the next.
+
+
+class Inspected(NamedTuple):
+    digest: str
+    facts: Facts
+
+
+def own_rate(sample: Sample, facts: Facts) -> float:
+    """The rate that the dataset states, or else the video's mean rate."""
+    if sample.fps:
+        return sample.fps
+    return float(f"{(facts.frame_count - 1) / facts.last_seconds:.4g}") if facts.last_seconds else 0.0
+
+
+def choose_frame_skip(rates: Sequence[float], asked: float | None, notes: list[str]) -> tuple[float, int]:
+    """For clips with actions: their rate, and how many of the dataset's frames each step goes on."""
+    rate = statistics.median_low(rates)
+    if asked and asked > rate * (1 + SAME_RATE):
+        fail(f"--fps {asked:g} is above the dataset's own {rate:g}, and actions cannot be split: drop it, or lower it")
+    skip = round(rate / (asked or rate))
+    if asked and not math.isclose(asked, rate / skip, rel_tol=SAME_RATE):
+        notes.append(
+            f"--fps {asked:g} is rounded to {rate / skip:g}: with actions, only whole frames of the dataset's"
+            f" {rate:g} a second can be skipped"
+        )
+    return rate / skip, skip
+
+
+def choose_bucket(
+    buckets: Sequence[Bucket], size: tuple[float, float], available: int, fps: float, *, is_still: bool
+) -> Bucket:
+    """The nearest aspect, then the longest length that the video fills, then the largest size not enlarged."""
+    height, width = size
+    if is_still:
+        buckets = [bucket._replace(num_frames=1) for bucket in buckets]
+
+    def distance(bucket: Bucket) -> float:
+        return abs(math.log(bucket.width * height / (bucket.height * width)))
+
+    nearest = min(map(distance, buckets))
+    same_aspect = [bucket for bucket in buckets if distance(bucket) < nearest + 1e-9]
+    filled = [bucket for bucket in same_aspect if bucket.num_frames <= available]
+    if not filled:
+        raise ClipError(too_short(available, min(bucket.num_frames for bucket in same_aspect), fps))
+
+    def preference(bucket: Bucket) -> tuple[int, bool, int]:
+        fits = bucket.height <= height and bucket.width <= width
+        return bucket.num_frames, fits, bucket.height * bucket.width * (1 if fits else -1)
+
+    return max(sorted(filled), key=preference)
+
+
+def window_starts(available: int, num_frames: int, stride: int | None, max_windows: int | None) -> range:
+    """The first frame of each window. Without a stride they lie end to end."""
+    return range(0, available - num_frames + 1, stride or num_frames)[:max_windows]
+
+
+@dataclass(frozen=True)
+class Cutter:
+    files: Mapping[Media, Inspected]
+    buckets: Sequence[Bucket]
+    fps: float
+    max_windows: int | None
+    window_stride: int | None
+    frame_skip: int | None = None  # None takes frames by time.
+    stretch: bool = False
+    counts_frames: bool = False  # For per-frame data. Tiles and actions count them in any case.
+    _times: dict[Media, np.ndarray] = field(default_factory=dict)
+
+    def views_of(self, sample: Sample) -> tuple[View, ...]:
+        """Each camera's part of the sample. A ClipError says why they do not fit their files, or the actions."""
+        views = tuple(self._view(tile, len(sample.tiles) > 1) for tile in sample.cameras)
+        if self.frame_skip:
+            self._check_actions(sample, views)
+        return views
+
+    def clips_of(self, sample: Sample, views: tuple[View, ...], stretch: Segment) -> list[Clip]:
+        """The windows of one stretch, in the first camera's time. A ClipError says that it is too short."""
+        files = [self.files[view.media] for view in views]
+        views = (views[0]._replace(segment=stretch), *views[1:])
+        facts = files[0].facts
+        available = self._available(sample, views)
+        # Tiles are stretched into any bucket, so they go to the one that suits a grid of them.
+        columns = math.ceil(math.sqrt(len(views)))
+        size = (facts.height * math.ceil(len(views) / columns), facts.width * columns)
+        bucket = choose_bucket(self.buckets, size, available, self.fps, is_still=facts.is_still)
+        stride = self.window_stride or bucket.num_frames - bool(self.frame_skip)  # With actions, windows chain.
+
+        digests = [each.digest for each in files]
+        is_stretched = self.stretch or len(views) > 1
+        unusual = {
+            "tiles": [(digest, view.segment) for digest, view in zip(digests[1:], views[1:], strict=True)],
+            "frame_skip": self.frame_skip,
+            "stretch": is_stretched,
+            "reworked": any(each.facts.is_reworked for each in files),
+        }
+        marks = [(name, value) for name, value in unusual.items() if value]  # A plain clip's key has none.
+        clips = []
+        for first in window_starts(available, bucket.num_frames, stride, self.max_windows):
+            start, frames = stretch.start + first / self.fps, None
+            if self.frame_skip:
+                frames = views[0].frames_in_segment()[:: self.frame_skip][first : first + bucket.num_frames]
+                start = float(views[0].times[frames[0]])
+            key = content_key(RECIPE_VERSION, digests[0], stretch, start, bucket, self.fps, *marks)
+            content = content_key(digests, round(start, 2), round(bucket.num_frames / self.fps, 2))
+            clips.append(Clip(sample, bucket, self.fps, start, key, views, frames, is_stretched, content))
+        return clips
+
+    def _available(self, sample: Sample, views: tuple[View, ...]) -> int:
+        """How many frames the stretch gives before any camera ends."""
+        lead = views[0]
+        timelines = [view.times for view in views]
+        if self.frame_skip:
+            inside = lead.frames_in_segment()
+            return len(range(inside.start, min(inside.stop, *map(len, timelines)), self.frame_skip))
+        facts = self.files[lead.media].facts
+        ends = [timelines[0][0] + times[-1] - times[0] + facts.last_duration for times in timelines[1:]]
+        return facts.frames_at(self.fps, lead.segment._replace(end=min([lead.segment.end, *ends])))
+
+    def _view(self, tile: Tile, is_tiled: bool) -> View:
+        facts = self.files[tile.media].facts
+        start, end = tile.segment
+        if not facts.is_still and facts.seconds_in() - start < SEGMENT_SLACK < start:
+            raise ClipError(f"it starts at {start:g} s, at or past the file's end ({facts.seconds_in():g} s)")
+        view = View(tile.media, tile.segment, facts.width / facts.height)
+        if not (is_tiled or self.frame_skip or self.counts_frames):
+            return view
+        if tile.media not in self._times:
+            even = np.linspace(0, facts.last_seconds, facts.frame_count)
+            self._times[tile.media] = even if facts.is_even else np.array(frame_times(tile.media))
+        times = self._times[tile.media]
+        inside = view._replace(times=times).frames_in_segment()
+        if not inside:
+            raise ClipError(f"it has no frame from {start:g} to {end:g} s")
+        return view._replace(times=times[inside.start : inside.stop])
+
+    def _check_actions(self, sample: Sample, views: tuple[View, ...]) -> None:
+        facts = self.files[sample.media].facts
+        if facts.is_still:
+            raise ClipError("it is a still image, which no action can follow")
+        if sample.actions is None:
+            raise ClipError("it has no actions")
+        rate, usual = own_rate(sample, facts), self.fps * (self.frame_skip or 1)
+        if not math.isclose(rate, usual, rel_tol=RATE_SPREAD):
+            raise ClipError(f"it has {rate:g} frames a second where most have {usual:g}, so its actions mean otherwise")
+        for view in views:
+            count = len(view.times)
+            if len(sample.actions) not in (count, count - 1):
+                raise ClipError(f"it has {count} frames but {len(sample.actions)} actions, not {count - 1} or {count}")
+
+
+class Dropped(NamedTuple):
+    source: str
+    start: float
+    end: float
+    cause: str
+
+
+@dataclass(frozen=True)
+class ShotCutter:
+    cutter: Cutter
+    shots: Mapping[Media, Shots]
+    split_scenes: bool
+    drop_static: bool
+
+    def clips_of(self, sample: Sample, dropped: list[Dropped]) -> list[Clip]:
+        """What is left out goes into `dropped`. A ClipError says why nothing is left."""
+        views = self.cutter.views_of(sample)
+        if any(view.media not in self.shots for view in views):
+            return self.cutter.clips_of(sample, views, sample.segment)
+        cuts, dead = self._shots_of(views)
+        file_end = self.cutter.files[sample.media].facts.seconds_in()
+        left_out = []
+
+        def drop(start: float, end: float, cause: str) -> None:
+            start, end = max(start, sample.segment.start), min(end, sample.segment.end, file_end)
+            if end - start > SEGMENT_SLACK:
+                left_out.append(Dropped(sample.source, start, end, cause))
+
+        for span in dead:
+            drop(*span)
+        clips = []
+        shots = _without(sample.segment, cuts)
+        for number, shot in enumerate(shots, start=1):
+            named = replace(sample, source=f"{sample.source}#shot_{number}") if len(shots) > 1 else sample
+            windows = []
+            for stretch in _without(shot, ((start, end) for start, end, _ in dead)):
+                try:
+                    windows += self.cutter.clips_of(named, views, stretch)
+                except ClipError:
+                    if stretch == sample.segment:
+                        raise
+                    drop(*stretch, "too short for a clip")
+            clips += windows[: self.cutter.max_windows]
+        dropped += sorted(left_out)
+        if not clips:
+            raise ClipError(f"each stretch of it is {' or '.join(sorted({each.cause for each in left_out}))}")
+        return clips
+
+    def _shots_of(self, views: tuple[View, ...]) -> Shots:
+        """In the first camera's time: a cut in any camera, and what is dead in all."""
+        cuts, dead = self.shots[views[0].media]
+        for view in views[1:]:
+            shift = views[0].segment.start - view.segment.start
+            other = self.shots[view.media]
+            cuts = cuts + [(end + shift, start + shift) for end, start in other.cuts]
+            overlaps = ((max(a, c + shift), min(b, d + shift), why) for a, b, why in dead for c, d, _ in other.dead)
+            dead = [span for span in overlaps if span[0] < span[1]]
+        dead = [span for span in dead if self.drop_static or span[2] == DAMAGED]
+        return Shots(cuts if self.split_scenes else [], dead)
+
+
+def _without(segment: Segment, gaps: Iterable[tuple[float, float]]) -> list[Segment]:
+    """The pieces of a segment that the gaps leave. A gap of no length still parts it."""
+    pieces, start = [], segment.start
+    for gap_start, gap_end in sorted(gaps):
+        if gap_end > start + SEGMENT_SLACK and gap_start < segment.end - SEGMENT_SLACK:
+            if gap_start > start + SEGMENT_SLACK:
+                pieces.append(Segment(start, gap_start))
+            start = gap_end
+    return [*pieces, Segment(start, segment.end)] if start < segment.end - SEGMENT_SLACK else pieces
+
+
+def read_episode(
+    sample: Sample, *, height: int, width: int, frame_skip: int = 1, stretch: bool = False
+) -> tuple[Iterator[np.ndarray], np.ndarray]:
+    """A whole episode as training saw it, to compare a rollout with.
+
+    That is its n + 1 frames, uint8 [height, width, 3] one at a time, and the raw actions between them,
+    [n, size * skip]. Both this call and the iterator may raise ClipError.
+    """
+    files = {tile.media: Inspected("", probe(tile.media)) for tile in sample.cameras}
+    fps = own_rate(sample, files[sample.media].facts) / frame_skip
+    cutter = Cutter(files, [Bucket(2, height, width)], fps, None, None, frame_skip, stretch)
+    steps = cutter.clips_of(sample, cutter.views_of(sample), sample.segment)
+
+    def frames() -> Iterator[np.ndarray]:
+        for number, pair in enumerate(read_in_turn(steps)):
+            if isinstance(pair, ClipError):
+                raise pair
+            yield from pair[1:] if number else pair
+
+    return frames(), np.concatenate([actions for step in steps if (actions := step.actions()) is not None])
