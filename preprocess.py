@@ -86,20 +86,20 @@ def choose_buckets(args: argparse.Namespace) -> list[Bucket]:
         if given:
             fail(f"--buckets gives every shape in full: drop --{next(iter(given))}")
         return [Bucket.parse(text) for word in args.buckets for text in word.split(",") if text]
-    if len(given) == len(Bucket._fields):
-        return [Bucket(**given)]
-    check_clip_shape(**TRAINED_SHAPE | given)  # Before anything is downloaded.
-    if released_size(args.pretrained_model_name_or_path):
-        return [Bucket(**TRAINED_SHAPE | given)]
-    model_dir = locate_model(args.pretrained_model_name_or_path, args.revision, [] if args.dry_run else ["vae"])
-    return [Bucket(**(MINIATURE_SHAPE if is_miniature(model_dir) else TRAINED_SHAPE) | given)]
+    shape, model = TRAINED_SHAPE, args.pretrained_model_name_or_path
+    if len(given) < len(shape):
+        check_clip_shape(**shape | given)  # Before anything is downloaded.
+        parts = [] if args.dry_run else ["vae"]
+        if not released_size(model) and is_miniature(locate_model(model, args.revision, parts)):
+            shape = MINIATURE_SHAPE
+    return [Bucket(**shape | given)]
 
 
 def choose_repository(args: argparse.Namespace, folder: Path) -> str:
-    if args.hub_dataset_id:
-        return check_cache_repo(args.hub_dataset_id, private=not args.hub_public)
     # Many folders are called "cache", so a repository of that name may hold another.
-    return check_cache_repo(folder.resolve().name, private=not args.hub_public, only_from=folder)
+    only_from = None if args.hub_dataset_id else folder
+    repo_id = args.hub_dataset_id or folder.resolve().name
+    return check_cache_repo(repo_id, private=not args.hub_public, only_from=only_from)
 
 
 def main(args: argparse.Namespace) -> None:
@@ -111,7 +111,7 @@ def main(args: argparse.Namespace) -> None:
     output_dir = args.output_dir or Path(tempfile.gettempdir(), uuid.uuid4().hex)  # A dry run then sees an empty cache.
     dataset, options = options_from_flags(vars(args) | {"buckets": choose_buckets(args), "output_dir": output_dir})
     is_pushing = args.push_to_hub and not args.dry_run
-    repo_id = on_main(lambda: choose_repository(args, output_dir)) if is_pushing else None
+    repo_id = on_main(choose_repository, args, output_dir) if is_pushing else None
     if processes.is_main_process and not args.dry_run:
         print(f"Encoding on {device_name(processes.device)}, with the VAE in {args.vae_dtype}", file=sys.stderr)
 

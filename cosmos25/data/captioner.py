@@ -87,7 +87,7 @@ def is_pipelines_own(name: str, pipeline_name: str) -> bool:
     return name in (PIPELINE, pipeline_name) or is_inside or Path(name, "text_encoder").is_dir()
 
 
-def load_processor(name: str) -> transformers.ProcessorMixin:
+def load_processor(name: str) -> "transformers.ProcessorMixin":
     with _loading(name):
         processor = transformers.AutoProcessor.from_pretrained(name)
     if getattr(processor, "video_processor", None) is None:
@@ -103,7 +103,9 @@ def _pipeline_folder(name: str, pipeline_name: str, revision: str | None) -> Pat
     return Path(name) if Path(name, "text_encoder").is_dir() else Path(name).parent
 
 
-def _qwen_processor(name: str, pipeline: Path, vision: transformers.PreTrainedConfig) -> transformers.ProcessorMixin:
+def _qwen_processor(
+    name: str, pipeline: Path, vision: "transformers.PreTrainedConfig"
+) -> "transformers.ProcessorMixin":
     """Cosmos-Reason1 is a Qwen2.5-VL, but the pipeline uses only its text side and comes without a processor."""
     tokenizer = encoders.load_tokenizer(pipeline)
     if QWEN_VIDEO_TOKEN not in tokenizer.get_vocab():

@@ -1,6 +1,6 @@
 """What every layout is read into: a list of videos with their captions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -95,9 +95,9 @@ class Listing:
         if note not in self.notes:
             self.notes.append(note)
 
-    def note_files(self, names: Sequence[str], what: str) -> None:
+    def note_files(self, files: Iterable[str], what: str) -> None:
         """Say that these files are left out, though nothing is wrong with any listed clip."""
-        if names:
+        if names := list(files):
             more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
             self.notes.append(f"{what}: {', '.join(names[:5])}{more}")
 

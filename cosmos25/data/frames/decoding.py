@@ -14,8 +14,8 @@ import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
 from PIL import Image
 
-from cosmos25.data.frames import colour, stills
-from cosmos25.data.frames.framing import Framing, check_frame_size
+from cosmos25.data.frames import pictures
+from cosmos25.data.frames.pictures import Framing, check_frame_size
 from cosmos25.data.samples import ClipError, EmbeddedFile, ImageSequence, Media
 
 # FFmpeg gets an open file, may use no protocol, and knows only containers that hold their own frames and timestamps.
@@ -91,7 +91,7 @@ def _holds_still(file: BinaryIO) -> bool:
         raise ClipError("the file is empty")
     if head.startswith(b"version https://git-lfs"):
         raise ClipError("it is a Git LFS pointer, not the video: run `git lfs pull`")
-    return stills.is_still(head)
+    return pictures.is_still(head)
 
 
 class Images:
@@ -115,14 +115,14 @@ class Images:
         return (Timed(number / self.fps, 1 / self.fps, number) for number in numbers)
 
     def render(self, number: int, height: int, width: int, *, stretch: bool) -> np.ndarray:
-        return stills.fit_still(self._open(number), height, width, stretch=stretch)
+        return pictures.fit_still(self._open(number), height, width, stretch=stretch)
 
     def _open(self, number: int) -> Image.Image:
         media = self.files[number]
         try:
             with open_media(media) as file:
                 _holds_still(file)  # It names an empty file or a pointer.
-                return stills.open_still(file)
+                return pictures.open_still(file)
         except ClipError as error:
             if self.is_still:
                 raise
@@ -176,7 +176,7 @@ class Video:
     @property
     def is_reworked(self) -> bool:
         """Whether its pixels are deinterlaced or laid on white. A GIF's transparency is decoded as white."""
-        is_transparent = self.container.format.name != "gif" and colour.on_white(self.first.frame) is not None
+        is_transparent = self.container.format.name != "gif" and pictures.on_white(self.first.frame) is not None
         return self.is_interlaced or is_transparent
 
     def shown_size(self) -> tuple[float, float]:
@@ -203,14 +203,14 @@ class Video:
     def render(self, frame: av.VideoFrame, height: int, width: int, *, stretch: bool) -> np.ndarray:
         """The frame as the model sees it: uint8 [height, width, 3]."""
         transfer, primaries = frame.color_trc, frame.color_primaries
-        is_hdr = transfer in colour.HDR_CURVES
+        is_hdr = transfer in pictures.HDR_CURVES
         size = self.framing.cover_size(frame.height, frame.width, height, width, stretch=stretch)
         # At its own size a frame takes swscale's default path, and so equals what ffmpeg and other loaders give.
         is_plain = size == (frame.height, frame.width) and not is_hdr
         interpolation = Interpolation.AREA if self.hurried else Interpolation.BICUBIC if is_plain else RESIZE
-        if frame.colorspace in colour.RARE_MATRICES:
-            frame = colour.from_rare_matrix(frame, size, interpolation)
-        frame = colour.on_white(frame) or frame
+        if frame.colorspace in pictures.RARE_MATRICES:
+            frame = pictures.from_rare_matrix(frame, size, interpolation)
+        frame = pictures.on_white(frame) or frame
         scaled = self.scaler.reformat(
             frame,
             height=size[0],
@@ -221,7 +221,7 @@ class Video:
             threads=1,
         )
         picture = self.framing.upright_crop(scaled.to_ndarray(), height, width)
-        return colour.tone_map(picture, transfer, primaries) if is_hdr else picture
+        return pictures.tone_map(picture, transfer, primaries) if is_hdr else picture
 
     def _decoder(self) -> av.VideoCodecContext:
         decoder: Any = self.stream.codec_context

@@ -1,4 +1,4 @@
-"""Find a dataset, tell from its files which layout they are in, and read the samples that the options choose."""
+"""Find a dataset, tell from its card and its files which layout it is in, and read what the options choose."""
 
 import os
 import posixpath
@@ -6,12 +6,15 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import yaml
+from fsspec.utils import glob_translate
+from huggingface_hub import DatasetCard
+
 from cosmos25.data.cache_marks import MANIFEST, is_cache
 from cosmos25.data.samples import DatasetOptions, Listing
 from cosmos25.data.sources import lerobot
 from cosmos25.data.sources.archives import add_archives, unpack
 from cosmos25.data.sources.bridge import add_bridge
-from cosmos25.data.sources.dataset_card import config_files
 from cosmos25.data.sources.extras import add_side_files, side_files
 from cosmos25.data.sources.file_tree import FileTree, HubTree, is_archive, is_litter, is_media, suffix_of, with_suffix
 from cosmos25.data.sources.listed_layouts import (
@@ -24,9 +27,10 @@ from cosmos25.data.sources.listed_layouts import (
 )
 from cosmos25.data.sources.paired_layouts import CAPTION_FOLDERS, CAPTION_SUFFIXES, add_pairs, pair_files
 from cosmos25.data.sources.rows import Reader
+from cosmos25.data.sources.splits import split_name
 from cosmos25.data.sources.tables import TABLE_SUFFIXES
 from cosmos25.errors import fail
-from cosmos25.storage.text_files import FormatError, assumed_encodings
+from cosmos25.storage.text_files import Cell, FormatError, assumed_encodings
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 CURATE_METADATA = re.compile(r"((?:.*/)?)metas/v0/[^/]+\.json")
@@ -35,6 +39,7 @@ UNUSED_FILES = {
     "Spreadsheets left out (to use one, save it as CSV)": {".xlsx", ".xls", ".ods"},
     "Text files left out": set(CAPTION_SUFFIXES) - TABLE_SUFFIXES,
 }
+CARD = "README.md"
 
 
 def read_dataset(options: DatasetOptions) -> Listing:
@@ -119,10 +124,11 @@ def _read_folder(tree: FileTree, options: DatasetOptions) -> Reader:
         fail(f"{options.dataset_name} is already a cache: pass it to a trainer as --dataset_name")
     if tree.exists(lerobot.INFO):
         return lerobot.read_lerobot(tree, options)
-    by_split = config_files(tree, options.dataset_config_name) or {None: tree.files}
+    by_split = _config_files(tree, options.dataset_config_name) or {None: tree.files}
     whole = Reader(tree, options)
     for split, files in by_split.items():
-        part = _read_with_archives(tree, files, options)
+        part = Reader(tree, options)
+        _add_files_or_archives(part, files)
         for row in part.rows:
             row.split = split or row.split
         whole.layout, whole.action_scale = part.layout, part.action_scale
@@ -132,56 +138,54 @@ def _read_folder(tree: FileTree, options: DatasetOptions) -> Reader:
     return whole
 
 
-def _read_with_archives(tree: FileTree, files: Sequence[str], options: DatasetOptions) -> Reader:
+def _add_files_or_archives(reader: Reader, files: Sequence[str]) -> None:
     """Archives are opened only if the other files give no sample: otherwise they are likely to be a backup."""
     archives = list(filter(is_archive, files))
     try:
-        reader = _read_beside_datasets(tree, files, options)
+        _add_beside_datasets(reader, files)
         if reader.rows or not archives:
             reader.note_files(archives, "Archives left out (to read one, pass it as --dataset_name)")
-            return reader
+            return
     except FormatError:
         if not archives:
             raise
-    cap = None if with_suffix(files, TABLE_SUFFIXES) else options.max_samples  # A table's rows may be in any archive.
-    unpacked, damaged = add_archives(tree, archives, cap)
-    reader = _read_beside_datasets(tree, sorted([*files, *unpacked]), options)
+    reader.clear()
+    # A table's first rows may be in any archive.
+    cap = None if with_suffix(files, TABLE_SUFFIXES) else reader.options.max_samples
+    unpacked, damaged = add_archives(reader.tree, archives, cap)
+    _add_beside_datasets(reader, sorted([*files, *unpacked]))
     reader.layout += ", in archives"
     reader.skipped += damaged
-    return reader
 
 
-def _read_beside_datasets(tree: FileTree, files: Sequence[str], options: DatasetOptions) -> Reader:
+def _add_beside_datasets(reader: Reader, files: Sequence[str]) -> None:
     """A LeRobot dataset in a subfolder has its own cameras and actions, so it is read only by its own name."""
     below = tuple(name.removesuffix(lerobot.INFO) for name in files if name.endswith(f"/{lerobot.INFO}"))
-    if not below:
-        return _read_layout(tree, files, options)
+    try:
+        _add_layout(reader, [name for name in files if not name.startswith(below)])
+    except FormatError:
+        if not below:
+            raise
+        reader.clear()
     # An archive that holds a dataset is passed as it is.
     names = [next(filter(is_archive, folder.split("/")), folder.rstrip("/")) for folder in below]
-    refusal = FormatError(
-        f"{options.dataset_name} holds LeRobot datasets: {', '.join(names[:20])}. Pass one as --dataset_name"
-        f" {options.dataset_name}@{names[0]}; a trainer takes several, and blends them"
-    )
-    try:
-        reader = _read_layout(tree, [name for name in files if not name.startswith(below)], options)
-    except FormatError as error:
-        raise refusal from error
-    if not reader.rows:
-        raise refusal
+    if names and not reader.rows:
+        dataset = reader.options.dataset_name
+        raise FormatError(
+            f"{dataset} holds LeRobot datasets: {', '.join(names[:20])}. Pass one as --dataset_name"
+            f" {dataset}@{names[0]}; a trainer takes several, and blends them"
+        )
     reader.note_files(names, "LeRobot datasets left out (to read one, pass it as --dataset_name)")
-    return reader
 
 
-def _read_layout(tree: FileTree, files: Sequence[str], options: DatasetOptions) -> Reader:
-    reader = Reader(tree, options)
+def _add_layout(reader: Reader, files: Sequence[str]) -> None:
     if add_bridge(reader, files):
-        return reader
-    by_column = {column: side_files(files, column) for column in options.value_columns}
+        return
+    by_column = {column: side_files(files, column) for column in reader.options.value_columns}
     if not _add_curated(reader, files):
         _add_videos(reader, [name for name in files if not any(name in found for found in by_column.values())])
     for column in filter(reader.lacks, by_column):
         add_side_files(reader, column, by_column[column])
-    return reader
 
 
 def _add_curated(reader: Reader, files: Sequence[str]) -> bool:
@@ -229,8 +233,49 @@ def _check_flags_apply(reader: Reader, *, is_file: bool) -> None:
         "dataset_config_name": is_file or layout.startswith("LeRobot"),
         "video_column": layout.startswith(("finetrainers", "one video", "Cosmos-Curate")),
         "caption_column": layout.startswith("finetrainers"),
-        "default_caption": bool(options.caption_model),
     }
-    for flag in (flag for flag, is_idle in has_no_effect.items() if is_idle and getattr(options, flag)):
-        beside = "--caption_model" if flag == "default_caption" else "this dataset"
-        reader.notes.append(f"--{flag} has no effect with {beside}")
+    for flag, is_idle in has_no_effect.items():
+        if is_idle and getattr(options, flag):
+            reader.notes.append(f"--{flag} has no effect with this dataset")
+    if options.default_caption and options.caption_model:
+        reader.notes.append("--default_caption has no effect with --caption_model")
+
+
+def _config_files(tree: FileTree, asked: str | None) -> dict[str | None, list[str]] | None:
+    """The chosen config's files by split (None where it names no split), or None if the card declares no config."""
+    try:
+        configs = {str(config.get("config_name", "default")): config for config in _declared_configs(tree)}
+        if not configs and asked in (None, "default"):
+            return None
+        defaults = [name for name, config in configs.items() if config.get("default") or name == "default"]
+        chosen = asked or next(iter(defaults or (configs if len(configs) == 1 else ())), None)
+        if chosen not in configs:
+            problem = f"has no config {asked!r}" if asked else "has several configs and no default"
+            raise FormatError(f"the dataset {problem}; --dataset_config_name takes: {', '.join(configs) or 'none'}")
+        folder = configs[chosen].get("data_dir", "")
+        patterns = _patterns_by_split(configs[chosen].get("data_files", "**"))
+        return {split: _matching(tree.files, folder, found) for split, found in patterns.items()}
+    except (AttributeError, KeyError, TypeError) as error:
+        raise FormatError(f"{CARD}: its `configs` are not a list of config_name and data_files") from error
+
+
+def _declared_configs(tree: FileTree) -> list[dict[str, Cell]]:
+    text = tree.read_text(CARD) if tree.exists(CARD) else ""
+    try:
+        return DatasetCard(text).data.get("configs") or [] if "\nconfigs:" in text else []
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise FormatError(f"{CARD}: its front matter is not valid YAML ({' '.join(str(error).split())})") from error
+
+
+def _patterns_by_split(data_files: Cell) -> dict[str | None, Cell]:
+    if isinstance(data_files, dict):
+        return {split_name(split): patterns for split, patterns in data_files.items()}
+    if isinstance(data_files, list) and all(isinstance(entry, dict) for entry in data_files):
+        return {split_name(entry["split"]): entry["path"] for entry in data_files}
+    return {None: data_files}
+
+
+def _matching(files: list[str], folder: str, patterns: str | list[str]) -> list[str]:
+    listed = [patterns] if isinstance(patterns, str) else patterns
+    rules = [glob_translate(posixpath.normpath(posixpath.join(folder, pattern))) for pattern in listed]
+    return list(filter(re.compile("|".join(rules)).match, files))

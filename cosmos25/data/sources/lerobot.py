@@ -98,12 +98,12 @@ class LeRobotReader(Reader):
         if episode["episode_index"] is None:
             self.skipped.append(Skip(place, "its episode_index is empty"))
             return
-        index = int(episode["episode_index"])
+        index = episode["episode_index"] = int(episode["episode_index"])  # JSON's numbers are read as text.
         split = next((name for name, span in self.splits.items() if index in span), "train")
         add_episode(self, [self.camera_row(episode, camera, split, place) for camera in self.cameras])
 
     def camera_row(self, episode: Episode, camera: str, split: str, place: str) -> Row | Skip:
-        tag = f"#episode_{int(episode['episode_index']):06}"
+        tag = f"#episode_{episode['episode_index']:06}"
         row = Row(camera + tag, split, ImageSequence((), self.fps), fps=self.fps)  # `complete` reads the images.
         try:
             if self.kinds[camera] == "video":
@@ -138,7 +138,7 @@ class LeRobotReader(Reader):
 
     def complete(self, episode: Episode, camera: str, caption_column: str | None, row: Row) -> None:
         name = self.path_of(episode)
-        frames = EpisodeFrames(self.frame_table(name), name, int(episode["episode_index"]))
+        frames = EpisodeFrames(self.frame_table(name), name, episode["episode_index"])
         if self.needs_each_frame:
             frames.check_complete(int(episode["length"]) if str(episode.get("length")).isdecimal() else None)
         if caption_column:
@@ -152,8 +152,8 @@ class LeRobotReader(Reader):
 
     def path_of(self, episode: Episode, camera: str | None = None) -> str:
         """The path of a camera's video, or else of the table of frames."""
-        index = int(episode["episode_index"])
-        fields: dict[str, Cell] = {"video_key": camera, "episode_index": index}
+        index = episode["episode_index"]
+        fields = {"video_key": camera, "episode_index": index}
         prefix = f"videos/{camera}" if camera else "data"
         if f"{prefix}/file_index" in episode:
             fields |= {key: int(_filled(episode, f"{prefix}/{key}")) for key in ("chunk_index", "file_index")}

@@ -60,7 +60,7 @@ def add_listed(reader: Reader, files: Sequence[str], pairs: Pairs) -> str | None
         except NoVideoColumn:
             if not caption_files:  # With them, metadata.json is just a common name for other things.
                 raise
-            reader.rows, reader.skipped, reader.notes = [], [], []
+            reader.clear()
     if _named(others, VIDEO_LISTS) and _named(others, PROMPT_LISTS):
         add_line_lists(reader, others)
         return "finetrainers"
@@ -195,7 +195,7 @@ def _add_any_tables(reader: Reader, files: Sequence[str], needed_for: str | None
     if len(kinds) > len({split for split, _ in kinds}):
         raise FormatError(f"several tables list videos ({', '.join(used[:10])}): pass one as --dataset_name")
     if used:
-        reader.note_files(list(refusals), "Tables left out for having no video column")
+        reader.note_files(refusals, "Tables left out for having no video column")
         reader.tree.used.update(refusals)
         return "table"
     if refusals and (needed_for or (reader.options.needs_captions and not has_captions)):

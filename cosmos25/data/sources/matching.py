@@ -91,7 +91,7 @@ class ListedFiles:
         if len(self.found) < len(self.paths) and (outside := self.tree.outside_folders()):
             self.found = max(self.found, self._as_written(outside)[1], key=len)
         self.moved = {path: name for path, name in moved.items() if self.found.get(path) == name}
-        reader.note_files(list(self.moved.values()), f"Files of {table} that were found by the ends of their paths")
+        reader.note_files(self.moved.values(), f"Files of {table} that were found by the ends of their paths")
 
     def name(self, row: int, place: str) -> str:
         written = self.cells[row]

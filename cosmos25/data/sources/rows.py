@@ -60,8 +60,12 @@ class Reader(Listing):
     """A listing in the making. A layout adds rows, skips and notes to it, and `resolve` does the rest."""
 
     def __init__(self, tree: FileTree, options: DatasetOptions) -> None:
-        super().__init__("")
         self.tree, self.options = tree, options
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget what a layout has listed, to try another."""
+        super().__init__("")
         self.rows: list[Row] = []
 
     def skip(self, row: Row | Sample, cause: str) -> None:
@@ -123,9 +127,7 @@ class Reader(Listing):
                 row.captions = tuple(dict.fromkeys(merged[key].captions + row.captions))
             merged[key] = row
         self.rows = list(merged.values())
-        self.note_files(
-            list(dict.fromkeys(repeated)), "Videos in several rows, each kept as one clip with all its captions"
-        )
+        self.note_files(dict.fromkeys(repeated), "Videos in several rows, each kept as one clip with all its captions")
 
     def _keep_first_of_each_split(self) -> None:
         cap, kept = self.options.max_samples, []
@@ -160,7 +162,7 @@ class Reader(Listing):
                 )
                 remarks[row.remark].append(row.source)
         for remark in filter(None, remarks):
-            self.note_files(list(dict.fromkeys(remarks[remark])), remark)
+            self.note_files(dict.fromkeys(remarks[remark]), remark)
         return samples
 
     def _of_usual_action_size(self, samples: list[Sample]) -> list[Sample]:

@@ -19,6 +19,7 @@ DELIMITED_SUFFIXES = {".csv", ".tsv"}
 TABLE_SUFFIXES = DELIMITED_SUFFIXES | {".json", ".jsonl", ".ndjson", ".parquet", ".arrow"}
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 50
+JSON_LINES = re.compile(r"\s*\{[^\n]*\}[ \t]*\n\s*\{")
 MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 NO_VALUE = {"", "none", "null", "nan", "na", "n/a", "#n/a"}  # As Python, SQL, R and spreadsheets write it.
 # Names in order of preference. Two of one rank in a table are ambiguous.
@@ -117,10 +118,14 @@ def read_table(path: Path, name: str, wanted: Ranks) -> Table:
     text = read_text(path, name)
     if not text.strip():
         raise FormatError(f"{name} is empty")
-    return parse_json_table(text, name) if "json" in suffix else parse_delimited(text, name, wanted)
+    if "json" not in suffix:
+        return _delimited_table(text, name, wanted)
+    if JSON_LINES.match(text):  # Whatever the suffix says.
+        return table_of_objects(parse_json_lines(text, name), name, "line")
+    return table_of_objects(enumerate(_json_entries(parse_json(text, name)), start=1), name, "entry")
 
 
-def parse_delimited(text: str, name: str, wanted: Ranks) -> Table:
+def _delimited_table(text: str, name: str, wanted: Ranks) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # Captions have a limit, and a message, of their own.
     lines = text.split("\n")
     start, delimiter, header, has_header = _find_header(lines[:HEADER_SEARCH_LINES], wanted)
@@ -175,13 +180,6 @@ def _split_line(line: str, delimiter: str) -> list[str]:
     return cells
 
 
-def parse_json_table(text: str, name: str) -> Table:
-    """Take a list of objects, JSON Lines, {"data": [...]}, {column: [...]} or {file: caption}, whatever the suffix."""
-    if re.match(r"\s*\{[^\n]*\}[ \t]*\n\s*\{", text):
-        return table_of_objects(parse_json_lines(text, name), name, "line")
-    return table_of_objects(enumerate(_json_entries(parse_json(text, name)), start=1), name, "entry")
-
-
 def table_of_objects(entries: Iterable[tuple[int, Cell]], name: str, unit: str) -> Table:
     """Each entry is a row's number, counted in `unit`, and its object."""
     columns: dict[str, str] = {}
@@ -202,6 +200,7 @@ def table_of_objects(entries: Iterable[tuple[int, Cell]], name: str, unit: str) 
 
 
 def _json_entries(document: Cell) -> list[Cell]:
+    """Take a list of objects, {"data": [...]}, {column: [...]} or {file: caption}."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
     if any(map(is_media, document)):

@@ -1,13 +1,23 @@
-"""Turn decoded frames into 8-bit SDR RGB, by the range, matrix and transfer curve that they are tagged with."""
+"""A stored picture as the model sees it: upright, in 8-bit SDR RGB, scaled to cover and cropped at the centre."""
 
+import io
 from functools import cache
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from av import VideoFrame
 from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from cosmos25.data.samples import ClipError
 
+# Far above what real datasets hold.
+MAX_FRAME_SIDE = 16_384
+MAX_FRAME_PIXELS = 8_192 * 8_192
+STILL_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "AVIF")
+STILL_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"BM", b"II*\0", b"MM\0*")
+# Pillow reports damage in all of these ways.
+DAMAGE = (OSError, SyntaxError, ValueError, EOFError, ImageCms.PyCMSError)
 REFERENCE_WHITE_NITS = 203.0  # ITU-R BT.2408
 PEAK_NITS = 1000.0
 KNEE = 0.3  # Light below this share of the reference white passes unchanged.
@@ -35,6 +45,98 @@ LMS_TO_ICTCP = {  # By whether the curve is HLG.
     False: np.array([[2048, 2048, 0], [6610, -13613, 7003], [17933, -17390, -543]]) / 4096,
     True: np.array([[2048, 2048, 0], [3625, -7465, 3840], [9500, -9212, -288]]) / 4096,
 }
+
+
+def check_frame_size(width: int, height: int) -> None:
+    if max(width, height) > MAX_FRAME_SIDE or width * height > MAX_FRAME_PIXELS:
+        raise ClipError(
+            f"its frames are {width}x{height}, past the limit of {MAX_FRAME_SIDE} a side or {MAX_FRAME_PIXELS:,} pixels"
+        )
+
+
+class Framing(NamedTuple):
+    """What a file says about showing its pictures. The flips apply after the transposition."""
+
+    pixel_aspect: float = 1.0
+    transposed: bool = False
+    flip_rows: bool = False
+    flip_columns: bool = False
+
+    @classmethod
+    def from_display_matrix(cls, matrix: bytes, pixel_aspect: float) -> "Framing":
+        # A stored point (x, y) is shown at (a x + c y, b x + d y).
+        a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
+        if abs(b) > abs(a):
+            return cls(pixel_aspect, transposed=True, flip_rows=b < 0, flip_columns=c < 0)
+        return cls(pixel_aspect, flip_rows=d < 0, flip_columns=a < 0)
+
+    def shown_size(self, stored_height: int, stored_width: int) -> tuple[float, float]:
+        size = (float(stored_height), stored_width * self.pixel_aspect)
+        return size[::-1] if self.transposed else size
+
+    def cover_size(
+        self, stored_height: int, stored_width: int, height: int, width: int, *, stretch: bool = False
+    ) -> tuple[int, int]:
+        """The (height, width) to scale the stored picture to, so that once upright it just covers the wanted size.
+
+        With `stretch` it takes exactly that size, and nothing is cropped.
+        """
+        if stretch:
+            return (width, height) if self.transposed else (height, width)
+        shown_height, shown_width = self.shown_size(stored_height, stored_width)
+        scale = max(height / shown_height, width / shown_width)
+        size = (max(height, round(shown_height * scale)), max(width, round(shown_width * scale)))
+        if max(size) > MAX_FRAME_SIDE:
+            raise ClipError(f"its frames, {shown_width:.0f}x{shown_height:.0f}, are too narrow for {width}x{height}")
+        return size[::-1] if self.transposed else size
+
+    def upright_crop(self, picture: np.ndarray, height: int, width: int) -> np.ndarray:
+        if self.transposed:
+            picture = picture.swapaxes(0, 1)
+        picture = picture[:: -1 if self.flip_rows else 1, :: -1 if self.flip_columns else 1]
+        top, left = (picture.shape[0] - height) // 2, (picture.shape[1] - width) // 2
+        return picture[top : top + height, left : left + width]
+
+
+def is_still(head: bytes) -> bool:
+    """Judge by a file's first 12 bytes, as names lie and embedded files have none."""
+    return head.startswith(STILL_SIGNATURES) or head[8:12] == b"WEBP" or head[4:12] == b"ftypavif"
+
+
+def open_still(file: BinaryIO) -> Image.Image:
+    try:
+        image = Image.open(file, formats=STILL_FORMATS)
+        check_frame_size(*image.size)
+        # A phone's JPEG, or a TIFF, may hold further pictures too, but they are no animation.
+        if image.format in ("PNG", "WEBP", "AVIF") and getattr(image, "is_animated", False):
+            raise ClipError(f"an animated {image.format} is not read: convert it to a video")
+        return _to_srgb(ImageOps.exif_transpose(image))
+    except Image.DecompressionBombError as error:
+        raise ClipError(f"the image is past the limit of {MAX_FRAME_PIXELS:,} pixels") from error
+    except UnidentifiedImageError as error:
+        raise ClipError("the image is damaged") from error
+    except DAMAGE as error:
+        raise ClipError(f"the image is damaged ({error})") from error
+
+
+def fit_still(image: Image.Image, height: int, width: int, *, stretch: bool = False) -> np.ndarray:
+    framing = Framing()
+    cover_height, cover_width = framing.cover_size(image.height, image.width, height, width, stretch=stretch)
+    scaled = image.resize((cover_width, cover_height), Image.Resampling.BICUBIC)
+    return framing.upright_crop(np.asarray(scaled), height, width)
+
+
+def _to_srgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I;16"):  # Pillow's own conversion clips at 255.
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
+    profile = image.info.get("icc_profile")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    # Bytes 16 to 20 of a profile name the colour space that it describes.
+    if profile and image.mode in ("RGB", "CMYK") and profile[16:20].strip() == image.mode.encode():
+        srgb = ImageCms.createProfile("sRGB")
+        image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    return image.convert("RGB")
 
 
 def on_white(frame: VideoFrame) -> VideoFrame | None:
@@ -68,26 +170,26 @@ def from_rare_matrix(frame: VideoFrame, size: tuple[int, int], interpolation: in
         frame.colorspace = matrix
     codes = [np.frombuffer(memoryview(plane), "<u2").reshape(size[0], -1)[:, : size[1]] for plane in planes]
     signal = np.stack(codes, axis=-1) / np.float32(65535) - np.array([0, 0.5, 0.5], np.float32)
-    rgb = _rare_to_rgb(signal, matrix, frame.color_trc)
-    return VideoFrame.from_ndarray((np.clip(rgb, 0, 1) * 65535 + 0.5).astype(np.uint16), "rgb48le")
+    return VideoFrame.from_ndarray(_to_16_bits(_rare_to_rgb(signal, matrix, frame.color_trc)), "rgb48le")
+
+
+def _to_16_bits(signal: np.ndarray) -> np.ndarray:
+    return (np.clip(signal, 0, 1) * 65535 + 0.5).astype(np.uint16)
 
 
 def _rare_to_rgb(signal: np.ndarray, matrix: int, transfer: int) -> np.ndarray:
     """By ITU-T H.273. Two of the matrices mix linear light, so they pass through the transfer curve and back."""
     curve = _light_table(transfer)
-
-    def light(coded: np.ndarray) -> np.ndarray:
-        return curve[(np.clip(coded, 0, 1) * 65535 + 0.5).astype(np.uint16)]
-
     if matrix == CONSTANT_LUMINANCE:
         luma, blue, red = np.moveaxis(signal, -1, 0)
         blue = luma + blue * np.where(blue <= 0, 1.9404, 1.5816)
         red = luma + red * np.where(red <= 0, 1.7184, 0.9936)
         red_share, green_share, blue_share = BT2020_LUMINANCE
-        green = (light(luma) - red_share * light(red) - blue_share * light(blue)) / green_share
+        luminance, red_light, blue_light = (curve[_to_16_bits(plane)] for plane in (luma, red, blue))
+        green = (luminance - red_share * red_light - blue_share * blue_light) / green_share
         return np.stack([red, np.searchsorted(curve, green.astype(np.float32)) / 65535, blue], axis=-1)
     if matrix == ICTCP:
-        cones = light(signal @ np.linalg.inv(LMS_TO_ICTCP[transfer == ColorTrc.ARIB_STD_B67]).T)
+        cones = curve[_to_16_bits(signal @ np.linalg.inv(LMS_TO_ICTCP[transfer == ColorTrc.ARIB_STD_B67]).T)]
         return np.searchsorted(curve, (cones @ np.linalg.inv(BT2020_TO_LMS).T).astype(np.float32)) / 65535
     return signal @ (YCGCO_TO_RGB if matrix == YCGCO else BT601_TO_RGB).T
 
