@@ -71,11 +71,11 @@ class CacheEncoder:
     def encode_clips(self, new_clips: list[Clip], clips: list[Clip]) -> dict[str, str]:
         """Return the cause of each clip that could not be decoded, by its pixels' key. A dry run only decodes."""
         options, cache = self.options, self.cache
-        new = {clip.pixels_key: clip for clip in new_clips}
+        new = {clip.pixels_key for clip in new_clips}
         truths = {} if options.dry_run else {clip.pixels_key: clip for clip in self._missing_truths(clips)}
         shown = {clip.pixels_key for clip in report.choose_shown(clips)}
         by_bucket = defaultdict(list)
-        for clip in (new | truths).values():
+        for clip in [*new_clips, *(clip for key, clip in truths.items() if key not in new)]:
             by_bucket[clip.bucket].append(clip)
         share = [clip for bucket in sorted(by_bucket) for clip in our_part(by_bucket[bucket])]
         failures = {}
