@@ -1,11 +1,12 @@
 """What every layout is read into: a list of videos with their captions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 
 class ClipError(Exception):
@@ -16,10 +17,11 @@ class ClipError(Exception):
 class EmbeddedFile:
     """A video or an image stored inside a table. `data` is a view of the memory-mapped table, not a copy."""
 
-    data: Any
+    data: pa.Buffer
+    name: str | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class ImageSequence:
     """A video stored as one image for each frame. Where no rate is stated, it plays at the rate of the cache."""
 
@@ -63,6 +65,14 @@ class Sample:
     fps: float | None = None  # The rate that the dataset states, if it states one.
     tiles: tuple[Tile, ...] = ()  # With --tile_cameras, every camera in order. `media` and `segment` are the first's.
 
+    @property
+    def cameras(self) -> tuple[Tile, ...]:
+        return self.tiles or (Tile(self.media, self.segment),)
+
+    @property
+    def action_size(self) -> int:
+        return 0 if self.actions is None else self.actions.shape[1]
+
 
 class Skip(NamedTuple):
     source: str
@@ -85,9 +95,9 @@ class Listing:
         if note not in self.notes:
             self.notes.append(note)
 
-    def note_files(self, names: Sequence[str], what: str) -> None:
+    def note_files(self, files: Iterable[str], what: str) -> None:
         """Say that these files are left out, though nothing is wrong with any listed clip."""
-        if names:
+        if names := list(files):
             more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
             self.notes.append(f"{what}: {', '.join(names[:5])}{more}")
 
