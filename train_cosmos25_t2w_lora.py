@@ -844,6 +844,7 @@ class PlainRun:
             refuse_alone("the tuned forward, selective checkpointing or FSDP2")
         if args.pretrained_model_name_or_path == "miniature":
             refuse_alone("the miniature, which --pretrained_model_name_or_path defaults to,")
+        make_schedule(args, total_steps=1000)  # so that a wrong name does not wait for the model
         return args
 
     @staticmethod
@@ -912,8 +913,8 @@ class PlainRun:
         )
 
     def load_transformer(self, dtype: torch.dtype) -> CosmosTransformer3DModel:
-        if self.checkpoint and (self.checkpoint / "transformer").is_dir():
-            self.folder = self.checkpoint / "transformer"
+        if self.checkpoint and WEIGHTS == "transformer/":
+            self.folder = self.checkpoint / WEIGHTS
         self.transformer = load_transformer(self.folder, dtype, [self.cache], self.args)
         if made_with := self.cache.manifest["fingerprints"].get("projection"):
             projection = self.transformer.crossattn_proj
@@ -959,8 +960,7 @@ class PlainRun:
                 if self.settings.get(name, was) != was:
                     fail(f"the checkpoint is of another run: its {name} was {was}")
         self.step = saved["step"]
-        is_main = self.accelerator.is_main_process
-        if is_main:
+        if is_main := self.accelerator.is_main_process:
             with staging(args.output_dir) as scratch:
                 begin_run(scratch, saved, {"flags": vars(args), "settings": self.settings}, metrics, args)
         yield tqdm(range(self.step + 1, args.max_train_steps + 1), disable=not is_main)
@@ -975,11 +975,11 @@ class PlainRun:
             fail(f"step {metrics['step']} is not finite: look at {self.batches[0]['source']}, or lower --learning_rate")
         return True
 
-    def end_step(self, metrics: Metrics) -> None:
+    def end_step(self, metrics: Row) -> None:
         if not self.accelerator.is_main_process:
             return
         args = self.args
-        step = self.step = int(metrics["step"])
+        self.step = step = metrics["step"]
         log_metrics(metrics | {"step_seconds": time.perf_counter() - self.started}, args)
         if step % args.checkpointing_steps and step < args.max_train_steps:
             return
