@@ -6,23 +6,21 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from cosmos25.tuned.context_parallel import TokenSplit
-from cosmos25.tuned.edits.finding import Edits
 from cosmos25.tuned.linear import Projection, linear, project, read
 from cosmos25.tuned.plan import BlockPlan
 from cosmos25.tuned.pointwise import Kernels
 from cosmos25.tuned.recompute import run_stages
 
 MLP_CHUNKS = 4
-ATTENTION_LAYERS = ("to_q", "to_k", "to_v", "to_out.0")
-TOKEN_LAYERS = (
-    *(f"{attention}.{layer}" for attention in ("attn1", "attn2") for layer in ATTENTION_LAYERS),
-    *("ff.net.0.proj", "ff.net.2"),
+LAYERS = (
+    *(f"attn{number}.{layer}" for number in (1, 2) for layer in ("to_q", "to_k", "to_v", "to_out.0")),
+    *(f"norm{number}.linear_{layer}" for number in (1, 2, 3) for layer in (1, 2)),
+    "ff.net.0.proj",
+    "ff.net.2",
 )
-FRAME_LAYERS = tuple(f"norm{norm}.linear_{layer}" for norm in (1, 2, 3) for layer in (1, 2))
-LAYERS = (*TOKEN_LAYERS, *FRAME_LAYERS)
 HEAD_NORMS = ("attn1.norm_q", "attn1.norm_k", "attn2.norm_q", "attn2.norm_k")
 Text = Tensor | Sequence[Tensor]  # the features, or one block's keys and values of them
 
@@ -45,8 +43,8 @@ class BlockWeights(NamedTuple):
     norms: dict[str, Tensor]
 
     @classmethod
-    def of(cls, block: Any, edits: Edits) -> "BlockWeights":
-        layers = {path: _find(block, path) if path in edits else read(_find(block, path)) for path in LAYERS}
+    def of(cls, block: nn.Module) -> "BlockWeights":
+        layers = {path: read(_find(block, path)) for path in LAYERS}
         return cls(layers, {path: _find(block, path).weight for path in HEAD_NORMS})
 
     def __call__(self, *paths: str) -> list[Projection]:
@@ -93,34 +91,34 @@ def block_forward(
 
     def before_attention(hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         own = weights("attn1.to_q", "attn1.to_k", "attn1.to_v")
-        query, key, value = project(own, hidden, *own_norm, after=kernels.modulate, batch=batch)
+        query, key, value = project(own, hidden, *own_norm, after=kernels.modulate)
         query = kernels.norm_heads(heads(query), norms["attn1.norm_q"], shared.cos, shared.sin)
         key = kernels.norm_heads(heads(key), norms["attn1.norm_k"], shared.cos, shared.sin)
         return split.split_heads(query), split.split_heads(key), split.split_heads(heads(value))
 
     def attend_to_text(hidden: Tensor) -> Tensor:
-        (query,) = project(weights("attn2.to_q"), hidden, *cross_norm, after=kernels.modulate, batch=batch)
+        (query,) = project(weights("attn2.to_q"), hidden, *cross_norm, after=kernels.modulate)
         key, value = text_heads(weights, text, kernels) if isinstance(text, Tensor) else text
         query = kernels.norm_heads(heads(query), norms["attn2.norm_q"], None, None)
         attended = F.scaled_dot_product_attention(query.transpose(1, 2), key, value, attn_mask=shared.text_mask)
         return attended.transpose(1, 2).reshape(hidden.shape)
 
-    def feed_forward(inputs: tuple[Tensor, ...], output_unused: bool, batch: int | None) -> Tensor:
+    def feed_forward(inputs: tuple[Tensor, ...], output_unused: bool) -> Tensor:
         hidden, shift, scale, gate = inputs
-        (wide,) = project(weights("ff.net.0.proj"), hidden, shift, scale, after=kernels.modulate, batch=batch)
-        (update,) = project(weights("ff.net.2"), wide, after=kernels.gelu, outputs_unused=output_unused, batch=batch)
+        (wide,) = project(weights("ff.net.0.proj"), hidden, shift, scale, after=kernels.modulate)
+        (update,) = project(weights("ff.net.2"), wide, after=kernels.gelu, outputs_unused=output_unused)
         return kernels.add_gated(hidden, update, gate)
 
     def after_attention(hidden: Tensor, attended: Tensor, replaying: bool) -> Tensor:
         attended = split.join_heads(attended).reshape(hidden.shape)
-        hidden = kernels.add_gated(hidden, linear(layers["attn1.to_out.0"], attended, batch), own_gate)
-        hidden = kernels.add_gated(hidden, linear(layers["attn2.to_out.0"], attend_to_text(hidden), batch), cross_gate)
+        hidden = kernels.add_gated(hidden, linear(layers["attn1.to_out.0"], attended), own_gate)
+        hidden = kernels.add_gated(hidden, linear(layers["attn2.to_out.0"], attend_to_text(hidden)), cross_gate)
         # Only a trained gate needs the last matmul's result in the backward pass.
         output_unused = replaying and not mlp_gate.requires_grad
         inputs = (hidden, *mlp_norm, mlp_gate)
         if not plan.chunk_mlp:
-            return feed_forward(inputs, output_unused, batch)
+            return feed_forward(inputs, output_unused)
         chunks = zip(*(tensor.chunk(MLP_CHUNKS) for tensor in inputs), strict=True)
-        return torch.cat([feed_forward(chunk, output_unused, None) for chunk in chunks])
+        return torch.cat([feed_forward(chunk, output_unused) for chunk in chunks])
 
     return run_stages(plan, before_attention, after_attention, hidden)

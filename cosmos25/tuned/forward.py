@@ -11,30 +11,23 @@ import torch
 import torch.nn.functional as F
 from diffusers import CosmosTransformer3DModel
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from cosmos25.errors import fail
+from cosmos25.tuned import model_edits
 from cosmos25.tuned.block import BlockWeights, Shared, Text, block_forward, modulation, text_heads
 from cosmos25.tuned.context_parallel import Ranks, TokenSplit, check_heads
-from cosmos25.tuned.edits import finding
-from cosmos25.tuned.edits.finding import Edits
-from cosmos25.tuned.edits.stock_parts import StockParts
-from cosmos25.tuned.edits.verdicts import (
-    describe_edits,
-    describe_found,
-    needs_stock_code,
-    reason_to_step_aside,
-    unsupported_reason,
-)
 from cosmos25.tuned.linear import project, read
 from cosmos25.tuned.plan import BlockPlan, Plan
 from cosmos25.tuned.pointwise import Kernels, compile_kernel
+from cosmos25.tuned.recompute import run_whole
 from cosmos25.tuned.rotary import RotaryTables
 from cosmos25.tuned.whole_block import WholeBlocks
 
 logger = logging.getLogger(__name__)
 TEXTS_REUSED = 2  # a prompt and its negative
+PreparedBlocks = dict[nn.Module, tuple[BlockWeights, Text]]
 
 
 class Prepared(NamedTuple):
@@ -42,8 +35,8 @@ class Prepared(NamedTuple):
 
     given_text: Tensor  # held, so that its id stays its own
     text: Tensor
-    block_edits: list[Edits]
-    blocks: dict[Any, tuple[BlockWeights, Text]] | None  # filled in by each block, if there will be another step
+    edited_blocks: list[bool]
+    blocks: PreparedBlocks | None  # filled in by each block, if there will be another step
 
 
 @dataclass
@@ -51,18 +44,17 @@ class Tuning:
     plan: Plan
     kernels: Kernels
     ranks: Ranks
-    rotary: RotaryTables = field(default_factory=RotaryTables)
     whole_blocks: WholeBlocks | None = None
+    rotary: RotaryTables = field(default_factory=RotaryTables)
     texts: dict[tuple[object, ...], Prepared] | None = None  # inside `reusing_text`
-    edits_told: str | None = None
+    logged: str | None = None  # the last that was said about edits
 
 
 class BlockCall(NamedTuple):
     shared: Shared
     plan: BlockPlan
-    edits: Edits
     whole_blocks: WholeBlocks | None
-    prepared: dict[Any, tuple[BlockWeights, Text]] | None
+    prepared: PreparedBlocks | None
 
 
 def apply_tuned_forward(
@@ -78,7 +70,7 @@ def apply_tuned_forward(
     Without a plan, the model's own `gradient_checkpointing` decides between full recompute and none. With a context
     group, all its ranks must pass the same inputs and compute the same loss, and average their gradients.
     """
-    if reason := unsupported_reason(transformer):
+    if reason := model_edits.unsupported_reason(transformer):
         fail(f"the tuned forward cannot be used, because {reason}. Pass --forward stock.")
     num_blocks = len(transformer.transformer_blocks)
     plan = plan or Plan.uniform(num_blocks, "full" if transformer.gradient_checkpointing else "none")
@@ -87,7 +79,8 @@ def apply_tuned_forward(
     ranks = Ranks(context_group)
     check_heads(transformer.config.num_attention_heads, ranks.size)
     kernels = Kernels(functools.partial(compile_kernel, backend=compile_backend)) if compile else Kernels()
-    install(transformer, Tuning(plan, kernels, ranks, whole_blocks=WholeBlocks(compile_backend) if compile else None))
+    whole_blocks = WholeBlocks(compile_backend) if compile else None
+    install(transformer, Tuning(plan, kernels, ranks, whole_blocks))
 
 
 def install(transformer: CosmosTransformer3DModel, tuning: Tuning | None) -> None:
@@ -97,21 +90,7 @@ def install(transformer: CosmosTransformer3DModel, tuning: Tuning | None) -> Non
         transformer.forward = MethodType(_enter_model, transformer)
     transformer.tuning = tuning
     if tuning:
-        tuning.edits_told = describe_edits(transformer)
-    for block in transformer.transformer_blocks:
-        _install_in_block(block)
-
-
-def _install_in_block(block: Any) -> None:
-    if "forward" not in vars(block):
-        block.forward = block.tuned_forward = MethodType(_enter_block, block)
-
-
-def uninstall(transformer: CosmosTransformer3DModel) -> None:
-    del transformer.forward, transformer.tuning
-    for block in transformer.transformer_blocks:
-        if "tuned_forward" in vars(block):
-            del block.forward, block.tuned_forward
+        tuning.logged = model_edits.describe_edits(transformer)  # the caller's to log
 
 
 def _enter_block(block: Any, *args: Any, tuned: BlockCall | None = None, **kwargs: Any) -> Tensor:
@@ -119,12 +98,12 @@ def _enter_block(block: Any, *args: Any, tuned: BlockCall | None = None, **kwarg
     if tuned is None:
         return type(block).forward(block, *args, **kwargs)
     hidden, text, time, time_offset = args
-    shared, plan, found, whole_blocks, prepared = tuned
-    if prepared is None or found:
-        weights = BlockWeights.of(block, found)
+    shared, plan, whole_blocks, prepared = tuned
+    if prepared is None:
+        weights = BlockWeights.of(block)
     else:
         if block not in prepared:
-            weights = BlockWeights.of(block, found)
+            weights = BlockWeights.of(block)
             prepared[block] = weights, text_heads(weights, text, Kernels())
         weights, text = prepared[block]
     repays_a_graph = torch.is_grad_enabled() or prepared is not None  # held-out loss makes too few passes
@@ -133,22 +112,22 @@ def _enter_block(block: Any, *args: Any, tuned: BlockCall | None = None, **kwarg
     return block_forward(weights, hidden, text, time, time_offset, shared, plan)
 
 
-@functools.wraps(finding.STOCK_MODEL_FORWARD, assigned=("__doc__",))
+@functools.wraps(model_edits.STOCK_MODEL_FORWARD, assigned=("__doc__",))
 def _enter_model(model: CosmosTransformer3DModel, *args: Any, **kwargs: Any) -> Any:
     if model.tuning is None:
         return type(model).forward(model, *args, **kwargs)
-    if reason := reason_to_step_aside(model):
-        _tell(model.tuning, f"The tuned forward steps aside, because {reason}")
+    if reason := model_edits.reason_to_step_aside(model):
+        _log_once(model.tuning, f"The tuned forward steps aside, because {reason}")
         if any(block.recompute != "none" for block in model.tuning.plan.blocks):
             model.enable_gradient_checkpointing()
         return type(model).forward(model, *args, **kwargs)
     return model_forward(model, *args, **kwargs)
 
 
-def _tell(tuning: Tuning, news: str | None) -> None:
-    if news and news != tuning.edits_told:
+def _log_once(tuning: Tuning, news: str | None) -> None:
+    if news and news != tuning.logged:
         logger.warning(news)
-        tuning.edits_told = news
+        tuning.logged = news
 
 
 def model_forward(
@@ -188,46 +167,42 @@ def model_forward(
     hidden = tokens.reshape(batch * frames, rows * columns, -1)[:, split.share].contiguous()
     del tokens
     time, time_offset = (_by_frame(each, timestep, batch, frames) for each in embedded)
-    stock = StockParts(model, split, latents, *embedded, is_per_frame=timestep.ndim == 5, fps=fps)
+    stock = StockParts(model, split, latents, embedded, is_per_frame=timestep.ndim == 5, fps=fps)
 
-    _, text, block_edits, prepared = _prepare(model, encoder_hidden_states, dtype, batch)
+    _, text, edited_blocks, prepared = _prepare(model, encoder_hidden_states, dtype, batch)
     text_mask = None if attention_mask is None else attention_mask[:, None, None]
     cos, sin = tuning.rotary.get(model.rope, hidden_states, fps, split.share)
     shared = Shared(tuning.kernels, split, cos, sin, text_mask)
-    if any(block_edits):
-        _tell(tuning, describe_found(model, block_edits, tuning.ranks.size))
-    for block, plan, found in zip(model.transformer_blocks, tuning.plan.blocks, block_edits, strict=True):
-        if needs_stock_code(found, tuning.ranks.size):
+    if any(edited_blocks):
+        _log_once(tuning, model_edits.describe_edits(model, edited_blocks))
+    for block, plan, is_edited in zip(model.transformer_blocks, tuning.plan.blocks, edited_blocks, strict=True):
+        if is_edited:
             hidden = stock.block(block, hidden, text, text_mask, plan)
             continue
-        if any(path.startswith("ff.") for path in found):
-            plan = plan._replace(chunk_mlp=False)  # an edited layer must see all tokens at once
-        _install_in_block(block)
-        hidden = block(
-            hidden, text, time, time_offset, tuned=BlockCall(shared, plan, found, tuning.whole_blocks, prepared)
-        )
+        if "forward" not in vars(block):
+            block.forward = block.tuned_forward = MethodType(_enter_block, block)
+        hidden = block(hidden, text, time, time_offset, tuned=BlockCall(shared, plan, tuning.whole_blocks, prepared))
 
-    if finding.OUTPUT_NORM.edits(model.norm_out) or finding.LINEAR.edits(model.proj_out):
-        output = stock.output(hidden)
-    else:
+    if model_edits.has_stock_output(model):
         shift, scale = modulation(read(model.norm_out.linear_1), read(model.norm_out.linear_2), time, time_offset, 2)
         (output,) = project([read(model.proj_out)], hidden, shift, scale, after=tuning.kernels.modulate)
         output = split.gather(output)
+    else:
+        output = stock.output(hidden)
     # Channels come last in an output patch, and first in an input patch.
     output = output.reshape(batch, frames, rows, columns, patch_height, patch_width, -1)
     output = output.permute(0, 6, 1, 2, 4, 3, 5).reshape(batch, -1, frames, height, width)
     return Transformer2DModelOutput(sample=output) if return_dict else (output,)
 
 
-def _prepare(model: Any, given_text: Tensor, dtype: torch.dtype, batch: int) -> Prepared:
-    projection = model.crossattn_proj if model.config.use_crossattn_projection else torch.nn.Identity()
+def _prepare(model: CosmosTransformer3DModel, given_text: Tensor, dtype: torch.dtype, batch: int) -> Prepared:
+    projection = model.crossattn_proj if model.config.use_crossattn_projection else nn.Identity()
     texts, key = model.tuning.texts, (id(given_text), dtype, batch)
-    reuses = texts is not None and not torch.is_grad_enabled() and finding.is_untouched(projection)
+    reuses = texts is not None and not torch.is_grad_enabled() and model_edits.is_untouched(projection)
     if reuses and key in texts:
         return texts[key]
     text = projection(given_text.to(dtype)).to(dtype).expand(batch, -1, -1)
-    block_edits = [finding.BLOCK.edits(block) for block in model.transformer_blocks]
-    prepared = Prepared(given_text, text, block_edits, {} if reuses else None)
+    prepared = Prepared(given_text, text, model_edits.edited_blocks(model), {} if reuses else None)
     if reuses:
         if len(texts) == TEXTS_REUSED:
             del texts[next(iter(texts))]
@@ -235,12 +210,13 @@ def _prepare(model: Any, given_text: Tensor, dtype: torch.dtype, batch: int) -> 
     return prepared
 
 
-def _embed_time(embedding: Any, tokens: Tensor, timestep: Tensor, frames: int) -> tuple[Tensor, Tensor]:
+def _embed_time(embedding: nn.Module, tokens: Tensor, timestep: Tensor, frames: int) -> tuple[Tensor, Tensor]:
     """The input of every modulation, and the offset added to its output: from the model's own module, in fp32."""
     if timestep.shape not in ((1,), (len(tokens),), (len(tokens), 1, frames, 1, 1)):
         raise ValueError(f"expected a timestep of shape [B, 1, T, 1, 1] or [B], but got {list(timestep.shape)}")
     # The stock module reads only the tokens' type, which saves widening them.
-    tokens = (tokens if finding.TIME_EMBEDDING.edits(embedding) else tokens[:0]).float()
+    is_stock = model_edits.runs_only(embedding, model_edits.STOCK["time_embed"].forwards)
+    tokens = (tokens[:0] if is_stock else tokens).float()
     wide = {name: parameter.float() for name, parameter in embedding.named_parameters()}
     with torch.autocast(tokens.device.type, enabled=False):
         time_offset, time = torch.func.functional_call(embedding, wide, (tokens, timestep.flatten()))
@@ -250,3 +226,47 @@ def _embed_time(embedding: Any, tokens: Tensor, timestep: Tensor, frames: int) -
 def _by_frame(rows: Tensor, timestep: Tensor, batch: int, frames: int) -> Tensor:
     """[batch * frames, 1, width]"""
     return rows.reshape(len(timestep), -1, rows.shape[-1]).expand(batch, frames, -1).flatten(0, 1).unsqueeze(1)
+
+
+@dataclass
+class StockParts:
+    """Runs the edited blocks and output layer of one call as Diffusers wrote them, between tuned ones.
+
+    They see whole clips in the stock model's shapes, so under context parallelism every rank computes all of them.
+    """
+
+    model: CosmosTransformer3DModel
+    split: TokenSplit
+    latents: Tensor
+    embedded_time: tuple[Tensor, Tensor]  # as `_embed_time` returned it
+    is_per_frame: bool
+    fps: int | None
+
+    @functools.cached_property
+    def rotary(self) -> tuple[Tensor, Tensor]:
+        return self.model.rope(self.latents, fps=self.fps)
+
+    @functools.cached_property
+    def times(self) -> list[Tensor]:
+        rows = [each.to(self.latents.dtype) for each in self.embedded_time]
+        if not self.is_per_frame:
+            return rows
+        by_frame = (each.reshape(len(self.latents), self.split.frames, 1, -1) for each in rows)
+        return [each.expand(-1, -1, self.split.frame_tokens, -1).flatten(1, 2) for each in by_frame]
+
+    def block(
+        self, block: nn.Module, hidden: Tensor, text: Tensor, text_mask: Tensor | None, plan: BlockPlan
+    ) -> Tensor:
+        arguments = (text, *self.times, self.rotary, None, text_mask, None)
+
+        def run(hidden: Tensor, replaying: bool) -> Tensor:
+            output = block(self._whole_clips(hidden), *arguments).to(hidden.dtype)
+            return output.reshape(len(hidden), self.split.frame_tokens, -1)[:, self.split.share].contiguous()
+
+        return run_whole(plan, run, hidden)
+
+    def output(self, hidden: Tensor) -> Tensor:
+        return self.model.proj_out(self.model.norm_out(self._whole_clips(hidden), *self.times))
+
+    def _whole_clips(self, hidden: Tensor) -> Tensor:
+        return self.split.gather(hidden).reshape(len(self.latents), -1, hidden.shape[-1])

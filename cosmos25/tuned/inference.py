@@ -8,7 +8,8 @@ import torch
 from diffusers import CosmosTransformer3DModel
 
 from cosmos25.errors import fail
-from cosmos25.tuned.forward import apply_tuned_forward, unsupported_reason
+from cosmos25.tuned.forward import apply_tuned_forward
+from cosmos25.tuned.model_edits import unsupported_reason
 from cosmos25.tuned.plan import Plan
 from cosmos25.tuned.pointwise import compile_problem
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from peft.tuners import lora
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
@@ -42,27 +43,22 @@ class _Recipe:
 Projection = Layer | nn.Module  # a module is called as it is
 
 
-def linear(layer: Projection, hidden: Tensor, batch: int | None = None) -> Tensor:
+def linear(layer: Projection, hidden: Tensor) -> Tensor:
     """`layer(hidden)`, computed in the dtype of `hidden`."""
-    return project([layer], hidden, batch=batch)[0]
+    return project([layer], hidden)[0]
 
 
 def project(
-    layers: Sequence[Projection],
-    *inputs: Tensor,
-    after: Operation | None = None,
-    outputs_unused: bool = False,
-    batch: int | None = None,
+    layers: Sequence[Projection], *inputs: Tensor, after: Operation | None = None, outputs_unused: bool = False
 ) -> Sequence[Tensor]:
     """Each layer applied to `after(*inputs)`, which is not kept but computed again in the backward pass.
 
     With `outputs_unused` the caller wants only what the backward pass needs, and the outputs may hold anything.
-    With `batch`, a module sees [batch, tokens, width], as in the stock model.
     """
     hidden = after(*inputs) if after else inputs[0]
     plain = [layer for layer in layers if isinstance(layer, Layer)]
     if len(plain) < len(layers):
-        return [linear(each, hidden) if isinstance(each, Layer) else _call(each, hidden, batch) for each in layers]
+        return [linear(each, hidden) if isinstance(each, Layer) else _call(each, hidden) for each in layers]
     if not torch.is_grad_enabled():
         return _multiply(plain, hidden, outputs_unused)[0]
     recipe = _Recipe([layer[3:] for layer in plain], after, outputs_unused)
@@ -70,7 +66,7 @@ def project(
     return _Project.apply(recipe, hidden, *matrices, *(tensor.detach() for tensor in inputs))
 
 
-def read(module: Any) -> Projection:
+def read(module: lora.Linear | nn.Linear) -> Projection:
     """An unedited layer's matrices, or the module if it does more than multiply by them (DoRA, dropout, a bias)."""
     # This runs 450 times a pass, and a module's own tables are several times quicker than its attributes.
     parts = module._modules
@@ -100,12 +96,11 @@ def _sole_weight(layer: nn.Module) -> Tensor | None:
     return layer._parameters.get("weight") if layer._parameters.get("bias") is None else None
 
 
-def _call(module: nn.Module, hidden: Tensor, batch: int | None) -> Tensor:
+def _call(module: nn.Module, hidden: Tensor) -> Tensor:
     stored = next(module.parameters(), hidden).dtype
     # Without autocast, a bf16 layer cannot take the modulation's fp32 input.
     needs_cast = stored.itemsize > 1 and not torch.is_autocast_enabled(hidden.device.type)
-    tokens = hidden.reshape(batch or len(hidden), -1, hidden.shape[-1])
-    return module(tokens.to(stored) if needs_cast else tokens).to(hidden.dtype).reshape(*hidden.shape[:-1], -1)
+    return module(hidden.to(stored) if needs_cast else hidden).to(hidden.dtype)
 
 
 def _stack_lora_a(layers: list[Layer], dtype: torch.dtype) -> tuple[Tensor | None, list[int]]:

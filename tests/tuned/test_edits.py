@@ -23,9 +23,17 @@ from tuned.small_model import (
 
 from cosmos25.checkup.measuring import peak_allocation
 from cosmos25.model.actions import example_inputs
-from cosmos25.tuned import Plan, apply_tuned_forward, describe_edits, disagreement, unsupported_reason
+from cosmos25.tuned import (
+    Plan,
+    apply_tuned_forward,
+    describe_edits,
+    disagreement,
+    store_base_in_float8,
+    unsupported_reason,
+)
 from cosmos25.tuned.memory.cost import CostModel
 from cosmos25.tuned.memory.rehearsal import Workload
+from cosmos25.tuned.pointwise import HEAD_NORM_EPS, LAYER_NORM_EPS
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook is firing", "ignore:For backward hooks to be called")
@@ -133,15 +141,34 @@ def test_hooks_see_the_stock_shapes_all_at_once(timestep):
     assert seen[0] == seen[1]
 
 
-def test_linear_layers_and_the_time_embedding_keep_the_blocks_tuned(monkeypatch):
+def test_a_hook_in_the_time_embedding_keeps_the_blocks_tuned(monkeypatch):
     model = make_model(True)
     assert describe_edits(model) is None
-    for path in ("time_embed.norm", "transformer_blocks.0.attn1.to_q", "transformer_blocks.2.ff.net.2"):
-        edit(model, path, "forward hook")
+    edit(model, "time_embed.norm", "forward hook")
     apply_tuned_forward(model, plan=PLANS["offloaded"])
-    assert describe_edits(model).endswith("transformer_blocks.2.ff.net.2, at full speed")
+    assert describe_edits(model).endswith("time_embed, at full speed")
     monkeypatch.setattr(transformer_cosmos, "dispatch_attention_fn", None)  # the stock block would fail
     assert step(model, make_inputs())["output"].isfinite().all()
+
+
+@pytest.mark.parametrize("path", ["attn1.to_q", "ff.net.2", "attn1.to_v.lora_magnitude_vector.default"])
+def test_only_the_block_with_an_edited_layer_runs_the_stock_code(path):
+    stock, inputs = make_model(True, use_dora=True), make_inputs()
+    edit(stock, f"transformer_blocks.2.{path}", "forward hook")
+    tuned = tuned_copy(stock, plan=PLANS["offloaded"])
+    assert "transformer_blocks.2: 1 of 3 blocks run the stock code" in describe_edits(tuned)
+    assert_same_step(step(tuned, inputs), step(stock, inputs))
+
+
+def test_dora_dropout_and_float8_are_not_edits():
+    assert describe_edits(make_model(True, use_dora=True, lora_dropout=0.1)) is None
+    store_base_in_float8(model := make_model(True))
+    assert describe_edits(model) is None
+
+
+def test_the_kernels_have_the_stock_models_epsilons():
+    block = make_model(False).transformer_blocks[0]
+    assert (block.norm1.norm.eps, block.attn1.norm_q.eps) == (LAYER_NORM_EPS, HEAD_NORM_EPS)
 
 
 @pytest.mark.parametrize(
@@ -153,9 +180,10 @@ def test_linear_layers_and_the_time_embedding_keep_the_blocks_tuned(monkeypatch)
         lambda block: setattr(block.attn2.norm_k, "eps", 0.5),
         lambda block: setattr(block.norm2, "norm", nn.LayerNorm(64, eps=1e-6)),
         lambda block: setattr(block.attn1, "to_k", nn.Linear(64, 64)),
+        lambda block: setattr(block.attn1.norm_q, "bias", nn.Parameter(torch.ones(16))),
         lambda block: setattr(block.attn1, "to_k", nn.Sequential(block.attn1.to_k, nn.Softmax(dim=1))),
     ],
-    ids=["appended", "gelu", "dropout", "epsilon", "affine norm", "bias", "mixes tokens"],
+    ids=["appended", "gelu", "dropout", "epsilon", "affine norm", "bias", "norm's bias", "mixes tokens"],
 )
 def test_a_changed_setting_or_module_takes_effect(change):
     stock, inputs = make_model(False), make_inputs()

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from diffusers import CosmosTransformer3DModel
 
-from cosmos25.tuned.edits.finding import BLOCK, Edits
 from cosmos25.tuned.memory.rehearsal import StepCount, Workload, rehearse, trained_parameters
+from cosmos25.tuned.model_edits import edited_blocks
 from cosmos25.tuned.plan import BlockPlan, Plan
 
 GIB = 2**30
@@ -48,25 +48,27 @@ class CostModel:
     workload: Workload
     optimizer_bytes: int
     shards: int = 1
-    counted: dict[tuple[BlockPlan, Edits], BlockCount] = field(default_factory=dict)
+    counted: dict[tuple[BlockPlan, bool], BlockCount] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         sizes = (each.numel() * self.workload.stored_dtype(each).itemsize for each in self.transformer.parameters())
         self.num_blocks = len(self.transformer.transformer_blocks)
-        self.block_edits = [BLOCK.edits(block) for block in self.transformer.transformer_blocks]
+        self.edited_blocks = edited_blocks(self.transformer)
         self.weights = sum(sizes) // self.shards
         self.gradients = trained_parameters(self.transformer) * 4 // self.shards
         self.optimizer_state = trained_parameters(self.transformer) * self.optimizer_bytes // self.shards
         self.resident = self.weights + self.gradients + self.optimizer_state + self._buffers()  # under any plan
 
     def cost(self, plan: Plan) -> Cost:
-        return add_up([self.count(*each) for each in zip(plan.blocks, self.block_edits, strict=True)], self.resident)
+        return add_up([self.count(*each) for each in zip(plan.blocks, self.edited_blocks, strict=True)], self.resident)
 
-    def count(self, block: BlockPlan, edits: Edits = ()) -> BlockCount:
-        if (block, edits) not in self.counted:
-            one, two = (rehearse(self.transformer, self.workload, Plan((block,) * count), edits) for count in (1, 2))
-            self.counted[block, edits] = BlockCount.between(one, two)
-        return self.counted[block, edits]
+    def count(self, block: BlockPlan, is_edited: bool = False) -> BlockCount:
+        if (block, is_edited) not in self.counted:
+            one, two = (
+                rehearse(self.transformer, self.workload, Plan((block,) * count), is_edited) for count in (1, 2)
+            )
+            self.counted[block, is_edited] = BlockCount.between(one, two)
+        return self.counted[block, is_edited]
 
     def _buffers(self) -> int:
         """What a GPU run allocates and a rehearsal does not see."""

@@ -11,7 +11,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from cosmos25.model.clip_shape import TEXT_TOKENS
 from cosmos25.tuned.context_parallel import Ranks
-from cosmos25.tuned.edits.finding import Edits
 from cosmos25.tuned.float8 import FLOAT8
 from cosmos25.tuned.forward import Tuning, install
 from cosmos25.tuned.memory.tally import Tally
@@ -88,16 +87,16 @@ class _ImaginedRanks(Ranks):
 
 
 def rehearse(
-    transformer: CosmosTransformer3DModel, workload: Workload, plan: Plan | None, block_edits: Edits = ()
+    transformer: CosmosTransformer3DModel, workload: Workload, plan: Plan | None, is_edited: bool = False
 ) -> StepCount:
     """Count a step of the tuned forward with as many blocks as the plan has, or without one of the stock forward.
 
-    Every block is counted as having `block_edits`.
+    With `is_edited`, every block runs the stock code.
     """
     tally, ranks = Tally(), _ImaginedRanks(workload.context_size)
     with FakeTensorMode():
         num_blocks = len(plan.blocks if plan else transformer.transformer_blocks)
-        model = fake_twin(transformer, num_blocks, block_edits, workload.stored_dtype)
+        model = fake_twin(transformer, num_blocks, is_edited, workload.stored_dtype)
         if plan:
             install(model, Tuning(plan, Kernels(tally.fuse) if workload.compile else Kernels(), ranks))
         with tally, torch.enable_grad():

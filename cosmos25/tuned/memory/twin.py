@@ -12,7 +12,7 @@ from diffusers import CosmosTransformer3DModel
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from cosmos25.tuned.edits import finding
+from cosmos25.tuned import model_edits
 from cosmos25.tuned.float8 import Float8Linear
 
 LINEAR_TYPES = (nn.Linear, lora.Linear, Float8Linear)
@@ -20,7 +20,7 @@ StoredType = Callable[[nn.Parameter], torch.dtype]
 
 
 def fake_twin(
-    transformer: CosmosTransformer3DModel, num_blocks: int, block_edits: finding.Edits, stored_dtype: StoredType
+    transformer: CosmosTransformer3DModel, num_blocks: int, is_edited: bool, stored_dtype: StoredType
 ) -> CosmosTransformer3DModel:
     """Call it under `FakeTensorMode`."""
     twin = CosmosTransformer3DModel.from_config(
@@ -33,13 +33,13 @@ def fake_twin(
     costliest = max(transformer.transformer_blocks, key=trained_parameters)
     for block in twin.transformer_blocks:
         _imitate(costliest, block, stored_dtype)
-        for path in block_edits:
-            block.get_submodule(path).register_forward_pre_hook(lambda *_: None)
-    if not all(map(finding.is_untouched, (transformer.norm_out, transformer.proj_out))):
+        if is_edited:
+            block.register_forward_pre_hook(lambda *_: None)
+    if not model_edits.has_stock_output(transformer):
         twin.norm_out.register_forward_pre_hook(lambda *_: None)
     # What an edit adds, such as an action's embedding, may be trained, and then all that follows keeps more.
     for name in ("patch_embed", "time_embed"):
-        if not finding.is_untouched(getattr(transformer, name)):
+        if not model_edits.is_untouched(getattr(transformer, name)):
             getattr(twin, name).register_forward_hook(_as_if_trained)
     if transformer.gradient_checkpointing:
         twin.enable_gradient_checkpointing()
@@ -54,7 +54,7 @@ def _as_if_trained(module: nn.Module, args: Any, output: Tensor | tuple[Tensor, 
 def _imitate(real: nn.Module, stock: nn.Module, stored_dtype: StoredType) -> nn.Module:
     """`stock` with the linear layers and parameter types of `real`, or of the like module that `real` wraps."""
     if isinstance(stock, nn.Linear):
-        layers = (each for each in real.modules() if type(each) in LINEAR_TYPES and finding.is_from_libraries(each))
+        layers = (each for each in real.modules() if type(each) in LINEAR_TYPES and model_edits.is_from_libraries(each))
         layer: Any = next(layers, None)
         if layer and layer.weight.shape == stock.weight.shape:
             return _copy_without_hooks(layer, stored_dtype)
@@ -70,7 +70,7 @@ def _imitate(real: nn.Module, stock: nn.Module, stored_dtype: StoredType) -> nn.
 def _copy_without_hooks(layer: nn.Module, stored_dtype: StoredType) -> nn.Module:
     swaps: dict[int, Any] = {id(real): _fake_parameter(real.shape, real, stored_dtype) for real in layer.parameters()}
     for module in layer.modules():
-        swaps |= {id(vars(module)[table]): {} for table in finding.HOOK_TABLES}
+        swaps |= {id(vars(module)[table]): {} for table in model_edits.HOOK_TABLES}
         swaps |= {id(vars(module).get("forward")): None}
     twin = copy.deepcopy(layer, swaps)
     for module in twin.modules():

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from cosmos25.model.actions import example_inputs
 from cosmos25.tuned.context_parallel import Ranks
-from cosmos25.tuned.edits.finding import HOOK_TABLES
-from cosmos25.tuned.forward import Tuning, install, uninstall, unsupported_reason
+from cosmos25.tuned.forward import Tuning, install
+from cosmos25.tuned.model_edits import HOOK_TABLES, unsupported_reason
 from cosmos25.tuned.plan import Plan
 from cosmos25.tuned.pointwise import Kernels
 
@@ -105,21 +105,15 @@ def _same_draws(device: torch.device) -> Iterator[None]:
 @contextmanager
 def _left_as_it_was(transformer: CosmosTransformer3DModel) -> Iterator[None]:
     """Also switches dropout off meanwhile: the modulation's masks have other shapes in the two passes."""
-    tuning = getattr(transformer, "tuning", None)
-    names = ("training", *HOOK_TABLES)
-    states = [(module, {name: vars(module)[name] for name in names}) for module in transformer.modules()]
-    for module in transformer.modules():
+    states = {module: dict(vars(module)) for module in transformer.modules()}
+    for module in states:
         if isinstance(module, nn.Dropout):
             module.eval()
     try:
         yield
     finally:
-        for module, state in states:
-            vars(module).update(state)
-        if tuning:
-            transformer.tuning = tuning
-        else:
-            uninstall(transformer)
+        for module, state in states.items():
+            module.__dict__ = state
 
 
 def _drop_hooks(transformer: nn.Module) -> None:
