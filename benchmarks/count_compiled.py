@@ -6,9 +6,9 @@ import torch
 from torch._inductor.compile_fx import compile_fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from cosmos25.checkup.random_models import build_model
+from cosmos25.checkup.steps import build_model
 from cosmos25.model.clip_shape import TEXT_TOKENS
-from cosmos25.tuned.memory.rehearsal import Workload
+from cosmos25.tuned.cost_model import Workload
 
 
 class Partitioned(BaseException):

@@ -16,9 +16,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import torch
 import torch._inductor.config
 
+from benchmarks.count import TrafficCounter
 from cosmos25.checkup.measuring import table
 from cosmos25.tuned import pointwise
-from cosmos25.tuned.memory.tally import Tally
 
 FRAMES, FRAME_TOKENS, HEADS, HEAD_WIDTH = 13, 1560, 16, 128
 
@@ -59,9 +59,9 @@ def main() -> None:
         ]
     rows = []
     for trainer, function, inputs in passes:
-        kernels, tally = scheduled_bytes(function, inputs), Tally()
-        tally.fuse(function)(*inputs)
-        megabytes = (f"{size / 1e6:.0f}" for size in (sum(kernels), tally.traffic))
+        kernels, counter = scheduled_bytes(function, inputs), TrafficCounter()
+        counter.fuse(function)(*inputs)
+        megabytes = (f"{size / 1e6:.0f}" for size in (sum(kernels), counter.traffic))
         rows.append([trainer, function.__name__, str(len(kernels)), *megabytes])
     print(table(["trainer", "pass", "kernels", "MB as scheduled", "MB as counted"], rows))
 

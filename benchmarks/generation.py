@@ -23,16 +23,16 @@ import diffusers
 import torch
 
 from benchmarks.step_bf16 import bf16_through_fp32, cpu_lacks_bf16
-from cosmos25.checkup.measuring import seconds, table
-from cosmos25.checkup.random_models import ROBOT_SHAPE, SHAPES, build_model, shape_name, sharing_weights
+from cosmos25.checkup.measuring import seconds, sharing_weights, table
+from cosmos25.checkup.steps import ROBOT_SHAPE, VIDEO_SHAPE, build_model
 from cosmos25.cli.device import device_name
 from cosmos25.generation.guardrail import MiniatureChecker
 from cosmos25.model.actions import add_action_embedder, example_inputs
-from cosmos25.model.clip_shape import FRAMES_PER_LATENT, TEXT_TOKENS
+from cosmos25.model.clip_shape import FRAMES_PER_LATENT, TEXT_TOKENS, shape_name
 from cosmos25.model.miniature import MINIATURE_DIR
 from cosmos25.tuned import reusing_text, tune_for_inference
 
-CONTESTANTS = ("stock", "stock compiled", "tuned", "tuned compiled")
+VARIANTS = ("stock", "stock compiled", "tuned", "tuned compiled")
 
 
 class Case(NamedTuple):
@@ -46,7 +46,7 @@ class Case(NamedTuple):
 
 
 def cases(on_gpu: bool) -> dict[str, Case]:
-    blocks, shape, steps = (28, SHAPES[0], 36) if on_gpu else (2, ROBOT_SHAPE, 2)
+    blocks, shape, steps = (28, VIDEO_SHAPE, 36) if on_gpu else (2, ROBOT_SHAPE, 2)
     return {
         "video": Case("2B", blocks, shape, steps, guidance=7, text_tokens=TEXT_TOKENS, action_size=0),
         "rollout": Case("narrow", 28, (13, 32, 32), steps=36, guidance=1, text_tokens=16, action_size=7),
@@ -73,7 +73,7 @@ def compare(case: Case, device: torch.device, rounds: int) -> None:
         add_action_embedder(model, case.action_size)
     torch.nn.Module.to(model.eval(), torch.bfloat16)
     extra_inputs = example_inputs(model, 1, (frames - 1) // FRAMES_PER_LATENT + 1, device)
-    transformers = {name: set_up(name, model, extra_inputs) for name in CONTESTANTS}
+    transformers = {name: set_up(name, model, extra_inputs) for name in VARIANTS}
     # Of the miniature, only the scheduler and the VAE's config are used.
     parts = {"transformer": model, "text_encoder": None, "tokenizer": None, "safety_checker": MiniatureChecker()}
     pipeline = diffusers.Cosmos2_5_PredictBasePipeline.from_pretrained(MINIATURE_DIR, **parts).to(device)
@@ -89,10 +89,10 @@ def compare(case: Case, device: torch.device, rounds: int) -> None:
                 prompt_embeds=texts[0], negative_prompt_embeds=texts[1], generator=generator, **options
             ).frames
 
-    latents = {name: denoise(name) for name in CONTESTANTS}
-    times: dict[str, list[float]] = {name: [] for name in CONTESTANTS}
+    latents = {name: denoise(name) for name in VARIANTS}
+    times: dict[str, list[float]] = {name: [] for name in VARIANTS}
     for _ in range(rounds):
-        for name in CONTESTANTS:
+        for name in VARIANTS:
             times[name].append(seconds(functools.partial(denoise, name), device))
     rows = []
     for name, each in times.items():

@@ -20,18 +20,18 @@ import cosmos25.cli.libraries  # noqa: F401
 # isort: split
 import torch
 from diffusers import AutoencoderKLWan
+from torch.utils.checkpoint import checkpoint
 
-from benchmarks.count import print_step_costs
-from benchmarks.step_bf16 import bf16_through_fp32, cpu_lacks_bf16
-from cosmos25.checkup import peers
-from cosmos25.checkup.measuring import matmul_rate, seconds
-from cosmos25.checkup.random_models import ROBOT_SHAPE, SHAPES, build_model, shape_name
-from cosmos25.checkup.steps import compare_with_stock
+from benchmarks.count import SHAPES, print_step_costs
+from benchmarks.step_bf16 import bf16_through_fp32, cpu_lacks_bf16, matmul_rate
+from cosmos25.checkup.measuring import StepTimer, Timing, seconds, sharing_weights
+from cosmos25.checkup.steps import ROBOT_SHAPE, build_model, compare_with_stock
 from cosmos25.cli.device import device_name
 from cosmos25.errors import fail
+from cosmos25.model.clip_shape import TEXT_TOKENS, shape_name
 from cosmos25.model.released_configs import SIZES
 from cosmos25.tuned import compile_problem
-from cosmos25.tuned.memory.rehearsal import Workload
+from cosmos25.tuned.cost_model import Workload
 
 ALL_BLOCKS, CPU_BLOCKS, HOST_TEXT_TOKENS = SIZES["2B"][1], 2, 16
 
@@ -61,7 +61,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--compile", choices=["on", "off"], default="on")
     add("--blocks", type=int, help="The default is 2 on a CPU, and all on a GPU.")
     add("--shape", type=int, nargs=3, action="append", default=[], metavar=("FRAMES", "HEIGHT", "WIDTH"))
-    add("--rounds", type=int, default=3, help="Timed steps of each contestant; the host case takes ten times as many.")
+    add("--rounds", type=int, default=3, help="Timed steps of each variant; the host case takes ten times as many.")
     add("--skip", nargs="+", choices=["check", "vae", "count", "eager"], default=[])
     args = parser.parse_args(argv)
     on_gpu = args.device.type == "cuda"
@@ -91,29 +91,55 @@ def vae_seconds(args: argparse.Namespace, shape: tuple[int, int, int]) -> float:
     return seconds(lambda: vae.encode(clip), args.device) * share * height * width / math.prod(sides)
 
 
-def entrants(args: argparse.Namespace) -> list[str]:
-    left_out = [] if args.compile else [peers.COMPILED, peers.COMPILED_CHECKPOINTED, peers.EQUAL_MEMORY]
-    left_out += [peers.STOCK, peers.STOCK_CHECKPOINTED] if "eager" in args.skip else []
-    return [name for name in peers.EVERYONE if name not in left_out]
+def add_variants(timer: StepTimer, *, eager: bool, compiled: bool) -> None:
+    if eager:
+        timer.add_stock(compile=False, checkpointing=True)
+        timer.add_stock(compile=False, checkpointing=False)
+    if compiled:
+        least = timer.add_stock(compile=True, checkpointing=True).activations
+        most = timer.add_stock(compile=True, checkpointing=False).activations
+    ours = timer.add_tuned("auto").activations
+    timer.add_tuned("selective")
+    if compiled:
+        add_stock_at_our_memory(timer, share_to_recompute(least, most, ours))
+
+
+def share_to_recompute(least: int | None, most: int | None, ours: int | None) -> float:
+    """Of the blocks, how many stock compiled must recompute to need no more than the tuned step."""
+    if most is None or least is None or ours is None or ours <= least:
+        return 1.0
+    return max(0.0, (most - ours) / (most - least))
+
+
+def add_stock_at_our_memory(timer: StepTimer, share: float) -> None:
+    model = sharing_weights(timer.model)
+    blocks = list(model.transformer_blocks)
+    for block in blocks:
+        block.compile()
+    recomputing = blocks[: math.ceil(share * len(blocks))]
+
+    def run_block(block: torch.nn.Module, *inputs: object) -> torch.Tensor:
+        return checkpoint(block, *inputs, use_reentrant=False) if block in recomputing else block(*inputs)
+
+    if recomputing:
+        model.enable_gradient_checkpointing(run_block)
+    timer.add(Timing("stock compiled, at our memory", model, f"{len(recomputing)} of {len(blocks)} blocks recompute"))
 
 
 def compare(args: argparse.Namespace, case: Case) -> None:
     is_host = case.size == "narrow"
     blocks = ALL_BLOCKS if is_host else args.blocks
     model = build_model(case.size, args.device, lora=args.lora, bf16=args.bf16, blocks=blocks)
-    workload = Workload(case.shape, case.batch_size, args.bf16, args.compile)
+    text_tokens = HOST_TEXT_TOKENS if is_host else TEXT_TOKENS
+    workload = Workload(case.shape, case.batch_size, args.bf16, args.compile, text_tokens=text_tokens)
     clips = f"{case.batch_size} x {shape_name(case.shape)}"
     print(f"\n{clips}, {workload.tokens(model):,} tokens, {blocks} {case.size} blocks")
     torch.compiler.reset()  # or this case would be compiled for sizes that vary
-    race = peers.Race(model, workload, args.device)
-    if is_host:
-        race.inputs["encoder_hidden_states"] = race.inputs["encoder_hidden_states"][:, :HOST_TEXT_TOKENS].clone()
+    timer = StepTimer(model, workload, args.device)
     # Narrow blocks would time the detour through fp32, and not the host.
     with bf16_through_fp32() if args.emulate and not is_host else contextlib.nullcontext():
-        for name in entrants(args):
-            race.enter(name)
-        race.run(args.rounds * (10 if is_host else 1))
-    print(race.results(), flush=True)
+        add_variants(timer, eager="eager" not in args.skip, compiled=args.compile)
+        print(timer.results(args.rounds * (10 if is_host else 1)), flush=True)
     if "vae" not in args.skip and not is_host:
         print(f"Encoding in the step, as Diffusers' example does, adds {vae_seconds(args, case.shape):.2f} s a clip.")
 
@@ -131,7 +157,7 @@ def main(args: argparse.Namespace) -> None:
         print(f"Measured on {device_name(args.device)}, {torch.get_num_threads()} threads, torch {torch.__version__}.")
         print(f"Matmul rate in {dtype}: {rate / 1e12:.3g} TFLOP/s.")
         if args.emulate:
-            print("This CPU has no bf16 matmul unit: for every contestant, real-width bf16 matmuls run through fp32.")
+            print("This CPU has no bf16 matmul unit: for every variant, real-width bf16 matmuls run through fp32.")
         if "check" not in args.skip:
             stock = build_model("2B", args.device, lora=args.lora, bf16=args.bf16, blocks=3)
             print(*compare_with_stock(stock, args.device, args.bf16), sep="\n")

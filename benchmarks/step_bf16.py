@@ -12,9 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cosmos25.checkup.measuring import matmul_rate
+from cosmos25.checkup.measuring import seconds
 
 ATTENTION_BACKWARD = "_scaled_dot_product_flash_attention_for_cpu_backward"
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype, rows: int, width: int) -> float:
+    """FLOP a second, at best, of a product laid out as in a linear layer's backward pass."""
+    left, right = (torch.randn(size, width, device=device, dtype=dtype) for size in (rows, width))
+    return 2 * rows * width**2 / min(seconds(lambda: left @ right, device) for _ in range(8))
 
 
 def cpu_lacks_bf16() -> bool:

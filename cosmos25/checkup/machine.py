@@ -15,9 +15,8 @@ import torch
 
 from cosmos25.cli.device import choose_precision, describe_device, why_no_gpu
 
-
-def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 
 
 def version(name: str) -> str:
@@ -33,9 +32,8 @@ def describe(scratch: Path) -> Iterator[str]:
         query = ["nvidia-smi", "--query-gpu=name,driver_version,memory.used,memory.total", "--format=csv,noheader"]
         for gpu in subprocess.run(query, capture_output=True, text=True).stdout.splitlines():
             yield f"- nvidia-smi: {gpu}"
-    device = best_device()
-    yield f"- {describe_device(device, choose_precision(device, None))}"
-    if device.type == "cuda":
+    yield f"- {describe_device(DEVICE, choose_precision(DEVICE, None))}"
+    if ON_GPU:
         yield f"- CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
     else:
         yield f"\n**No GPU was checked**, because {why_no_gpu()}. The checks below ran on the CPU at a small size."

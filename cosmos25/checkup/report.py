@@ -44,7 +44,7 @@ PARTS = {
 
 class Outcome(NamedTuple):
     title: str
-    verdict: str
+    result: str
     seconds: float
     details: str
 
@@ -77,13 +77,13 @@ def run_part(part: Part, scratch: Path, limit: float) -> Outcome:
         finally:
             stop(process)
     details = lines.read_text("utf-8")
-    verdict = {0: "passed", SKIPPED_STATUS: "skipped", None: "timed out"}.get(status, "FAILED")
+    result = {0: "passed", SKIPPED_STATUS: "skipped", None: "timed out"}.get(status, "FAILED")
     if status is None:
         details += "\nThis check ran out of time. Run it alone with --parts, or raise --minutes.\n"
     if status not in (0, SKIPPED_STATUS):
         tail = log.read_text("utf-8", errors="replace").splitlines()[-LOG_LINES_SHOWN:]
         details += "\nThe end of its log:\n\n" + "".join(f"    {line}\n" for line in tail)
-    return Outcome(part.title, verdict, time.monotonic() - started, details.replace(str(scratch), "SCRATCH"))
+    return Outcome(part.title, result, time.monotonic() - started, details.replace(str(scratch), "SCRATCH"))
 
 
 def stop(process: psutil.Process) -> None:
@@ -97,8 +97,8 @@ def stop(process: psutil.Process) -> None:
 
 def render(outcomes: Sequence[Outcome]) -> str:
     lines = ["# cosmos25 check", "", "| check | result | seconds |", "|---|---|---|"]
-    lines += [f"| {each.title} | {each.verdict} | {each.seconds:.0f} |" for each in outcomes]
-    lines += [f"\n## {each.title}: {each.verdict}\n\n{each.details.strip()}" for each in outcomes]
+    lines += [f"| {each.title} | {each.result} | {each.seconds:.0f} |" for each in outcomes]
+    lines += [f"\n## {each.title}: {each.result}\n\n{each.details.strip()}" for each in outcomes]
     return "\n".join([*lines, ""]).replace(f"{Path.home()}{os.sep}", f"~{os.sep}")
 
 
@@ -110,10 +110,10 @@ def check(parts: Sequence[Part], output_dir: Path, seconds: float) -> None:
             print(f"{part.title}: ", end="", flush=True)
             limit = (deadline - time.monotonic()) * part.share / sum(later.share for later in parts[place:])
             outcomes.append(run_part(part, Path(scratch), max(limit, 0)))
-            print(f"{outcomes[-1].verdict}, after {outcomes[-1].seconds:.0f} s", flush=True)
+            print(f"{outcomes[-1].result}, after {outcomes[-1].seconds:.0f} s", flush=True)
             claim(output_dir / REPORT)
             write_file(output_dir / REPORT, render(outcomes).encode())  # after each, so that Ctrl-C keeps the others
-    if unfinished := [each.title for each in outcomes if each.verdict not in ("passed", "skipped")]:
+    if unfinished := [each.title for each in outcomes if each.result not in ("passed", "skipped")]:
         fail(f"these checks did not pass: {'; '.join(unfinished)}. The details are in {output_dir / REPORT}")
     print(f"The report is in {output_dir / REPORT}")
 

@@ -11,7 +11,7 @@ import cosmos25.cli.libraries  # noqa: F401
 import torch
 from safetensors.torch import load_file
 
-from cosmos25.checkup.machine import best_device
+from cosmos25.checkup.machine import ON_GPU
 from cosmos25.cli.commands import run_script
 from cosmos25.errors import fail
 from cosmos25.model import shapes
@@ -29,7 +29,7 @@ def run(script: str, **flags: object) -> None:
 def train(scratch: Path, name: str, **flags: object) -> Path:
     clips, cache = scratch / "clips", scratch / "cache"
     if not (cache / "manifest.json").exists():
-        shapes.write_clips(clips, 64 if best_device().type == "cuda" else 16, seed=0, colours=["yellow"])
+        shapes.write_clips(clips, 64 if ON_GPU else 16, seed=0, colours=["yellow"])
         shape = {"height": shapes.SIDE, "width": shapes.SIDE, "num_frames": shapes.NUM_FRAMES}
         run("preprocess.py", dataset_name=clips, output_dir=cache, **shape)
     run("train_cosmos25_t2w_lora.py", dataset_name=cache, output_dir=scratch / name, **TRAINING, **flags)
@@ -42,7 +42,7 @@ def column(folder: Path, key: str) -> list[float]:
 
 
 def quickstart(scratch: Path) -> Iterator[str]:
-    steps = 200 if best_device().type == "cuda" else 20
+    steps = 200 if ON_GPU else 20
     folder = train(scratch, "quickstart", max_train_steps=steps, eval_steps=steps, lr_scheduler="cosine")
     first, *_, last = column(folder, "eval_loss")
     yield f"In {steps} steps on yellow shapes, the miniature's held-out loss went from {first:.4f} to {last:.4f}."

@@ -6,12 +6,18 @@ from cosmos25.errors import fail
 
 # The VAE keeps the first frame and packs each further 4 into one; it shrinks a side by 8, and a patch by 2 more.
 FRAMES_PER_LATENT = 4
+PIXELS_PER_LATENT = 8
 PIXELS_PER_TOKEN = 16
 MAX_TOKENS_AN_AXIS = 128  # the length of the transformer's rotary tables
 TEXT_TOKENS = 512  # every caption is padded or cut to this
 SHAPE_COLUMNS = ["num_frames", "height", "width"]
 TRAINED_SHAPE = {"num_frames": 93, "height": 704, "width": 1280}
 MINIATURE_SHAPE = {"num_frames": 9, "height": 32, "width": 32}
+Shape = tuple[int, int, int]  # frames, height and width
+
+
+def shape_name(shape: Shape) -> str:
+    return "x".join(map(str, shape))
 
 
 def count_tokens(shape: Any) -> Any:

@@ -7,7 +7,6 @@ nothing, and 14B needs less than 2 GiB.
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,12 +15,13 @@ from torch import Tensor, nn
 
 from cosmos25.model.actions import example_inputs
 from cosmos25.tuned.context_parallel import Ranks
+from cosmos25.tuned.cost_model import Workload
 from cosmos25.tuned.forward import Tuning, install
 from cosmos25.tuned.model_edits import HOOK_TABLES, unsupported_reason
-from cosmos25.tuned.plan import Plan
+from cosmos25.tuned.plan import RecomputePlan
 from cosmos25.tuned.pointwise import Kernels
 
-BATCH, FRAMES, HEIGHT, WIDTH, TEXT_LENGTH = 2, 2, 4, 6, 5  # the sides in latents
+WORKLOAD = Workload((5, 32, 48), batch_size=2, bf16=False, text_tokens=5)
 TOLERANCE = 1e-3  # fp32's rounding is a hundred times smaller
 STAGGER = 64  # numbers between the starts of two stand-ins in one pool
 
@@ -30,17 +30,17 @@ def disagreement(transformer: CosmosTransformer3DModel, device: torch.device) ->
     """Why the tuned forward cannot be trusted with this model, if it cannot. Call it before sharding."""
     if reason := unsupported_reason(transformer):
         return reason
-    generator = torch.Generator(device).manual_seed(0)
-    weights, inputs = _stand_ins(transformer, generator), _inputs(transformer, generator)
+    weights = _stand_ins(transformer, device)
 
     def output(tuning: Tuning | None) -> Tensor:
         install(transformer, tuning)
         with _same_draws(device), torch.no_grad(), torch.autocast(device.type, enabled=False):
-            return torch.func.functional_call(transformer, weights, (), dict(inputs), tie_weights=False)[0]
+            inputs = _inputs(transformer, device) | {"return_dict": False}
+            return torch.func.functional_call(transformer, weights, (), inputs, tie_weights=False)[0]
 
     def compare() -> str | None:
         expected = output(None)
-        found = output(Tuning(Plan.uniform(len(transformer.transformer_blocks), "none"), Kernels(), Ranks()))
+        found = output(Tuning(RecomputePlan.uniform(len(transformer.transformer_blocks), "none"), Kernels(), Ranks()))
         error = ((found - expected).norm() / expected.norm()).item()
         return None if error < TOLERANCE else f"on a small input the tuned forward is {error:.1%} off the model's own"
 
@@ -55,9 +55,9 @@ def disagreement(transformer: CosmosTransformer3DModel, device: torch.device) ->
             return f"the edited model cannot be compared on a small input ({type(error).__name__}: {error})"
 
 
-def _stand_ins(transformer: nn.Module, generator: torch.Generator) -> dict[str, Tensor]:
+def _stand_ins(transformer: nn.Module, device: torch.device) -> dict[str, Tensor]:
     """Matrices with as many columns are overlapping views of one pool, scaled to keep activations near 1."""
-    device = generator.device
+    generator = torch.Generator(device).manual_seed(0)
     weights = {name: buffer.to(device, copy=True) for name, buffer in transformer.named_buffers()}
     by_columns: dict[int, dict[str, torch.Size]] = {}
     for name, parameter in transformer.named_parameters(remove_duplicate=False):
@@ -71,23 +71,10 @@ def _stand_ins(transformer: nn.Module, generator: torch.Generator) -> dict[str, 
     return weights
 
 
-def _inputs(transformer: CosmosTransformer3DModel, generator: torch.Generator) -> dict[str, Any]:
-    def draw(*shape: int) -> Tensor:
-        return torch.rand(shape, generator=generator, device=generator.device)
-
-    config = transformer.config
-    text_width = config.crossattn_proj_in_channels if config.use_crossattn_projection else config.text_embed_dim
-    condition_mask = torch.zeros(BATCH, 1, FRAMES, HEIGHT, WIDTH, device=generator.device)
-    condition_mask[0, :, 0] = 1
-    return {
-        "hidden_states": draw(BATCH, config.in_channels - 1, FRAMES, HEIGHT, WIDTH) * 2 - 1,
-        "timestep": draw(BATCH, 1, FRAMES, 1, 1),
-        "encoder_hidden_states": draw(BATCH, TEXT_LENGTH, text_width) * 2 - 1,
-        "condition_mask": condition_mask,
-        "padding_mask": torch.zeros(1, 1, 8 * HEIGHT, 8 * WIDTH, device=generator.device),
-        "return_dict": False,
-        **example_inputs(transformer, BATCH, FRAMES, generator.device),
-    }
+def _inputs(transformer: CosmosTransformer3DModel, device: torch.device) -> dict[str, Tensor]:
+    inputs = WORKLOAD.random_inputs(transformer, device)
+    inputs["condition_mask"][0, :, 0] = 1
+    return inputs | example_inputs(transformer, WORKLOAD.batch_size, WORKLOAD.latent_size[0], device)
 
 
 @contextmanager

@@ -26,7 +26,7 @@ class Ranks:
         self.size = 1 if group is None else dist.get_world_size(group)
         self.rank = 0 if group is None else dist.get_rank(group)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Ranks":
+    def __deepcopy__(self, memo: dict) -> "Ranks":
         return self  # a process group cannot be copied, and a copy of the model may share it
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:

@@ -2,7 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any, NamedTuple
@@ -19,14 +20,15 @@ from cosmos25.tuned import model_edits
 from cosmos25.tuned.block import BlockWeights, Shared, Text, block_forward, modulation, text_heads
 from cosmos25.tuned.context_parallel import Ranks, TokenSplit, check_heads
 from cosmos25.tuned.linear import project, read
-from cosmos25.tuned.plan import BlockPlan, Plan
-from cosmos25.tuned.pointwise import Kernels, compile_kernel
+from cosmos25.tuned.plan import BlockPlan, RecomputePlan
+from cosmos25.tuned.pointwise import Backend, Kernels, compile_kernel, compile_problem
 from cosmos25.tuned.recompute import run_whole
-from cosmos25.tuned.rotary import RotaryTables
 from cosmos25.tuned.whole_block import WholeBlocks
 
 logger = logging.getLogger(__name__)
 TEXTS_REUSED = 2  # a prompt and its negative
+ROTARY_TABLES_KEPT = 4  # a pair for 93x704x1280 takes 83 MiB
+Rotary = tuple[Tensor, Tensor]  # cosines and sines
 PreparedBlocks = dict[nn.Module, tuple[BlockWeights, Text]]
 
 
@@ -41,12 +43,12 @@ class Prepared(NamedTuple):
 
 @dataclass
 class Tuning:
-    plan: Plan
+    plan: RecomputePlan
     kernels: Kernels
     ranks: Ranks
     whole_blocks: WholeBlocks | None = None
-    rotary: RotaryTables = field(default_factory=RotaryTables)
-    texts: dict[tuple[object, ...], Prepared] | None = None  # inside `reusing_text`
+    rotary: dict[tuple, Rotary] = field(default_factory=dict)
+    texts: dict[tuple, Prepared] | None = None  # inside `reusing_text`
     logged: str | None = None  # the last that was said about edits
 
 
@@ -60,10 +62,10 @@ class BlockCall(NamedTuple):
 def apply_tuned_forward(
     transformer: CosmosTransformer3DModel,
     *,
-    plan: Plan | None = None,
+    plan: RecomputePlan | None = None,
     compile: bool = False,
     context_group: ProcessGroup | None = None,
-    compile_backend: str | Callable[..., Any] = "inductor",
+    compile_backend: Backend = "inductor",
 ) -> None:
     """Replace the forward pass of the model and its blocks. Modules and parameters stay as they are.
 
@@ -73,7 +75,7 @@ def apply_tuned_forward(
     if reason := model_edits.unsupported_reason(transformer):
         fail(f"the tuned forward cannot be used, because {reason}. Pass --forward stock.")
     num_blocks = len(transformer.transformer_blocks)
-    plan = plan or Plan.uniform(num_blocks, "full" if transformer.gradient_checkpointing else "none")
+    plan = plan or RecomputePlan.uniform(num_blocks, "full" if transformer.gradient_checkpointing else "none")
     if len(plan.blocks) != num_blocks:
         raise ValueError(f"the plan is for {len(plan.blocks)} blocks, and the model has {num_blocks}")
     ranks = Ranks(context_group)
@@ -81,6 +83,40 @@ def apply_tuned_forward(
     kernels = Kernels(functools.partial(compile_kernel, backend=compile_backend)) if compile else Kernels()
     whole_blocks = WholeBlocks(compile_backend) if compile else None
     install(transformer, Tuning(plan, kernels, ranks, whole_blocks))
+
+
+def tune_for_inference(transformer: CosmosTransformer3DModel, *, compile: bool | None = None) -> str | None:
+    """Apply the tuned forward to a pipeline's transformer, or return why its own stays.
+
+    Call it before any offloading is enabled. By default it is compiled if the model is on a GPU that can compile.
+    """
+    device = transformer.device
+    if reason := model_edits.unsupported_reason(transformer):
+        return reason
+    wants_compile = device.type == "cuda" if compile is None else compile
+    problem = compile_problem(device) if wants_compile else None
+    if compile and problem:
+        fail(f"cannot compile kernels here ({problem}): install a C and C++ compiler and Python's headers")
+    plan = RecomputePlan.uniform(len(transformer.transformer_blocks), "none")
+    apply_tuned_forward(transformer, plan=plan, compile=wants_compile and not problem)
+    return None
+
+
+@contextmanager
+def reusing_text(transformer: CosmosTransformer3DModel) -> Iterator[None]:
+    """Compute each text's projection, keys and values once. For one video: change no weight, hook or text inside.
+
+    A text is known by its tensor, so pass the same one at every step. This does nothing to an untuned model.
+    """
+    tuning = getattr(transformer, "tuning", None)
+    if tuning is None or tuning.texts is not None:
+        yield
+        return
+    tuning.texts = {}
+    try:
+        yield
+    finally:
+        tuning.texts = None
 
 
 def install(transformer: CosmosTransformer3DModel, tuning: Tuning | None) -> None:
@@ -93,10 +129,11 @@ def install(transformer: CosmosTransformer3DModel, tuning: Tuning | None) -> Non
         tuning.logged = model_edits.describe_edits(transformer)  # the caller's to log
 
 
-def _enter_block(block: Any, *args: Any, tuned: BlockCall | None = None, **kwargs: Any) -> Tensor:
+def _enter_block(block: nn.Module, *args: Tensor, tuned: BlockCall | None = None, **kwargs: object) -> Tensor:
     """The tuned pass goes through the block's own call, since that is where FSDP2 gathers its weights."""
     if tuned is None:
         return type(block).forward(block, *args, **kwargs)
+    text: Text
     hidden, text, time, time_offset = args
     shared, plan, whole_blocks, prepared = tuned
     if prepared is None:
@@ -113,7 +150,7 @@ def _enter_block(block: Any, *args: Any, tuned: BlockCall | None = None, **kwarg
 
 
 @functools.wraps(model_edits.STOCK_MODEL_FORWARD, assigned=("__doc__",))
-def _enter_model(model: CosmosTransformer3DModel, *args: Any, **kwargs: Any) -> Any:
+def _enter_model(model: CosmosTransformer3DModel, *args: Any, **kwargs: Any) -> Transformer2DModelOutput:
     if model.tuning is None:
         return type(model).forward(model, *args, **kwargs)
     if reason := model_edits.reason_to_step_aside(model):
@@ -171,7 +208,7 @@ def model_forward(
 
     _, text, edited_blocks, prepared = _prepare(model, encoder_hidden_states, dtype, batch)
     text_mask = None if attention_mask is None else attention_mask[:, None, None]
-    cos, sin = tuning.rotary.get(model.rope, hidden_states, fps, split.share)
+    cos, sin = _rotary_tables(model, latents, fps, split.share)
     shared = Shared(tuning.kernels, split, cos, sin, text_mask)
     if any(edited_blocks):
         _log_once(tuning, model_edits.describe_edits(model, edited_blocks))
@@ -204,10 +241,31 @@ def _prepare(model: CosmosTransformer3DModel, given_text: Tensor, dtype: torch.d
     text = projection(given_text.to(dtype)).to(dtype).expand(batch, -1, -1)
     prepared = Prepared(given_text, text, model_edits.edited_blocks(model), {} if reuses else None)
     if reuses:
-        if len(texts) == TEXTS_REUSED:
-            del texts[next(iter(texts))]
-        texts[key] = prepared
+        _remember(texts, key, prepared, TEXTS_REUSED)
     return prepared
+
+
+# Tables first built for a validation video must still serve a backward pass.
+@torch.inference_mode(False)
+def _rotary_tables(model: CosmosTransformer3DModel, latents: Tensor, fps: int | None, share: slice) -> Rotary:
+    """Cosines and signed sines in fp32, [tokens, 1, head width], for `share` of every frame's tokens."""
+    key = (latents.shape[2:], latents.device, fps, share.start, share.stop)
+    tables = model.tuning.rotary.pop(key, None)
+    if tables is None:
+        cos, sin = (
+            table.unflatten(0, (latents.shape[2], -1))[:, share].flatten(0, 1).unsqueeze(1)
+            for table in model.rope(latents, fps=fps)
+        )
+        first, second = sin.chunk(2, dim=-1)
+        tables = cos.contiguous(), torch.cat([-first, second], dim=-1)
+    _remember(model.tuning.rotary, key, tables, ROTARY_TABLES_KEPT)
+    return tables
+
+
+def _remember(cache: dict, key: tuple, value: object, limit: int) -> None:
+    cache[key] = value
+    if len(cache) > limit:
+        del cache[next(iter(cache))]
 
 
 def _embed_time(embedding: nn.Module, tokens: Tensor, timestep: Tensor, frames: int) -> tuple[Tensor, Tensor]:
@@ -243,7 +301,7 @@ class StockParts:
     fps: int | None
 
     @functools.cached_property
-    def rotary(self) -> tuple[Tensor, Tensor]:
+    def rotary(self) -> Rotary:
         return self.model.rope(self.latents, fps=self.fps)
 
     @functools.cached_property

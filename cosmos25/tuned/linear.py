@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from peft.tuners import lora
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
@@ -66,7 +65,7 @@ def project(
     return _Project.apply(recipe, hidden, *matrices, *(tensor.detach() for tensor in inputs))
 
 
-def read(module: lora.Linear | nn.Linear) -> Projection:
+def read(module: Any) -> Projection:
     """An unedited layer's matrices, or the module if it does more than multiply by them (DoRA, dropout, a bias)."""
     # This runs 450 times a pass, and a module's own tables are several times quicker than its attributes.
     parts = module._modules

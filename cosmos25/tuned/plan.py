@@ -24,7 +24,7 @@ class BlockPlan(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class RecomputePlan:
     blocks: tuple[BlockPlan, ...]
     remark: str = ""
 
@@ -34,7 +34,9 @@ class Plan:
                 raise ValueError(f"{block!r}: recompute is one of {RECOMPUTE_MODES}, and offload needs recompute")
 
     @classmethod
-    def uniform(cls, num_blocks: int, recompute: str, offload: bool = False, chunk_mlp: bool = False) -> "Plan":
+    def uniform(
+        cls, num_blocks: int, recompute: str, offload: bool = False, chunk_mlp: bool = False
+    ) -> "RecomputePlan":
         return cls((BlockPlan(recompute, offload, chunk_mlp),) * num_blocks)
 
     def __str__(self) -> str:

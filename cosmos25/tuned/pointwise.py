@@ -22,7 +22,8 @@ RECOMPILE_LIMIT = 64
 
 Needs = tuple[bool, ...]
 Gradients = tuple[Tensor | None, ...]
-Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
+Wrapper = Callable[[Callable], Callable]
+Backend = str | Callable  # of torch.compile
 
 
 def modulate(hidden: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
@@ -53,7 +54,7 @@ def _swap_halves(heads: Tensor) -> Tensor:
 
 
 def norm_heads(heads: Tensor, weight: Tensor, cos: Tensor | None, sin: Tensor | None) -> Tensor:
-    """RMSNorm of [batch, tokens, heads, head width], then the rotation if there are tables (see rotary.py)."""
+    """RMSNorm of [batch, tokens, heads, head width], then the rotation if there are tables."""
     normed = (heads * _inverse_rms(heads)).mul_(weight)
     if cos is not None and sin is not None:
         normed = torch.addcmul(normed * cos, _swap_halves(normed), sin)
@@ -141,11 +142,11 @@ class Kernels:
         self.add_gated = GatedSum(wrap(add_gated), wrap(add_gated_backward))
 
 
-def compile_kernel(function: Callable[..., Any], backend: str | Callable[..., Any]) -> Callable[..., Any]:
+def compile_kernel(function: Callable, backend: Backend) -> Callable:
     compiled = torch.compile(function, backend=backend)
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: Any) -> Tensor | Gradients:
         # Dynamo would trace again for each state of requires_grad and of autocast, and neither matters here.
         plain = [argument.detach() if isinstance(argument, Tensor) else argument for argument in arguments]
         with (

@@ -14,9 +14,8 @@ from cosmos25.tuned.block import HEAD_NORMS, LAYERS, BlockWeights, Shared, Text,
 from cosmos25.tuned.context_parallel import Ranks, TokenSplit
 from cosmos25.tuned.linear import Layer, Projection
 from cosmos25.tuned.plan import BlockPlan
-from cosmos25.tuned.pointwise import RECOMPILE_LIMIT, Kernels
+from cosmos25.tuned.pointwise import RECOMPILE_LIMIT, Backend, Kernels
 
-Backend = str | Callable[..., Any]
 # A graph is for one shape and takes long to compile. Further shapes use the small kernels, which take any.
 SHAPES_COMPILED_WHOLE = 2
 # The patterns would put the adapters' sums back into the matmuls.
@@ -72,7 +71,7 @@ def _compiled(backend: Backend) -> Callable[..., Tensor]:
     def block(*arguments: Any) -> Tensor:
         return _flat_block(*arguments)
 
-    def compile_graph(graph: Any, inputs: Any) -> Any:
+    def compile_graph(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable:
         # Merging equal expressions would keep what the backward pass means to compute again.
         with torch._functorch.config.patch(cse=False):
             options = {"config_patches": INDUCTOR_OPTIONS} if backend == "inductor" else {}

@@ -9,15 +9,17 @@ from peft import LoraConfig
 from torch.utils._pytree import tree_map_only
 
 from cosmos25.model.actions import add_action_embedder
-from cosmos25.tuned import BlockPlan, Plan, apply_tuned_forward
+from cosmos25.tuned import BlockPlan, RecomputePlan, apply_tuned_forward
 
 LORA_LAYERS = ["to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2"]
 PLANS = {
-    "none": Plan.uniform(3, "none"),
-    "selective": Plan.uniform(3, "selective"),
-    "full": Plan.uniform(3, "full"),
-    "offloaded": Plan.uniform(3, "selective", offload=True, chunk_mlp=True),
-    "mixed": Plan((BlockPlan("full", offload=True), BlockPlan("selective"), BlockPlan("none", chunk_mlp=True))),
+    "none": RecomputePlan.uniform(3, "none"),
+    "selective": RecomputePlan.uniform(3, "selective"),
+    "full": RecomputePlan.uniform(3, "full"),
+    "offloaded": RecomputePlan.uniform(3, "selective", offload=True, chunk_mlp=True),
+    "mixed": RecomputePlan(
+        (BlockPlan("full", offload=True), BlockPlan("selective"), BlockPlan("none", chunk_mlp=True))
+    ),
 }
 CUDA_ATTENTION = {
     "flash": lambda *heads: torch.ops.aten._scaled_dot_product_flash_attention(*heads),

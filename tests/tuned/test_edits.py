@@ -24,15 +24,14 @@ from tuned.small_model import (
 from cosmos25.checkup.measuring import peak_allocation
 from cosmos25.model.actions import example_inputs
 from cosmos25.tuned import (
-    Plan,
+    RecomputePlan,
     apply_tuned_forward,
     describe_edits,
     disagreement,
     store_base_in_float8,
     unsupported_reason,
 )
-from cosmos25.tuned.memory.cost import CostModel
-from cosmos25.tuned.memory.rehearsal import Workload
+from cosmos25.tuned.cost_model import CostModel, Workload
 from cosmos25.tuned.pointwise import HEAD_NORM_EPS, LAYER_NORM_EPS
 
 CPU = torch.device("cpu")
@@ -250,7 +249,7 @@ def with_a_stock_block():
 
 @pytest.mark.parametrize("make", [action_model, with_a_stock_block])
 def test_counted_memory_follows_the_edits(make):
-    workload, plan = Workload((13, 128, 256), bf16=False, compile=False), Plan.uniform(3, "none")
+    workload, plan = Workload((13, 128, 256), bf16=False, compile=False), RecomputePlan.uniform(3, "none")
     apply_tuned_forward(model := make(), plan=plan)
 
     def one_pass():

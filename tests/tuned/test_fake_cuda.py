@@ -5,12 +5,12 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from tuned.small_model import CUDA_ATTENTION
 
-from cosmos25.checkup.random_models import build_model
-from cosmos25.tuned import Plan, apply_tuned_forward
-from cosmos25.tuned.memory.planning import CHUNKED, FULL, FULL_OFFLOADED, NONE, OFFLOADED, SELECTIVE
-from cosmos25.tuned.memory.rehearsal import Workload
+from cosmos25.checkup.steps import build_model
+from cosmos25.tuned import RecomputePlan, apply_tuned_forward
+from cosmos25.tuned.cost_model import Workload
+from cosmos25.tuned.planner import CHUNKED, FULL, FULL_OFFLOADED, NONE, OFFLOADED, SELECTIVE
 
-EVERY_PLAN = Plan((NONE, SELECTIVE, CHUNKED, OFFLOADED, FULL, FULL_OFFLOADED))
+EVERY_PLAN = RecomputePlan((NONE, SELECTIVE, CHUNKED, OFFLOADED, FULL, FULL_OFFLOADED))
 WORKLOAD = Workload((49, 480, 832))
 needs_fake_cuda = pytest.mark.skipif(
     not (torch.cuda.is_available() or hasattr(torch._C, "_ensureCUDADeviceGuardSet")),
@@ -66,5 +66,7 @@ def test_every_plan_runs_backward_with_each_kernel(kernel_calls, lora):
 def test_a_stray_cpu_tensor_is_caught():
     with pytest.raises(RuntimeError, match="cuda.*cpu|cpu.*cuda"):
         fake_loss(
-            "cuda", plan=Plan((NONE,)), change=lambda given: given | {"padding_mask": given["padding_mask"].cpu()}
+            "cuda",
+            plan=RecomputePlan((NONE,)),
+            change=lambda given: given | {"padding_mask": given["padding_mask"].cpu()},
         )

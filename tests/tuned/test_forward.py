@@ -21,7 +21,7 @@ from tuned.small_model import (
     tuned_copy,
 )
 
-from cosmos25.tuned import Plan, apply_tuned_forward, compile_problem, forward, unsupported_reason
+from cosmos25.tuned import RecomputePlan, apply_tuned_forward, compile_problem, forward, unsupported_reason
 from cosmos25.tuned.block import block_forward
 from cosmos25.tuned.pointwise import Kernels
 
@@ -101,7 +101,7 @@ def test_more_buckets_and_batch_sizes_compile_nothing_more(device):
     graphs = []
     stock = make_model(True, device, config={"num_layers": 2})
     backend = lambda graph, _: graphs.append(graph) or graph.forward  # noqa: E731
-    tuned = tuned_copy(stock, plan=Plan.uniform(2, "selective"), compile=True, compile_backend=backend)
+    tuned = tuned_copy(stock, plan=RecomputePlan.uniform(2, "selective"), compile=True, compile_backend=backend)
 
     def graphs_after(batches, sizes):
         for batch, size in itertools.product(batches, sizes):

@@ -8,15 +8,24 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from tuned.small_model import CUDA_ATTENTION, PLANS, make_inputs, make_model, step, tuned_copy
 
+from benchmarks.count import count_blocks, weightless_model
 from benchmarks.step_bf16 import bf16_through_fp32
 from cosmos25.checkup.measuring import peak_allocation
-from cosmos25.checkup.random_models import build_model
-from cosmos25.tuned import BlockPlan, Plan, choose_plan, describe_cost, describe_hours, step_flops
-from cosmos25.tuned.memory.budget import Budget, card_bytes, memory_limits
-from cosmos25.tuned.memory.cost import GIB, CostModel
-from cosmos25.tuned.memory.planning import CHUNKED, FULL, NONE, OFFLOADED, SELECTIVE, fastest_fitting
-from cosmos25.tuned.memory.rehearsal import Workload, rehearse
-from cosmos25.tuned.memory.tally import Tally
+from cosmos25.tuned import BlockPlan, RecomputePlan, choose_plan, describe_cost, describe_hours, step_flops
+from cosmos25.tuned.cost_model import CostModel, Workload, count_fake_step
+from cosmos25.tuned.op_counter import OpCounter
+from cosmos25.tuned.planner import (
+    CHUNKED,
+    FULL,
+    GIB,
+    NONE,
+    OFFLOADED,
+    SELECTIVE,
+    Budget,
+    card_bytes,
+    fastest_fitting,
+    memory_limits,
+)
 
 CPU = torch.device("cpu")
 SETTINGS = {"shape": (49, 480, 832), "batch_size": 1, "device": CPU, "bf16": True, "optimizer_bytes": 8}
@@ -24,7 +33,7 @@ SETTINGS = {"shape": (49, 480, 832), "batch_size": 1, "device": CPU, "bf16": Tru
 
 @pytest.fixture(scope="module")
 def costs():
-    return CostModel(build_model("2B", torch.device("meta"), lora=True), Workload((49, 480, 832)), 8)
+    return CostModel(weightless_model("2B", lora=True), Workload((49, 480, 832)), 8)
 
 
 @pytest.mark.parametrize(("plan", "calls"), [("none", 3), ("selective", 3), ("offloaded", 3), ("full", 6)])
@@ -42,7 +51,7 @@ def test_only_full_recompute_repeats_self_attention(monkeypatch, plan, calls):
 
 def test_a_step_reads_no_value_back_from_the_device():
     # Fake tensors have no values, so `.item()` or a branch on a tensor would raise.
-    assert rehearse(make_model(True), Workload((9, 32, 32)), PLANS["mixed"]).flops > 0
+    assert count_fake_step(make_model(True), Workload((9, 32, 32)), PLANS["mixed"]).flops > 0
 
 
 @pytest.mark.parametrize("plan", PLANS)
@@ -50,11 +59,11 @@ def test_a_step_frees_everything_without_the_garbage_collector(plan):
     model, inputs = tuned_copy(make_model(True), plan=PLANS[plan]), make_inputs()
     step(model, inputs)
     gc.disable()
-    with Tally() as tally:
+    with OpCounter() as counter:
         model(**inputs).sample.sum().backward()
         model(**inputs)  # and a pass that is dropped without a backward pass
     gc.enable()
-    assert tally.live == 0 < tally.peak
+    assert counter.live == 0 < counter.peak
 
 
 def test_flops_of_2b_equal_a_worked_value(costs):
@@ -62,7 +71,9 @@ def test_flops_of_2b_equal_a_worked_value(costs):
     attention = 4 * tokens * (tokens + text) * width
     linear = 2 * tokens * 14 * width**2
     adapters = 2 * tokens * rank * 22 * width
-    assert costs.cost(Plan((NONE,) * 28)).flops == pytest.approx(28 * (3 * attention + 2 * linear + 3 * adapters), 3e-3)
+    assert costs.cost(RecomputePlan((NONE,) * 28)).flops == pytest.approx(
+        28 * (3 * attention + 2 * linear + 3 * adapters), 3e-3
+    )
 
 
 def test_matmul_flops_equal_pytorchs_own_count():
@@ -70,7 +81,8 @@ def test_matmul_flops_equal_pytorchs_own_count():
     with FlopCounterMode(display=False) as counter:
         workload.loss(model, workload.random_inputs(model, CPU)).backward()
     attention = 3 * 3 * 4 * 12 * (12 + 512) * 64
-    assert rehearse(model, workload, None).flops == counter.get_flop_counts()["Global"][torch.ops.aten.mm] + attention
+    counted = count_blocks(model, workload, 3, NONE, stock=True).step
+    assert counted.flops == counter.get_flop_counts()["Global"][torch.ops.aten.mm] + attention
 
 
 def test_a_block_keeps_16_tensors_or_2_or_1_or_none(costs):
@@ -84,8 +96,8 @@ def test_a_block_keeps_16_tensors_or_2_or_1_or_none(costs):
 @pytest.mark.parametrize(
     ("options", "plan"),
     [
-        ({"lora": True}, Plan((CHUNKED, SELECTIVE, NONE))),
-        ({"lora": False}, Plan((FULL, SELECTIVE, SELECTIVE))),
+        ({"lora": True}, RecomputePlan((CHUNKED, SELECTIVE, NONE))),
+        ({"lora": False}, RecomputePlan((FULL, SELECTIVE, SELECTIVE))),
         ({"lora": True, "use_dora": True, "lora_dropout": 0.1}, PLANS["none"]),
     ],
     ids=["lora", "full", "dora"],
@@ -124,12 +136,13 @@ def test_a_named_mode_is_kept_or_refused_with_the_flags_that_help(costs):
 
 
 def test_sharding_and_context_parallelism_divide_what_they_should():
-    model, shape = build_model("2B", torch.device("meta"), lora=False), (49, 480, 832)
+    model, shape = weightless_model("2B", lora=False), (49, 480, 832)
     alone, split = CostModel(model, Workload(shape), 8), CostModel(model, Workload(shape, context_size=4), 8, shards=8)
     assert alone.weights == 4 * 2_059_174_912 == 8 * split.weights
     assert split.count(SELECTIVE).added.kept == pytest.approx(alone.count(SELECTIVE).added.kept / 4, rel=0.05)
     # Query, key, value and the output cross in the forward pass, its replay and the backward pass.
-    assert split.count(SELECTIVE).added.exchanged == 3 * 4 * (20280 // 4 * 2048 * 2) * 3 // 4
+    one, two = (count_blocks(model, split.workload, blocks, SELECTIVE) for blocks in (1, 2))
+    assert two.exchanged - one.exchanged == 3 * 4 * (20280 // 4 * 2048 * 2) * 3 // 4
 
 
 def test_dry_run_says_when_nothing_fits():
@@ -156,9 +169,9 @@ def test_a_control_groups_cap_on_host_memory_is_seen(tmp_path, membership, files
 
 def test_plans_are_checked():
     with pytest.raises(ValueError, match="offload needs recompute"):
-        Plan((BlockPlan("none", offload=True),))
+        RecomputePlan((BlockPlan("none", offload=True),))
     with pytest.raises(ValueError, match="2 blocks, and the model has 3"):
-        tuned_copy(make_model(True), plan=Plan.uniform(2, "full"))
+        tuned_copy(make_model(True), plan=RecomputePlan.uniform(2, "full"))
 
 
 @pytest.mark.parametrize("kernel", CUDA_ATTENTION)

@@ -1,1 +1,0 @@
-"""Count what a step costs, and choose the fastest plan that fits."""
