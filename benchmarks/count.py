@@ -52,7 +52,7 @@ class TrafficCounter(OpCounter):
 
     traffic = 0
 
-    def fuse(self, function: Callable) -> Callable:
+    def fuse(self, function: Callable[..., object]) -> Callable[..., object]:
         fused = super().fuse(function)
 
         def counted(*inputs: object) -> object:

@@ -1,4 +1,4 @@
-"""The tuned forward against the model's own on a small input: the net under edits that nothing else notices.
+"""The tuned forward against the model's own on a small input, for edits that looking at modules cannot find.
 
 Both run on random stand-ins for the weights. So no weight is read from disk or moved, a LoRA that starts at zero hides
 nothing, and 14B needs less than 2 GiB.
@@ -48,7 +48,9 @@ def disagreement(transformer: CosmosTransformer3DModel, device: torch.device) ->
         try:
             return compare()
         except Exception:  # noqa: BLE001  # a user's hook may need the real batch, and may fail in any way without it
-            _drop_hooks(transformer)  # the tuned forward finds hooks by looking, so the rest is what needs the net
+            # The tuned forward finds hooks by looking, so only the rest needs this comparison.
+            for module in transformer.modules():
+                vars(module).update({table: {} for table in HOOK_TABLES})
         try:
             return compare()
         except Exception as error:  # noqa: BLE001
@@ -101,8 +103,3 @@ def _left_as_it_was(transformer: CosmosTransformer3DModel) -> Iterator[None]:
     finally:
         for module, state in states.items():
             module.__dict__ = state
-
-
-def _drop_hooks(transformer: nn.Module) -> None:
-    for module in transformer.modules():
-        vars(module).update({table: {} for table in HOOK_TABLES})

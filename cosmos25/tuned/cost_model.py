@@ -15,7 +15,7 @@ from cosmos25.model.clip_shape import FRAMES_PER_LATENT, PIXELS_PER_LATENT, TEXT
 from cosmos25.tuned.context_parallel import Ranks, check_heads
 from cosmos25.tuned.float8 import FLOAT8, Float8Linear
 from cosmos25.tuned.forward import Tuning, install
-from cosmos25.tuned.model_edits import HOOK_TABLES, edited_blocks, has_stock_output, is_from_libraries, is_untouched
+from cosmos25.tuned.model_edits import HOOK_TABLES, edited_blocks, has_edited_output, is_from_libraries, is_untouched
 from cosmos25.tuned.op_counter import OpCounter
 from cosmos25.tuned.plan import BlockPlan, RecomputePlan
 from cosmos25.tuned.pointwise import Kernels
@@ -129,14 +129,14 @@ class CostModel:
     def cost(self, plan: RecomputePlan) -> Cost:
         return add_up([self.count(*each) for each in zip(plan.blocks, self._edited, strict=True)], self.resident)
 
-    def count(self, block: BlockPlan, is_edited: bool = False) -> BlockCount:
-        if (block, is_edited) not in self._counted:
+    def count(self, block: BlockPlan, edited: bool = False) -> BlockCount:
+        if (block, edited) not in self._counted:
             one, two = (
-                count_fake_step(self.transformer, self.workload, RecomputePlan((block,) * count), is_edited)
+                count_fake_step(self.transformer, self.workload, RecomputePlan((block,) * count), edited)
                 for count in (1, 2)
             )
-            self._counted[block, is_edited] = BlockCount.between(one, two)
-        return self._counted[block, is_edited]
+            self._counted[block, edited] = BlockCount.between(one, two)
+        return self._counted[block, edited]
 
     def _buffers(self) -> int:
         """What a GPU run allocates and a step on fake tensors does not."""
@@ -169,14 +169,14 @@ class FakeRanks(Ranks):
 
 
 def count_fake_step(
-    transformer: CosmosTransformer3DModel, workload: Workload, plan: RecomputePlan, is_edited: bool = False
+    transformer: CosmosTransformer3DModel, workload: Workload, plan: RecomputePlan, edited: bool = False
 ) -> StepCount:
-    """Of the tuned forward, with as many blocks as the plan has. With `is_edited`, they run the stock code."""
+    """Of the tuned forward, with as many blocks as the plan has. With `edited`, they run the stock code."""
     counter = OpCounter()
     kernels = Kernels(counter.fuse) if workload.compile else Kernels()
     with FakeTensorMode():
         model = fake_copy(transformer, workload, len(plan.blocks))
-        if is_edited:
+        if edited:
             for block in model.transformer_blocks:
                 _mark_as_edited(block)
         install(model, Tuning(plan, kernels, FakeRanks(workload.context_size)))
@@ -203,7 +203,7 @@ def fake_copy(transformer: CosmosTransformer3DModel, workload: Workload, num_blo
     costliest = max(transformer.transformer_blocks, key=trained_parameters)
     for block in fake.transformer_blocks:
         _imitate(costliest, block, workload)
-    if not has_stock_output(transformer):
+    if has_edited_output(transformer):
         _mark_as_edited(fake.norm_out)
     # What an edit adds, such as an action's embedding, may be trained, and then all that follows keeps more.
     for name in ("patch_embed", "time_embed"):

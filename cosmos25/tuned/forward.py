@@ -220,12 +220,12 @@ def model_forward(
             block.forward = block.tuned_forward = MethodType(_enter_block, block)
         hidden = block(hidden, text, time, time_offset, tuned=BlockCall(shared, plan, tuning.whole_blocks, prepared))
 
-    if model_edits.has_stock_output(model):
+    if model_edits.has_edited_output(model):
+        output = stock.output(hidden)
+    else:
         shift, scale = modulation(read(model.norm_out.linear_1), read(model.norm_out.linear_2), time, time_offset, 2)
         (output,) = project([read(model.proj_out)], hidden, shift, scale, after=tuning.kernels.modulate)
         output = split.gather(output)
-    else:
-        output = stock.output(hidden)
     # Channels come last in an output patch, and first in an input patch.
     output = output.reshape(batch, frames, rows, columns, patch_height, patch_width, -1)
     output = output.permute(0, 6, 1, 2, 4, 3, 5).reshape(batch, -1, frames, height, width)

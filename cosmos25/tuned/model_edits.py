@@ -35,7 +35,8 @@ class StockModule:
     """What a module of the stock model is like. Its linear layers may also have a LoRA, or be in float8."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.forwards = LINEAR_FORWARDS if type(module) is nn.Linear else (type(module).forward,)
+        self.kind = type(module)
+        self.forwards = LINEAR_FORWARDS if self.kind is nn.Linear else (self.kind.forward,)
         self.settings = {name: value for name, value in vars(module).items() if name in SETTINGS}
         self.parameter_names = module._parameters.keys()
         self.children = {name: StockModule(child) for name, child in module.named_children()}
@@ -43,17 +44,20 @@ class StockModule:
     def matches(self, module: nn.Module | None) -> bool:
         if module is None or not runs_only(module, self.forwards):
             return False
-        if isinstance(module, lora.Linear):
-            return _has_stock_adapters(module)
-        if isinstance(module, Attention) and not _has_stock_processor(module):
+        if self.kind is nn.Linear:
+            return "base_layer" not in module._modules or _has_stock_adapters(module)
+        if self.kind is Attention and not _has_stock_processor(module):
+            return False
+        if self.settings and not self._has_settings(module):
             return False
         children = module._modules
-        return (
-            self.settings.items() <= vars(module).items()
-            and self.parameter_names == module._parameters.keys()
-            and self.children.keys() == children.keys()
-            and all(child.matches(children[name]) for name, child in self.children.items())
-        )
+        for name, child in self.children.items():
+            if not child.matches(children.get(name)):
+                return False
+        return len(children) == len(self.children)
+
+    def _has_settings(self, module: nn.Module) -> bool:
+        return self.settings.items() <= vars(module).items() and self.parameter_names == module._parameters.keys()
 
 
 with torch.device("meta"):
@@ -107,8 +111,8 @@ def edited_blocks(model: CosmosTransformer3DModel) -> list[bool]:
     return [not STOCK_BLOCK.matches(block) for block in model.transformer_blocks]
 
 
-def has_stock_output(model: CosmosTransformer3DModel) -> bool:
-    return STOCK["norm_out"].matches(model.norm_out) and STOCK["proj_out"].matches(model.proj_out)
+def has_edited_output(model: CosmosTransformer3DModel) -> bool:
+    return not (STOCK["norm_out"].matches(model.norm_out) and STOCK["proj_out"].matches(model.proj_out))
 
 
 def unsupported_reason(transformer: CosmosTransformer3DModel) -> str | None:

@@ -32,7 +32,7 @@ class OpCounter(TorchDispatchMode):
         self._sizes: dict[int, int] = {}
         self._fusing = False
 
-    def fuse(self, function: Callable) -> Callable:
+    def fuse(self, function: Callable[..., object]) -> Callable[..., object]:
         """Count `function` as one compiled kernel: it allocates only its outputs."""
 
         def fused(*inputs: object) -> object:

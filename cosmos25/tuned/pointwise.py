@@ -22,8 +22,8 @@ RECOMPILE_LIMIT = 64
 
 Needs = tuple[bool, ...]
 Gradients = tuple[Tensor | None, ...]
-Wrapper = Callable[[Callable], Callable]
-Backend = str | Callable  # of torch.compile
+Wrapper = Callable[[Callable[..., object]], Callable[..., Any]]
+Backend = str | Callable[..., Any]  # of torch.compile
 
 
 def modulate(hidden: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
@@ -142,11 +142,11 @@ class Kernels:
         self.add_gated = GatedSum(wrap(add_gated), wrap(add_gated_backward))
 
 
-def compile_kernel(function: Callable, backend: Backend) -> Callable:
+def compile_kernel(function: Callable[..., object], backend: Backend) -> Callable[..., object]:
     compiled = torch.compile(function, backend=backend)
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> Tensor | Gradients:
+    def call(*arguments: Any) -> object:
         # Dynamo would trace again for each state of requires_grad and of autocast, and neither matters here.
         plain = [argument.detach() if isinstance(argument, Tensor) else argument for argument in arguments]
         with (

@@ -71,7 +71,7 @@ def _compiled(backend: Backend) -> Callable[..., Tensor]:
     def block(*arguments: Any) -> Tensor:
         return _flat_block(*arguments)
 
-    def compile_graph(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable:
+    def compile_graph(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., object]:
         # Merging equal expressions would keep what the backward pass means to compute again.
         with torch._functorch.config.patch(cse=False):
             options = {"config_patches": INDUCTOR_OPTIONS} if backend == "inductor" else {}
