@@ -29,7 +29,7 @@ from cosmos25.cli.device import device_name
 from cosmos25.generation.guardrail import MiniatureChecker
 from cosmos25.model.actions import add_action_embedder, example_inputs
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT, TEXT_TOKENS, shape_name
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.files import MINIATURE_DIR
 from cosmos25.tuned import reusing_text, tune_for_inference
 
 VARIANTS = ("stock", "stock compiled", "tuned", "tuned compiled")

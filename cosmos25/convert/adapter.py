@@ -6,18 +6,22 @@ from typing import Any
 
 import torch
 from peft.utils.other import get_pattern_key
+from torch import Tensor
 from tqdm import tqdm
 
-Tensors = dict[str, torch.Tensor]
+from cosmos25.errors import fail
+
+Tensors = dict[str, Tensor]
+Shapes = dict[str, torch.Size]
 DOWN, UP, MAGNITUDE = "lora_A.weight", "lora_B.weight", "lora_magnitude_vector"
 
 
-def _principal_part(weight: torch.Tensor, rank: int, strength: float) -> tuple[torch.Tensor, torch.Tensor]:
+def _principal_part(weight: Tensor, rank: int, strength: float) -> tuple[Tensor, Tensor]:
     left, values, right = torch.linalg.svd(weight, full_matrices=False)
     return left[:, :rank] * values[:rank], right[:rank]
 
 
-def _orthonormal_part(weight: torch.Tensor, rank: int, strength: float) -> tuple[torch.Tensor, torch.Tensor]:
+def _orthonormal_part(weight: Tensor, rank: int, strength: float) -> tuple[Tensor, Tensor]:
     basis, coefficients = torch.linalg.qr(weight)
     return basis[:, :rank] * strength, coefficients[:rank]
 
@@ -82,7 +86,7 @@ class Adapter:
             tensors[f"{layer}.{DOWN}"] = torch.cat([tensors[f"{layer}.{DOWN}"].float(), down])
         return Adapter.from_alphas(tensors, {layer: 2 * self.rank(layer) for layer in self.layers})
 
-    def shapes_for(self, model_shapes: dict[str, torch.Size]) -> dict[str, torch.Size]:
+    def shapes_for(self, model_shapes: Shapes) -> Shapes:
         """The tensors that this adapter must have, to suit its config and this model."""
         shapes = {}
         for layer in self.layers:
@@ -93,7 +97,7 @@ class Adapter:
                     shapes[f"{layer}.{MAGNITUDE}"] = shape[:1]
         return shapes
 
-    def merged(self, key: str, weight: torch.Tensor) -> torch.Tensor:
+    def merged(self, key: str, weight: Tensor) -> Tensor:
         """The model's tensor `key` with the adapter folded in: fp32 if it changes."""
         layer = key.removesuffix(".weight")
         if f"{layer}.{DOWN}" not in self.tensors:
@@ -109,7 +113,7 @@ class Adapter:
         return patterns.get(get_pattern_key(patterns.keys(), layer), self.config[name])
 
 
-def _layer_settings(ranks: dict[str, int], alphas: dict[str, float], rank: int, alpha: float) -> dict[str, Any]:
+def _layer_settings(ranks: dict[str, int], alphas: dict[str, float], rank: int, alpha: float) -> dict[str, object]:
     """The part of a config that lists the layers, and those whose rank or alpha is not the usual one."""
     return {
         "r": rank,
@@ -118,3 +122,19 @@ def _layer_settings(ranks: dict[str, int], alphas: dict[str, float], rank: int, 
         "rank_pattern": {f"^{layer}": value for layer, value in ranks.items() if value != rank},
         "alpha_pattern": {f"^{layer}": value for layer, value in alphas.items() if value != alpha},
     }
+
+
+def add_adapters(adapters: list[Adapter]) -> Adapter:
+    """The sum of LoRAs is one LoRA, with their ranks side by side and their strengths folded in."""
+    if len(adapters) == 1:
+        return adapters[0]
+    if any(adapter.config.get("use_dora") for adapter in adapters):
+        fail("a DoRA cannot be stacked with another adapter: run `export.py --format merged` on it, and stack on that")
+    tensors, ranks = {}, {}
+    for layer in sorted({layer for adapter in adapters for layer in adapter.layers}):
+        present = [adapter for adapter in adapters if f"{layer}.{UP}" in adapter.tensors]
+        ups = [adapter.tensors[f"{layer}.{UP}"].float() * adapter.strength(layer) for adapter in present]
+        tensors[f"{layer}.{UP}"] = torch.cat(ups, dim=1)
+        tensors[f"{layer}.{DOWN}"] = torch.cat([adapter.tensors[f"{layer}.{DOWN}"].float() for adapter in present])
+        ranks[layer] = float(len(tensors[f"{layer}.{DOWN}"]))
+    return Adapter.from_alphas(tensors, ranks)

@@ -1,46 +1,61 @@
 """Write weights in another format. Nothing appears under its real name until it has been read back and compared."""
 
+import filecmp
 import json
 import logging
 import math
+import os
 import shutil
-from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-import huggingface_hub as hub
 import torch
 from diffusers.loaders import CosmosLoraLoaderMixin
+from huggingface_hub import ModelCard, ModelCardData, split_torch_state_dict_into_shards
 from safetensors.torch import save_file
 from tqdm import tqdm
 
 from cosmos25.convert.adapter import DOWN, UP, Adapter, Tensors
-from cosmos25.convert.companions import write_companions
-from cosmos25.convert.loading import Weights, base_tensors, modules_of
-from cosmos25.convert.locating import COMFYUI_FILE, LORA_FILE, NVIDIA_FILE
+from cosmos25.convert.locating import COMFYUI_FILE, NVIDIA_FILE
 from cosmos25.convert.names import native_layer
 from cosmos25.convert.reading import read_file
-from cosmos25.convert.training_info import EXTRA_FILE, INFO_FILE
+from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, INFO_FILE, LORA_FILE, TrainingInfo
+from cosmos25.convert.weights import Weights, base_tensors, modules_of
 from cosmos25.errors import fail
 from cosmos25.model.files import stored_tensors
-from cosmos25.storage.outputs import check_replaceable, written_aside
+from cosmos25.storage.outputs import check_replaceable, failing_to_write
 
 logger = logging.getLogger(__name__)
 FORMATS = ("merged", "nvidia", "comfyui", "diffusers")
 SHARD_BYTES = 10**9  # about what is held in memory at a time
 SHARD_NAME = "diffusion_pytorch_model{suffix}.safetensors"
 OTHER_PARTS = ("vae", "text_encoder", "tokenizer", "scheduler")
+NOTICE = "Licensed by NVIDIA Corporation under the NVIDIA Open Model License\n"
+ELSEWHERE = "pass another --output_dir"
 
 
 def export(weights: Weights, kind: str, output_dir: Path, dtype: torch.dtype | None) -> list[Path]:
     """Returns what was written. Without `dtype`, tensors keep their type, but a merge is fp32 so as to lose nothing."""
     names = _planned_entries(weights, kind)
-    if taken := [name for name in names if (output_dir / name).exists()]:
-        fail(f"{output_dir / taken[0]} is already there: remove it, or pass another --output_dir")
+    _check_absent(output_dir, names)
     check_replaceable(output_dir, names)
-    with written_aside(output_dir) as scratch:
-        write_companions(weights, _extra_weights(weights, kind), scratch, output_dir)
-        _write(weights, kind, names, scratch, dtype)
+    with failing_to_write(output_dir):
+        output_dir.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".writing-", dir=output_dir) as scratch:
+            _write_companions(weights, _extra_weights(weights, kind), Path(scratch), output_dir)
+            _write(weights, kind, names, Path(scratch), dtype)
+            entries = os.listdir(scratch)
+            _check_absent(output_dir, entries)
+            for name in entries:
+                shutil.move(Path(scratch, name), output_dir / name)
     return [output_dir / name for name in names]
+
+
+def _check_absent(folder: Path, names: list[str]) -> None:
+    for name in names:
+        if os.path.lexists(folder / name):
+            fail(f"{folder / name} is already there: remove it, or {ELSEWHERE}")
 
 
 def _planned_entries(weights: Weights, kind: str) -> list[str]:
@@ -85,24 +100,22 @@ def _has_own_model(weights: Weights) -> bool:
 
 
 def _write(weights: Weights, kind: str, names: list[str], folder: Path, dtype: torch.dtype | None) -> None:
-    if kind in ("merged", "nvidia"):
-        source = Merge(weights.tensors() | (weights.embedders if kind == "nvidia" else {}), weights.adapter, dtype)
-        _write_transformer(source, weights.config, folder / "transformer")
-        if kind == "nvidia":
-            _repack_for_nvidia(folder / "transformer", folder / NVIDIA_FILE)
-        _compare(source, read_file(folder / NVIDIA_FILE)[0] if kind == "nvidia" else _mapped(folder / "transformer"))
+    transformer = folder / "transformer"
+    if kind == "nvidia":
+        source = Merge(weights.tensors() | weights.embedders, weights.adapter, dtype)
+        _write_transformer(source, weights.config, transformer)
+        _repack_for_nvidia(transformer, folder / NVIDIA_FILE)
+        _compare(source, read_file(folder / NVIDIA_FILE)[0])
         return
-    if weights.adapter:
-        tensors = {
-            key: tensor.to(dtype or tensor.dtype).contiguous() for key, tensor in weights.adapter.tensors.items()
-        }
-        adapter = Adapter(tensors, weights.adapter.config)
-        (_write_comfyui if kind == "comfyui" else _write_diffusers_lora)(adapter, folder)
-        _compare_adapters(adapter, read_file(folder / names[0])[1])
+    if weights.adapter and kind != "merged":
+        _write_adapter(weights.adapter, folder / names[0], dtype)
     if "transformer" in names:
-        source = Merge(weights.own, None, dtype)
-        _write_transformer(source, weights.config, folder / "transformer")
-        _compare(source, _mapped(folder / "transformer"))
+        source = (
+            Merge(weights.tensors(), weights.adapter, dtype) if kind == "merged" else Merge(weights.own, None, dtype)
+        )
+        _write_transformer(source, weights.config, transformer)
+        _compare(source, dict(stored_tensors(transformer)))
+    if "model_index.json" in names:
         model_dir = weights.base.locate(*OTHER_PARTS)
         shutil.copyfile(model_dir / "model_index.json", folder / "model_index.json")
         for part in OTHER_PARTS:
@@ -113,29 +126,24 @@ class Merge:
     """A model's tensors with an adapter folded in, each computed when it is asked for."""
 
     def __init__(self, tensors: Tensors, adapter: Adapter | None, dtype: torch.dtype | None) -> None:
-        self.tensors, self.adapter, self.dtype = tensors, adapter, dtype or (torch.float32 if adapter else None)
+        self.tensors = tensors
+        self.adapter = adapter
+        self.dtype = dtype or (torch.float32 if adapter else None)
 
     def exact(self, key: str) -> torch.Tensor:
         return self.adapter.merged(key, self.tensors[key]) if self.adapter else self.tensors[key]
 
-    def shards(self) -> Iterator[tuple[str, Tensors]]:
-        sizes = {key: tensor.to("meta", self.dtype) for key, tensor in self.tensors.items()}
-        split = hub.split_torch_state_dict_into_shards(sizes, filename_pattern=SHARD_NAME, max_shard_size=SHARD_BYTES)
-        for name, keys in tqdm(split.filename_to_tensors.items(), "writing", leave=False, disable=None):
-            yield name, {key: self.exact(key).to(sizes[key].dtype).contiguous() for key in keys}
-
 
 def _write_transformer(source: Merge, config: dict[str, object], folder: Path) -> None:
     folder.mkdir()
-    files: dict[str, str] = {}
-    size = 0
-    for name, shard in source.shards():
+    sizes = {key: tensor.to("meta", source.dtype) for key, tensor in source.tensors.items()}
+    split = split_torch_state_dict_into_shards(sizes, filename_pattern=SHARD_NAME, max_shard_size=SHARD_BYTES)
+    for name, keys in tqdm(split.filename_to_tensors.items(), "writing", leave=False, disable=None):
+        shard = {key: source.exact(key).to(sizes[key].dtype).contiguous() for key in keys}
         save_file(shard, folder / name, {"format": "pt"})
-        files |= dict.fromkeys(shard, name)
-        size += sum(tensor.nbytes for tensor in shard.values())
-        shard.clear()
-    if len(set(files.values())) > 1:
-        index = {"metadata": {"total_size": size}, "weight_map": files}
+        del shard  # before the next is computed
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / f"{SHARD_NAME.format(suffix='')}.index.json").write_text(json.dumps(index, indent=2))
     public = {key: value for key, value in config.items() if key != "_name_or_path"}
     (folder / "config.json").write_text(json.dumps(public, indent=2))
@@ -159,22 +167,23 @@ def _native_key(key: str) -> str:
     return f"{native}.{part}"
 
 
-def _write_comfyui(adapter: Adapter, folder: Path) -> None:
-    state: Tensors = {}
+def _write_adapter(adapter: Adapter, path: Path, dtype: torch.dtype | None) -> None:
+    tensors = {key: tensor.to(dtype or tensor.dtype).contiguous() for key, tensor in adapter.tensors.items()}
+    if path.name == LORA_FILE:
+        CosmosLoraLoaderMixin.save_lora_weights(path.parent, tensors, transformer_lora_adapter_metadata=adapter.config)
+    else:
+        state: Tensors = {}
+        for layer in adapter.layers:
+            name = f"diffusion_model.{native_layer(layer)}"
+            state |= {f"{name}.{part}": tensors[f"{layer}.{part}"] for part in (DOWN, UP)}
+            # ComfyUI divides alpha by the rank, whereas rsLoRA divides it by the root.
+            state[f"{name}.alpha"] = torch.tensor(adapter.strength(layer) * adapter.rank(layer))
+        save_file(state, path, {"format": "pt"})
+    _, written = read_file(path)
+    _compare(Merge(tensors, None, None), written.tensors if written else {})
     for layer in adapter.layers:
-        name = f"diffusion_model.{native_layer(layer)}"
-        state |= {f"{name}.{part}": adapter.tensors[f"{layer}.{part}"] for part in (DOWN, UP)}
-        # ComfyUI divides alpha by the rank, whereas rsLoRA divides it by the root.
-        state[f"{name}.alpha"] = torch.tensor(adapter.strength(layer) * adapter.rank(layer))
-    save_file(state, folder / COMFYUI_FILE, {"format": "pt"})
-
-
-def _write_diffusers_lora(adapter: Adapter, folder: Path) -> None:
-    CosmosLoraLoaderMixin.save_lora_weights(folder, adapter.tensors, transformer_lora_adapter_metadata=adapter.config)
-
-
-def _mapped(folder: Path) -> Tensors:
-    return dict(stored_tensors(folder))
+        if not written or not math.isclose(written.strength(layer), adapter.strength(layer), rel_tol=1e-6):
+            fail(f"the export does not read back: the strength of {layer} has changed")
 
 
 def _compare(source: Merge, written: Tensors) -> None:
@@ -197,8 +206,48 @@ def _compare(source: Merge, written: Tensors) -> None:
     logger.info(f"Read back {len(written)} tensors: each equals its source")
 
 
-def _compare_adapters(source: Adapter, written: Adapter | None) -> None:
-    _compare(Merge(source.tensors, None, None), written.tensors if written else {})
-    for layer in source.layers:
-        if not written or not math.isclose(written.strength(layer), source.strength(layer), rel_tol=1e-6):
-            fail(f"the export does not read back: the strength of {layer} has changed")
+def _write_companions(weights: Weights, extra: Tensors, scratch: Path, output_dir: Path) -> None:
+    """How the weights were trained, their extra weights, a model card and a notice, less what `output_dir` has already.
+
+    A run's own card says more, and may have been edited.
+    """
+    info = _public_info(weights)
+    info.write(scratch)
+    if extra:
+        save_file({key: tensor.contiguous() for key, tensor in extra.items()}, scratch / EXTRA_FILE)
+    elif (output_dir / EXTRA_FILE).exists() and not (weights.unfrozen or weights.added or weights.embedders):
+        fail(f"{output_dir / EXTRA_FILE} belongs to other weights, and would be loaded with these: {ELSEWHERE}")
+    if weights.caption_features is not None:
+        save_file({"text": weights.caption_features}, scratch / CAPTION_FILE)
+    _card(info).save(scratch / "README.md")
+    (scratch / "Notice").write_text(NOTICE)
+    for file in list(scratch.iterdir()):
+        if not os.path.lexists(there := output_dir / file.name):
+            continue
+        if file.name not in ("README.md", "Notice") and not filecmp.cmp(file, there, shallow=False):
+            if extra or info.actions:
+                fail(f"{there} is already there, and belongs to other weights: {ELSEWHERE}")
+            logger.warning(f"{there} stays, although it describes other weights")
+        file.unlink()
+
+
+def _public_info(weights: Weights) -> TrainingInfo:
+    base = weights.base
+    is_local = base.name != "miniature" and Path(base.name).exists()
+    return replace(
+        weights.info,
+        base_model=None if is_local else base.name,
+        revision=None if is_local else base.revision,
+        conditional_frame_timestep=base.conditional_frame_timestep,
+    )
+
+
+def _card(info: TrainingInfo) -> ModelCard:
+    data = ModelCardData(
+        base_model=None if info.base_model == "miniature" else info.base_model,
+        license="other",
+        license_name="nvidia-open-model-license",
+        license_link="https://www.nvidia.com/en-us/agreements/enterprise-software/nvidia-open-model-license",
+    )
+    text = f"# A Cosmos-Predict2.5 fine-tune\n\nBuilt on NVIDIA Cosmos. `{INFO_FILE}` says how it was trained."
+    return ModelCard(f"---\n{data}\n---\n\n{text}\n")

@@ -1,20 +1,30 @@
 """Find the file or the folder that --weights or --init_lora names, on disk or on the Hub."""
 
 import glob
+import json
 import logging
+import math
 import posixpath
+from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub as hub
 
-from cosmos25.convert.released_records import released_best_step, released_info
-from cosmos25.convert.training_info import BEST_FILE, CAPTION_FILE, EXTRA_FILE, INFO_FILE, TrainingInfo
+from cosmos25.convert.training_info import (
+    BEST_FILE,
+    CAPTION_FILE,
+    EXTRA_FILE,
+    INFO_FILE,
+    LORA_FILE,
+    TrainingInfo,
+    released_info,
+)
 from cosmos25.errors import fail
 from cosmos25.model.files import read_json
 from cosmos25.storage.hub import failing_with
 
 logger = logging.getLogger(__name__)
-LORA_FILE, NVIDIA_FILE, COMFYUI_FILE = "pytorch_lora_weights.safetensors", "model.pt", "comfyui_lora.safetensors"
+NVIDIA_FILE, COMFYUI_FILE = "model.pt", "comfyui_lora.safetensors"
 PEFT_FILE, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 ENTRIES = (LORA_FILE, "transformer", NVIDIA_FILE, COMFYUI_FILE, PEFT_FILE)
 
@@ -27,9 +37,10 @@ def locate_weights(name: str, use_ema: bool) -> Path:
     if not path.is_dir():
         return path
     checkpoints = checkpoints_in(path)
+    newest = max(checkpoints, default=0)
     finished = _finished_steps(path) if checkpoints else None
-    if finished is not None and finished < max(checkpoints):  # the run was lengthened, and has not finished again
-        logger.warning(f"The weights in {name} are of step {finished}, and {checkpoints[max(checkpoints)]} is newer")
+    if finished is not None and finished < newest:  # the run was lengthened, and has not finished again
+        logger.warning(f"The weights in {name} are of step {finished}, and {checkpoints[newest]} is newer")
     if (path / "ema").is_dir():
         if use_ema:
             return path / "ema" / "transformer"
@@ -40,9 +51,7 @@ def locate_weights(name: str, use_ema: bool) -> Path:
     if found:
         return found
     if checkpoints:
-        fail(
-            f"the run in {name} has not finished: name one of its checkpoints, such as {checkpoints[max(checkpoints)]}"
-        )
+        fail(f"the run in {name} has not finished: name one of its checkpoints, such as {checkpoints[newest]}")
     if any(path.glob("*.distcp")) or any(path.glob("model/*.distcp")):
         fail(f"{name} is a sharded checkpoint: make a model.pt of it with NVIDIA's scripts/convert_distcp_to_pt.py")
     fail(f"{name} holds none of {', '.join(ENTRIES)}: name a run, a checkpoint, or the file itself")
@@ -55,7 +64,9 @@ def checkpoints_in(run: Path) -> dict[int, Path]:
 
 def best_checkpoint(run: Path) -> Path:
     """The folder whose weights had the lowest held-out loss: what RUN/best means."""
-    step = read_json(run / BEST_FILE).get("step") if (run / BEST_FILE).exists() else released_best_step(run)
+    step = (
+        read_json(run / BEST_FILE).get("step") if (run / BEST_FILE).exists() else _best_step_in(run / "metrics.jsonl")
+    )
     if not isinstance(step, int):
         fail(f"{run} has no best step, as it measured no held-out loss: name the run itself, or one of its checkpoints")
     logger.info(f"The lowest held-out loss in {run} was at step {step}")
@@ -64,6 +75,17 @@ def best_checkpoint(run: Path) -> Path:
     if step != _finished_steps(run):
         fail(f"the best step of {run} is {step}, but checkpoint-{step} is no longer there: name another checkpoint")
     return run
+
+
+def _best_step_in(metrics: Path) -> int | None:
+    """For a run of version 0.1.0, which wrote no best.json. Of equal losses, the earliest."""
+    losses = []
+    for line in metrics.read_bytes().splitlines() if metrics.is_file() else ():
+        with suppress(ValueError, KeyError, TypeError):  # a training step, or a line that a kill cut short
+            row = json.loads(line)
+            if row["step"] and math.isfinite(row["eval_loss"]):
+                losses.append((row["eval_loss"], row["step"]))
+    return min(losses)[1] if losses else None
 
 
 def _finished_steps(run: Path) -> int | None:

@@ -131,7 +131,7 @@ def _make_adapter(path: Path, lora: Tensors, config: dict[str, Any], typed: floa
     return adapter
 
 
-def _check_variant(path: Path, config: dict[str, Any]) -> None:
+def _check_variant(path: Path, config: dict[str, object]) -> None:
     """Refuse what would load without an error and compute something else."""
     if config.get("peft_type", "LORA") != "LORA":
         fail(f"{path} is a {config['peft_type']} adapter, and only LoRA and DoRA are supported")
@@ -161,14 +161,14 @@ def _read_safetensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
         fail(f"cannot read {path} ({error}): download or export it again")
 
 
-def _mapping_for(path: Path) -> AbstractContextManager[Any]:
+def _mapping_for(path: Path) -> AbstractContextManager:
     """Linux refuses a private mapping larger than its memory, as 14B's can be. We never write to the tensors."""
     if sys.platform == "linux" and path.stat().st_size > psutil.virtual_memory().total and os.access(path, os.W_OK):
         return torch.serialization.set_default_mmap_options(mmap.MAP_SHARED)
     return nullcontext()
 
 
-def _read_pickle(path: Path) -> dict[str, Any]:
+def _read_pickle(path: Path) -> Tensors:
     try:
         with _mapping_for(path), torch.serialization.safe_globals([io.BytesIO]):  # Transformer Engine's extra state
             state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)

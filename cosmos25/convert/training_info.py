@@ -1,20 +1,26 @@
-"""What lies beside trained weights, so that they can be used without the run that made them."""
+"""What is on record beside trained weights, so that they can be used without the run that made them."""
 
-import dataclasses
 import json
+import logging
 import re
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
+
+import yaml
+from huggingface_hub import ModelCard
 
 from cosmos25.errors import fail
 from cosmos25.model.actions import ActionSpec
 from cosmos25.model.files import CAPTION_FILE, EXTRA_FILE, INFO_FILE, read_json
 from cosmos25.storage.outputs import write_file
 
-__all__ = ["BEST_FILE", "CAPTION_FILE", "EXTRA_FILE", "INFO_FILE", "TrainingInfo"]
+__all__ = ["CAPTION_FILE", "EXTRA_FILE"]
+logger = logging.getLogger(__name__)
+LORA_FILE = "pytorch_lora_weights.safetensors"
 BEST_FILE = "best.json"  # in a run's folder: {"step": N}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class TrainingInfo:
     base_model: str | None = None  # a Hub id or "miniature": a local path is never published
     revision: str | None = None
@@ -44,7 +50,7 @@ class TrainingInfo:
         return prompt if re.match(rf"{re.escape(word)}(?!\w)", prompt) else f"{word} {prompt}".strip()
 
     def write(self, folder: Path) -> None:
-        write_file(folder / INFO_FILE, json.dumps(dataclasses.asdict(self), indent=2).encode() + b"\n")
+        write_file(folder / INFO_FILE, json.dumps(asdict(self), indent=2).encode() + b"\n")
 
     @classmethod
     def read(cls, folder: Path) -> "TrainingInfo":
@@ -56,9 +62,71 @@ class TrainingInfo:
                 content["actions"] = ActionSpec.from_json(content["actions"])
         except (KeyError, TypeError, ValueError) as error:
             fail(f"{path} is damaged: its actions cannot be read ({error!r}). Copy it again from the run")
-        for field in dataclasses.fields(cls):
-            value = content.get(field.name)
+        known = {}
+        for field in fields(cls):
+            value = known[field.name] = content.get(field.name)
             as_float = float(value) if type(value) is int else value
             if not isinstance(value, field.type) and not isinstance(as_float, field.type):  # type: ignore[arg-type]
                 fail(f"{path} is damaged: its {field.name} is {value!r}. Copy it again from the run")
-        return cls(**{field.name: content.get(field.name) for field in dataclasses.fields(cls)})
+        return cls(**known)
+
+
+def recorded_info(path: Path) -> TrainingInfo:
+    """Of weights that may lie under checkpoint-N/ema/. Here, `base_model` may be a local folder too."""
+    run = folder = path.absolute().parent
+    while re.fullmatch(r"ema|checkpoint-\d+", run.name):
+        run = run.parent
+    info = TrainingInfo.read(folder)
+    if info == TrainingInfo():
+        info = released_info(folder, run)
+    # An import brings a whole pipeline. Its adapter belongs on that, and a world model then needs no other.
+    is_import = (run / "model_index.json").is_file() and any(run.glob("vae/*.safetensors"))
+    if is_import and (path.name == LORA_FILE or info.actions or not info.base_model):
+        return replace(info, base_model=str(run), revision=None, base_fingerprint=None)
+    if (run / "run.json").is_file():  # the only file that names a local base
+        try:
+            flags = read_json(run / "run.json")["flags"]
+            name, revision = flags["pretrained_model_name_or_path"], flags["revision"]
+        except (KeyError, TypeError) as error:
+            fail(f"{run / 'run.json'} is damaged ({error!r}): remove it, and pass --pretrained_model_name_or_path")
+        return replace(info, base_model=name, revision=revision or info.revision)
+    return info
+
+
+def released_info(folder: Path, run: Path) -> TrainingInfo:
+    """Version 0.1.0 wrote no training_info.json. Its facts are in run.json, in checkpoint.json, or in the card's text.
+
+    `folder` holds the weights, and is `run` or lies within it.
+    """
+    card = _read_card(run / "README.md")
+    sections: dict[str, dict] = {}
+    for file in filter(Path.is_file, (run / "run.json", folder / "checkpoint.json")):
+        sections |= {key: value for key, value in read_json(file).items() if isinstance(value, dict)}
+    settings = sections.get("settings", {})
+    flags = sections.get("flags", {})
+    base_model = card.data.get("base_model")
+    base_model = base_model[0] if isinstance(base_model, list) and base_model else base_model
+
+    def in_card(pattern: str) -> str | None:
+        return next(iter(re.findall(pattern, card.text, re.MULTILINE)), None)
+
+    fingerprint = in_card(r'"pretrained_model_name_or_path": "([0-9a-f]{32})"')
+    timestep = in_card(r'"conditional_frame_timestep": (-?\d+(?:\.\d+)?(?:e-?\d+)?)')
+    steps = in_card(r'^  "steps": (\d+)') if folder == run else None
+    return TrainingInfo(
+        base_model=base_model if isinstance(base_model, str) else None,
+        revision=in_card(r"revision='([^']+)'"),
+        base_fingerprint=settings.get("pretrained_model_name_or_path", fingerprint),
+        conditional_frame_timestep=settings.get("conditional_frame_timestep", timestep and float(timestep)),
+        step=int(steps) if steps else None,
+        **{name: flags.get(name) for name in ("height", "width", "num_frames", "trigger_word")},
+    )
+
+
+def _read_card(path: Path) -> ModelCard:
+    try:
+        if path.is_file() and (text := path.read_text(encoding="utf-8-sig", errors="replace")).startswith("---"):
+            return ModelCard(text, ignore_metadata_errors=True)
+    except (yaml.YAMLError, ValueError):
+        logger.warning(f"Cannot read the header of {path}, so the base model is not taken from it")
+    return ModelCard("---\n{}\n---\n")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from diffusers import CosmosTransformer3DModel
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
@@ -44,7 +45,7 @@ class ActionSpec:
 
     @classmethod
     def from_statistics(
-        cls, raw_actions: Any, frame_skip: int = 1, scale: Sequence[float] | None = None
+        cls, raw_actions: ArrayLike, frame_skip: int = 1, scale: Sequence[float] | None = None
     ) -> "ActionSpec":
         """`raw_actions` is [..., size * frame_skip]. A fixed `scale` takes the place of their statistics."""
         if scale is not None:
@@ -55,7 +56,7 @@ class ActionSpec:
         std[std <= 1e-6 * mean.abs()] = 0  # no more than fp32's rounding
         return cls(size, frame_skip, tuple(mean.tolist()), tuple(std.tolist()))
 
-    def by_frame(self, raw: Any) -> Tensor:
+    def by_frame(self, raw: ArrayLike) -> Tensor:
         """[..., n, size] at the dataset's rate, or [..., n, width], as a row for each of the model's frames."""
         actions = torch.as_tensor(raw).float()
         if actions.shape[-1] not in (self.size, self.width):
@@ -69,14 +70,11 @@ class ActionSpec:
         held = torch.arange(frames * self.frame_skip).clamp(max=count - 1)  # the last fills an incomplete frame
         return actions[..., held, :].unflatten(-2, (frames, self.frame_skip)).flatten(-2)
 
-    def normalise(self, raw: Any) -> Tensor:
+    def normalise(self, raw: ArrayLike) -> Tensor:
         """[..., size] or [..., width] in raw units, to fp32 of the same shape."""
         actions = torch.as_tensor(raw).float().unflatten(-1, (-1, self.size))
         gain = actions.new_tensor([1 / std if std else 0.0 for std in self.std])
         return ((actions - actions.new_tensor(self.mean)) * gain).flatten(-2)
-
-    def to_json(self) -> dict[str, Any]:
-        return {"size": self.size, "frame_skip": self.frame_skip, "mean": list(self.mean), "std": list(self.std)}
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "ActionSpec":
@@ -106,7 +104,7 @@ class ActionHooks:
 
     call: tuple[nn.Module, Tensor, Tensor | None]  # the transformer, its actions, and its condition mask
 
-    def take_actions(self, transformer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    def take_actions(self, transformer: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
         inputs = dict(zip(ARGUMENTS, args, strict=False)) | kwargs
         actions = inputs.pop("actions", None)
         batch, _, frames = inputs["hidden_states"].shape[:3]
@@ -116,8 +114,8 @@ class ActionHooks:
             raise ValueError(f"this model needs `actions=` of shape {expected}, and was given {given}")
         self.call = transformer, actions, inputs.get("condition_mask")
         # Only with a timestep for each frame does the model embed the frames one by one.
-        inputs["timestep"] = inputs["timestep"].reshape(len(inputs["timestep"]), 1, -1, 1, 1)
-        inputs["timestep"] = inputs["timestep"].expand(batch, 1, frames, 1, 1)
+        timestep = inputs["timestep"]
+        inputs["timestep"] = timestep.reshape(len(timestep), 1, -1, 1, 1).expand(batch, 1, frames, 1, 1)
         return (), inputs
 
     def add_before_norm(self, norm: nn.Module, args: tuple[Tensor]) -> Tensor:
@@ -126,7 +124,7 @@ class ActionHooks:
     def add_to_modulation(self, t_embedder: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
         return self._add(EMBEDDERS[1], output)
 
-    def forget_actions(self, *_: Any) -> None:
+    def forget_actions(self, *_: object) -> None:
         vars(self).pop("call", None)
 
     def _add(self, embedder: str, time: Tensor) -> Tensor:
@@ -139,7 +137,7 @@ class ActionHooks:
         return time + rows.reshape(time.shape).to(time.dtype)
 
 
-def add_action_embedder(transformer: Any, action_width: int) -> None:
+def add_action_embedder(transformer: CosmosTransformer3DModel, action_width: int) -> None:
     """From now on the transformer needs `actions=`: [batch, frames - 1, action_width], normalised."""
     width = transformer.config.num_attention_heads * transformer.config.attention_head_dim
     device = transformer.time_embed.norm.weight.device
@@ -152,13 +150,15 @@ def add_action_embedder(transformer: Any, action_width: int) -> None:
     transformer.time_embed.t_embedder.register_forward_hook(hooks.add_to_modulation)
 
 
-def action_width(transformer: Any) -> int:
+def action_width(transformer: CosmosTransformer3DModel) -> int:
     """The numbers that a model takes for each frame: 0 for one without actions."""
     embedder = getattr(transformer, EMBEDDERS[0], None)
     return 0 if embedder is None else embedder.fc1.in_features // FRAMES_PER_LATENT
 
 
-def example_inputs(transformer: Any, batch: int, latent_frames: int, device: torch.device | str) -> dict[str, Tensor]:
+def example_inputs(
+    transformer: CosmosTransformer3DModel, batch: int, latent_frames: int, device: torch.device | str
+) -> dict[str, Tensor]:
     """What a model needs beyond the stock arguments, to be counted or checked without data."""
     if not (width := action_width(transformer)):
         return {}

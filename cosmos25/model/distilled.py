@@ -1,8 +1,7 @@
 """NVIDIA's distilled 2B checkpoint, which needs 4 passes where the others need 72, and its sampler."""
 
-from typing import Any
-
 import torch
+from torch import Tensor
 
 DISTILLED_FILE = "575edf0f-d973-4c74-b52c-69929a08d0a5_ema_bf16.pt"
 DISTILLED_WEIGHTS = f"nvidia/Cosmos-Predict2.5-2B/base/distilled/{DISTILLED_FILE}"
@@ -21,9 +20,7 @@ class DistilledScheduler:
         self.sigmas = torch.tensor([*SIGMAS[:num_inference_steps], 0.0])
         self.timesteps = torch.arange(len(self.sigmas) - 1)
 
-    def step(
-        self, velocity: torch.Tensor, timestep: Any, sample: torch.Tensor, return_dict: bool
-    ) -> tuple[torch.Tensor]:
+    def step(self, velocity: Tensor, timestep: Tensor, sample: Tensor, return_dict: bool) -> tuple[Tensor]:
         index = int(timestep)
         if index == 0:
             self.noise = sample

@@ -5,13 +5,14 @@ import json
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from accelerate.utils import patch_environment
 from diffusers import AutoencoderKLWan
-from transformers import AutoTokenizer, Qwen2_5_VLForConditionalGeneration
+from torch import Tensor
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, Qwen2_5_VLForConditionalGeneration
 from transformers.utils import logging as transformers_logging
 
 from cosmos25.errors import fail
@@ -22,8 +23,8 @@ SYSTEM_PROMPT = "You are a helpful assistant who will provide prompts to an imag
 PROJECTION_KEYS = ("crossattn_proj.0.weight", "crossattn_proj.0.bias")
 
 
-def load_tokenizer(model_dir: Path) -> Any:
-    tokenizer: Any = AutoTokenizer.from_pretrained(model_dir / "tokenizer")
+def load_tokenizer(model_dir: Path) -> PreTrainedTokenizerBase:
+    tokenizer = AutoTokenizer.from_pretrained(model_dir / "tokenizer")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     # Saved as part of a processor, the template may lie in a file that only processors read.
@@ -32,9 +33,11 @@ def load_tokenizer(model_dir: Path) -> Any:
     return tokenizer
 
 
-def _token_ids(tokenizer: Any, prompts: Sequence[str], max_length: int, padding: str | bool) -> list[list[int]]:
+def _token_ids(
+    tokenizer: PreTrainedTokenizerBase, prompts: Sequence[str], max_length: int, padding: str | bool
+) -> list[list[int]]:
     system = {"role": "system", "content": [{"type": "text", "text": SYSTEM_PROMPT}]}
-    token_ids: list[list[int]] = tokenizer.apply_chat_template(
+    return tokenizer.apply_chat_template(
         [[system, {"role": "user", "content": [{"type": "text", "text": prompt}]}] for prompt in prompts],
         tokenize=True,
         return_dict=False,
@@ -44,7 +47,6 @@ def _token_ids(tokenizer: Any, prompts: Sequence[str], max_length: int, padding:
         truncation=True,
         padding=padding,
     )
-    return token_ids
 
 
 def truncated_prompts(model_dir: Path, prompts: Sequence[str]) -> set[str]:
@@ -63,7 +65,7 @@ def truncated_prompts(model_dir: Path, prompts: Sequence[str]) -> set[str]:
 
 def encode_prompts(
     model_dir: Path, prompts: Sequence[str], device: torch.device, *, project: bool = True
-) -> Generator[torch.Tensor, None, None]:
+) -> Generator[Tensor, None, None]:
     """Yield a CPU tensor [512, width] for each prompt. The encoder is freed when the iterator ends or is closed."""
     if not prompts:
         return
@@ -81,16 +83,16 @@ def encode_prompts(
 
 
 @torch.no_grad()
-def _text_features(encoder: Any, token_ids: torch.Tensor, projection: Sequence[torch.Tensor]) -> torch.Tensor:
+def _text_features(encoder: PreTrainedModel, token_ids: Tensor, projection: Sequence[Tensor]) -> Tensor:
     # No attention mask: the model was trained on all 512 positions, padding included.
     states = encoder(input_ids=token_ids, output_hidden_states=True, use_cache=False).hidden_states[1:]
     features = torch.cat([(s - s.mean(-1, keepdim=True)) / (s.std(-1, keepdim=True) + 1e-8) for s in states], dim=-1)
     if projection:
-        features = torch.nn.functional.gelu(torch.nn.functional.linear(features, *projection))
+        features = F.gelu(F.linear(features, *projection))
     return features[0].cpu()
 
 
-def _load_language_model(model_dir: Path) -> Any:
+def _load_language_model(model_dir: Path) -> PreTrainedModel:
     """The decoder stack alone: the vision tower and the output head never reach the device."""
     with loading_in_every_process():
         whole = Qwen2_5_VLForConditionalGeneration.from_pretrained(model_dir / "text_encoder", dtype="auto")
@@ -113,7 +115,7 @@ def loading_in_every_process() -> Iterator[None]:
             transformers_logging.enable_progress_bar()
 
 
-def _read_projection(model_dir: Path) -> list[torch.Tensor]:
+def _read_projection(model_dir: Path) -> list[Tensor]:
     """The weight and bias of the text projection, read without the rest of the transformer."""
     tensors = dict(stored_tensors(model_dir / "transformer", "crossattn_proj."))
     if tensors.keys() != set(PROJECTION_KEYS):
@@ -121,7 +123,9 @@ def _read_projection(model_dir: Path) -> list[torch.Tensor]:
     return [tensors[key] for key in PROJECTION_KEYS]
 
 
-def load_vae(model_dir: Path, device: torch.device, dtype: torch.dtype = torch.float32, *, tiling: bool = False) -> Any:
+def load_vae(
+    model_dir: Path, device: torch.device, dtype: torch.dtype = torch.float32, *, tiling: bool = False
+) -> AutoencoderKLWan:
     vae = AutoencoderKLWan.from_pretrained(model_dir / "vae", torch_dtype=dtype).to(device)
     if tiling:
         vae.enable_tiling()
@@ -129,12 +133,12 @@ def load_vae(model_dir: Path, device: torch.device, dtype: torch.dtype = torch.f
 
 
 @torch.no_grad()
-def encode_clips(vae: Any, clips: np.ndarray) -> torch.Tensor:
+def encode_clips(vae: AutoencoderKLWan, clips: np.ndarray) -> Tensor:
     """Turn uint8 clips [B, T, H, W, 3] into normalised fp32 latents [B, 16, (T+3)/4, H/8, W/8] on the CPU."""
     # Bytes cross the bus; the floats, four times the size, are made on the device.
     pixels = torch.from_numpy(clips).to(vae.device).permute(0, 4, 1, 2, 3).contiguous()
     pixels = pixels.float().div_(255).mul_(2).sub_(1).to(vae.dtype)
-    latents: torch.Tensor = vae.encode(pixels).latent_dist.mode().float().cpu()
+    latents = vae.encode(pixels).latent_dist.mode().float().cpu()
     mean = torch.tensor(vae.config.latents_mean).view(1, -1, 1, 1, 1)
     std = torch.tensor(vae.config.latents_std).view(1, -1, 1, 1, 1)
     return (latents - mean) * (1.0 / std)

@@ -53,6 +53,11 @@ def locate_model(name: str, revision: str | None, parts: Sequence[str]) -> Path:
     return folder
 
 
+def is_miniature(model_dir: Path) -> bool:
+    """True for the miniature and its fine-tunes, wherever they lie: they share its VAE."""
+    return fingerprint(model_dir, "vae") == fingerprint(MINIATURE_DIR, "vae")
+
+
 def default_revision(name: str, revision: str | None) -> str | None:
     """NVIDIA's repositories have the Diffusers layout only on branches."""
     return POST_TRAINED if revision is None and name.lower().startswith("nvidia/cosmos-predict2.5") else revision
@@ -88,7 +93,7 @@ def _cached(name: str, revision: str | None, file: str) -> Path | None:
 
 
 def clean_frame_timestep(
-    model_name: str, revision: str | None, transformer_config: Mapping[str, Any]
+    model_name: str, revision: str | None, transformer_config: Mapping[str, object]
 ) -> tuple[float, str | None]:
     """The timestep that a model expects for its clean frames and, where that is a guess, a sentence to log."""
     size, revision = released_size(model_name), default_revision(model_name, revision)

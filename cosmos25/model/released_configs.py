@@ -1,7 +1,5 @@
 """The released transformers' configs, so that costs can be counted without access to NVIDIA's gated repositories."""
 
-from typing import Any
-
 SIZES = {"2B": (16, 28), "14B": (40, 36)}  # heads and blocks
 PRE_TRAINED, POST_TRAINED = "diffusers/base/pre-trained", "diffusers/base/post-trained"
 TRANSFORMER_PARAMETERS = {"2B": 2_059_174_912, "14B": 14_368_047_104}
@@ -19,7 +17,7 @@ def released_bytes(size: str, part: str) -> int:
     return 2 * TRANSFORMER_PARAMETERS[size] if part == "transformer" else ENCODER_BYTES.get(part, 0)
 
 
-def released_config(size: str) -> dict[str, Any]:
+def released_config(size: str) -> dict[str, object]:
     """The arguments of CosmosTransformer3DModel that differ from its defaults."""
     heads, blocks = SIZES[size]
     return {

@@ -6,8 +6,6 @@ as a model card, is a copy of that text, so an edited one is no longer ours.
 
 import logging
 import os
-import shutil
-import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -89,16 +87,3 @@ def write_file(path: Path, data: bytes, *, durable: bool = False) -> None:
         if durable:
             file.flush()
             os.fsync(file.fileno())
-
-
-@contextmanager
-def written_aside(folder: Path) -> Iterator[Path]:
-    """A scratch folder whose entries, which must all be new, move into `folder` if the block ends well."""
-    with failing_to_write(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as scratch:
-            yield Path(scratch)
-            for entry in list(Path(scratch).iterdir()):
-                if os.path.lexists(folder / entry.name):
-                    fail(f"{folder / entry.name} is already there: remove it, or pass another --output_dir")
-                shutil.move(entry, folder / entry.name)

@@ -19,12 +19,11 @@ from safetensors.torch import load_file, save_file
 from torch._subclasses import FakeTensorMode
 
 from cosmos25.convert import export as exporter
-from cosmos25.convert.base_model import recorded_info
 from cosmos25.convert.locating import locate_weights
 from cosmos25.convert.names import native_layer
 from cosmos25.convert.reading import read_file
-from cosmos25.convert.training_info import EXTRA_FILE, INFO_FILE, TrainingInfo
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.convert.training_info import EXTRA_FILE, INFO_FILE, TrainingInfo, recorded_info
+from cosmos25.model.files import MINIATURE_DIR
 
 ADAPTERS = {
     "alpha": {},

@@ -9,7 +9,7 @@ from diffusers import Cosmos2_5_PredictBasePipeline
 from tuned.small_model import action_model, make_inputs, make_model
 
 from cosmos25.generation.guardrail import MiniatureChecker
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.files import MINIATURE_DIR
 from cosmos25.tuned import apply_tuned_forward, forward, reusing_text, tune_for_inference
 from cosmos25.tuned.block import text_heads
 
