@@ -25,8 +25,7 @@ import torch
 
 from cosmos25.cli.device import check_device, choose_precision, describe_device
 from cosmos25.cli.help_text import complete_help
-from cosmos25.convert.loading import load_weights
-from cosmos25.convert.weights import Weights, add_weights_flags, open_weights
+from cosmos25.convert.weights import Weights, add_weights_flags, load_weights, open_weights
 from cosmos25.data.cache.held_out import group_of
 from cosmos25.data.samples import DatasetOptions
 from cosmos25.errors import fail
@@ -49,7 +48,7 @@ from cosmos25.generation.world_model import WorldModel, check_world_model
 from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE
 from cosmos25.model.distilled import DISTILLED_WEIGHTS, SIGMAS
 from cosmos25.model.encoders import release_memory
-from cosmos25.model.miniature import is_miniature
+from cosmos25.model.files import is_miniature
 from cosmos25.storage.outputs import failing_to_write
 from cosmos25.storage.video_writer import write_mp4
 

@@ -31,8 +31,7 @@ from cosmos25.data.flags import add_encoding_flags, add_reading_flags, add_windo
 from cosmos25.data.frames.decoding import TRAINED_FPS
 from cosmos25.errors import fail
 from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE, check_clip_shape
-from cosmos25.model.files import add_model_flags, locate_model
-from cosmos25.model.miniature import is_miniature
+from cosmos25.model.files import add_model_flags, is_miniature, locate_model
 from cosmos25.model.released_configs import released_size
 from cosmos25.ranks import join_processes, on_main
 

@@ -19,7 +19,7 @@ from cosmos25.cli.help_text import complete_help
 from cosmos25.cli.walkthrough import as_typed, check_flags, run, start_afresh
 from cosmos25.generation.guardrail import MiniatureChecker
 from cosmos25.model import shapes
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.files import MINIATURE_DIR
 from cosmos25.storage.outputs import failing_to_write, mark_as_made
 from cosmos25.storage.video_writer import write_mp4
 

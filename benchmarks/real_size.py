@@ -21,7 +21,7 @@ import torch
 from diffusers import AutoencoderKLWan, CosmosTransformer3DModel
 from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration
 
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.files import MINIATURE_DIR
 from cosmos25.model.released_configs import released_config
 
 ROOT = Path(__file__).parents[1]

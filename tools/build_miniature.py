@@ -26,7 +26,7 @@ from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration, Q
 
 from cosmos25.cli.commands import script_path
 from cosmos25.model import shapes
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.files import MINIATURE_DIR
 
 TEXT_WIDTH, TEXT_LAYERS, PROJECTED_WIDTH = 32, 2, 32
 CHAT_TEMPLATE = (

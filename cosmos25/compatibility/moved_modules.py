@@ -7,8 +7,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
-TABLES = Path(__file__).parent.glob("moved_*.txt")
-MOVED = dict(line.split() for table in TABLES for line in table.read_text().splitlines())
+MOVED = dict(line.split() for line in Path(__file__).with_suffix(".txt").read_text().splitlines())
 
 
 class MovedModules(MetaPathFinder, Loader):

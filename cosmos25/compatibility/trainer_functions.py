@@ -49,7 +49,10 @@ class Released:
         self._today = SimpleNamespace(**names)
 
     class Alone:
-        """The stand-in for the package, which only a trainer without the package used."""
+        """It was passed as `watch` to say that nothing watches the run."""
+
+        def __bool__(self) -> bool:
+            return False
 
     def read_flags(self, parser: ArgumentParser, argv: list[str] | None, for_package: list[str]) -> Namespace:
         return flags.parse_flags(parser, argv, self._today.proportions, self._today.make_schedule)

@@ -7,7 +7,7 @@ from cosmos25.model.files import default_revision
 LOCAL_BASE = "path/to/the_base_model"
 MINIATURE_IMPORTS = [
     "from cosmos25.generation.guardrail import MiniatureChecker",
-    "from cosmos25.model.miniature import MINIATURE_DIR",
+    "from cosmos25.model.files import MINIATURE_DIR",
 ]
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from cosmos25.errors import fail
-from cosmos25.model.miniature import is_miniature
+from cosmos25.model.files import is_miniature
 
 NVIDIA_CHECKER = "cosmos_guardrail:CosmosSafetyChecker"
 CHECKS = ("check_text_safety", "check_video_safety")

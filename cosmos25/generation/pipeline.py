@@ -12,9 +12,9 @@ from diffusers import AutoencoderKLWan, CosmosTransformer3DModel
 from PIL import Image
 
 from cosmos25 import tuned
-from cosmos25.convert.loading import Weights, empty_transformer, modules_of
 from cosmos25.convert.training_info import EXTRA_FILE
-from cosmos25.errors import fail
+from cosmos25.convert.weights import Weights, empty_transformer, modules_of
+from cosmos25.errors import ArgumentError, fail
 from cosmos25.generation.guardrail import Guardrail, autograd_preserved
 from cosmos25.generation.prompts import Request
 from cosmos25.model.actions import add_action_embedder
@@ -115,7 +115,7 @@ def load_models(
 
 def _choose_forward(transformer: CosmosTransformer3DModel, forward: str, compile: str) -> None:
     if forward not in FORWARDS or compile not in COMPILES:
-        raise ValueError(f"forward must be one of {FORWARDS}, and compile one of {tuple(COMPILES)}")
+        raise ArgumentError(f"forward must be one of {FORWARDS}, and compile one of {tuple(COMPILES)}")
     reason = None if forward == "stock" else tuned.tune_for_inference(transformer, compile=COMPILES[compile])
     if reason and forward == "tuned":
         fail(f"the tuned forward cannot be used, because {reason}: pass --forward stock")

@@ -10,11 +10,11 @@ import numpy as np
 
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.data.cache.held_out import group_of
-from cosmos25.data.clips.episodes import read_episode
 from cosmos25.data.frames.video import read_last_frames
 from cosmos25.data.samples import ClipError, DatasetOptions, Sample
+from cosmos25.data.sources.arrays import read_array
 from cosmos25.data.sources.layouts import read_dataset
-from cosmos25.data.sources.values.arrays import read_array
+from cosmos25.data.windows import read_episode
 from cosmos25.errors import fail
 from cosmos25.model.actions import ActionSpec
 from cosmos25.storage.text_files import FormatError

@@ -13,6 +13,7 @@ import torch
 from diffusers import AutoencoderKLWan, CosmosTransformer3DModel
 from torch import Tensor
 
+from cosmos25.errors import ArgumentError
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 from cosmos25.model.encoders import encode_clips
 
@@ -45,7 +46,7 @@ class Rollout:
         placed = [text.to(self.vae.device, self.transformer.dtype) for text in texts if text is not None]
         placed = [text.expand(len(frames), -1, -1) for text in placed]
         if len(placed) < len(texts):
-            raise ValueError("a guidance_scale above 1 needs a negative_text")
+            raise ArgumentError("a guidance_scale above 1 needs a negative_text")
         if actions is None:
             yield self._predict(frames, placed, {}, generators)
             return
@@ -96,7 +97,7 @@ def noise_generators(seed: int | Sequence[int], batch: int) -> list[torch.Genera
     """One for each clip, so that a clip does not depend on its batch; on the CPU, so that it does not on the device."""
     seeds = [seed] * batch if isinstance(seed, int | np.integer) else seed
     if len(seeds) != batch:
-        raise ValueError(f"there are {len(seeds)} seeds for {batch} clips: pass one seed, or one for each clip")
+        raise ArgumentError(f"there are {len(seeds)} seeds for {batch} clips: pass one seed, or one for each clip")
     return [torch.Generator().manual_seed(int(each)) for each in seeds]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import av
 import numpy as np
 
-from cosmos25.convert.loading import Weights
+from cosmos25.convert.weights import Weights
 from cosmos25.data.samples import ClipError
 from cosmos25.generation.prompts import Request
 from cosmos25.storage.outputs import MARKS, check_replaceable, failing_to_write

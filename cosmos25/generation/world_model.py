@@ -13,10 +13,10 @@ from torch import Tensor
 
 from cosmos25 import tuned
 from cosmos25.cli.device import check_device, choose_precision
-from cosmos25.convert.loading import Weights, load_weights
 from cosmos25.convert.training_info import TrainingInfo
-from cosmos25.data.frames.stills import fit_still
-from cosmos25.errors import fail
+from cosmos25.convert.weights import Weights, load_weights
+from cosmos25.data.frames.pictures import fit_still
+from cosmos25.errors import ArgumentError, fail
 from cosmos25.generation.guardrail import BlockedError, Guardrail, find_checker, load_safety_checker
 from cosmos25.generation.pipeline import DEFAULT_NEGATIVE_PROMPT, encode_texts, load_models
 from cosmos25.generation.rollout import Rollout, noise_generators
@@ -110,12 +110,14 @@ class WorldModel:
     ) -> "Episode":
         """Begin at these frames. With one seed, every clip gets the same noise, so that only the actions differ."""
         if num_inference_steps < 1:
-            raise ValueError("num_inference_steps must be 1 or more")
+            raise ArgumentError("num_inference_steps must be 1 or more")
         is_batch = isinstance(frames, list | tuple) or getattr(frames, "ndim", 3) == 4
         first_frames = np.stack([self._fit(frame) for frame in (frames if is_batch else [frames])])
         prompts = self._prompts(prompt)
         if len(prompts) not in (1, len(first_frames)):
-            raise ValueError(f"there are {len(prompts)} prompts for {len(first_frames)} frames: pass one, or one each")
+            raise ArgumentError(
+                f"there are {len(prompts)} prompts for {len(first_frames)} frames: pass one, or one each"
+            )
         if unchecked := [each for each in prompts if each not in self._checked_prompts]:
             self._guardrail.check_prompts(unchecked)
             self._checked_prompts.update(unchecked)
@@ -138,7 +140,9 @@ class WorldModel:
         if not isinstance(frame, Image.Image):
             pixels = _as_array(frame)
             if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[-1] != 3:
-                raise ValueError(f"a frame must be uint8 [height, width, 3], not {pixels.dtype} {list(pixels.shape)}")
+                raise ArgumentError(
+                    f"a frame must be uint8 [height, width, 3], not {pixels.dtype} {list(pixels.shape)}"
+                )
             frame = Image.fromarray(pixels)
         return fit_still(frame.convert("RGB"), self.height, self.width, stretch=self.info.framing == "resize")
 
@@ -146,7 +150,7 @@ class WorldModel:
         if prompt is not None:
             return [self.info.with_trigger_word(each) for each in ([prompt] if isinstance(prompt, str) else prompt)]
         if self.info.caption is None:
-            raise ValueError("this model was trained on several captions, so it needs `prompt=`")
+            raise ArgumentError("this model was trained on several captions, so it needs `prompt=`")
         return [self.info.caption]
 
     @torch.no_grad()
@@ -204,7 +208,7 @@ class Episode:
         rows = _as_array(actions).astype(np.float32)
         expected = [len(self._latest)] if self._is_batch else []
         if rows.ndim < 2 or list(rows.shape[:-2]) != expected:
-            raise ValueError(f"the actions are {list(rows.shape)}, and must be {[*expected, 'n', 'size']}")
+            raise ArgumentError(f"the actions are {list(rows.shape)}, and must be {[*expected, 'n', 'size']}")
         return rows if self._is_batch else rows[None]
 
     def _show(self, videos: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from diffusers import CosmosTransformer3DModel
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from cosmos25.errors import ArgumentError
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 
 EMBEDDERS = ("action_embedder_B_D", "action_embedder_B_3D")  # NVIDIA's names
@@ -60,9 +61,9 @@ class ActionSpec:
         """[..., n, size] at the dataset's rate, or [..., n, width], as a row for each of the model's frames."""
         actions = torch.as_tensor(raw).float()
         if actions.shape[-1] not in (self.size, self.width):
-            raise ValueError(f"each action has {actions.shape[-1]} numbers, and this model's have {self.size}")
+            raise ArgumentError(f"each action has {actions.shape[-1]} numbers, and this model's have {self.size}")
         if not actions.isfinite().all():
-            raise ValueError(f"action {actions.isfinite().logical_not().nonzero()[0, -2] + 1} is not finite")
+            raise ArgumentError(f"action {actions.isfinite().logical_not().nonzero()[0, -2] + 1} is not finite")
         if actions.shape[-1] == self.width:
             return actions
         count = actions.shape[-2]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cosmos25.cli.device import check_device, choose_precision, describe_device, device_name
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.files import MINIATURE_DIR
 from cosmos25.model.released_configs import released_config
 
 CPU, GPU, REAL = torch.device("cpu"), torch.device("cuda"), "nvidia/Cosmos-Predict2.5-2B"

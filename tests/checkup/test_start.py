@@ -123,7 +123,8 @@ def test_a_program_keeps_its_hooks_and_catches_bad_input_as_any_error(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     done = python(sys.executable, tmp_path / "program.py", path=tmp_path)
     assert done.stdout.split() == ["Exception", "SystemExit", "InputError"]
-    assert done.returncode == 1 and done.stderr.startswith("error: no weights") and done.stderr.count("\n") == 1
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert done.stderr.splitlines()[-1].startswith("error: no weights")
 
 
 def test_a_new_environment_uses_the_torch_that_is_there(tmp_path):

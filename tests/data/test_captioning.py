@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 from cosmos25.data import captioner
 from cosmos25.model import encoders
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.files import MINIATURE_DIR
 from cosmos25.storage.video_writer import write_mp4
 
 SMALL_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"

@@ -18,7 +18,7 @@ from transformers.integrations import is_fsdp_enabled
 import preprocess
 from cosmos25.generation.guardrail import MiniatureChecker
 from cosmos25.model import encoders
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.files import MINIATURE_DIR
 from cosmos25.model.shapes import write_clips
 
 

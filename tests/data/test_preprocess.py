@@ -27,7 +27,7 @@ from safetensors.torch import load_file, save_file
 from cosmos25.data.cache import hub_push, report
 from cosmos25.data.cache.build import cache_for_training
 from cosmos25.data.cache.folder import CacheFolder
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.files import MINIATURE_DIR
 from cosmos25.model.shapes import write_clips
 from cosmos25.storage.video_writer import write_mp4
 

@@ -13,7 +13,7 @@ import generate as generate_script
 import train_cosmos25_t2w
 import train_cosmos25_t2w_lora
 from cosmos25.generation.guardrail import MiniatureChecker, autograd_preserved
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.files import MINIATURE_DIR
 
 with autograd_preserved():
     from diffusers import Cosmos2_5_PredictBasePipeline

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from cosmos25.convert.training_info import INFO_FILE, TrainingInfo
 from cosmos25.convert.weights import empty_transformer
 from cosmos25.model.actions import BRIDGE_SCALE, ActionSpec, add_action_embedder, example_inputs
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.files import MINIATURE_DIR
 from cosmos25.model.released_configs import released_config
 
 REFERENCE = Path(os.getenv("COSMOS25_SAMPLE_CLIPS", Path(__file__).parents[3] / "shared" / "clips")).parent / "golden"

@@ -25,8 +25,8 @@ from results.runs import (
 )
 
 import quickstart
-from cosmos25.convert.base_model import Base
 from cosmos25.convert.training_info import TrainingInfo
+from cosmos25.convert.weights import Base
 from cosmos25.data.frames.video import read_clip
 from cosmos25.generation.guardrail import Guardrail, MiniatureChecker
 from cosmos25.generation.long_video import video_frames
@@ -34,7 +34,7 @@ from cosmos25.generation.prompts import Request
 from cosmos25.generation.rollout import decode_latents
 from cosmos25.model import encoders
 from cosmos25.model.distilled import DISTILLED_FILE
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.files import MINIATURE_DIR
 from cosmos25.storage.outputs import MARKS
 from cosmos25.storage.video_writer import write_mp4
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from cosmos25.cli.commands import script_path
 from cosmos25.generation.guardrail import Guardrail, MiniatureChecker, load_safety_checker
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.files import MINIATURE_DIR
 
 # The interface of cosmos_guardrail 0.3.2, whose weights are gated: `to` returns nothing, and the import ends autograd.
 STAND_IN = """

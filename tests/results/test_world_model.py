@@ -21,7 +21,7 @@ from cosmos25.generation.guardrail import BlockedError
 from cosmos25.generation.rollout import Rollout
 from cosmos25.model import shapes
 from cosmos25.model.actions import BRIDGE_SCALE, ActionSpec, add_action_embedder
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.files import MINIATURE_DIR
 from cosmos25.storage.video_writer import write_mp4
 
 SPEC = ActionSpec(2, 1, (100.0, 0.0), (10.0, 0.5))

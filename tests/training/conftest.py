@@ -49,7 +49,7 @@ def load_pipeline():
     """The stock pipeline, loaded with no code of ours."""
     from diffusers import Cosmos2_5_PredictBasePipeline
 
-    from cosmos25.model.miniature import MINIATURE_DIR
+    from cosmos25.model.files import MINIATURE_DIR
 
     class Unchecked:
         def to(self, device):

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import train_cosmos25_t2w_lora
 from cosmos25.cli import libraries
 from cosmos25.model.clip_shape import MAX_TOKENS_AN_AXIS
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.files import MINIATURE_DIR
 from cosmos25.model.released_configs import released_config
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from runs import FULL, LORA, SHAPE, snapshot, train
 
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.files import MINIATURE_DIR
 
 NVIDIA = "--pretrained_model_name_or_path nvidia/Cosmos-Predict2.5-2B"
 

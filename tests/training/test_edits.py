@@ -26,7 +26,7 @@ from runs import (
 )
 from safetensors.torch import load_file
 
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.files import MINIATURE_DIR
 
 BOTH = pytest.mark.parametrize("name", [LORA, FULL])
 TWO_STEPS = "--max_train_steps 2 --checkpointing_steps 1"

@@ -11,7 +11,7 @@ from huggingface_hub.utils import _http
 from runs import FULL, LORA, assert_identical, command, train, weights
 
 from cosmos25.generation.guardrail import MiniatureChecker
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.files import MINIATURE_DIR
 
 PUSH = "--max_train_steps 2 --checkpointing_steps 1 --push_to_hub --hub_model_id tester/mine"
 FILES = {LORA: ["pytorch_lora_weights.safetensors"]}

@@ -10,7 +10,7 @@ import torch
 from runs import command
 
 from cosmos25.model import shapes
-from cosmos25.model.miniature import MINIATURE_DIR, is_miniature
+from cosmos25.model.files import MINIATURE_DIR, is_miniature
 
 
 def test_it_is_at_most_8_mb():

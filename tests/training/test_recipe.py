@@ -10,7 +10,7 @@ from runs import words
 
 import train_cosmos25_t2w_lora as trainer
 from cosmos25.data.frames.video import read_clip
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.files import MINIATURE_DIR
 
 
 def open_data(folder, *flags):

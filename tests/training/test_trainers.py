@@ -22,8 +22,7 @@ import cosmos25
 import export
 import train_cosmos25_t2w_lora
 from cosmos25 import tuned
-from cosmos25.model.files import fingerprint
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.files import MINIATURE_DIR, fingerprint
 from cosmos25.model.released_configs import released_config
 from cosmos25.trainer_types import Settings
 from cosmos25.training import tuning
