@@ -13,7 +13,7 @@ import math
 import os
 import shutil
 import time
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections import defaultdict, namedtuple
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 # Without the package, `PlainRun`, at the end of this file, takes the place of `Run`.
-if package_file := getattr(find_spec("cosmos25"), "origin", None):
+if HAS_PACKAGE := getattr(find_spec("cosmos25"), "origin", None):  # a mere folder of that name has no origin
     import cosmos25
 
     if __name__ == "__main__":
@@ -38,7 +38,8 @@ import datasets
 import huggingface_hub as hub
 import numpy as np
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs, utils
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from accelerate.utils import concatenate, parse_flag_from_env, recursively_apply, send_to_device
 from diffusers import CosmosTransformer3DModel
 from diffusers.optimization import SchedulerType, get_scheduler
 from diffusers.training_utils import cast_training_params
@@ -143,18 +144,18 @@ def draw_sigma(rng: Generator, shift: float, high_sigma_prob: float) -> float:
 def load_sample(cache: "Cache", row: Row, rng: Generator, args: Args) -> Batch:
     """A clip with all that is random about it drawn from `rng`, on the CPU so that every device sees the same."""
     latents = cache.read(row["latent_file"])["latents"].float()  # [channels, frames, height, width]
-    captions = row["text_files"]
-    caption = captions[int(rng.random() * len(captions))]
-    text = cache.read(caption)["text"]
+    text_files = row["text_files"]  # one for each of the clip's captions
+    text_file = text_files[int(rng.random() * len(text_files))]
+    text = cache.read(text_file)["text"]
     if rng.random() < args.cfg_dropout:
-        text = cache.null_text.to(text.dtype).expand_as(text)
+        text = cache.null_text.to(text).expand_as(text)
 
     frames = latents.shape[1]
     clean_frames = rng.choice(len(args.conditional_frame_probs), p=args.conditional_frame_probs)
     is_clean = torch.arange(frames) < min(clean_frames, frames - 1)  # one frame is always left to predict
 
     sigma = draw_sigma(rng, args.flow_shift, args.high_sigma_prob)
-    sigma = row.get("sigma", sigma)  # the held-out loss is measured at fixed noise levels
+    sigma = row.get("sigma", sigma)  # only held-out rows have one: they are measured at fixed noise levels
     noise = rng.standard_normal(latents.shape, dtype=np.float32)
     return {
         "source": row["source"],
@@ -187,7 +188,7 @@ def predict_velocity(model: Module, noisy: Tensor, timestep: Tensor, batch: Batc
         "timestep": timestep,  # sigma itself, from 0 to 1
         "encoder_hidden_states": text.float() if args.mixed_precision == "no" else text,
         "condition_mask": batch["clean"].expand_as(noisy[:, :1]).float(),
-        "padding_mask": noisy.new_zeros(1, 1, 8 * height, 8 * width),
+        "padding_mask": noisy.new_zeros(1, 1, 8 * height, 8 * width),  # a latent is 8 pixels a side
     }
     if "actions" in batch.get("extra", ()):
         inputs["actions"] = batch["extra"]["actions"]
@@ -195,7 +196,7 @@ def predict_velocity(model: Module, noisy: Tensor, timestep: Tensor, batch: Batc
 
 
 def flow_matching_loss(model: Module, batch: Batch, args: Args) -> Loss:
-    """Noise each clip but for its clean frames, and score the velocity that the network predicts."""
+    """Noise each clip, except its clean frames, and score the velocity that the network predicts."""
     latents = batch["latents"]
     noise = batch["noise"]
     clean = batch["clean"]
@@ -204,7 +205,7 @@ def flow_matching_loss(model: Module, batch: Batch, args: Args) -> Loss:
     noisy = (1 - sigma) * latents + sigma * noise
     noisy = torch.where(clean, latents, noisy)
     clean_timestep = args.conditional_frame_timestep
-    if clean_timestep < 0:
+    if clean_timestep < 0:  # which stands for sigma
         clean_timestep = sigma
     timestep = torch.where(clean, clean_timestep, sigma)
 
@@ -215,7 +216,7 @@ def flow_matching_loss(model: Module, batch: Batch, args: Args) -> Loss:
 
 
 def make_optimizer(model: Module, checkpoint: Path | None, args: Args) -> Optimizer:
-    """Return any plain optimiser. It is put on the schedule and given the checkpoint's state afterwards."""
+    """Return any plain optimiser. `run.prepare` restores its state, so only an unusual one needs `checkpoint`."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     options = {
         "lr": args.learning_rate,
@@ -251,15 +252,16 @@ def accumulate_gradients(model: Any, batches: list[Batch], args: Args, accelerat
     for batch in batches:
         torch.manual_seed(hash((args.seed, batch["first_index"])))  # for dropout layers
         defers_sync = hasattr(model, "no_sync") and batch is not batches[-1]  # DDP averages after the last pass
-        batch = utils.send_to_device(batch, accelerator.device, non_blocking=True)
+        batch = send_to_device(batch, accelerator.device, non_blocking=True)
         with model.no_sync() if defers_sync else nullcontext():
             with accelerator.autocast():
                 loss = flow_matching_loss(model, batch, args)
-            loss = utils.recursively_apply(torch.mul, loss, batch["weight"])  # 0 for a pass that only keeps in step
+            loss = recursively_apply(torch.mul, loss, batch["weight"])  # 0 for a padding pass: see load_step
             total = sum_terms(loss).sum()
-            accelerator.backward(total * args.data_parallel_size / args.global_batch_size)  # processes are averaged
-        losses.append(utils.recursively_apply(Tensor.detach, loss))
-    return utils.concatenate(losses)
+            # DDP will divide by the number of processes, so that is multiplied back in.
+            accelerator.backward(total * args.data_parallel_size / args.global_batch_size)
+        losses.append(recursively_apply(Tensor.detach, loss))
+    return concatenate(losses)
 
 
 def main(args: Args) -> None:
@@ -279,14 +281,14 @@ def main(args: Args) -> None:
 
     transformer = run.load_transformer(torch.float32)  # the checkpoint's, if the run resumes
     unfreeze(transformer, args)
-    run.add_robot_modules(transformer)  # if the data has actions
+    run.add_robot_modules(transformer)  # the action embedder, if the data has actions
     add_modules(transformer, args)
     run.place_model(transformer)  # This chooses the forward pass, and moves or shards the weights.
     optimizer = make_optimizer(transformer, run.checkpoint, args)
     model, optimizer = run.prepare(optimizer)  # This wraps the model for DDP, and restores the optimiser's state.
     schedule = make_schedule(args, args.max_train_steps)
 
-    with run.training() as steps:  # They count from 1, and end early on a signal or when early stopping says so.
+    with run.training() as steps:  # Steps count from 1, and end early on a signal or when early stopping says so.
         for step in steps:
             batches = run.load_step(step)
             for group in optimizer.param_groups:
@@ -320,7 +322,7 @@ SCRIPT = f"trainer-{sha256(SOURCE).hexdigest()[:8]}.py"  # the name of the run's
 
 
 def list_plumbing() -> dict:
-    """What `Run` wraps of this file, besides the method. None of these functions calls the package."""
+    """What `Run` wraps of this file, besides the method. An edit to any of these functions takes effect."""
     names = """choose_checkpoints read_cache load_transformer make_schedule resume_optimizer load_batch load_step
         accumulate_gradients staging begin_run log_metrics save_training_state model_card"""
     return {name: globals()[name] for name in names.split()}
@@ -371,7 +373,7 @@ def add_plumbing_flags(parser: ArgumentParser) -> None:
 def proportions(text: str) -> list[float]:
     shares = list(map(float, text.split(",")))
     if min(shares) < 0 or not 0 < sum(shares) < math.inf:
-        raise ValueError("shares are numbers from 0 up, and not all 0")
+        raise ArgumentTypeError("shares are numbers from 0 up, and not all 0")
     return [share / sum(shares) for share in shares]
 
 
@@ -396,7 +398,7 @@ def make_accelerator(args: Args) -> Accelerator:
     precision = args.mixed_precision or os.getenv("ACCELERATE_MIXED_PRECISION", "no")
     if precision not in ("no", "bf16"):
         fail(f"Cosmos was trained in bf16, whose range {precision} lacks: pass --mixed_precision bf16 or no")
-    on_gpu = torch.cuda.is_available() and not utils.parse_flag_from_env("ACCELERATE_USE_CPU")
+    on_gpu = torch.cuda.is_available() and not parse_flag_from_env("ACCELERATE_USE_CPU")
     if not args.mixed_precision and on_gpu and torch.cuda.is_bf16_supported(including_emulation=False):
         precision = "bf16"
     accelerator = Accelerator(
@@ -422,7 +424,7 @@ def load_transformer(folder: Path, dtype: torch.dtype, caches: list["Cache"], ar
             torch_dtype=dtype,
             output_loading_info=True,
         )
-    if unmatched := [*report["missing_keys"], *report["unexpected_keys"]]:
+    if unmatched := report["missing_keys"] + report["unexpected_keys"]:
         fail(f"the weights in {folder} do not match its config: {len(unmatched)} keys, such as {unmatched[0]}")
     model.register_to_config(use_crossattn_projection=caches[0].manifest["text_features"] == "raw")
     torch.manual_seed(args.seed)  # so that layers which an edit adds start alike in every process
@@ -437,7 +439,7 @@ def resume_optimizer(
     groups = optimizer.param_groups
     for group in groups:
         group["initial_lr"] = float(group["lr"])
-        group["as_made"] = group | {"params": None}
+        group["as_made"] = group | {"params": None}  # so that a checkpoint can tell what has changed since
         group["layout"] = [kind, *map(names.get, group["params"])]
     if not checkpoint:
         return
@@ -450,7 +452,7 @@ def resume_optimizer(
             fail(f"{checkpoint} had another optimiser, or other groups of parameters: undo that edit, or start anew")
         for group, saved in zip(groups, saved_groups, strict=True):
             group.update(saved)
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})  # the saved state, in today's groups
 
 
 def clip_gradients(model: Module, args: Args) -> float:
@@ -462,8 +464,9 @@ def clip_gradients(model: Module, args: Args) -> float:
 def sum_terms(loss: Loss) -> Tensor:
     if isinstance(loss, Tensor):
         return loss
-    with or_fail(f"each term of the loss must have one value for each clip: check {list(loss)}", IndexError):
-        return torch.stack(list(loss.values()), dim=1).sum(dim=1)
+    if any(term.ndim != 1 for term in loss.values()):
+        fail(f"each term of the loss must have one value for each clip: check {list(loss)}")
+    return sum(loss.values())  # type: ignore[return-value]
 
 
 def average_losses(losses: Loss, args: Args, accelerator: Accelerator) -> Metrics:
@@ -527,7 +530,7 @@ def shuffled(seed: int, dataset: int, size: int, epoch: int) -> np.ndarray:
 def pick_clip(index: int, caches: list[Cache], args: Args) -> tuple[Cache, Row]:
     """The clip that is sample `index` of the run. It follows from the seed and the index alone."""
     dataset = 0
-    if blend := caches[0].blend:
+    if blend := caches[0].blend:  # The package sets it when there are several caches.
         dataset, index = blend(index)
     cache = caches[dataset]
     epoch, place = divmod(index, len(cache.rows))
@@ -595,11 +598,8 @@ def save_extra_weights(folder: Path, weights: Tensors) -> None:
 
 def save_training_state(folder: Path, step: int, state: dict, settings: Row, args: Args) -> None:
     """What makes saved weights a checkpoint. `state` is the optimiser's state dict."""
-    try:
-        torch.save(state["state"], folder / "optimizer.pt")
-        torch.save(list(map(own_state, state["param_groups"])), folder / "optimizer_groups.pt")
-    except RuntimeError as error:  # how torch reports a full disk
-        raise OSError(error) from error
+    torch.save(state["state"], folder / "optimizer.pt")
+    torch.save(list(map(own_state, state["param_groups"])), folder / "optimizer_groups.pt")
     shutil.copy(args.output_dir / "metrics.jsonl", folder)
     contents = {
         "format_version": CHECKPOINT_FORMAT,
@@ -642,7 +642,7 @@ def staging(folder: Path) -> Iterator[Path]:
         for entry in list(scratch.iterdir()):
             discard(folder / entry.name)
             entry.replace(folder / entry.name)
-    except (OSError, SafetensorError) as error:
+    except (OSError, SafetensorError, RuntimeError) as error:  # torch reports a full disk as the last
         fail(f"cannot write to {folder} ({error}). Earlier checkpoints are intact: make room, then resume")
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -744,14 +744,15 @@ import diffusers
 transformer = diffusers.CosmosTransformer3DModel.from_pretrained({repo!r}, subfolder="transformer")
 pipe = diffusers.Cosmos2_5_PredictBasePipeline.from_pretrained({base!r}, revision={revision!r}, transformer=transformer)
 ```"""
-FOR_PACKAGE = "eval_fraction float8_base use_ema ema_on_host"
+FOR_PACKAGE = "eval_fraction init_lora float8_base use_ema ema_on_host"
 KEPT_ON_RESUME = """seed global_batch_size use_8bit_adam use_ema rank lora_alpha use_rslora use_dora
     conditional_frame_timestep"""
+NOT_NEGATIVE = """seed max_train_steps num_train_epochs flow_shift learning_rate lr_warmup_steps adam_beta1 adam_beta2
+    adam_epsilon adam_weight_decay max_grad_norm checkpoints_total_limit rank lora_alpha"""
 RANGES = {
+    NOT_NEGATIVE: (0, math.inf),
     "train_batch_size gradient_accumulation_steps checkpointing_steps": (1, math.inf),
     "high_sigma_prob cfg_dropout lora_dropout": (0, 1),
-    """seed max_train_steps num_train_epochs flow_shift learning_rate lr_warmup_steps adam_beta1 adam_beta2 adam_epsilon
-    adam_weight_decay max_grad_norm checkpoints_total_limit rank lora_alpha""": (0, math.inf),
 }
 
 
@@ -777,7 +778,7 @@ class PlainRun:
         parser.set_defaults(
             context_parallel_size=1,
             lr_scheduler_kwargs={},
-            fsdp=utils.parse_flag_from_env("ACCELERATE_USE_FSDP"),
+            fsdp=parse_flag_from_env("ACCELERATE_USE_FSDP"),
             dry_run=False,
             use_paged_adam=False,
         )
@@ -785,7 +786,7 @@ class PlainRun:
         flags = vars(args)
         unknown += [f"--{name}" for name in FOR_PACKAGE.split() if flags.get(name)]
         if unknown:
-            refuse_alone(f"{unknown[0]}, unless it is misspelt,")
+            refuse_alone(f"{unknown[0]} (unless it is misspelt)")
         for names, (least, most) in RANGES.items():
             for name in names.split():
                 if flags.get(name) is not None and not least <= flags[name] <= most:
@@ -793,7 +794,7 @@ class PlainRun:
         if args.forward == "tuned" or args.gradient_checkpointing == "selective" or args.fsdp:
             refuse_alone("the tuned forward, selective checkpointing or FSDP2")
         if args.pretrained_model_name_or_path == "miniature":
-            refuse_alone("the miniature, which --pretrained_model_name_or_path defaults to,")
+            refuse_alone("the miniature (the default of --pretrained_model_name_or_path)")
         make_schedule(args, total_steps=1000)  # so that a wrong name does not wait for the model
         return args
 
@@ -803,7 +804,7 @@ class PlainRun:
 
     @staticmethod
     def make_nvidia_schedule(args: Args, total_steps: int) -> NoReturn:
-        refuse_alone(f"--lr_scheduler {args.lr_scheduler}, which is none of Diffusers',")
+        refuse_alone(f"--lr_scheduler {args.lr_scheduler} (none of Diffusers')")
 
     def __init__(self, args: Args, accelerator: Accelerator, method: Method, plumbing: dict) -> None:
         self.args = args
@@ -813,7 +814,7 @@ class PlainRun:
         checkpoints = list(list_checkpoints(output).values())
         chosen = choose_checkpoints(checkpoints, args)
         self.checkpoint = chosen[-1] if chosen else None
-        if not checkpoints and not any(output.glob("trainer-????????.py")):
+        if not checkpoints and not any(output.glob("trainer-????????.py")):  # No run has begun here.
             for name in f"{WEIGHTS} {EXTRA_WEIGHTS} README.md Notice run.json metrics.jsonl".split():
                 if (output / name).exists():
                     fail(f"{output} already holds a {name}, which a run would overwrite: pass another folder")
@@ -863,7 +864,7 @@ class PlainRun:
         )
 
     def load_transformer(self, dtype: torch.dtype) -> CosmosTransformer3DModel:
-        if self.checkpoint and WEIGHTS == "transformer/":
+        if self.checkpoint and WEIGHTS == "transformer/":  # A full fine-tune's checkpoint holds the whole model.
             self.folder = self.checkpoint / WEIGHTS
         self.transformer = load_transformer(self.folder, dtype, [self.cache], self.args)
         if made_with := self.cache.manifest["fingerprints"].get("projection"):
@@ -938,7 +939,7 @@ class PlainRun:
             self.save_weights(folder, self.transformer, self.accelerator)
             save_training_state(folder, step, self.optimizer.state_dict(), self.settings, args)
         if limit := args.checkpoints_total_limit:
-            earlier = [path for saved, path in list_checkpoints(args.output_dir).items() if saved <= step]
+            earlier = [path for number, path in list_checkpoints(args.output_dir).items() if number <= step]
             for path in earlier[:-limit]:
                 discard(path)
 
@@ -966,20 +967,21 @@ class PlainRun:
             shutil.copyfile(last_written, path)
         logger.info(f"Saved {output / WEIGHTS}")
         if args.push_to_hub:
-            files = f"README.md Notice {WEIGHTS}* {EXTRA_WEIGHTS} training_info.json".split()
+            files = f"README.md Notice {WEIGHTS}* {EXTRA_WEIGHTS}".split()
             with or_fail("the upload failed. The files are safe on disk: resume the run to push them"):
                 hub.upload_folder(
                     repo_id=args.hub_model_id,
                     folder_path=output,
                     allow_patterns=files,
-                    delete_patterns=files,  # or an earlier push's shards would linger
+                    delete_patterns=files
+                    + ["ema/*", "training_info.json", "caption_features.safetensors"],  # stale ones
                 )
 
 
-if not package_file:
+if not HAS_PACKAGE:
     Run, InputError = PlainRun, SystemExit  # type: ignore[assignment, misc]
 
 if __name__ == "__main__":
     main(parse_args())
-elif package_file:
+elif HAS_PACKAGE:
     cosmos25.add_released_names(globals())  # for programs that import this file's functions of an earlier release

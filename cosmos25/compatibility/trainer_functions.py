@@ -36,7 +36,15 @@ def add_released_names(names: dict) -> None:
         is_from_trainer = sys._getframe(1).f_globals is names
         return optimizer if is_from_trainer else released.prepare_optimizer(optimizer, model, checkpoint, args)
 
-    names["make_optimizer"] = make_optimizer
+    pick_from_blend = names["pick_clip"]
+
+    @wraps(pick_from_blend)
+    def pick_clip(index: int, caches: list[Cache], args: Namespace) -> tuple:
+        """It was released blending any list of caches."""
+        selection.set_blend(caches, vars(args).get("dataset_probs"))
+        return pick_from_blend(index, caches, args)
+
+    names.update(make_optimizer=make_optimizer, pick_clip=pick_clip)
 
 
 class Released:
@@ -131,6 +139,7 @@ class Released:
         args.hub_model_id = repository.create_repository(seam.settings_of(args))
 
     def publish(self, args: Namespace, steps: int, watch: seam.Run | None) -> None:
-        results, widgets = watch.for_model_card() if watch else ("", [])
+        usage = self._today.SNIPPET.format(base="BASE_MODEL", revision=args.revision, repo=args.hub_model_id or ".")
+        results, widgets = watch.for_model_card() if watch else (usage, [])
         recorded = args.settings | {"steps": steps}
         repository.publish(self._today.model_card, results, widgets, recorded, seam.settings_of(args))

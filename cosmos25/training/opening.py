@@ -39,13 +39,12 @@ def check_start(
     sources = find_sources(settings) if settings.dataset_name or not settings.dry_run else []
     name = settings.pretrained_model_name_or_path
     is_all_here = all(source.is_local_cache for source in sources) and (name == "miniature" or Path(name).is_dir())
-    if is_all_here and not settings.dry_run:
-        return sources, None  # Nothing large is ahead, and the real model meets these checks within seconds.
-
     saved = read_checkpoint(checkpoint)
-    indexes = [index_name(source, settings) for source in sources] if checkpoint else []
+    indexes = [index_name(source, settings) for source in sources] if checkpoint and not is_all_here else []
     unsettled = [name for name in WITH_ACTIONS if not settings.was_typed(name)]
     on_main(check_same_flags, saved, indexes, unsettled, settings)
+    if is_all_here and not settings.dry_run:
+        return sources, None  # Nothing large is ahead, and the real model meets these checks within seconds.
 
     raw_text = bool(settings.flags.get("raw_text"))
     if sources and not sources[0].is_raw:

@@ -18,11 +18,10 @@ import datasets
 import numpy as np
 import pytest
 import torch
+from cosmos25.model.miniature import MINIATURE_DIR
 from frozen import CACHE_FLAGS, FULL, LORA, WORLD_FLAGS, WORLD_RUNS, documented_edit, edited
 from runs import ROOT, assert_identical, column, reset_accelerate, weights, words
 from safetensors.torch import load_file
-
-from cosmos25.model.miniature import MINIATURE_DIR
 
 FROZEN = Path(__file__).with_name("e3b3607")
 LOSSES = json.loads((FROZEN / "losses.json").read_text())
@@ -212,3 +211,9 @@ def test_every_name_that_the_released_trainers_take_from_the_package_is_there():
         script = load_script(name, "released")
         used = set(re.findall(r"\bpackage\.(\w+)", (FROZEN / f"scripts/{name}.py").read_text()))
         assert len(used) > 25 and all(callable(getattr(script.package, each)) for each in used)
+
+
+def test_the_released_pick_clip_blends_any_list_of_caches():
+    trainer = importlib.import_module(LORA)
+    caches = [trainer.read_cache(name, Path("cache")) for name in "AB"]
+    assert "".join(trainer.pick_clip(index, caches, trainer.parse_args([]))[0].name for index in range(4)) == "ABAB"

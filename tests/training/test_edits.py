@@ -278,7 +278,7 @@ def test_an_optimisers_flag_can_change_on_resuming_but_not_its_class(edit, cache
         train(LORA, cache, tmp_path / "adam", *resume)
 
 
-@pytest.mark.parametrize("term", ["flow[:, None]", "flow.mean()"])
+@pytest.mark.parametrize("term", ["flow[:, None]", "flow.mean()", "error.square().mean((1, 3, 4))"])
 def test_a_term_that_is_not_one_value_a_clip_is_refused(edit, cache, tmp_path, term):
     loss = f'    flow = error.square().mean(dim=(1, 2, 3, 4))\n    return {{"flow": flow, "other": {term}}}\n'
     with pytest.raises(SystemExit, match="one value for each clip.*'other'"):
@@ -331,3 +331,11 @@ def test_what_fsdp2_cannot_do_is_refused(edit, cache, tmp_path):
     for message, changes in edits.items():
         logs = finish(start(edit(LORA, *changes), cache, tmp_path / "run", ranks=2, environment=FSDP), 1)
         assert message in logs[0] and not (tmp_path / "run").exists()
+
+
+def test_a_checkpoint_refuses_an_added_module_of_another_size(edit, cache, tmp_path):
+    attach, loss = documented(HEAD)
+    run = train(edit(LORA, attach, loss), cache, tmp_path / "run", "--max_train_steps 1")
+    wider = edit(LORA, (attach[0], attach[1].replace("out_channels, 1)", "out_channels, 4)")), loss)
+    with pytest.raises(SystemExit, match="has another sigma_head"):
+        train(wider, cache, run, "--max_train_steps 2 --resume_from_checkpoint latest")

@@ -93,7 +93,7 @@ def check_same_flags(saved: Record, indexes: list[str | None], unsettled: list[s
     pending = [*unsettled, *(name for name in ("max_train_steps", "high_sigma_prob") if not settings.was_typed(name))]
     now = {name: value for name, value in flags.items() if name not in pending}
     was = [described.rpartition(" ")[2] for described in saved.get("settings", {}).get("dataset_name", [])]
-    if was and None not in indexes and was != indexes:
+    if was and indexes and None not in indexes and was != indexes:
         now["dataset_name"] = indexes
     check_changes(saved, now, settings)
 

@@ -65,7 +65,10 @@ def load_extra_weights(transformer: CosmosTransformer3DModel, settings: Settings
         if settings.reset_action_embedder and not checkpoint:
             weights = {key: tensor for key, tensor in weights.items() if not key.startswith(EMBEDDERS)}
         fitting = {key: tensor for key, tensor in weights.items() if shapes.get(key) == tensor.shape}
-        if unused := sorted(weights.keys() - fitting.keys()):
+        unused = sorted(weights.keys() - fitting.keys())
+        if unused and checkpoint:
+            fail(f"{checkpoint} has another {unused[0]} than this trainer's model: undo that edit, or start anew")
+        if unused:
             logger.warning(f"This run has no place for {len(unused)} tensors of {file}, such as {unused[0]}")
         if fitting:
             logger.info(f"Starting from {len(fitting)} tensors of {file}")

@@ -75,10 +75,13 @@ def select_clips(caches: Sequence[Cache], settings: Settings) -> int:
             kept = np.random.default_rng([settings.seed, 0, number]).choice(len(cache.rows), cap, replace=False)
             cache.rows = cache.rows.select(np.sort(kept))
         logger.info(f"{cache.name}: {len(cache.rows):,} clips to train on")
-    sizes = [len(cache.rows) for cache in caches]
-    if len(caches) > 1:
-        caches[0].blend = partial(locate_in_blend, weights=settings.dataset_probs or sizes)
-    return epoch_size(sizes, settings.dataset_probs, settings.stopping_strategy)
+    set_blend(caches, settings.dataset_probs)
+    return epoch_size([len(cache.rows) for cache in caches], settings.dataset_probs, settings.stopping_strategy)
+
+
+def set_blend(caches: Sequence[Cache], shares: Sequence[float] | None) -> None:
+    weights = shares or [len(cache.rows) for cache in caches]
+    caches[0].blend = partial(locate_in_blend, weights=weights) if len(caches) > 1 else None
 
 
 def largest_clip(caches: Sequence[Cache]) -> tuple[Cache, Row]:
