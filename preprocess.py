@@ -28,7 +28,6 @@ from cosmos25.data.cache.hub_push import check_cache_repo, create_cache_repo, pu
 from cosmos25.data.cache.plan import options_from_flags
 from cosmos25.data.clip import Bucket
 from cosmos25.data.flags import add_encoding_flags, add_reading_flags, add_window_flags, check_clip_flags
-from cosmos25.data.frames.decoding import TRAINED_FPS
 from cosmos25.errors import fail
 from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE, check_clip_shape
 from cosmos25.model.files import add_model_flags, is_miniature, locate_model
@@ -64,11 +63,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--push_to_hub", action="store_true", help="Upload the cache as a private dataset.")
     add("--hub_dataset_id", help="Upload to this repository. The default is the name of --output_dir.")
     add("--hub_public", action="store_true", help="Allow a public repository, and make a new one public.")
-    args = complete_help(parser).parse_args(argv)
-    if not args.action_column:  # With actions, the defaults are the dataset's own rate and all of its windows.
-        args.fps = TRAINED_FPS if args.fps is None else args.fps
-        args.max_windows = 1 if args.max_windows is None else args.max_windows
-    return args
+    return complete_help(parser).parse_args(argv)
 
 
 def check_flags(args: argparse.Namespace) -> None:

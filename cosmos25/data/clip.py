@@ -3,8 +3,8 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -39,6 +39,7 @@ class View(NamedTuple):
     segment: Segment  # No frame outside it is taken.
     aspect: float  # The width of its pictures over their height.
     times: np.ndarray = np.empty(0)  # Of each frame of the sample. Filled only where frames have to be counted.
+    file_times: np.ndarray = np.empty(0)  # Likewise, of each frame of its file.
 
     def frames_in_segment(self) -> range:
         return range(*np.searchsorted(self.times, np.subtract(self.segment, SEGMENT_SLACK)))
@@ -55,6 +56,7 @@ class Clip:
     frames: range | None  # The sample's frames that it takes, when they go by index and not by time.
     stretch: bool  # Resized whole, not cropped.
     content: str  # Stands for the footage that it shows, whatever its size and its file's name.
+    aligned: dict[str, "Clip"] = field(default_factory=dict, compare=False)  # The same frames of each aligned video.
     extra_file: str | None = None
     extra_text: str = "{}"
     extra_bytes: int = 0
@@ -72,15 +74,29 @@ class Clip:
         times = lead.times[inside.start : inside.stop]
         return inside.start + np.searchsorted((times[:-1] + times[1:]) / 2 + EPSILON, self._even_ticks())
 
-    def ticks(self) -> list[list[float]]:
-        """For each camera, the times of its frames. The others follow the first one's frames, and so stay in step."""
-        if self.frames is None and len(self.views) < 2:
-            return [self._even_ticks()]
-        numbers = self.frame_numbers()
-        timelines = [view.times for view in self.views]
+    def cut(self, rows: np.ndarray, name: str) -> np.ndarray:
+        """Its own, of a row for each frame of the sample or else of the sample's whole file."""
+        lead = self.views[0]
+        for times in (lead.times, lead.file_times):
+            if len(rows) == len(times):
+                return rows[np.searchsorted(times, lead.times[self.frame_numbers()])]
+        raise ClipError(f"it has {len(lead.times)} frames, but its {name} has {len(rows)}")
+
+    def extras(self, values: Mapping[str, np.ndarray | str]) -> dict[str, np.ndarray | str]:
+        """`values` are the sample's extras, which its clips need not each read again."""
+        return {
+            name: self.cut(np.atleast_1d(value), name) if name in self.sample.per_frame else value
+            for name, value in values.items()
+        }
+
+    def ticks(self, view: View) -> np.ndarray:
+        """The times of a camera's frames. The others follow the first one's frames, and so stay in step."""
         if self.frames is not None:
-            return [times[numbers].tolist() for times in timelines]
-        return [(timelines[0][numbers] - timelines[0][0] + times[0]).tolist() for times in timelines]
+            return view.times[self.frames]
+        if len(self.views) == 1:
+            return self._even_ticks()
+        lead = self.views[0].times
+        return lead[self.frame_numbers()] - lead[0] + view.times[0]
 
     def actions(self) -> np.ndarray | None:
         """[num_frames - 1, size * frame_skip]: all that is done between each of its frames and the next."""
@@ -94,8 +110,8 @@ class Clip:
             raise pixels
         return pixels
 
-    def _even_ticks(self) -> list[float]:
-        return [self.start_seconds + tick / self.fps for tick in range(self.bucket.num_frames)]
+    def _even_ticks(self) -> np.ndarray:
+        return self.start_seconds + np.arange(self.bucket.num_frames) / self.fps
 
 
 def read_clips(clips: Sequence[Clip], threads: int) -> Iterator[tuple[Clip, np.ndarray | ClipError]]:
@@ -113,14 +129,15 @@ def read_in_turn(clips: Sequence[Clip]) -> Generator[np.ndarray | ClipError, Non
     rows, columns = tile_grid(len(cameras), cameras[0].aspect, width / height)
     with ExitStack() as held:
         readers = [
-            ClipReader(view.media, height // rows, width // columns, stretch=clips[0].stretch) for view in cameras
+            held.enter_context(
+                closing(ClipReader(view.media, height // rows, width // columns, stretch=clips[0].stretch))
+            )
+            for view in cameras
         ]
-        for reader in readers:
-            held.callback(reader.close)
         for clip in clips:
-            asked = zip(readers, clip.views, clip.ticks(), strict=True)
             try:
-                tiles = [reader.read(ticks, clip.fps, view.segment) for reader, view, ticks in asked]
+                asked = zip(readers, clip.views, strict=True)
+                tiles = [reader.read(clip.ticks(view), clip.fps, view.segment) for reader, view in asked]
             except ClipError as error:
                 yield ClipError(str(error))  # Without the traceback, which would keep the decoder alive.
             else:

@@ -26,6 +26,7 @@ def add_reading_flags(add: AddArgument) -> None:
     add("--tile_cameras", action="store_true", help="Put the cameras of --camera, by default all, into one frame.")
     add("--action_column", nargs="+", default=[], help="Read a robot's actions from these columns, joined.")
     add("--extra_column", nargs="+", default=[], help="Carry these columns, such as a mask, into each batch.")
+    add("--aligned_column", nargs="+", default=[], help="Cut these arrays or videos, such as depth, to each clip.")
     add("--default_caption", help="Give this caption to videos whose own is missing or empty.")
     add("--caption_model", help="Caption each clip that has none with this model. `pipeline` is the model's own.")
     add("--trigger_word", help="Put this word before every caption.")

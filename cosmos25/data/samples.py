@@ -1,6 +1,6 @@
 """What every layout is read into: a list of videos with their captions."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -43,10 +43,14 @@ WHOLE_VIDEO = Segment()
 
 
 class Tile(NamedTuple):
-    """One camera's part of a frame that shows several."""
+    """What one camera, or one aligned video, shows of a sample."""
 
     media: Media
     segment: Segment = WHOLE_VIDEO
+    name: str = ""
+
+
+Names = tuple[str, ...] | None
 
 
 @dataclass(frozen=True)
@@ -58,16 +62,25 @@ class Sample:
     captions: tuple[str, ...]
     split: str = "train"
     segment: Segment = WHOLE_VIDEO
-    # The values of --extra_column. One that lies in a file is read at each look-up, which may raise ClipError.
+    # The values of --extra_column, and the arrays of --aligned_column. One that lies in a file is read at each look-up,
+    # which may raise ClipError.
     extras: Mapping[str, np.ndarray | str] = field(default_factory=dict, compare=False)
     # float32 [frames or frames - 1, size], in raw units. Row i leads from the segment's frame i to frame i + 1.
     actions: np.ndarray | None = field(default=None, compare=False)
     fps: float | None = None  # The rate that the dataset states, if it states one.
-    tiles: tuple[Tile, ...] = ()  # With --tile_cameras, every camera in order. `media` and `segment` are the first's.
+    tiles: tuple[Tile, ...] = ()  # A robot's cameras in this frame, in order. `media` and `segment` are the first's.
+    action_names: Names = None
+    per_frame: Collection[str] = ()  # The extras that have a row for each frame.
+    aligned_videos: tuple[Tile, ...] = ()
+    has_own_caption: bool = True
 
     @property
     def cameras(self) -> tuple[Tile, ...]:
         return self.tiles or (Tile(self.media, self.segment),)
+
+    @property
+    def videos(self) -> tuple[Tile, ...]:
+        return self.cameras + self.aligned_videos
 
     @property
     def action_size(self) -> int:
@@ -89,7 +102,6 @@ class Listing:
     skipped: list[Skip] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     action_scale: tuple[float, ...] | None = None  # Fixed factors that stand in for statistics, as NVIDIA's for Bridge.
-    per_frame_extras: set[str] = field(default_factory=set)  # These have a row for each frame of a sample's segment.
 
     def note_once(self, note: str) -> None:
         if note not in self.notes:
@@ -120,6 +132,7 @@ class DatasetOptions:
     action_column: Sequence[str] = ()
     tile_cameras: bool = False
     caption_model: str | None = None
+    aligned_column: Sequence[str] = ()
 
     @property
     def needs_captions(self) -> bool:
@@ -127,6 +140,11 @@ class DatasetOptions:
         return self.default_caption is None and not self.caption_model
 
     @property
+    def frame_columns(self) -> list[str]:
+        """Those with a row for each frame, whose numbers may have names."""
+        return [*self.aligned_column, *self.action_column]
+
+    @property
     def value_columns(self) -> list[str]:
-        """Extras and actions are found in the same ways."""
-        return list(dict.fromkeys([*self.extra_column, *self.action_column]))
+        """These are all found in the same ways."""
+        return list(dict.fromkeys([*self.extra_column, *self.frame_columns]))

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cosmos25.data.clip import Bucket, Clip, View, read_in_turn
+from cosmos25.data.clip import Bucket, Clip, View
+from cosmos25.data.frames.decoding import TRAINED_FPS
 from cosmos25.data.frames.shots import DAMAGED, Shots
 from cosmos25.data.frames.video import SEGMENT_SLACK, Facts, frame_times, probe, too_short
 from cosmos25.data.keys import RECIPE_VERSION, content_key
-from cosmos25.data.samples import ClipError, Media, Sample, Segment, Tile
+from cosmos25.data.samples import ClipError, ImageSequence, Media, Sample, Segment, Tile
 from cosmos25.errors import fail
 
 SAME_RATE = 0.01  # 29.97 and 30 frames a second are one rate.
@@ -22,6 +23,15 @@ RATE_SPREAD = 0.1  # A robot's clock wanders from one episode to the next.
 class Inspected(NamedTuple):
     digest: str
     facts: Facts
+
+
+def media_of(samples: Iterable[Sample], fps: float | None) -> list[Media]:
+    """Each file once. Images that state no rate are set to play at `fps`."""
+    media = list(dict.fromkeys(tile.media for sample in samples for tile in sample.videos))
+    for each in media:
+        if isinstance(each, ImageSequence) and not each.fps:
+            each.fps = float(fps or TRAINED_FPS)
+    return media
 
 
 def own_rate(sample: Sample, facts: Facts) -> float:
@@ -74,7 +84,7 @@ def window_starts(available: int, num_frames: int, stride: int | None, max_windo
     return range(0, available - num_frames + 1, stride or num_frames)[:max_windows]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Cutter:
     files: Mapping[Media, Inspected]
     buckets: Sequence[Bucket]
@@ -83,12 +93,12 @@ class Cutter:
     window_stride: int | None
     frame_skip: int | None = None  # None takes frames by time.
     stretch: bool = False
-    counts_frames: bool = False  # For per-frame data. Tiles and actions count them in any case.
     _times: dict[Media, np.ndarray] = field(default_factory=dict)
 
     def views_of(self, sample: Sample) -> tuple[View, ...]:
         """Each camera's part of the sample. A ClipError says why they do not fit their files, or the actions."""
-        views = tuple(self._view(tile, len(sample.tiles) > 1) for tile in sample.cameras)
+        counts_frames = any([self.frame_skip, sample.per_frame, sample.tiles[1:]])
+        views = tuple(self._view(tile, counts_frames) for tile in sample.cameras)
         if self.frame_skip:
             self._check_actions(sample, views)
         return views
@@ -98,7 +108,7 @@ class Cutter:
         files = [self.files[view.media] for view in views]
         views = (views[0]._replace(segment=stretch), *views[1:])
         facts = files[0].facts
-        available = self._available(sample, views)
+        available = self.available(views)
         # Tiles are stretched into any bucket, so they go to the one that suits a grid of them.
         columns = math.ceil(math.sqrt(len(views)))
         size = (facts.height * math.ceil(len(views) / columns), facts.width * columns)
@@ -125,24 +135,35 @@ class Cutter:
             clips.append(Clip(sample, bucket, self.fps, start, key, views, frames, is_stretched, content))
         return clips
 
-    def _available(self, sample: Sample, views: tuple[View, ...]) -> int:
+    def with_aligned_videos(self, clip: Clip) -> Clip:
+        """They follow the clip frame for frame, whatever rate their files state."""
+        aligned = {}
+        for tile in clip.sample.aligned_videos:
+            view = self._view(tile, counts_frames=True)
+            view = view._replace(times=clip.cut(view.times, tile.name))
+            key = content_key(
+                RECIPE_VERSION, self.files[tile.media].digest, list(view.times), clip.bucket, clip.stretch
+            )
+            aligned[tile.name] = replace(clip, pixels_key=key, views=(view,), frames=range(len(view.times)))
+        return replace(clip, aligned=aligned)
+
+    def available(self, views: tuple[View, ...]) -> int:
         """How many frames the stretch gives before any camera ends."""
-        lead = views[0]
-        timelines = [view.times for view in views]
+        lead, *others = views
         if self.frame_skip:
             inside = lead.frames_in_segment()
-            return len(range(inside.start, min(inside.stop, *map(len, timelines)), self.frame_skip))
+            return len(range(inside.start, min(inside.stop, *(len(view.times) for view in views)), self.frame_skip))
         facts = self.files[lead.media].facts
-        ends = [timelines[0][0] + times[-1] - times[0] + facts.last_duration for times in timelines[1:]]
+        ends = [lead.times[0] + view.times[-1] - view.times[0] + facts.last_duration for view in others]
         return facts.frames_at(self.fps, lead.segment._replace(end=min([lead.segment.end, *ends])))
 
-    def _view(self, tile: Tile, is_tiled: bool) -> View:
+    def _view(self, tile: Tile, counts_frames: bool) -> View:
         facts = self.files[tile.media].facts
         start, end = tile.segment
         if not facts.is_still and facts.seconds_in() - start < SEGMENT_SLACK < start:
             raise ClipError(f"it starts at {start:g} s, at or past the file's end ({facts.seconds_in():g} s)")
         view = View(tile.media, tile.segment, facts.width / facts.height)
-        if not (is_tiled or self.frame_skip or self.counts_frames):
+        if not counts_frames:
             return view
         if tile.media not in self._times:
             even = np.linspace(0, facts.last_seconds, facts.frame_count)
@@ -151,20 +172,18 @@ class Cutter:
         inside = view._replace(times=times).frames_in_segment()
         if not inside:
             raise ClipError(f"it has no frame from {start:g} to {end:g} s")
-        return view._replace(times=times[inside.start : inside.stop])
+        return view._replace(times=times[inside], file_times=times)
 
     def _check_actions(self, sample: Sample, views: tuple[View, ...]) -> None:
         facts = self.files[sample.media].facts
         if facts.is_still:
             raise ClipError("it is a still image, which no action can follow")
-        if sample.actions is None:
-            raise ClipError("it has no actions")
         rate, usual = own_rate(sample, facts), self.fps * (self.frame_skip or 1)
         if not math.isclose(rate, usual, rel_tol=RATE_SPREAD):
             raise ClipError(f"it has {rate:g} frames a second where most have {usual:g}, so its actions mean otherwise")
         for view in views:
             count = len(view.times)
-            if len(sample.actions) not in (count, count - 1):
+            if sample.actions is not None and len(sample.actions) not in (count, count - 1):
                 raise ClipError(f"it has {count} frames but {len(sample.actions)} actions, not {count - 1} or {count}")
 
 
@@ -218,9 +237,10 @@ class ShotCutter:
 
     def _shots_of(self, views: tuple[View, ...]) -> Shots:
         """In the first camera's time: a cut in any camera, and what is dead in all."""
-        cuts, dead = self.shots[views[0].media]
-        for view in views[1:]:
-            shift = views[0].segment.start - view.segment.start
+        lead, *others = views
+        cuts, dead = self.shots[lead.media]
+        for view in others:
+            shift = lead.segment.start - view.segment.start
             other = self.shots[view.media]
             cuts = cuts + [(end + shift, start + shift) for end, start in other.cuts]
             overlaps = ((max(a, c + shift), min(b, d + shift), why) for a, b, why in dead for c, d, _ in other.dead)
@@ -243,20 +263,42 @@ def _without(segment: Segment, gaps: Iterable[tuple[float, float]]) -> list[Segm
 def read_episode(
     sample: Sample, *, height: int, width: int, frame_skip: int = 1, stretch: bool = False
 ) -> tuple[Iterator[np.ndarray], np.ndarray]:
-    """A whole episode as training saw it, to compare a rollout with.
+    """A whole episode as training saw it, to compare a rollout with. It may raise ClipError.
 
-    That is its n + 1 frames, uint8 [height, width, 3] one at a time, and the raw actions between them,
-    [n, size * skip]. Both this call and the iterator may raise ClipError.
+    That is its n + 1 frames, uint8 [height, width, 3], and the raw actions between them, [n, size * skip].
     """
-    files = {tile.media: Inspected("", probe(tile.media)) for tile in sample.cameras}
-    fps = own_rate(sample, files[sample.media].facts) / frame_skip
-    cutter = Cutter(files, [Bucket(2, height, width)], fps, None, None, frame_skip, stretch)
-    steps = cutter.clips_of(sample, cutter.views_of(sample), sample.segment)
+    clip = _first_clip(sample, height, width, TRAINED_FPS, frame_skip, stretch, None)
+    if (actions := clip.actions()) is None:
+        raise ClipError("it has no actions")
+    return iter(clip.read()), actions
 
-    def frames() -> Iterator[np.ndarray]:
-        for number, pair in enumerate(read_in_turn(steps)):
-            if isinstance(pair, ClipError):
-                raise pair
-            yield from pair[1:] if number else pair
 
-    return frames(), np.concatenate([actions for step in steps if (actions := step.actions()) is not None])
+def read_aligned(
+    sample: Sample,
+    *,
+    height: int,
+    width: int,
+    fps: float,
+    frame_skip: int | None,
+    stretch: bool,
+    num_frames: int | None,
+) -> dict[str, np.ndarray | str]:
+    """A sample's extras as training saw them, for `num_frames` at most from its first frame on. It may raise ClipError.
+
+    Without a `frame_skip`, frames go by time. Aligned videos are uint8 [frames, height, width, 3].
+    """
+    clip = _first_clip(sample, height, width, fps, frame_skip, stretch, num_frames)
+    return clip.extras(sample.extras) | {name: video.read() for name, video in clip.aligned.items()}
+
+
+def _first_clip(
+    sample: Sample, height: int, width: int, fps: float, frame_skip: int | None, stretch: bool, most_frames: int | None
+) -> Clip:
+    files = {media: Inspected("", probe(media)) for media in media_of([sample], fps)}
+    if frame_skip:
+        fps = own_rate(sample, files[sample.media].facts) / frame_skip
+    cutter = Cutter(files, [], fps, 1, None, frame_skip, stretch)
+    views = cutter.views_of(sample)
+    length = max(2, cutter.available(views))  # One frame is too short, unless it is a still.
+    cutter.buckets = [Bucket(min(length, most_frames or length), height, width)]
+    return cutter.with_aligned_videos(*cutter.clips_of(sample, views, sample.segment))

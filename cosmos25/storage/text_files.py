@@ -21,7 +21,7 @@ JSON_STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}]')
 # A cell of a user's table, or a piece of their JSON. Only looking at it tells its type.
 Cell = Any
 
-_assumed: ContextVar[dict[str, str] | None] = ContextVar("assumed", default=None)
+_remarks: ContextVar[dict[str, list[str]]] = ContextVar("remarks")
 
 
 class FormatError(Exception):
@@ -29,14 +29,22 @@ class FormatError(Exception):
 
 
 @contextmanager
-def assumed_encodings() -> Iterator[dict[str, str]]:
-    """Collect, by name, the encoding assumed for each file that is not Unicode. Outside this, each is a warning."""
-    found: dict[str, str] = {}
-    token = _assumed.set(found)
+def collected_remarks() -> Iterator[dict[str, list[str]]]:
+    """Collect each remark with the files that it is made of, since a dataset may have thousands that are alike."""
+    found: dict[str, list[str]] = {}
+    token = _remarks.set(found)
     try:
         yield found
     finally:
-        _assumed.reset(token)
+        _remarks.reset(token)
+
+
+def remark(name: str, text: str) -> None:
+    """Say what was assumed in reading a file. Outside `collected_remarks`, that is a warning."""
+    if (found := _remarks.get(None)) is None:
+        logger.warning("%s: %s", text, name)
+    else:
+        found.setdefault(text, []).append(name)
 
 
 def read_text(path: Path, name: str, max_bytes: int | None = None) -> str:
@@ -82,10 +90,7 @@ def decode_text(data: bytes, name: str) -> str:
     if (position := text.find("\0")) >= 0:
         raise FormatError(f"{name}, line {_line_at(text, position)}: binary data where text is expected")
     if not data.isascii() and not encoding.lower().startswith("utf"):
-        if (assumed := _assumed.get()) is None:
-            logger.warning("%s is not Unicode, and is read as %s. If that is wrong, save it as UTF-8.", name, encoding)
-        else:
-            assumed[name] = encoding
+        remark(name, f"Not Unicode, and read as {encoding} (if that is wrong, save as UTF-8)")
     return text
 
 

@@ -1,6 +1,7 @@
 """Actions, tiles, extra data and true frames, from a dataset to a cache. Every video shows its frames' numbers."""
 
 import json
+import shutil
 
 import datasets
 import numpy as np
@@ -60,7 +61,8 @@ def test_actions_line_up_with_pixels_and_windows_chain(robot, tmp_path, encoded)
     shown = [numbers(clip) for clip in encoded()[0]]
     assert shown == [list(range(first, first + 9)) for first in (0, 8, 16, 26, 34, 45, 53, 61, 69)]
     assert manifest(cache)["fps"] == 30
-    assert manifest(cache)["actions"] == {"columns": ["action"], "size": 2, "frame_skip": 1, "scale": None}
+    described = {"columns": ["action"], "size": 2, "names": None, "frame_skip": 1, "scale": None}
+    assert manifest(cache)["actions"] == described
     true_rows = 0
     for frames, row in zip(shown, datasets.load_dataset(str(cache), split="train"), strict=True):
         extra = load_file(cache / row["extra_file"])
@@ -102,6 +104,20 @@ def test_tiled_cameras_are_in_step(robot, tmp_path, flags):
         assert top == (clip.frame_numbers() + ENDS[int(clip.sample.source[-1])]).tolist()
 
 
+def test_the_manifest_names_the_cameras_at_their_own_sizes(robot, tmp_path):
+    folder = shutil.copytree(robot, tmp_path / "robot")
+    encode(folder / "videos/wrist/0.mp4", gradient(80 + WRIST_LEAD_IN, 48, 64), "-vf", "setsar=2", rate=30)
+    top, wrist = {"name": "top", "height": 32, "width": 32}, {"name": "wrist", "height": 48, "width": 128}
+    for flags, expected in [
+        ({}, ([top], False)),
+        ({"camera": ["all"]}, ([top, wrist], False)),
+        ({"camera": ["wrist"], "tile_cameras": True}, ([wrist], False)),
+        ({"camera": ["wrist", "top"], "tile_cameras": True}, ([wrist, top], True)),
+    ]:
+        said = planned(folder, tmp_path, decode=False, **flags).manifest
+        assert (said["cameras"], said["tiled"]) == expected
+
+
 def test_the_grid_of_tiles():
     assert [tile_grid(count, 4 / 3, 5 / 4) for count in (1, 3, 4)] == [(1, 1), (2, 2), (2, 2)]
     assert (tile_grid(2, 1, 2), tile_grid(2, 2, 1), tile_grid(3, 1, 3)) == ((1, 2), (2, 1), (1, 3))
@@ -139,6 +155,7 @@ def test_bridge_frames_are_resized_and_not_cropped(tmp_path, encoded):
     assert difference(encoded()[0][0], gradient(9, 32, 32)) < 3
     said = manifest(tmp_path / "cache")
     assert (said["fps"], said["framing"], said["actions"]["scale"]) == (3, "resize", [20] * 6 + [1])
+    assert (said["cameras"], said["tiled"]) == ([{"name": "0", "height": 48, "width": 96}], False)
 
 
 def test_a_changed_mask_encodes_no_video(tmp_path, encoded):

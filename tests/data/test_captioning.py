@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from data.caches import index, manifest, run
 from data.media import numbered
@@ -15,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 from cosmos25.data import captioner
+from cosmos25.data.cache.captioning import unapplied_corrections
 from cosmos25.model import encoders
 from cosmos25.model.files import MINIATURE_DIR
 from cosmos25.storage.video_writer import write_mp4
@@ -91,6 +93,39 @@ def test_captions_are_written_kept_and_corrected(seeing, clips, tmp_path, answer
     assert index(cache).caption.tolist()[:3] == [f"TOK {text}" for text in (answers[3], rows[1]["caption"], answers[4])]
     assert "Briefly." in answers[4]
     assert [row["my notes"] for row in read_rows(cache)] == ["seen"] * 3 + [""] * 2
+
+
+def test_corrections_are_counted_until_they_are_taken_even_without_the_model(seeing, clips, tmp_path, answers, capsys):
+    cache, flags = tmp_path / "cache", ["--max_windows", 0, "--trigger_word", "TOK"]
+
+    def correct(position, caption):
+        table = pd.DataFrame(read_rows(cache))
+        table.loc[position, "caption"] = caption
+        table.to_csv(cache / "captions.csv", index=False)
+
+    run(clips, cache, *flags, "--caption_model", seeing)
+    assert unapplied_corrections(cache) == unapplied_corrections(tmp_path) == 0
+    correct(1, answers[0])
+    assert unapplied_corrections(cache) == 1
+    correct(1, "Mended.")
+    run(clips, cache, *flags, "--default_caption", "Any.")
+    assert index(cache).caption.tolist() == ["TOK Any.", "TOK Mended.", "TOK Any.", "TOK Its own."]
+    assert "1 corrected captions in captions.csv come before the default" in capsys.readouterr().out
+    assert unapplied_corrections(cache) == 0 and "caption_model" not in manifest(cache)
+
+    released = {key: value for key, value in manifest(cache).items() if key != "corrections"}
+    (cache / "manifest.json").write_text(json.dumps(released))
+    assert unapplied_corrections(cache) == 0
+    correct(2, "Of a clip that is not made.")
+    assert unapplied_corrections(cache) == 1
+    run(clips, cache, "--default_caption", "Any.")
+    assert unapplied_corrections(cache) == 0
+
+
+@pytest.mark.slow
+def test_counting_corrections_imports_no_model_library():
+    check = "import sys, cosmos25.data.cache.captioning; assert not {'transformers', 'diffusers'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", check], cwd=Path(__file__).parents[2], check=True)
 
 
 def test_a_kill_loses_no_caption_and_the_captioner_is_alone(seeing, clips, tmp_path, answers, monkeypatch):

@@ -217,6 +217,24 @@ def test_a_killed_run_carries_on_and_two_processes_give_the_same_bytes(clips, tm
         assert content(tmp_path / "shared") == content(tmp_path / "killed")
 
 
+@pytest.mark.slow
+def test_two_processes_give_the_same_aligned_videos(tmp_path):
+    for number in range(3):
+        write_mp4(tmp_path / f"in/{number}.mp4", numbered(9, 10 * number))
+        write_mp4(tmp_path / f"in/depth/{number}.mp4", numbered(9, 100 + 10 * number))
+    flags = ["--default_caption", "x", "--aligned_column", "depth"]
+    run(tmp_path / "in", tmp_path / "alone", *flags)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    launch = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2", "--main_process_port", port]
+    script = [ROOT / "preprocess.py", "--dataset_name", tmp_path / "in", "--output_dir", tmp_path / "shared", *flags]
+    subprocess.run([sys.executable, *launch, *script], env=os.environ | {"ACCELERATE_USE_CPU": "true"}, check=True)
+    for name in index(tmp_path / "alone").extra_file:
+        torch.testing.assert_close(
+            *(load_file(tmp_path / cache / name) for cache in ("alone", "shared")), atol=1e-2, rtol=0
+        )
+
+
 def test_buckets_windows_stills_splits_and_several_captions(tmp_path, encoded):
     folder = write_files(tmp_path / "in", {"val/long.json": '["one", "two"]'})
     write_mp4(folder / "val/long.mp4", numbered(28))

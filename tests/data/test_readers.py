@@ -12,7 +12,7 @@ import pytest
 from data.media import captions, listing, write_files
 
 from cosmos25.data.sources.captions import MAX_CAPTION_CHARACTERS, load_caption_file, to_captions
-from cosmos25.storage.text_files import FormatError, assumed_encodings, decode_text
+from cosmos25.storage.text_files import FormatError, collected_remarks, decode_text
 
 CLEAN = 'file_name,caption\nclips/a.mp4,"Café, “slow”; pan"\nclips/é b.mp4,NA\nclips/c.mp4,007\n'
 ROWS = {"clips/a.mp4": ["Café, “slow”; pan"], "clips/é b.mp4": ["NA"], "clips/c.mp4": ["007"]}
@@ -202,14 +202,14 @@ def test_a_file_that_is_not_unicode_is_listed_with_its_encoding(tmp_path, caplog
     assert found.notes == ["Not Unicode, and read as Windows-1251 (if that is wrong, save as UTF-8): a.txt"]
     assert not caplog.text
     load_caption_file(tmp_path / "a.txt", "a.txt")
-    assert "a.txt is not Unicode, and is read as Windows-1251" in caplog.text
+    assert caplog.messages == found.notes
 
 
 def test_mixed_encodings_that_pass_for_one_are_listed():
     mixed = CLEAN.encode() + "clips/a.mp4,Un café très chaud\n".encode("cp1252")
-    with assumed_encodings() as assumed:
+    with collected_remarks() as remarks:
         decode_text(mixed, "t.csv")
-    assert list(assumed) == ["t.csv"]
+    assert list(remarks.values()) == [["t.csv"]]
 
 
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 321\n"

@@ -60,7 +60,7 @@ def write_lerobot(folder, version, frames=frames_of, kind="video", reworded="tas
 def test_lerobot_columns_as_extras(tmp_path, version):
     write_lerobot(tmp_path, version, reward=[1, 0.5, 0])
     found = listing(tmp_path, extra_column=["action", "words", "reward"])
-    assert found.per_frame_extras == {"action"}
+    assert found.samples[0].per_frame == {"action"}
     np.testing.assert_array_equal(found.samples[1].extras["action"], actions_of(1), strict=True)
     assert [(s.extras["words"], s.extras["reward"]) for s in found.samples] == [("go 0", 1), ("go 1", 0.5), ("go 2", 0)]
     with pytest.raises(SystemExit, match="no column 'pose': choose among action, gripper, words"):

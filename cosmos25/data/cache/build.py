@@ -75,7 +75,7 @@ def build_cache(dataset: DatasetOptions, options: CacheOptions, *, decode: bool 
     model_dir = _locate_configs(options, listing.notes)
     plan = plan_clips(listing, dataset, options, cache)
     _check_plan(plan)
-    captioning = Captioning(dataset.caption_model, plan) if dataset.caption_model else None
+    captioning = Captioning(dataset.caption_model or "", plan)
 
     parts = ["vae", "text_encoder"] + ([] if options.raw_text else ["projection"])
     if options.dry_run:  # It touches no weights, and takes them to be those that the cache was last made with.
@@ -88,9 +88,8 @@ def build_cache(dataset: DatasetOptions, options: CacheOptions, *, decode: bool 
     with ExitStack() as held:
         if not options.dry_run:  # Nothing has been written up to here.
             on_main(lambda: held.enter_context(cache.locked()))
-        if captioning:
-            captioning.caption_clips()
-            _check_plan(plan)
+        captioning.caption_clips()
+        _check_plan(plan)
         plan.manifest = {
             "model": public_name(options.pretrained_model_name_or_path),
             **plan.manifest,
@@ -105,7 +104,6 @@ def build_cache(dataset: DatasetOptions, options: CacheOptions, *, decode: bool 
             if model_dir and UNKNOWN not in fingerprints.values():
                 summary.train_index = index_file("train", rows.get("train", []))
         if not options.dry_run:
-            on_main(extras.write_extra_files, plan.clips, listing.per_frame_extras, cache)
             on_main(_publish, summary, rows, encoder, Path(dataset.dataset_name).absolute().name)
     return summary
 
@@ -155,15 +153,18 @@ def _locate_weights(options: CacheOptions, parts: list[str]) -> tuple[Path, dict
 def _encode(plan: ClipPlan, encoder: CacheEncoder, *, decode: bool) -> Summary:
     cache = encoder.cache
     text_bytes = caption_bytes(encoder.model_dir, raw=plan.options.raw_text)
-    new_clips = encoder.missing({encoder.latent_file(clip): clip for clip in plan.clips}, "latents")
-    new_captions = encoder.missing({encoder.text_file(caption): caption for caption in plan.captions()}, "text")
+    new_clips = encoder.missing(plan.clips, encoder.latent_file, "latents")
+    new_videos = encoder.missing(plan.aligned_clips(), encoder.latent_file, "latents")
+    if new_videos:
+        plan.notes.append(f"New clips of aligned videos: {len(new_videos):,}")
+    new_captions = encoder.missing(plan.captions(), encoder.text_file, "text")
     if is_main() and not cache.dry_run:  # The summary comes only after hours of encoding.
         needed, skipped = bytes_needed(new_clips, len(new_captions), text_bytes), plan.skipped
         if skipped and needed:
             logger.warning("Skipping %d, to be listed at the end. The first is %s", len(skipped), _lines(skipped[:1]))
         if needed > (free := cache.free_bytes()):
             logger.warning("This needs %s of disk, and only %s is free.", size_text(needed), size_text(free))
-    failures = encoder.encode_clips(new_clips, plan.clips) if decode else {}
+    failures = encoder.encode_clips(new_clips + new_videos, plan.clips) if decode else {}
     plan.skip(failures)
     _check_plan(plan)
     captions = plan.captions()
@@ -185,13 +186,14 @@ def _publish(summary: Summary, rows: dict[str, list[IndexRow]], encoder: CacheEn
     written = [*map(encoder.latent_file, summary.new_clips), *map(encoder.text_file, summary.new_captions)]
     if not all(map(cache.has_tensors, written)):
         fail(f"files just written to {cache.folder} are not there: all processes must share that disk")
+    extra_files = {encoder.extra_file(clip): clip for clip in summary.clips if clip.extra_file}
+    extras.write_extra_files(extra_files, cache, encoder.latent_file)
     cache.publish(rows, summary.manifest)
     cache.remember(LOOKS, summary.looks)
 
-    used = []
+    used = [*extra_files, *map(encoder.latent_file, summary.aligned_clips())]
     for row in chain(*rows.values()):
         used += [row["latent_file"], truth.truth_file(row["latent_file"]), *row["text_files"]]
-        used += [row["extra_file"]] if "extra_file" in row else []
     unused = cache.files_other_than(used, "latents", "text", "extra", "truth")
     cache.remove(path for path in unused if path.suffix == ".draft")  # A killed run left them.
     unused = [path for path in unused if path.suffix != ".draft"]

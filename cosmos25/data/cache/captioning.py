@@ -1,23 +1,21 @@
 """Give each clip that lacks a caption one from the cache's table, after a model has written those that it lacks."""
 
-import csv
-import io
 import json
 from collections import ChainMap
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
+from cosmos25.data.cache.folder import CacheFolder
 from cosmos25.data.cache.plan import ClipPlan
 from cosmos25.data.cache_marks import STATE_FOLDER
-from cosmos25.data.captioner import DEFAULT_PROMPT, PIPELINE, Captioner, is_pipelines_own, load_processor
 from cosmos25.data.clip import Clip, read_clips
 from cosmos25.data.keys import content_key, public_name
 from cosmos25.data.sources.captions import clean_caption
 from cosmos25.data.sources.tables import read_table
 from cosmos25.errors import fail
-from cosmos25.model import encoders
 from cosmos25.ranks import join_processes, on_all, on_main, our_part, progress
 from cosmos25.storage.outputs import failing_to_write, write_file
 from cosmos25.storage.text_files import FormatError
@@ -32,14 +30,19 @@ class Captioning:
     """Make it and call `caption_clips` in every process. Only that call changes the cache's folder."""
 
     def __init__(self, model: str, plan: ClipPlan) -> None:
-        """Load the model if any caption is to be written. A dry run loads only its processor."""
+        """Load the model, if there is one and any caption is to be written. A dry run loads only its processor."""
+        # Slow to import, and a trainer comes to this module only for `unapplied_corrections`.
+        from cosmos25.data.captioner import DEFAULT_PROMPT, PIPELINE, Captioner, is_pipelines_own, load_processor
+
         options, pipeline = plan.options, plan.options.pretrained_model_name_or_path
         self.plan, self.prompt = plan, options.caption_prompt or DEFAULT_PROMPT
-        self.name = f"{public_name(pipeline)}/text_encoder" if model in (PIPELINE, pipeline) else public_name(model)
+        is_pipeline = model in (PIPELINE, pipeline)
+        self.name = f"{public_name(pipeline)}/text_encoder" if is_pipeline else model and public_name(model)
         self.table = CaptionTable(options.output_dir, self.name, self.prompt)
         self.captioner: Captioner | None = None
+        self.uncaptioned = {clip_id(clip): clip for clip in plan.clips if not clip.sample.has_own_caption}
         known = on_main(self.table.rows_in_force)
-        self.wanted = [clip for key, clip in self._uncaptioned().items() if key not in known]
+        self.wanted = [clip for key, clip in self.uncaptioned.items() if model and key not in known]
 
         def load_model() -> None:
             if not options.dry_run:
@@ -52,26 +55,25 @@ class Captioning:
 
     def caption_clips(self) -> None:
         """In a dry run, a clip whose caption is yet to be written stays without one."""
+        from cosmos25.model.encoders import release_memory
+
         plan = self.plan
-        if self._uncaptioned():
-            plan.manifest["caption_model"] = self.name
         if not plan.options.dry_run:
             causes = ChainMap(*on_all(self._write_share))
             plan.skip({clip.pixels_key: causes[clip.content] for clip in plan.clips if clip.content in causes})
             if self.captioner:
                 self.captioner = None
-                encoders.release_memory()
+                release_memory()
             on_main(self.table.take_in_new_rows)
         rows = on_main(self.table.rows_in_force)
-        self._note({key for key, row in rows.items() if is_corrected(row)})
+        self._describe({key for key, row in rows.items() if is_corrected(row)})
+        if rows:
+            plan.manifest["corrections"] = list(_corrections(rows))
         trigger_word = plan.manifest.get("trigger_word", "")
         for position, clip in enumerate(plan.clips):
-            if not clip.sample.captions and clip_id(clip) in rows:
+            if not clip.sample.has_own_caption and clip_id(clip) in rows:
                 caption = f"{trigger_word} {rows[clip_id(clip)]['caption']}".strip()
                 plan.clips[position] = replace(clip, sample=replace(clip.sample, captions=(caption,)))
-
-    def _uncaptioned(self) -> dict[str, Clip]:
-        return {clip_id(clip): clip for clip in self.plan.clips if not clip.sample.captions}
 
     def _write_share(self) -> dict[str, str]:
         """Return the cause for each clip that could not be decoded, by its content."""
@@ -84,14 +86,18 @@ class Captioning:
                 failures[clip.content] = str(pixels)
         return failures
 
-    def _note(self, corrected: set[str]) -> None:
-        used, notes = set(self._uncaptioned()), self.plan.notes
-        notes.append(
-            f"Captions by the model {self.name}: {len(used):,}, of which {len(self.wanted):,} are new and"
-            f" {len(used & corrected):,} corrected. Read and correct them in the cache's {self.table.path.name}"
-            if used
-            else "Every clip has a caption of its own, so --caption_model wrote none"
-        )
+    def _describe(self, corrected: set[str]) -> None:
+        used, notes = self.uncaptioned.keys(), self.plan.notes
+        if self.name and used:
+            self.plan.manifest["caption_model"] = self.name
+            notes.append(
+                f"Captions by the model {self.name}: {len(used):,}, of which {len(self.wanted):,} are new and"
+                f" {len(used & corrected):,} corrected. Read and correct them in the cache's {TABLE}"
+            )
+        elif self.name:
+            notes.append("Every clip has a caption of its own, so --caption_model wrote none")
+        elif used & corrected:
+            notes.append(f"{len(used & corrected):,} corrected captions in {TABLE} come before the default caption")
         if unused := corrected - used:
             notes.append(f"{len(unused):,} corrected captions are kept for clips that this run does not make")
 
@@ -102,7 +108,7 @@ class CaptionTable:
     Each new caption is first a file of its own, so a kill loses none and processes do not meet.
     """
 
-    def __init__(self, cache_folder: Path, model: str, prompt: str) -> None:
+    def __init__(self, cache_folder: Path, model: str = "", prompt: str = "") -> None:
         self.path, self.model = cache_folder / TABLE, model
         self.new_folder = cache_folder / STATE_FOLDER / "captions"
         self.request = f"ask-{content_key(model, prompt)[:8]}"
@@ -129,11 +135,8 @@ class CaptionTable:
         present = {(row["clip"], row.get("check")) for row in rows}
         unlisted = [row for row in new.values() if (row["clip"], row["check"]) not in present]
         rows += sorted(unlisted, key=lambda row: (row["source"], float(row["start_seconds"])))
-        text = io.StringIO()
-        writer = csv.DictWriter(text, list(dict.fromkeys([*rows[0], *COLUMNS])))
-        writer.writeheader()
-        writer.writerows({column: _as_text(cell) for column, cell in row.items()} for row in rows)
-        write_file(self.path, text.getvalue().encode("utf-8-sig"), durable=True)
+        text = pd.DataFrame(rows).fillna("").map(_as_text).to_csv(index=False, lineterminator="\r\n")
+        write_file(self.path, text.encode("utf-8-sig"), durable=True)
         with failing_to_write(self.new_folder):
             for path in new:
                 path.unlink()
@@ -158,6 +161,23 @@ class CaptionTable:
         except FormatError as error:
             fail(f"{error}. Mend the table of captions, or move it away to have them written anew")
         return rows
+
+
+def unapplied_corrections(folder: Path) -> int:
+    """How many captions have been corrected in a cache's table since it was last preprocessed."""
+    corrections = _corrections(CaptionTable(folder).rows_in_force())
+    manifest = CacheFolder(folder).manifest()
+    if "corrections" in manifest or not corrections:
+        return len(corrections.keys() - manifest.get("corrections", []))
+    # A released cache does not say which it has taken, but its index shows them.
+    captions = pd.read_parquet(folder / "index").caption
+    taken = set(captions.str.removeprefix(manifest.get("trigger_word", "")).str.strip())
+    return sum(caption not in taken for caption in corrections.values())
+
+
+def _corrections(rows: dict[str, Row]) -> dict[str, str]:
+    """The corrected captions, each by a key that stands for it and its clip."""
+    return {content_key(key, row["caption"]): row["caption"] for key, row in rows.items() if is_corrected(row)}
 
 
 def _as_text(cell: str) -> str:

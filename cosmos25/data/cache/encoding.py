@@ -53,6 +53,11 @@ class CacheEncoder:
     def text_file(self, caption: str) -> str:
         return tensor_file("text", content_key(self._text, caption))
 
+    def extra_file(self, clip: Clip) -> str:
+        """The plan names it by its arrays alone, since the latents of aligned videos depend on the VAE."""
+        latents = {name: self.latent_file(video) for name, video in clip.aligned.items()}
+        return tensor_file("extra", content_key(clip.extra_file, latents)) if latents else str(clip.extra_file)
+
     def index_row(self, clip: Clip) -> IndexRow:
         return {
             "source": clip.sample.source,
@@ -62,20 +67,21 @@ class CacheEncoder:
             **clip.bucket._asdict(),
             "latent_file": self.latent_file(clip),
             "text_files": [self.text_file(caption) for caption in clip.sample.captions],
-            **({"extra_file": clip.extra_file, "extra_text": clip.extra_text} if clip.extra_file else {}),
+            **({"extra_file": self.extra_file(clip), "extra_text": clip.extra_text} if clip.extra_file else {}),
         }
 
-    def missing(self, by_file: dict[str, Item], tensor: str) -> list[Item]:
+    def missing(self, items: Iterable[Item], file_of: Callable[[Item], str], tensor: str) -> list[Item]:
+        by_file = {file_of(item): item for item in items}
         return self._lacking(by_file, lambda name: damage_of(self.cache.folder / name, tensor, whole=True) is None)
 
     def encode_clips(self, new_clips: list[Clip], clips: list[Clip]) -> dict[str, str]:
         """Return the cause of each clip that could not be decoded, by its pixels' key. A dry run only decodes."""
-        options, cache = self.options, self.cache
-        new = {clip.pixels_key for clip in new_clips}
+        options = self.options
+        new = {clip.pixels_key: clip for clip in new_clips}
         truths = {} if options.dry_run else {clip.pixels_key: clip for clip in self._missing_truths(clips)}
         shown = {clip.pixels_key for clip in report.choose_shown(clips)}
         by_bucket = defaultdict(list)
-        for clip in [*new_clips, *(clip for key, clip in truths.items() if key not in new)]:
+        for clip in (new | truths).values():
             by_bucket[clip.bucket].append(clip)
         share = [clip for bucket in sorted(by_bucket) for clip in our_part(by_bucket[bucket])]
         failures = {}
@@ -91,10 +97,10 @@ class CacheEncoder:
                     continue
                 self.looks[key] = look_of(pixels)
                 if key in truths:
-                    cache.write(truth.truth_file(self.latent_file(clip)), truth.lossless_video(pixels, clip.fps))
+                    self.cache.write(truth.truth_file(self.latent_file(clip)), truth.lossless_video(pixels, clip.fps))
                 if key in new and not options.dry_run:
                     if key in shown:
-                        report.save_thumbnail(clip, pixels, cache)
+                        report.save_thumbnail(clip, pixels, self.cache)
                     yield clip, pixels
 
         on_all(self._write_latents, to_encode())
@@ -120,8 +126,7 @@ class CacheEncoder:
 
     def _lacking(self, by_file: dict[str, Item], is_sound: Callable[[str], bool]) -> list[Item]:
         # One process looks, so that all agree even while another is already writing.
-        lacking = on_main(self.cache.lacking, by_file, is_sound)
-        return [item for name, item in by_file.items() if name in lacking]
+        return [by_file[name] for name in on_main(self.cache.lacking, by_file, is_sound)]
 
     def _missing_truths(self, clips: list[Clip]) -> list[Clip]:
         wanted = {truth.truth_file(self.latent_file(clip)): clip for clip in truth.choose_truth(clips)}

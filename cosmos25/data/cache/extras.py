@@ -2,70 +2,54 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
-from safetensors.numpy import save
+from safetensors.numpy import load_file, save
 
 from cosmos25.data.cache.folder import CacheFolder, tensor_file
 from cosmos25.data.clip import Clip
-from cosmos25.data.samples import ClipError, Skip
+from cosmos25.data.samples import ClipError
 
 ACTIONS = "actions"
 
 
-def with_extra_files(clips: Sequence[Clip], per_frame: set[str]) -> tuple[list[Clip], list[Skip]]:
-    """The clips, each with its file's name and its text values; and the samples whose extras cannot be used."""
-    named, skipped = [], []
-    for windows in _by_sample(clips):
-        try:
-            named += [
-                replace(clip, extra_file=_name_of(data), extra_text=text, extra_bytes=len(data))
-                for clip, data, text in _contents(windows, per_frame)
-            ]
-        except ClipError as error:
-            skipped.append(Skip(windows[0].sample.source, str(error)))
-    return named, skipped
+def with_extra_files(clips: Iterable[Clip]) -> Iterator[Clip]:
+    """Each clip with its file's name and its text values. A ClipError says why its extras cannot be used."""
+    for clip, arrays, text in _contents(clips):
+        data = save(arrays)
+        name = tensor_file("extra", hashlib.sha256(data).hexdigest()[:32])
+        yield replace(clip, extra_file=name, extra_text=text, extra_bytes=len(data))
 
 
-def write_extra_files(clips: Sequence[Clip], per_frame: set[str], cache: CacheFolder) -> None:
-    def is_sound(name: str) -> bool:
-        return cache.has_tensors(name) and name == _name_of((cache.folder / name).read_bytes())
+def write_extra_files(by_file: Mapping[str, Clip], cache: CacheFolder, latent_file: Callable[[Clip], str]) -> None:
+    """Call it when the aligned videos have been encoded: their latents are copied in."""
 
-    lacking = cache.lacking((str(clip.extra_file) for clip in clips), is_sound)
-    for windows in _by_sample([clip for clip in clips if clip.extra_file in lacking]):
-        for clip, data, _ in _contents(windows, per_frame):
-            cache.write(str(clip.extra_file), data)
+    def contents(names: list[str]) -> Iterator[bytes]:
+        for clip, arrays, _ in _contents(by_file[name] for name in names):
+            for name, video in clip.aligned.items():
+                arrays[name] = load_file(cache.folder / latent_file(video))["latents"]
+            yield save(arrays)
 
-
-def _by_sample(clips: Sequence[Clip]) -> Iterator[list[Clip]]:
-    return (list(windows) for _, windows in groupby(clips, key=lambda clip: id(clip.views)))
-
-
-def _contents(windows: list[Clip], per_frame: set[str]) -> Iterator[tuple[Clip, bytes, str]]:
-    """For each window of one sample, its tensors as a file and its text values as JSON. The values are read once."""
-    values = dict(windows[0].sample.extras)
-    text = {name: value for name, value in values.items() if isinstance(value, str)}
-    arrays = {name: value for name, value in values.items() if not isinstance(value, str)}
-    for name, array in arrays.items():
-        if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
-            raise ClipError(f"its {name} holds something other than finite numbers")
-    for clip in windows:
-        tensors = arrays | {name: _rows_of(clip, name, arrays[name]) for name in per_frame}
-        if (actions := clip.actions()) is not None:
-            tensors[ACTIONS] = actions
-        tensors = {name: np.array(array, order="C") for name, array in tensors.items()}
-        yield clip, save(tensors), json.dumps(text, ensure_ascii=False)
+    lacking = cache.lacking(by_file, lambda name: (cache.folder / name).read_bytes() in contents([name]))
+    for name, data in zip(lacking, contents(lacking), strict=True):
+        cache.write(name, data)
 
 
-def _rows_of(clip: Clip, name: str, array: np.ndarray) -> np.ndarray:
-    times = clip.views[0].times
-    if len(array) != len(times):
-        raise ClipError(f"it has {len(times)} frames but {len(array)} rows of {name}")
-    return array[clip.frame_numbers()]
-
-
-def _name_of(data: bytes) -> str:
-    return tensor_file("extra", hashlib.sha256(data).hexdigest()[:32])
+def _contents(clips: Iterable[Clip]) -> Iterator[tuple[Clip, dict[str, np.ndarray], str]]:
+    """Each clip with its arrays, and its text values as JSON. The values are read once for a sample's windows."""
+    for _, group in groupby(clips, key=lambda clip: id(clip.sample.extras)):
+        windows = list(group)
+        values = dict(windows[0].sample.extras)
+        for clip in windows:
+            own = clip.extras(values)
+            if (actions := clip.actions()) is not None:
+                own[ACTIONS] = actions
+            text = {name: value for name, value in own.items() if isinstance(value, str)}
+            arrays = {name: np.array(value, order="C") for name, value in own.items() if name not in text}
+            for name, array in arrays.items():
+                if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+                    raise ClipError(f"its {name} holds something other than finite numbers")
+            yield clip, arrays, json.dumps(text, ensure_ascii=False)

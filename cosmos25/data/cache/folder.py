@@ -165,16 +165,16 @@ class CacheFolder:
     def has_tensors(self, name: str) -> bool:
         return damage_of(self.folder / name, None, whole=False) is None
 
-    def lacking(self, names: Iterable[str], is_sound: Callable[[str], bool]) -> set[str]:
+    def lacking(self, names: Iterable[str], is_sound: Callable[[str], bool]) -> list[str]:
         """The files that are missing or damaged. Each is read whole once, and again whenever it has changed."""
-        checked, lacking = self.read_json(CHECKED), set()
+        checked, lacking = self.read_json(CHECKED), []
         known = checked.copy()
         for name in names:
             stamp = file_stamp(self.folder / name)
             if stamp and (known.get(name) == stamp or is_sound(name)):
                 checked[name] = stamp
             else:
-                lacking.add(name)
+                lacking.append(name)
         if checked != known:
             self.remember(CHECKED, checked)
         return lacking

@@ -13,8 +13,8 @@ from cosmos25.data.cache.inspection import Inspector
 from cosmos25.data.clip import Bucket, Clip
 from cosmos25.data.flags import check_clip_flags
 from cosmos25.data.frames.decoding import TRAINED_FPS
-from cosmos25.data.samples import ClipError, DatasetOptions, ImageSequence, Listing, Media, Skip
-from cosmos25.data.windows import Cutter, Dropped, Inspected, ShotCutter, choose_frame_skip, own_rate
+from cosmos25.data.samples import ClipError, DatasetOptions, Listing, Media, Skip
+from cosmos25.data.windows import Cutter, Dropped, Inspected, ShotCutter, choose_frame_skip, media_of, own_rate
 from cosmos25.errors import fail
 
 
@@ -75,22 +75,28 @@ class ClipPlan:
         """Each once, in order."""
         return dict.fromkeys(caption for clip in self.clips for caption in clip.sample.captions)
 
+    def aligned_clips(self) -> list[Clip]:
+        return [video for clip in self.clips for video in clip.aligned.values()]
+
     def skip(self, failures: Mapping[str, str]) -> None:
         """Take out the clips that could not be decoded. `failures` has their causes, by their pixels' key."""
-        for clip in (clip for clip in self.clips if clip.pixels_key in failures):
+        clips, self.clips = self.clips, []
+        for clip in clips:
             where = f"the clip from {clip.start_seconds:g} s: " if clip.start_seconds else ""
-            self.skipped.append(Skip(clip.sample.source, where + failures[clip.pixels_key], clip.sample.split))
-        self.clips = [clip for clip in self.clips if clip.pixels_key not in failures]
+            videos = {where: clip} | {f"{where}its {name}: ": video for name, video in clip.aligned.items()}
+            causes = [
+                label + failures[video.pixels_key] for label, video in videos.items() if video.pixels_key in failures
+            ]
+            if causes:
+                self.skipped.append(Skip(clip.sample.source, causes[0], clip.sample.split))
+            else:
+                self.clips.append(clip)
 
 
 def plan_clips(listing: Listing, dataset: DatasetOptions, options: CacheOptions, cache: CacheFolder) -> ClipPlan:
     """It writes nothing, unless inspecting takes so long that its findings are worth keeping from a kill."""
-    media = list(dict.fromkeys(tile.media for sample in listing.samples for tile in sample.cameras))
-    for each in media:
-        if isinstance(each, ImageSequence) and not each.fps:
-            each.fps = float(options.fps or TRAINED_FPS)
     inspector = Inspector(cache, options.threads)
-    files = inspector.inspect(media)
+    files = inspector.inspect(media_of(listing.samples, options.fps))
     cutter = _cutter(files, listing, dataset, options)
     shots = inspector.shots(files) if options.split_scenes or options.drop_static else {}
     shot_cutter = ShotCutter(cutter, shots, options.split_scenes, options.drop_static)
@@ -100,20 +106,18 @@ def plan_clips(listing: Listing, dataset: DatasetOptions, options: CacheOptions,
     skipped, seconds = listing.skipped, 0.0
     for sample in listing.samples:
         try:
-            for tile in sample.cameras:
+            for tile in sample.videos:
                 if cause := inspector.failures.get(tile.media):
-                    raise ClipError(cause if tile.media == sample.media else f"another of its cameras: {cause}")
+                    raise ClipError(cause if tile.media == sample.media else f"its {tile.name}: {cause}")
             facts = files[sample.media].facts
             seconds += facts.seconds_in(sample.segment)
-            clips += shot_cutter.clips_of(sample, dropped)
+            windows = map(cutter.with_aligned_videos, shot_cutter.clips_of(sample, dropped))
+            clips += list(with_extra_files(windows) if dataset.value_columns else windows)
             if facts.seconds_in() + 2 * facts.last_duration < sample.segment.end < math.inf:
                 cut_short.append(sample.source)
         except ClipError as error:
             skipped.append(Skip(sample.source, str(error), sample.split))
     listing.note_files(cut_short, "Stretches that are said to end past the end of their file")
-    if dataset.value_columns:
-        clips, unusable = with_extra_files(clips, listing.per_frame_extras)
-        skipped += unusable
     manifest = _describe(clips, cutter, listing, dataset)
     return ClipPlan(options, listing.layout, listing.notes, clips, skipped, dropped, seconds, manifest)
 
@@ -121,8 +125,8 @@ def plan_clips(listing: Listing, dataset: DatasetOptions, options: CacheOptions,
 def _cutter(files: dict[Media, Inspected], listing: Listing, dataset: DatasetOptions, options: CacheOptions) -> Cutter:
     fps, frame_skip = float(options.fps or TRAINED_FPS), None
     if dataset.action_column:
-        if ACTIONS in dataset.extra_column:
-            fail(f"the cache keeps --action_column under the name {ACTIONS}, so no --extra_column can have it too")
+        if ACTIONS in [*dataset.extra_column, *dataset.aligned_column]:
+            fail(f"the cache keeps --action_column under the name {ACTIONS}, so no other column can have it too")
         if any(bucket.num_frames == 1 for bucket in options.buckets):
             fail("an action leads from one frame to the next: pass --num_frames 5 or more with --action_column")
         rates = [own_rate(sample, files[sample.media].facts) for sample in listing.samples if sample.media in files]
@@ -135,7 +139,6 @@ def _cutter(files: dict[Media, Inspected], listing: Listing, dataset: DatasetOpt
         options.window_stride,
         frame_skip,
         stretch=listing.action_scale is not None,  # NVIDIA's recipe for Bridge resizes, and does not crop.
-        counts_frames=bool(listing.per_frame_extras),
     )
 
 
@@ -145,13 +148,25 @@ def _describe(clips: list[Clip], cutter: Cutter, listing: Listing, dataset: Data
         description["trigger_word"] = trigger_word
     if dataset.extra_column:
         description["extras"] = list(dataset.extra_column)
-    if clips and dataset.action_column:
+    samples = [clip.sample for clip in clips]
+    if samples and dataset.action_column:
         description["actions"] = {
             "columns": list(dataset.action_column),
-            "size": clips[0].sample.action_size,
+            "size": samples[0].action_size,
+            "names": next((list(sample.action_names) for sample in samples if sample.action_names), None),
             "frame_skip": cutter.frame_skip,
             "scale": listing.action_scale and list(listing.action_scale),
         }
+    if clips and dataset.aligned_column:
+        description["aligned"] = dict.fromkeys(dataset.aligned_column, "array") | dict.fromkeys(
+            clips[0].aligned, "video"
+        )
+    if cameras := {tile.name: cutter.files[tile.media].facts for sample in samples for tile in sample.tiles}:
+        description["cameras"] = [
+            {"name": name, "height": round(facts.height), "width": round(facts.width)}
+            for name, facts in cameras.items()
+        ]
+        description["tiled"] = len(samples[0].tiles) > 1
     if cutter.stretch:
         description["framing"] = "resize"
     return description

@@ -58,8 +58,7 @@ class Summary(ClipPlan):
         return list(dict.fromkeys(sample.source for sample in samples if captions.intersection(sample.captions)))
 
     def disk_line(self) -> str:
-        buckets = {clip.pixels_key: clip.bucket for clip in self.clips}.values()
-        latents = sum(map(latent_bytes, buckets))
+        latents = sum({clip.pixels_key: latent_bytes(clip) for clip in self.clips}.values())
         text = (len(self.captions()) + self.uncaptioned_count()) * self.text_bytes
         extra = sum({clip.extra_file: clip.extra_bytes for clip in self.clips}.values())
         parts = [f"{size_text(latents)} of latents", f"{size_text(text)} of text"]
@@ -73,7 +72,10 @@ class Summary(ClipPlan):
         if not (actions := self.manifest.get("actions")):
             return []
         rate, skip = self.manifest["fps"], actions["frame_skip"]
-        return [f"Actions: {actions['size']} numbers each, {skip} between one frame and the next, at {rate:g} fps"]
+        return [
+            f"Actions: {actions['size']} numbers each, {skip} between one frame and the next, at {rate:g} fps",
+            f"Their names: {', '.join(actions['names'] or ['none, so they go by position'])}",
+        ]
 
     def dead_clips(self) -> Counter[str]:
         return Counter(look for clip in self.clips if (look := self.looks.get(clip.pixels_key)))
@@ -136,9 +138,11 @@ def seconds_covered(clips: list[Clip]) -> float:
     return total
 
 
-def latent_bytes(bucket: Bucket) -> int:
-    frames = (bucket.num_frames - 1) // FRAMES_PER_LATENT + 1
-    return 4 * LATENT_CHANNELS * frames * (bucket.height // VAE_SHRINK) * (bucket.width // VAE_SHRINK)
+def latent_bytes(clip: Clip) -> int:
+    """Those of an aligned video are kept twice: on their own, and in the clip's file of extra data."""
+    num_frames, height, width = clip.bucket
+    frames = (num_frames - 1) // FRAMES_PER_LATENT + 1
+    return 4 * LATENT_CHANNELS * frames * height * width // VAE_SHRINK**2 * (1 + 2 * len(clip.aligned))
 
 
 def caption_bytes(model_dir: Path | None, *, raw: bool) -> int:
@@ -154,7 +158,7 @@ def caption_bytes(model_dir: Path | None, *, raw: bool) -> int:
 
 
 def bytes_needed(clips: list[Clip], caption_count: int, text_bytes: int) -> int:
-    return sum(latent_bytes(clip.bucket) + clip.extra_bytes for clip in clips) + caption_count * text_bytes
+    return sum(latent_bytes(clip) + clip.extra_bytes for clip in clips) + caption_count * text_bytes
 
 
 def size_text(size: int) -> str:

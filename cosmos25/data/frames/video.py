@@ -1,7 +1,7 @@
 """Decode clips from videos and still images. Memory follows the clip taken, not the file."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
@@ -96,7 +96,7 @@ class ClipReader:
         self._seconds_worth_a_seek = SECONDS_WORTH_A_SEEK
         self._last_clip: dict[tuple[float, Segment], np.ndarray] = {}
 
-    def read(self, ticks: Sequence[float], fps: float, segment: Segment = WHOLE_VIDEO) -> np.ndarray:
+    def read(self, ticks: np.ndarray, fps: float, segment: Segment = WHOLE_VIDEO) -> np.ndarray:
         """uint8 [ticks, height, width, 3]: for each tick, in seconds, the nearest frame inside `segment`."""
         was_open = self._source is not None
         try:
@@ -112,7 +112,7 @@ class ClipReader:
         self._held.close()
         self._source, self._picker, self._position = None, FramePicker([]), math.inf
 
-    def _read(self, ticks: Sequence[float], fps: float, segment: Segment) -> np.ndarray:
+    def _read(self, ticks: np.ndarray, fps: float, segment: Segment) -> np.ndarray:
         if self._source is None:
             self._source = self._held.enter_context(open_frames(self.media, fps=fps, threaded=True))
         source = self._source
@@ -120,9 +120,9 @@ class ClipReader:
             raise ClipError(f"it is a still image, and {len(ticks)} frames are needed")
         clip = np.empty((len(ticks), *self.size, 3), np.uint8)
         keys = [(round(tick, 6), segment) for tick in ticks]
-        for slot, (tick, key) in enumerate(zip(ticks, keys, strict=True)):
-            if key in self._last_clip:
-                clip[slot] = self._last_clip[key]
+        for slot, tick in enumerate(ticks):
+            if keys[slot] in self._last_clip:
+                clip[slot] = self._last_clip[keys[slot]]
                 continue
             self._move_to(source, tick)
             picked = self._picker.nearest(tick, fps, segment.start - SEGMENT_SLACK, segment.end - SEGMENT_SLACK)
@@ -157,7 +157,7 @@ def read_clip(
     `start_seconds` counts from the file's first frame. No frame outside `segment` is taken.
     """
     with closing(ClipReader(path, height, width, stretch=stretch)) as reader:
-        return reader.read([start_seconds + tick / fps for tick in range(num_frames)], fps, segment)
+        return reader.read(start_seconds + np.arange(num_frames) / fps, fps, segment)
 
 
 def read_last_frames(

@@ -1,32 +1,40 @@
-"""A clip's value for --extra_column or --action_column: a cell, or a NumPy, safetensors, CSV, JSON or image file."""
+"""A clip's value in a column: a cell, or a NumPy, safetensors, CSV, JSON, Parquet or image file."""
 
 import csv
 import io
-import logging
 import re
 import tokenize
 import zipfile
 import zlib
 from collections import UserDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from PIL import Image, ImageOps
 from safetensors import SafetensorError
 
-from cosmos25.data.samples import ClipError, EmbeddedFile
+from cosmos25.data.samples import ClipError, EmbeddedFile, Names
 from cosmos25.data.sources.captions import MAX_CAPTION_FILE_BYTES
-from cosmos25.data.sources.file_tree import IMAGE_SUFFIXES, suffix_of
-from cosmos25.storage.text_files import Cell, FormatError, decode_text, parse_json, read_bytes, read_text
-
-logger = logging.getLogger(__name__)
+from cosmos25.data.sources.file_tree import IMAGE_SUFFIXES, is_media, suffix_of
+from cosmos25.data.sources.tables import fold, split_line
+from cosmos25.storage.text_files import Cell, FormatError, decode_text, parse_json, read_bytes, read_text, remark
 
 MAX_ARRAY_FILE_BYTES = 2**30
-COMMENT = re.compile(r"#(?![A-Z])")  # Not a spreadsheet's #N/A or #DIV/0!.
-ARRAY_SUFFIXES = {".npy", ".npz", ".safetensors", ".csv", ".tsv", ".json"} | IMAGE_SUFFIXES
+NPY_MARK = b"\x93NUMPY"
+NAMED_SUFFIXES = {".csv", ".tsv", ".json", ".parquet"}  # These can name their columns.
+ARRAY_SUFFIXES = {".npy", ".npz", ".safetensors"} | NAMED_SUFFIXES | IMAGE_SUFFIXES
 NUMBER = re.compile(r"[+-]?(?:(?:0|[1-9]\d*)(?:[.,]\d*)?|\.\d+)(?:e[+-]?\d+)?|[+-]?inf|nan", re.IGNORECASE)
+COMMENT = re.compile(r" *#(?![A-Z])")  # Not a spreadsheet's #N/A or #DIV/0!.
+NO_VALUES = re.compile(r'(?:[\s,;"?-]|#[\w/]+[!?]|#?n/?a|null|none)+', re.IGNORECASE)
+# The folded names of columns that only say which row it is.
+BOOKKEEPING = re.compile(
+    r"(unnamed|level)\d+|t|seconds|(date|elapsed)?time(stamp)?(s|sec|seconds|ms|us|ns)?"
+    r"|(frame|step|timestep|row|episode|task)?(index|idx|id|number|num|no)?"
+)
 # NumPy parses a header as Python source, and Pillow reports a broken PNG as a SyntaxError.
 UNREADABLE = (
     *(OSError, ValueError, EOFError, MemoryError, SyntaxError, tokenize.TokenError, NotImplementedError),
@@ -40,8 +48,18 @@ class Stored(NamedTuple):
     file: Path | EmbeddedFile
     name: str
 
+    def is_footage(self) -> bool:
+        return self.file.data[:6] != NPY_MARK if isinstance(self.file, EmbeddedFile) else is_media(self.name)
 
-Value = np.ndarray | str | Stored
+
+class Numbers(NamedTuple):
+    """Rows of numbers, with the name of each number in a row if they have names."""
+
+    rows: np.ndarray
+    names: Names = None
+
+
+Value = np.ndarray | str | Stored | Numbers
 
 
 class Values(UserDict):
@@ -54,16 +72,36 @@ class Values(UserDict):
                 value = _read_stored(value, column)
         except FormatError as error:
             raise ClipError(str(error)) from error
-        return value
+        return value.rows if isinstance(value, Numbers) else value
+
+    def reorder(self, column: str, usual: tuple[str, ...]) -> None:
+        """Put a column's numbers in the order of these names. Numbers without names go by their position."""
+        names = names_of(self.data.get(column))
+        if names and names != usual:
+            if set(names) != set(usual):
+                raise FormatError(f"its {column} has {', '.join(names)}, and the others' has {', '.join(usual)}")
+            self[column] = Numbers(np.take(self[column], list(map(names.index, usual)), axis=1), usual)
+
+    def join(self, columns: Sequence[str]) -> Numbers:
+        """float32 [steps, size]: the columns side by side. A name that several have follows that of its column."""
+        parts = [_as_rows(self[column], column) for column in columns]
+        if len({len(part) for part in parts}) > 1:
+            counts = ", ".join(f"{column} has {len(part)}" for column, part in zip(columns, parts, strict=True))
+            raise FormatError(f"its columns differ in length: {counts}")
+        pairs = [(column, name) for column in columns for name in names_of(self.data[column])]
+        plain = [name for _, name in pairs]
+        names = [f"{column}.{name}" if plain.count(name) > 1 else name for column, name in pairs]
+        return named(np.hstack(parts), names)
 
 
-def join_actions(values: Values, columns: Sequence[str]) -> np.ndarray:
-    """float32 [steps, size]: the columns side by side, in the order given."""
-    parts = [_as_rows(values[column], column) for column in columns]
-    if len({len(part) for part in parts}) > 1:
-        counts = ", ".join(f"{column} has {len(part)}" for column, part in zip(columns, parts, strict=True))
-        raise FormatError(f"its action columns differ in length: {counts}")
-    return np.concatenate(parts, axis=1)
+def named(rows: np.ndarray, names: Sequence[str]) -> Numbers:
+    """Names count only if each number has its own, and a column's position is no name."""
+    distinct = {name for name in names if name and not name.isdecimal()}
+    return Numbers(rows, tuple(names) if len(distinct) == len(names) == rows[:1].size else None)
+
+
+def names_of(value: Value | None) -> tuple[str, ...]:
+    return value.names or () if isinstance(value, Numbers) else ()
 
 
 def number_type(cells: Sequence[Cell]) -> type | None:
@@ -104,22 +142,48 @@ def names_array_file(cell: Cell) -> bool:
     return isinstance(cell, str) and suffix_of(cell) in ARRAY_SUFFIXES
 
 
-def read_array(file: Path | EmbeddedFile, name: str, key: str | None = None) -> np.ndarray:
-    """Numbers written as text become float32. `key` chooses among several arrays in one file."""
+def read_array(file: Path | EmbeddedFile, name: str, key: str = "") -> np.ndarray:
+    """An array of any meaning, in which a column of times or frames is data like the others."""
+    return read_numbers(file, name, key, by_frame=False).rows
+
+
+def read_numbers(file: Path | EmbeddedFile, name: str, key: str = "actions", *, by_frame: bool = True) -> Numbers:
+    """A row for each frame. Numbers written as text become float32. `key` chooses among several arrays in one file."""
     data = bytes(file.data) if isinstance(file, EmbeddedFile) else read_bytes(file, name, MAX_ARRAY_FILE_BYTES)
     suffix = suffix_of(name)
+
+    def is_data(label: str) -> bool:
+        if by_frame and label != key and BOOKKEEPING.fullmatch(fold(label)):
+            remark(name, f"The column {label!r} is taken for bookkeeping, and left out")
+            return False
+        return label != ""  # pandas gives its row numbers no name.
+
+    def numbers_in(content: Cell) -> Numbers:
+        if isinstance(content, list) and any(isinstance(record, dict) for record in content):
+            content = pd.DataFrame(content).to_dict("list")
+        if not isinstance(content, Mapping):
+            return Numbers(to_array(content, name))
+        keys = [label for label in (key, f"{key}s", key.removesuffix("s")) if label in content]
+        labels = keys[:1] or list(filter(is_data, content))
+        if len(labels) == 1:
+            return numbers_in(content[labels[0]])
+        columns = [numbers_in(content[label]) for label in labels if suffix in NAMED_SUFFIXES]
+        if {rows.ndim for rows, names in columns if not names} not in ({0}, {1}):
+            raise FormatError(f"{name} holds {', '.join(labels[:10]) or 'no array'}; it must hold one named {key!r}")
+        return named(np.stack([rows for rows, _ in columns], axis=-1), labels)
+
     try:
-        if data.startswith(b"\x93NUMPY") or suffix in (".npy", ".npz"):
-            content = np.load(io.BytesIO(data), allow_pickle=False)
-        elif isinstance(file, EmbeddedFile) or suffix in IMAGE_SUFFIXES:
-            content = _pixels(data)
-        elif suffix == ".safetensors":
-            content = _tensors(data)
-        elif suffix == ".json":
-            content = parse_json(decode_text(data, name), name)
-        else:
-            content = _delimited_rows(decode_text(data, name), name)
-        return to_array(_choose(content, name, key) if isinstance(content, Mapping) else content, name)
+        if data.startswith(NPY_MARK) or suffix in (".npy", ".npz"):
+            return numbers_in(np.load(io.BytesIO(data), allow_pickle=False))
+        if isinstance(file, EmbeddedFile) or suffix in IMAGE_SUFFIXES:
+            return numbers_in(_pixels(data))
+        if suffix == ".safetensors":
+            return numbers_in(_tensors(data))
+        if suffix == ".parquet":
+            return numbers_in(pd.read_parquet(io.BytesIO(data)).to_dict("list"))
+        if suffix == ".json":
+            return numbers_in(parse_json(decode_text(data, name), name))
+        return _delimited_numbers(decode_text(data, name), name, is_data)
     except UNREADABLE as error:
         raise FormatError(f"{name} is not a readable array ({error})") from error
 
@@ -165,15 +229,6 @@ def _parse_list(text: str, place: str) -> Cell:
     return parse_json(re.sub(r'(?<=["\]])\s+(?=["\[])', ",", quoted), place)
 
 
-def _choose(arrays: Mapping[str, Cell], name: str, key: str | None) -> Cell:
-    if key in arrays:
-        return arrays[str(key)]
-    if len(arrays) != 1:
-        wanted = f"one named {key!r}, or only one" if key else "only one"
-        raise FormatError(f"{name} holds {', '.join(list(arrays)[:10]) or 'no array'}; it must hold {wanted}")
-    return next(iter(arrays.values()))
-
-
 def _pixels(data: bytes) -> np.ndarray:
     """Upright, as a clip is. A mask with a palette gives its class numbers."""
     with Image.open(io.BytesIO(data)) as image:
@@ -187,40 +242,65 @@ def _tensors(data: bytes) -> dict[str, np.ndarray]:
     return {key: (tensor.float() if tensor.is_floating_point() else tensor).numpy() for key, tensor in tensors}
 
 
-def _delimited_rows(text: str, name: str) -> list[list[float]]:
-    """Rows of numbers, below any title and header."""
-    lines = enumerate(text.rstrip(",;\t \n").split("\n"), start=1)
-    filled = [(number, line.strip(" ")) for number, line in lines if line.strip() and not COMMENT.match(line)]
-    if not filled:
+def _delimited_numbers(text: str, name: str, is_data: Callable[[str], bool]) -> Numbers:
+    """No row may be lost or gained, blank or not: every later one would go with the wrong frame."""
+    is_double_spaced = "\n" not in text.replace("\n\n", "")
+    lines = text.replace("\u2212", "-").rstrip(",;\t \n").split("\n\n" if is_double_spaced else "\n")
+    last = next(filterfalse(COMMENT.match, reversed(lines)), "")
+    delimiter = next((mark for mark in ";\t," if mark in last), " ")
+    if delimiter != ",":
+        lines = [line.replace(",", ".") for line in lines]
+    start, header = _find_header(lines, delimiter, name)
+    places = [place for place in range(start, len(lines)) if not COMMENT.match(lines[place])]
+    # Blank lines stand in for the title, so that pandas counts lines as the file does.
+    body = "\n" * start + "\n".join(lines[place].strip().rstrip(delimiter) for place in places)
+    cells = pd.read_csv(
+        io.BytesIO(body.encode()),
+        sep=delimiter,
+        skiprows=start,
+        header=None,
+        skipinitialspace=True,
+        skip_blank_lines=False,
+        na_filter=False,
+        low_memory=False,
+    )
+    width = cells.shape[1]
+    if has_header := len(header) == width:
+        cells = cells.set_axis(header, axis=1).loc[:, map(is_data, header)]
+    if start > has_header:
+        remark(name, f"The numbers are read from line {start + 1} on, and what lies above is taken for a title")
+    rows = cells.apply(pd.to_numeric, errors="coerce").to_numpy(np.float32)
+    for row, column in np.argwhere(np.isnan(rows)):
+        if 0 < (count := len(split_line(lines[places[row]], delimiter))) < width:
+            raise FormatError(f"{name}, line {places[row] + 1}: {count} numbers, where other rows have {width}")
+        if (cell := cells.iat[row, column]).lower() != "nan":
+            raise FormatError(f"{name}, line {places[row] + 1}: {cell[:40]!r} is not a number")
+    return named(rows, cells.columns.astype(str))
+
+
+def _find_header(lines: list[str], delimiter: str, name: str) -> tuple[int, list[str]]:
+    """The place of the first row, and the cells of the line above it. NumPy writes its header as a comment."""
+    start, above = 0, ""
+    for line in lines:
+        cells = split_line(line, delimiter)
+        if not COMMENT.match(line) and (numbers := list(filter(is_number, cells))):
+            break
+        start, above = start + 1, line.strip() or above
+    else:
         raise FormatError(f"{name} holds no numbers")
-    delimiter = next((mark for mark in ";\t," if mark in filled[-1][1]), " ")
-    rows = [(number, _cells(line, delimiter)) for number, line in filled]
-    start = next((index for index, (_, cells) in enumerate(rows) if any(map(is_number, cells))), len(rows) - 1)
-    if _is_numbered_header([cells for _, cells in rows[start:]]):
-        logger.warning("%s: line %d only numbers the columns, so it is taken for a header.", name, rows[start][0])
-        start += 1
-    header = rows[start - 1][1] if start else []
-    first_column = int(len(header) > 1 and not header[0])  # pandas gives its own row numbers no name.
-    table: list[list[float]] = []
-    for number, cells in rows[start:]:
-        # An empty row is refused too: without it, every later one would go with the wrong frame.
-        if bad := [cell for cell in cells or [""] if not is_number(cell) or delimiter in cell]:
-            raise FormatError(f"{name}, line {number}: {bad[0][:40]!r} is not a number")
-        table.append([float(cell.replace(",", ".")) for cell in cells[first_column:]])
-        if len(table[-1]) != len(table[0]):
-            raise FormatError(f"{name}, line {number}: {len(table[-1])} numbers, where other rows have {len(table[0])}")
-    return table
-
-
-def _is_numbered_header(rows: list[list[str]]) -> bool:
-    """pandas heads an array's columns 0, 1, 2, and writes every fraction below with a point or an exponent."""
-    first, *others = rows
-    names = list(filter(None, first))
-    if len(names) < 2 or not others or names != list(map(str, range(len(names)))):
-        return False
-    return not first[0] or not any(cell.lstrip("-").isdecimal() for cells in others for cell in cells)
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    cells = next(csv.reader([line.rstrip(delimiter)], delimiter=delimiter, skipinitialspace=True))
-    return [cell.strip().replace("\u2212", "-") for cell in cells]
+    if NO_VALUES.fullmatch(above):
+        raise FormatError(f"{name}: the row {above[:40]!r} above line {start + 1} has no numbers; fill it in")
+    header, below = split_line(above.lstrip("# "), delimiter), lines[start + 1 :]
+    counts_columns = below and numbers == list(map(str, range(len(numbers))))
+    if not counts_columns or len(header) == len(cells) or any(map(NO_VALUES.fullmatch, cells)):
+        return start, header
+    # pandas heads an array's columns 0, 1, 2, and writes a column of fractions with a point in every row.
+    points = [row.count(".") for row in below]
+    if numbers != cells or (all(points) and sum(points) > 1):
+        remark(name, f"Line {start + 1} only numbers the columns, and is taken for a header")
+        return start + 1, cells
+    doubt = f"{line!r} in line {start + 1} could be numbers or pandas' header (a header of names settles it)"
+    if len(cells) > 2:
+        raise FormatError(f"{name}: {doubt}")
+    remark(name, f"{doubt}, and is read as numbers")  # Many a true first row is 0, or 0 and 1.
+    return start, header

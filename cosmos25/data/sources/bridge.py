@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from cosmos25.data.samples import Skip
+from cosmos25.data.samples import Skip, Tile
 from cosmos25.data.sources.arrays import Value, lone_value, to_array
 from cosmos25.data.sources.cameras import add_episode, choose_cameras
 from cosmos25.data.sources.captions import to_captions
@@ -94,7 +94,8 @@ def _camera_row(reader: Reader, annotation: re.Match[str], episode: Episode, cam
         return Skip((written or f"camera {camera}") + tag, f"{place}: the file is missing", split)
     captions = to_captions(episode.get(reader.options.caption_column or "texts"), place)
     values = {column: _value(episode, column, place) for column in reader.options.value_columns}
-    return Row(name + tag, split, reader.tree.path(name), captions, values=values)
+    path = reader.tree.path(name)
+    return Row(name + tag, split, path, captions, tiles=(Tile(path, name=camera),), values=values)
 
 
 def _value(episode: Episode, column: str, place: str) -> Value:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from cosmos25.data.samples import Skip, Tile
+from cosmos25.data.samples import Skip
 from cosmos25.data.sources.rows import Reader, Row
 from cosmos25.storage.text_files import FormatError
 
@@ -17,7 +17,7 @@ def choose_cameras(reader: Reader, cameras: Sequence[str], usual: Sequence[str],
         return [default]
     chosen: list[str] = []
     for name in asked or ["all"]:
-        matches = [name] if name in cameras else [camera for camera in cameras if camera.endswith(f".{name}")]
+        matches = cameras_named(name, cameras)
         if len(matches) != 1 and name != "all":
             raise FormatError(f"--camera {name} names no single camera: choose among {', '.join(cameras)}")
         chosen += matches or usual
@@ -26,11 +26,15 @@ def choose_cameras(reader: Reader, cameras: Sequence[str], usual: Sequence[str],
     return list(dict.fromkeys(chosen))
 
 
+def cameras_named(name: str, cameras: Sequence[str]) -> list[str]:
+    return [name] if name in cameras else [camera for camera in cameras if camera.endswith(f".{name}")]
+
+
 def add_episode(reader: Reader, cameras: Sequence[Row | Skip]) -> None:
     rows = [camera for camera in cameras if isinstance(camera, Row)]
     reader.skipped += [camera for camera in cameras if isinstance(camera, Skip)]
     if not reader.options.tile_cameras or len(cameras) == 1:
         reader.rows += rows
     elif len(rows) == len(cameras):  # Without one of its cameras, the whole frame is lost.
-        rows[0].tiles = tuple(Tile(row.media, row.segment) for row in rows)
+        rows[0].tiles = tuple(row.tiles[0] for row in rows)
         reader.rows.append(rows[0])

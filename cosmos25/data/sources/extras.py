@@ -1,4 +1,4 @@
-"""Find each row's values of --extra_column and --action_column: in a table, or in files named after the videos."""
+"""Find each row's values of the columns that are asked for: in a table, or in files named after the videos."""
 
 import posixpath
 import re
@@ -16,28 +16,30 @@ from cosmos25.data.sources.arrays import (
     number_type,
     to_value,
 )
-from cosmos25.data.sources.file_tree import VIDEO_SUFFIXES, is_media, suffix_of
-from cosmos25.data.sources.matching import ListedFiles, PathEnds
+from cosmos25.data.sources.file_tree import VIDEO_SUFFIXES, is_media, suffix_of, with_suffix
+from cosmos25.data.sources.matching import ListedFiles, PathEnds, frame_folders
 from cosmos25.data.sources.rows import Reader
 from cosmos25.data.sources.tables import NO_VALUE, Table, fold
 from cosmos25.storage.text_files import FormatError
 
-SIDE_FILE_SUFFIXES = ARRAY_SUFFIXES | {".txt"}
-UNREAD_SUFFIXES = {".pt", ".pth", ".pkl", ".h5", ".hdf5", ".parquet", ".txt"} | VIDEO_SUFFIXES
+UNREAD_SUFFIXES = {".pt", ".pth", ".pkl", ".h5", ".hdf5", ".txt"} | VIDEO_SUFFIXES
 WRITTEN_NUMBER = re.compile(r"[+-]?[\d.,]+(e[+-]?\d+)?", re.IGNORECASE)  # With any marks, which are checked.
 
 
 def value_reader(reader: Reader, table: Table, table_name: str, column: str) -> Callable[[int], Value] | None:
     """What gives a row's value in a column, or None if the values lie in files named after the videos."""
-    tree = reader.tree
+    tree, suffixes = reader.tree, _suffixes(reader, column)
     cells = table.take([{fold(column)}, {fold(column) + "filename"}], column)
     if cells is None:
-        if side_files(tree.files, column):
+        if beside := side_files(reader, tree.files, column):
+            tree.used.update(beside)
             return None
         raise FormatError(f"{table.header_place}: no column {column!r} among {table.names}")
     cells = [cell.get("path", cell) if isinstance(cell, dict) else cell for cell in cells]
-    paths = [cell if names_array_file(cell) else None for cell in cells]
+    paths = [cell if isinstance(cell, str) and suffix_of(cell) in suffixes else None for cell in cells]
+    # A video is taken only where it is said to be: its namesake elsewhere would be the clip itself.
     files = ListedFiles(reader, table_name, paths, is_wanted=names_array_file)
+    tree.used.update(files.found.values())
     numeric = [bool(WRITTEN_NUMBER.fullmatch(str(cell))) for cell in cells]
     texts = [row for row, cell in enumerate(cells) if not numeric[row] and str(cell).lower() not in NO_VALUE]
     if any(numeric) and not texts:
@@ -48,14 +50,14 @@ def value_reader(reader: Reader, table: Table, table_name: str, column: str) -> 
         row = next(row for row, cell in enumerate(cells) if not is_number(cell) and not is_empty(cell))
         reader.notes.append(f"The column {column} is read as text, because {table.places[row]} is no number")
 
-    if unread := [cell for cell in cells if isinstance(cell, str) and suffix_of(cell) in UNREAD_SUFFIXES]:
-        reader.note_files(unread, f"Names that {column} gives as text (to get their arrays, save these as .npy)")
+    if unread := with_suffix(map(str, cells), UNREAD_SUFFIXES - suffixes):
+        advice = "--aligned_column reads videos; to get arrays, save these as .npy"
+        reader.note_files(unread, f"Names that {column} gives as text ({advice})")
 
     def read(row: int) -> Value:
         if paths[row] is None:
             return to_value(cells[row], numbers, f"{table.places[row]}: {column}")
         name = files.name(row, f"{table.places[row]}, {paths[row]}")
-        tree.used.add(name)
         return Stored(tree.path(name), name)
 
     return read
@@ -73,11 +75,17 @@ def is_action_name(name: str) -> bool:
     return fold(name).startswith("action")
 
 
-def side_files(files: Sequence[str], column: str) -> dict[str, str]:
+def _suffixes(reader: Reader, column: str) -> set[str]:
+    return ARRAY_SUFFIXES | VIDEO_SUFFIXES if column in reader.options.aligned_column else ARRAY_SUFFIXES
+
+
+def side_files(reader: Reader, files: Sequence[str], column: str) -> dict[str, str]:
     """The files that are named after a column, each with what its name says of its clip's path."""
     labels = (fold(column), fold(column) + "s")
     found = {}
-    for name in (name for name in files if suffix_of(name) in SIDE_FILE_SUFFIXES and labels[0] in fold(name)):
+    for name in with_suffix(files, _suffixes(reader, column) | {".txt"}):
+        if labels[0] not in fold(name):
+            continue
         stem = posixpath.splitext(name)[0]
         clip, label = posixpath.splitext(stem)
         if fold(label) in labels:
@@ -87,14 +95,18 @@ def side_files(files: Sequence[str], column: str) -> dict[str, str]:
     if not found:
         return {}
     # labels/train.csv may be the dataset's table. But a mask whose video is gone is still no clip.
-    videos = PathEnds(name for name in files if name not in found and is_media(name))
+    media = [name for name in files if name not in found and is_media(name)]
+    videos = PathEnds([*media, *frame_folders(media)])
     return {name: clip for name, clip in found.items() if is_media(name) or videos.find(clip).names}
 
 
 def add_side_files(reader: Reader, column: str, files: dict[str, str]) -> None:
     """Give each row that has no value for the column its file among `files`, which are `side_files`."""
     if not files:
-        raise FormatError(f"there is no column {column!r}, and no file such as {column}/clip.npy or clip.{column}.npy")
+        raise FormatError(
+            f"there is no column {column!r}, and no file such as {column}/clip.npy or clip.{column}.npy."
+            " Only --aligned_column reads videos"
+        )
     videos = PathEnds({entry.source for entry in reader.rows + reader.skipped})
     by_video = defaultdict(list)
     for name, clip in files.items():

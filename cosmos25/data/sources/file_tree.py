@@ -70,7 +70,9 @@ class FileTree:
     def __init__(self, root: Path, *, is_dataset: bool = True) -> None:
         self.root = root
         self.is_dataset = is_dataset  # Otherwise it is only the folder that a file was named in.
-        self.used: set[str] = set()  # The tables and text files that a layout has made use of, or named.
+        self.used: set[str] = (
+            set()
+        )  # The tables, text files and files of values that a layout has made use of, or named.
         self.indexes: dict = {}  # What others have worked out from `files`.
         self._added: dict[str, Path] = {}
         self._added_children: dict[str, set[str]] = defaultdict(set)

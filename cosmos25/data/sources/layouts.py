@@ -30,7 +30,7 @@ from cosmos25.data.sources.rows import Reader
 from cosmos25.data.sources.splits import split_name
 from cosmos25.data.sources.tables import TABLE_SUFFIXES
 from cosmos25.errors import fail
-from cosmos25.storage.text_files import Cell, FormatError, assumed_encodings
+from cosmos25.storage.text_files import Cell, FormatError, collected_remarks
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 CURATE_METADATA = re.compile(r"((?:.*/)?)metas/v0/[^/]+\.json")
@@ -45,16 +45,15 @@ CARD = "README.md"
 def read_dataset(options: DatasetOptions) -> Listing:
     """The samples that the options choose, with their files on disk and their captions final."""
     try:
-        with assumed_encodings() as encodings:
+        with collected_remarks() as remarks:
             tree, file = _locate(options)
             reader = _read_file(tree, file, options) if file else _read_folder(tree, options)
             _check_flags_apply(reader, is_file=bool(file))
             listing = reader.resolve()
     except FormatError as error:
         fail(str(error))
-    for encoding in sorted(set(encodings.values())):
-        names = [name for name, assumed in encodings.items() if assumed == encoding]
-        listing.note_files(names, f"Not Unicode, and read as {encoding} (if that is wrong, save as UTF-8)")
+    for text, names in remarks.items():
+        listing.note_files(dict.fromkeys(names), text)
     return listing
 
 
@@ -114,7 +113,7 @@ def _read_file(tree: FileTree, name: str, options: DatasetOptions) -> Reader:
         tables = ", ".join(sorted(TABLE_SUFFIXES))
         raise FormatError(f"{name} is not a video, an image, an archive or a table ({tables})")
     for column in filter(reader.lacks, options.value_columns):
-        add_side_files(reader, column, side_files(tree.files, column))
+        add_side_files(reader, column, side_files(reader, tree.files, column))
     return reader
 
 
@@ -181,7 +180,7 @@ def _add_beside_datasets(reader: Reader, files: Sequence[str]) -> None:
 def _add_layout(reader: Reader, files: Sequence[str]) -> None:
     if add_bridge(reader, files):
         return
-    by_column = {column: side_files(files, column) for column in reader.options.value_columns}
+    by_column = {column: side_files(reader, files, column) for column in reader.options.value_columns}
     if not _add_curated(reader, files):
         _add_videos(reader, [name for name in files if not any(name in found for found in by_column.values())])
     for column in filter(reader.lacks, by_column):
@@ -216,7 +215,7 @@ def _add_videos(reader: Reader, files: Sequence[str]) -> None:
         add_pairs(reader, files, pairs)
     else:
         raise FormatError(f"{options.dataset_name} holds no videos, images, tables or archives")
-    if not options.action_column and side_files(files, "action"):
+    if not options.action_column and side_files(reader, files, "action"):
         reader.note_unread_actions(["action"])
     unused = [name for name in files if name not in tree.used]
     for what, suffixes in UNUSED_FILES.items():

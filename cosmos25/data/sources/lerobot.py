@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from cosmos25.data.samples import WHOLE_VIDEO, DatasetOptions, EmbeddedFile, ImageSequence, Segment, Skip
-from cosmos25.data.sources.arrays import number_type, to_array, to_value
-from cosmos25.data.sources.cameras import add_episode, choose_cameras
+from cosmos25.data.samples import WHOLE_VIDEO, DatasetOptions, EmbeddedFile, ImageSequence, Segment, Skip, Tile
+from cosmos25.data.sources.arrays import named, number_type, to_array, to_value
+from cosmos25.data.sources.cameras import add_episode, cameras_named, choose_cameras
 from cosmos25.data.sources.captions import to_captions
 from cosmos25.data.sources.extras import is_action_name
 from cosmos25.data.sources.file_tree import FileTree
 from cosmos25.data.sources.rows import Reader, Row
 from cosmos25.data.sources.splits import split_name
 from cosmos25.data.sources.tables import read_arrow, unpack_cell
-from cosmos25.storage.text_files import Cell, FormatError, parse_json, parse_json_lines
+from cosmos25.storage.text_files import Cell, FormatError, parse_json, parse_json_lines, remark
 
 INFO = "meta/info.json"
 EPISODES_V2 = "meta/episodes.jsonl"
@@ -49,7 +49,10 @@ class LeRobotReader(Reader):
         self.info = info
         self.layout = f"LeRobot {info['codebase_version']}"
         self.kinds = {column: feature.get("dtype") for column, feature in info["features"].items()}
-        self.cameras = self.choose_cameras()
+        cameras = [column for column, kind in self.kinds.items() if kind in ("video", "image")]
+        found = {column: cameras_named(column, cameras) for column in options.aligned_column}
+        self.aligned_cameras = {column: matches[0] for column, matches in found.items() if len(matches) == 1}
+        self.cameras = self.choose_cameras(cameras)
         spans = info.get("splits", {}).items()
         self.splits = {split_name(name): range(*map(int, span.split(":"))) for name, span in spans}
         self.episodes = list(_episodes(tree))
@@ -59,26 +62,26 @@ class LeRobotReader(Reader):
         self.caption_column = "tasks" if options.caption_column in (None, "task") else str(options.caption_column)
         self.fps = float(info.get("fps") or 0) or None
 
-        asked = options.value_columns
-        self.check_columns([*asked, *({self.caption_column} - {"tasks"})])
+        asked = [column for column in options.value_columns if column not in self.aligned_cameras]
+        self.check_columns([*asked, *({self.caption_column} - {"tasks"})], cameras)
         self.frame_columns = [column for column in asked if column not in self.episode_keys]
-        self.needs_each_frame = self.frame_columns or "image" in map(self.kinds.get, self.cameras)
+        shown = [*self.cameras, *self.aligned_cameras.values()]
+        self.needs_each_frame = self.frame_columns or "image" in map(self.kinds.get, shown)
         self.number_types = {
             column: number_type([episode.get(column) for _, episode in self.episodes])
             for column in asked
             if column in self.episode_keys
         }
-        per_frame = set(self.frame_columns) & set(options.extra_column)
-        self.per_frame_extras = {column for column in per_frame if self.kinds.get(column) != "string"}
+        self.per_frame |= {column for column in self.frame_columns if self.kinds.get(column) != "string"}
         if not options.action_column:
             actions = [column for column in self.kinds if is_action_name(column) and not column.endswith("_is_pad")]
             self.note_unread_actions(["action"] if "action" in actions else actions)
 
-    def choose_cameras(self) -> list[str]:
-        cameras = [column for column, kind in self.kinds.items() if kind in ("video", "image")]
+    def choose_cameras(self, cameras: list[str]) -> list[str]:
         if not cameras:
             raise FormatError(f"{INFO} lists no camera: none of its features is a video or an image")
-        in_colour = [camera for camera in cameras if not _is_depth(self.info["features"][camera])] or cameras
+        free = [camera for camera in cameras if camera not in self.aligned_cameras.values()]
+        in_colour = [camera for camera in free if not _is_depth(self.info["features"][camera])] or cameras
         # Beside videos, what is stored as images is mostly depth or masks.
         usual = [camera for camera in in_colour if self.kinds[camera] == "video"] or in_colour
         # A listed camera may never have been published, or not have been downloaded.
@@ -86,13 +89,16 @@ class LeRobotReader(Reader):
         default = next((camera for camera in usual if camera in folders), usual[0])
         return choose_cameras(self, cameras, usual, default)
 
-    def check_columns(self, asked: Sequence[str]) -> None:
+    def check_columns(self, asked: Sequence[str], cameras: list[str]) -> None:
         """Before any table is downloaded, provided that the dataset lists its columns."""
-        listed = [column for column, kind in self.kinds.items() if kind not in ("video", "image")]
+        listed = [column for column in self.kinds if column not in cameras]
         known = listed + [key for key in self.episode_keys if "/" not in key]
         has_tables = any(name.startswith("data/") for name in self.tree.files)
         if (listed or not has_tables) and (unknown := [column for column in asked if column not in known]):
-            raise FormatError(f"the dataset has no column {unknown[0]!r}: choose among {', '.join(known)}")
+            raise FormatError(
+                f"the dataset has no column {unknown[0]!r}: choose among {', '.join(known)}."
+                f" --aligned_column also reads the cameras {', '.join(cameras)}"
+            )
 
     def add(self, episode: Episode, place: str) -> None:
         if episode["episode_index"] is None:
@@ -104,24 +110,33 @@ class LeRobotReader(Reader):
 
     def camera_row(self, episode: Episode, camera: str, split: str, place: str) -> Row | Skip:
         tag = f"#episode_{episode['episode_index']:06}"
-        row = Row(camera + tag, split, ImageSequence((), self.fps), fps=self.fps)  # `complete` reads the images.
+        row = Row(camera + tag, split, fps=self.fps)
         try:
             if self.kinds[camera] == "video":
-                written, row.segment = self.path_of(episode, camera), _segment(episode, camera)
-                name = self.tree.find(written)
-                row.source = (name or written) + ("" if row.segment == WHOLE_VIDEO else tag)
-                if name is None:
-                    raise FormatError("the file is missing")
-                row.media = self.tree.path(name)
+                written = self.path_of(episode, camera)
+                row.source = (self.tree.find(written) or written) + (
+                    tag if f"videos/{camera}/file_index" in episode else ""
+                )
+            row.tiles = (self.tile(episode, camera, camera),)
+            row.media, row.segment, _ = row.tiles[0]
+            row.aligned_videos = tuple(self.tile(episode, *names) for names in self.aligned_cameras.items())
             for column, numbers in self.number_types.items():
                 row.values[column] = to_value(episode.get(column), numbers, column)
             frame_captions = self.caption(row, episode, place)
             if frame_captions or self.needs_each_frame:  # Only then, as the table of frames may be large.
                 row.needs = (self.tree.path(self.path_of(episode)),)
-                row.complete = partial(self.complete, episode, camera, frame_captions)
+                row.complete = partial(self.complete, episode, frame_captions)
         except FormatError as error:
             return Skip(row.source, f"{place}: {str(error).removeprefix(f'{place}: ')}", split)
         return row
+
+    def tile(self, episode: Episode, name: str, camera: str) -> Tile:
+        if self.kinds[camera] == "image":
+            return Tile(ImageSequence((), self.fps), name=name)  # `complete` reads the images.
+        written = self.path_of(episode, camera)
+        if not (found := self.tree.find(written)):
+            raise FormatError(f"the file is missing ({written})")
+        return Tile(self.tree.path(found), _segment(episode, camera), name)
 
     def caption(self, row: Row, episode: Episode, place: str) -> str | None:
         """Take the episode's own captions. If they do not suffice, return the column of the frames that does."""
@@ -133,10 +148,10 @@ class LeRobotReader(Reader):
         if self.tasks.disagree_with(row.captions):
             if "data_path" in self.info and self.tree.exists(self.path_of(episode)):
                 return "task_index"
-            row.remark = "Episodes whose tasks are not in the table of tasks, and keep their own"
+            remark(row.source, "Episodes whose tasks are not in the table of tasks, and keep their own")
         return None
 
-    def complete(self, episode: Episode, camera: str, caption_column: str | None, row: Row) -> None:
+    def complete(self, episode: Episode, caption_column: str | None, row: Row) -> None:
         name = self.path_of(episode)
         frames = EpisodeFrames(self.frame_table(name), name, episode["episode_index"])
         if self.needs_each_frame:
@@ -144,11 +159,12 @@ class LeRobotReader(Reader):
         if caption_column:
             row.captions = self.tasks.captions(frames.column(caption_column).to_pylist(), name)
         for column in self.frame_columns:
-            row.values[column] = frames.value(column)
-        shown = {camera: row.media} | {other: tile.media for other, tile in zip(self.cameras, row.tiles, strict=False)}
-        for each, media in shown.items():
+            value = frames.value(column)
+            names = _flattened(self.info["features"].get(column, {}).get("names"))
+            row.values[column] = value if isinstance(value, str) else named(value, names)
+        for media, _, shown in row.tiles + row.aligned_videos:
             if isinstance(media, ImageSequence):
-                media.frames = frames.images(each, self.tree)
+                media.frames = frames.images(self.aligned_cameras.get(shown, shown), self.tree)
 
     def path_of(self, episode: Episode, camera: str | None = None) -> str:
         """The path of a camera's video, or else of the table of frames."""
@@ -250,6 +266,13 @@ def _frame_table(tree: FileTree, name: str) -> pa.Table:
     if not tree.exists(name):
         raise FormatError(f"{name} is missing")
     return read_arrow(tree.path(name), name)
+
+
+def _flattened(names: Cell) -> list[str]:
+    """A feature's names may be a list, lists in a list, {"motors": [...]} or {name: position}."""
+    if isinstance(names, dict):
+        names = [inner if isinstance(inner, list | dict) else key for key, inner in names.items()]
+    return [name for inner in names for name in _flattened(inner)] if isinstance(names, list) else [str(names or "")]
 
 
 def _is_depth(feature: dict[str, Cell]) -> bool:

@@ -146,7 +146,8 @@ class ListedFiles:
     def _matches(self) -> dict[str, Match]:
         """Under the nearest folder that holds any of the table's files."""
         if self.is_wanted not in self.tree.indexes:
-            names = [*filter(self.is_wanted, self.tree.files), *frame_folders(self.tree.files)]
+            free = [name for name in self.tree.files if name not in self.tree.used]  # A clip's depth is not the clip.
+            names = [*filter(self.is_wanted, free), *frame_folders(free)]
             self.tree.indexes[self.is_wanted] = PathEnds(names)
         index: PathEnds = self.tree.indexes[self.is_wanted]
         missing = [path for path in self.paths if path not in self.found]

@@ -47,8 +47,9 @@ def pair_files(files: Sequence[str], options: DatasetOptions) -> Pairs:
             inside[folder].append(name)
     for folder, images in folders.items():
         pairs[folder] = pairs[folder] or _best(folder, inside[folder], options)
-        # Photographs are numbered too. A default caption has always made stills of them.
-        if not pairs[folder] and (options.default_caption is not None or frame_steps(images) != {1}):
+        # Photographs are numbered too. A default caption makes stills of them, unless they have actions.
+        are_photographs = options.default_caption is not None and not options.action_column
+        if not pairs[folder] and (are_photographs or frame_steps(images) != {1}):
             del pairs[folder]
             pairs.update({image: [] for image in images})
     return dict(sorted(pairs.items()))

@@ -5,7 +5,7 @@ What costs time or traffic is read only for the rows that the split and --max_sa
 
 import os
 import statistics
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -23,9 +23,9 @@ from cosmos25.data.samples import (
     Skip,
     Tile,
 )
-from cosmos25.data.sources.arrays import Stored, Value, Values, join_actions
+from cosmos25.data.sources.arrays import NAMED_SUFFIXES, Stored, Value, Values, names_of, read_numbers
 from cosmos25.data.sources.captions import clean_caption
-from cosmos25.data.sources.file_tree import FileTree
+from cosmos25.data.sources.file_tree import FileTree, suffix_of
 from cosmos25.data.sources.splits import split_name
 from cosmos25.errors import fail
 from cosmos25.storage.text_files import FormatError
@@ -44,13 +44,13 @@ class Row:
     segment: Segment = WHOLE_VIDEO
     fps: float | None = None
     tiles: tuple[Tile, ...] = ()
+    aligned_videos: tuple[Tile, ...] = ()
     values: dict[str, Value] = field(default_factory=dict)  # By the column that was asked for.
     needs: tuple[Path, ...] = ()  # Further files that `complete` reads.
     complete: Callable[["Row"], None] | None = None
-    remark: str = ""  # For a note that lists the samples of which it is true.
 
     def files(self) -> Iterator[object]:
-        for media in (self.media, *(tile.media for tile in self.tiles)):
+        for media in (self.media, *(tile.media for tile in self.tiles + self.aligned_videos)):
             yield from media.frames if isinstance(media, ImageSequence) else [media]
         yield from (value.file for value in self.values.values() if isinstance(value, Stored))
         yield from self.needs
@@ -67,6 +67,7 @@ class Reader(Listing):
         """Forget what a layout has listed, to try another."""
         super().__init__("")
         self.rows: list[Row] = []
+        self.per_frame = set(self.options.aligned_column)
 
     def skip(self, row: Row | Sample, cause: str) -> None:
         self.skipped.append(Skip(row.source, cause, row.split))
@@ -93,9 +94,10 @@ class Reader(Listing):
         self._merge_repeated_videos()
         self._keep_first_of_each_split()
         self._fetch(self.rows)
-        samples = self._of_usual_action_size(self._complete())
+        self._complete()
+        samples = self._of_usual_action_size(self._samples())
         self._fetch([row for row in self.rows if row.needs])  # What was needed may name further files.
-        return Listing(self.layout, samples, self.skipped, self.notes, self.action_scale, self.per_frame_extras)
+        return Listing(self.layout, samples, self.skipped, self.notes, self.action_scale)
 
     def _choose_splits(self) -> None:
         """Make the asked split the one to train on, keep validation and test as they are, and drop the rest."""
@@ -142,27 +144,60 @@ class Reader(Listing):
         paths = (file for row in rows for file in row.files() if isinstance(file, Path))
         self.tree.fetch(os.path.relpath(path, self.tree.root) for path in paths)
 
-    def _complete(self) -> list[Sample]:
+    def _complete(self) -> None:
+        rows, self.rows = self.rows, []
+        for row in rows:
+            with self.skipping(row):
+                if row.complete:
+                    row.complete(row)
+                for column in self.options.frame_columns:
+                    self._open_file(row, column)
+                self.rows.append(row)
+
+    def _open_file(self, row: Row, column: str) -> None:
+        """A table is read now, for its names. Other arrays may be large, and are read when they are needed."""
+        if isinstance(value := row.values.get(column), Stored):
+            if suffix_of(value.name) in NAMED_SUFFIXES:
+                row.values[column] = read_numbers(*value, column)
+            elif column in self.options.aligned_column and value.is_footage():
+                row.aligned_videos += (Tile(value.file, name=column),)
+
+    def _usual_names(self, column: str) -> tuple[str, ...]:
+        """The names that most rows have, in the order that most of those have."""
+        orders = [names for row in self.rows if (names := names_of(row.values.get(column)))] or [()]
+        usual = statistics.mode(map(frozenset, orders))
+        return statistics.mode(names for names in orders if set(names) == usual)
+
+    def _samples(self) -> list[Sample]:
         options = self.options
         # A clip without a caption stays so for --caption_model to caption.
         default = [] if options.caption_model else [clean_caption(options.default_caption or "", "--default_caption")]
         trigger = clean_caption(options.trigger_word or "", "--trigger_word")
+        orders = {column: self._usual_names(column) for column in options.frame_columns}
         samples = []
-        remarks = defaultdict(list)
         for row in self.rows:
             with self.skipping(row):
-                if row.complete:
-                    row.complete(row)
-                source = row.source.encode(errors="backslashreplace").decode()  # The index takes only UTF-8.
-                captions = tuple(f"{trigger} {caption}".strip() for caption in row.captions or default)
-                extras = Values({column: row.values[column] for column in options.extra_column})
-                actions = join_actions(Values(row.values), options.action_column) if options.action_column else None
-                samples.append(
-                    Sample(source, row.media, captions, row.split, row.segment, extras, actions, row.fps, row.tiles)
+                values = Values(row.values)
+                for column, names in orders.items():
+                    values.reorder(column, names)
+                actions, action_names = values.join(options.action_column) if options.action_column else (None, None)
+                carried = {*options.extra_column, *options.aligned_column} - {tile.name for tile in row.aligned_videos}
+                sample = Sample(
+                    row.source.encode(errors="backslashreplace").decode(),  # The index takes only UTF-8.
+                    row.media,
+                    tuple(f"{trigger} {caption}".strip() for caption in row.captions or default),
+                    row.split,
+                    row.segment,
+                    Values({column: value for column, value in values.data.items() if column in carried}),
+                    actions,
+                    row.fps,
+                    row.tiles,
+                    action_names,
+                    self.per_frame,
+                    row.aligned_videos,
+                    has_own_caption=bool(row.captions),
                 )
-                remarks[row.remark].append(row.source)
-        for remark in filter(None, remarks):
-            self.note_files(dict.fromkeys(remarks[remark]), remark)
+                samples.append(sample)
         return samples
 
     def _of_usual_action_size(self, samples: list[Sample]) -> list[Sample]:

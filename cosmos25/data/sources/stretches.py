@@ -13,7 +13,7 @@ from cosmos25.data.samples import WHOLE_VIDEO, ImageSequence, Segment
 from cosmos25.data.sources.captions import to_captions
 from cosmos25.data.sources.rows import Row
 from cosmos25.data.sources.tables import MAYBE_THOUSANDS, NO_VALUE, Table, caption_ranks, fold, table_of_objects
-from cosmos25.storage.text_files import Cell, FormatError
+from cosmos25.storage.text_files import Cell, FormatError, remark
 
 SECONDS, MILLISECONDS, FRAMES = "seconds", "milliseconds", "frames"
 # The names of the start and of the end, in order of preference.
@@ -105,7 +105,7 @@ def _place_in_video(stretch: Stretch, is_only_one: bool, row: Row) -> None:
     end = None if reaches_end else int(stretch.end)
 
     if _is_already_cut(stretch, length, step, is_only_one):
-        row.remark = ALREADY_CUT
+        remark(row.source, ALREADY_CUT)
     elif stretch.start >= length:
         unit = FRAMES if stretch.in_frames else SECONDS
         raise FormatError(f"its stretch starts at {stretch.start:g}, at or past the file's end ({length:g} {unit})")

@@ -159,7 +159,7 @@ def _find_header(lines: list[str], wanted: Ranks) -> tuple[int, str, list[str], 
     """The line and the delimiter that show the most wanted columns; failing that, the most columns."""
     candidates = []
     for number, line in enumerate(lines):
-        splittings = {delimiter: _split_line(line, delimiter) for delimiter in DELIMITERS}
+        splittings = {delimiter: split_line(line, delimiter) for delimiter in DELIMITERS}
         is_data = any(is_media(cell) for cells in splittings.values() for cell in cells)
         for delimiter, cells in splittings.items():
             names = set() if is_data else {fold(cell) for cell in cells}
@@ -173,7 +173,7 @@ def _find_header(lines: list[str], wanted: Ranks) -> tuple[int, str, list[str], 
     return number, delimiter, cells, True
 
 
-def _split_line(line: str, delimiter: str) -> list[str]:
+def split_line(line: str, delimiter: str) -> list[str]:
     cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
     while cells and not cells[-1]:
         cells.pop()
