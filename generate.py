@@ -25,10 +25,13 @@ import torch
 
 from cosmos25.cli.device import check_device, choose_precision, describe_device
 from cosmos25.cli.help_text import complete_help
+from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.convert.weights import Weights, add_weights_flags, load_weights, open_weights
 from cosmos25.data.cache.held_out import group_of
 from cosmos25.data.samples import DatasetOptions
 from cosmos25.errors import fail
+from cosmos25.generation.cameras import by_camera, framed
+from cosmos25.generation.extras import read_extras
 from cosmos25.generation.fidelity import psnr, ssim
 from cosmos25.generation.guardrail import BlockedError, Guardrail, find_checker, load_safety_checker
 from cosmos25.generation.long_video import video_frames
@@ -37,13 +40,21 @@ from cosmos25.generation.pipeline import (
     DEFAULT_NEGATIVE_PROMPT,
     FORWARDS,
     OFFLOADS,
+    check_trainer,
     draw,
     encode_texts,
     load_pipeline,
 )
-from cosmos25.generation.plans import Plan, plan_from_file, plans_from_dataset
+from cosmos25.generation.plans import (
+    Plan,
+    dataset_as_trained,
+    extras_of,
+    find_episode,
+    plan_from_file,
+    plans_from_dataset,
+)
 from cosmos25.generation.prompts import MAX_STEPS, Request, make_request, read_entries
-from cosmos25.generation.video_folder import check_video_folder, list_video, reserve_name, write_side_by_side
+from cosmos25.generation.video_folder import check_video_folder, list_video, reserve_name, slug_of, write_side_by_side
 from cosmos25.generation.world_model import WorldModel, check_world_model
 from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE
 from cosmos25.model.distilled import DISTILLED_WEIGHTS, SIGMAS
@@ -57,14 +68,28 @@ PROMPTS_AT_A_TIME = 16  # the real encoder makes 103 MB of each
 DTYPES = {"no": torch.float32, "bf16": torch.bfloat16}
 
 
+class Files(argparse.Action):
+    """One path, or a dict from words of the form NAME=FILE."""
+
+    def __call__(self, parser: argparse.ArgumentParser, args: argparse.Namespace, words: Any, *_: object) -> None:  # type: ignore[override]
+        earlier = getattr(args, self.dest)
+        if all("=" in word and not Path(word).exists() for word in words):
+            named = {name: Path(file) for name, file in (word.split("=", 1) for word in words)}
+            setattr(args, self.dest, earlier | named if isinstance(earlier, dict) else named)
+        elif len(words) == 1 and self.dest != "extra":
+            setattr(args, self.dest, Path(words[0]))
+        else:
+            parser.error(f"give each of --{self.dest} a name, as in NAME=FILE")
+
+
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_weights_flags(parser, required=False)
     add = parser.add_argument_group("what to make").add_argument
     add("--prompt", action="extend", nargs="+", help="Give one or more prompts, each in quotes.")
     add("--prompt_file", help="Read prompts from a text file with one a line, or from FastVideo's or NVIDIA's JSON.")
-    add("--image", type=Path, help="Start from this picture.")
-    add("--video", type=Path, help="Go on from this video's last 5 frames.")
+    add("--image", nargs="+", action=Files, help="Start from this picture, or from CAMERA=FILE for each camera.")
+    add("--video", nargs="+", action=Files, help="Continue this video, or CAMERA=FILE for each camera.")
     add("--seed", type=int, action="extend", nargs="+", help="Make each video once for each seed. The default is 0.")
     add("--as_trained", action="store_true", help="Take the shape, frame rate and trigger word of the --weights.")
     add("--height", type=int, help="The default is 704, or 32 for the miniature.")
@@ -77,8 +102,11 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--dataset_name", help="Replay the actions of an episode of this dataset, beside its true video.")
     add("--episode", help="Name the episode by its number or its file. The default is the first.")
     add("--action_column", nargs="+", help="Read the actions from these columns. The default is as trained.")
-    add("--camera", nargs="+", help="Read these cameras, as in training.")
-    add("--tile_cameras", action="store_true", help="Put the cameras into one frame, as in training.")
+    add("--camera", nargs="+", help="Name the cameras. The default is as trained.")
+    add("--tile_cameras", action="store_true", help="Tile the cameras, for weights that do not record them.")
+    add = parser.add_argument_group("a conditioning of your own").add_argument
+    add("--trainer", type=Path, help="Run this edited trainer's add_modules and predict_velocity.")
+    add("--extra", nargs="+", action=Files, help="Give it extras as NAME=FILE. --dataset_name gives a clip's own.")
     add = parser.add_argument_group("sampling").add_argument
     add("--num_inference_steps", type=int, default=36)
     add("--guidance_scale", type=float, help="The default is 7, and for a world model 1, which means no guidance.")
@@ -106,9 +134,11 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
 
 def check_args(args: argparse.Namespace) -> torch.device:
-    if args.actions or args.dataset_name:
+    if args.extra and (args.dataset_name or not args.trainer):
+        fail("--extra is for the predict_velocity of a --trainer, in place of a dataset's: add that, and no dataset")
+    if args.actions or (args.dataset_name and not args.trainer):
         check_action_args(args)
-    elif not args.prompt and not args.prompt_file:
+    elif not (args.prompt or args.prompt_file or args.dataset_name):
         fail("there is no prompt: pass --prompt or --prompt_file or, for a world model, --actions")
     if not args.dataset_name and (flag := first_given(args, "episode", "action_column", "camera", "tile_cameras")):
         fail(f"--{flag} is for replaying an episode: add --dataset_name")
@@ -143,7 +173,9 @@ def first_given(args: argparse.Namespace, *flags: str) -> str | None:
     return next((flag for flag in flags if vars(args)[flag]), None)
 
 
-def list_requests(args: argparse.Namespace, entries: list[dict[str, Any]], shape: dict[str, Any]) -> list[Request]:
+def list_requests(
+    args: argparse.Namespace, entries: list[dict[str, Any]], shape: dict[str, Any], info: TrainingInfo | None = None
+) -> list[Request]:
     """A file's own settings win over the flags."""
     flags = {key: vars(args)[key] for key in (*shape, "total_frames", "fps", "num_inference_steps", "guidance_scale")}
     defaults = shape | {"guidance_scale": 7.0} | {key: value for key, value in flags.items() if value is not None}
@@ -153,10 +185,8 @@ def list_requests(args: argparse.Namespace, entries: list[dict[str, Any]], shape
     if overruled := sorted({key for entry in entries for key in entry.keys() & typed}):
         logger.warning(f"Where {args.prompt_file} gives {', '.join(overruled)}, that wins over the flag")
     for entry in entries:
-        start = (
-            {} if entry.keys() & {"image_path", "video_path"} else {"image_path": args.image, "video_path": args.video}
-        )
-        request = make_request(entry, defaults | start)
+        start = {"image_path": args.image, "video_path": args.video}
+        request = make_request(entry, defaults if entry.keys() & start.keys() else defaults | start, info)
         seeds = [entry["seed"]] if "seed" in entry else dict.fromkeys(args.seed or [0])
         requests += [dataclasses.replace(request, seed=seed) for seed in seeds]
     if args.keep_original and not any(request.video_path for request in requests):
@@ -169,12 +199,12 @@ def plan_videos(args: argparse.Namespace, entries: list[dict[str, Any]], weights
     info = weights.info
     usual = MINIATURE_SHAPE if is_miniature(weights.base.locate("vae")) else TRAINED_SHAPE
     trained = info.shape | ({"fps": info.fps} if info.fps else {})
-    if args.as_trained:
+    if args.as_trained or info.trainer_flags:
         if not info.shape:
             logger.warning("These weights do not record the shape that they were trained on, so the defaults apply")
         entries = [entry | {"prompt": info.with_trigger_word(entry["prompt"])} for entry in entries]
-        return list_requests(args, entries, usual | trained)
-    requests = list_requests(args, entries, usual)
+        return list_requests(args, entries, usual | trained, info)
+    requests = list_requests(args, entries, usual, info)
     others = [
         f"{key} {value:g}" for key, value in trained.items() if any(vars(each)[key] != value for each in requests)
     ]
@@ -206,6 +236,7 @@ def make_videos(
     paths: dict[Request, Path], weights: Weights, texts: dict[str, Any], guardrail: Guardrail, args: argparse.Namespace
 ) -> None:
     options = {"offload": args.offload, "tiling": args.vae_tiling, "forward": args.forward, "compile": args.compile}
+    options["trainer"] = args.trainer if weights.sources else None  # The base of --side_by_side has no edits.
     pipeline = load_pipeline(weights, guardrail, args.device, DTYPES[args.mixed_precision], **options)
     pipeline.set_progress_bar_config(leave=False, disable=None)
     for request, path in paths.items():
@@ -224,8 +255,14 @@ def make_videos(
         except BlockedError:
             logger.error(f"The safety checker blocked {path.name}")
             continue
-        list_video(path, {key: value for key, value in vars(request).items() if key != "first_frames"}, weights)
+        list_video(path, request.settings, weights)
         logger.info(f"Saved {path}")
+
+
+def dataset_of(args: argparse.Namespace, info: TrainingInfo) -> DatasetOptions:
+    options = dataset_as_trained(args.dataset_name, info, with_extras=bool(args.trainer))
+    typed = {flag: vars(args)[flag] for flag in ("action_column", "camera", "tile_cameras") if vars(args)[flag]}
+    return dataclasses.replace(options, **typed)
 
 
 def generate_from_prompts(args: argparse.Namespace, entries: list[dict[str, Any]], weights: Weights) -> int:
@@ -233,7 +270,16 @@ def generate_from_prompts(args: argparse.Namespace, entries: list[dict[str, Any]
     if weights.info.actions:
         fail("these weights are a world model's, which predicts from actions: pass --actions or --dataset_name")
     base = weights.base
-    requests = plan_videos(args, entries, weights)
+    sample = find_episode(dataset_of(args, weights.info), args.episode, weights.info)[0] if args.dataset_name else None
+    if sample and not entries:
+        entries = [{"prompt": sample.captions[0]}]
+    requests = []
+    for request in plan_videos(args, entries, weights):
+        info = dataclasses.replace(weights.info, height=request.height, width=request.width, fps=request.fps)
+        length = request.total_frames or request.num_frames
+        extras = extras_of(sample, info, length) if sample else read_extras(args.extra or {}, info, length)
+        extras.aligned(needed=length)
+        requests.append(dataclasses.replace(request, extras=extras))
     if weights.info.distilled:
         requests = for_distilled_model(requests, args, weights)
     models = {"": weights}
@@ -277,17 +323,15 @@ def generate_from_actions(args: argparse.Namespace, entries: list[dict[str, Any]
     weights.info = info = dataclasses.replace(weights.info, **typed)
     weights.base.conditional_frame_timestep = args.conditional_frame_timestep
     spec = check_world_model(info)
+    check_action_args(args)
     if args.actions:
         if info.caption is None and not entries:
             fail("this world model was trained on several captions, so it needs a --prompt")
         plans = [plan_from_file(args.actions, args.image or args.video, info, spec)]
     else:
-        columns = args.action_column or info.action_columns or ["action"]
-        cameras = {"camera": args.camera or (), "tile_cameras": args.tile_cameras}
-        dataset = DatasetOptions(args.dataset_name, action_column=columns, default_caption="", **cameras)
-        plans = plans_from_dataset(dataset, args.episode, info, spec)
-    options = {key: vars(args)[key] for key in ("safety_checker", "vae_tiling", "forward", "compile")}
-    model = WorldModel(weights, args.device, DTYPES[args.mixed_precision], offload=args.offload != "none", **options)
+        plans = plans_from_dataset(dataset_of(args, info), args.episode, info, spec)
+    options = {key: vars(args)[key] for key in ("safety_checker", "vae_tiling", "forward", "compile", "trainer")}
+    model = WorldModel(weights, args.device, DTYPES[args.mixed_precision], offload=args.offload, **options)
     sampling = {
         "num_inference_steps": args.num_inference_steps,
         "guidance_scale": 1.0 if args.guidance_scale is None else args.guidance_scale,
@@ -299,7 +343,15 @@ def generate_from_actions(args: argparse.Namespace, entries: list[dict[str, Any]
         prompts = [entry["prompt"] for entry in entries] or [usual_prompt]
         for prompt, seed in itertools.product(prompts, dict.fromkeys(args.seed or [0])):
             try:
-                video = model.rollout(plan.first_frame, plan.actions, prompt=prompt, seed=seed, **sampling)
+                video = model.rollout(
+                    framed(plan.first_frame, info),
+                    plan.actions,
+                    history=plan.history,
+                    extra=plan.extras or args.extra,
+                    prompt=prompt,
+                    seed=seed,
+                    **sampling,
+                )
             except BlockedError:
                 blocked += 1
                 continue
@@ -313,10 +365,13 @@ def save_rollout(video: np.ndarray, plan: Plan, settings: dict[str, Any], weight
     with failing_to_write(folder):
         write_mp4(folder / f"{name}.mp4", video, fps)
         logger.info(f"Saved {folder / name}.mp4")
+        if isinstance(plan.first_frame, dict):
+            for camera, frames in by_camera(video, plan.first_frame, weights.info).items():
+                write_mp4(folder / f"{name}-{slug_of(camera)}.mp4", frames, fps)
         if plan.truth is not None:
             write_mp4(folder / f"{name}-compared.mp4", map(np.hstack, zip(plan.truth, video, strict=True)), fps)
             future = plan.truth[1:]
-            floor = psnr(plan.first_frame, future).mean()
+            floor = psnr(plan.truth[0], future).mean()
             settings = settings | {"psnr": psnr(video[1:], future).mean(), "ssim": ssim(video[1:], future).mean()}
             logger.info(
                 f"Saved {folder / name}-compared.mp4, with the truth on the left. Its PSNR is"
@@ -340,7 +395,9 @@ def main(args: argparse.Namespace) -> None:
     if args.conditional_frame_timestep is None:
         args.conditional_frame_timestep = weights.base.timestep_of_clean_frames()
     find_checker(weights.base.name, args.safety_checker)  # before anything large is downloaded
-    generate = generate_from_actions if args.actions or args.dataset_name else generate_from_prompts
+    check_trainer(weights.info, args.trainer)
+    is_replay = args.dataset_name and (weights.info.actions or not args.trainer)
+    generate = generate_from_actions if args.actions or is_replay else generate_from_prompts
     try:
         blocked = generate(args, entries, weights)
     except torch.OutOfMemoryError:

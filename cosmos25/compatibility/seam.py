@@ -28,6 +28,7 @@ from cosmos25.training import actions, ema, flags, opening, optimizers, trial_pa
 from cosmos25.training.checkpoints import integrity, ownership, repository, run_record, starting_weights
 from cosmos25.training.clips import caches as cache_folders
 from cosmos25.training.clips import selection
+from cosmos25.training.clips.blends import check_blend
 from cosmos25.training.parallel import launch, sharding
 from cosmos25.training.run.supervisor import Supervisor
 
@@ -103,6 +104,7 @@ def locate_caches(args: Namespace) -> list[Path]:
 def select_clips(caches: list[Cache], args: Namespace) -> int:
     settings = settings_of(args)
     selection.check_files(caches)
+    check_blend({cache.name: cache.manifest for cache in caches})
     epoch_size = selection.select_clips(caches, settings)
     actions.settle_normalisation(caches, settings)
     return epoch_size

@@ -59,6 +59,11 @@ def _check_absent(folder: Path, names: list[str]) -> None:
 
 
 def _planned_entries(weights: Weights, kind: str) -> list[str]:
+    if weights.info.trainer_flags and kind in ("nvidia", "comfyui"):
+        fail(
+            f"these weights predict through an edited trainer, which --format {kind} cannot run: use merged or"
+            f" diffusers. If the edit leaves the prediction alone, remove trainer_flags from {INFO_FILE}"
+        )
     if kind in ("merged", "nvidia"):
         return ["transformer" if kind == "merged" else NVIDIA_FILE]
     if kind == "diffusers":
@@ -108,7 +113,7 @@ def _write(weights: Weights, kind: str, names: list[str], folder: Path, dtype: t
         _compare(source, read_file(folder / NVIDIA_FILE)[0])
         return
     if weights.adapter and kind != "merged":
-        _write_adapter(weights.adapter, folder / names[0], dtype)
+        _write_adapter(weights.adapter, weights.info, folder / names[0], dtype)
     if "transformer" in names:
         source = (
             Merge(weights.tensors(), weights.adapter, dtype) if kind == "merged" else Merge(weights.own, None, dtype)
@@ -167,7 +172,7 @@ def _native_key(key: str) -> str:
     return f"{native}.{part}"
 
 
-def _write_adapter(adapter: Adapter, path: Path, dtype: torch.dtype | None) -> None:
+def _write_adapter(adapter: Adapter, info: TrainingInfo, path: Path, dtype: torch.dtype | None) -> None:
     tensors = {key: tensor.to(dtype or tensor.dtype).contiguous() for key, tensor in adapter.tensors.items()}
     if path.name == LORA_FILE:
         CosmosLoraLoaderMixin.save_lora_weights(path.parent, tensors, transformer_lora_adapter_metadata=adapter.config)
@@ -178,7 +183,11 @@ def _write_adapter(adapter: Adapter, path: Path, dtype: torch.dtype | None) -> N
             state |= {f"{name}.{part}": tensors[f"{layer}.{part}"] for part in (DOWN, UP)}
             # ComfyUI divides alpha by the rank, whereas rsLoRA divides it by the root.
             state[f"{name}.alpha"] = torch.tensor(adapter.strength(layer) * adapter.rank(layer))
-        save_file(state, path, {"format": "pt"})
+        described = {
+            "modelspec.description": info.describe_inputs(),
+            "modelspec.trigger_phrase": info.trigger_word or "",
+        }
+        save_file(state, path, {"format": "pt"} | described)
     _, written = read_file(path)
     _compare(Merge(tensors, None, None), written.tensors if written else {})
     for layer in adapter.layers:
@@ -250,4 +259,4 @@ def _card(info: TrainingInfo) -> ModelCard:
         license_link="https://www.nvidia.com/en-us/agreements/enterprise-software/nvidia-open-model-license",
     )
     text = f"# A Cosmos-Predict2.5 fine-tune\n\nBuilt on NVIDIA Cosmos. `{INFO_FILE}` says how it was trained."
-    return ModelCard(f"---\n{data}\n---\n\n{text}\n")
+    return ModelCard(f"---\n{data}\n---\n\n{text}\n\n{info.describe_inputs()}\n")

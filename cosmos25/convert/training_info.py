@@ -3,11 +3,12 @@
 import json
 import logging
 import re
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import yaml
 from huggingface_hub import ModelCard
+from pydantic import JsonValue, TypeAdapter, ValidationError
 
 from cosmos25.errors import fail
 from cosmos25.model.actions import ActionSpec
@@ -18,10 +19,26 @@ __all__ = ["CAPTION_FILE", "EXTRA_FILE"]
 logger = logging.getLogger(__name__)
 LORA_FILE = "pytorch_lora_weights.safetensors"
 BEST_FILE = "best.json"  # in a run's folder: {"step": N}
+WITHHELD = "(in run.json only)"
+
+
+@dataclass(frozen=True)
+class Camera:
+    name: str
+    height: int  # of its own pictures
+    width: int
+    row: int = 0  # its place in a frame of tiles
+    column: int = 0
+
+    @property
+    def short_name(self) -> str:
+        return self.name.rpartition(".")[2]
 
 
 @dataclass(frozen=True)
 class TrainingInfo:
+    """What is None was not recorded, or does not apply."""
+
     base_model: str | None = None  # a Hub id or "miniature": a local path is never published
     revision: str | None = None
     base_fingerprint: str | None = None
@@ -34,9 +51,13 @@ class TrainingInfo:
     trigger_word: str | None = None
     caption: str | None = None  # the only one, perhaps empty; None if there were several
     actions: ActionSpec | None = None
-    action_columns: list | None = None
+    action_columns: list[str] | None = None
     framing: str | None = None  # "resize" where frames were stretched to the shape, and not cropped
     distilled: bool | None = None  # needs the few-step sampler
+    cameras: tuple[Camera, ...] | None = None
+    context_frames: tuple[int, ...] | None = None  # the numbers of clean frames that a clip could begin with
+    extras: dict[str, str] | None = None  # by name: "whole" for a clip's, "array" or "video" for those aligned with it
+    trainer_flags: dict[str, JsonValue] | None = None  # if the prediction needs the code of an edited trainer
 
     @property
     def shape(self) -> dict[str, int]:
@@ -44,13 +65,46 @@ class TrainingInfo:
         sides = {"height": self.height, "width": self.width, "num_frames": self.num_frames}
         return {name: value for name, value in sides.items() if value is not None}
 
+    @property
+    def framing_options(self) -> dict:
+        """For the functions that read pictures."""
+        return {"height": self.height, "width": self.width, "stretch": self.framing == "resize" or bool(self.tiles)}
+
+    @property
+    def tiles(self) -> tuple[Camera, ...]:
+        """The cameras, if they share a frame. Otherwise a frame is any one of them."""
+        cameras = self.cameras or ()
+        return cameras if any(camera.row or camera.column for camera in cameras) else ()
+
+    @property
+    def contexts(self) -> list[int]:
+        """The numbers of frames that a prediction was trained to start from, in rising order."""
+        return sorted(filter(None, self.context_frames or ()))
+
+    def describe_inputs(self) -> str:
+        """A block of Markdown that is indented, so that users' text stays text."""
+        inputs = self.shape | {
+            "fps": self.fps,
+            "trigger word": self.trigger_word,
+            "context frames": self.contexts,
+            "cameras": [camera.name for camera in self.cameras or ()],
+            "actions": self.actions and self.actions.names,
+            "extras": self.extras,
+        }
+        lines = [f"    {name}: {json.dumps(value, ensure_ascii=False)}" for name, value in inputs.items() if value]
+        return "\n".join(["Give it the inputs that it was trained on:\n", *lines]) if lines else ""
+
     def with_trigger_word(self, prompt: str) -> str:
         """As the captions were in training."""
         word = " ".join((self.trigger_word or "").split())
         return prompt if re.match(rf"{re.escape(word)}(?!\w)", prompt) else f"{word} {prompt}".strip()
 
     def write(self, folder: Path) -> None:
-        write_file(folder / INFO_FILE, json.dumps(asdict(self), indent=2).encode() + b"\n")
+        content = asdict(self)
+        for name, value in (content["trainer_flags"] or {}).items():
+            if not isinstance(value, int | float | None):  # It may be a key or a path.
+                content["trainer_flags"][name] = WITHHELD
+        write_file(folder / INFO_FILE, json.dumps(content, indent=2).encode() + b"\n")
 
     @classmethod
     def read(cls, folder: Path) -> "TrainingInfo":
@@ -58,17 +112,12 @@ class TrainingInfo:
         path = folder / INFO_FILE
         content = read_json(path) if path.exists() else {}
         try:
-            if content.get("actions") is not None:
-                content["actions"] = ActionSpec.from_json(content["actions"])
-        except (KeyError, TypeError, ValueError) as error:
-            fail(f"{path} is damaged: its actions cannot be read ({error!r}). Copy it again from the run")
-        known = {}
-        for field in fields(cls):
-            value = known[field.name] = content.get(field.name)
-            as_float = float(value) if type(value) is int else value
-            if not isinstance(value, field.type) and not isinstance(as_float, field.type):  # type: ignore[arg-type]
-                fail(f"{path} is damaged: its {field.name} is {value!r}. Copy it again from the run")
-        return cls(**known)
+            return TypeAdapter(cls).validate_json(json.dumps(content), strict=True)
+        except ValidationError as error:
+            first = error.errors()[0]
+            fail(
+                f"{path} is damaged: its {first['loc'][0]} cannot be read ({first['msg']}). Copy it again from the run"
+            )
 
 
 def recorded_info(path: Path) -> TrainingInfo:
@@ -89,6 +138,8 @@ def recorded_info(path: Path) -> TrainingInfo:
             name, revision = flags["pretrained_model_name_or_path"], flags["revision"]
         except (KeyError, TypeError) as error:
             fail(f"{run / 'run.json'} is damaged ({error!r}): remove it, and pass --pretrained_model_name_or_path")
+        if info.trainer_flags:
+            info.trainer_flags.update({flag: flags[flag] for flag in flags if info.trainer_flags.get(flag) == WITHHELD})
         return replace(info, base_model=name, revision=revision or info.revision)
     return info
 

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -121,26 +122,47 @@ def add_weights_flags(parser: argparse.ArgumentParser, *, required: bool) -> Non
 
 
 def open_weights(args: argparse.Namespace) -> Weights:
-    """What the flags name. The first of several --weights decides the base."""
-    names, scales = _as_list(args.weights), _as_list(args.lora_scale)
-    if scales == [1]:
-        scales = scales * len(names)
-    if len(scales) != len(names):
+    """What the flags name."""
+    return load_stacked(
+        _as_list(args.weights),
+        args.pretrained_model_name_or_path,
+        args.revision,
+        use_ema=args.use_ema,
+        lora_scales=_as_list(args.lora_scale),
+        lora_alpha=args.lora_alpha,
+        distilled=getattr(args, "distilled", None),  # only generate.py has this flag
+    )
+
+
+def load_stacked(
+    names: Sequence[str | None],
+    model: str | None,
+    revision: str | None,
+    *,
+    use_ema: bool = False,
+    lora_scales: Sequence[float] = (1,),
+    lora_alpha: float | None = None,
+    distilled: str | None = None,
+) -> Weights:
+    """The first of several weights decides the base."""
+    scales = [1] * len(names) if list(lora_scales) == [1] else lora_scales
+    if not names or len(scales) != len(names):
         fail(f"there are {len(scales)} values of --lora_scale for {len(names)} --weights: give one for each")
     parts: list[Weights] = []
-    model, revision = args.pretrained_model_name_or_path, args.revision
     for name, scale in zip(names, scales, strict=True):
-        use_ema = args.use_ema and not parts
-        parts.append(load_weights(name, model, revision, use_ema=use_ema, lora_scale=scale, lora_alpha=args.lora_alpha))
+        if name is None and distilled:
+            continue
+        use_ema = use_ema and not parts
+        parts.append(load_weights(name, model, revision, use_ema=use_ema, lora_scale=scale, lora_alpha=lora_alpha))
         model, revision = parts[0].base.name, parts[0].base.revision
-    if distilled := getattr(args, "distilled", None):  # only generate.py has this flag
-        if not args.weights:
-            parts, model, revision = [], args.pretrained_model_name_or_path, args.revision
+    if distilled:
         parts.append(load_weights(distilled, model, revision, distilled=True))
         if not parts[-1].own:
             fail(f"--distilled takes a whole model, and {distilled} is an adapter: pass that as --weights")
     model, revision = parts[0].base.name, parts[0].base.revision
     logger.info(f"Base model: {model}" + (f" at {revision}" if revision else ""))
+    if len(names) > 1:
+        logger.info(f"The {len(names)} --weights are summed into one model")
     return _stack(parts)
 
 
@@ -202,8 +224,9 @@ def _read_into(weights: Weights, path: Path, use_ema: bool, lora_alpha: float | 
     if path.is_dir() or path.name == LORA_FILE:
         extra = read_extra_weights(path.parent)
         weights.embedders |= _pop_embedders(extra)
-        weights.unfrozen = {key: tensor for key, tensor in extra.items() if key in shapes}
-        weights.added = {key: tensor for key, tensor in extra.items() if key not in shapes}
+        for key, tensor in extra.items():
+            is_resized = weights.info.trainer_flags and tensor.shape != shapes.get(key)
+            (weights.added if key not in shapes or is_resized else weights.unfrozen)[key] = tensor
     weights.caption_features = read_caption_features(path.parent)
     misfit = f"{path} does not fit {weights.base.name} (name its base with --pretrained_model_name_or_path)"
     _check_fit(weights.unfrozen, {key: shapes[key] for key in weights.unfrozen}, misfit)
@@ -336,5 +359,7 @@ def _stack(parts: list[Weights]) -> Weights:
 
 def _joined_info(infos: list[TrainingInfo]) -> TrainingInfo:
     known = {name: value for info in reversed(infos) for name, value in vars(info).items() if value is not None}
+    if infos[0].actions:  # An adapter on top of a world model does not change what goes in.
+        known |= {"cameras": infos[0].cameras, "context_frames": infos[0].context_frames}
     trigger_words = dict.fromkeys(info.trigger_word for info in infos if info.trigger_word)
     return replace(TrainingInfo(**known), step=None, trigger_word=" ".join(trigger_words) or None)

@@ -9,6 +9,7 @@ from typing import Any
 from accelerate import Accelerator
 from diffusers import CosmosTransformer3DModel
 
+from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.errors import fail
 from cosmos25.evaluation.held_out import HeldOutLoss, choose_clips, eval_interval
 from cosmos25.evaluation.history import History, Video
@@ -16,6 +17,7 @@ from cosmos25.evaluation.model_card import EMA_NOTE, held_out_section
 from cosmos25.evaluation.ranks import in_lockstep, undisturbed
 from cosmos25.evaluation.report import Report
 from cosmos25.evaluation.trackers import Trackers, tracker_names
+from cosmos25.generation.denoiser import Trainer
 from cosmos25.generation.guardrail import find_checker
 from cosmos25.generation.prompts import make_request, read_entries
 from cosmos25.ranks import on_main
@@ -68,7 +70,7 @@ def episodes_wanted(caches: Sequence[Cache], settings: Settings) -> int:
     if settings.validation_episodes is not None or not any(cache.held_out for cache in caches):
         return settings.validation_episodes or 0
     if "actions" not in caches[0].manifest:
-        if settings.conditional_frame_probs and settings.conditional_frame_probs[1]:
+        if any((settings.conditional_frame_probs or [])[1:]):
             logger.info("--validation_episodes 2 would compare predictions from a first frame with the true future")
         return 0
     return DEFAULT_EPISODES
@@ -85,11 +87,14 @@ class Monitor:
         history: History,
         measured: Record,
         method: Method,
+        info: TrainingInfo,
     ) -> None:
         """`measured` is what `measured()` gave when the checkpoint was saved."""
         self.settings, self.device, self.is_main = settings, accelerator.device, accelerator.is_main_process
         self.start_name = "starting adapter" if settings.init_lora else "base model"
-        self.history = history
+        self.history, self.info = history, info
+        raw_text = caches[0].manifest["text_features"] == "raw"
+        self.trainer = Trainer(settings.replace(raw_text=raw_text).as_args(), method.predict_velocity)
         used_so_far = int(history.evaluations[-1]["eval_clips"]) if history.evaluations else None
         if settings.resume_with_changes:  # Their number may change too.
             settings, used_so_far = settings.replace(max_eval_samples=settings.max_eval_samples or used_so_far), None
@@ -119,17 +124,18 @@ class Monitor:
         find_checker(self.settings.pretrained_model_name_or_path, self.settings.safety_checker)  # before any download
         if not self.settings.resume_from_checkpoint:
             on_main(check_replaceable, self.settings.output_dir, ["validation"])
-        self.renderer = renderer.Renderer(self.settings, accelerator)
+        self.renderer = renderer.Renderer(self.settings, accelerator, self.trainer, self.info)
         if has_prompts(self.settings):
             self.videos = videos.ValidationVideos(self.renderer, caches)
         if episodes:
-            self.rollouts = rollouts.Rollouts(self.renderer, rollouts.choose_episodes(caches, episodes))
+            chosen = rollouts.choose_episodes(caches, episodes, longer_than=min(self.info.contexts, default=1))
+            self.rollouts = rollouts.Rollouts(self.renderer, chosen)
 
     @contextmanager
-    def reporting(self, done: int, record: Record, trigger_word: str | None) -> Iterator[None]:
+    def reporting(self, done: int, record: Record) -> Iterator[None]:
         """`record` is run.json."""
         self._note_changes(done, record["changes"])
-        on_main(self._begin, done, record, trigger_word)
+        on_main(self._begin, done, record)
         try:
             yield
         finally:
@@ -150,9 +156,9 @@ class Monitor:
         if self.should_stop:
             logger.warning("This run has stopped early and takes no more steps: raise --early_stopping_patience")
 
-    def _begin(self, done: int, record: Record, trigger_word: str | None) -> None:
+    def _begin(self, done: int, record: Record) -> None:
         self.trackers = Trackers(self.settings, done, record)
-        self.report = Report(self.settings, self.history, self.start_name, record, trigger_word)
+        self.report = Report(self.settings, self.history, self.start_name, record, self.info.trigger_word)
         self.next_report = 0.0
         if self.renderer:
             claim(self.renderer.folder)

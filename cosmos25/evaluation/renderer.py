@@ -4,16 +4,16 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 from diffusers import CosmosTransformer3DModel
 
-from cosmos25 import tuned
+from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.errors import fail
 from cosmos25.evaluation.ranks import in_lockstep, our_share, reshard
+from cosmos25.generation.denoiser import Denoiser, Trainer
 from cosmos25.generation.guardrail import Guardrail, load_safety_checker
 from cosmos25.generation.pipeline import build_pipeline
 from cosmos25.model.encoders import release_memory
@@ -32,22 +32,19 @@ class RanksOutOfStep(Exception):
     """A forward pass failed while other ranks may be inside one of its collectives."""
 
 
-class Denoiser(torch.nn.Module):
-    """The transformer as the pipeline sees it. Autocast stays in here: it would round the sampler and the VAE too."""
+class SharedDenoiser(Denoiser):
+    """One whose ranks may have to make every pass together."""
 
-    def __init__(self, transformer: CosmosTransformer3DModel, settings: Settings, accelerator: Accelerator) -> None:
-        super().__init__()
-        self.predict, self.config, self.accelerator = transformer.__call__, transformer.config, accelerator
-        self.device = accelerator.device
-        self.dtype = torch.bfloat16 if settings.mixed_precision == "bf16" else torch.float32
-        self.in_lockstep = in_lockstep(settings)
+    def __init__(self, transformer: CosmosTransformer3DModel, renderer: "Renderer") -> None:
+        dtype = torch.bfloat16 if renderer.settings.mixed_precision == "bf16" else torch.float32
+        super().__init__(transformer, renderer.accelerator.device, dtype, renderer.trainer)
+        self.accelerator, self.in_lockstep = renderer.accelerator, in_lockstep(renderer.settings)
 
-    def forward(self, **inputs: Any) -> Any:
+    def forward(self, *args: torch.Tensor, **inputs: torch.Tensor) -> tuple[torch.Tensor]:
         if not self.are_all_well(is_well=True):
             raise OtherRankFailed
         try:
-            with self.accelerator.autocast():
-                return self.predict(**inputs)
+            return super().forward(*args, **inputs)
         except RuntimeError as error:
             if self.in_lockstep:
                 raise RanksOutOfStep(error) from error
@@ -63,8 +60,9 @@ class Denoiser(torch.nn.Module):
 class Renderer:
     """The VAE and the guardrail, which rest in host memory between validations, and the folder for what is made."""
 
-    def __init__(self, settings: Settings, accelerator: Accelerator) -> None:
+    def __init__(self, settings: Settings, accelerator: Accelerator, trainer: Trainer, info: TrainingInfo) -> None:
         self.settings, self.accelerator = settings, accelerator
+        self.trainer, self.info = trainer, info
         self.folder = settings.output_dir / "validation"
         model_dir = locate_model(*settings.model, ["vae", "scheduler"])
         self.guardrail = Guardrail(load_safety_checker(model_dir, settings.safety_checker), accelerator.device)
@@ -84,13 +82,11 @@ class Renderer:
 
         Every rank must call this. A failure stops the run only where there is no training to lose.
         """
-        self.pipeline.transformer = Denoiser(transformer, self.settings, self.accelerator)
+        self.pipeline.transformer = SharedDenoiser(transformer, self)
         problems = []
         for alike in groups:
             for job, counts in our_share(alike, self.settings, self.accelerator):
-                with tuned.reusing_text(transformer):
-                    problem = self._attempt(step, make, job, counts)
-                if problem:
+                if problem := self._attempt(step, make, job, counts):
                     problems.append(f"the validation video of {names[job]!r} failed: {problem}")
                     reshard(transformer)
         self.pipeline.transformer = None

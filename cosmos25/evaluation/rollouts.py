@@ -19,6 +19,7 @@ from cosmos25.data.cache.held_out import group_of, place_of
 from cosmos25.data.cache.truth import read_truth, truth_file
 from cosmos25.evaluation.history import Video
 from cosmos25.evaluation.renderer import Renderer
+from cosmos25.generation.extras import Extras
 from cosmos25.generation.fidelity import psnr, ssim
 from cosmos25.generation.rollout import Rollout, decode_latents, round_trip
 from cosmos25.ranks import on_main
@@ -37,13 +38,15 @@ class Episode(NamedTuple):
     windows: list[Row]  # each begins on the frame that the one before ends on
 
 
-def choose_episodes(caches: Sequence[Cache], count: int) -> list[Episode]:
+def choose_episodes(caches: Sequence[Cache], count: int, longer_than: int) -> list[Episode]:
     """From each dataset in turn, in the order in which preprocessing keeps true frames."""
-    queues = [list(itertools.islice(episodes_of(cache), count)) for cache in caches if cache.held_out is not None]
+    queues = [
+        list(itertools.islice(episodes_of(cache, longer_than), count)) for cache in caches if cache.held_out is not None
+    ]
     return list(filter(None, itertools.chain(*itertools.zip_longest(*queues))))[:count]
 
 
-def episodes_of(cache: Cache) -> Iterator[Episode]:
+def episodes_of(cache: Cache, longer_than: int) -> Iterator[Episode]:
     held_out: Dataset = cache.held_out
     positions = defaultdict(list)
     for position, source in enumerate(held_out["source"]):
@@ -56,7 +59,7 @@ def episodes_of(cache: Cache) -> Iterator[Episode]:
             follows = math.isclose(row["start_seconds"] - windows[-1]["start_seconds"], chunk_seconds, abs_tol=1e-3)
             if row["source"] == first["source"] and follows and len(windows) < MOST_CHUNKS:
                 windows.append(row)
-        if first["num_frames"] > 1:
+        if first["num_frames"] > longer_than:
             yield Episode(cache, windows)
 
 
@@ -74,15 +77,17 @@ class Rollouts:
 
         def make_one(number: int, counts: bool) -> None:
             truth, is_exact = self._truth(self.episodes[number])
-            predicted = self._predict(self.episodes[number], truth[0])
+            given = (self.renderer.info.contexts or [1])[0]
+            predicted = self._predict(self.episodes[number], truth[:given])
+            truth = truth[: len(predicted)]
             if not counts:
                 return
-            compared = {"": predicted, "_floor": truth[:1]}
+            compared = {"": predicted, "_floor": truth[given - 1 : given]}
             if is_exact:
                 chunk = self.episodes[number].windows[0]["num_frames"]
                 compared["_ceiling"] = round_trip(self.renderer.pipeline.vae, truth[None], chunk)[0]
             pairs = itertools.product(MEASURES.items(), compared.items())
-            scores.append({name + kind: measure(x, truth)[1:].tolist() for (name, measure), (kind, x) in pairs})
+            scores.append({name + kind: measure(x, truth)[given:].tolist() for (name, measure), (kind, x) in pairs})
             if (shown := self.renderer.guardrail.check_video(np.concatenate([truth, predicted], axis=2))) is None:
                 logger.error(f"Step {step}: the safety checker blocked the prediction of {self.captions[number]!r}")
             else:
@@ -105,12 +110,10 @@ class Rollouts:
             chunks = [decode_latents(self.renderer.pipeline.vae, each)[0] for each in latents]
         return np.concatenate([chunks[0], *(chunk[1:] for chunk in chunks[1:])]), is_exact
 
-    def _predict(self, episode: Episode, first_frame: np.ndarray) -> np.ndarray:
+    def _predict(self, episode: Episode, first_frames: np.ndarray) -> np.ndarray:
         cache, windows, pipeline = *episode, self.renderer.pipeline
         text = cache.read(windows[0]["text_files"][0])["text"][None]
-        actions = None
-        if cache.actions:
-            actions = torch.cat([cache.read_extra(row)["actions"] for row in windows])[None]
+        info = self.renderer.info
         rollout = Rollout(
             pipeline.transformer,
             pipeline.vae,
@@ -121,8 +124,16 @@ class Rollouts:
             self.settings.conditional_frame_timestep,
             self.settings.guidance_scale,
             negative_text=cache.null_text.to(text.dtype).expand_as(text),  # which needs no text encoder
+            contexts=info.contexts or [1],
         )
-        return rollout(first_frame[None], actions)[0]
+        extras = [cache.read_extra(row) for row in windows]
+        actions = None
+        if cache.actions:
+            actions = torch.cat([extra.pop("actions") for extra in extras])[None, len(first_frames) - 1 :]
+            if cache.manifest.get("aligned"):  # The cache has them only for its own windows.
+                actions = actions[:, : rollout.chunk_frames]
+        frames, _ = rollout.advance(rollout.begin([first_frames], 0, [Extras(extras[0])]), actions)
+        return np.concatenate([first_frames, frames[0]])
 
     def at(self, step: int) -> list[Video]:
         paths = [self._path(step, f"episode-{number}.mp4") for number in range(len(self.episodes))]

@@ -1,6 +1,8 @@
 """Validation videos of prompts: the stock pipeline around the transformer that is being trained."""
 
 import collections
+import dataclasses
+import itertools
 import logging
 import time
 from collections.abc import Sequence
@@ -12,10 +14,11 @@ from diffusers import CosmosTransformer3DModel
 from safetensors.torch import load_file, save
 
 from cosmos25.data.samples import ClipError
-from cosmos25.evaluation.held_out import usual_shape
+from cosmos25.evaluation.held_out import shape_of
 from cosmos25.evaluation.history import Video
 from cosmos25.evaluation.ranks import in_lockstep
 from cosmos25.evaluation.renderer import Renderer
+from cosmos25.generation.extras import Extras
 from cosmos25.generation.pipeline import DEFAULT_NEGATIVE_PROMPT, encode_texts, render
 from cosmos25.generation.prompts import Request, make_request, read_entries
 from cosmos25.generation.video_folder import write_side_by_side
@@ -33,8 +36,13 @@ class ValidationVideos:
         self.renderer, self.settings, self.manifest = renderer, renderer.settings, caches[0].manifest
         sampling = {key: getattr(self.settings, key) for key in ("num_inference_steps", "guidance_scale")}
         entries = read_entries(self.settings.validation_prompt, self.settings.validation_file)
-        requests = (make_request(entry, usual_shape(caches[0]) | sampling) for entry in entries)
-        self.requests = list({request.digest: request for request in requests}.values())
+        info = renderer.info
+        entries = [entry | {"prompt": info.with_trigger_word(entry["prompt"])} for entry in entries]
+        requests = (make_request(entry, info.shape | sampling | {"fps": info.fps}, info) for entry in entries)
+        self.requests = [
+            dataclasses.replace(request, extras=extras_of_a_clip(caches[0], request, number))
+            for number, request in enumerate({request.digest: request for request in requests}.values())
+        ]
         self.names = [request.digest for request in self.requests]
         self.texts = on_main(self._encode_prompts)
 
@@ -69,7 +77,7 @@ class ValidationVideos:
             if counts and frames is None:
                 logger.error(f"Step {step}: the safety checker blocked the video of {request.prompt!r}")
             elif counts and frames is not None:
-                write_mp4(self._path(step, number), frames)
+                write_mp4(self._path(step, number), frames, request.fps)
 
         started = time.perf_counter()
         prompts = [request.prompt for request in self.requests]
@@ -117,3 +125,10 @@ class ValidationVideos:
 
 def negative_prompt(request: Request) -> str:
     return DEFAULT_NEGATIVE_PROMPT if request.negative_prompt is None else request.negative_prompt
+
+
+def extras_of_a_clip(cache: Cache, request: Request, number: int) -> Extras:
+    """Each prompt gets those of another clip: a held-out one, and of its shape, where there is one."""
+    rows = list(itertools.islice(cache.held_out or cache.rows, 100))
+    rows = [row for row in rows if shape_of(row) == (request.num_frames, request.height, request.width)] or rows
+    return Extras(cache.read_extra(rows[number % len(rows)]))

@@ -13,7 +13,14 @@ MINIATURE_IMPORTS = [
 
 def example_code(info: TrainingInfo, weights: str, is_lora: bool) -> str:
     """A whole program that uses the weights at `weights`, which is a Hub id or a folder."""
-    lines = _world_model_example(info, weights) if info.actions else _diffusers_example(info, weights, is_lora)
+    if info.actions:
+        lines = _world_model_example(info, weights)
+    elif info.trainer_flags:
+        words = ["--weights", weights, "--trainer", "mine.py", "--prompt", "Describe the video here."]
+        words += [f"--extra={name}=FILE" for name in info.extras or ()]
+        lines = ["import generate  # the script in cosmos25", "", f"generate.main(generate.parse_args({words!r}))"]
+    else:
+        lines = _diffusers_example(info, weights, is_lora)
     return "\n".join(lines).replace("`", r"\x60")  # a backtick in a string could end the card's code block
 
 
@@ -58,13 +65,16 @@ def _diffusers_example(info: TrainingInfo, weights: str, is_lora: bool) -> list[
 
 def _world_model_example(info: TrainingInfo, weights: str) -> list[str]:
     base = "" if info.base_model else f", base_model={LOCAL_BASE!r}"
+    base += ", trainer='mine.py'" * bool(info.trainer_flags)
+    pictures = [f"{each.short_name!r}: np.zeros(({each.height}, {each.width}, 3), np.uint8)" for each in info.tiles]
+    frame = f"{{{', '.join(pictures)}}}" if pictures else "np.zeros((model.height, model.width, 3), np.uint8)"
     prompt = ", prompt='Describe the task here.'" if info.caption is None else ""
     return [
         "import numpy as np",
         "from cosmos25 import WorldModel",
         "",
         f"model = WorldModel.from_pretrained({weights!r}{base})",
-        "frame = np.zeros((model.height, model.width, 3), np.uint8)  # your camera's RGB picture, of any size",
+        f"frame = {frame}  # RGB, of any size",
         "actions = np.tile(model.action_spec.mean, (model.chunk_length, 1))  # your actions, in the dataset's units",
         f"video = model.rollout(frame, actions{prompt})  # uint8 [frames, height, width, 3]",
         "",

@@ -12,7 +12,7 @@ from cosmos25.data.frames.video import probe, read_clip
 from cosmos25.data.samples import ClipError
 from cosmos25.errors import fail
 from cosmos25.generation.guardrail import BlockedError, Guardrail
-from cosmos25.generation.prompts import VIDEO_CONDITION_FRAMES, Request
+from cosmos25.generation.prompts import Request
 
 logger = logging.getLogger(__name__)
 FRAMES_AT_A_TIME = 64  # of an original, as it is read
@@ -21,7 +21,7 @@ FRAMES_AT_A_TIME = 64  # of an original, as it is read
 def video_frames(
     request: Request, draw: Callable[[Request], np.ndarray], guardrail: Guardrail, *, keep_original: bool = False
 ) -> Iterator[np.ndarray]:
-    """`draw` makes one chunk. Each goes on from the last 5 frames of the one before, which are not repeated."""
+    """`draw` makes one chunk. Each continues from the last frames of the one before, which are not repeated."""
     total = request.total_frames or request.num_frames
     done = repeated = 0
     if keep_original and request.video_path and request.first_frames is not None:
@@ -36,8 +36,13 @@ def video_frames(
         done += len(new)
         if total > request.num_frames:
             logger.info(f"Made {done} of {total} frames")
-        repeated = VIDEO_CONDITION_FRAMES
-        request = dataclasses.replace(request, first_frames=chunk[-repeated:], seed=(request.seed + 1) % 2**64)
+        repeated = request.contexts[-1]
+        request = dataclasses.replace(
+            request,
+            first_frames=chunk[-repeated:],
+            first_frame_number=done - repeated,
+            seed=(request.seed + 1) % 2**64,
+        )
 
 
 def _original_frames(path: Path, request: Request) -> Iterator[np.ndarray]:

@@ -12,9 +12,11 @@ from diffusers import AutoencoderKLWan, CosmosTransformer3DModel
 from PIL import Image
 
 from cosmos25 import tuned
-from cosmos25.convert.training_info import EXTRA_FILE
+from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.convert.weights import Weights, empty_transformer, modules_of
 from cosmos25.errors import ArgumentError, fail
+from cosmos25.generation.denoiser import Denoiser, Trainer, import_trainer
+from cosmos25.generation.extras import Extras, collate_extras
 from cosmos25.generation.guardrail import Guardrail, autograd_preserved
 from cosmos25.generation.prompts import Request
 from cosmos25.model.actions import add_action_embedder
@@ -82,15 +84,22 @@ def load_models(
     tiling: bool,
     forward: str = "stock",
     compile: str = "auto",
+    trainer: str | Path | None = None,
 ) -> Any:
-    """As `load_pipeline`, also for a world model, which only the pipeline's parts can run."""
+    """As `load_pipeline`, also for a world model, which only the pipeline's parts can run.
+
+    With `trainer`, the pipeline's transformer is a `Denoiser`.
+    """
+    check_trainer(weights.info, trainer)
+    if trainer and offload == "blocks":
+        fail("--offload blocks cannot know when an edit uses its modules: with --trainer, drop it")
     transformer = empty_transformer(weights.config)
     home = device if offload == "none" else "cpu"
     transformer.load_state_dict({key: each.to(home, dtype) for key, each in weights.tensors().items()}, assign=True)
-    if weights.added:
+    if weights.added and not trainer:
         logger.warning(
             f"The run also trained {modules_of(weights.added)}, which the stock model lacks, so it is not used."
-            f" If it takes part in the prediction, attach it in your own script and load {EXTRA_FILE}"
+            f" If it takes part in the prediction, attach it in a trainer's add_modules, and pass --trainer"
         )
     if adapter := weights.adapter:
         # In order, because Diffusers takes a first key without "lora_A" for an older format.
@@ -99,9 +108,11 @@ def load_models(
     if weights.info.actions:
         add_action_embedder(transformer, weights.info.actions.width)
         transformer.load_state_dict(weights.embedders, strict=False)
+    edited = _apply_edits(transformer.requires_grad_(False), Path(trainer), weights, dtype) if trainer else None
     _choose_forward(transformer.eval().requires_grad_(False), forward, compile)
+    denoiser = Denoiser(transformer.to(home), device, dtype, edited) if edited else transformer
     model_dir = weights.base.locate("vae", "scheduler")
-    pipeline = build_pipeline(model_dir, transformer, guardrail, tiling=tiling or offload != "none")
+    pipeline = build_pipeline(model_dir, denoiser, guardrail, tiling=tiling or offload != "none")
     if weights.info.distilled:
         pipeline.scheduler = DistilledScheduler()
     if offload == "model":
@@ -111,6 +122,30 @@ def load_models(
     if offload == "blocks":
         transformer.enable_group_offload(device, offload_type="block_level", num_blocks_per_group=1)
     return pipeline
+
+
+def check_trainer(info: TrainingInfo, trainer: str | Path | None) -> None:
+    if info.trainer_flags and not trainer:
+        fail(
+            "these weights predict through an edited add_modules or predict_velocity: pass --trainer with that file,"
+            " or `trainer=` in Python. A run keeps a copy as trainer-HASH.py: read it before you run it"
+        )
+
+
+def _apply_edits(transformer: CosmosTransformer3DModel, path: Path, weights: Weights, dtype: torch.dtype) -> Trainer:
+    trainer, add_modules = import_trainer(path, weights.info)
+    trainer.args.mixed_precision = "no" if dtype == torch.float32 else "bf16"
+    add_modules(transformer, trainer.args)
+    saved = weights.added | weights.unfrozen
+    shapes = {key: tensor.shape for key, tensor in transformer.state_dict().items()}
+    wrong = [key for key, tensor in weights.added.items() if shapes.get(key) != tensor.shape]
+    wrong += [
+        key for key, each in transformer.named_parameters() if each.requires_grad and key not in saved | weights.own
+    ]
+    if wrong:
+        fail(f"{path} and these weights differ in {wrong[0]}: --trainer takes the trainer that made them")
+    transformer.load_state_dict(saved, strict=False)
+    return trainer
 
 
 def _choose_forward(transformer: CosmosTransformer3DModel, forward: str, compile: str) -> None:
@@ -171,6 +206,9 @@ def draw(
     """As `render`, for a caller that passes the frames through the guardrail itself."""
     start = [] if request.first_frames is None else [Image.fromarray(frame) for frame in request.first_frames]
     device, dtype = pipeline._execution_device, pipeline.transformer.dtype
+    frames = request.first_frame_number + np.arange(request.num_frames)
+    extras = request.extras or Extras()
+    pipeline.transformer.extra = collate_extras([extras.window(frames, 0, pipeline.vae)], extras.kinds, device)
     with tuned.reusing_text(pipeline.transformer):
         (videos,) = pipeline(
             image=start[0] if len(start) == 1 else None,

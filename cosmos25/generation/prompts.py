@@ -1,24 +1,29 @@
 """What to make videos of: prompts from flags or a file, with their settings and their first frames."""
 
-import dataclasses
-import math
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from cosmos25.data.frames.video import read_clip, read_last_frames
-from cosmos25.data.samples import ClipError
+from cosmos25.convert.training_info import TrainingInfo
+from cosmos25.data.frames.video import too_short
 from cosmos25.errors import fail
+from cosmos25.generation.cameras import framed, read_views
+from cosmos25.generation.extras import Extras
 from cosmos25.generation.prompt_files import SMALLEST, Entry, checked_prompt, read_prompt_file
+from cosmos25.generation.rollout import fit_context
 from cosmos25.model.clip_shape import check_clip_shape
 
+logger = logging.getLogger(__name__)
 MAX_STEPS = 1000  # the scheduler has no more timesteps
 VIDEO_CONDITION_FRAMES = 5  # two latent frames
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Request:
     """All that decides a video, but for the model."""
 
@@ -35,6 +40,15 @@ class Request:
     total_frames: int | None = None  # of a video that is made in chunks of `num_frames`
     fps: float = 16
     video_path: str | None = None  # where `first_frames` are the end of a video
+    extras: Extras | None = None
+    first_frame_number: int = 0  # of this chunk, in the whole video
+    contexts: Sequence[int] = (1, VIDEO_CONDITION_FRAMES)  # the numbers of frames that the model can start from
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """What videos.jsonl says of it."""
+        left_out = ("first_frames", "extras", "first_frame_number", "contexts")
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
     @property
     def digest(self) -> str:
@@ -50,27 +64,31 @@ def read_entries(prompts: list[str] | None, file: str | Path | None) -> list[Ent
     return typed + (read_prompt_file(Path(file)) if file else [])
 
 
-def make_request(entry: Entry, defaults: dict[str, Any]) -> Request:
-    """Fill an entry's gaps from `defaults`, and read the frames that it starts from."""
+def make_request(entry: Entry, defaults: dict[str, Any], info: TrainingInfo | None = None) -> Request:
+    """Fill an entry's gaps from `defaults`, and read the frames that it starts from, as the model of `info` needs."""
     settings = defaults | entry
     image, video = settings.pop("image_path", None), settings.pop("video_path", None)
     video_frames = settings.pop("video_frames", VIDEO_CONDITION_FRAMES)
-    size = {"height": settings["height"], "width": settings["width"]}
-    check_clip_shape(**size, num_frames=settings["num_frames"])
-    if settings["num_inference_steps"] > MAX_STEPS:
-        fail(f"num_inference_steps {settings['num_inference_steps']} is past the limit of {MAX_STEPS}")
-    if (settings.get("total_frames") or 0) > settings["num_frames"] and settings[
-        "num_frames"
-    ] <= VIDEO_CONDITION_FRAMES:
-        fail(f"each chunk repeats {VIDEO_CONDITION_FRAMES} frames, so a longer video needs num_frames of 9 or more")
-    if not image and not video:
-        return Request(**settings)
-    count = 1 if image else video_frames
-    if min(settings["num_frames"], settings.get("total_frames") or math.inf) <= count:
-        fail(f"{image or video} fills {count} of the frames, leaving none to make: ask for {count + 4} or more")
-    try:
-        read = read_clip if image else read_last_frames
-        frames = read(Path(image or video), **size, num_frames=count, fps=settings.get("fps", Request.fps))
-    except ClipError as error:
-        fail(f"cannot start a video from {image or video}: {error}")
-    return Request(**settings, first_frames=frames, video_path=None if image else str(video))
+    request = Request(**settings)
+    check_clip_shape(request.height, request.width, request.num_frames)
+    if request.num_inference_steps > MAX_STEPS:
+        fail(f"num_inference_steps {request.num_inference_steps} is past the limit of {MAX_STEPS}")
+    info = replace(info or TrainingInfo(), height=request.height, width=request.width, fps=request.fps)
+    # The stock pipeline takes no more. A model that was trained from text alone has the base's.
+    if contexts := [count for count in info.contexts if count <= VIDEO_CONDITION_FRAMES]:
+        request = replace(request, contexts=contexts)
+    length = request.total_frames or request.num_frames
+    if length > request.num_frames <= request.contexts[-1]:
+        fail(f"each chunk repeats {request.contexts[-1]} frames, so a longer video needs num_frames of 9 or more")
+    if not (start := image or video):
+        if 0 not in (info.context_frames or [0]):
+            logger.warning("These weights were trained only to continue from frames: start from an image or a video")
+        return request
+    count = 1 if image else min(video_frames, request.contexts[-1])
+    views = read_views(start if isinstance(start, dict) else Path(start), count, info, from_the_end=not image)
+    if len(views) < count:
+        fail(f"cannot start a video from {start}: {too_short(len(views), count, request.fps)}")
+    frames = fit_context(np.stack([framed(view, info) for view in views]), request.contexts)
+    if min(request.num_frames, length) <= len(frames):
+        fail(f"{start} fills {len(frames)} of the frames, leaving none to make: ask for {len(frames) + 4} or more")
+    return replace(request, first_frames=frames, video_path=None if image or isinstance(video, dict) else str(video))

@@ -5,86 +5,152 @@ holds the two equal.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import logging
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from diffusers import AutoencoderKLWan, CosmosTransformer3DModel
+from diffusers import AutoencoderKLWan
 from torch import Tensor
 
+from cosmos25 import tuned
 from cosmos25.errors import ArgumentError
+from cosmos25.generation.denoiser import Denoiser
+from cosmos25.generation.extras import Extras, collate_extras
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 from cosmos25.model.encoders import encode_clips
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Track:
+    """Where one clip stands between two chunks. It never changes, so any number of futures can start from it."""
+
+    frames: np.ndarray  # the latest ones, as the model drew them: the guardrail may alter those that are shown
+    text: Tensor  # [1, 512, width]
+    noise: Tensor  # the state of a generator on the CPU, so that a clip depends neither on its batch nor on the device
+    extras: Extras
+    length: int  # the frames so far, counting those that were given
 
 
 @dataclasses.dataclass
 class Rollout:
     """Frames are uint8 RGB arrays and actions are normalised. The caller passes the result through the guardrail."""
 
-    transformer: CosmosTransformer3DModel  # called as the stock pipeline calls it, and has a `dtype`
+    transformer: Denoiser  # or the transformer itself
     vae: AutoencoderKLWan  # on the device that the work is done on
     scheduler: Any
     text: Tensor  # [1 or batch, 512, width], as the transformer takes it
-    num_frames: int  # of a chunk, counting the frame that it starts from
+    num_frames: int  # of a pass, counting the frames that it starts from
     num_inference_steps: int = 36
     conditional_frame_timestep: float = -1.0  # negative means sigma
     guidance_scale: float = 1.0  # above 1, it needs `negative_text`
     negative_text: Tensor | None = None
+    contexts: Sequence[int] = (1,)  # the numbers of clean frames that the model was trained with, in rising order
+
+    @property
+    def chunk_frames(self) -> int:
+        """The new frames of a pass. A shorter context gives no more, so that all chunks are alike."""
+        return self.num_frames - self.contexts[-1]
 
     def __call__(self, first_frames: np.ndarray, actions: Tensor | None, seed: int | Sequence[int] = 0) -> np.ndarray:
         """From [batch, height, width, 3] and [batch, n, width], n + 1 frames a clip. Without actions, one chunk."""
-        chunks = self.chunks(first_frames, actions, noise_generators(seed, len(first_frames)))
-        return np.concatenate([first_frames[:, None], *chunks], axis=1)
+        tracks = self.begin(list(first_frames[:, None]), seed, [Extras()] * len(first_frames))
+        return np.concatenate([first_frames[:, None], self.advance(tracks, actions)[0]], axis=1)
 
-    def chunks(
-        self, frames: np.ndarray, actions: Tensor | None, generators: Sequence[torch.Generator]
-    ) -> Iterator[np.ndarray]:
-        """Each chunk's new frames. The last of them starts the next chunk."""
-        length = self.num_frames - 1
-        texts = [self.text, self.negative_text] if self.guidance_scale > 1 else [self.text]
-        placed = [text.to(self.vae.device, self.transformer.dtype) for text in texts if text is not None]
-        placed = [text.expand(len(frames), -1, -1) for text in placed]
-        if len(placed) < len(texts):
-            raise ArgumentError("a guidance_scale above 1 needs a negative_text")
-        if actions is None:
-            yield self._predict(frames, placed, {}, generators)
-            return
-        for start in range(0, actions.shape[1], length):
-            taken = actions[:, start : start + length]
-            # The model knows only whole chunks, so the last action is held, and the frames for that are dropped.
-            held = torch.arange(length).clamp(max=taken.shape[1] - 1)
-            chunk = self._predict(frames, placed, {"actions": taken[:, held].to(self.vae.device)}, generators)
-            yield chunk[:, : taken.shape[1]]
-            frames = chunk[:, -1]
+    def begin(self, videos: Sequence[np.ndarray], seed: int | Sequence[int], extras: Sequence[Extras]) -> list[Track]:
+        """Each video is the frames so far of one clip."""
+        seeds = list(seed) if isinstance(seed, Iterable) else [seed] * len(videos)
+        if len(seeds) != len(videos):
+            raise ArgumentError(f"there are {len(seeds)} seeds for {len(videos)} clips: pass one, or one for each clip")
+        if not all(isinstance(each, int | np.integer) and -(2**63) <= each < 2**64 for each in seeds):
+            raise ArgumentError(f"a seed must be a whole number below 2**64, not {seed!r}")
+        states = [torch.Generator().manual_seed(int(each)).get_state() for each in seeds]
+        texts = list(self.text.split(1)) * (len(videos) // len(self.text))
+        contexts = [fit_context(video, self.contexts) for video in videos]
+        return list(map(Track, contexts, texts, states, extras, map(len, videos)))
+
+    def advance(self, tracks: list[Track], actions: Tensor | None) -> tuple[np.ndarray, list[Track]]:
+        """A new frame for each of [batch, n, width], and the tracks after the last chunk that is whole.
+
+        The frames after that are a preview: they have the noise with which their chunk will be predicted again.
+        """
+        count = self.num_frames - len(tracks[0].frames) if actions is None else actions.shape[1]
+        chunks = [np.stack([track.frames[:0] for track in tracks])]
+        for start in range(0, count, count if actions is None else self.chunk_frames):
+            taken = None if actions is None else actions[:, start : start + self.chunk_frames]
+            frames, after = self._predict(tracks, taken, count if taken is None else taken.shape[1])
+            chunks.append(frames)
+            if frames.shape[1] == self.chunk_frames:
+                tracks = after
+        return np.concatenate(chunks, axis=1), tracks
 
     @torch.no_grad()
-    def _predict(
-        self,
-        frames: np.ndarray,
-        texts: list[Tensor],
-        conditions: dict[str, Tensor],
-        generators: Sequence[torch.Generator],
-    ) -> np.ndarray:
+    def _predict(self, tracks: list[Track], actions: Tensor | None, count: int) -> tuple[np.ndarray, list[Track]]:
         device, dtype = self.vae.device, self.transformer.dtype
-        start = encode_clips(self.vae, frames[:, None].copy()).to(device)
-        batch, channels, _, height, width = start.shape
-        shape = channels, (self.num_frames - 1) // FRAMES_PER_LATENT + 1, height, width
-        latents = torch.stack([torch.randn(shape, generator=generator) for generator in generators]).to(device)
-        clean = (torch.arange(shape[1], device=device) == 0).view(1, 1, -1, 1, 1).expand(batch, -1, -1, -1, -1)
-        velocity_to_start = latents - start
-        inputs = conditions | {
-            "condition_mask": clean.expand(-1, -1, -1, height, width).to(dtype),
-            "padding_mask": torch.zeros(1, 1, *frames.shape[1:3], device=device, dtype=dtype),
+        contexts = [fit_context(track.frames, self.contexts) for track in tracks]
+        given = torch.tensor(list(map(len, contexts)))
+        # The VAE is causal, so what pads a shorter context changes none of its latents.
+        pixels = np.stack([frames[np.arange(int(given.max())).clip(max=len(frames) - 1)] for frames in contexts])
+        encoded = encode_clips(self.vae, pixels)
+        latent_frames = torch.arange(math.ceil(self.num_frames / FRAMES_PER_LATENT))
+        start = encoded[:, :, latent_frames.clamp(max=encoded.shape[2] - 1)].to(device)
+        clean = (FRAMES_PER_LATENT * latent_frames < given[:, None]).to(device)[:, None, :, None, None]
+
+        generators = [torch.Generator().set_state(track.noise) for track in tracks]
+        noise = torch.stack([torch.randn(start.shape[1:], generator=each) for each in generators])
+        inputs = {
+            "condition_mask": clean.expand_as(start[:, :1]).to(dtype),
+            "padding_mask": torch.zeros(1, 1, *pixels.shape[2:4], device=device, dtype=dtype),
         }
-        self.scheduler.set_timesteps(self.num_inference_steps, device=device)
-        for step, sigma in zip(self.scheduler.timesteps, self.scheduler.sigmas.tolist(), strict=False):
-            clean_timestep = sigma if self.conditional_frame_timestep < 0 else self.conditional_frame_timestep
-            inputs["timestep"] = torch.where(clean, clean_timestep, sigma)
-            inputs["hidden_states"] = torch.where(clean, start, latents).to(dtype)
-            velocity = torch.where(clean, velocity_to_start, self._velocity(inputs, texts))
-            latents = self.scheduler.step(velocity, step, latents, return_dict=False)[0]
-        return decode_latents(self.vae, latents)[:, 1:]
+        if actions is not None:
+            # Clean frames' actions are not read. The model knows only whole clips, so the last action is held.
+            rows = (torch.arange(1, self.num_frames) - given[:, None]).clamp(0, count - 1)
+            inputs["actions"] = actions.take_along_dim(rows[..., None], dim=1).to(device)
+        windows = [
+            track.extras.window(
+                track.length - len(context) + np.arange(self.num_frames), track.length + count, self.vae
+            )
+            for track, context in zip(tracks, contexts, strict=True)
+        ]
+        self.transformer.extra = collate_extras(windows, tracks[0].extras.kinds, device)
+
+        latents = self._denoise(noise.to(device), start, clean, inputs, self._texts(tracks))
+        decoded = zip(decode_latents(self.vae, latents), given, strict=True)
+        frames = np.stack([video[first : first + count] for video, first in decoded])
+        after = [
+            dataclasses.replace(
+                track,
+                frames=np.concatenate([track.frames, new])[-self.contexts[-1] :].copy(),
+                noise=generator.get_state(),
+                length=track.length + count,
+            )
+            for track, new, generator in zip(tracks, frames, generators, strict=True)
+        ]
+        return frames, after
+
+    def _texts(self, tracks: list[Track]) -> list[Tensor]:
+        texts = [torch.cat([track.text for track in tracks])]
+        if self.guidance_scale > 1:
+            if self.negative_text is None:
+                raise ArgumentError("a guidance_scale above 1 needs a negative_text")
+            texts.append(self.negative_text.expand(len(tracks), -1, -1))
+        return [text.to(self.vae.device, self.transformer.dtype) for text in texts]
+
+    def _denoise(self, noise: Tensor, start: Tensor, clean: Tensor, inputs: dict, texts: list[Tensor]) -> Tensor:
+        latents = noise
+        self.scheduler.set_timesteps(self.num_inference_steps, device=noise.device)
+        with tuned.reusing_text(self.transformer):
+            for step, sigma in zip(self.scheduler.timesteps, self.scheduler.sigmas.tolist(), strict=False):
+                clean_timestep = sigma if self.conditional_frame_timestep < 0 else self.conditional_frame_timestep
+                inputs["timestep"] = torch.where(clean, clean_timestep, sigma)
+                inputs["hidden_states"] = torch.where(clean, start, latents).to(self.transformer.dtype)
+                velocity = torch.where(clean, noise - start, self._velocity(inputs, texts))
+                latents = self.scheduler.step(velocity, step, latents, return_dict=False)[0]
+        return latents
 
     def _velocity(self, inputs: dict[str, Tensor], texts: list[Tensor]) -> Tensor:
         velocity, *negative = (
@@ -93,12 +159,15 @@ class Rollout:
         return velocity + self.guidance_scale * (velocity - negative[0]) if negative else velocity
 
 
-def noise_generators(seed: int | Sequence[int], batch: int) -> list[torch.Generator]:
-    """One for each clip, so that a clip does not depend on its batch; on the CPU, so that it does not on the device."""
-    seeds = [seed] * batch if isinstance(seed, int | np.integer) else seed
-    if len(seeds) != batch:
-        raise ArgumentError(f"there are {len(seeds)} seeds for {batch} clips: pass one seed, or one for each clip")
-    return [torch.Generator().manual_seed(int(each)) for each in seeds]
+def fit_context(frames: np.ndarray, contexts: Sequence[int]) -> np.ndarray:
+    """The latest frames, as many as the model was trained with. If there are too few, the first is repeated."""
+    count = max([contexts[0], *(each for each in contexts if each <= len(frames))])
+    if count > len(frames):
+        logger.warning(
+            f"This model was trained to start from {count} frames, so the first one is repeated, as if nothing had"
+            " moved: give it the earlier frames, with --video or `history=`"
+        )
+    return frames[np.arange(len(frames) - count, len(frames)).clip(min=0)]
 
 
 @torch.no_grad()

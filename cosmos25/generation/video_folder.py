@@ -41,8 +41,11 @@ def reserve_name(folder: Path, words: str, seed: int) -> str:
             with suppress(FileExistsError):
                 (folder / MARKS / f"video-{number}").touch(exist_ok=False)
                 break
-    slug = re.sub(r"[^a-z0-9]+", "-", words.lower())[:40].strip("-")
-    return f"{number:04}-{slug}-seed{seed}"
+    return f"{number:04}-{slug_of(words)}-seed{seed}"
+
+
+def slug_of(words: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", words.lower())[:40].strip("-")
 
 
 def list_video(path: Path, settings: dict[str, Any], weights: Weights) -> None:

@@ -1,25 +1,27 @@
 """A fine-tuned world model as a simulator: frames and actions in, the frames that follow out."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from diffusers import CosmosTransformer3DModel
-from PIL import Image
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from cosmos25 import tuned
 from cosmos25.cli.device import check_device, choose_precision
 from cosmos25.convert.training_info import TrainingInfo
-from cosmos25.convert.weights import Weights, load_weights
-from cosmos25.data.frames.pictures import fit_still
+from cosmos25.convert.weights import Weights, load_stacked
 from cosmos25.errors import ArgumentError, fail
-from cosmos25.generation.guardrail import BlockedError, Guardrail, find_checker, load_safety_checker
+from cosmos25.generation.cameras import Views, as_image, framed, is_several, one_camera_error, unstack
+from cosmos25.generation.denoiser import Denoiser
+from cosmos25.generation.episode import Episode
+from cosmos25.generation.extras import Extras, read_extras
+from cosmos25.generation.guardrail import Guardrail, find_checker, load_safety_checker
 from cosmos25.generation.pipeline import DEFAULT_NEGATIVE_PROMPT, encode_texts, load_models
-from cosmos25.generation.rollout import Rollout, noise_generators
+from cosmos25.generation.prompts import MAX_STEPS
+from cosmos25.generation.rollout import Rollout
 from cosmos25.model.actions import ActionSpec
 from cosmos25.model.clip_shape import check_clip_shape
 from cosmos25.model.files import INFO_FILE
@@ -41,7 +43,8 @@ def check_world_model(info: TrainingInfo) -> ActionSpec:
 class WorldModel:
     """Frames are uint8 RGB, [height, width, 3], and actions are rows in the dataset's own units.
 
-    Both may have a batch axis in front, and the result then has one too.
+    Both may have a batch axis in front, and the result then has one too. Frames may also be a dict of each camera's
+    pictures, and so is the result then.
     """
 
     def __init__(
@@ -51,11 +54,14 @@ class WorldModel:
         dtype: torch.dtype,
         *,
         safety_checker: str | None = None,
-        offload: bool = False,
+        offload: bool | str = False,
         vae_tiling: bool = False,
         forward: str = "auto",
         compile: str = "auto",
+        trainer: str | Path | None = None,
     ) -> None:
+        if offload not in (False, True, None, "none", "model", "blocks"):
+            raise ArgumentError(f"offload must be True or False, not {offload!r}")
         self.info, self.device = weights.info, device
         self.action_spec = check_world_model(weights.info)
         self.height, self.width, self.num_frames = weights.info.shape.values()
@@ -63,9 +69,19 @@ class WorldModel:
         self._timestep = weights.base.timestep_of_clean_frames()
         find_checker(self._base.name, safety_checker)  # before anything large is downloaded
         self._guardrail = Guardrail(load_safety_checker(self._base.locate("vae"), safety_checker), device)
-        options: dict[str, Any] = {"offload": "blocks" if offload else "none", "forward": forward, "compile": compile}
-        pipeline = load_models(weights, self._guardrail, device, dtype, tiling=vae_tiling, **options)
-        self.transformer, self.vae, self.scheduler = pipeline.transformer, pipeline.vae, pipeline.scheduler
+        pipeline = load_models(
+            weights,
+            self._guardrail,
+            device,
+            dtype,
+            offload="blocks" if offload and offload != "none" else "none",
+            tiling=vae_tiling,
+            forward=forward,
+            compile=compile,
+            trainer=trainer,
+        )
+        self._denoiser = pipeline.transformer if trainer else Denoiser(pipeline.transformer, device, dtype)
+        self.transformer, self.vae, self.scheduler = self._denoiser.transformer, pipeline.vae, pipeline.scheduler
         self._caption_features = weights.caption_features
         self._texts: dict[str, Tensor] = {}
         self._checked_prompts = {""}  # an empty caption has nothing to check
@@ -73,7 +89,7 @@ class WorldModel:
     @classmethod
     def from_pretrained(
         cls,
-        weights: str | Path,
+        weights: str | Path | Sequence[str | Path],
         *,
         base_model: str | Path | None = None,
         revision: str | None = None,
@@ -83,7 +99,10 @@ class WorldModel:
         **options: Any,
     ) -> "WorldModel":
         """`weights` is what generate.py takes as --weights. The `options` are the constructor's."""
-        opened = load_weights(str(weights), str(base_model) if base_model else None, revision, use_ema=use_ema)
+        if mixed_precision not in (None, "no", "bf16"):
+            raise ArgumentError(f"mixed_precision must be 'no' or 'bf16', not {mixed_precision!r}")
+        names = list(map(str, weights if isinstance(weights, list | tuple) else [weights]))
+        opened = load_stacked(names, str(base_model) if base_model else None, revision, use_ema=use_ema)
         chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         check_device(chosen, opened.base.name, asked_for_cpu=device is not None)
         dtype = torch.bfloat16 if choose_precision(chosen, mixed_precision) == "bf16" else torch.float32
@@ -92,38 +111,47 @@ class WorldModel:
     @property
     def chunk_length(self) -> int:
         """The actions that one pass predicts: the best number to give `Episode.step`."""
-        return (self.num_frames - 1) * self.action_spec.frame_skip
+        return (self.num_frames - max(self.info.contexts, default=1)) * self.action_spec.frame_skip
 
-    def rollout(self, frames: Any, actions: Any, **options: Any) -> np.ndarray:
+    def rollout(self, frames: Views, actions: ArrayLike, **options: Any) -> Views:
         """The given frame, and one more for each action. The `options` are those of `start`."""
-        return self.start(frames, **options).play(actions)
+        return self.start(frames, **options).play(actions, to_the_end=True)
 
     def start(
         self,
-        frames: Any,
+        frames: Views,
         *,
+        history: Views = None,
+        extra: Mapping[str, object] | Extras | list | None = None,
         prompt: Prompts = None,
         seed: int | Sequence[int] = 0,
         num_inference_steps: int = 36,
         guidance_scale: float = 1.0,
         negative_prompt: str = DEFAULT_NEGATIVE_PROMPT,
-    ) -> "Episode":
+    ) -> Episode:
         """Begin at these frames. With one seed, every clip gets the same noise, so that only the actions differ."""
-        if num_inference_steps < 1:
-            raise ArgumentError("num_inference_steps must be 1 or more")
-        is_batch = isinstance(frames, list | tuple) or getattr(frames, "ndim", 3) == 4
-        first_frames = np.stack([self._fit(frame) for frame in (frames if is_batch else [frames])])
+        if num_inference_steps not in range(1, MAX_STEPS + 1):
+            raise ArgumentError(f"num_inference_steps must be 1 or more, up to {MAX_STEPS}")
+        if not 0 <= guidance_scale < math.inf:
+            raise ArgumentError(f"guidance_scale must be a number from 0 up, not {guidance_scale}")
+        is_batch = is_several(frames)
+        views = unstack(frames) if is_batch else [frames]
+        if isinstance(frames, list | tuple) and self._may_be_cameras(views):
+            raise one_camera_error(self.info)
+        pasts = [()] * len(views) if history is None else unstack(history) if is_batch else [history]
+        extras: list = extra if isinstance(extra, list) else [extra or {}] * len(views)
         prompts = self._prompts(prompt)
-        if len(prompts) not in (1, len(first_frames)):
+        if not views or len(prompts) not in (1, len(views)) or not len(views) == len(pasts) == len(extras):
             raise ArgumentError(
-                f"there are {len(prompts)} prompts for {len(first_frames)} frames: pass one, or one each"
+                f"there are {len(prompts)} prompts for {len(views)} frames, {len(pasts)} histories and {len(extras)}"
+                " extras: pass one of each for each frame, or one prompt for all"
             )
         if unchecked := [each for each in prompts if each not in self._checked_prompts]:
             self._guardrail.check_prompts(unchecked)
             self._checked_prompts.update(unchecked)
         self._encode([*prompts, negative_prompt] if guidance_scale > 1 else prompts)
         rollout = Rollout(
-            self.transformer,
+            self._denoiser,
             self.vae,
             self.scheduler,
             text=torch.cat([self._texts[each] for each in prompts]),
@@ -132,19 +160,19 @@ class WorldModel:
             conditional_frame_timestep=self._timestep,
             guidance_scale=guidance_scale,
             negative_text=self._texts.get(negative_prompt),
+            contexts=self.info.contexts or [1],
         )
-        return Episode(rollout, self.action_spec, self._guardrail, first_frames, seed, is_batch)
+        clips = zip(pasts, views, strict=True)
+        videos = [np.stack([framed(each, self.info) for each in (*unstack(past), view)]) for past, view in clips]
+        extras = [each if isinstance(each, Extras) else read_extras(each, self.info) for each in extras]
+        return Episode(rollout, rollout.begin(videos, seed, extras), views, is_batch, self.info, self._guardrail)
 
-    def _fit(self, frame: Any) -> np.ndarray:
-        """At the trained size, framed as the training clips were."""
-        if not isinstance(frame, Image.Image):
-            pixels = _as_array(frame)
-            if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[-1] != 3:
-                raise ArgumentError(
-                    f"a frame must be uint8 [height, width, 3], not {pixels.dtype} {list(pixels.shape)}"
-                )
-            frame = Image.fromarray(pixels)
-        return fit_still(frame.convert("RGB"), self.height, self.width, stretch=self.info.framing == "resize")
+    def _may_be_cameras(self, views: list) -> bool:
+        """Rather than a batch of whole frames."""
+        if len(views) != len(self.info.tiles) or any(isinstance(view, Mapping) for view in views):
+            return False
+        whole = {(self.width, self.height)} - {(camera.width, camera.height) for camera in self.info.tiles}
+        return any(as_image(view).size not in whole for view in views)
 
     def _prompts(self, prompt: Prompts) -> list[str]:
         if prompt is not None:
@@ -163,77 +191,5 @@ class WorldModel:
         if missing := [prompt for prompt in new if prompt not in features]:
             encoder_dir = self._base.locate("tokenizer", "text_encoder")
             features.update(encode_texts(encoder_dir, missing, self.device, project=False))
-        projection = self.transformer.crossattn_proj
         for prompt, text in features.items():
-            is_raw = text.shape[-1] == self.transformer.config.crossattn_proj_in_channels
-            self._texts[prompt] = (projection(text.to(projection[0].weight)) if is_raw else text).cpu()
-
-
-class Episode:
-    """A rollout in progress, for a policy that chooses its next actions from what it sees."""
-
-    def __init__(
-        self,
-        rollout: Rollout,
-        action_spec: ActionSpec,
-        guardrail: Guardrail,
-        first_frames: np.ndarray,
-        seed: int | Sequence[int],
-        is_batch: bool,
-    ) -> None:
-        self._rollout, self._action_spec, self._guardrail = rollout, action_spec, guardrail
-        self._generators = noise_generators(seed, len(first_frames))
-        self._is_batch = is_batch
-        self._latest = first_frames  # as the model drew them: the guardrail may alter the frames that are shown
-        self.observation = first_frames if is_batch else first_frames[0]
-
-    def step(self, actions: Any) -> np.ndarray:
-        """The frames that these actions lead to. The last of them becomes the `observation`."""
-        return self._show(self._advance(actions)[:, 1:])
-
-    def play(self, actions: Any) -> np.ndarray:
-        """As `step`, with the frame that it starts from in front."""
-        return self._show(self._advance(actions))
-
-    def _advance(self, actions: Any) -> np.ndarray:
-        normalised = self._action_spec.normalise(self._action_spec.by_frame(self._batch_of(actions)))
-        transformer = self._rollout.transformer
-        with _taking_projected_text(transformer), tuned.reusing_text(transformer):
-            chunks = list(self._rollout.chunks(self._latest, normalised, self._generators))
-        videos = np.concatenate([self._latest[:, None], *chunks], axis=1)
-        self._latest = videos[:, -1].copy()
-        return videos
-
-    def _batch_of(self, actions: Any) -> np.ndarray:
-        rows = _as_array(actions).astype(np.float32)
-        expected = [len(self._latest)] if self._is_batch else []
-        if rows.ndim < 2 or list(rows.shape[:-2]) != expected:
-            raise ArgumentError(f"the actions are {list(rows.shape)}, and must be {[*expected, 'n', 'size']}")
-        return rows if self._is_batch else rows[None]
-
-    def _show(self, videos: np.ndarray) -> np.ndarray:
-        for video in videos if videos.shape[1] else ():
-            if (checked := self._guardrail.check_video(video)) is None:
-                raise BlockedError("the safety checker blocked the video")
-            video[:] = checked
-        shown = videos if self._is_batch else videos[0]
-        if videos.shape[1]:
-            self.observation = shown[..., -1, :, :, :]
-        return shown
-
-
-def _as_array(values: Any) -> np.ndarray:
-    if isinstance(values, Tensor):
-        values = values.detach().cpu()
-        values = values.float() if values.is_floating_point() else values  # NumPy has no bf16
-    return np.asarray(values)
-
-
-@contextmanager
-def _taking_projected_text(transformer: CosmosTransformer3DModel) -> Iterator[None]:
-    """Only for a while, so that `WorldModel.transformer` otherwise takes what the stock model takes."""
-    transformer.register_to_config(use_crossattn_projection=False)
-    try:
-        yield
-    finally:
-        transformer.register_to_config(use_crossattn_projection=True)
+            self._texts[prompt] = self._denoiser.project(text).cpu()

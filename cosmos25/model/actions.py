@@ -2,9 +2,9 @@
 
 import dataclasses
 import inspect
+import logging
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from cosmos25.errors import ArgumentError
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 
+logger = logging.getLogger(__name__)
+FAR = 3  # A value is far outside a range once it is this many times the range's width away.
 EMBEDDERS = ("action_embedder_B_D", "action_embedder_B_3D")  # NVIDIA's names
 BRIDGE_SCALE = (20.0, 20.0, 20.0, 20.0, 20.0, 20.0, 1.0)  # NVIDIA's factors on position, rotation and gripper
 ARGUMENTS = list(inspect.signature(CosmosTransformer3DModel.forward).parameters)[1:]
@@ -28,9 +30,13 @@ class ActionSpec:
     frame_skip: int  # the raw actions between two of the model's frames, which lie end to end
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    names: tuple[str, ...] | None = None
+    low: tuple[float, ...] | None = None  # the range that training saw
+    high: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
-        if self.frame_skip < 1 or not 0 < self.size == len(self.mean) == len(self.std):
+        lists = [self.mean, self.std, *filter(None, (self.names, self.low, self.high))]
+        if self.frame_skip < 1 or self.size < 1 or set(map(len, lists)) != {self.size}:
             raise ValueError("actions need a mean and a std for each of their numbers, and a frame_skip from 1 up")
         if not all(map(math.isfinite, [*self.mean, *self.std])):
             raise ValueError("the actions' mean and std must be finite")
@@ -57,15 +63,18 @@ class ActionSpec:
         std[std <= 1e-6 * mean.abs()] = 0  # no more than fp32's rounding
         return cls(size, frame_skip, tuple(mean.tolist()), tuple(std.tolist()))
 
-    def by_frame(self, raw: ArrayLike) -> Tensor:
-        """[..., n, size] at the dataset's rate, or [..., n, width], as a row for each of the model's frames."""
+    def rows(self, raw: ArrayLike) -> Tensor:
+        """[..., n, size] at the dataset's rate, from such rows or from those of `by_frame`."""
         actions = torch.as_tensor(raw).float()
         if actions.shape[-1] not in (self.size, self.width):
             raise ArgumentError(f"each action has {actions.shape[-1]} numbers, and this model's have {self.size}")
         if not actions.isfinite().all():
             raise ArgumentError(f"action {actions.isfinite().logical_not().nonzero()[0, -2] + 1} is not finite")
-        if actions.shape[-1] == self.width:
-            return actions
+        return actions.unflatten(-1, (-1, self.size)).flatten(-3, -2)
+
+    def by_frame(self, raw: ArrayLike) -> Tensor:
+        """[..., frames, width]: a row for each of the model's frames."""
+        actions = self.rows(raw)
         count = actions.shape[-2]
         frames = math.ceil(count / self.frame_skip)
         held = torch.arange(frames * self.frame_skip).clamp(max=count - 1)  # the last fills an incomplete frame
@@ -77,10 +86,36 @@ class ActionSpec:
         gain = actions.new_tensor([1 / std if std else 0.0 for std in self.std])
         return ((actions - actions.new_tensor(self.mean)) * gain).flatten(-2)
 
-    @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "ActionSpec":
-        mean, std = (tuple(map(float, content[key])) for key in ("mean", "std"))
-        return cls(int(content["size"]), int(content["frame_skip"]), mean, std)
+    def columns_in(self, names: Sequence[str] | None, place: str) -> list[int]:
+        """Where each of these numbers stands among `names`. They go by position if either side has no names."""
+        if not names or not self.names or tuple(names) == self.names:
+            return list(range(self.size))
+        if sorted(names) != sorted(self.names) or len(set(names)) < self.size:
+            raise ArgumentError(
+                f"error: {place} has the names {list(names)}, where {list(self.names)} are expected: rename them, or"
+                " remove the names to go by position"
+            )
+        return list(map(names.index, self.names))
+
+    def with_range(self, raw: Tensor) -> "ActionSpec":
+        """The range becomes that of these values."""
+        low, high = raw.reshape(-1, self.size).aminmax(dim=0)
+        return dataclasses.replace(self, low=tuple(low.tolist()), high=tuple(high.tolist()))
+
+    def warn_if_far(self, raw: Tensor, place: str, reference: str = "training", far: float = FAR) -> bool:
+        """Name a number that lies far outside the range, as it does in other units."""
+        mean, std = torch.tensor([self.mean, self.std])
+        low, high = torch.tensor([self.low, self.high]) if self.low else (mean - std, mean + std)
+        values = raw.reshape(-1, self.size)
+        excess = (values - values.clamp(low, high)).abs() - far * (high - low) - 1e-5 * high.abs()
+        if is_far := bool((excess > 0).any()):
+            row, number = divmod(int(excess.argmax()), self.size)
+            name = repr(self.names[number]) if self.names else f"number {number + 1}"
+            logger.warning(
+                f"In {place}, {name} reaches {values[row, number]:.4g}, far outside its range in {reference},"
+                f" {low[number]:.4g} to {high[number]:.4g}. Check the units, and the order of the numbers"
+            )
+        return is_far
 
 
 class ActionEmbedder(nn.Module):

@@ -49,15 +49,15 @@ def claim(path: Path) -> None:
     mark_as_made(path)
 
 
-def write_unless_edited(path: Path, text: str) -> None:
-    """Write a card or a notice. If somebody else's text is there, it stays and ours goes beside it."""
+def write_unless_edited(path: Path, text: str) -> Path:
+    """Write a card or a notice. If somebody else's text is there, it stays and ours goes beside it. Returns where."""
     if not is_replaceable(path) and path.read_bytes() != text.encode():
         beside = path.with_name(f"{path.stem}.new{path.suffix}")
         logger.warning(f"{path} may have been edited, so it is left as it is. The new text is in {beside}")
-        write_unless_edited(beside, text)
-        return
+        return write_unless_edited(beside, text)
     write_file(path, text.encode())
     mark_as_made(path, text.encode())
+    return path
 
 
 @contextmanager

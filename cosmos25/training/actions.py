@@ -1,14 +1,19 @@
 """Train on a robot's actions: how they are normalised, and the two MLPs that read them."""
 
+import itertools
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from diffusers import CosmosTransformer3DModel
+from torch import Tensor
 
 from cosmos25.convert.training_info import TrainingInfo
+from cosmos25.data.cache.held_out import group_of
 from cosmos25.errors import fail
 from cosmos25.model.actions import ActionSpec, add_action_embedder
 from cosmos25.trainer_types import Cache, Settings
@@ -17,16 +22,13 @@ from cosmos25.training.checkpoints.starting_weights import starting_folders
 
 logger = logging.getLogger(__name__)
 MOST_CLIPS = 4096  # The statistics of so many, evenly spread, are read in seconds.
+FAR_EPISODE = 10  # Episodes differ more than datasets do. Degrees are 57 times radians.
 
 
 def action_shape(caches: Sequence[Cache]) -> tuple[int, int] | None:
-    """(the size of an action, the actions between two frames), which all the datasets of a blend must share."""
-    described = {cache.name: cache.manifest.get("actions") for cache in caches}
-    shapes = {name: each and (each["size"], each["frame_skip"]) for name, each in described.items()}
-    if len(set(shapes.values())) > 1:
-        found = "; ".join(f"{name} has {describe(shape)}" for name, shape in shapes.items())
-        fail(f"datasets with different actions cannot be blended ({found}): train a model for each robot")
-    return next(iter(shapes.values()), None)
+    """(the size of an action, the actions between two frames). In a blend, the fastest dataset decides."""
+    described = filter(None, (cache.manifest.get("actions") for cache in caches))
+    return max(((each["size"], each["frame_skip"]) for each in described), default=None)
 
 
 def describe(shape: tuple[int, int] | None) -> str:
@@ -49,9 +51,53 @@ def settle_normalisation(caches: Sequence[Cache], settings: Settings) -> None:
     scale = caches[0].manifest["actions"]["scale"]
     origin = f"as in {folder}" if spec else "by NVIDIA's scale" if scale else "by the training clips' statistics"
     logger.info(f"Actions: {describe(shape)}, normalised {origin}")
-    spec = spec or ActionSpec.from_statistics(training_actions(caches), shape[1], scale)
+    named = [cache.manifest["actions"].get("names") for cache in caches]
+    names = (spec.names if spec else None) or next(map(tuple, filter(None, named)), None)
+    blank = replace(ActionSpec.from_scale([1.0] * shape[0], shape[1]), names=names)
+    values = {}
+    for cache in caches:
+        arrange_actions(cache, blank)
+        episodes = actions_by_episode(cache)
+        warn_of_odd_episode(blank, episodes, cache.name)
+        values[cache.name] = torch.cat(list(episodes.values()))
+    for one, other in itertools.permutations(values, 2):
+        blank.with_range(values[other]).warn_if_far(values[one], one, other)
+    seen = torch.cat(list(values.values()))
+    if spec:
+        spec.warn_if_far(seen, "the data", f"the training of {folder}")
+        seen = torch.cat([seen.view(-1, spec.size), *(torch.tensor([end]) for end in (spec.low, spec.high) if end)])
+    spec = replace(spec or ActionSpec.from_statistics(seen, shape[1], scale), names=names).with_range(seen)
     for cache in caches:
         cache.actions = spec
+
+
+def arrange_actions(cache: Cache, spec: ActionSpec) -> None:
+    """From now on the cache gives its actions in the model's order, and as many a frame as the model takes."""
+    described = cache.manifest["actions"]
+    order = spec.columns_in(described.get("names"), cache.name)
+    if described["frame_skip"] != spec.frame_skip:
+        logger.warning(
+            f"{cache.name} has {described['frame_skip']} actions a frame, which are held to make {spec.frame_skip}:"
+            " that is right for targets, and overstates changes"
+        )
+    held = np.arange(spec.frame_skip) * described["frame_skip"] // spec.frame_skip
+    columns = (spec.size * held[:, None] + order).flatten()
+    read = cache.read
+
+    def read_arranged(file: str) -> dict[str, Tensor]:
+        return {name: tensor[:, columns] if name == "actions" else tensor for name, tensor in read(file).items()}
+
+    cache.read = read_arranged
+
+
+def warn_of_odd_episode(spec: ActionSpec, episodes: dict[str, Tensor], dataset: str) -> None:
+    by_episode = [values.view(-1, spec.size) for values in episodes.values()]
+    low = torch.stack([values.amin(0) for values in by_episode]).quantile(0.3, 0, interpolation="nearest")
+    high = torch.stack([values.amax(0) for values in by_episode]).quantile(0.7, 0, interpolation="nearest")
+    usual = spec.with_range(torch.stack([low, high]))
+    for episode, values in episodes.items():
+        if usual.warn_if_far(values, f"{episode} of {dataset}", "most episodes", FAR_EPISODE):
+            return
 
 
 def inherited_spec(settings: Settings) -> tuple[ActionSpec | None, Path | None]:
@@ -61,12 +107,12 @@ def inherited_spec(settings: Settings) -> tuple[ActionSpec | None, Path | None]:
     return next(((spec, folder) for spec, folder in specs if spec), (None, None))
 
 
-def training_actions(caches: Sequence[Cache]) -> torch.Tensor:
-    actions = []
-    for cache in caches:
-        for position in np.linspace(0, len(cache.rows) - 1, min(MOST_CLIPS, len(cache.rows))).round():
-            actions.append(cache.read(cache.rows[int(position)]["extra_file"])["actions"])
-    return torch.cat(actions)
+def actions_by_episode(cache: Cache) -> dict[str, Tensor]:
+    windows = defaultdict(list)
+    for position in np.linspace(0, len(cache.rows) - 1, min(MOST_CLIPS, len(cache.rows))).round():
+        row = cache.rows[int(position)]
+        windows[group_of(row["source"])].append(cache.read(row["extra_file"])["actions"])
+    return {episode: torch.cat(each) for episode, each in windows.items()}
 
 
 def add_embedder(transformer: CosmosTransformer3DModel, caches: Sequence[Cache]) -> None:

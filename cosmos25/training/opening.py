@@ -19,7 +19,8 @@ from cosmos25.trainer_types import Cache, Record, Settings
 from cosmos25.training import actions, dry_run
 from cosmos25.training.checkpoints.repository import check_login
 from cosmos25.training.checkpoints.run_record import check_same_flags, read_checkpoint, recorded_settings
-from cosmos25.training.clips.caches import Source, find_sources, index_name, open_index, read_manifest
+from cosmos25.training.clips.blends import check_blend
+from cosmos25.training.clips.caches import Source, find_sources, index_name, manifest_of, open_index, read_manifest
 from cosmos25.training.clips.selection import largest_shape, select_clips
 from cosmos25.training.trial_pass import check_projection_trains
 from cosmos25.training.tuning import describe_workload, shard_count
@@ -43,6 +44,8 @@ def check_start(
     indexes = [index_name(source, settings) for source in sources] if checkpoint and not is_all_here else []
     unsettled = [name for name in WITH_ACTIONS if not settings.was_typed(name)]
     on_main(check_same_flags, saved, indexes, unsettled, settings)
+    if len(sources) > 1:
+        check_blend({source.name: on_main(manifest_of, source, settings) for source in sources})
     if is_all_here and not settings.dry_run:
         return sources, None  # Nothing large is ahead, and the real model meets these checks within seconds.
 

@@ -157,10 +157,8 @@ def _describe(clips: list[Clip], cutter: Cutter, listing: Listing, dataset: Data
             "frame_skip": cutter.frame_skip,
             "scale": listing.action_scale and list(listing.action_scale),
         }
-    if clips and dataset.aligned_column:
-        description["aligned"] = dict.fromkeys(dataset.aligned_column, "array") | dict.fromkeys(
-            clips[0].aligned, "video"
-        )
+    if clips and (per_frame := sorted(samples[0].per_frame)):
+        description["aligned"] = dict.fromkeys(per_frame, "array") | dict.fromkeys(clips[0].aligned, "video")
     if cameras := {tile.name: cutter.files[tile.media].facts for sample in samples for tile in sample.tiles}:
         description["cameras"] = [
             {"name": name, "height": round(facts.height), "width": round(facts.width)}

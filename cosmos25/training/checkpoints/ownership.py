@@ -71,8 +71,8 @@ def take_over(settings: Settings, step: int) -> None:
     for name in unmarked_entries(output):
         outputs.mark_as_made(output / name)
     set_aside_later(output, step, "damaged" if settings.resume_from_checkpoint == "latest" else "abandoned")
-    outputs.write_unless_edited(output / RUN_ARGS, run_args_text(settings))
-    logger.info(f"A global batch of {settings.global_batch_size}. To resume later, pass @{output / RUN_ARGS}")
+    written = outputs.write_unless_edited(output / RUN_ARGS, run_args_text(settings))
+    logger.info(f"A global batch of {settings.global_batch_size}. To resume later, pass @{written}")
 
 
 def release_output(output: Path) -> None:
@@ -128,6 +128,6 @@ def with_run_folders(words: list[str]) -> list[str]:
     for word in words:
         completed.append(word)
         file = Path(os.path.expanduser(word[1:]))
-        if word.startswith("@") and file.name == RUN_ARGS and os.path.isfile(file.with_name("run.json")):
+        if word.startswith("@") and file.match("run*.args") and os.path.isfile(file.with_name("run.json")):
             completed.append(f"--output_dir={file.parent}")
     return completed

@@ -7,23 +7,25 @@ from pathlib import Path
 
 import pyarrow.compute as pc
 
-from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, TrainingInfo
+from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, Camera, TrainingInfo
+from cosmos25.data.clip import tile_grid
 from cosmos25.evaluation.held_out import usual_shape
 from cosmos25.evaluation.model_card import as_text
 from cosmos25.generation.card_code import example_code
-from cosmos25.trainer_types import Cache, Settings
+from cosmos25.model.clip_shape import FRAMES_PER_LATENT
+from cosmos25.trainer_types import Cache, Record, Settings
 
 
 class WeightsInfo:
-    def __init__(self, settings: Settings, caches: Sequence[Cache], base_fingerprint: str | None) -> None:
+    def __init__(self, settings: Settings, caches: Sequence[Cache]) -> None:
         self.settings = settings
         base, manifest = settings.pretrained_model_name_or_path, caches[0].manifest
         captions = {caption for cache in caches for caption in two_captions(cache)}
         trigger_words = dict.fromkeys(filter(None, (cache.manifest.get("trigger_word") for cache in caches)))
+        shape = usual_shape(caches[0])
         self.info = TrainingInfo(
             base_model=base if base == "miniature" or not Path(base).exists() else None,
             revision=settings.revision,
-            base_fingerprint=base_fingerprint,
             conditional_frame_timestep=settings.conditional_frame_timestep,
             fps=manifest["fps"],
             framing=manifest.get("framing"),
@@ -31,11 +33,17 @@ class WeightsInfo:
             caption=captions.pop() if len(captions) == 1 else None,
             actions=getattr(caches[0], "actions", None),
             action_columns=manifest.get("actions", {}).get("columns"),
-            **usual_shape(caches[0]),  # type: ignore[arg-type]
+            cameras=cameras_of(manifest, shape["width"] / shape["height"]) or None,
+            context_frames=trained_contexts(settings.conditional_frame_probs or [1], shape["num_frames"]),
+            extras=dict.fromkeys(manifest.get("extras", ()), "whole") | manifest.get("aligned", {}) or None,
+            **shape,  # type: ignore[arg-type]
         )
         # With these, a world model needs no text encoder.
         has_one_text = self.info.actions and self.info.caption is not None
         self.caption_file = caches[0].folder / caches[0].rows[0]["text_files"][0] if has_one_text else None
+
+    def add(self, **facts: object) -> None:
+        self.info = dataclasses.replace(self.info, **facts)  # type: ignore[arg-type]
 
     def write(self, folder: Path, step: int) -> None:
         for place in filter(Path.is_dir, (folder, folder / "ema")):
@@ -46,11 +54,33 @@ class WeightsInfo:
     def usage(self) -> str:
         weights = self.settings.hub_model_id if self.settings.push_to_hub else "."
         sections = [f"```python\n{example_code(self.info, str(weights), self.settings.is_lora).strip()}\n```"]
-        if not self.info.actions and (self.settings.output_dir / EXTRA_FILE).exists():
+        if self.info.trainer_flags:
+            sections.append(
+                "These weights need the edited trainer that made them, which is not part of this repository."
+            )
+        elif not self.info.actions and (self.settings.output_dir / EXTRA_FILE).exists():
             sections.append(f"The stock pipeline does not load `{EXTRA_FILE}`, which holds weights that an edit added.")
         if self.info.trigger_word:
             sections.append(f"Begin each prompt with the trigger word: {as_text(self.info.trigger_word)}")
-        return "\n\n".join(sections)
+        return "\n\n".join([*sections, self.info.describe_inputs()])
+
+
+def cameras_of(manifest: Record, frame_aspect: float) -> tuple[Camera, ...]:
+    cameras = [Camera(**each) for each in manifest.get("cameras", ())]
+    if not manifest.get("tiled"):
+        return tuple(cameras)
+    _, columns = tile_grid(len(cameras), cameras[0].width / cameras[0].height, frame_aspect)
+    return tuple(
+        dataclasses.replace(camera, row=cell // columns, column=cell % columns) for cell, camera in enumerate(cameras)
+    )
+
+
+def trained_contexts(odds: Sequence[float], num_frames: int) -> tuple[int, ...]:
+    """In pixel frames, from the odds of each number of clean latent frames. One is always left to predict."""
+    counts = (
+        min(FRAMES_PER_LATENT * clean - 3, num_frames - FRAMES_PER_LATENT) for clean, odd in enumerate(odds) if odd
+    )
+    return tuple(sorted({max(count, 0) for count in counts}))
 
 
 def two_captions(cache: Cache) -> list[str]:

@@ -14,6 +14,7 @@ import huggingface_hub as hub
 import pyarrow.parquet
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
+from cosmos25.data.cache.captioning import unapplied_corrections
 from cosmos25.data.cache.summary import Summary
 from cosmos25.data.cache_marks import MANIFEST, is_cache, is_cache_manifest
 from cosmos25.data.flags import RAW_DATA_DEFAULTS
@@ -132,6 +133,10 @@ def plan(source: Source, settings: Settings) -> Summary:
     return plan_for_training(source.name, source.folder, decode=settings.dry_run, **encoding_options(settings))
 
 
+def manifest_of(source: Source, settings: Settings) -> Record:
+    return plan(source, settings.replace(dry_run=False)).manifest if source.is_raw else read_manifest(source.folder)
+
+
 def index_name(source: Source, settings: Settings) -> str | None:
     """It stands for the training clips and their captions. That of raw data may not be known before it is encoded."""
     if source.is_raw:
@@ -145,6 +150,8 @@ def open_index(source: Source, settings: Settings, read_cache: Callable[[str, Pa
         return cast(Cache, PlannedCache(source.name, plan(source, settings)))
     if source.is_raw:
         encode(source, settings)
+    elif count := unapplied_corrections(source.folder):
+        fail(f"{count} corrections in {source.folder / 'captions.csv'} are not in the cache: run preprocess.py again")
     return read_cache(source.name, source.folder)
 
 

@@ -57,8 +57,11 @@ def select_clips(caches: Sequence[Cache], settings: Settings) -> int:
     """Narrow each cache's `rows` to what is trained on, set its `held_out`, and return the samples in an epoch."""
     if len({cache.manifest["text_features"] for cache in caches}) > 1:
         fail("some caches hold raw text features and some projected ones: preprocess them all the same way")
-    if len({tuple(sorted(cache.manifest.get("extras", ()))) for cache in caches}) > 1:
-        fail("the caches hold different extra columns: preprocess them all with the same --extra_column")
+    if (
+        len({frozenset([*cache.manifest.get("extras", ()), *cache.manifest.get("aligned", ())]) for cache in caches})
+        > 1
+    ):
+        fail("the caches hold different extra columns: give them all the same --extra_column and --aligned_column")
     by_episode = held_out_by(settings) == "episode"
     for flag in SHAPE_COLUMNS:
         if (asked := getattr(settings, flag)) and not any(asked in cache.rows.unique(flag) for cache in caches):

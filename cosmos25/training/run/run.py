@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from tqdm.contrib.logging import tqdm_logging_redirect
 
+from cosmos25.generation.denoiser import wiring
 from cosmos25.model.files import locate_model, stored_tensors
 from cosmos25.ranks import is_main, on_main
 from cosmos25.trainer_types import Batch, Line, Method, Settings
@@ -48,6 +49,7 @@ class Run:
         self._args = args
         self._accelerator = accelerator
         self._method = method
+        self._wiring: set[tuple] = set()
         self._plumbing = SimpleNamespace(**plumbing)
         self._settings = Settings(vars(args)).replace(trained=method.weights, **launch.launch_flags(args, accelerator))
         launch.check_launch(self._settings, accelerator)
@@ -89,9 +91,11 @@ class Run:
 
     def add_robot_modules(self, transformer: CosmosTransformer3DModel) -> None:
         actions.add_embedder(transformer, self._caches)
+        self._wiring = wiring(transformer)
 
     def place_model(self, transformer: CosmosTransformer3DModel) -> None:
         self._transformer = transformer
+        self._supervisor.note_edits(is_rewired=not self._wiring <= wiring(transformer))
         tuning.place_model(transformer, self._dtype, self._caches, self._settings, self._accelerator)
 
     def prepare(self, optimizer: Optimizer) -> tuple[torch.nn.Module, Optimizer]:

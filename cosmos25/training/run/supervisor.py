@@ -15,12 +15,13 @@ from diffusers import CosmosTransformer3DModel
 
 from cosmos25.evaluation.history import History
 from cosmos25.evaluation.monitor import Monitor
+from cosmos25.generation.denoiser import is_plain
 from cosmos25.ranks import on_all
 from cosmos25.trainer_types import Batch, Cache, Clip, Line, Method, Record, Settings
 from cosmos25.training.checkpoints.integrity import checksums, metrics_of
 from cosmos25.training.checkpoints.ownership import release_output
 from cosmos25.training.checkpoints.repository import push_checkpoint
-from cosmos25.training.checkpoints.run_record import read_checkpoint, read_record
+from cosmos25.training.checkpoints.run_record import added_flags, read_checkpoint, read_record
 from cosmos25.training.checkpoints.saving import point_at_best, tidy_checkpoints
 from cosmos25.training.checkpoints.weights_info import WeightsInfo
 from cosmos25.training.clips.prefetch import Load, Prefetcher
@@ -75,7 +76,8 @@ class Supervisor:
         self.is_main = accelerator.is_main_process
         history = history or History.parse(metrics_of(checkpoint) if checkpoint else b"")
         measured = read_checkpoint(checkpoint).get("held_out", {})
-        self.monitor = Monitor(settings, accelerator, caches, history, measured, method)
+        self.weights_info = WeightsInfo(settings, caches)
+        self.monitor = Monitor(settings, accelerator, caches, history, measured, method, self.weights_info.info)
         self.bad_steps = BadSteps(settings.max_nonfinite_steps, any(map(math.isfinite, history.curves["grad_norm"])))
         self.stop_requests, self.throughput = StopRequests(), Throughput(caches)
         self.step = self.saved_step = 0
@@ -104,9 +106,8 @@ class Supervisor:
             cleanup.callback(self.load.close)
             cleanup.enter_context(self.stop_requests.listening())
             self.record = read_record(output)
-            base = self.record.get("settings", {}).get("pretrained_model_name_or_path")
-            self.weights_info = WeightsInfo(self.settings, self.caches, base)
-            cleanup.enter_context(self.monitor.reporting(done, self.record, self.weights_info.info.trigger_word))
+            self.weights_info.add(base_fingerprint=self.record.get("settings", {}).get("pretrained_model_name_or_path"))
+            cleanup.enter_context(self.monitor.reporting(done, self.record))
             if self.is_main:
                 point_at_best(output, self.monitor.best_step)
             cleanup.callback(self.throughput.log_shares)
@@ -197,6 +198,14 @@ class Supervisor:
         self.bad_steps.check_result(self.step)
 
     # ---- Saving
+
+    def note_edits(self, is_rewired: bool) -> None:
+        """Record it if the weights predict only with this trainer's code."""
+        trainer = self.monitor.trainer
+        if is_rewired or not is_plain(trainer, self.weights_info.info):
+            numbers = {name: value for name, value in vars(trainer.args).items() if isinstance(value, int | float)}
+            self.weights_info.add(trainer_flags=numbers | added_flags(self.settings))
+            logger.info("The prediction is edited, so generate.py and WorldModel will need this file as --trainer")
 
     def describe_weights(self, folder: Path) -> None:
         if self.is_main:

@@ -1,0 +1,46 @@
+"""Datasets can be trained on together only if one record of the weights' inputs describes them all."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+
+from cosmos25.data.windows import RATE_SPREAD
+from cosmos25.errors import fail
+from cosmos25.trainer_types import Record
+
+logger = logging.getLogger(__name__)
+
+
+def check_blend(manifests: Mapping[str, Record]) -> None:
+    """The manifests are by their datasets' names."""
+
+    def differences(fact: Callable[[Record], object]) -> str | None:
+        found = {name: str(fact(manifest)) for name, manifest in manifests.items()}
+        return "; ".join(map(" has ".join, found.items())) if len(set(found.values())) > 1 else None
+
+    if found := differences(lambda each: f"{each['actions']['size']} numbers" if "actions" in each else "no actions"):
+        fail(f"datasets with different actions cannot be blended ({found}): train a model for each robot")
+    tiles = [_tiles(manifest) for manifest in manifests.values() if "cameras" in manifest]
+    if any(len(each) != len(tiles[0]) or (each != tiles[0] and set(each) == set(tiles[0])) for each in tiles):
+        fail(
+            f"the datasets' cameras lie differently ({differences(_tiles)}): give them the same --camera, in one order"
+        )
+
+    rates = [manifest["fps"] for manifest in manifests.values()]
+    found = differences(lambda each: f"{each['fps']:g} frames a second")
+    is_one_rate = max(rates) <= min(rates) * (1 + RATE_SPREAD)
+    actions = [manifest["actions"] for manifest in manifests.values() if "actions" in manifest]
+    if not actions:
+        if not is_one_rate:
+            logger.warning(f"The datasets' rates differ ({found}), and the weights record the first: --fps sets one")
+        return
+    if not is_one_rate:
+        common = math.gcd(*(round(rate * each["frame_skip"]) for rate, each in zip(rates, actions, strict=True)))
+        fail(f"an action lasts longer in one dataset than in another ({found}): encode them all with --fps {common}")
+    if len({"state" in str(each["columns"]) for each in actions}) > 1:
+        found = differences(lambda each: each["actions"]["columns"])
+        fail(f"one dataset's actions are commands and another's are states ({found}): give them one --action_column")
+
+
+def _tiles(manifest: Record) -> list[str]:
+    return [camera["name"].rpartition(".")[2] for camera in manifest["cameras"]] if manifest.get("tiled") else []
