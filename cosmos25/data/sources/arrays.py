@@ -167,10 +167,10 @@ def read_numbers(file: Path | EmbeddedFile, name: str, key: str = "actions", *, 
         labels = keys[:1] or list(filter(is_data, content))
         if len(labels) == 1:
             return numbers_in(content[labels[0]])
-        columns = [numbers_in(content[label]) for label in labels if suffix in NAMED_SUFFIXES]
-        if {rows.ndim for rows, names in columns if not names} not in ({0}, {1}):
+        columns = [numbers_in(content[label]).rows for label in labels if suffix in NAMED_SUFFIXES]
+        if {column.ndim for column in columns} != {1}:
             raise FormatError(f"{name} holds {', '.join(labels[:10]) or 'no array'}; it must hold one named {key!r}")
-        return named(np.stack([rows for rows, _ in columns], axis=-1), labels)
+        return named(np.column_stack(columns), labels)
 
     try:
         if data.startswith(NPY_MARK) or suffix in (".npy", ".npz"):
@@ -262,7 +262,6 @@ def _delimited_numbers(text: str, name: str, is_data: Callable[[str], bool]) -> 
         skipinitialspace=True,
         skip_blank_lines=False,
         na_filter=False,
-        low_memory=False,
     )
     width = cells.shape[1]
     if has_header := len(header) == width:
@@ -288,9 +287,10 @@ def _find_header(lines: list[str], delimiter: str, name: str) -> tuple[int, list
         start, above = start + 1, line.strip() or above
     else:
         raise FormatError(f"{name} holds no numbers")
-    if NO_VALUES.fullmatch(above):
-        raise FormatError(f"{name}: the row {above[:40]!r} above line {start + 1} has no numbers; fill it in")
     header, below = split_line(above.lstrip("# "), delimiter), lines[start + 1 :]
+    is_prose = COMMENT.match(above) or delimiter == " "
+    if NO_VALUES.fullmatch(above) or (len(header) > len(cells) and not is_prose):
+        raise FormatError(f"{name}: {above[:40]!r} above line {start + 1} is neither numbers nor a name for each")
     counts_columns = below and numbers == list(map(str, range(len(numbers))))
     if not counts_columns or len(header) == len(cells) or any(map(NO_VALUES.fullmatch, cells)):
         return start, header
