@@ -35,7 +35,9 @@ QWEN_TEMPLATE = (
 class Captioner:
     def __init__(self, name: str, pipeline_name: str, revision: str | None, device: torch.device) -> None:
         self.name, self.device = name, device
-        pipeline = _pipeline_folder(name, pipeline_name, revision)
+        pipeline = pipeline_around(name)
+        if name in (PIPELINE, pipeline_name):
+            pipeline = locate_model(pipeline_name, revision, ["tokenizer", "text_encoder"])
         with _loading(name), encoders.loading_in_every_process():
             self.processor = None if pipeline else load_processor(name)
             model, report = transformers.AutoModelForImageTextToText.from_pretrained(
@@ -82,9 +84,12 @@ def one_paragraph(answer: str, *, was_cut: bool) -> str:
     return text[: text.rfind(". ") + 1] if was_cut and ". " in text else text
 
 
-def is_pipelines_own(name: str, pipeline_name: str) -> bool:
-    is_inside = Path(name).name == "text_encoder" and (Path(name).parent / "tokenizer").is_dir()
-    return name in (PIPELINE, pipeline_name) or is_inside or Path(name, "text_encoder").is_dir()
+def pipeline_around(name: str) -> Path | None:
+    """The folder of a pipeline, if the name is that or its text encoder's."""
+    path = Path(name)
+    if path.name == "text_encoder" and (path.parent / "tokenizer").is_dir():
+        return path.parent
+    return path if (path / "text_encoder").is_dir() else None
 
 
 def load_processor(name: str) -> "transformers.ProcessorMixin":
@@ -93,14 +98,6 @@ def load_processor(name: str) -> "transformers.ProcessorMixin":
     if getattr(processor, "video_processor", None) is None:
         fail(f"--caption_model {name} does not take videos: pass a video-language model, or {PIPELINE}")
     return processor
-
-
-def _pipeline_folder(name: str, pipeline_name: str, revision: str | None) -> Path | None:
-    if name in (PIPELINE, pipeline_name):
-        return locate_model(pipeline_name, revision, ["tokenizer", "text_encoder"])
-    if not is_pipelines_own(name, pipeline_name):
-        return None
-    return Path(name) if Path(name, "text_encoder").is_dir() else Path(name).parent
 
 
 def _qwen_processor(

@@ -45,18 +45,18 @@ class View(NamedTuple):
         return range(*np.searchsorted(self.times, np.subtract(self.segment, SEGMENT_SLACK)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Clip:
     sample: Sample
     bucket: Bucket
     fps: float
     start_seconds: float
     pixels_key: str
-    views: tuple[View, ...] = field(compare=False)
+    views: tuple[View, ...]
     frames: range | None  # The sample's frames that it takes, when they go by index and not by time.
     stretch: bool  # Resized whole, not cropped.
     content: str  # Stands for the footage that it shows, whatever its size and its file's name.
-    aligned: dict[str, "Clip"] = field(default_factory=dict, compare=False)  # The same frames of each aligned video.
+    aligned: dict[str, "Clip"] = field(default_factory=dict)  # The same frames of each aligned video.
     extra_file: str | None = None
     extra_text: str = "{}"
     extra_bytes: int = 0

@@ -53,20 +53,20 @@ class Tile(NamedTuple):
 Names = tuple[str, ...] | None
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Sample:
     """One video, or one stretch of it. Its captions are empty only where --caption_model is to write them."""
 
     source: str
-    media: Media
-    captions: tuple[str, ...]
+    media: Media = Path()
+    captions: tuple[str, ...] = ()
     split: str = "train"
     segment: Segment = WHOLE_VIDEO
     # The values of --extra_column, and the arrays of --aligned_column. One that lies in a file is read at each look-up,
     # which may raise ClipError.
-    extras: Mapping[str, np.ndarray | str] = field(default_factory=dict, compare=False)
+    extras: Mapping[str, np.ndarray | str] = field(default_factory=dict)
     # float32 [frames or frames - 1, size], in raw units. Row i leads from the segment's frame i to frame i + 1.
-    actions: np.ndarray | None = field(default=None, compare=False)
+    actions: np.ndarray | None = None
     fps: float | None = None  # The rate that the dataset states, if it states one.
     tiles: tuple[Tile, ...] = ()  # A robot's cameras in this frame, in order. `media` and `segment` are the first's.
     action_names: Names = None
@@ -102,10 +102,6 @@ class Listing:
     skipped: list[Skip] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     action_scale: tuple[float, ...] | None = None  # Fixed factors that stand in for statistics, as NVIDIA's for Bridge.
-
-    def note_once(self, note: str) -> None:
-        if note not in self.notes:
-            self.notes.append(note)
 
     def note_files(self, files: Iterable[str], what: str) -> None:
         """Say that these files are left out, though nothing is wrong with any listed clip."""

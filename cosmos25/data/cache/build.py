@@ -1,5 +1,6 @@
 """Build or update a cache: list the data, plan the clips, encode what is missing, publish the index."""
 
+import functools
 import logging
 from collections import defaultdict
 from contextlib import ExitStack
@@ -67,7 +68,7 @@ def build_cache(dataset: DatasetOptions, options: CacheOptions, *, decode: bool 
     if not options.buckets:
         fail("--buckets names no shape: pass FRAMESxHEIGHTxWIDTH, such as 93x480x832")
     for bucket in options.buckets:
-        check_clip_shape(bucket.height, bucket.width, bucket.num_frames)
+        check_clip_shape(**bucket._asdict())
     join_processes()
     cache = CacheFolder(options.output_dir, dry_run=options.dry_run)
     on_main(cache.check_usable)
@@ -110,16 +111,10 @@ def build_cache(dataset: DatasetOptions, options: CacheOptions, *, decode: bool 
 
 def _read_in_every_process(dataset: DatasetOptions) -> Listing:
     """Embedded videos are mapped memory, and so cannot be sent. Only the sources are compared."""
-    listings: list[Listing] = []
-
-    def read() -> list[str]:
-        listings.append(read_dataset(dataset))
-        return [sample.source for sample in listings[0].samples]
-
-    first, *others = on_all(read)
-    if any(other != first for other in others):
+    read = functools.cache(lambda: read_dataset(dataset))  # Inside `on_all`, a refusal stops every process.
+    if len(set(on_all(lambda: tuple(sample.source for sample in read().samples)))) > 1:
         fail(f"the processes see different files in {dataset.dataset_name}: put it on a disk that all share")
-    return listings[0]
+    return read()
 
 
 def _locate(options: CacheOptions, parts: list[str]) -> Path:
@@ -154,16 +149,15 @@ def _encode(plan: ClipPlan, encoder: CacheEncoder, *, decode: bool) -> Summary:
     cache = encoder.cache
     text_bytes = caption_bytes(encoder.model_dir, raw=plan.options.raw_text)
     new_clips = encoder.missing(plan.clips, encoder.latent_file, "latents")
-    new_videos = encoder.missing(plan.aligned_clips(), encoder.latent_file, "latents")
-    if new_videos:
+    if new_videos := encoder.missing(plan.aligned_clips(), encoder.latent_file, "latents"):
         plan.notes.append(f"New clips of aligned videos: {len(new_videos):,}")
     new_captions = encoder.missing(plan.captions(), encoder.text_file, "text")
     if is_main() and not cache.dry_run:  # The summary comes only after hours of encoding.
         needed, skipped = bytes_needed(new_clips, len(new_captions), text_bytes), plan.skipped
         if skipped and needed:
-            logger.warning("Skipping %d, to be listed at the end. The first is %s", len(skipped), _lines(skipped[:1]))
+            logger.warning(f"Skipping {len(skipped)}, to be listed at the end. The first is {_lines(skipped[:1])}")
         if needed > (free := cache.free_bytes()):
-            logger.warning("This needs %s of disk, and only %s is free.", size_text(needed), size_text(free))
+            logger.warning(f"This needs {size_text(needed)} of disk, and only {size_text(free)} is free.")
     failures = encoder.encode_clips(new_clips + new_videos, plan.clips) if decode else {}
     plan.skip(failures)
     _check_plan(plan)

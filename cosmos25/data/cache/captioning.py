@@ -32,7 +32,7 @@ class Captioning:
     def __init__(self, model: str, plan: ClipPlan) -> None:
         """Load the model, if there is one and any caption is to be written. A dry run loads only its processor."""
         # Slow to import, and a trainer comes to this module only for `unapplied_corrections`.
-        from cosmos25.data.captioner import DEFAULT_PROMPT, PIPELINE, Captioner, is_pipelines_own, load_processor
+        from cosmos25.data.captioner import DEFAULT_PROMPT, PIPELINE, Captioner, load_processor, pipeline_around
 
         options, pipeline = plan.options, plan.options.pretrained_model_name_or_path
         self.plan, self.prompt = plan, options.caption_prompt or DEFAULT_PROMPT
@@ -47,7 +47,7 @@ class Captioning:
         def load_model() -> None:
             if not options.dry_run:
                 self.captioner = Captioner(model, pipeline, options.revision, join_processes().device)
-            elif not is_pipelines_own(model, pipeline):
+            elif not is_pipeline and not pipeline_around(model):
                 load_processor(model)
 
         if self.wanted:

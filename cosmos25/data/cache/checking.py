@@ -27,8 +27,9 @@ def damaged_files(folder: Path, rows: Any, seconds: float = SECONDS_TO_CHECK) ->
     Every path is checked. Files are sampled, in random order, for `seconds` at most, so call it in one process.
     """
     columns = files_by_column(rows if isinstance(rows, pa.Table) else rows.with_format("arrow")[:])
-    if outside := [name for names in columns.values() for name in paths_outside(names)]:
-        return [f"{name}: {OUTSIDE}" for name in outside]
+    for names in columns.values():
+        if outside := names.filter(pc.match_substring_regex(names, LEAVES_FOLDER)).tolist():
+            return [f"{name}: {OUTSIDE}" for name in outside]
     damaged, unchecked = set(), 0
     for column, names in columns.items():
         deadline = time.monotonic() + seconds / len(columns)
@@ -50,10 +51,6 @@ def files_by_column(index: pa.Table) -> dict[str, pa.Array]:
     if "text_files" in columns:
         columns["text_files"] = pc.list_flatten(columns["text_files"])
     return {column: pc.unique(names).drop_null() for column, names in columns.items()}
-
-
-def paths_outside(names: pa.Array) -> list[str]:
-    return names.filter(pc.match_substring_regex(names, LEAVES_FOLDER)).to_pylist()
 
 
 def damage_of(path: Path, tensor_name: str | None, *, whole: bool) -> str | None:

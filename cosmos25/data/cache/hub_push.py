@@ -4,15 +4,14 @@ import json
 import logging
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import huggingface_hub as hub
-import pyarrow as pa
 import pyarrow.parquet as pq
 from huggingface_hub.utils import validate_repo_id
 
-from cosmos25.data.cache.checking import LEAVES_FOLDER, OUTSIDE, files_by_column, paths_outside
+from cosmos25.data.cache.checking import LEAVES_FOLDER, OUTSIDE, files_by_column
 from cosmos25.data.cache.folder import CARD, MANIFEST, OWN_FILE, CacheFolder, card_for, index_files
 from cosmos25.data.cache.truth import truth_file
 from cosmos25.data.cache_marks import is_cache_manifest
@@ -68,12 +67,12 @@ def push_cache(folder: Path, repo_id: str) -> None:
     """Upload the tensors that the repository lacks, then the index and the manifest: it is never seen half updated."""
     cache = CacheFolder(folder)
     manifest = cache.manifest()
-    _check_inside(folder, pa.array(manifest["index"].values()))
+    _check_inside(folder, manifest["index"].values())
     tables = {split: pq.ParquetFile(folder / name).read() for split, name in manifest["index"].items()}
-    tensors: set[str] = set()
-    for names in (names for table in tables.values() for names in files_by_column(table).values()):
-        _check_inside(folder, names)
-        tensors.update(names.to_pylist())
+    tensors = {
+        name for table in tables.values() for names in files_by_column(table).values() for name in names.tolist()
+    }
+    _check_inside(folder, tensors)
     truths = (truth_file(name) for name in tensors if name.startswith("latents/"))
     tensors |= {name for name in truths if (folder / name).is_file()}
     if len(tensors) > FILES_PER_REPOSITORY:
@@ -112,8 +111,8 @@ def _commit_in_turn(repo_id: str, *stages: tuple[str, Sequence[hub.CommitOperati
             times.append(time.monotonic())
 
 
-def _check_inside(folder: Path, names: pa.Array) -> None:
-    if outside := paths_outside(names):
+def _check_inside(folder: Path, names: Iterable[str]) -> None:
+    if outside := list(filter(re.compile(LEAVES_FOLDER).search, names)):
         fail(f"{folder} is not pushed, because it names {outside[0]}: {OUTSIDE}. Run preprocess.py on it again")
 
 

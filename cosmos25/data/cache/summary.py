@@ -168,7 +168,7 @@ def size_text(size: int) -> str:
 
 def printable(text: str) -> str:
     """Spell out control characters, so that a name or a caption cannot steer the terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _shortened(caption: str) -> str:

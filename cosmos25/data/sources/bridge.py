@@ -48,7 +48,7 @@ def add_bridge(reader: Reader, files: Sequence[str]) -> bool:
     tree.fetch(annotations)
     tree.used.update(annotations)
     for name, annotation in annotations.items():
-        with reader.skipping(Row(name, split_name(annotation["split"]))):
+        with reader.skipping(Row(name, split=split_name(annotation["split"]))):
             episode = _read_episode(tree, name)
             add_episode(reader, [_camera_row(reader, annotation, episode, camera) for camera in cameras])
     return True
@@ -95,7 +95,7 @@ def _camera_row(reader: Reader, annotation: re.Match[str], episode: Episode, cam
     captions = to_captions(episode.get(reader.options.caption_column or "texts"), place)
     values = {column: _value(episode, column, place) for column in reader.options.value_columns}
     path = reader.tree.path(name)
-    return Row(name + tag, split, path, captions, tiles=(Tile(path, name=camera),), values=values)
+    return Row(name + tag, path, captions, split, tiles=(Tile(path, name=camera),), values=values)
 
 
 def _value(episode: Episode, column: str, place: str) -> Value:

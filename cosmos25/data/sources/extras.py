@@ -18,7 +18,7 @@ from cosmos25.data.sources.arrays import (
 )
 from cosmos25.data.sources.file_tree import VIDEO_SUFFIXES, is_media, suffix_of, with_suffix
 from cosmos25.data.sources.matching import ListedFiles, PathEnds, frame_folders
-from cosmos25.data.sources.rows import Reader
+from cosmos25.data.sources.rows import Reader, Row
 from cosmos25.data.sources.tables import NO_VALUE, Table, fold
 from cosmos25.storage.text_files import FormatError
 
@@ -100,8 +100,14 @@ def side_files(reader: Reader, files: Sequence[str], column: str) -> dict[str, s
     return {name: clip for name, clip in found.items() if is_media(name) or videos.find(clip).names}
 
 
-def add_side_files(reader: Reader, column: str, files: dict[str, str]) -> None:
-    """Give each row that has no value for the column its file among `files`, which are `side_files`."""
+def add_side_files(reader: Reader, files: Sequence[str]) -> None:
+    """Give each row that has no value for a column its file among the `side_files`."""
+    for column in reader.options.value_columns:
+        if any(column not in row.values for row in reader.rows):
+            _add_column(reader, column, side_files(reader, files, column))
+
+
+def _add_column(reader: Reader, column: str, files: dict[str, str]) -> None:
     if not files:
         raise FormatError(
             f"there is no column {column!r}, and no file such as {column}/clip.npy or clip.{column}.npy."
@@ -114,13 +120,14 @@ def add_side_files(reader: Reader, column: str, files: dict[str, str]) -> None:
         if len({posixpath.dirname(owner) for owner in owners}) == 1:
             for owner in owners:
                 by_video[owner].append(name)
-    for row in reader.rows:
+
+    def add_file(row: Row) -> None:
         if column in row.values:
-            continue
+            return
         found = by_video[row.source]
-        if len(found) == 1:
-            row.values = row.values | {column: Stored(reader.tree.path(found[0]), found[0])}  # Windows share one.
-        else:
+        if len(found) != 1:
             cause = f"{' and '.join(found)} could each be" if found else "no file of the same name holds"
-            reader.skip(row, f"{cause} its {column}")
-    reader.rows = [row for row in reader.rows if column in row.values]
+            raise FormatError(f"{cause} its {column}")
+        row.values = row.values | {column: Stored(reader.tree.path(found[0]), found[0])}  # Windows share one.
+
+    reader.apply(add_file)

@@ -112,8 +112,7 @@ def _read_file(tree: FileTree, name: str, options: DatasetOptions) -> Reader:
     else:
         tables = ", ".join(sorted(TABLE_SUFFIXES))
         raise FormatError(f"{name} is not a video, an image, an archive or a table ({tables})")
-    for column in filter(reader.lacks, options.value_columns):
-        add_side_files(reader, column, side_files(reader, tree.files, column))
+    add_side_files(reader, tree.files)
     return reader
 
 
@@ -133,7 +132,7 @@ def _read_folder(tree: FileTree, options: DatasetOptions) -> Reader:
         whole.layout, whole.action_scale = part.layout, part.action_scale
         whole.rows += part.rows
         whole.skipped += [skip._replace(split=split or skip.split) for skip in part.skipped]
-        whole.notes = list(dict.fromkeys(whole.notes + part.notes))
+        whole.notes += part.notes
     return whole
 
 
@@ -180,11 +179,10 @@ def _add_beside_datasets(reader: Reader, files: Sequence[str]) -> None:
 def _add_layout(reader: Reader, files: Sequence[str]) -> None:
     if add_bridge(reader, files):
         return
-    by_column = {column: side_files(reader, files, column) for column in reader.options.value_columns}
+    beside = {name for column in reader.options.value_columns for name in side_files(reader, files, column)}
     if not _add_curated(reader, files):
-        _add_videos(reader, [name for name in files if not any(name in found for found in by_column.values())])
-    for column in filter(reader.lacks, by_column):
-        add_side_files(reader, column, by_column[column])
+        _add_videos(reader, [name for name in files if name not in beside])
+    add_side_files(reader, files)
 
 
 def _add_curated(reader: Reader, files: Sequence[str]) -> bool:

@@ -110,13 +110,12 @@ class LeRobotReader(Reader):
 
     def camera_row(self, episode: Episode, camera: str, split: str, place: str) -> Row | Skip:
         tag = f"#episode_{episode['episode_index']:06}"
-        row = Row(camera + tag, split, fps=self.fps)
+        row = Row(camera + tag, split=split, fps=self.fps)
         try:
             if self.kinds[camera] == "video":
                 written = self.path_of(episode, camera)
-                row.source = (self.tree.find(written) or written) + (
-                    tag if f"videos/{camera}/file_index" in episode else ""
-                )
+                shares_file = f"videos/{camera}/file_index" in episode
+                row.source = (self.tree.find(written) or written) + (tag if shares_file else "")
             row.tiles = (self.tile(episode, camera, camera),)
             row.media, row.segment, _ = row.tiles[0]
             row.aligned_videos = tuple(self.tile(episode, *names) for names in self.aligned_cameras.items())
@@ -162,7 +161,7 @@ class LeRobotReader(Reader):
             value = frames.value(column)
             names = _flattened(self.info["features"].get(column, {}).get("names"))
             row.values[column] = value if isinstance(value, str) else named(value, names)
-        for media, _, shown in row.tiles + row.aligned_videos:
+        for media, _, shown in row.videos:
             if isinstance(media, ImageSequence):
                 media.frames = frames.images(self.aligned_cameras.get(shown, shown), self.tree)
 
@@ -255,11 +254,10 @@ class EpisodeFrames:
             raise FormatError(f"{self.name}: {column} is empty in {cells.null_count} of the episode's frames")
         if cells.type in (pa.string(), pa.large_string()):
             return "\n".join(cells.unique().to_pylist())
-        rows = cells.to_numpy()
+        rows = list(cells.to_numpy())
         # Stacking is many times faster than going through Python's numbers, but takes only flat rows of one length.
-        is_flat = all(isinstance(row, np.ndarray | np.number) and row.dtype != object for row in rows)
-        can_stack = is_flat and len({row.shape for row in rows}) == 1
-        return to_array(np.stack(list(rows)) if can_stack else cells.to_pylist(), f"{self.name}, column {column}")
+        can_stack = len(set(map(np.shape, rows))) == 1 and np.asarray(rows[0]).dtype != object
+        return to_array(np.stack(rows) if can_stack else cells.to_pylist(), f"{self.name}, column {column}")
 
 
 def _frame_table(tree: FileTree, name: str) -> pa.Table:

@@ -3,7 +3,7 @@
 import math
 import posixpath
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -93,7 +93,7 @@ def add_table(reader: Reader, name: str, *, video_folder: str | None = None, spl
     listed = []
     for number, (place, video) in enumerate(zip(table.places, videos, strict=True)):
         split = split_name(str(splits[number] or "")) or table_split or files.split(number)
-        row = Row(files.cells[number].strip() or place, split)
+        row = Row(files.cells[number].strip() or place, split=split)
         with reader.skipping(row):
             if isinstance(video, EmbeddedFile):
                 is_named = video.name and embedded_names[video.name] == 1
@@ -106,16 +106,14 @@ def add_table(reader: Reader, name: str, *, video_folder: str | None = None, spl
             for texts, stretch in captioned_stretches(captions[number], place):
                 listed.append((replace(row, captions=texts), stretch or stretch_of(number)))
 
-    stretches = defaultdict(set)
+    stretches = Counter(source for source, _ in {(row.source, stretch) for row, stretch in listed})
     for row, stretch in listed:
-        stretches[row.source].add(stretch)
-    for row, stretch in listed:
-        set_stretch(row, stretch, is_only_one=len(stretches[row.source]) == 1)
+        set_stretch(row, stretch, is_only_one=stretches[row.source] == 1)
         reader.rows.append(row)
     if not options.action_column:
         reader.note_unread_actions(action_columns(table))
     if unused := [column for position, column in enumerate(table.columns) if column and position not in table.used]:
-        reader.note_once(f"Columns that are not used: {', '.join(column[:40] for column in unused)}")
+        reader.notes.append(f"Columns that are not used: {', '.join(column[:40] for column in unused)}")
 
 
 def add_merge_list(reader: Reader, name: str) -> None:
@@ -151,11 +149,11 @@ def add_line_lists(reader: Reader, files: Sequence[str]) -> None:
         lines = _pair_lines(reader.tree, name, prompts[folder])
         listed = ListedFiles(reader, name, [video for _, video, _ in lines])
         for position, (number, video, prompt) in enumerate(lines):
-            row = Row(video.strip(), split_of_folder(name) or listed.split(position))
+            row = Row(video.strip(), split=split_of_folder(name) or listed.split(position))
             with reader.skipping(row):
                 source = listed.name(position, f"{name}, line {number}")
                 captions = to_captions(prompt, f"{prompts[folder]}, line {number}")
-                reader.rows.append(Row(source, row.split, _media(reader.tree, source), captions))
+                reader.rows.append(Row(source, _media(reader.tree, source), captions, row.split))
 
 
 def _pair_lines(tree: FileTree, videos_name: str, prompts_name: str) -> list[tuple[int, str, str]]:

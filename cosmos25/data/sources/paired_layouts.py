@@ -78,11 +78,11 @@ def add_pairs(reader: Reader, files: Sequence[str], pairs: Pairs) -> None:
             previews.append(name)
             continue
         media = ImageSequence(tuple(map(tree.path, folders[name]))) if name in folders else tree.path(name)
-        row = Row(name, split_of_folder(name) or "train", media)
+        row = Row(name, split=split_of_folder(name) or "train")
         with reader.skipping(row):
             captioned = _captions(reader, name, found)
             for captions, stretch in captioned:
-                reader.rows.append(Row(name, row.split, media, captions))
+                reader.rows.append(Row(name, media, captions, row.split))
                 set_stretch(reader.rows[-1], stretch, is_only_one=len(captioned) == 1)
 
     reader.note_files(previews, "Images left out as previews of the videos that they are named after")

@@ -5,21 +5,19 @@ What costs time or traffic is read only for the rows that the split and --max_sa
 
 import os
 import statistics
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 
 from cosmos25.data.samples import (
-    WHOLE_VIDEO,
     ClipError,
     DatasetOptions,
     ImageSequence,
     Listing,
-    Media,
     Sample,
-    Segment,
     Skip,
     Tile,
 )
@@ -28,29 +26,21 @@ from cosmos25.data.sources.captions import clean_caption
 from cosmos25.data.sources.file_tree import FileTree, suffix_of
 from cosmos25.data.sources.splits import split_name
 from cosmos25.errors import fail
-from cosmos25.storage.text_files import FormatError
+from cosmos25.storage.text_files import FormatError, remark
 
 HELD_OUT = ("validation", "test")
 
 
-@dataclass
-class Row:
+@dataclass(eq=False)
+class Row(Sample):
     """A sample as a layout lists it. `complete`, if any, fills in the rest once the row's files are on disk."""
 
-    source: str
-    split: str = "train"
-    media: Media = Path()
-    captions: tuple[str, ...] = ()
-    segment: Segment = WHOLE_VIDEO
-    fps: float | None = None
-    tiles: tuple[Tile, ...] = ()
-    aligned_videos: tuple[Tile, ...] = ()
     values: dict[str, Value] = field(default_factory=dict)  # By the column that was asked for.
     needs: tuple[Path, ...] = ()  # Further files that `complete` reads.
     complete: Callable[["Row"], None] | None = None
 
     def files(self) -> Iterator[object]:
-        for media in (self.media, *(tile.media for tile in self.tiles + self.aligned_videos)):
+        for media, *_ in self.videos:
             yield from media.frames if isinstance(media, ImageSequence) else [media]
         yield from (value.file for value in self.values.values() if isinstance(value, Stored))
         yield from self.needs
@@ -69,7 +59,7 @@ class Reader(Listing):
         self.rows: list[Row] = []
         self.per_frame = set(self.options.aligned_column)
 
-    def skip(self, row: Row | Sample, cause: str) -> None:
+    def skip(self, row: Row, cause: str) -> None:
         self.skipped.append(Skip(row.source, cause, row.split))
 
     @contextmanager
@@ -80,12 +70,9 @@ class Reader(Listing):
         except (FormatError, ClipError) as error:
             self.skip(row, str(error))
 
-    def lacks(self, column: str) -> bool:
-        return any(column not in row.values for row in self.rows)
-
     def note_unread_actions(self, columns: Sequence[str]) -> None:
         if columns:
-            self.note_once(
+            self.notes.append(
                 f"The dataset's actions are not read. To train a world model, pass --action_column {' '.join(columns)}"
             )
 
@@ -94,10 +81,11 @@ class Reader(Listing):
         self._merge_repeated_videos()
         self._keep_first_of_each_split()
         self._fetch(self.rows)
-        self._complete()
-        samples = self._of_usual_action_size(self._samples())
+        self.apply(self._complete)
+        self._finish_rows()
+        self._keep_usual_action_size()
         self._fetch([row for row in self.rows if row.needs])  # What was needed may name further files.
-        return Listing(self.layout, samples, self.skipped, self.notes, self.action_scale)
+        return Listing(self.layout, list(self.rows), self.skipped, list(dict.fromkeys(self.notes)), self.action_scale)
 
     def _choose_splits(self) -> None:
         """Make the asked split the one to train on, keep validation and test as they are, and drop the rest."""
@@ -120,47 +108,42 @@ class Reader(Listing):
     def _merge_repeated_videos(self) -> None:
         """Several rows for one video are one clip with several captions."""
         merged: dict[object, Row] = {}
-        repeated = []
         for row in self.rows:
             can_merge = isinstance(row.media, Path) and not row.values  # Each row's values are its own.
             key = (row.source, row.split, row.segment) if can_merge else id(row)
             if key in merged:
-                repeated.append(row.source)
+                remark(row.source, "Videos in several rows, each kept as one clip with all its captions")
                 row.captions = tuple(dict.fromkeys(merged[key].captions + row.captions))
             merged[key] = row
         self.rows = list(merged.values())
-        self.note_files(dict.fromkeys(repeated), "Videos in several rows, each kept as one clip with all its captions")
 
     def _keep_first_of_each_split(self) -> None:
-        cap, kept = self.options.max_samples, []
-        counts: Counter[str] = Counter()
-        for row in self.rows:
-            counts[row.split] += 1
-            if cap is None or counts[row.split] <= cap:
-                kept.append(row)
-        self.rows = kept
+        cap = self.options.max_samples
+        taken: defaultdict[str, Iterator[int]] = defaultdict(count)
+        self.rows = [row for row in self.rows if cap is None or next(taken[row.split]) < cap]
 
     def _fetch(self, rows: list[Row]) -> None:
         paths = (file for row in rows for file in row.files() if isinstance(file, Path))
         self.tree.fetch(os.path.relpath(path, self.tree.root) for path in paths)
 
-    def _complete(self) -> None:
+    def apply(self, work: Callable[[Row], None]) -> None:
+        """To each row, keeping those for which it succeeds."""
         rows, self.rows = self.rows, []
         for row in rows:
             with self.skipping(row):
-                if row.complete:
-                    row.complete(row)
-                for column in self.options.frame_columns:
-                    self._open_file(row, column)
+                work(row)
                 self.rows.append(row)
 
-    def _open_file(self, row: Row, column: str) -> None:
-        """A table is read now, for its names. Other arrays may be large, and are read when they are needed."""
-        if isinstance(value := row.values.get(column), Stored):
-            if suffix_of(value.name) in NAMED_SUFFIXES:
-                row.values[column] = read_numbers(*value, column)
-            elif column in self.options.aligned_column and value.is_footage():
-                row.aligned_videos += (Tile(value.file, name=column),)
+    def _complete(self, row: Row) -> None:
+        if row.complete:
+            row.complete(row)
+        # A table is read now, for its names. Other arrays may be large, and are read when they are needed.
+        for column in self.options.frame_columns:
+            if isinstance(value := row.values.get(column), Stored):
+                if suffix_of(value.name) in NAMED_SUFFIXES:
+                    row.values[column] = read_numbers(*value, column)
+                elif column in self.options.aligned_column and value.is_footage():
+                    row.aligned_videos += (Tile(value.file, name=column),)
 
     def _usual_names(self, column: str) -> tuple[str, ...]:
         """The names that most rows have, in the order that most of those have."""
@@ -168,42 +151,33 @@ class Reader(Listing):
         usual = statistics.mode(map(frozenset, orders))
         return statistics.mode(names for names in orders if set(names) == usual)
 
-    def _samples(self) -> list[Sample]:
+    def _finish_rows(self) -> None:
         options = self.options
         # A clip without a caption stays so for --caption_model to caption.
         default = [] if options.caption_model else [clean_caption(options.default_caption or "", "--default_caption")]
         trigger = clean_caption(options.trigger_word or "", "--trigger_word")
         orders = {column: self._usual_names(column) for column in options.frame_columns}
-        samples = []
-        for row in self.rows:
-            with self.skipping(row):
-                values = Values(row.values)
-                for column, names in orders.items():
-                    values.reorder(column, names)
-                actions, action_names = values.join(options.action_column) if options.action_column else (None, None)
-                carried = {*options.extra_column, *options.aligned_column} - {tile.name for tile in row.aligned_videos}
-                sample = Sample(
-                    row.source.encode(errors="backslashreplace").decode(),  # The index takes only UTF-8.
-                    row.media,
-                    tuple(f"{trigger} {caption}".strip() for caption in row.captions or default),
-                    row.split,
-                    row.segment,
-                    Values({column: value for column, value in values.data.items() if column in carried}),
-                    actions,
-                    row.fps,
-                    row.tiles,
-                    action_names,
-                    self.per_frame,
-                    row.aligned_videos,
-                    has_own_caption=bool(row.captions),
-                )
-                samples.append(sample)
-        return samples
 
-    def _of_usual_action_size(self, samples: list[Sample]) -> list[Sample]:
+        def finish(row: Row) -> None:
+            values = Values(row.values)
+            for column, names in orders.items():
+                values.reorder(column, names)
+            if options.action_column:
+                row.actions, row.action_names = values.join(options.action_column)
+            videos = [tile.name for tile in row.aligned_videos]
+            carried = [*options.extra_column, *options.aligned_column]
+            row.extras = Values({column: values.data[column] for column in carried if column not in videos})
+            row.per_frame = self.per_frame
+            row.source = row.source.encode(errors="backslashreplace").decode()  # The index takes only UTF-8.
+            row.has_own_caption = bool(row.captions)
+            row.captions = tuple(f"{trigger} {caption}".strip() for caption in row.captions or default)
+
+        self.apply(finish)
+
+    def _keep_usual_action_size(self) -> None:
         """One model takes actions of one size: the size of most samples."""
-        usual = statistics.mode([sample.action_size for sample in samples] or [0])
-        for sample in samples:
-            if sample.action_size != usual:
-                self.skip(sample, f"its actions have {sample.action_size} numbers each, and the others' have {usual}")
-        return [sample for sample in samples if sample.action_size == usual]
+        usual = statistics.mode([row.action_size for row in self.rows] or [0])
+        for row in self.rows:
+            if row.action_size != usual:
+                self.skip(row, f"its actions have {row.action_size} numbers each, and the others' have {usual}")
+        self.rows = [row for row in self.rows if row.action_size == usual]

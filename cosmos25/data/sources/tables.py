@@ -3,11 +3,13 @@
 import csv
 import glob
 import io
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -211,19 +213,17 @@ def _json_entries(document: Cell) -> list[Cell]:
     values = list(document.values())
     if any(isinstance(value, str) and is_media(value) for value in values):
         return [document]
-    if all(isinstance(value, dict) for value in values):
-        if not all(key.isdigit() for value in values for key in value):
-            return values
-        # pandas' default: each column maps row numbers to cells.
-        numbers = dict.fromkeys(number for value in values for number in value)
-        return [{column: cells.get(number) for column, cells in document.items()} for number in numbers]
     lists = [value for value in values if isinstance(value, list)]
     records = [value for value in lists if any(isinstance(item, dict) for item in value)]
     if len(records) == 1:
         return records[0]
-    if len(lists) == len(values) and len({len(value) for value in lists}) == 1:
-        return [dict(zip(document, row, strict=True)) for row in zip(*lists, strict=True)]
-    return [document]
+    if all(isinstance(value, dict) for value in values):
+        # By default, pandas maps each column's row numbers to its cells.
+        if not all(key.isdigit() for value in values for key in value):
+            return values
+    elif len(lists) < len(values) or len(set(map(len, lists))) > 1:
+        return [document]
+    return pd.DataFrame(document, dtype=object).replace({math.nan: None}).to_dict("records")
 
 
 def read_arrow(path: Path, name: str) -> pa.Table:
