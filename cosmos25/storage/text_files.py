@@ -86,7 +86,7 @@ def decode_text(data: bytes, name: str) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise FormatError(f"{name}, line {line}: the encoding is mixed or unknown; save it as UTF-8") from error
     # Files joined with `cat` have marks in the middle; DOS tools end a file with Ctrl-Z.
-    text = re.sub(r"\r{1,2}\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a\0")
+    text = re.sub(r"\r{0,2}\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a\0")
     if (position := text.find("\0")) >= 0:
         raise FormatError(f"{name}, line {_line_at(text, position)}: binary data where text is expected")
     if not data.isascii() and not encoding.lower().startswith("utf"):

@@ -272,7 +272,7 @@ def _delimited_numbers(text: str, name: str, is_data: Callable[[str], bool]) -> 
     for row, column in np.argwhere(np.isnan(rows)):
         if 0 < (count := len(split_line(lines[places[row]], delimiter))) < width:
             raise FormatError(f"{name}, line {places[row] + 1}: {count} numbers, where other rows have {width}")
-        if (cell := cells.iat[row, column]).lower() != "nan":
+        if (cell := str(cells.iat[row, column])).lower() != "nan":
             raise FormatError(f"{name}, line {places[row] + 1}: {cell[:40]!r} is not a number")
     return named(rows, cells.columns.astype(str))
 
