@@ -45,14 +45,14 @@ class View(NamedTuple):
         return range(*np.searchsorted(self.times, np.subtract(self.segment, SEGMENT_SLACK)))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Clip:
     sample: Sample
     bucket: Bucket
     fps: float
     start_seconds: float
     pixels_key: str
-    views: tuple[View, ...]
+    views: tuple[View, ...] = field(compare=False)
     frames: range | None  # The sample's frames that it takes, when they go by index and not by time.
     stretch: bool  # Resized whole, not cropped.
     content: str  # Stands for the footage that it shows, whatever its size and its file's name.

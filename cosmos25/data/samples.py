@@ -53,7 +53,7 @@ class Tile(NamedTuple):
 Names = tuple[str, ...] | None
 
 
-@dataclass(eq=False)
+@dataclass
 class Sample:
     """One video, or one stretch of it. Its captions are empty only where --caption_model is to write them."""
 
@@ -64,9 +64,9 @@ class Sample:
     segment: Segment = WHOLE_VIDEO
     # The values of --extra_column, and the arrays of --aligned_column. One that lies in a file is read at each look-up,
     # which may raise ClipError.
-    extras: Mapping[str, np.ndarray | str] = field(default_factory=dict)
+    extras: Mapping[str, np.ndarray | str] = field(default_factory=dict, compare=False)
     # float32 [frames or frames - 1, size], in raw units. Row i leads from the segment's frame i to frame i + 1.
-    actions: np.ndarray | None = None
+    actions: np.ndarray | None = field(default=None, compare=False)
     fps: float | None = None  # The rate that the dataset states, if it states one.
     tiles: tuple[Tile, ...] = ()  # A robot's cameras in this frame, in order. `media` and `segment` are the first's.
     action_names: Names = None

@@ -26,11 +26,10 @@ THUMBNAIL_SIDE = 192
 def choose_shown(clips: Sequence[Clip]) -> list[Clip]:
     """All of a small set. Of a large one, a sample from every split and bucket that changes little as the set does."""
     groups = defaultdict(list)
-    for clip in sorted(clips, key=lambda clip: clip.pixels_key):
-        groups[clip.sample.split, clip.bucket].append(clip)
-    in_turn = filter(None, chain(*zip_longest(*groups.values())))
-    chosen = set(islice(in_turn, CLIPS_SHOWN))
-    return [clip for clip in clips if clip in chosen]
+    for position in sorted(range(len(clips)), key=lambda position: clips[position].pixels_key):
+        groups[clips[position].sample.split, clips[position].bucket].append(position)
+    in_turn = (position for position in chain(*zip_longest(*groups.values())) if position is not None)
+    return [clips[position] for position in sorted(islice(in_turn, CLIPS_SHOWN))]
 
 
 def write_report(summary: Summary, title: str, cache: CacheFolder) -> None:
