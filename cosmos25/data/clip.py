@@ -56,7 +56,7 @@ class Clip:
     frames: range | None  # The sample's frames that it takes, when they go by index and not by time.
     stretch: bool  # Resized whole, not cropped.
     content: str  # Stands for the footage that it shows, whatever its size and its file's name.
-    aligned: dict[str, "Clip"] = field(default_factory=dict, compare=False)  # The same frames of each aligned video.
+    aligned: dict[str, "Clip"] = field(default_factory=dict)  # The same frames of each aligned video.
     extra_file: str | None = None
     extra_text: str = "{}"
     extra_bytes: int = 0

@@ -53,13 +53,13 @@ class Tile(NamedTuple):
 Names = tuple[str, ...] | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sample:
     """One video, or one stretch of it. Its captions are empty only where --caption_model is to write them."""
 
     source: str
-    media: Media
-    captions: tuple[str, ...]
+    media: Media = Path()
+    captions: tuple[str, ...] = ()
     split: str = "train"
     segment: Segment = WHOLE_VIDEO
     # The values of --extra_column, and the arrays of --aligned_column. One that lies in a file is read at each look-up,
@@ -102,10 +102,6 @@ class Listing:
     skipped: list[Skip] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     action_scale: tuple[float, ...] | None = None  # Fixed factors that stand in for statistics, as NVIDIA's for Bridge.
-
-    def note_once(self, note: str) -> None:
-        if note not in self.notes:
-            self.notes.append(note)
 
     def note_files(self, files: Iterable[str], what: str) -> None:
         """Say that these files are left out, though nothing is wrong with any listed clip."""
