@@ -85,10 +85,11 @@ def make_request(entry: Entry, defaults: dict[str, Any], info: TrainingInfo | No
             logger.warning("These weights were trained only to continue from frames: start from an image or a video")
         return request
     count = 1 if image else min(video_frames, request.contexts[-1])
+    given = max(count, request.contexts[0])
+    if min(request.num_frames, length) <= given:
+        fail(f"{start} fills {given} of the frames, leaving none to make: ask for {given + 4} or more")
     views = read_views(start if isinstance(start, dict) else Path(start), count, info, from_the_end=not image)
     if len(views) < count:
         fail(f"cannot start a video from {start}: {too_short(len(views), count, request.fps)}")
     frames = fit_context(np.stack([framed(view, info) for view in views]), request.contexts)
-    if min(request.num_frames, length) <= len(frames):
-        fail(f"{start} fills {len(frames)} of the frames, leaving none to make: ask for {len(frames) + 4} or more")
     return replace(request, first_frames=frames, video_path=None if image or isinstance(video, dict) else str(video))

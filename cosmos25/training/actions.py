@@ -74,6 +74,8 @@ def settle_normalisation(caches: Sequence[Cache], settings: Settings) -> None:
 def arrange_actions(cache: Cache, spec: ActionSpec) -> None:
     """From now on the cache gives its actions in the model's order, and as many a frame as the model takes."""
     described = cache.manifest["actions"]
+    if "names" not in described:
+        logger.warning(f"{cache.name} does not name its actions or cameras: preprocess it again, which encodes nothing")
     order = spec.columns_in(described.get("names"), cache.name)
     if described["frame_skip"] != spec.frame_skip:
         logger.warning(

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 from data.caches import index, manifest, run
 from data.media import numbered
+from runs import LORA, train
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
@@ -95,7 +96,9 @@ def test_captions_are_written_kept_and_corrected(seeing, clips, tmp_path, answer
     assert [row["my notes"] for row in read_rows(cache)] == ["seen"] * 3 + [""] * 2
 
 
-def test_corrections_are_counted_until_they_are_taken_even_without_the_model(seeing, clips, tmp_path, answers, capsys):
+def test_corrections_are_counted_until_they_are_taken_even_without_the_model(
+    seeing, clips, tmp_path, answers, capsys, caplog
+):
     cache, flags = tmp_path / "cache", ["--max_windows", 0, "--trigger_word", "TOK"]
 
     def correct(position, caption):
@@ -107,6 +110,8 @@ def test_corrections_are_counted_until_they_are_taken_even_without_the_model(see
     assert unapplied_corrections(cache) == unapplied_corrections(tmp_path) == 0
     correct(1, answers[0])
     assert unapplied_corrections(cache) == 1
+    train(LORA, cache, tmp_path / "run", "--dry_run")
+    assert f"1 corrections in {cache}'s captions.csv are not trained on" in caplog.text
     correct(1, "Mended.")
     run(clips, cache, *flags, "--default_caption", "Any.")
     assert index(cache).caption.tolist() == ["TOK Any.", "TOK Mended.", "TOK Any.", "TOK Its own."]

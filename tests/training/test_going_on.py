@@ -36,6 +36,14 @@ def test_run_args_goes_on_from_any_folder_and_after_a_move(cache, tmp_path, monk
     assert (run / "run.args").read_text().count("--dataset_name") == 1 and not (tmp_path / "my run").exists()
 
 
+def test_after_an_edit_of_run_args_the_log_names_the_file_that_resumes(cache, tmp_path, caplog):
+    run = train(LORA, cache, tmp_path / "run", "--rank 2 --max_train_steps 1")
+    (run / "run.args").write_text((run / "run.args").read_text() + "# my note\n")
+    go_on(run, "--max_train_steps 2")
+    assert f"To resume later, pass @{run}/run.new.args" in caplog.text
+    assert "--max_train_steps 2" in (run / "run.new.args").read_text()
+
+
 def test_a_change_is_refused_then_allowed_recorded_and_marked(cache, tmp_path):
     run = train(LORA, cache, tmp_path / "run", "--rank 2 --max_train_steps 2 --lr_scheduler cosine")
     changes = "--learning_rate 1e-4 --max_train_steps 4 --checkpointing_steps 1"

@@ -157,6 +157,8 @@ def _describe(clips: list[Clip], cutter: Cutter, listing: Listing, dataset: Data
             "frame_skip": cutter.frame_skip,
             "scale": listing.action_scale and list(listing.action_scale),
         }
+    if len({frozenset(clip.aligned) for clip in clips}) > 1:
+        fail("an --aligned_column holds videos for some clips and arrays for others: give all clips one kind")
     if clips and (per_frame := sorted(samples[0].per_frame)):
         description["aligned"] = dict.fromkeys(per_frame, "array") | dict.fromkeys(clips[0].aligned, "video")
     if cameras := {tile.name: cutter.files[tile.media].facts for sample in samples for tile in sample.tiles}:

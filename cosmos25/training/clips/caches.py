@@ -2,6 +2,7 @@
 
 import glob
 import json
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from cosmos25.model.clip_shape import SHAPE_COLUMNS, check_clip_shape
 from cosmos25.storage.hub import failing_with
 from cosmos25.trainer_types import Cache, Record, Settings
 
+logger = logging.getLogger(__name__)
 MISSING = "no dataset {!r}, on disk or on the Hub: check the spelling; for a private one run `hf auth login`."
 
 
@@ -151,7 +153,7 @@ def open_index(source: Source, settings: Settings, read_cache: Callable[[str, Pa
     if source.is_raw:
         encode(source, settings)
     elif count := unapplied_corrections(source.folder):
-        fail(f"{count} corrections in {source.folder / 'captions.csv'} are not in the cache: run preprocess.py again")
+        logger.warning(f"{count} corrections in {source.name}'s captions.csv are not trained on: preprocess it again")
     return read_cache(source.name, source.folder)
 
 
