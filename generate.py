@@ -30,7 +30,7 @@ from cosmos25.convert.weights import Weights, add_weights_flags, load_weights, o
 from cosmos25.data.cache.held_out import group_of
 from cosmos25.data.samples import DatasetOptions
 from cosmos25.errors import fail
-from cosmos25.generation.cameras import by_camera, framed
+from cosmos25.generation.cameras import by_camera
 from cosmos25.generation.extras import read_extras
 from cosmos25.generation.fidelity import psnr, ssim
 from cosmos25.generation.guardrail import BlockedError, Guardrail, find_checker, load_safety_checker
@@ -53,9 +53,17 @@ from cosmos25.generation.plans import (
     plan_from_file,
     plans_from_dataset,
 )
+from cosmos25.generation.playback import Playback
 from cosmos25.generation.prompts import MAX_STEPS, Request, make_request, read_entries
-from cosmos25.generation.video_folder import check_video_folder, list_video, reserve_name, slug_of, write_side_by_side
-from cosmos25.generation.world_model import WorldModel, check_world_model
+from cosmos25.generation.video_folder import (
+    check_video_folder,
+    list_video,
+    read_mp4,
+    reserve_name,
+    slug_of,
+    write_side_by_side,
+)
+from cosmos25.generation.world_model import SAMPLERS, WorldModel, check_world_model
 from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE
 from cosmos25.model.distilled import DISTILLED_WEIGHTS, SIGMAS
 from cosmos25.model.encoders import release_memory
@@ -99,6 +107,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--fps", type=float, help="Read --video and write the result at this frame rate. The default is 16.")
     add = parser.add_argument_group("world models", "These keep their trained shape and frame rate.").add_argument
     add("--actions", type=Path, help="Predict what follows --image under the actions in this CSV, JSON or .npy file.")
+    add("--state", nargs="+", type=float, help="Give the robot's state at --image, to predict states and rewards.")
     add("--dataset_name", help="Replay the actions of an episode of this dataset, beside its true video.")
     add("--episode", help="Name the episode by its number or its file. The default is the first.")
     add("--action_column", nargs="+", help="Read the actions from these columns. The default is as trained.")
@@ -109,6 +118,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--extra", nargs="+", action=Files, help="Give it extras as NAME=FILE. --dataset_name gives a clip's own.")
     add = parser.add_argument_group("sampling").add_argument
     add("--num_inference_steps", type=int, default=36)
+    add("--sampler", choices=SAMPLERS, default="stock", help="For a world model in few steps, take euler.")
     add("--guidance_scale", type=float, help="The default is 7, and for a world model 1, which means no guidance.")
     add("--negative_prompt", default=DEFAULT_NEGATIVE_PROMPT, help="The default is the stock pipeline's.")
     add("--conditional_frame_timestep", type=float, help="The default is as trained. A negative value means sigma.")
@@ -163,7 +173,7 @@ def check_args(args: argparse.Namespace) -> torch.device:
 def check_action_args(args: argparse.Namespace) -> None:
     if flag := first_given(args, "prompt_file", "total_frames", "side_by_side", "keep_original", "distilled"):
         fail(f"--{flag} does not go with actions: drop it")
-    if args.dataset_name and (flag := first_given(args, "actions", "image", "video")):
+    if args.dataset_name and (flag := first_given(args, "actions", "image", "video", "state")):
         fail(f"a dataset's episode brings its own first frame and actions: drop --{flag} or --dataset_name")
     if args.actions and not (args.image or args.video):
         fail("--actions needs a frame to start from: add --image or --video")
@@ -236,7 +246,9 @@ def make_videos(
     paths: dict[Request, Path], weights: Weights, texts: dict[str, Any], guardrail: Guardrail, args: argparse.Namespace
 ) -> None:
     options = {"offload": args.offload, "tiling": args.vae_tiling, "forward": args.forward, "compile": args.compile}
-    options["trainer"] = args.trainer if weights.sources else None  # The base of --side_by_side has no edits.
+    options["trainer"] = (
+        args.trainer if weights.sources or not args.weights else None
+    )  # The base of --side_by_side has no edits.
     pipeline = load_pipeline(weights, guardrail, args.device, DTYPES[args.mixed_precision], **options)
     pipeline.set_progress_bar_config(leave=False, disable=None)
     for request, path in paths.items():
@@ -269,6 +281,8 @@ def generate_from_prompts(args: argparse.Namespace, entries: list[dict[str, Any]
     """Returns how many videos the safety checker blocked."""
     if weights.info.actions:
         fail("these weights are a world model's, which predicts from actions: pass --actions or --dataset_name")
+    if args.state or args.sampler != "stock":
+        fail("--state and --sampler are for a world model: drop them")
     base = weights.base
     sample = find_episode(dataset_of(args, weights.info), args.episode, weights.info)[0] if args.dataset_name else None
     if sample and not entries:
@@ -327,7 +341,9 @@ def generate_from_actions(args: argparse.Namespace, entries: list[dict[str, Any]
     if args.actions:
         if info.caption is None and not entries:
             fail("this world model was trained on several captions, so it needs a --prompt")
-        plans = [plan_from_file(args.actions, args.image or args.video, info, spec)]
+        plan = plan_from_file(args.actions, args.image or args.video, info, spec)
+        states = np.array([args.state]) if args.state else None
+        plans = [dataclasses.replace(plan, extras=read_extras(args.extra or {}, info), states=states)]
     else:
         plans = plans_from_dataset(dataset_of(args, info), args.episode, info, spec)
     options = {key: vars(args)[key] for key in ("safety_checker", "vae_tiling", "forward", "compile", "trainer")}
@@ -336,6 +352,7 @@ def generate_from_actions(args: argparse.Namespace, entries: list[dict[str, Any]
         "num_inference_steps": args.num_inference_steps,
         "guidance_scale": 1.0 if args.guidance_scale is None else args.guidance_scale,
         "negative_prompt": args.negative_prompt,
+        "sampler": args.sampler,
     }
     blocked = 0
     for plan in plans:
@@ -343,42 +360,37 @@ def generate_from_actions(args: argparse.Namespace, entries: list[dict[str, Any]
         prompts = [entry["prompt"] for entry in entries] or [usual_prompt]
         for prompt, seed in itertools.product(prompts, dict.fromkeys(args.seed or [0])):
             try:
-                video = model.rollout(
-                    framed(plan.first_frame, info),
-                    plan.actions,
-                    history=plan.history,
-                    extra=plan.extras or args.extra,
-                    prompt=prompt,
-                    seed=seed,
-                    **sampling,
-                )
+                save_rollout(model, plan, {"prompt": prompt, "seed": seed} | sampling, weights, args.output_dir)
             except BlockedError:
                 blocked += 1
-                continue
-            settings = {"prompt": prompt or info.caption, "seed": seed} | sampling
-            save_rollout(video, plan, settings, weights, args.output_dir)
     return blocked
 
 
-def save_rollout(video: np.ndarray, plan: Plan, settings: dict[str, Any], weights: Weights, folder: Path) -> None:
-    name, fps = reserve_name(folder, Path(group_of(plan.source)).stem, settings["seed"]), weights.info.fps or 16
+def save_rollout(model: WorldModel, plan: Plan, settings: dict[str, Any], weights: Weights, folder: Path) -> None:
+    info, fps = weights.info, weights.info.fps or 16
+    playback = Playback(model, plan, settings)
+    path = folder / f"{reserve_name(folder, Path(group_of(plan.source)).stem, settings['seed'])}.mp4"
+    settings = settings | {"prompt": settings["prompt"] or info.caption}
     with failing_to_write(folder):
-        write_mp4(folder / f"{name}.mp4", video, fps)
-        logger.info(f"Saved {folder / name}.mp4")
-        if isinstance(plan.first_frame, dict):
-            for camera, frames in by_camera(video, plan.first_frame, weights.info).items():
-                write_mp4(folder / f"{name}-{slug_of(camera)}.mp4", frames, fps)
+        video = playback if plan.truth is None else np.stack(list(playback))
+        write_mp4(path, video, fps)
+        logger.info(f"Saved {path}")
+        if playback.outcomes:
+            playback.table().to_csv(path.with_suffix(".csv"), index_label="frame")
+        for camera in plan.first_frame if isinstance(plan.first_frame, dict) else ():
+            pictures = (by_camera(frame[None], plan.first_frame, info)[camera][0] for frame in read_mp4(path))
+            write_mp4(path.with_stem(f"{path.stem}-{slug_of(camera)}"), pictures, fps)
         if plan.truth is not None:
-            write_mp4(folder / f"{name}-compared.mp4", map(np.hstack, zip(plan.truth, video, strict=True)), fps)
-            future = plan.truth[1:]
-            floor = psnr(plan.truth[0], future).mean()
-            settings = settings | {"psnr": psnr(video[1:], future).mean(), "ssim": ssim(video[1:], future).mean()}
+            compared = path.with_stem(f"{path.stem}-compared")
+            write_mp4(compared, map(np.hstack, zip(plan.truth, video, strict=True)), fps)
+            predicted, future = np.asarray(video)[1:], plan.truth[1:]
+            settings |= {"psnr": psnr(predicted, future).mean(), "ssim": ssim(predicted, future).mean()}
             logger.info(
-                f"Saved {folder / name}-compared.mp4, with the truth on the left. Its PSNR is"
-                f" {settings['psnr']:.1f} dB, where the first frame repeated has {floor:.1f} dB"
+                f"Saved {compared}, with the truth on the left. Its PSNR is {settings['psnr']:.1f} dB, where the first"
+                f" frame repeated has {psnr(plan.truth[0], future).mean():.1f} dB"
             )
-    shape = weights.info.shape | {"total_frames": len(video), "fps": fps}
-    list_video(folder / f"{name}.mp4", settings | shape | {"actions": plan.source}, weights)
+    shape = info.shape | {"total_frames": len(plan.actions) + 1, "fps": fps}
+    list_video(path, settings | shape | {"actions": plan.source}, weights)
 
 
 def main(args: argparse.Namespace) -> None:

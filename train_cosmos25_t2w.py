@@ -256,6 +256,8 @@ def accumulate_gradients(model: Any, batches: list[Batch], args: Args, accelerat
         with model.no_sync() if defers_sync else nullcontext():
             with accelerator.autocast():
                 loss = flow_matching_loss(model, batch, args)
+                if head := getattr(getattr(model, "module", model), "outcome_head", None):
+                    loss = head.add_terms(loss, batch)  # those of --state_column and --reward_column
             loss = recursively_apply(torch.mul, loss, batch["weight"])  # 0 for a padding pass: see load_step
             total = sum_terms(loss).sum()
             # DDP will divide by the number of processes, so that is multiplied back in.
@@ -281,7 +283,7 @@ def main(args: Args) -> None:
 
     transformer = run.load_transformer(torch.float32)  # the checkpoint's, if the run resumes
     unfreeze(transformer, args)
-    run.add_robot_modules(transformer)  # the action embedder, if the data has actions
+    run.add_robot_modules(transformer)  # With actions: their embedder, and a head for any state and reward.
     add_modules(transformer, args)
     run.place_model(transformer)  # This chooses the forward pass, and moves or shards the weights.
     optimizer = make_optimizer(transformer, run.checkpoint, args)
@@ -543,8 +545,7 @@ def load_batch(clips: list[Clip], args: Args) -> Batch:
     for index, cache, row in clips:
         rng = default_rng([args.seed, 2, index])
         samples.append(load_sample(cache, row, rng, args))
-    batch = default_collate(samples)
-    return batch | {"first_index": clips[0][0], "weight": 1.0}
+    return default_collate(samples) | {"first_index": clips[0][0], "weight": 1.0}
 
 
 def load_step(step: int, caches: list[Cache], args: Args, accelerator: Accelerator) -> tuple[list[Batch], list[Clip]]:
@@ -558,8 +559,8 @@ def load_step(step: int, caches: list[Cache], args: Args, accelerator: Accelerat
         by_shape[row["num_frames"], row["height"], row["width"]].append(clip)
 
     passes: list = []
-    for _, alike in sorted(by_shape.items()):
-        passes += BatchSampler(alike, args.train_batch_size, drop_last=False)  # type: ignore[arg-type]
+    for shape in sorted(by_shape):
+        passes += BatchSampler(by_shape[shape], args.train_batch_size, drop_last=False)  # type: ignore[arg-type]
     data_rank = accelerator.process_index // args.context_parallel_size
     our_passes = passes[data_rank :: args.data_parallel_size]
     batches = [load_batch(each, args) for each in our_passes]
@@ -613,11 +614,11 @@ def save_training_state(folder: Path, step: int, state: dict, settings: Row, arg
 def own_state(group: Row) -> Row:
     """What the optimiser has written into a group since it was made. The rest follows from the flags."""
     as_made = group.get("as_made", {})
-    state = {}
-    for key in group.keys() - {"params", "lr", "as_made"}:
-        if torch.is_tensor(group[key]) or group[key] != as_made.get(key):
-            state[key] = group[key]
-    return state
+    return {
+        key: group[key]
+        for key in group.keys() - {"params", "lr", "as_made"}
+        if torch.is_tensor(group[key]) or group[key] != as_made.get(key)
+    }
 
 
 def discard(path: Path) -> None:
@@ -811,7 +812,7 @@ class PlainRun:
         self.accelerator = accelerator
         self.save_weights = method.save_weights
         output = args.output_dir
-        checkpoints = list(list_checkpoints(output).values())
+        checkpoints = [*list_checkpoints(output).values()]
         chosen = choose_checkpoints(checkpoints, args)
         self.checkpoint = chosen[-1] if chosen else None
         if not checkpoints and not any(output.glob("trainer-????????.py")):  # No run has begun here.
@@ -855,7 +856,7 @@ class PlainRun:
             "conditional_frame_timestep": -1.0 if is_14b or "pre-trained" in str(args.revision) else 0.0001,
         }
         flags = vars(args)
-        flags |= {name: value for name, value in defaults.items() if flags[name] is None}
+        flags |= {name: defaults[name] for name in defaults if flags[name] is None}
         self.settings = {name: flags[name] for name in KEPT_ON_RESUME.split() if name in flags}
         self.settings |= {"trained": WEIGHTS, "clips": [len(cache.rows)]}
         logger.warning(

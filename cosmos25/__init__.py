@@ -12,6 +12,8 @@ __all__ = ["InputError", "start_script"]
 LOADED_ON_USE = {
     "Run": "cosmos25.training.run.run",
     "WorldModel": "cosmos25.generation.world_model",
+    "WorldEnv": "cosmos25.generation.environment",
+    "make_env": "cosmos25.generation.environment",
     "add_released_names": "cosmos25.compatibility.trainer_functions",
 }
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cosmos25.model.actions import ActionSpec
 
+ROBOT_KINDS = ("actions", "states", "rewards")
 Batch = dict[str, Any]  # what the trainer's `load_sample` returns, to which an edit may add anything
 Loss = Tensor | dict[str, Tensor]
 Line = dict[str, float]  # of metrics.jsonl
@@ -42,6 +43,7 @@ class Cache(Protocol):
     held_out: Dataset | None
     null_text: Tensor
     actions: ActionSpec | None
+    specs: dict[str, ActionSpec]  # by those of ROBOT_KINDS that it has
     blend: Callable[[int], tuple[int, int]] | None
     read: Callable[[str], dict[str, Tensor]]
     read_extra: Callable[[Row], Batch]
@@ -79,6 +81,7 @@ class FreeFlags:
     stopping_strategy: str
     num_train_epochs: int = 1
     reset_action_embedder: bool
+    context_frames: int | None
     train_batch_size: int = 1
     gradient_accumulation_steps: int = 1
     data_parallel_size: int = 1

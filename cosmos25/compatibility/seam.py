@@ -18,6 +18,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from cosmos25.cli import device
+from cosmos25.errors import fail
 from cosmos25.evaluation.history import History
 from cosmos25.evaluation.monitor import check_data
 from cosmos25.model import files
@@ -103,8 +104,11 @@ def locate_caches(args: Namespace) -> list[Path]:
 
 def select_clips(caches: list[Cache], args: Namespace) -> int:
     settings = settings_of(args)
+    if caches[0].manifest.keys() & {"states", "rewards"} or (settings.context_frames or 0) > 5:
+        fail("this copy of the trainer is older than states, rewards and long contexts: copy today's trainer")
     selection.check_files(caches)
-    check_blend({cache.name: cache.manifest for cache in caches})
+    if not run_record.recorded_settings(settings):
+        check_blend({cache.name: cache.manifest for cache in caches})
     epoch_size = selection.select_clips(caches, settings)
     actions.settle_normalisation(caches, settings)
     return epoch_size

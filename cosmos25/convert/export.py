@@ -24,6 +24,7 @@ from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, INFO_FILE, 
 from cosmos25.convert.weights import Weights, base_tensors, modules_of
 from cosmos25.errors import fail
 from cosmos25.model.files import stored_tensors
+from cosmos25.model.outcome_head import HEAD
 from cosmos25.storage.outputs import check_replaceable, failing_to_write
 
 logger = logging.getLogger(__name__)
@@ -83,9 +84,8 @@ def _planned_entries(weights: Weights, kind: str) -> list[str]:
 def _extra_weights(weights: Weights, kind: str) -> Tensors:
     """What the format cannot hold itself, and so goes into a file beside it."""
     extra = weights.added | (weights.unfrozen if kind == "diffusers" else {})
-    if kind != "nvidia":
-        extra |= weights.embedders
-    elif weights.embedders:
+    extra |= {key: each for key, each in weights.embedders.items() if kind != "nvidia" or key.startswith(HEAD)}
+    if kind == "nvidia" and weights.embedders:
         logger.warning(
             f"Give this network (action - mean) / std, with the mean and std in {INFO_FILE}; 0 where std is 0"
         )
@@ -107,7 +107,8 @@ def _has_own_model(weights: Weights) -> bool:
 def _write(weights: Weights, kind: str, names: list[str], folder: Path, dtype: torch.dtype | None) -> None:
     transformer = folder / "transformer"
     if kind == "nvidia":
-        source = Merge(weights.tensors() | weights.embedders, weights.adapter, dtype)
+        embedders = {key: each for key, each in weights.embedders.items() if not key.startswith(HEAD)}
+        source = Merge(weights.tensors() | embedders, weights.adapter, dtype)
         _write_transformer(source, weights.config, transformer)
         _repack_for_nvidia(transformer, folder / NVIDIA_FILE)
         _compare(source, read_file(folder / NVIDIA_FILE)[0])

@@ -19,7 +19,6 @@ __all__ = ["CAPTION_FILE", "EXTRA_FILE"]
 logger = logging.getLogger(__name__)
 LORA_FILE = "pytorch_lora_weights.safetensors"
 BEST_FILE = "best.json"  # in a run's folder: {"step": N}
-WITHHELD = "(in run.json only)"
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,13 @@ class TrainingInfo:
     cameras: tuple[Camera, ...] | None = None
     context_frames: tuple[int, ...] | None = None  # the numbers of clean frames that a clip could begin with
     extras: dict[str, str] | None = None  # by name: "whole" for a clip's, "array" or "video" for those aligned with it
+    extra_names: dict[str, list[str]] | None = None  # of the numbers in a row of an aligned array
     trainer_flags: dict[str, JsonValue] | None = None  # if the prediction needs the code of an edited trainer
+    states: ActionSpec | None = None
+    state_columns: list[str] | None = None
+    rewards: ActionSpec | None = None
+    reward_column: str | None = None
+    held_out: tuple[float, ...] | None = None  # the `place_of` each held-out episode, which does not give its name away
 
     @property
     def shape(self) -> dict[str, int]:
@@ -69,6 +74,11 @@ class TrainingInfo:
     def framing_options(self) -> dict:
         """For the functions that read pictures."""
         return {"height": self.height, "width": self.width, "stretch": self.framing == "resize" or bool(self.tiles)}
+
+    @property
+    def specs(self) -> dict[str, ActionSpec]:
+        specs = {"actions": self.actions, "states": self.states, "rewards": self.rewards}
+        return {kind: spec for kind, spec in specs.items() if spec}
 
     @property
     def tiles(self) -> tuple[Camera, ...]:
@@ -88,7 +98,7 @@ class TrainingInfo:
             "trigger word": self.trigger_word,
             "context frames": self.contexts,
             "cameras": [camera.name for camera in self.cameras or ()],
-            "actions": self.actions and self.actions.names,
+            **{kind: spec.names for kind, spec in self.specs.items()},
             "extras": self.extras,
         }
         lines = [f"    {name}: {json.dumps(value, ensure_ascii=False)}" for name, value in inputs.items() if value]
@@ -100,10 +110,11 @@ class TrainingInfo:
         return prompt if re.match(rf"{re.escape(word)}(?!\w)", prompt) else f"{word} {prompt}".strip()
 
     def write(self, folder: Path) -> None:
-        content = asdict(self)
-        for name, value in (content["trainer_flags"] or {}).items():
-            if not isinstance(value, int | float | None):  # It may be a key or a path.
-                content["trainer_flags"][name] = WITHHELD
+        # Any other flag may be a key or a path.
+        numbers: dict = {
+            name: value for name, value in (self.trainer_flags or {}).items() if isinstance(value, int | float)
+        }
+        content = asdict(replace(self, trainer_flags=numbers or None))
         write_file(folder / INFO_FILE, json.dumps(content, indent=2).encode() + b"\n")
 
     @classmethod
@@ -139,7 +150,7 @@ def recorded_info(path: Path) -> TrainingInfo:
         except (KeyError, TypeError) as error:
             fail(f"{run / 'run.json'} is damaged ({error!r}): remove it, and pass --pretrained_model_name_or_path")
         if info.trainer_flags:
-            info.trainer_flags.update({flag: flags[flag] for flag in flags if info.trainer_flags.get(flag) == WITHHELD})
+            info = replace(info, trainer_flags=flags | info.trainer_flags)
         return replace(info, base_model=name, revision=revision or info.revision)
     return info
 

@@ -16,7 +16,7 @@ from cosmos25.convert.locating import locate_weights
 from cosmos25.convert.reading import read_caption_features, read_extra_weights, read_file
 from cosmos25.convert.training_info import EXTRA_FILE, INFO_FILE, LORA_FILE, TrainingInfo, recorded_info
 from cosmos25.errors import fail
-from cosmos25.model.actions import BRIDGE_SCALE, EMBEDDERS, ActionSpec, add_action_embedder
+from cosmos25.model.actions import BRIDGE_SCALE, EMBEDDERS, ActionSpec
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 from cosmos25.model.distilled import DISTILLED_FILE
 from cosmos25.model.files import (
@@ -29,6 +29,7 @@ from cosmos25.model.files import (
     read_json,
     stored_tensors,
 )
+from cosmos25.model.outcome_head import ROBOT_MODULES, add_robot_modules
 from cosmos25.model.released_configs import released_size
 
 logger = logging.getLogger(__name__)
@@ -77,7 +78,7 @@ class Weights:
     unfrozen: Tensors = field(default_factory=dict)  # stock parameters that were trained beside an adapter
     added: Tensors = field(default_factory=dict)  # the parameters of modules that an edited trainer attached
     info: TrainingInfo = field(default_factory=TrainingInfo)
-    embedders: Tensors = field(default_factory=dict)  # a world model's, for its actions
+    embedders: Tensors = field(default_factory=dict)  # a world model's, for its actions, state and reward
     caption_features: torch.Tensor | None = None  # of `info.caption`
     sources: list[Source] = field(default_factory=list)
 
@@ -201,10 +202,10 @@ def load_weights(
         weights.adapter = weights.adapter.scaled(lora_scale)
     elif not weights.adapter and (lora_scale != 1 or lora_alpha or (use_ema and not path)):
         fail("--lora_scale and --lora_alpha need an adapter in --weights, and --use_ema needs --weights")
-    if spec := weights.info.actions:
+    if weights.info.actions:
         complaint = f"the action embedders, which belong in {EXTRA_FILE}, do not fit {INFO_FILE} and the model"
-        shapes = shapes_of(weights.config, spec.width)
-        _check_fit(weights.embedders, {key: shapes[key] for key in shapes if key.startswith(EMBEDDERS)}, complaint)
+        shapes = shapes_of(weights.config, **weights.info.specs)
+        _check_fit(weights.embedders, {key: shapes[key] for key in shapes if key.startswith(ROBOT_MODULES)}, complaint)
     elif weights.embedders:
         fail(f"{name} is a world model without its {INFO_FILE}, which has the scale of its actions: copy that too")
     base.conditional_frame_timestep = weights.info.conditional_frame_timestep
@@ -221,7 +222,7 @@ def _read_into(weights: Weights, path: Path, use_ema: bool, lora_alpha: float | 
         weights.embedders = _pop_embedders(weights.own)
         if weights.embedders and not weights.info.actions:
             weights.info = _nvidias_recipe(weights.info, weights.embedders, path)
-    if path.is_dir() or path.name == LORA_FILE:
+    if path.is_dir() or path.name == LORA_FILE or weights.info.states or weights.info.rewards:
         extra = read_extra_weights(path.parent)
         weights.embedders |= _pop_embedders(extra)
         for key, tensor in extra.items():
@@ -241,7 +242,7 @@ def _read_into(weights: Weights, path: Path, use_ema: bool, lora_alpha: float | 
 
 
 def _pop_embedders(tensors: Tensors) -> Tensors:
-    return {key: tensors.pop(key) for key in list(tensors) if key.startswith(EMBEDDERS)}
+    return {key: tensors.pop(key) for key in list(tensors) if key.startswith(ROBOT_MODULES)}
 
 
 def _nvidias_recipe(info: TrainingInfo, embedders: Tensors, path: Path) -> TrainingInfo:
@@ -309,12 +310,11 @@ def empty_transformer(config: dict[str, object]) -> CosmosTransformer3DModel:
         return CosmosTransformer3DModel.from_config(config)
 
 
-def shapes_of(config: dict[str, object], action_width: int = 0) -> Shapes:
+def shapes_of(config: dict[str, object], **specs: ActionSpec) -> Shapes:
     if not config.get("use_crossattn_projection"):
         fail("this is not Cosmos-Predict2.5: the transformer's config has no text projection")
     transformer = empty_transformer(config)
-    if action_width:
-        add_action_embedder(transformer, action_width)
+    add_robot_modules(transformer, **specs)
     return {key: tensor.shape for key, tensor in transformer.state_dict().items()}
 
 

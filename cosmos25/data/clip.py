@@ -89,6 +89,10 @@ class Clip:
             for name, value in values.items()
         }
 
+    def read_extras(self) -> dict[str, np.ndarray | str]:
+        """Aligned videos are uint8 [frames, height, width, 3]."""
+        return self.extras(self.sample.extras) | {name: video.read() for name, video in self.aligned.items()}
+
     def ticks(self, view: View) -> np.ndarray:
         """The times of a camera's frames. The others follow the first one's frames, and so stay in step."""
         if self.frames is not None:
@@ -98,11 +102,19 @@ class Clip:
         lead = self.views[0].times
         return lead[self.frame_numbers()] - lead[0] + view.times[0]
 
-    def actions(self) -> np.ndarray | None:
-        """[num_frames - 1, size * frame_skip]: all that is done between each of its frames and the next."""
-        if self.sample.actions is None or self.frames is None:
-            return None
-        return self.sample.actions[self.frames[0] : self.frames[-1]].reshape(len(self.frames) - 1, -1)
+    def robot_arrays(self) -> dict[str, np.ndarray]:
+        """A state for each frame, and all that is done and earned between each frame and the next."""
+        arrays = {}
+        for kind, (rows, _) in self.sample.robot.items():
+            numbers = self.frame_numbers()
+            if kind == "states":
+                arrays[kind] = self.cut(rows, "state")
+                continue
+            if kind == "rewards" and len(rows) == len(self.views[0].times) and not rows[:-1].any():
+                rows = rows[1:]  # The only reward is on the last row, which leads to no frame: the last frame gets it.
+            between = rows[numbers[0] : numbers[-1]].reshape(len(numbers) - 1, -1)
+            arrays[kind] = between.sum(axis=1, keepdims=True) if kind == "rewards" else between
+        return arrays
 
     def read(self) -> np.ndarray:
         (pixels,) = read_in_turn([self])

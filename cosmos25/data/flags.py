@@ -25,6 +25,8 @@ def add_reading_flags(add: AddArgument) -> None:
     add("--camera", nargs="+", default=[], help="Read these cameras, or all. The default is the first in colour.")
     add("--tile_cameras", action="store_true", help="Put the cameras of --camera, by default all, into one frame.")
     add("--action_column", nargs="+", default=[], help="Read a robot's actions from these columns, joined.")
+    add("--state_column", nargs="+", default=[], help="Also predict the robot's state, from these columns, joined.")
+    add("--reward_column", help="Also predict this reward or success flag, such as next.reward.")
     add("--extra_column", nargs="+", default=[], help="Carry these columns, such as a mask, into each batch.")
     add("--aligned_column", nargs="+", default=[], help="Cut these arrays or videos, such as depth, to each clip.")
     add("--default_caption", help="Give this caption to videos whose own is missing or empty.")
@@ -53,6 +55,8 @@ def check_clip_flags(flags: Mapping[str, Any]) -> None:
             fail(f"--{flag} must be at least {least} and at most {most:,}, not {value}")
     if flags.get("caption_prompt") and not flags.get("caption_model"):
         fail("--caption_prompt is a request to a model: pass --caption_model too")
+    if (flags.get("state_column") or flags.get("reward_column")) and not flags.get("action_column"):
+        fail("a state and a reward are predicted from actions: pass --action_column too")
     is_single = flags.get("max_windows") == 1 or (flags.get("max_windows") is None and not flags.get("action_column"))
     if flags.get("window_stride") and is_single:
         fail("--window_stride needs several windows: pass --max_windows too (0 takes all)")

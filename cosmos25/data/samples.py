@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,6 +54,13 @@ class Tile(NamedTuple):
 Names = tuple[str, ...] | None
 
 
+class Numbers(NamedTuple):
+    """Rows of numbers, with the name of each number in a row if they have names."""
+
+    rows: np.ndarray
+    names: Names = None
+
+
 @dataclass
 class Sample:
     """One video, or one stretch of it. Its captions are empty only where --caption_model is to write them."""
@@ -65,12 +73,13 @@ class Sample:
     # The values of --extra_column, and the arrays of --aligned_column. One that lies in a file is read at each look-up,
     # which may raise ClipError.
     extras: Mapping[str, np.ndarray | str] = field(default_factory=dict, compare=False)
-    # float32 [frames or frames - 1, size], in raw units. Row i leads from the segment's frame i to frame i + 1.
-    actions: np.ndarray | None = field(default=None, compare=False)
+    # float32 in raw units, by the keys of `robot_columns`. Row i of the states is frame i's. Row i of the actions leads
+    # from frame i to frame i + 1, and earns row i of the rewards.
+    robot: Mapping[str, Numbers] = field(default_factory=dict, compare=False)
     fps: float | None = None  # The rate that the dataset states, if it states one.
     tiles: tuple[Tile, ...] = ()  # A robot's cameras in this frame, in order. `media` and `segment` are the first's.
-    action_names: Names = None
     per_frame: Collection[str] = ()  # The extras that have a row for each frame.
+    extra_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # Of the numbers in such a row.
     aligned_videos: tuple[Tile, ...] = ()
     has_own_caption: bool = True
 
@@ -83,8 +92,8 @@ class Sample:
         return self.cameras + self.aligned_videos
 
     @property
-    def action_size(self) -> int:
-        return 0 if self.actions is None else self.actions.shape[1]
+    def actions(self) -> np.ndarray | None:
+        return self.robot["actions"].rows if self.robot else None
 
 
 class Skip(NamedTuple):
@@ -129,6 +138,15 @@ class DatasetOptions:
     tile_cameras: bool = False
     caption_model: str | None = None
     aligned_column: Sequence[str] = ()
+    state_column: Sequence[str] = ()
+    reward_column: str | None = None
+
+    @property
+    def robot_columns(self) -> dict[str, Sequence[str]]:
+        """By the name under which the cache keeps them, joined."""
+        rewards = [self.reward_column] if self.reward_column else []
+        columns = {"actions": self.action_column, "states": self.state_column, "rewards": rewards}
+        return {kind: found for kind, found in columns.items() if found}
 
     @property
     def needs_captions(self) -> bool:
@@ -138,7 +156,7 @@ class DatasetOptions:
     @property
     def frame_columns(self) -> list[str]:
         """Those with a row for each frame, whose numbers may have names."""
-        return [*self.aligned_column, *self.action_column]
+        return list(chain(self.aligned_column, *self.robot_columns.values()))
 
     @property
     def value_columns(self) -> list[str]:

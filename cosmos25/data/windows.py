@@ -2,8 +2,9 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -125,10 +126,14 @@ class Cutter:
         }
         marks = [(name, value) for name, value in unusual.items() if value]  # A plain clip's key has none.
         clips = []
-        for first in window_starts(available, bucket.num_frames, stride, self.max_windows):
+        skip = self.frame_skip or 1
+        firsts = [first * skip for first in window_starts(available, bucket.num_frames, stride, self.max_windows)]
+        if "rewards" in sample.robot and not self.max_windows:  # An episode's end is where its success is.
+            firsts.append(len(_shared_frames(views)) - 1 - (bucket.num_frames - 1) * skip)
+        for first in dict.fromkeys(firsts):
             start, frames = stretch.start + first / self.fps, None
             if self.frame_skip:
-                frames = views[0].frames_in_segment()[:: self.frame_skip][first : first + bucket.num_frames]
+                frames = _shared_frames(views)[first::skip][: bucket.num_frames]
                 start = float(views[0].times[frames[0]])
             key = content_key(RECIPE_VERSION, digests[0], stretch, start, bucket, self.fps, *marks)
             content = content_key(digests, round(start, 2), round(bucket.num_frames / self.fps, 2))
@@ -151,8 +156,7 @@ class Cutter:
         """How many frames the stretch gives before any camera ends."""
         lead, *others = views
         if self.frame_skip:
-            inside = lead.frames_in_segment()
-            return len(range(inside.start, min(inside.stop, *(len(view.times) for view in views)), self.frame_skip))
+            return len(_shared_frames(views)[:: self.frame_skip])
         facts = self.files[lead.media].facts
         ends = [lead.times[0] + view.times[-1] - view.times[0] + facts.last_duration for view in others]
         return facts.frames_at(self.fps, lead.segment._replace(end=min([lead.segment.end, *ends])))
@@ -181,10 +185,16 @@ class Cutter:
         rate, usual = own_rate(sample, facts), self.fps * (self.frame_skip or 1)
         if not math.isclose(rate, usual, rel_tol=RATE_SPREAD):
             raise ClipError(f"it has {rate:g} frames a second where most have {usual:g}, so its actions mean otherwise")
-        for view in views:
+        for view, (kind, (rows, _)) in product(views, sample.robot.items()):
             count = len(view.times)
-            if sample.actions is not None and len(sample.actions) not in (count, count - 1):
-                raise ClipError(f"it has {count} frames but {len(sample.actions)} actions, not {count - 1} or {count}")
+            if kind != "states" and len(rows) not in (count, count - 1):
+                raise ClipError(f"it has {count} frames but {len(rows)} {kind}, not {count - 1} or {count}")
+
+
+def _shared_frames(views: tuple[View, ...]) -> range:
+    """Those of the first camera's stretch that every camera has."""
+    inside = views[0].frames_in_segment()
+    return range(inside.start, min(inside.stop, *(len(view.times) for view in views)))
 
 
 class Dropped(NamedTuple):
@@ -260,40 +270,10 @@ def _without(segment: Segment, gaps: Iterable[tuple[float, float]]) -> list[Segm
     return [*pieces, Segment(start, segment.end)] if start < segment.end - SEGMENT_SLACK else pieces
 
 
-def read_episode(
-    sample: Sample, *, height: int, width: int, frame_skip: int = 1, stretch: bool = False
-) -> tuple[Iterator[np.ndarray], np.ndarray]:
-    """A whole episode as training saw it, to compare a rollout with. It may raise ClipError.
-
-    That is its n + 1 frames, uint8 [height, width, 3], and the raw actions between them, [n, size * skip].
-    """
-    clip = _first_clip(sample, height, width, TRAINED_FPS, frame_skip, stretch, None)
-    if (actions := clip.actions()) is None:
-        raise ClipError("it has no actions")
-    return iter(clip.read()), actions
-
-
-def read_aligned(
-    sample: Sample,
-    *,
-    height: int,
-    width: int,
-    fps: float,
-    frame_skip: int | None,
-    stretch: bool,
-    num_frames: int | None,
-) -> dict[str, np.ndarray | str]:
-    """A sample's extras as training saw them, for `num_frames` at most from its first frame on. It may raise ClipError.
-
-    Without a `frame_skip`, frames go by time. Aligned videos are uint8 [frames, height, width, 3].
-    """
-    clip = _first_clip(sample, height, width, fps, frame_skip, stretch, num_frames)
-    return clip.extras(sample.extras) | {name: video.read() for name, video in clip.aligned.items()}
-
-
-def _first_clip(
+def whole_clip(
     sample: Sample, height: int, width: int, fps: float, frame_skip: int | None, stretch: bool, most_frames: int | None
 ) -> Clip:
+    """A sample as training saw it, from its first frame on. Without a `frame_skip`, frames go by time."""
     files = {media: Inspected("", probe(media)) for media in media_of([sample], fps)}
     if frame_skip:
         fps = own_rate(sample, files[sample.media].facts) / frame_skip

@@ -14,10 +14,12 @@ import torch
 import xxhash
 from accelerate import Accelerator
 from accelerate.utils import gather_object, send_to_device
+from torch.utils.data import default_collate
 
 from cosmos25.errors import fail
 from cosmos25.evaluation.history import DATASET_KEY, SHUFFLED_KEY, SIGMA_KEY, TERM_KEY
 from cosmos25.evaluation.ranks import our_share
+from cosmos25.model.outcome_head import HEAD
 from cosmos25.trainer_types import Batch, Cache, Line, Method, Row, Settings
 
 logger = logging.getLogger(__name__)
@@ -130,7 +132,7 @@ class HeldOutLoss:
             found = self._losses(transformer, samples, hash(pairs[0]))
             if "actions" in self.caches[0].manifest:
                 shuffled = [self._with_other_actions(*each) for each in zip(samples, pairs, strict=True)]
-                found[SHUFFLED_KEY] = self._losses(transformer, shuffled, hash(pairs[0]))["eval_loss"]
+                found[SHUFFLED_KEY] = self._losses(transformer, shuffled, hash(pairs[0]), samples)["eval_loss"]
             for key, values in found.items() if counts else ():
                 ours += ((key, pair, value) for pair, value in zip(pairs, values.tolist(), strict=True))
         losses: dict[str, np.ndarray] = collections.defaultdict(lambda: np.full((len(self.clips), len(SIGMAS)), np.nan))
@@ -138,11 +140,18 @@ class HeldOutLoss:
             losses[key][pair] = value
         return {"step": step} | self._summarise(losses), losses["eval_loss"].mean(axis=1).tolist()
 
-    def _losses(self, transformer: torch.nn.Module, samples: list[Batch], seed: int) -> dict[str, torch.Tensor]:
-        batch = send_to_device(torch.utils.data.default_collate(samples), self.accelerator.device)
+    def _losses(
+        self, transformer: torch.nn.Module, samples: list[Batch], seed: int, true: list[Batch] | None = None
+    ) -> dict[str, torch.Tensor]:
+        """The state and the reward are always those of the `true` actions, so that only the picture is checked."""
+        batch, true_batch = send_to_device(
+            [default_collate(samples), default_collate(true or samples)], self.accelerator.device
+        )
         torch.manual_seed(seed)  # for an edited loss that draws numbers of its own
         with self.accelerator.autocast():
             loss = self.method.loss(transformer, batch, self.args)
+            if head := getattr(transformer, HEAD, None):
+                loss = head.add_terms(loss, true_batch)
         if not isinstance(loss, dict):
             return {"eval_loss": loss}
         return {"eval_loss": torch.stack(list(loss.values())).sum(dim=0)} | {

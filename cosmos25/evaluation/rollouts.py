@@ -132,7 +132,7 @@ class Rollouts:
             actions = torch.cat([extra.pop("actions") for extra in extras])[None, len(first_frames) - 1 :]
             if cache.manifest.get("aligned"):  # The cache has them only for its own windows.
                 actions = actions[:, : rollout.chunk_frames]
-        frames, _ = rollout.advance(rollout.begin([first_frames], 0, [Extras(extras[0])]), actions)
+        frames = rollout.advance(rollout.begin([first_frames], 0, [Extras(extras[0])]), actions).frames
         return np.concatenate([first_frames, frames[0]])
 
     def at(self, step: int) -> list[Video]:

@@ -1,5 +1,6 @@
 """Cameras' pictures into the frame that the model was trained on, and out of it again."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -87,7 +88,12 @@ def read_views(
 
 
 def _check_whole(size: tuple[float, float], info: TrainingInfo) -> None:
-    if size in [(camera.width, camera.height) for camera in info.tiles] and size != (info.width, info.height):
+    """A picture in the proportions of one tiled camera, and not of the frame, is taken for that camera's."""
+
+    def has_shape_of(other: Camera | TrainingInfo) -> bool:
+        return math.isclose(size[0] * (other.height or 0), size[1] * (other.width or 0), rel_tol=0.02)
+
+    if any(map(has_shape_of, info.tiles)) and not has_shape_of(info):
         raise one_camera_error(info)
 
 

@@ -64,8 +64,6 @@ def _diffusers_example(info: TrainingInfo, weights: str, is_lora: bool) -> list[
 
 
 def _world_model_example(info: TrainingInfo, weights: str) -> list[str]:
-    base = "" if info.base_model else f", base_model={LOCAL_BASE!r}"
-    base += ", trainer='mine.py'" * bool(info.trainer_flags)
     pictures = [f"{each.short_name!r}: np.zeros(({each.height}, {each.width}, 3), np.uint8)" for each in info.tiles]
     frame = f"{{{', '.join(pictures)}}}" if pictures else "np.zeros((model.height, model.width, 3), np.uint8)"
     prompt = ", prompt='Describe the task here.'" if info.caption is None else ""
@@ -73,16 +71,31 @@ def _world_model_example(info: TrainingInfo, weights: str) -> list[str]:
         "import numpy as np",
         "from cosmos25 import WorldModel",
         "",
-        f"model = WorldModel.from_pretrained({weights!r}{base})",
+        f"model = WorldModel.from_pretrained({_loading(info, weights)})",
         f"frame = {frame}  # RGB, of any size",
         "actions = np.tile(model.action_spec.mean, (model.chunk_length, 1))  # your actions, in the dataset's units",
         f"video = model.rollout(frame, actions{prompt})  # uint8 [frames, height, width, 3]",
         "",
         "# With a policy in the loop:",
-        f"episode = model.start(frame{prompt})",
+        f"episode = model.start(frame{prompt}{', state=model.info.states.mean' * bool(info.states)})",
         "for _ in range(2):",
         "    frames = episode.step(actions)  # choose the actions from episode.observation",
     ]
+
+
+def env_code(info: TrainingInfo, weights: str) -> str:
+    """The env.py that LeRobot's EnvHub loads."""
+    return f"""import cosmos25
+
+
+def make_env(n_envs=1, use_async_envs=False, cfg=None, dataset_name='user/my_robot', **options):
+    return cosmos25.make_env({_loading(info, weights)}, dataset_name=dataset_name, n_envs=n_envs, **options)
+""".replace("`", r"\x60")
+
+
+def _loading(info: TrainingInfo, weights: str) -> str:
+    base = "" if info.base_model else f", base_model={LOCAL_BASE!r}"
+    return f"{weights!r}{base}" + ", trainer='mine.py'" * bool(info.trainer_flags)
 
 
 def _call(function: str, arguments: list[str]) -> list[str]:

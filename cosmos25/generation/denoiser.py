@@ -1,25 +1,31 @@
 """The transformer as a sampler calls it, by way of the trainer's own `predict_velocity`."""
 
+import inspect
 import logging
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sized
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import NamedTuple
-from unittest.mock import Mock
 
 import torch
+import xxhash
 from diffusers import CosmosTransformer3DModel
 from torch import Tensor, nn
 
-from cosmos25.convert.training_info import WITHHELD, TrainingInfo
-from cosmos25.errors import InputError, fail
+from cosmos25.convert.training_info import TrainingInfo
+from cosmos25.errors import fail
 from cosmos25.generation.extras import Given
+from cosmos25.model.outcome_head import HEAD
+from cosmos25.trainer_types import Settings
+from cosmos25.training.checkpoints.run_record import added_flags
 
 logger = logging.getLogger(__name__)
+SHIPPED = ["4b1d0cc3"]  # the hash of each release's `predict_velocity`
 
 
 class Trainer(NamedTuple):
@@ -41,11 +47,11 @@ def import_trainer(path: Path, info: TrainingInfo) -> tuple[Trainer, Callable]:
             f"cannot use {path} ({error!r}): --trainer takes a copy of a trainer, with add_modules, predict_velocity"
             " and a default for each flag. Put any modules of your own on PYTHONPATH"
         )
+    flags = vars(trainer.args)
     for flag, value in (info.trainer_flags or {}).items():
-        if value == WITHHELD:
-            logger.warning(f"Only the run's run.json has the value of --{flag}, so the default of {path} is used")
-        else:
-            setattr(trainer.args, flag, value)
+        flags[flag] = Path(str(value)) if isinstance(flags.get(flag), Path) else value
+    if unknown := added_flags(Settings(flags)).keys() - (info.trainer_flags or {}).keys():
+        logger.warning(f"The weights do not record {', '.join(sorted(unknown))}, so {path} gives the defaults")
     return trainer, add_modules
 
 
@@ -64,8 +70,10 @@ class Denoiser(nn.Module):
         self.device, self.dtype = device, dtype
         self.trainer = trainer
         self.tuning = getattr(transformer, "tuning", None)
+        self.outcome_head = getattr(transformer, HEAD, None)
         self.extra: dict[str, object] = {}  # of the batch that is being sampled
 
+    @torch.no_grad()
     def project(self, text: Tensor) -> Tensor:
         """The text as training's batches held it."""
         if not self._is_raw(text) or (self.trainer and getattr(self.trainer.args, "raw_text", False)):
@@ -74,7 +82,7 @@ class Denoiser(nn.Module):
         return projection(text.to(projection[0].weight))
 
     def forward(self, encoder_hidden_states: Tensor, **inputs: Tensor) -> tuple[Tensor]:
-        text = self.project(encoder_hidden_states)
+        text = encoder_hidden_states
         autocast = torch.autocast(self.device.type, torch.bfloat16, bool(self.trainer) and self.dtype != torch.float32)
         with self._taking(text), autocast:
             if not self.trainer or not (predict_velocity := self.trainer.predict_velocity):
@@ -103,27 +111,10 @@ class Denoiser(nn.Module):
             self.transformer.register_to_config(use_crossattn_projection=before)
 
 
-def is_plain(trainer: Trainer, info: TrainingInfo) -> bool:
-    """Whether its `predict_velocity` only hands the stock inputs to the model, and the output back."""
-    latents = torch.arange(1.0, 9).view(1, 1, 2, 2, 2)
-    inputs = {
-        "hidden_states": latents,
-        "timestep": latents[..., :1, :1] / 9,
-        "encoder_hidden_states": latents[0, 0],
-        "condition_mask": (latents < 5).float(),
-        "padding_mask": torch.zeros(1, 1, 16, 16),
-    }
-    if info.actions:
-        inputs["actions"] = -latents
-    model = Mock(["config", "register_to_config", "__call__"], return_value=[latents.sqrt()])
-    denoiser = Denoiser(model, torch.device("cpu"), torch.float32, trainer)
-    denoiser.extra = dict.fromkeys(info.extras or ())
-    with suppress(InputError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):  # all signs of an edit
-        (output,) = denoiser(**{name: tensor.clone() for name, tensor in inputs.items()})
-        given = {name: each for name, each in model.call_args.kwargs.items() if name != "return_dict"}
-        is_same = all(torch.equal(given[name], inputs[name]) for name in given.keys() | inputs.keys())
-        return is_same and torch.equal(output, latents.sqrt())
-    return False
+def is_shipped(predict_velocity: Callable[..., Tensor]) -> bool:
+    """Whatever its comments and its layout."""
+    code = re.sub(r'#.*|""".*"""|[\s,]', "", inspect.getsource(predict_velocity))
+    return xxhash.xxh32_hexdigest(code.encode()) in SHIPPED
 
 
 def wiring(transformer: nn.Module) -> set[tuple]:
@@ -132,5 +123,6 @@ def wiring(transformer: nn.Module) -> set[tuple]:
     for name, module in transformer.named_modules():
         code = type(module), vars(module).get("forward"), type(getattr(module, "processor", None))
         length = isinstance(module, Sized) and len(module)
-        found.add((name, code, length, *module._forward_pre_hooks, *module._forward_hooks))
+        numbers = tuple(value for value in vars(module).values() if type(value) in (int, float))
+        found.add((name, code, length, numbers, *module._forward_pre_hooks, *module._forward_hooks))
     return found

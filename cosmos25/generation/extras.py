@@ -16,9 +16,10 @@ from torch.utils.data import default_collate
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.data.frames.video import probe, read_clip
 from cosmos25.data.samples import ClipError
-from cosmos25.data.sources.arrays import names_array_file, number_type, read_array, to_array, to_value
+from cosmos25.data.sources.arrays import names_array_file, number_type, read_numbers, to_array, to_value
 from cosmos25.errors import ArgumentError, fail
 from cosmos25.generation.cameras import as_array, framed
+from cosmos25.model.actions import by_name
 from cosmos25.model.encoders import encode_clips
 from cosmos25.storage.text_files import FormatError
 
@@ -88,7 +89,11 @@ def _read(value: object, name: str, kind: str, info: TrainingInfo, frames: int |
         return read_clip(path, num_frames=int(count), fps=fps, **info.framing_options)
     if is_text and kind == "whole" and not names_array_file(str(value)):
         return to_value(str(value), number_type([str(value)]), name)
-    array = read_array(Path(str(value)), str(value), name) if is_text else to_array(as_array(value), name)
+    if is_text:
+        array, names = read_numbers(Path(str(value)), str(value), name, by_frame=kind == "array")
+        array = by_name(array, names, (info.extra_names or {}).get(name), str(value))
+    else:
+        array = to_array(as_array(value), name)
     if kind == "whole":
         return array
     rows = array[:: info.actions.frame_skip if info.actions else 1]  # They come at the rate of the actions.

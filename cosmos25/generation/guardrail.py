@@ -112,7 +112,18 @@ class Guardrail:
     def check_video(self, frames: np.ndarray) -> np.ndarray | None:
         """uint8 [frames, height, width, 3] as it may be shown (NVIDIA's checker blurs faces), or None."""
         with self._on_device():
-            checked = self._checker.check_video_safety(frames)
+            return self._checked(frames)
+
+    def check_batch(self, videos: np.ndarray) -> None:
+        """In place, on one visit to the device."""
+        with self._on_device():
+            for video in videos:
+                if (checked := self._checked(video)) is None:
+                    raise BlockedError("the safety checker blocked the video")
+                video[:] = checked
+
+    def _checked(self, frames: np.ndarray) -> np.ndarray | None:
+        checked = self._checker.check_video_safety(frames)
         if checked is None or checked is False:
             return None
         if np.shape(checked) != frames.shape or np.asarray(checked).dtype != np.uint8:

@@ -19,9 +19,9 @@ from cosmos25.generation.denoiser import Denoiser, Trainer, import_trainer
 from cosmos25.generation.extras import Extras, collate_extras
 from cosmos25.generation.guardrail import Guardrail, autograd_preserved
 from cosmos25.generation.prompts import Request
-from cosmos25.model.actions import add_action_embedder
 from cosmos25.model.distilled import DistilledScheduler
 from cosmos25.model.encoders import encode_prompts, load_vae, release_memory, truncated_prompts
+from cosmos25.model.outcome_head import add_robot_modules
 
 try:
     with autograd_preserved():
@@ -105,9 +105,8 @@ def load_models(
         # In order, because Diffusers takes a first key without "lora_A" for an older format.
         tensors = dict(sorted(adapter.tensors.items()))
         transformer.load_lora_adapter(tensors, prefix=None, metadata=adapter.config)
-    if weights.info.actions:
-        add_action_embedder(transformer, weights.info.actions.width)
-        transformer.load_state_dict(weights.embedders, strict=False)
+    add_robot_modules(transformer, **weights.info.specs)
+    transformer.load_state_dict(weights.embedders, strict=False)
     edited = _apply_edits(transformer.requires_grad_(False), Path(trainer), weights, dtype) if trainer else None
     _choose_forward(transformer.eval().requires_grad_(False), forward, compile)
     denoiser = Denoiser(transformer.to(home), device, dtype, edited) if edited else transformer
@@ -136,12 +135,10 @@ def _apply_edits(transformer: CosmosTransformer3DModel, path: Path, weights: Wei
     trainer, add_modules = import_trainer(path, weights.info)
     trainer.args.mixed_precision = "no" if dtype == torch.float32 else "bf16"
     add_modules(transformer, trainer.args)
-    saved = weights.added | weights.unfrozen
+    saved = weights.own | weights.added | weights.unfrozen  # again, since an edit may have replaced a stock layer
     shapes = {key: tensor.shape for key, tensor in transformer.state_dict().items()}
     wrong = [key for key, tensor in weights.added.items() if shapes.get(key) != tensor.shape]
-    wrong += [
-        key for key, each in transformer.named_parameters() if each.requires_grad and key not in saved | weights.own
-    ]
+    wrong += [key for key, each in transformer.named_parameters() if each.requires_grad and key not in saved]
     if wrong:
         fail(f"{path} and these weights differ in {wrong[0]}: --trainer takes the trainer that made them")
     transformer.load_state_dict(saved, strict=False)
@@ -209,6 +206,7 @@ def draw(
     frames = request.first_frame_number + np.arange(request.num_frames)
     extras = request.extras or Extras()
     pipeline.transformer.extra = collate_extras([extras.window(frames, 0, pipeline.vae)], extras.kinds, device)
+    text, negative_text = map(getattr(pipeline.transformer, "project", lambda text: text), (text, negative_text))
     with tuned.reusing_text(pipeline.transformer):
         (videos,) = pipeline(
             image=start[0] if len(start) == 1 else None,

@@ -8,10 +8,11 @@ import dataclasses
 import logging
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from accelerate.utils import send_to_device
 from diffusers import AutoencoderKLWan
 from torch import Tensor
 
@@ -21,6 +22,7 @@ from cosmos25.generation.denoiser import Denoiser
 from cosmos25.generation.extras import Extras, collate_extras
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 from cosmos25.model.encoders import encode_clips
+from cosmos25.model.outcome_head import HEAD
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +36,13 @@ class Track:
     noise: Tensor  # the state of a generator on the CPU, so that a clip depends neither on its batch nor on the device
     extras: Extras
     length: int  # the frames so far, counting those that were given
+    state: Tensor  # at the latest frame: empty for a model without one, and NaN where it is not known
+
+
+class Prediction(NamedTuple):
+    frames: np.ndarray  # [batch, frames, height, width, 3]
+    outcomes: np.ndarray  # [batch, frames, size + 1]: each frame's state, and then its reward
+    tracks: list[Track]  # after the last chunk that is whole
 
 
 @dataclasses.dataclass
@@ -59,37 +68,49 @@ class Rollout:
     def __call__(self, first_frames: np.ndarray, actions: Tensor | None, seed: int | Sequence[int] = 0) -> np.ndarray:
         """From [batch, height, width, 3] and [batch, n, width], n + 1 frames a clip. Without actions, one chunk."""
         tracks = self.begin(list(first_frames[:, None]), seed, [Extras()] * len(first_frames))
-        return np.concatenate([first_frames[:, None], self.advance(tracks, actions)[0]], axis=1)
+        return np.concatenate([first_frames[:, None], self.advance(tracks, actions).frames], axis=1)
 
-    def begin(self, videos: Sequence[np.ndarray], seed: int | Sequence[int], extras: Sequence[Extras]) -> list[Track]:
+    def begin(
+        self,
+        videos: Sequence[np.ndarray],
+        seed: int | Sequence[int],
+        extras: Sequence[Extras],
+        states: Tensor | None = None,
+    ) -> list[Track]:
         """Each video is the frames so far of one clip."""
         seeds = list(seed) if isinstance(seed, Iterable) else [seed] * len(videos)
         if len(seeds) != len(videos):
             raise ArgumentError(f"there are {len(seeds)} seeds for {len(videos)} clips: pass one, or one for each clip")
         if not all(isinstance(each, int | np.integer) and -(2**63) <= each < 2**64 for each in seeds):
             raise ArgumentError(f"a seed must be a whole number below 2**64, not {seed!r}")
-        states = [torch.Generator().manual_seed(int(each)).get_state() for each in seeds]
+        noises = [torch.Generator().manual_seed(int(each)).get_state() for each in seeds]
         texts = list(self.text.split(1)) * (len(videos) // len(self.text))
         contexts = [fit_context(video, self.contexts) for video in videos]
-        return list(map(Track, contexts, texts, states, extras, map(len, videos)))
+        if states is None:
+            head = getattr(self.transformer, HEAD, None)
+            states = torch.full((len(videos), head.states.size if head and head.states else 0), torch.nan)
+        return list(map(Track, contexts, texts, noises, extras, map(len, videos), states))
 
-    def advance(self, tracks: list[Track], actions: Tensor | None) -> tuple[np.ndarray, list[Track]]:
-        """A new frame for each of [batch, n, width], and the tracks after the last chunk that is whole.
+    def advance(self, tracks: list[Track], actions: Tensor | None, *, with_frames: bool = True) -> Prediction:
+        """A new frame for each of [batch, n, width]. Without frames, the last chunk is not decoded.
 
-        The frames after that are a preview: they have the noise with which their chunk will be predicted again.
+        What follows the last whole chunk is a preview: it has the noise with which its chunk will be predicted again.
         """
         count = self.num_frames - len(tracks[0].frames) if actions is None else actions.shape[1]
-        chunks = [np.stack([track.frames[:0] for track in tracks])]
-        for start in range(0, count, count if actions is None else self.chunk_frames):
-            taken = None if actions is None else actions[:, start : start + self.chunk_frames]
-            frames, after = self._predict(tracks, taken, count if taken is None else taken.shape[1])
-            chunks.append(frames)
-            if frames.shape[1] == self.chunk_frames:
-                tracks = after
-        return np.concatenate(chunks, axis=1), tracks
+        frames = [np.stack([track.frames[:0] for track in tracks])]
+        outcomes = [np.zeros((len(tracks), 0, len(tracks[0].state) + 1), np.float32)]
+        length = count if actions is None else self.chunk_frames
+        for start in range(0, count, length):
+            taken = None if actions is None else actions[:, start : start + length]
+            chunk = self._predict(tracks, taken, min(length, count - start), with_frames or start + length < count)
+            frames.append(chunk.frames)
+            outcomes.append(chunk.outcomes)
+            if chunk.frames.shape[1] == self.chunk_frames:
+                tracks = chunk.tracks
+        return Prediction(np.concatenate(frames, axis=1), np.concatenate(outcomes, axis=1), tracks)
 
     @torch.no_grad()
-    def _predict(self, tracks: list[Track], actions: Tensor | None, count: int) -> tuple[np.ndarray, list[Track]]:
+    def _predict(self, tracks: list[Track], actions: Tensor | None, count: int, decodes: bool) -> Prediction:
         device, dtype = self.vae.device, self.transformer.dtype
         contexts = [fit_context(track.frames, self.contexts) for track in tracks]
         given = torch.tensor(list(map(len, contexts)))
@@ -119,18 +140,26 @@ class Rollout:
         self.transformer.extra = collate_extras(windows, tracks[0].extras.kinds, device)
 
         latents = self._denoise(noise.to(device), start, clean, inputs, self._texts(tracks))
-        decoded = zip(decode_latents(self.vae, latents), given, strict=True)
-        frames = np.stack([video[first : first + count] for video, first in decoded])
+        new = torch.arange(len(tracks))[:, None], given[:, None] + torch.arange(count)
+        outcomes = torch.zeros(len(tracks), count, 1)
+        if head := getattr(self.transformer, HEAD, None):
+            states = torch.stack([track.state for track in tracks])
+            conditions = send_to_device([latents, given, inputs["actions"], states], head.see.weight.device)
+            outcomes = head(*conditions).cpu()[new[0], new[1] - 1]
+        if not decodes:
+            return Prediction(pixels[:, :0], outcomes.numpy(), tracks)
+        frames = torch.from_numpy(decode_latents(self.vae, latents))[new].numpy()
         after = [
             dataclasses.replace(
                 track,
-                frames=np.concatenate([track.frames, new])[-self.contexts[-1] :].copy(),
-                noise=generator.get_state(),
+                frames=np.concatenate([track.frames, frames[clip]])[-self.contexts[-1] :].copy(),
+                noise=generators[clip].get_state(),
                 length=track.length + count,
+                state=outcomes[clip, -1, :-1].clone(),
             )
-            for track, new, generator in zip(tracks, frames, generators, strict=True)
+            for clip, track in enumerate(tracks)
         ]
-        return frames, after
+        return Prediction(frames, outcomes.numpy(), after)
 
     def _texts(self, tracks: list[Track]) -> list[Tensor]:
         texts = [torch.cat([track.text for track in tracks])]

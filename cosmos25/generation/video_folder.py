@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -63,12 +64,14 @@ def list_video(path: Path, settings: dict[str, Any], weights: Weights) -> None:
         )  # in one write, so that no other comes between
 
 
+def read_mp4(path: Path) -> Iterator[np.ndarray]:
+    """A file that `write_mp4` wrote, frame by frame, as it may be long."""
+    with av.open(str(path.absolute())) as container:
+        yield from (frame.to_ndarray(format="rgb24") for frame in container.decode(video=0))
+
+
 def write_side_by_side(path: Path, left: Path, right: Path, request: Request) -> None:
-    """Both are files that `write_mp4` wrote. They are read frame by frame, as they may be long."""
     try:
-        with av.open(str(left.absolute())) as one, av.open(str(right.absolute())) as other:
-            pairs = zip(one.decode(video=0), other.decode(video=0), strict=True)
-            frames = (np.concatenate([frame.to_ndarray(format="rgb24") for frame in pair], axis=1) for pair in pairs)
-            write_mp4(path, frames, request.fps)
+        write_mp4(path, map(np.hstack, zip(read_mp4(left), read_mp4(right), strict=True)), request.fps)
     except (ValueError, EOFError, IndexError) as error:  # how PyAV and zip report a damaged or shortened file
         raise ClipError(f"one of the two is damaged ({error})") from error

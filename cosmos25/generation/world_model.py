@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ from cosmos25.cli.device import check_device, choose_precision
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.convert.weights import Weights, load_stacked
 from cosmos25.errors import ArgumentError, fail
-from cosmos25.generation.cameras import Views, as_image, framed, is_several, one_camera_error, unstack
+from cosmos25.generation.cameras import Views, as_array, as_image, framed, is_several, one_camera_error, unstack
 from cosmos25.generation.denoiser import Denoiser
 from cosmos25.generation.episode import Episode
+from cosmos25.generation.euler import EulerScheduler
 from cosmos25.generation.extras import Extras, read_extras
 from cosmos25.generation.guardrail import Guardrail, find_checker, load_safety_checker
 from cosmos25.generation.pipeline import DEFAULT_NEGATIVE_PROMPT, encode_texts, load_models
@@ -26,6 +28,7 @@ from cosmos25.model.actions import ActionSpec
 from cosmos25.model.clip_shape import check_clip_shape
 from cosmos25.model.files import INFO_FILE
 
+SAMPLERS = ("stock", "euler")
 Prompts = str | Sequence[str] | None
 
 
@@ -68,10 +71,10 @@ class WorldModel:
         self._base = weights.base
         self._timestep = weights.base.timestep_of_clean_frames()
         find_checker(self._base.name, safety_checker)  # before anything large is downloaded
-        self._guardrail = Guardrail(load_safety_checker(self._base.locate("vae"), safety_checker), device)
+        self.guardrail = Guardrail(load_safety_checker(self._base.locate("vae"), safety_checker), device)
         pipeline = load_models(
             weights,
-            self._guardrail,
+            self.guardrail,
             device,
             dtype,
             offload="blocks" if offload and offload != "none" else "none",
@@ -122,18 +125,22 @@ class WorldModel:
         frames: Views,
         *,
         history: Views = None,
+        state: ArrayLike | None = None,
         extra: Mapping[str, object] | Extras | list | None = None,
         prompt: Prompts = None,
         seed: int | Sequence[int] = 0,
         num_inference_steps: int = 36,
         guidance_scale: float = 1.0,
         negative_prompt: str = DEFAULT_NEGATIVE_PROMPT,
+        sampler: str = "stock",
     ) -> Episode:
         """Begin at these frames. With one seed, every clip gets the same noise, so that only the actions differ."""
-        if num_inference_steps not in range(1, MAX_STEPS + 1):
+        if not isinstance(num_inference_steps, Integral) or not 1 <= num_inference_steps <= MAX_STEPS:
             raise ArgumentError(f"num_inference_steps must be 1 or more, up to {MAX_STEPS}")
-        if not 0 <= guidance_scale < math.inf:
+        if not isinstance(guidance_scale, Real) or not 0 <= guidance_scale < math.inf:
             raise ArgumentError(f"guidance_scale must be a number from 0 up, not {guidance_scale}")
+        if sampler not in SAMPLERS:
+            raise ArgumentError(f"sampler must be one of {SAMPLERS}, not {sampler!r}")
         is_batch = is_several(frames)
         views = unstack(frames) if is_batch else [frames]
         if isinstance(frames, list | tuple) and self._may_be_cameras(views):
@@ -147,13 +154,13 @@ class WorldModel:
                 " extras: pass one of each for each frame, or one prompt for all"
             )
         if unchecked := [each for each in prompts if each not in self._checked_prompts]:
-            self._guardrail.check_prompts(unchecked)
+            self.guardrail.check_prompts(unchecked)
             self._checked_prompts.update(unchecked)
         self._encode([*prompts, negative_prompt] if guidance_scale > 1 else prompts)
         rollout = Rollout(
             self._denoiser,
             self.vae,
-            self.scheduler,
+            EulerScheduler() if sampler == "euler" else self.scheduler,
             text=torch.cat([self._texts[each] for each in prompts]),
             num_frames=self.num_frames,
             num_inference_steps=num_inference_steps,
@@ -165,7 +172,17 @@ class WorldModel:
         clips = zip(pasts, views, strict=True)
         videos = [np.stack([framed(each, self.info) for each in (*unstack(past), view)]) for past, view in clips]
         extras = [each if isinstance(each, Extras) else read_extras(each, self.info) for each in extras]
-        return Episode(rollout, rollout.begin(videos, seed, extras), views, is_batch, self.info, self._guardrail)
+        tracks = rollout.begin(videos, seed, extras, None if state is None else self._states(state, len(views)))
+        return Episode(rollout, tracks, views, is_batch, self.info, self.guardrail)
+
+    def _states(self, state: ArrayLike, count: int) -> Tensor:
+        if not (spec := self.info.states):
+            raise ArgumentError("this model was trained without --state_column, so it takes no state")
+        states = torch.tensor(as_array(state)).float()
+        if list(states.shape) not in ([spec.size], [count, spec.size]) or not states.isfinite().all():
+            raise ArgumentError(f"a state is {spec.size} finite numbers for each of {count} frames, not {states}")
+        spec.warn_if_far(states, "the state")
+        return states.expand(count, -1)
 
     def _may_be_cameras(self, views: list) -> bool:
         """Rather than a batch of whole frames."""
@@ -180,6 +197,10 @@ class WorldModel:
         if self.info.caption is None:
             raise ArgumentError("this model was trained on several captions, so it needs `prompt=`")
         return [self.info.caption]
+
+    def prepare(self, prompts: Sequence[str]) -> None:
+        """Encode prompts that later episodes will have, with one load of the text encoder."""
+        self._encode(self._prompts(prompts))
 
     @torch.no_grad()
     def _encode(self, prompts: list[str]) -> None:

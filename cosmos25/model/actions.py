@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from diffusers import CosmosTransformer3DModel
@@ -86,17 +87,6 @@ class ActionSpec:
         gain = actions.new_tensor([1 / std if std else 0.0 for std in self.std])
         return ((actions - actions.new_tensor(self.mean)) * gain).flatten(-2)
 
-    def columns_in(self, names: Sequence[str] | None, place: str) -> list[int]:
-        """Where each of these numbers stands among `names`. They go by position if either side has no names."""
-        if not names or not self.names or tuple(names) == self.names:
-            return list(range(self.size))
-        if sorted(names) != sorted(self.names) or len(set(names)) < self.size:
-            raise ArgumentError(
-                f"error: {place} has the names {list(names)}, where {list(self.names)} are expected: rename them, or"
-                " remove the names to go by position"
-            )
-        return list(map(names.index, self.names))
-
     def with_range(self, raw: Tensor) -> "ActionSpec":
         """The range becomes that of these values."""
         low, high = raw.reshape(-1, self.size).aminmax(dim=0)
@@ -116,6 +106,18 @@ class ActionSpec:
                 f" {low[number]:.4g} to {high[number]:.4g}. Check the units, and the order of the numbers"
             )
         return is_far
+
+
+def by_name(rows: np.ndarray, names: Sequence[str] | None, expected: Sequence[str] | None, place: str) -> np.ndarray:
+    """With its last axis in the expected order. It stays as it is if either side has no names."""
+    if not names or not expected:
+        return rows
+    if sorted(names) != sorted(expected):
+        raise ArgumentError(
+            f"error: {place} has the names {list(names)}, where {list(expected)} are expected: rename them, or"
+            " remove the names to go by position"
+        )
+    return rows[..., list(map(names.index, expected))]
 
 
 class ActionEmbedder(nn.Module):

@@ -1,4 +1,4 @@
-"""Train on a robot's actions: how they are normalised, and the two MLPs that read them."""
+"""Train on a robot's actions, states and rewards: their order, their statistics, and the modules that read them."""
 
 import itertools
 import logging
@@ -15,8 +15,9 @@ from torch import Tensor
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.data.cache.held_out import group_of
 from cosmos25.errors import fail
-from cosmos25.model.actions import ActionSpec, add_action_embedder
-from cosmos25.trainer_types import Cache, Settings
+from cosmos25.model.actions import ActionSpec, by_name
+from cosmos25.model.outcome_head import add_robot_modules
+from cosmos25.trainer_types import ROBOT_KINDS, Cache, Settings
 from cosmos25.training.checkpoints.run_record import resumed_folder
 from cosmos25.training.checkpoints.starting_weights import starting_folders
 
@@ -25,58 +26,69 @@ MOST_CLIPS = 4096  # The statistics of so many, evenly spread, are read in secon
 FAR_EPISODE = 10  # Episodes differ more than datasets do. Degrees are 57 times radians.
 
 
-def action_shape(caches: Sequence[Cache]) -> tuple[int, int] | None:
-    """(the size of an action, the actions between two frames). In a blend, the fastest dataset decides."""
-    described = filter(None, (cache.manifest.get("actions") for cache in caches))
-    return max(((each["size"], each["frame_skip"]) for each in described), default=None)
+def blank_specs(caches: Sequence[Cache]) -> dict[str, ActionSpec]:
+    """Sizes and names, without statistics. In a blend, the fastest dataset decides how many actions a frame has."""
+    specs = {}
+    for kind in ROBOT_KINDS:
+        if described := [cache.manifest[kind] for cache in caches if kind in cache.manifest]:
+            spec = ActionSpec.from_scale([1] * described[0]["size"], max(each["frame_skip"] for each in described))
+            specs[kind] = replace(
+                spec, names=next((tuple(each["names"]) for each in described if each.get("names")), None)
+            )
+    return specs
 
 
-def describe(shape: tuple[int, int] | None) -> str:
-    return f"{shape[1]} x {shape[0]} numbers a frame" if shape else "no actions"
+def describe(spec: ActionSpec) -> str:
+    return f"{spec.frame_skip} x {spec.size} numbers a frame"
 
 
 def settle_normalisation(caches: Sequence[Cache], settings: Settings) -> None:
-    """Set each cache's `actions`. Trained MLPs keep the units that they learnt, and new ones take the data's."""
-    shape = action_shape(caches)
-    if not shape:
-        if settings.reset_action_embedder:
-            fail("--reset_action_embedder needs data with actions: pass --action_column, or drop the flag")
-        return
-    spec, folder = inherited_spec(settings)
-    if spec and (spec.size, spec.frame_skip) != shape:
+    """Set each cache's `specs` and `actions`. Trained modules keep the units that they learnt."""
+    blanks = blank_specs(caches)
+    if settings.reset_action_embedder and not blanks:
+        fail("--reset_action_embedder needs data with actions: pass --action_column, or drop the flag")
+    inherited, folder = inherited_specs(settings) if blanks else ({}, None)
+    specs = {kind: settle(kind, blank, caches, inherited.get(kind), folder) for kind, blank in blanks.items()}
+    for cache in caches:
+        cache.specs, cache.actions = specs, specs.get("actions")
+
+
+def settle(
+    kind: str, blank: ActionSpec, caches: Sequence[Cache], learnt: ActionSpec | None, folder: Path | None
+) -> ActionSpec:
+    """`learnt` is the spec of the weights in `folder`."""
+    if learnt and describe(learnt) != describe(blank):
         fail(
-            f"{folder} takes {describe((spec.size, spec.frame_skip))}, and the data has {describe(shape)}:"
+            f"{folder} takes {describe(learnt)} as {kind}, and the data has {describe(blank)}:"
             " start a new run with --reset_action_embedder, which trains new action MLPs"
         )
-    scale = caches[0].manifest["actions"]["scale"]
-    origin = f"as in {folder}" if spec else "by NVIDIA's scale" if scale else "by the training clips' statistics"
-    logger.info(f"Actions: {describe(shape)}, normalised {origin}")
-    named = [cache.manifest["actions"].get("names") for cache in caches]
-    names = (spec.names if spec else None) or next(map(tuple, filter(None, named)), None)
-    blank = replace(ActionSpec.from_scale([1.0] * shape[0], shape[1]), names=names)
-    values = {}
+    if learnt and learnt.names:
+        blank = replace(blank, names=learnt.names)
+    scale = caches[0].manifest[kind]["scale"]
+    origin = f"as in {folder}" if learnt else "by NVIDIA's scale" if scale else "by the training clips' statistics"
+    logger.info(f"{kind.title()}: {describe(blank)}, normalised {origin}")
+
     for cache in caches:
-        arrange_actions(cache, blank)
-        episodes = actions_by_episode(cache)
-        warn_of_odd_episode(blank, episodes, cache.name)
-        values[cache.name] = torch.cat(list(episodes.values()))
-    for one, other in itertools.permutations(values, 2):
-        blank.with_range(values[other]).warn_if_far(values[one], one, other)
-    seen = torch.cat(list(values.values()))
-    if spec:
-        spec.warn_if_far(seen, "the data", f"the training of {folder}")
-        seen = torch.cat([seen.view(-1, spec.size), *(torch.tensor([end]) for end in (spec.low, spec.high) if end)])
-    spec = replace(spec or ActionSpec.from_statistics(seen, shape[1], scale), names=names).with_range(seen)
-    for cache in caches:
-        cache.actions = spec
+        arrange(cache, kind, blank)
+    episodes = {cache.name: values_by_episode(cache, kind) for cache in caches}
+    seen = torch.cat([values for each in episodes.values() for values in each.values()]).view(-1, blank.size)
+    if kind != "rewards":  # Those of a failure are far from those of a success.
+        warn_of_other_units(blank, episodes)
+    elif not seen.std():
+        logger.warning("The reward is the same in all the training clips, so nothing can be learnt of it")
+    if learnt:
+        learnt.warn_if_far(seen, "the data", f"the training of {folder}")
+        seen = torch.cat([seen, *(torch.tensor([end]) for end in (learnt.low, learnt.high) if end)])
+    spec = learnt or ActionSpec.from_statistics(seen, scale=scale)
+    return replace(spec, frame_skip=blank.frame_skip, names=blank.names).with_range(seen)
 
 
-def arrange_actions(cache: Cache, spec: ActionSpec) -> None:
-    """From now on the cache gives its actions in the model's order, and as many a frame as the model takes."""
-    described = cache.manifest["actions"]
+def arrange(cache: Cache, kind: str, spec: ActionSpec) -> None:
+    """From now on the cache gives these numbers in the model's order, and as many a frame as the model takes."""
+    described = cache.manifest[kind]
     if "names" not in described:
         logger.warning(f"{cache.name} does not name its actions or cameras: preprocess it again, which encodes nothing")
-    order = spec.columns_in(described.get("names"), cache.name)
+    order = by_name(np.arange(spec.size), described.get("names"), spec.names, cache.name)
     if described["frame_skip"] != spec.frame_skip:
         logger.warning(
             f"{cache.name} has {described['frame_skip']} actions a frame, which are held to make {spec.frame_skip}:"
@@ -87,36 +99,39 @@ def arrange_actions(cache: Cache, spec: ActionSpec) -> None:
     read = cache.read
 
     def read_arranged(file: str) -> dict[str, Tensor]:
-        return {name: tensor[:, columns] if name == "actions" else tensor for name, tensor in read(file).items()}
+        return {name: tensor[:, columns] if name == kind else tensor for name, tensor in read(file).items()}
 
     cache.read = read_arranged
 
 
-def warn_of_odd_episode(spec: ActionSpec, episodes: dict[str, Tensor], dataset: str) -> None:
-    by_episode = [values.view(-1, spec.size) for values in episodes.values()]
-    low = torch.stack([values.amin(0) for values in by_episode]).quantile(0.3, 0, interpolation="nearest")
-    high = torch.stack([values.amax(0) for values in by_episode]).quantile(0.7, 0, interpolation="nearest")
-    usual = spec.with_range(torch.stack([low, high]))
-    for episode, values in episodes.items():
-        if usual.warn_if_far(values, f"{episode} of {dataset}", "most episodes", FAR_EPISODE):
-            return
-
-
-def inherited_spec(settings: Settings) -> tuple[ActionSpec | None, Path | None]:
-    checkpoint = resumed_folder(settings)
-    folders = [checkpoint] if checkpoint else [] if settings.reset_action_embedder else starting_folders(settings)
-    specs = ((TrainingInfo.read(folder).actions, folder) for folder in folders)
-    return next(((spec, folder) for spec, folder in specs if spec), (None, None))
-
-
-def actions_by_episode(cache: Cache) -> dict[str, Tensor]:
+def values_by_episode(cache: Cache, kind: str) -> dict[str, Tensor]:
     windows = defaultdict(list)
     for position in np.linspace(0, len(cache.rows) - 1, min(MOST_CLIPS, len(cache.rows))).round():
         row = cache.rows[int(position)]
-        windows[group_of(row["source"])].append(cache.read(row["extra_file"])["actions"])
-    return {episode: torch.cat(each) for episode, each in windows.items()}
+        windows[group_of(row["source"])].append(cache.read(row["extra_file"])[kind])
+    return {episode: torch.cat(each).view(-1, cache.manifest[kind]["size"]) for episode, each in windows.items()}
+
+
+def warn_of_other_units(spec: ActionSpec, datasets: dict[str, dict[str, Tensor]]) -> None:
+    """Between any two datasets, and between one episode and most of its dataset's."""
+    whole = {name: torch.cat(list(episodes.values())) for name, episodes in datasets.items()}
+    for one, other in itertools.permutations(whole, 2):
+        spec.with_range(whole[other]).warn_if_far(whole[one], one, other)
+    for name, episodes in datasets.items():
+        low = torch.stack([values.amin(0) for values in episodes.values()]).quantile(0.3, 0, interpolation="nearest")
+        high = torch.stack([values.amax(0) for values in episodes.values()]).quantile(0.7, 0, interpolation="nearest")
+        usual = spec.with_range(torch.stack([low, high]))
+        for episode, values in episodes.items():
+            if usual.warn_if_far(values, f"{episode} of {name}", "most episodes", FAR_EPISODE):
+                break
+
+
+def inherited_specs(settings: Settings) -> tuple[dict[str, ActionSpec], Path | None]:
+    checkpoint = resumed_folder(settings)
+    folders = [checkpoint] if checkpoint else [] if settings.reset_action_embedder else starting_folders(settings)
+    return next(((specs, folder) for folder in folders if (specs := TrainingInfo.read(folder).specs)), ({}, None))
 
 
 def add_embedder(transformer: CosmosTransformer3DModel, caches: Sequence[Cache]) -> None:
-    if shape := action_shape(caches):
-        add_action_embedder(transformer, shape[0] * shape[1])
+    """A model without weights needs no statistics."""
+    add_robot_modules(transformer, **getattr(caches[0], "specs", blank_specs(caches)) if caches else {})

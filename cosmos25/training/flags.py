@@ -17,11 +17,13 @@ from cosmos25.data.cache_marks import is_cache
 from cosmos25.data.flags import add_encoding_flags, add_reading_flags, add_window_flags
 from cosmos25.errors import fail
 from cosmos25.evaluation.monitor import check_flags as check_evaluation_flags
+from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 from cosmos25.model.files import NEARLY_ZERO, SIGMA, default_revision
 from cosmos25.trainer_types import FLAG_NAMES, Settings
 from cosmos25.training.checkpoints.ownership import with_run_folders
 from cosmos25.training.clips.caches import may_have_actions
 from cosmos25.training.ema import exponent_for
+from cosmos25.training.opening import NO_ROOM
 from cosmos25.training.schedules import Schedule, check_schedule
 from cosmos25.training.tuning import flag_that_needs_tuning
 
@@ -91,6 +93,7 @@ def add_flags(parser: ArgumentParser, proportions: Callable, shadowed: dict[str,
     strategies = ["first_exhausted", "all_exhausted"]
     add("--stopping_strategy", choices=strategies, default="all_exhausted", help="An epoch of a blend ends here.")
     add = group("actions")
+    add("--context_frames", type=int, help="Start from up to this many clean frames (1, 5, 9, ...), to see motion.")
     add("--reset_action_embedder", action="store_true", help="Start new action MLPs, though the model brings its own.")
     add = group("evaluation")
     add("--eval_steps", type=int, help="Measure the held-out loss every so many steps, by default at checkpoints.")
@@ -139,6 +142,12 @@ def check_combinations(settings: Settings) -> None:
         fail(f"{flag} needs the tuned forward: drop it, or --forward stock")
     if settings.conditional_frame_probs and len(settings.conditional_frame_probs) != 3:
         fail("--conditional_frame_probs takes three shares, for 0, 1 and 2 clean latent frames, such as 0.5,0.25,0.25")
+    if (context := settings.context_frames) and context % FRAMES_PER_LATENT != 1:
+        fail(f"--context_frames is 1, 5, 9 and so on, since a latent frame holds four frames, and not {context}")
+    if context and settings.was_typed("conditional_frame_probs"):
+        fail("--context_frames sets --conditional_frame_probs: drop one")
+    if context and context >= (settings.num_frames or math.inf):
+        fail(NO_ROOM.format(context, settings.num_frames))
     if settings.hub_push_checkpoints and not settings.push_to_hub:
         fail("--hub_push_checkpoints needs --push_to_hub")
     if settings.resume_with_changes and not settings.resume_from_checkpoint:

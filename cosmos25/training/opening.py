@@ -11,7 +11,9 @@ from diffusers import CosmosTransformer3DModel
 
 from cosmos25 import tuned
 from cosmos25.convert.weights import empty_transformer
+from cosmos25.errors import fail
 from cosmos25.evaluation.monitor import check_data
+from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 from cosmos25.model.files import clean_frame_timestep, locate_model, read_json
 from cosmos25.model.released_configs import SIZES, released_config, released_size
 from cosmos25.ranks import on_main
@@ -27,6 +29,7 @@ from cosmos25.training.tuning import describe_workload, shard_count
 
 logger = logging.getLogger(__name__)
 
+NO_ROOM = "--context_frames {} leaves nothing to predict in clips of {} frames: lower it, or raise --num_frames"
 TIMESTEP = "conditional_frame_timestep"
 WITH_ACTIONS = {"conditional_frame_probs": [0.0, 1.0, 0.0], TIMESTEP: -1.0, "cfg_dropout": 0.0, "guidance_scale": 1.0}
 
@@ -44,7 +47,7 @@ def check_start(
     indexes = [index_name(source, settings) for source in sources] if checkpoint and not is_all_here else []
     unsettled = [name for name in WITH_ACTIONS if not settings.was_typed(name)]
     on_main(check_same_flags, saved, indexes, unsettled, settings)
-    if len(sources) > 1:
+    if len(sources) > 1 and (settings.resume_with_changes or not checkpoint):  # An earlier release allowed more.
         check_blend({source.name: on_main(manifest_of, source, settings) for source in sources})
     if is_all_here and not settings.dry_run:
         return sources, None  # Nothing large is ahead, and the real model meets these checks within seconds.
@@ -123,11 +126,17 @@ def settled_flags(caches: list[Cache], samples: int, settings: Settings) -> Reco
     settled: Record = {}
     if "actions" in caches[0].manifest:
         settled = {name: value for name, value in WITH_ACTIONS.items() if not settings.was_typed(name)}
-        typed = ", ".join(f"--{name}" for name in WITH_ACTIONS if name not in settled)
+        typed = ", ".join(f"--{name}" for name in [*WITH_ACTIONS, "context_frames"] if settings.was_typed(name))
         logger.info(
             "The data has actions, so the defaults are one clean frame, whose timestep is sigma, no caption dropout"
             " and no guidance" + (f". What you typed wins: {typed}" if typed else "")
         )
+    if context := settings.context_frames:
+        if context >= (shortest := min(min(cache.rows.unique("num_frames")) for cache in caches)):
+            fail(NO_ROOM.format(context, shortest))
+        # The whole context is three times as likely as each shorter one, from which an episode may have to begin.
+        odds = [0, *[1] * (context // FRAMES_PER_LATENT), 3, 0][: max(3, context // FRAMES_PER_LATENT + 2)]
+        settled["conditional_frame_probs"] = [odd / sum(odds) for odd in odds]
     if settings.flags.get("max_train_steps") is None:
         settled["max_train_steps"] = math.ceil(settings.num_train_epochs * samples / settings.global_batch_size)
     if settings.checkpointing_epochs and not settings.was_typed("checkpointing_steps"):

@@ -15,7 +15,7 @@ from cosmos25.data.cache.build import plan_for_training
 from cosmos25.data.cache.held_out import group_of, place_of
 from cosmos25.data.cache.truth import read_truth, truth_file
 from cosmos25.data.clip import tile_grid
-from cosmos25.data.windows import read_episode
+from cosmos25.data.windows import whole_clip
 from cosmos25.storage.video_writer import write_mp4
 
 ENDS = np.array([0, 26, 45, 80])
@@ -83,7 +83,9 @@ def test_skipped_frames_lose_no_action(robot, tmp_path, fps, skip, is_rounded):
     for clip in summary.clips:
         frames = numbers(clip.read())
         assert np.diff(frames).tolist() == [skip] * 8
-        assert clip.actions()[:, ::2].tolist() == [list(range(frame, frame + skip)) for frame in frames[:-1]]
+        assert clip.robot_arrays()["actions"][:, ::2].tolist() == [
+            list(range(frame, frame + skip)) for frame in frames[:-1]
+        ]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +127,8 @@ def test_the_grid_of_tiles():
 
 def test_a_whole_episode_is_read_as_its_clips_are(robot):
     sample = listing(robot, action_column=["action"], tile_cameras=True).samples[1]
-    frames, actions = read_episode(sample, height=32, width=64, frame_skip=4)
+    clip = whole_clip(sample, 32, 64, fps=16, frame_skip=4, stretch=False, most_frames=None)
+    frames, actions = clip.read(), clip.robot_arrays()["actions"]
     assert numbers(np.stack(list(frames))[:, :, :32]) == [26, 30, 34, 38, 42]
     assert actions[:, ::2].flatten().tolist() == list(range(26, 42))
 

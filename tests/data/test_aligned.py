@@ -16,11 +16,15 @@ from safetensors.numpy import load_file
 from cosmos25.data.cache.build import plan_for_training
 from cosmos25.data.frames import shots
 from cosmos25.data.samples import ClipError
-from cosmos25.data.windows import read_aligned
+from cosmos25.data.windows import whole_clip
 from cosmos25.storage.video_writer import write_mp4
 
 MARK = 512  # Added to the numbers that a control video shows.
 ALIGNED = ["--aligned_column", "depth", "pose"]
+
+
+def read_aligned(sample, num_frames, **options):
+    return whole_clip(sample, most_frames=num_frames, **options).read_extras()
 
 
 def write_take(folder, name="a", count=60, depth="depth/{}.mp4", rate=30):

@@ -28,6 +28,7 @@ NAMED_FILES = {
     "booleans.csv": TABLE.astype({"grip": bool}).to_csv(index=False),
     "european.csv": TIMED.to_csv(index=False, sep=";", decimal=","),
     "savetxt.csv": "# " + CSV.replace(",", " ") + "# the end\n",
+    "savetxt_commas.csv": "# timestamp x y grip\n" + TIMED.to_csv(index=False, header=False),
     "titled.csv": "Run of Monday,,\n,,\n" + CSV,
     "double_spaced.csv": CSV.replace("\n", "\n\n"),
     "padded.tsv": CSV.replace(",", "\t").replace("\n", "\t\t\n"),
@@ -49,7 +50,7 @@ UNNAMED_FILES = {
     "records.json": json.dumps([{"reward": 0, "action": row} for row in ROWS]),
     "lists.parquet": pd.DataFrame({"frame_index": range(3), "joints": ROWS}).to_parquet(),
     "episode.parquet": pd.DataFrame({"state": ROWS[::-1], "action": ROWS}).to_parquet(),
-    "numbered.parquet": NUMBERED.rename(columns=str).to_parquet(),
+    "numbered.parquet": NUMBERED.to_parquet(),
 }
 
 
@@ -83,10 +84,10 @@ def test_bookkeeping_is_left_out_with_a_word_but_only_of_rows_for_frames(tmp_pat
         ("0,1\n0.5,1\n0.25,0\n", [[0.5, 1], [0.25, 0]], "taken for a header"),
         ("0\n0.5\n0.25\n", [[0.5], [0.25]], "taken for a header"),
         (",0,1\n0,3,4\n1,5,6\n", [[3, 4], [5, 6]], "taken for a header"),
-        ("0,1\n1,0\n0,1\n", [[0, 1], [1, 0], [0, 1]], "could be numbers or pandas' header"),
+        ("0\n1\n0\n", [[0], [1], [0]], "could be numbers or pandas' header"),
         ("x,y,z\n0,1,2\n0.5,0.5,0.5\n", [[0, 1, 2], [0.5] * 3], ""),
         ("0.0,1.0,2.0\n0.5,0.5,0.5\n", [[0, 1, 2], [0.5] * 3], ""),
-        ("x,y\nlost,lost\n1,2\n", [[1, 2]], "from line 3 on"),
+        ("Monday\nx,y\n1,2\n", [[1, 2]], "from line 3 on"),
     ],
     ids=range(7),
 )
@@ -108,13 +109,18 @@ def test_a_first_row_that_may_be_a_header(tmp_path, caplog, content, rows, warni
         ("a.csv", "1\n\n5\n", "line 2: '' is not a number"),
         ("a.csv", "Title\nx,y\n1,2\n3,4,5\n", "2 fields in line 4, saw 3"),
         ("a.csv", "t,x,y\n0,1,\n1,2,\n", "'t,x,y' above line 2"),
+        ("a.csv", "0,1\n1,0\n0,1\n", "'0,1' in line 1 could be numbers or pandas' header"),
+        ("a.csv", "x,y\nlost,lost\n1,2\n", "'lost,lost' above line 3"),
+        ("a.csv", "x,y\n\n1,2\n3,4\n", "above line 3"),
+        ("a.csv", "x,y\n<NA>,<NA>\n1,2\n", "above line 3"),
+        ("a.csv", '"x" "y"\n"1" 5 6\n', "above line 2"),
         ("a.csv", "x,y\n", "holds no numbers"),
         ("a.json", '{"state": [[1, 2]], "next": [[3, 4]]}', "holds state, next; it must hold one named"),
         ("a.json", '[{"x": 1, "remark": "go"}]', "numbers in rows of one length"),
         ("a.json", TABLE.to_json(orient="index"), "holds x, y, grip"),
         ("a.parquet", "PAR1", "a.parquet is not a readable array"),
     ],
-    ids=range(15),
+    ids=range(20),
 )
 def test_a_file_that_could_shift_or_mix_the_rows_is_refused(tmp_path, name, content, message):
     with pytest.raises(FormatError, match=message):
@@ -135,7 +141,7 @@ def test_clips_are_put_in_one_order_and_other_names_are_skipped(tmp_path, capsys
         write_mp4(folder / f"{name}.mp4", numbered(9))
     found = listing(folder, action_column=["action"], default_caption="")
     assert [sample.actions.tolist() for sample in found.samples] == [ROWS * 3] * 4
-    assert [sample.action_names for sample in found.samples] == [NAMES] * 3 + [None]
+    assert [sample.robot["actions"].names for sample in found.samples] == [NAMES] * 3 + [None]
     assert found.skipped == [("a.mp4", "its action has x, z, grip, and the others' has x, y, grip", "train")]
     (note,) = found.notes
     assert "'timestamp'" in note and note.endswith("left out: a.action.csv, c.action.csv, d.action.parquet")
@@ -148,8 +154,11 @@ def test_joined_columns_qualify_only_the_names_that_clash(tmp_path):
     write_files(tmp_path, {"a.mp4": "", "a.txt": "go", "a.left.csv": "x,grip\n1,2", "a.right.csv": "x,y\n3,4"})
     write_files(tmp_path, {"a.bare.csv": "5"})
     (sample,) = listing(tmp_path, action_column=["right", "left"]).samples
-    assert (sample.actions.tolist(), sample.action_names) == ([[3, 4, 1, 2]], ("right.x", "y", "left.x", "grip"))
-    assert listing(tmp_path, action_column=["left", "bare"]).samples[0].action_names is None
+    assert (sample.actions.tolist(), sample.robot["actions"].names) == (
+        [[3, 4, 1, 2]],
+        ("right.x", "y", "left.x", "grip"),
+    )
+    assert listing(tmp_path, action_column=["left", "bare"]).samples[0].robot["actions"].names is None
 
 
 @BY_VERSION
@@ -166,7 +175,7 @@ def test_lerobots_names(tmp_path, version, written, names):
     info = json.loads(path.read_text())
     info["features"]["action"]["names"], info["features"]["gripper"]["names"] = written, ["grip"]
     path.write_text(json.dumps(info))
-    assert listing(tmp_path, action_column=["action", "gripper"]).samples[0].action_names == names
+    assert listing(tmp_path, action_column=["action", "gripper"]).samples[0].robot["actions"].names == names
 
 
 @pytest.mark.parametrize("place", ["take.action.npy", "action/take.npy", "take/take.action.npy"])

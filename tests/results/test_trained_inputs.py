@@ -62,7 +62,7 @@ def test_the_record_has_the_cameras_the_context_and_each_numbers_name_and_range(
     high, wrist = CAMERAS
     assert info.cameras == (Camera(high, 48, 64, 0, 0), Camera(wrist, 24, 40, 0, 1))
     assert (info.context_frames, info.fps, info.actions.frame_skip) == ((1,), 5, 2)
-    assert list(info.actions.names) == JOINTS
+    assert list(info.actions.names) == JOINTS and info.extras is None
     assert info.actions.low == pytest.approx([0.8, -0.2, -2.2], abs=0.03)
     assert info.actions.high == pytest.approx([1.2, 0.2, -1.8], abs=0.03)
     assert '"lift", "pan", "roll"' in (tiled / "README.md").read_text()
@@ -93,7 +93,8 @@ def test_cameras_come_out_by_name_at_their_own_sizes(model):
 
 
 @pytest.mark.parametrize(
-    "frames", [list(VIEW.values()), VIEW["high"], {"high": VIEW["high"]}, VIEW | {"side": VIEW["high"]}]
+    "frames",
+    [list(VIEW.values()), VIEW["high"], VIEW["high"][::2, ::2], {"high": VIEW["high"]}, VIEW | {"side": VIEW["high"]}],
 )
 def test_a_model_of_two_cameras_takes_neither_one_nor_a_list(model, frames):
     with pytest.raises(ValueError, match="high.*wrist"):
@@ -121,6 +122,10 @@ def test_a_replay_takes_the_cameras_and_checks_the_rate(arm, tiled, model, tmp_p
     swapped = write_arm(tmp_path / "swapped", order=(2, 0, 1))
     generate(tmp_path, "--weights", tiled, "--dataset_name", swapped, "--episode", 1, *RECORDER)
     assert gap(*recorder.videos) == 0
+    generate(
+        tmp_path, "--weights", tiled, "--dataset_name", arm, "--episode", 1, "--camera", "wrist", "high", *RECORDER
+    )
+    assert gap(*recorder.videos[1:]) == 0
     with pytest.raises(SystemExit, match="together: drop --camera"):
         generate(tmp_path, "--weights", tiled, "--dataset_name", arm, "--camera", "high")
     with pytest.raises(SystemExit, match="30 actions a second, and the model was trained on 10"):
@@ -138,6 +143,7 @@ def test_a_plan_goes_by_its_names_and_is_checked_for_its_units(tiled, model, tmp
     generate("out", *flags, *named)
     assert gap(recorder.videos[0], model.rollout(framed(VIEW, model.info), ACTIONS[:6], **QUICK)) == 0
     assert decoded(tmp_path / "out/0001-plan-seed0-wrist.mp4").shape == (4, 24, 40, 3)
+    assert gap(recorder.videos[0], model.rollout(framed(VIEW, model.info), plan[JOINTS[::-1]], **QUICK)) == 0
     assert "far outside" not in caplog.text
 
     plan.assign(roll=np.degrees(plan.roll)).to_csv("plan.csv")
@@ -176,7 +182,8 @@ def test_arguments_are_checked(tiled, model, lora_run, caplog):
         ({"seed": None}, "seed must be a whole number"),
         ({"seed": 0.5}, "seed must be a whole number"),
         ({"guidance_scale": float("nan")}, "guidance_scale must be"),
-        ({"num_inference_steps": 2.5}, "num_inference_steps must be"),
+        ({"guidance_scale": None}, "guidance_scale must be"),
+        ({"num_inference_steps": 2.0}, "num_inference_steps must be"),
     ]:
         with pytest.raises(ValueError, match=message):
             model.start(VIEW, **options)

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from frozen import documented_edit, edited
 from results.runs import RECORDER, Recorder, decoded, export, gap, generate
@@ -11,7 +12,7 @@ from robots import write_robot
 from runs import FSDP, FULL, LORA, ROOT, SHAPE, assert_equivalent, column, finish, start, train
 
 import cosmos25
-from cosmos25.convert.training_info import WITHHELD, TrainingInfo
+from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.model import shapes
 from cosmos25.storage.video_writer import write_mp4
 
@@ -158,7 +159,8 @@ def posed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("posed")
     write_robot(folder / "arm", episodes=3)
     for episode in range(3):
-        np.save(folder / f"arm/{episode}.pose.npy", 100.0 * episode + np.arange(17)[:, None])
+        pose = pd.DataFrame({"timestamp": np.arange(17) / 16, "x": 100.0 * episode + np.arange(17), "y": 0.0})
+        pose.to_csv(folder / f"arm/{episode}.pose.csv", index=False)
     mine = write_trainer(folder, POSE)
     flags = "--action_column action --aligned_column pose --fps 8 --height 32 --width 32 --num_frames 5 --rank 2"
     flags += " --max_train_steps 1 --eval_fraction 0.3 --num_inference_steps 1 --gain 30"
@@ -175,11 +177,13 @@ def test_validation_a_replay_and_an_episode_get_each_chunks_own_pose(posed, tmp_
 
     model = cosmos25.WorldModel.from_pretrained(run, trainer=mine)
     actions = json.loads((folder / "arm/metadata.jsonl").read_text().splitlines()[1])["action"]
-    episode = model.start(replayed[0], extra={"pose": folder / "arm/1.pose.npy"}, num_inference_steps=2)
+    pd.read_csv(folder / "arm/1.pose.csv")[["y", "timestamp", "x"]].to_csv(tmp_path / "pose.csv")
+    episode = model.start(replayed[0], extra={"pose": tmp_path / "pose.csv"}, num_inference_steps=2)
     assert gap(np.concatenate([episode.step(actions[:8]), episode.step(actions[8:])]), replayed[1:]) == 0
+    assert notes(folder / "notes") == [[100, 102, 104, 106, 108], [108, 110, 112, 114, 116]]
     with pytest.raises(ValueError, match="pose lasts 9 frames"):
         episode.step(actions[:2])
-    other = model.rollout(replayed[0], actions, extra={"pose": np.zeros((17, 1))}, num_inference_steps=2)
+    other = model.rollout(replayed[0], actions, extra={"pose": np.zeros((17, 2))}, num_inference_steps=2)
     assert gap(other, replayed) > 10
     notes(folder / "notes")
 
@@ -187,9 +191,9 @@ def test_validation_a_replay_and_an_episode_get_each_chunks_own_pose(posed, tmp_
 def test_published_weights_keep_a_trainers_numbers_and_not_its_paths(posed, tmp_path, caplog):
     mine, run, folder = posed
     flags = TrainingInfo.read(export(run, "diffusers", tmp_path / "out")).trainer_flags
-    assert (flags["gain"], flags["notes"]) == (30, WITHHELD) and flags == TrainingInfo.read(run).trainer_flags
+    assert flags["gain"] == 30 and "notes" not in flags and flags == TrainingInfo.read(run).trainer_flags
     cosmos25.WorldModel.from_pretrained(tmp_path / "out", trainer=mine)
-    assert "Only the run's run.json has the value of --notes" in caplog.text
+    assert "The weights do not record notes" in caplog.text
 
 
 def test_a_trainer_that_a_run_holds_is_never_imported(posed, tmp_path):
@@ -207,16 +211,25 @@ HOOK = "    transformer.proj_out.register_forward_hook(lambda layer, inputs, out
     ("changes", "needs_trainer"),
     [
         (documented("A trainable head"), False),
-        ([(PASS, f"    logger.debug(noisy.shape)\n{PASS}")], False),
+        ([(PASS, f"    # my note\n\n{PASS}")], False),
+        ([(ATTACH, f"{ATTACH}    transformer.rope.h_ntk_factor *= 2\n")], True),
         ([(ATTACH, ATTACH + HOOK)], True),
         ([(PASS, PASS.replace("[0]", "[0] / 2"))], True),
-        ([('"timestep": timestep,', '"timestep": timestep.sqrt(),')], True),
+        ([('"timestep": timestep,', '"timestep": timestep.clamp(0.1, 0.9),')], True),
     ],
-    ids=["head", "log", "hook", "output", "input"],
+    ids=["head", "comment", "setting", "hook", "output", "input"],
 )
 def test_only_an_edit_of_the_prediction_needs_the_trainer(cache, tmp_path, changes, needs_trainer):
     run = train_with(write_trainer(tmp_path, changes), cache, tmp_path / "run", "--max_train_steps 1 --rank 1")
     assert bool(TrainingInfo.read(run).trainer_flags) == needs_trainer
+
+
+def test_a_stock_layer_that_an_edit_replaces_gets_its_trained_weights(cache, tmp_path):
+    fresh = "    class Mine(torch.nn.Linear): ...\n"
+    fresh += "    transformer.proj_out = Mine(*transformer.proj_out.weight.T.shape, bias=False)\n"
+    mine = write_trainer(tmp_path, [(ATTACH, ATTACH + fresh)], FULL)
+    run = train_with(mine, cache, tmp_path / "run", "--max_train_steps 1")
+    assert gap(*(made(tmp_path / "out", "--weights", run, "--trainer", mine, "--prompt", "A ball.") for _ in "ab")) == 0
 
 
 def test_validation_names_an_entry_that_only_training_has(cache, tmp_path):

@@ -13,8 +13,6 @@ from cosmos25.data.cache.folder import CacheFolder, tensor_file
 from cosmos25.data.clip import Clip
 from cosmos25.data.samples import ClipError
 
-ACTIONS = "actions"
-
 
 def with_extra_files(clips: Iterable[Clip]) -> Iterator[Clip]:
     """Each clip with its file's name and its text values. A ClipError says why its extras cannot be used."""
@@ -44,9 +42,7 @@ def _contents(clips: Iterable[Clip]) -> Iterator[tuple[Clip, dict[str, np.ndarra
         windows = list(group)
         values = dict(windows[0].sample.extras)
         for clip in windows:
-            own = clip.extras(values)
-            if (actions := clip.actions()) is not None:
-                own[ACTIONS] = actions
+            own = clip.extras(values) | clip.robot_arrays()
             text = {name: value for name, value in own.items() if isinstance(value, str)}
             arrays = {name: np.array(value, order="C") for name, value in own.items() if name not in text}
             for name, array in arrays.items():

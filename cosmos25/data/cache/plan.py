@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from cosmos25.data.cache.extras import ACTIONS, with_extra_files
+from cosmos25.data.cache.extras import with_extra_files
 from cosmos25.data.cache.folder import CacheFolder
 from cosmos25.data.cache.inspection import Inspector
 from cosmos25.data.clip import Bucket, Clip
@@ -125,8 +125,8 @@ def plan_clips(listing: Listing, dataset: DatasetOptions, options: CacheOptions,
 def _cutter(files: dict[Media, Inspected], listing: Listing, dataset: DatasetOptions, options: CacheOptions) -> Cutter:
     fps, frame_skip = float(options.fps or TRAINED_FPS), None
     if dataset.action_column:
-        if ACTIONS in [*dataset.extra_column, *dataset.aligned_column]:
-            fail(f"the cache keeps --action_column under the name {ACTIONS}, so no other column can have it too")
+        for kind in dataset.robot_columns.keys() & {*dataset.extra_column, *dataset.aligned_column}:
+            fail(f"the cache keeps --{kind[:-1]}_column under the name {kind}, so no other column can have it too")
         if any(bucket.num_frames == 1 for bucket in options.buckets):
             fail("an action leads from one frame to the next: pass --num_frames 5 or more with --action_column")
         rates = [own_rate(sample, files[sample.media].facts) for sample in listing.samples if sample.media in files]
@@ -149,18 +149,20 @@ def _describe(clips: list[Clip], cutter: Cutter, listing: Listing, dataset: Data
     if dataset.extra_column:
         description["extras"] = list(dataset.extra_column)
     samples = [clip.sample for clip in clips]
-    if samples and dataset.action_column:
-        description["actions"] = {
-            "columns": list(dataset.action_column),
-            "size": samples[0].action_size,
-            "names": next((list(sample.action_names) for sample in samples if sample.action_names), None),
-            "frame_skip": cutter.frame_skip,
-            "scale": listing.action_scale and list(listing.action_scale),
+    for kind, columns in dataset.robot_columns.items() if samples else ():
+        description[kind] = {
+            "columns": list(columns),
+            "size": samples[0].robot[kind].rows.shape[1],
+            "names": next((list(names) for sample in samples if (names := sample.robot[kind].names)), None),
+            "frame_skip": cutter.frame_skip if kind == "actions" else 1,
+            "scale": list(listing.action_scale) if listing.action_scale and kind == "actions" else None,
         }
     if len({frozenset(clip.aligned) for clip in clips}) > 1:
         fail("an --aligned_column holds videos for some clips and arrays for others: give all clips one kind")
-    if clips and (per_frame := sorted(samples[0].per_frame)):
+    carried = [*dataset.extra_column, *dataset.aligned_column]
+    if clips and (per_frame := [name for name in carried if name in samples[0].per_frame]):
         description["aligned"] = dict.fromkeys(per_frame, "array") | dict.fromkeys(clips[0].aligned, "video")
+        description["extra_names"] = samples[0].extra_names
     if cameras := {tile.name: cutter.files[tile.media].facts for sample in samples for tile in sample.tiles}:
         description["cameras"] = [
             {"name": name, "height": round(facts.height), "width": round(facts.width)}

@@ -75,6 +75,11 @@ class Summary(ClipPlan):
         return [
             f"Actions: {actions['size']} numbers each, {skip} between one frame and the next, at {rate:g} fps",
             f"Their names: {', '.join(actions['names'] or ['none, so they go by position'])}",
+            *(
+                f"Also {kind}: {self.manifest[kind]['columns']}"
+                for kind in ("states", "rewards")
+                if kind in self.manifest
+            ),
         ]
 
     def dead_clips(self) -> Counter[str]:

@@ -17,7 +17,7 @@ import pandas as pd
 from PIL import Image, ImageOps
 from safetensors import SafetensorError
 
-from cosmos25.data.samples import ClipError, EmbeddedFile, Names
+from cosmos25.data.samples import ClipError, EmbeddedFile, Numbers
 from cosmos25.data.sources.captions import MAX_CAPTION_FILE_BYTES
 from cosmos25.data.sources.file_tree import IMAGE_SUFFIXES, is_media, suffix_of
 from cosmos25.data.sources.tables import fold, split_line
@@ -29,7 +29,7 @@ NAMED_SUFFIXES = {".csv", ".tsv", ".json", ".parquet"}  # These can name their c
 ARRAY_SUFFIXES = {".npy", ".npz", ".safetensors"} | NAMED_SUFFIXES | IMAGE_SUFFIXES
 NUMBER = re.compile(r"[+-]?(?:(?:0|[1-9]\d*)(?:[.,]\d*)?|\.\d+)(?:e[+-]?\d+)?|[+-]?inf|nan", re.IGNORECASE)
 COMMENT = re.compile(r" *#(?![A-Z])")  # Not a spreadsheet's #N/A or #DIV/0!.
-NO_VALUES = re.compile(r'(?:[\s,;"?-]|#[\w/]+[!?]|#?n/?a|null|none)+', re.IGNORECASE)
+NO_VALUES = re.compile(r'(?:[\s,;"?-]|#[\w/]+[!?]|[#<]?n/?a>?|null|none)+', re.IGNORECASE)
 # The folded names of columns that only say which row it is.
 BOOKKEEPING = re.compile(
     r"(unnamed|level)\d+|t|seconds|(date|elapsed)?time(stamp)?(s|sec|seconds|ms|us|ns)?"
@@ -50,13 +50,6 @@ class Stored(NamedTuple):
 
     def is_footage(self) -> bool:
         return self.file.data[:6] != NPY_MARK if isinstance(self.file, EmbeddedFile) else is_media(self.name)
-
-
-class Numbers(NamedTuple):
-    """Rows of numbers, with the name of each number in a row if they have names."""
-
-    rows: np.ndarray
-    names: Names = None
 
 
 Value = np.ndarray | str | Stored | Numbers
@@ -180,7 +173,7 @@ def read_numbers(file: Path | EmbeddedFile, name: str, key: str = "actions", *, 
         if suffix == ".safetensors":
             return numbers_in(_tensors(data))
         if suffix == ".parquet":
-            return numbers_in(pd.read_parquet(io.BytesIO(data)).to_dict("list"))
+            return numbers_in(pd.read_parquet(io.BytesIO(data)).rename(columns=str).to_dict("list"))
         if suffix == ".json":
             return numbers_in(parse_json(decode_text(data, name), name))
         return _delimited_numbers(decode_text(data, name), name, is_data)
@@ -288,8 +281,13 @@ def _find_header(lines: list[str], delimiter: str, name: str) -> tuple[int, list
     else:
         raise FormatError(f"{name} holds no numbers")
     header, below = split_line(above.lstrip("# "), delimiter), lines[start + 1 :]
+    if COMMENT.match(above) and len(header) == 1:
+        header = header[0].split()
     is_prose = COMMENT.match(above) or delimiter == " "
-    if NO_VALUES.fullmatch(above) or (len(header) > len(cells) and not is_prose):
+    earlier = (split_line(line, delimiter) for line in filterfalse(COMMENT.match, lines[: max(start - 1, 0)]))
+    follows_header = any(len(cells) == len(list(filter(None, other))) > 1 for other in earlier)
+    is_misfit = 1 < len(header) == len(cells) - 1 or (len(header) > len(cells) and not is_prose)
+    if NO_VALUES.fullmatch(above) or follows_header or is_misfit:
         raise FormatError(f"{name}: {above[:40]!r} above line {start + 1} is neither numbers nor a name for each")
     counts_columns = below and numbers == list(map(str, range(len(numbers))))
     if not counts_columns or len(header) == len(cells) or any(map(NO_VALUES.fullmatch, cells)):
@@ -300,7 +298,7 @@ def _find_header(lines: list[str], delimiter: str, name: str) -> tuple[int, list
         remark(name, f"Line {start + 1} only numbers the columns, and is taken for a header")
         return start + 1, cells
     doubt = f"{line!r} in line {start + 1} could be numbers or pandas' header (a header of names settles it)"
-    if len(cells) > 2:
+    if len(cells) > 1:
         raise FormatError(f"{name}: {doubt}")
-    remark(name, f"{doubt}, and is read as numbers")  # Many a true first row is 0, or 0 and 1.
+    remark(name, f"{doubt}, and is read as numbers")  # Many a true column begins with 0.
     return start, header

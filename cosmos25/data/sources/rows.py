@@ -83,7 +83,8 @@ class Reader(Listing):
         self._fetch(self.rows)
         self.apply(self._complete)
         self._finish_rows()
-        self._keep_usual_action_size()
+        for kind in self.options.robot_columns:
+            self._keep_usual_size(kind)
         self._fetch([row for row in self.rows if row.needs])  # What was needed may name further files.
         return Listing(self.layout, list(self.rows), self.skipped, list(dict.fromkeys(self.notes)), self.action_scale)
 
@@ -157,27 +158,30 @@ class Reader(Listing):
         default = [] if options.caption_model else [clean_caption(options.default_caption or "", "--default_caption")]
         trigger = clean_caption(options.trigger_word or "", "--trigger_word")
         orders = {column: self._usual_names(column) for column in options.frame_columns}
+        extra_names = {column: list(orders[column]) for column in options.aligned_column if orders[column]}
 
         def finish(row: Row) -> None:
             values = Values(row.values)
             for column, names in orders.items():
                 values.reorder(column, names)
-            if options.action_column:
-                row.actions, row.action_names = values.join(options.action_column)
+            row.robot = {kind: values.join(columns) for kind, columns in options.robot_columns.items()}
             videos = [tile.name for tile in row.aligned_videos]
             carried = [*options.extra_column, *options.aligned_column]
             row.extras = Values({column: values.data[column] for column in carried if column not in videos})
-            row.per_frame = self.per_frame
+            row.per_frame, row.extra_names = self.per_frame, extra_names
             row.source = row.source.encode(errors="backslashreplace").decode()  # The index takes only UTF-8.
             row.has_own_caption = bool(row.captions)
             row.captions = tuple(f"{trigger} {caption}".strip() for caption in row.captions or default)
 
         self.apply(finish)
 
-    def _keep_usual_action_size(self) -> None:
-        """One model takes actions of one size: the size of most samples."""
-        usual = statistics.mode([row.action_size for row in self.rows] or [0])
-        for row in self.rows:
-            if row.action_size != usual:
-                self.skip(row, f"its actions have {row.action_size} numbers each, and the others' have {usual}")
-        self.rows = [row for row in self.rows if row.action_size == usual]
+    def _keep_usual_size(self, kind: str) -> None:
+        """One model takes actions and states of one size: the size of most samples."""
+        sizes = {id(row): row.robot[kind].rows.shape[1] for row in self.rows}
+        usual = 1 if kind == "rewards" else statistics.mode(sizes.values() or [0])
+
+        def check(row: Row) -> None:
+            if sizes[id(row)] != usual:
+                raise ClipError(f"its {kind} have {sizes[id(row)]} numbers each, and the others' have {usual}")
+
+        self.apply(check)

@@ -69,6 +69,7 @@ def describe_data(caches: Sequence[Cache], settings: Settings) -> Record:
         "held_out_clips": [len(cache.held_out or ()) for cache in caches],
         "held_out_by": held_out_by(settings),
         "actions": actions and {key: actions[key] for key in ("size", "frame_skip")},
+        "outcomes": [kind for kind in ("states", "rewards") if kind in caches[0].manifest],
     }
 
 
@@ -103,13 +104,14 @@ def check_changes(saved: Record, now: Record, settings: Settings) -> list[Record
     now = as_json(now | added_flags(settings))
     record = read_record(settings.output_dir) if has_taken_a_step(settings.output_dir) else {}
     was = everything_in(saved if saved["step"] else record) or everything_in(record)
+    was = was and {"outcomes": []} | was  # Earlier releases had none.
     was = {name: value for name, value in everything_in(record).items() if name in record.get("added_flags", ())} | was
     changed = [name for name in was if was[name] != now.get(name, was[name])]
     changes = [{"step": saved["step"], "setting": name, "was": was[name], "now": now[name]} for name in changed]
     # A change that was allowed once needs no flag again when the run is preempted before its next checkpoint.
     new = [change for change in changes if change not in record.get("changes", [])]
     described = "; ".join(f"{each['setting']} was {each['was']}, is {each['now']}" for each in new)
-    fixed = [name for name in changed if name in names_in(FixedFlags) or name == "actions"]
+    fixed = [name for name in changed if name in names_in(FixedFlags) or name in ("actions", "outcomes")]
     other_run = "start a new --output_dir from these weights: --init_lora takes an adapter, export.py a whole model"
     if fixed:
         fail(f"this is another run: {described}. A checkpoint fits no other {fixed[0]}: restore it, or {other_run}")

@@ -14,8 +14,8 @@ from cosmos25.convert.locating import locate_weights
 from cosmos25.convert.reading import read_file
 from cosmos25.convert.training_info import EXTRA_FILE
 from cosmos25.errors import fail
-from cosmos25.model.actions import EMBEDDERS
 from cosmos25.model.files import locate_model
+from cosmos25.model.outcome_head import ROBOT_MODULES
 from cosmos25.trainer_types import Settings
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def load_extra_weights(transformer: CosmosTransformer3DModel, settings: Settings
     for file in filter(Path.exists, (folder / EXTRA_FILE for folder in folders)):
         weights = load_file(file)
         if settings.reset_action_embedder and not checkpoint:
-            weights = {key: tensor for key, tensor in weights.items() if not key.startswith(EMBEDDERS)}
+            weights = {key: tensor for key, tensor in weights.items() if not key.startswith(ROBOT_MODULES)}
         fitting = {key: tensor for key, tensor in weights.items() if shapes.get(key) == tensor.shape}
         unused = sorted(weights.keys() - fitting.keys())
         if unused and checkpoint:

@@ -8,12 +8,18 @@ from pathlib import Path
 import pyarrow.compute as pc
 
 from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, Camera, TrainingInfo
+from cosmos25.data.cache.held_out import group_of, place_of
 from cosmos25.data.clip import tile_grid
 from cosmos25.evaluation.held_out import usual_shape
 from cosmos25.evaluation.model_card import as_text
-from cosmos25.generation.card_code import example_code
+from cosmos25.generation.card_code import env_code, example_code
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 from cosmos25.trainer_types import Cache, Record, Settings
+
+ENVIRONMENT = """## As a Gymnasium environment
+
+`make_env()` below gives a vector of environments that start from your dataset's episodes and take one action a step.
+Saved as `env.py` in a repository of the Hub, it is what LeRobot's EnvHub needs, with `--env.use_native_batch=true`."""
 
 
 class WeightsInfo:
@@ -22,6 +28,7 @@ class WeightsInfo:
         base, manifest = settings.pretrained_model_name_or_path, caches[0].manifest
         captions = {caption for cache in caches for caption in two_captions(cache)}
         trigger_words = dict.fromkeys(filter(None, (cache.manifest.get("trigger_word") for cache in caches)))
+        held_out = [source for cache in caches if cache.held_out for source in cache.held_out["source"]]
         shape = usual_shape(caches[0])
         self.info = TrainingInfo(
             base_model=base if base == "miniature" or not Path(base).exists() else None,
@@ -31,12 +38,15 @@ class WeightsInfo:
             framing=manifest.get("framing"),
             trigger_word=" ".join(trigger_words) or None,
             caption=captions.pop() if len(captions) == 1 else None,
-            actions=getattr(caches[0], "actions", None),
             action_columns=manifest.get("actions", {}).get("columns"),
+            state_columns=manifest.get("states", {}).get("columns"),
+            reward_column=manifest["rewards"]["columns"][0] if "rewards" in manifest else None,
+            held_out=tuple(sorted({place_of(group_of(source)) for source in held_out})),
             cameras=cameras_of(manifest, shape["width"] / shape["height"]) or None,
             context_frames=trained_contexts(settings.conditional_frame_probs or [1], shape["num_frames"]),
             extras=dict.fromkeys(manifest.get("extras", ()), "whole") | manifest.get("aligned", {}) or None,
-            **shape,  # type: ignore[arg-type]
+            extra_names=manifest.get("extra_names"),
+            **shape | getattr(caches[0], "specs", {}),  # type: ignore[arg-type]
         )
         # With these, a world model needs no text encoder.
         has_one_text = self.info.actions and self.info.caption is not None
@@ -54,6 +64,8 @@ class WeightsInfo:
     def usage(self) -> str:
         weights = self.settings.hub_model_id if self.settings.push_to_hub else "."
         sections = [f"```python\n{example_code(self.info, str(weights), self.settings.is_lora).strip()}\n```"]
+        if self.info.actions:
+            sections += [ENVIRONMENT, f"```python\n{env_code(self.info, str(weights))}```"]
         if self.info.trainer_flags:
             sections.append(
                 "These weights need the edited trainer that made them, which is not part of this repository."

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from cosmos25.data.windows import RATE_SPREAD
 from cosmos25.errors import fail
-from cosmos25.trainer_types import Record
+from cosmos25.trainer_types import ROBOT_KINDS, Record
 
 logger = logging.getLogger(__name__)
 
@@ -18,8 +18,11 @@ def check_blend(manifests: Mapping[str, Record]) -> None:
         found = {name: str(fact(manifest)) for name, manifest in manifests.items()}
         return "; ".join(map(" has ".join, found.items())) if len(set(found.values())) > 1 else None
 
-    if found := differences(lambda each: f"{each['actions']['size']} numbers" if "actions" in each else "no actions"):
-        fail(f"datasets with different actions cannot be blended ({found}): train a model for each robot")
+    for kind in ROBOT_KINDS:
+        if found := differences(lambda each: f"{each[kind]['size']} numbers" if kind in each else f"no {kind}"):  # noqa: B023
+            fail(f"datasets with different {kind} cannot be blended ({found}): give all the same columns of one robot")
+    if len({str(each["extra_names"]) for each in manifests.values() if each.get("extra_names")}) > 1:
+        fail(f"the aligned columns differ ({differences(lambda each: each.get('extra_names'))}): give them one order")
     tiles = [_tiles(manifest) for manifest in manifests.values() if "cameras" in manifest]
     if any(len(each) != len(tiles[0]) or (each != tiles[0] and set(each) == set(tiles[0])) for each in tiles):
         fail(

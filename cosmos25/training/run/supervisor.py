@@ -15,13 +15,13 @@ from diffusers import CosmosTransformer3DModel
 
 from cosmos25.evaluation.history import History
 from cosmos25.evaluation.monitor import Monitor
-from cosmos25.generation.denoiser import is_plain
+from cosmos25.generation.denoiser import is_shipped
 from cosmos25.ranks import on_all
 from cosmos25.trainer_types import Batch, Cache, Clip, Line, Method, Record, Settings
 from cosmos25.training.checkpoints.integrity import checksums, metrics_of
 from cosmos25.training.checkpoints.ownership import release_output
 from cosmos25.training.checkpoints.repository import push_checkpoint
-from cosmos25.training.checkpoints.run_record import added_flags, read_checkpoint, read_record
+from cosmos25.training.checkpoints.run_record import read_checkpoint, read_record
 from cosmos25.training.checkpoints.saving import point_at_best, tidy_checkpoints
 from cosmos25.training.checkpoints.weights_info import WeightsInfo
 from cosmos25.training.clips.prefetch import Load, Prefetcher
@@ -202,9 +202,8 @@ class Supervisor:
     def note_edits(self, is_rewired: bool) -> None:
         """Record it if the weights predict only with this trainer's code."""
         trainer = self.monitor.trainer
-        if is_rewired or not is_plain(trainer, self.weights_info.info):
-            numbers = {name: value for name, value in vars(trainer.args).items() if isinstance(value, int | float)}
-            self.weights_info.add(trainer_flags=numbers | added_flags(self.settings))
+        if is_rewired or (trainer.predict_velocity and not is_shipped(trainer.predict_velocity)):
+            self.weights_info.add(trainer_flags=vars(trainer.args))
             logger.info("The prediction is edited, so generate.py and WorldModel will need this file as --trainer")
 
     def describe_weights(self, folder: Path) -> None:

@@ -1,0 +1,238 @@
+"""A world model as a Gymnasium environment, with LeRobot's observations."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Dict
+
+from cosmos25.convert.training_info import Camera
+from cosmos25.data.cache.held_out import group_of
+from cosmos25.data.frames.video import read_clip
+from cosmos25.data.samples import Sample
+from cosmos25.data.sources.layouts import read_dataset
+from cosmos25.errors import ArgumentError, fail
+from cosmos25.generation import plans
+from cosmos25.generation.cameras import as_array, by_camera, framed, tile_of
+from cosmos25.generation.rollout import Track
+from cosmos25.generation.world_model import WorldModel
+
+Observation = dict[str, Any]  # "pixels" by camera, and "agent_pos" if the model has a state
+PROMPTS_AT_A_TIME = 16  # The real text encoder makes 103 MB of each.
+STEPS_WITHOUT_A_DATASET = 300
+
+
+class WorldEnv(gym.Env):
+    """It takes one action a step, and predicts every `predict_every` steps: by default, when a chunk is complete.
+
+    Between predictions the observation stays as it was, `info["is_fresh"]` is false, and the reward is 0.
+    `reward_fn` and `success_fn` are called with the observation of each new frame. `options` are `WorldModel`'s.
+    """
+
+    def __init__(
+        self,
+        weights: str | Path | WorldModel,
+        dataset_name: str | Path | None = None,
+        *,
+        num_inference_steps: int = 4,
+        sampler: str = "euler",
+        predict_every: int | None = None,
+        max_episode_steps: int | None = None,
+        reward_fn: Callable[[Observation], float] | None = None,
+        success_fn: Callable[[Observation], bool] | None = None,
+        prompt: str | None = None,
+        render_mode: str | None = "rgb_array",
+        **options: Any,
+    ) -> None:
+        if not all(each is None or each >= 1 for each in (predict_every, max_episode_steps)):
+            raise ArgumentError("predict_every and max_episode_steps count actions, from 1 up")
+        self.model = model = (
+            weights if isinstance(weights, WorldModel) else WorldModel.from_pretrained(weights, **options)
+        )
+        cameras = model.info.tiles or (model.info.cameras or [Camera("image", model.height, model.width)])[:1]
+        self.info = info = dataclasses.replace(model.info, cameras=tuple(cameras))
+        self.sampling = {"num_inference_steps": num_inference_steps, "sampler": sampler}
+        self.predict_every = predict_every or model.chunk_length
+        self.reward_fn, self.success_fn, self.prompt = reward_fn, success_fn, prompt
+
+        self.samples = self._list_episodes(str(dataset_name)) if dataset_name else []
+        self.turn, self.stride = 0, 1  # through the samples
+        lengths = [len(sample.robot["actions"].rows) for sample in self.samples]
+        self._max_episode_steps = max_episode_steps or max(lengths, default=STEPS_WITHOUT_A_DATASET)
+        self.task = self.task_description = prompt or info.caption or ""
+        self.is_over = True
+        self.result: tuple[float, bool, bool] | None = None  # the step's reward, is_fresh and is_success
+
+        spec = model.action_spec
+        self.render_mode = render_mode
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": round((info.fps or 16) * spec.frame_skip)}
+        low, high = (spec.low, spec.high) if spec.low else (np.add(spec.mean, np.outer([-3, 3], spec.std)))
+        self.action_space = Box(*np.array([low, high], np.float32))
+        pixels: dict = {
+            camera.short_name: Box(0, 255, (camera.height, camera.width, 3), np.uint8) for camera in cameras
+        }
+        self.observation_space = Dict({"pixels": Dict(pixels)})
+        if info.states:
+            self.observation_space["agent_pos"] = Box(-np.inf, np.inf, (info.states.size,))
+
+    def _list_episodes(self, name: str) -> list[Sample]:
+        """The held-out ones come first."""
+        options = plans.dataset_as_trained(name, self.info, with_extras=bool(self.info.trainer_flags))
+        listing = read_dataset(plans.with_cameras(options, self.info) if self.model.info.cameras else options)
+        if not listing.samples:
+            fail(f"{name} has no episode to start from: {listing.skipped[:1]}")
+        return sorted(listing.samples, key=lambda sample: not plans.is_held_out(sample.source, self.info))
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Observation, dict]:
+        """`options` may name an "episode" of the dataset, give an "observation", and add `WorldModel.start`'s."""
+        super().reset(seed=seed)
+        start: dict = dict(options or {})
+        info = {}
+        if not (observation := start.pop("observation", None)):
+            sample = self._choose_episode(start.pop("episode", None), seed)
+            observation, start = self._beginning_of(sample, start)
+            info = {"source": group_of(sample.source), "is_held_out": plans.is_held_out(sample.source, self.info)}
+        if self.info.states and "agent_pos" not in observation:
+            raise ArgumentError("this model predicts from the last state: give the observation an agent_pos")
+        pixels = observation["pixels"]
+        frame = framed(pixels, self.info)
+        if not isinstance(pixels, dict):
+            pixels = {camera.short_name: tile_of(frame, camera, self.info) for camera in self.info.cameras or ()}
+        self.pixels = {name.rpartition(".")[2]: as_array(picture).copy() for name, picture in pixels.items()}
+        start = {"prompt": self.prompt, "seed": self.np_random.integers(2**63), **self.sampling, **start}
+        episode = self.model.start(frame, state=observation["agent_pos"] if self.info.states else None, **start)
+        self.rollout, (self.track,) = episode.rollout, episode.tracks
+        self.task = self.task_description = start["prompt"] or self.info.caption
+        self.pending: list[torch.Tensor] = []  # the actions since the last whole chunk
+        self.shown, self.paid = 0, 0.0  # that chunk's frames and reward so far
+        self.steps, self.is_over, self.has_warned = 0, False, False
+        self.frame = frame
+        self.observation = self._observe(frame, self.track.state.numpy())
+        return copy.deepcopy(self.observation), info | {"is_fresh": True, "is_success": False}
+
+    def _choose_episode(self, name: str | int | None, seed: int | None) -> Sample:
+        """A seed chooses among the held-out episodes. Resets without one go on through all."""
+        named = [sample for sample in self.samples if name is None or plans.is_named(sample.source, name)]
+        if not named:
+            raise ArgumentError(
+                f"there is no episode {name or ''} to start from: pass `dataset_name=`, or an observation"
+            )
+        if name is not None:
+            return named[0]
+        if seed is not None:
+            self.turn = seed % (sum(plans.is_held_out(sample.source, self.info) for sample in named) or len(named))
+        place, self.turn = self.turn % len(named), self.turn + self.stride
+        if self.info.caption is None and not self.prompt:
+            coming = dict.fromkeys(sample.captions[0] for sample in named[place:])
+            self.model.prepare(list(coming)[:PROMPTS_AT_A_TIME])
+        return named[place]
+
+    def _beginning_of(self, sample: Sample, start: dict) -> tuple[Observation, dict]:
+        plan = plans.plan_from_sample(sample, self.info, most_frames=min(self.info.contexts, default=1) + 1)
+        seconds = len(plan.history) / (self.info.fps or 16)
+        pixels = {}
+        for camera, (media, segment, _) in zip(self.info.cameras or (), sample.cameras, strict=True):
+            size = {"height": camera.height, "width": camera.width, "stretch": self.info.framing_options["stretch"]}
+            clip = read_clip(media, num_frames=1, start_seconds=segment.start + seconds, segment=segment, **size)
+            pixels[camera.short_name] = clip[0]
+        own = plan.start
+        if self.info.caption is None and not self.prompt:
+            own["prompt"] = plan.caption
+        return {"pixels": pixels, "agent_pos": own.pop("state")}, own | start
+
+    def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict]:
+        if self.result is None:  # In a vector, all have stepped together.
+            step_together([self], [action])
+        assert self.result
+        (reward, is_fresh, is_success), self.result = self.result, None
+        is_cut = self.steps >= self._max_episode_steps
+        self.is_over = is_success or is_cut
+        info = {"is_fresh": is_fresh, "is_success": is_success}
+        return copy.deepcopy(self.observation), reward, is_success, is_cut and not is_success, info
+
+    def render(self) -> np.ndarray:
+        """The latest frame, as the model has it."""
+        return self.frame.copy()
+
+    def take(self, action: np.ndarray) -> bool:
+        """Returns whether a prediction is due."""
+        spec = self.model.action_spec
+        if not hasattr(self, "track"):
+            raise gym.error.ResetNeeded("call `reset` before `step`")
+        if np.shape(action) != (spec.size,):
+            raise ArgumentError(f"a step takes one action of {spec.size} numbers, not {list(np.shape(action))}")
+        row = spec.rows(as_array(action)[None].copy())
+        self.has_warned = self.has_warned or spec.warn_if_far(row, "the actions")
+        self.pending.append(row)
+        self.steps += 1
+        self.result = 0.0, False, False
+        waiting = len(self.pending) - self.shown * spec.frame_skip
+        if self.steps == self._max_episode_steps or len(self.pending) == self.model.chunk_length:
+            return True
+        return waiting >= self.predict_every and not waiting % spec.frame_skip
+
+    def show(self, frames: np.ndarray, outcomes: np.ndarray, after: Track) -> None:
+        """Take a prediction of the chunk so far. A later one corrects the reward that an earlier one paid."""
+        new = list(map(self._observe, frames[self.shown :], outcomes[self.shown :, :-1]))
+        total = float(outcomes[:, -1].sum())
+        reward = float(sum(map(self.reward_fn, new))) if self.reward_fn else total - self.paid
+        if self.success_fn:
+            is_success = any(map(self.success_fn, new))
+        else:
+            is_success = "success" in (self.info.reward_column or "") and outcomes[:, -1].max() > 0.5
+        self.frame, self.observation, self.result = frames[-1], new[-1], (reward, True, bool(is_success))
+        self.shown, self.paid = len(frames), total
+        if len(self.pending) == self.model.chunk_length:
+            self.track, self.pending, self.shown, self.paid = after, [], 0, 0.0
+
+    def _observe(self, frame: np.ndarray, state: np.ndarray) -> Observation:
+        pixels = {name: video[0] for name, video in by_camera(frame[None], self.pixels, self.info).items()}
+        return {"pixels": pixels} | ({"agent_pos": state.copy()} if self.info.states else {})
+
+
+def step_together(envs: Sequence[WorldEnv], actions: Sequence[np.ndarray]) -> None:
+    """Those whose prediction is due are one batch, even if they are at different places in their chunks."""
+    due = [env for env, action in zip(envs, actions, strict=True) if env.take(action)]
+    if not due:
+        return
+    model = due[0].model
+    taken = [model.action_spec.by_frame(torch.cat(env.pending)) for env in due]
+    held = torch.arange(max(map(len, taken)))
+    batch = torch.stack([each[held.clamp(max=len(each) - 1)] for each in taken])
+    predicted = due[0].rollout.advance([env.track for env in due], model.action_spec.normalise(batch))
+    model.guardrail.check_batch(predicted.frames)
+    for env, own, frames, outcomes, after in zip(due, taken, *predicted, strict=True):
+        env.show(frames[: len(own)], outcomes[: len(own)], after)
+
+
+class WorldVectorEnv(gym.vector.SyncVectorEnv):
+    envs: list[WorldEnv]  # type: ignore[assignment]
+
+    def step(self, actions: np.ndarray) -> tuple:
+        if len(actions) != self.num_envs:
+            raise ArgumentError(f"a step takes an action for each of {self.num_envs} episodes, not {len(actions)}")
+        playing = [number for number, env in enumerate(self.envs) if not env.is_over]  # The others are reset.
+        step_together([self.envs[number] for number in playing], [actions[number] for number in playing])
+        return super().step(actions)
+
+
+def make_env(
+    weights: str | Path | WorldModel, dataset_name: str | Path | None = None, n_envs: int = 1, **options: Any
+) -> WorldVectorEnv:
+    """A vector of `WorldEnv`, which has the `options`. They share one model, and are predicted in one batch."""
+    if n_envs < 1:
+        raise ArgumentError("n_envs must be 1 or more")
+    first = WorldEnv(weights, dataset_name, **options)
+
+    def make_one(number: int) -> WorldEnv:
+        env = copy.copy(first)
+        env.turn, env.stride = number, n_envs
+        return env
+
+    return WorldVectorEnv([partial(make_one, number) for number in range(n_envs)])
