@@ -108,7 +108,7 @@ class WorldEnv(gym.Env):
         start = {"prompt": self.prompt, "seed": self.np_random.integers(2**63), **self.sampling, **start}
         episode = self.model.start(frame, state=observation["agent_pos"] if self.info.states else None, **start)
         self.rollout, (self.track,) = episode.rollout, episode.tracks
-        self.task = self.task_description = start["prompt"] or self.info.caption
+        self.task = self.task_description = start["prompt"] or self.info.caption or ""
         self.pending: list[torch.Tensor] = []  # the actions since the last whole chunk
         self.shown, self.paid = 0, 0.0  # that chunk's frames and reward so far
         self.steps, self.is_over, self.has_warned = 0, False, False

@@ -11,7 +11,7 @@ from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 HEAD = "outcome_head"  # its name in the transformer
 ROBOT_MODULES = (*EMBEDDERS, HEAD)
 WIDTH = 256
-CHANNELS, GRID = 64, 4  # of the picture's features
+CHANNELS, GRID = 32, 4  # of the picture's features
 WEIGHT = 0.1  # of each term, so that neither outweighs the picture's in clipping or in choosing the best step
 NOISE = 0.1  # Predicted latents and states are inexact, so the true ones are noised in training.
 
