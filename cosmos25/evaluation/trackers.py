@@ -78,7 +78,8 @@ class TensorBoard(TensorBoardTracker):
 
         for video in videos:
             with av.open(video.path.resolve()) as container:
-                frames = [frame.to_image() for frame in container.decode(video=0)]
+                # Without a range, PyAV below 17 takes BT.709 for BT.601.
+                frames = [frame.to_image(dst_color_range="JPEG") for frame in container.decode(video=0)]
             for frame in frames:
                 frame.thumbnail((GIF_SIDE, GIF_SIDE))
             frames[0].save(gif := io.BytesIO(), "GIF", save_all=True, append_images=frames[1:], duration=60, loop=0)

@@ -68,7 +68,8 @@ def write_side_by_side(path: Path, left: Path, right: Path, request: Request) ->
     try:
         with av.open(str(left.absolute())) as one, av.open(str(right.absolute())) as other:
             pairs = zip(one.decode(video=0), other.decode(video=0), strict=True)
-            frames = (np.concatenate([frame.to_ndarray(format="rgb24") for frame in pair], axis=1) for pair in pairs)
+            # Without a range, PyAV below 17 takes BT.709 for BT.601.
+            frames = (np.hstack([f.to_ndarray(format="rgb24", dst_color_range="JPEG") for f in pair]) for pair in pairs)
             write_mp4(path, frames, request.fps)
     except (ValueError, EOFError, IndexError) as error:  # how PyAV and zip report a damaged or shortened file
         raise ClipError(f"one of the two is damaged ({error})") from error

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 from diffusers import Cosmos2_5_PredictBasePipeline
-from PIL import Image
 from safetensors.torch import load_file
 from transformers.integrations import is_fsdp_enabled
 
@@ -41,7 +40,8 @@ def test_the_cache_equals_the_stock_pipeline(tmp_path, pipeline, device, raw):
     tolerance = {"rtol": 1e-4, "atol": 1e-4 if device.type == "cpu" else 1e-2}  # CUDA convolves in TF32.
     for row in rows:
         with av.open(tmp_path / "clips" / row["source"]) as container:
-            frames = [Image.fromarray(frame.to_ndarray(format="rgb24")) for frame in container.decode(video=0)]
+            # Without a range, PyAV below 17 takes BT.709 for BT.601.
+            frames = [frame.to_image(dst_color_range="JPEG") for frame in container.decode(video=0)]
         video = pipeline.video_processor.preprocess_video(frames, 32, 32).to(device)
         shape = {"height": 32, "width": 32, "num_frames_in": 9, "num_frames_out": 9}
         _, latents, *_ = pipeline.prepare_latents(video, 1, **shape, dtype=torch.float32, device=device)

@@ -88,7 +88,8 @@ def write_picture(path):
 
 def decoded(path):
     with av.open(path) as container:
-        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+        frames = container.decode(video=0)  # Without a range, PyAV below 17 takes BT.709 for BT.601.
+        return np.stack([frame.to_ndarray(format="rgb24", dst_color_range="JPEG") for frame in frames])
 
 
 def gap(one, other):
