@@ -19,7 +19,7 @@ OVERRIDE = "COSMOS25_ALLOW_OLD_LIBRARIES"
 KNOWN_TO_BREAK = {
     "torch": ("2.6", "FSDP2's fully_shard is missing"),
     "diffusers": ("0.39", "Cosmos cannot load or save a LoRA"),
-    "av": ("17.0", "the transfer curves of HDR video are unknown"),
+    "av": ("14.3", "the durations of frames are unknown"),
     "chardet": ("6.0", "the encoding of caption files cannot be detected"),
 }
 # By logger: what importing Diffusers prints whenever torchao is installed. None of it concerns us.

@@ -10,6 +10,7 @@ from cosmos25.data.samples import DatasetOptions
 from cosmos25.data.sources.layouts import read_dataset
 
 BITS = 10
+PYAV = int(av.__version__.split(".")[0])
 
 
 def ffmpeg(*arguments, data=None):

@@ -102,17 +102,27 @@ def test_transparent_video_is_laid_on_white(tmp_path, name, codec):
         assert difference(read_clip(tmp_path / name, **SMALL, num_frames=5, start_seconds=start), expected) < 3
 
 
+@pytest.mark.parametrize("width", [34, 854])
+def test_transparent_video_keeps_its_colours_at_any_width(tmp_path, width):
+    """At these widths, the fast path to RGBA corrupts the heap of a PyAV below 17."""
+    Image.new("RGBA", (width, 32), (200, 40, 0, 128)).save(tmp_path / "a.png")
+    convert = ("-vf", "scale=out_color_matrix=bt709", "-colorspace", "bt709", "-pix_fmt", "yuva420p", "-c:v", "ffv1")
+    ffmpeg("-loop", 1, "-framerate", 16, "-i", tmp_path / "a.png", "-frames:v", 9, *convert, tmp_path / "a.mkv")
+    assert difference(read_clip(tmp_path / "a.mkv", height=32, width=width, num_frames=9), [227, 147, 127]) < 1
+
+
+@pytest.mark.parametrize("size", [SMALL, {"height": 48, "width": 64}], ids=["scaled", "own size"])
 @pytest.mark.parametrize(
     ("matrix", "number", "transfer"), [("ycgco", 8, "bt709"), ("2020_cl", 10, "2020_10"), ("ictcp", 14, "smpte2084")]
 )
-def test_rare_matrices_give_the_colours_of_a_common_one(tmp_path, matrix, number, transfer):
+def test_rare_matrices_give_the_colours_of_a_common_one(tmp_path, matrix, number, transfer, size):
     def through(matrix, number):
         convert = f"zscale=tin={transfer}:pin=2020:t={transfer}:p=2020:m={matrix}:r=tv:agamma=0,format=yuv444p10le"
         picture = gradient() // 2 + 20
         path = encode(tmp_path / f"{number}.mkv", picture, "-vf", f"format=gbrp,{convert}", "-c:v", "ffv1")
         with av.open(path) as container:
             assert next(container.decode(video=0)).colorspace == number
-        return read_clip(path, **SMALL, num_frames=1)
+        return read_clip(path, **size, num_frames=1)
 
     expected = through("2020_ncl", 9)
     if number == 10:  # For this matrix zscale takes its input to light by a display's curve, and back by a camera's.

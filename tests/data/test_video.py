@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 import pytest
-from data.media import difference, encode, ffmpeg, gradient, numbered, numbers, reference, write_timed
+from data.media import PYAV, difference, encode, ffmpeg, gradient, numbered, numbers, reference, write_timed
 from PIL import Image, ImageOps
 
 from cosmos25.data.frames.video import ClipError, frame_times, probe, read_clip, read_last_frames
@@ -152,6 +152,56 @@ def test_hdr_is_tone_mapped(tmp_path, transfer):
     assert ours < 3 < unmapped / 2
 
 
+def assert_hdr_is_read_or_refused(path, expected):
+    if PYAV < 17:
+        with pytest.raises(ClipError, match="HDR only frame by frame.*PyAV 17 or newer"):
+            read_clip(path, **SMALL, num_frames=len(expected))
+    else:
+        assert np.array_equal(read_clip(path, **SMALL, num_frames=len(expected)), expected)
+
+
+@pytest.mark.parametrize("curves", [("bt709", "smpte2084"), ("arib-std-b67", "bt709")])
+def test_hdr_for_a_part_of_a_video(tmp_path, curves):
+    codec = ("-c:v", "libx264", "-pix_fmt", "yuv420p")
+    parts = [encode(tmp_path / f"{c}.ts", gradient(16), "-vf", f"setparams=color_trc={c}", *codec) for c in curves]
+    (path := tmp_path / "joined.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
+    assert_hdr_is_read_or_refused(path, np.concatenate([read_clip(part, **SMALL, num_frames=16) for part in parts]))
+
+
+def test_prores_that_is_hdr_only_by_its_frames(tmp_path):
+    plain = encode(tmp_path / "plain.mov", gradient(2), "-c:v", "prores_ks")
+    tag = ("-c", "copy", "-bsf:v", "prores_metadata=color_trc=smpte2084")
+    ffmpeg("-i", plain, *tag, tmp_path / "frames.mov")
+    ffmpeg("-i", plain, *tag, "-color_trc", "smpte2084", tmp_path / "both.mkv")
+    expected = read_clip(tmp_path / "both.mkv", **SMALL, num_frames=2)
+    assert difference(expected, read_clip(plain, **SMALL, num_frames=2)) > 10
+    assert_hdr_is_read_or_refused(tmp_path / "frames.mov", expected)
+
+
+def test_hlg_that_poses_as_sdr_is_tone_mapped(tmp_path):
+    """Broadcasts name the true curve in a message of its own. The frames are large enough to be decoded in threads."""
+    clips = []
+    for name, tags in {"posing": "transfer=14:atc-sei=18", "open": "transfer=18"}.items():
+        codec = ("-c:v", "libx265", "-x265-params", f"log-level=none:{tags}", "-pix_fmt", "yuv420p10le")
+        clips.append(read_clip(encode(tmp_path / f"{name}.mp4", gradient(5, 240, 320), *codec), **SMALL, num_frames=5))
+    assert difference(*clips) < 1 and difference(clips[0], gradient(5, 32, 43)[:, :, 5:37]) > 10
+
+
+def test_the_matrix_may_change_within_a_video(tmp_path):
+    path = tmp_path / "joined.ts"
+    for matrix, tag in {"bt709": "bt709", "bt601": "bt470bg"}.items():
+        convert = ("-vf", f"scale=out_color_matrix={matrix}", "-colorspace", tag, "-pix_fmt", "yuv444p")
+        part = encode(tmp_path / f"{tag}.ts", gradient(16), *convert, "-c:v", "libx264", "-qp", 0)
+        with path.open("ab") as file:
+            file.write(part.read_bytes())
+    assert difference(read_clip(path, height=48, width=64, num_frames=32), gradient(32)) < 1
+
+
+def test_untagged_grey_is_in_full_range(tmp_path):
+    path = encode(tmp_path / "a.nut", np.full((1, 48, 64, 3), 30, np.uint8), "-c:v", "rawvideo", "-pix_fmt", "gray")
+    assert (read_clip(path, **SMALL, num_frames=1) == 30).all()
+
+
 def test_shrinking_is_antialiased(tmp_path):
     stripes = np.zeros((1, 330, 330, 3), np.uint8)
     stripes[:, :, ::2] = 255
@@ -171,8 +221,8 @@ def test_shrinking_is_antialiased(tmp_path):
 def test_public_samples_equal_ffmpeg(shared_clips, name):
     path, is_hdr = shared_clips / name, "hdr" in name
     clip = read_clip(path, height=96, width=128, num_frames=3, fps=1 / probe(path).last_duration)
-    # H.264 and HEVC site chroma to the left, which ffmpeg's scaler heeds only when told.
-    chroma = "left" if name.endswith(".mp4") else "unknown"
+    # H.264 and HEVC site chroma to the left, which ffmpeg's scaler heeds only when told, and PyAV from version 17.
+    chroma = "left" if name.endswith(".mp4") and PYAV >= 17 else "unknown"
     expected = reference(path, 96, 128, *(tone_mapping() if is_hdr else ()), frames=3, chroma=chroma)
     assert difference(clip, expected) < 1
 

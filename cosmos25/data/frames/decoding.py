@@ -2,7 +2,7 @@
 
 import io
 import stat
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import chain, groupby
@@ -11,11 +11,11 @@ from typing import Any, BinaryIO, NamedTuple
 
 import av
 import numpy as np
-from av.video.reformatter import Interpolation, VideoReformatter
+from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
 from PIL import Image
 
 from cosmos25.data.frames import pictures
-from cosmos25.data.frames.pictures import Framing, check_frame_size
+from cosmos25.data.frames.pictures import HDR_CURVES, IS_OLD_PYAV, REFORMAT, RESIZE, Framing, check_frame_size
 from cosmos25.data.samples import ClipError, EmbeddedFile, ImageSequence, Media
 
 # FFmpeg gets an open file, may use no protocol, and knows only containers that hold their own frames and timestamps.
@@ -31,9 +31,6 @@ JOINABLE = ("mpegts", "mpeg")
 # FFmpeg's own decoders drop WebM's transparency.
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 TRAINED_FPS = 16.0
-ACCURATE_RND, FULL_CHR_H_INT = 0x40000, 0x2000  # swscale's flags, which PyAV names only from version 18
-# swscale widens its kernel with the ratio, so shrinking is antialiased.
-RESIZE = Interpolation.BICUBIC | ACCURATE_RND | FULL_CHR_H_INT
 
 
 class Timed(NamedTuple):
@@ -136,7 +133,9 @@ class Video:
 
     def __init__(self, file: BinaryIO, threaded: bool, hurried: bool) -> None:
         self.file, self.threaded, self.hurried = file, threaded, hurried
-        self.scaler = VideoReformatter()
+        # One for each matrix, because an old PyAV's never returns to BT.601.
+        self.scalers: dict = defaultdict(VideoReformatter)
+        self.curves: set[int] = set()  # The transfer curves met so far.
         self.is_scanned = False
         self._open()
         pixel_aspect = float(self.stream.sample_aspect_ratio or 1)
@@ -202,23 +201,31 @@ class Video:
 
     def render(self, frame: av.VideoFrame, height: int, width: int, *, stretch: bool) -> np.ndarray:
         """The frame as the model sees it: uint8 [height, width, 3]."""
-        transfer, primaries = frame.color_trc, frame.color_primaries
-        is_hdr = transfer in pictures.HDR_CURVES
+        # An old PyAV gives only the decoder's tags, so those must hold for every frame.
+        if IS_OLD_PYAV and len(self.curves) > 1 and self.curves & HDR_CURVES:
+            raise ClipError(
+                "it is tagged as HDR only frame by frame, which this PyAV cannot read: use PyAV 17 or newer for it"
+            )
+        tagged = self.decoder if IS_OLD_PYAV else frame
+        transfer, primaries = tagged.color_trc, tagged.color_primaries
+        is_hdr = transfer in HDR_CURVES
         size = self.framing.cover_size(frame.height, frame.width, height, width, stretch=stretch)
         # At its own size a frame takes swscale's default path, and so equals what ffmpeg and other loaders give.
         is_plain = size == (frame.height, frame.width) and not is_hdr
         interpolation = Interpolation.AREA if self.hurried else Interpolation.BICUBIC if is_plain else RESIZE
+        if len(frame.format.components) < 3:  # Grey is always in full range, which an old PyAV must be told.
+            frame.color_range = ColorRange.JPEG
         if frame.colorspace in pictures.RARE_MATRICES:
-            frame = pictures.from_rare_matrix(frame, size, interpolation)
+            frame = pictures.from_rare_matrix(frame, size, interpolation, transfer)
         frame = pictures.on_white(frame) or frame
-        scaled = self.scaler.reformat(
+        scaled = self.scalers[frame.colorspace].reformat(
             frame,
             height=size[0],
             width=size[1],
             format="rgb48le" if is_hdr else "rgb24",
             src_color_range=frame.color_range,
             interpolation=interpolation,
-            threads=1,
+            **REFORMAT,
         )
         picture = self.framing.upright_crop(scaled.to_ndarray(), height, width)
         return pictures.tone_map(picture, transfer, primaries) if is_hdr else picture
@@ -298,7 +305,10 @@ class Video:
     def _decode(self) -> Iterator[Timed]:
         expected = 0.0
         for packet in self._packets():
+            if self.decoder.name == "prores":  # It has each frame's curve in this byte, and does not tell the decoder.
+                self.curves |= HDR_CURVES.intersection(memoryview(packet)[23:24])
             for frame in self.decoder.decode(packet):
+                self.curves.add(self.decoder.color_trc)
                 check_frame_size(frame.width, frame.height)
                 stamp = frame.dts if self.by_decoding_time else frame.pts
                 seconds = expected if stamp is None else stamp * self.time_base

@@ -6,7 +6,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from av import VideoFrame
-from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc
+from av.video.reformatter import ColorRange, Interpolation
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from cosmos25.data.samples import ClipError
@@ -28,14 +28,11 @@ BT2020_TO_BT709 = np.array(
     [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32
 )
 P3_TO_BT709 = np.array([[1.2249, -0.2249, 0.0], [-0.0421, 1.0421, 0.0], [-0.0196, -0.0786, 1.0983]], np.float32)
-TO_BT709: dict[int, np.ndarray] = {
-    ColorPrimaries.BT709: np.eye(3, dtype=np.float32),
-    ColorPrimaries.SMPTE432: P3_TO_BT709,
-}
 
-HDR_CURVES = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
-
-# The numbers of colour matrices in ITU-T H.273.
+# The numbers of primaries, transfer curves and colour matrices in ITU-T H.273.
+TO_BT709 = {1: np.eye(3, dtype=np.float32), 12: P3_TO_BT709}  # BT.709 itself, and Display P3
+PQ, HLG = 16, 18
+HDR_CURVES = {PQ, HLG}
 UNTAGGED, RESERVED, YCGCO, CONSTANT_LUMINANCE, ICTCP = 2, 3, 8, 10, 14
 RARE_MATRICES = {RESERVED, YCGCO, *range(CONSTANT_LUMINANCE, 256)}
 YCGCO_TO_RGB = np.array([[1, -1, 1], [1, 1, 0], [1, -1, -1]])
@@ -45,6 +42,13 @@ LMS_TO_ICTCP = {  # By whether the curve is HLG.
     False: np.array([[2048, 2048, 0], [6610, -13613, 7003], [17933, -17390, -543]]) / 4096,
     True: np.array([[2048, 2048, 0], [3625, -7465, 3840], [9500, -9212, -288]]) / 4096,
 }
+
+ACCURATE_RND, FULL_CHR_H_INT = 0x40000, 0x2000  # swscale's flags, which PyAV names only from version 18
+# swscale widens its kernel with the ratio, so shrinking is antialiased.
+RESIZE = Interpolation.BICUBIC | ACCURATE_RND | FULL_CHR_H_INT
+IS_OLD_PYAV = not hasattr(VideoFrame, "color_trc")  # Below version 17. LeRobot needs 15.
+# An old PyAV scales on one thread anyway. It takes every matrix for BT.601 unless the result's is said to differ.
+REFORMAT: dict = {"dst_colorspace": RESERVED} if IS_OLD_PYAV else {"threads": 1}
 
 
 def check_frame_size(width: int, height: int) -> None:
@@ -143,34 +147,37 @@ def on_white(frame: VideoFrame) -> VideoFrame | None:
     """A frame that has transparent pixels, laid on white as stills are. None for any other."""
     if frame.colorspace in RARE_MATRICES or not any(component.is_alpha for component in frame.format.components):
         return None
-    pixels = frame.reformat(format="rgba", src_color_range=frame.color_range, threads=1).to_ndarray()
+    # swscale's fast path to RGBA writes past the end of an old PyAV's buffer.
+    pixels = frame.to_ndarray(
+        format="rgba", src_color_range=frame.color_range, interpolation=RESIZE if IS_OLD_PYAV else None, **REFORMAT
+    )
     if pixels[..., 3].min() == 255:
         return None
     opacity = pixels[..., 3:] / np.float32(255)
     return VideoFrame.from_ndarray((pixels[..., :3] * opacity + 255 * (1 - opacity) + 0.5).astype(np.uint8), "rgb24")
 
 
-def from_rare_matrix(frame: VideoFrame, size: tuple[int, int], interpolation: int) -> VideoFrame:
+def from_rare_matrix(frame: VideoFrame, size: tuple[int, int], interpolation: int, transfer: int) -> VideoFrame:
     """swscale refuses these matrices. Told that it is a common one, it still scales the three planes."""
     matrix = frame.colorspace
     if matrix not in (RESERVED, YCGCO, CONSTANT_LUMINANCE, ICTCP):
         raise ClipError(f"its colour matrix, number {matrix} of H.273, is not supported: convert it to BT.709")
     frame.colorspace = UNTAGGED
     try:
-        planes = frame.reformat(
+        codes = frame.reformat(
             height=size[0],
             width=size[1],
-            format="yuv444p16le",
+            # An old PyAV leaves the range as it is where it can copy the planes.
+            format="ayuv64le" if IS_OLD_PYAV else "yuv444p16le",
             src_color_range=frame.color_range or ColorRange.MPEG,
             dst_color_range=ColorRange.JPEG,
             interpolation=interpolation,
-            threads=1,
-        ).planes
+            **REFORMAT,
+        ).to_ndarray(format="yuv444p16le")
     finally:
         frame.colorspace = matrix
-    codes = [np.frombuffer(memoryview(plane), "<u2").reshape(size[0], -1)[:, : size[1]] for plane in planes]
-    signal = np.stack(codes, axis=-1) / np.float32(65535) - np.array([0, 0.5, 0.5], np.float32)
-    return VideoFrame.from_ndarray(_to_16_bits(_rare_to_rgb(signal, matrix, frame.color_trc)), "rgb48le")
+    signal = codes / np.float32(65535) - np.array([0, 0.5, 0.5], np.float32)
+    return VideoFrame.from_ndarray(_to_16_bits(_rare_to_rgb(signal, matrix, transfer)), "rgb48le")
 
 
 def _to_16_bits(signal: np.ndarray) -> np.ndarray:
@@ -189,7 +196,7 @@ def _rare_to_rgb(signal: np.ndarray, matrix: int, transfer: int) -> np.ndarray:
         green = (luminance - red_share * red_light - blue_share * blue_light) / green_share
         return np.stack([red, np.searchsorted(curve, green.astype(np.float32)) / 65535, blue], axis=-1)
     if matrix == ICTCP:
-        cones = curve[_to_16_bits(signal @ np.linalg.inv(LMS_TO_ICTCP[transfer == ColorTrc.ARIB_STD_B67]).T)]
+        cones = curve[_to_16_bits(signal @ np.linalg.inv(LMS_TO_ICTCP[transfer == HLG]).T)]
         return np.searchsorted(curve, (cones @ np.linalg.inv(BT2020_TO_LMS).T).astype(np.float32)) / 65535
     return signal @ (YCGCO_TO_RGB if matrix == YCGCO else BT601_TO_RGB).T
 
@@ -197,7 +204,7 @@ def _rare_to_rgb(signal: np.ndarray, matrix: int, transfer: int) -> np.ndarray:
 def tone_map(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
     """Map 16-bit PQ or HLG RGB to 8-bit BT.709. The curve is fixed, so that no clip flickers."""
     light = _light_table(transfer)[signal]
-    if transfer == ColorTrc.ARIB_STD_B67:
+    if transfer == HLG:
         # HLG codes the scene's light; a 1000-nit display shows it with a system gamma of 1.2.
         light *= (light @ BT2020_LUMINANCE)[..., None] ** 0.2 * (PEAK_NITS / REFERENCE_WHITE_NITS)
     light = np.maximum(light @ TO_BT709.get(primaries, BT2020_TO_BT709).T, 0)
@@ -217,11 +224,11 @@ def _roll_off(light: np.ndarray) -> np.ndarray:
 def _light_table(transfer: int) -> np.ndarray:
     """Linear light for each 16-bit code, by ITU-R BT.2100: in reference whites for PQ, else from 0 to 1."""
     code = np.linspace(0, 1, 2**16)
-    if transfer == ColorTrc.SMPTE2084:
+    if transfer == PQ:
         root = code ** (32 / 2523)
         nits = 10_000 * (np.maximum(root - 107 / 128, 0) / (2413 / 128 - 2392 / 128 * root)) ** (8192 / 1305)
         light = nits / REFERENCE_WHITE_NITS
-    elif transfer != ColorTrc.ARIB_STD_B67:  # The camera's curve of BT.709 and BT.2020.
+    elif transfer != HLG:  # The camera's curve of BT.709 and BT.2020.
         light = np.where(code < 0.081243, code / 4.5, ((code + 0.099297) / 1.099297) ** (1 / 0.45))
     else:
         light = np.where(code <= 0.5, code**2 / 3, (np.exp((code - 0.55991073) / 0.17883277) + 0.28466892) / 12)
