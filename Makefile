@@ -2,9 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST_PYTHON ?= python3.10
 OLDEST ?= .venv-oldest
+LEROBOT_PYTHON ?= python3.12
+LEROBOT ?= .venv-lerobot
 ON_TWO_CORES := --numprocesses 2 --dist worksteal
 
-.PHONY: install quickstart quickstart-robot check-gpu test test-slow test-all test-gpu test-oldest lint
+.PHONY: install quickstart quickstart-robot check-gpu test test-slow test-all test-gpu test-oldest test-lerobot lint
 
 install: .venv/installed
 
@@ -44,6 +46,15 @@ $(OLDEST)/installed: pyproject.toml requirements.txt
 
 test-oldest: $(OLDEST)/installed
 	$(OLDEST)/bin/pytest $(ON_TWO_CORES)
+
+# One call to pip, so that it fails if LeRobot's requirements and ours conflict.
+$(LEROBOT)/installed: pyproject.toml requirements.txt
+	$(LEROBOT_PYTHON) -m venv $(LEROBOT)
+	$(LEROBOT)/bin/pip install "lerobot[dataset,evaluation]>=0.7.1" --editable ".[test]"
+	touch $@
+
+test-lerobot: $(LEROBOT)/installed
+	$(LEROBOT)/bin/pytest tests/with_lerobot
 
 lint: install
 	$(BIN)/ruff check .
