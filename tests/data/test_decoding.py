@@ -104,7 +104,7 @@ def test_transparent_video_is_laid_on_white(tmp_path, name, codec):
 
 @pytest.mark.parametrize("width", [34, 854])
 def test_transparent_video_keeps_its_colours_at_any_width(tmp_path, width):
-    """At these widths, the fast path to RGBA corrupts the heap of a PyAV below 17."""
+    """At these widths, the fast path to RGBA corrupts the heap or the picture in a PyAV below 18.1.1."""
     Image.new("RGBA", (width, 32), (200, 40, 0, 128)).save(tmp_path / "a.png")
     convert = ("-vf", "scale=out_color_matrix=bt709", "-colorspace", "bt709", "-pix_fmt", "yuva420p", "-c:v", "ffv1")
     ffmpeg("-loop", 1, "-framerate", 16, "-i", tmp_path / "a.png", "-frames:v", 9, *convert, tmp_path / "a.mkv")

@@ -4,6 +4,7 @@ import io
 from functools import cache
 from typing import BinaryIO, NamedTuple
 
+import av
 import numpy as np
 from av import VideoFrame
 from av.video.reformatter import ColorRange, Interpolation
@@ -147,9 +148,12 @@ def on_white(frame: VideoFrame) -> VideoFrame | None:
     """A frame that has transparent pixels, laid on white as stills are. None for any other."""
     if frame.colorspace in RARE_MATRICES or not any(component.is_alpha for component in frame.format.components):
         return None
-    # swscale's fast path to RGBA writes past the end of an old PyAV's buffer.
     pixels = frame.to_ndarray(
-        format="rgba", src_color_range=frame.color_range, interpolation=RESIZE if IS_OLD_PYAV else None, **REFORMAT
+        format="rgba",
+        src_color_range=frame.color_range,
+        # Before this version, the fast path to RGBA overruns its buffer or leaves columns unwritten at some widths.
+        interpolation=RESIZE if av.__version__ < "18.1.1" else None,
+        **REFORMAT,
     )
     if pixels[..., 3].min() == 255:
         return None
