@@ -1,11 +1,13 @@
-"""Teach the miniature to follow actions, with the real scripts, in a few minutes on any CPU.
+"""Make a simulator of the miniature, with the real scripts, in under ten minutes on two cores.
 
-The "robot" is a square. An action is two numbers: how many pixels it moves to the right, and how many down.
+The "robot" is a puck that slides in a bowl. An action pushes it to the right and down, its state is its position, and
+its reward is minus its distance from a goal. One frame does not show where it is going.
 """
 
 import argparse
 import json
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 
 import cosmos25
@@ -16,7 +18,7 @@ if __name__ == "__main__":
 import numpy as np
 from PIL import Image, ImageDraw
 
-from cosmos25 import WorldModel
+from cosmos25 import WorldModel, make_env
 from cosmos25.cli.help_text import complete_help
 from cosmos25.cli.walkthrough import as_typed, check_flags, run, start_afresh
 from cosmos25.errors import fail
@@ -24,11 +26,20 @@ from cosmos25.model import shapes
 from cosmos25.storage.outputs import failing_to_write
 from cosmos25.storage.video_writer import write_mp4
 
-SHAPE = {"height": shapes.SIDE, "width": shapes.SIDE, "num_frames": shapes.NUM_FRAMES}
-HORIZON = 3 * (shapes.NUM_FRAMES - 1)  # three chunks
-TRAINING_EPISODES, NEW_EPISODES, SHOWN_EPISODES = 128, 32, 2
-CELL, LABEL_WIDTH, HEADER_HEIGHT, GAP = 96, 90, 24, 4  # of the picture, in pixels
-MADE = ("episodes", "cache", "world", "world-model.png", "first.png", "plan.csv")
+MIDDLE, GOAL, PUSH = 16, np.array([19, 13]), 0.2
+SHAPE = {"height": shapes.SIDE, "width": shapes.SIDE, "num_frames": 13}
+COLUMNS = {"action_column": "action", "state_column": "position", "reward_column": "reward"}
+HISTORY, CHUNK, LENGTH = 4, 8, 36  # frames before the given one, new frames of a pass, and actions of an episode
+FEW_STEPS: dict = {"num_inference_steps": 4, "sampler": "euler"}
+TRAINING_EPISODES, NEW_EPISODES = 256, 16
+POLICIES = {  # from the puck's last move to a push
+    "brake, and lean to the goal": lambda moved: PUSH * (np.array([0.6, -0.6]) - moved / 3),
+    "brake": lambda moved: -PUSH * moved / 3,
+    "do nothing": lambda moved: 0 * moved,
+    "lean away": lambda moved: 0 * moved + [-PUSH / 2, PUSH / 2],
+    "brake, and lean away": lambda moved: PUSH * (np.array([-0.9, 0.9]) - moved / 3),
+}
+MADE = ("episodes", "cache", "world", "one-frame", "world-model.png", "returns.png", "first.png", "plan.csv")
 NEXT_COMMANDS = """To try a plan of your own, edit plan.csv and run:
 
 python {generate} --weights {folder}/world --image {folder}/first.png --actions {folder}/plan.csv
@@ -37,93 +48,157 @@ For the real 2B model, on a GPU, with your LeRobot dataset:
 
 accelerate launch {train} \\
     --pretrained_model_name_or_path nvidia/Cosmos-Predict2.5-2B \\
-    --dataset_name user/my_robot --action_column action --height 256 --width 320 --num_frames 13 \\
-    --max_train_steps 4000 --output_dir world"""
+    --dataset_name user/my_robot --action_column action --state_column observation.state --context_frames 5 \\
+    --height 256 --width 320 --num_frames 13 --max_train_steps 4000 --output_dir world"""
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output_dir", type=Path, default="outputs/quickstart-robot", help="Write everything here.")
-    parser.add_argument("--max_train_steps", type=int, default=500, help="Train for this many steps.")
+    parser.add_argument("--max_train_steps", type=int, default=1200, help="Train each model for this many steps.")
     parser.add_argument("--seed", type=int, default=0, help="Seed the episodes, the training and the rollouts.")
     return complete_help(parser).parse_args(argv)
 
 
-def draw_episodes(count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Videos [count, HORIZON + 1, side, side, 3], and the actions [count, HORIZON, 2] that lead from frame to frame."""
-    videos, actions = [], []
-    for _ in range(count):
-        start, moves = shapes.random_moves(HORIZON, rng)
-        videos.append(shapes.draw_path(shapes.COLOURS["red"], "square", np.cumsum([start, *moves], axis=0)))
-        actions.append(moves)
-    return np.stack(videos), np.stack(actions)
+def slide(path: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    """The true simulator. It lengthens paths [count, frames, 2] by a frame for each of actions [count, n, 2]."""
+    for push in actions.swapaxes(0, 1):
+        velocity = 0.99 * (path[:, -1] - path[:, -2]) + push - 0.04 * (path[:, -1] - MIDDLE)
+        path = np.hstack([path, (path[:, -1] + velocity)[:, None]])
+    return path
 
 
-def write_dataset(folder: Path, videos: np.ndarray, actions: np.ndarray) -> None:
-    rows = []
-    for number, (video, moves) in enumerate(zip(videos, actions, strict=True)):
-        write_mp4(folder / f"{number:03}.mp4", video)
-        rows.append({"file_name": f"{number:03}.mp4", "text": "A red square.", "action": moves.tolist()})
-    (folder / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+def random_actions(count: int, length: int, rng: np.random.Generator) -> np.ndarray:
+    return rng.uniform(-PUSH, PUSH, (count, length // 4, 2)).repeat(4, axis=1)
 
 
-def draw_picture(truth: np.ndarray, predicted: np.ndarray) -> Image.Image:
-    """Every fourth frame of a few episodes, with the prediction under the truth."""
-    frames = range(0, HORIZON + 1, 4)
-    pitch = CELL + GAP
-    size = LABEL_WIDTH + len(frames) * pitch, HEADER_HEIGHT + SHOWN_EPISODES * (2 * pitch + 2 * GAP)
-    picture = Image.new("RGB", size, "white")
+def random_episodes(count: int, rng: np.random.Generator, length: int = LENGTH) -> tuple[np.ndarray, np.ndarray]:
+    """Paths that stay in view, and the actions that lead from frame to frame."""
+    tries = 200 * count
+    start = rng.uniform(8, 24, (tries, 1, 2))
+    actions = random_actions(tries, length, rng)
+    paths = slide(np.hstack([start - rng.uniform(-1.5, 1.5, start.shape), start]), actions)[:, 1:]
+    in_view = np.abs(paths - MIDDLE).max(axis=(1, 2)) < 10
+    return paths[in_view][:count], actions[in_view][:count]
+
+
+def film(paths: np.ndarray) -> np.ndarray:
+    return np.stack([shapes.draw_path(shapes.COLOURS["red"], "square", path) for path in paths])
+
+
+def distance(points: np.ndarray, others: np.ndarray = GOAL) -> np.ndarray:
+    return np.linalg.norm(points - others, axis=-1)
+
+
+def write_dataset(folder: Path, paths: np.ndarray, actions: np.ndarray) -> None:
+    with failing_to_write(folder):
+        lines = []
+        for number, (video, path, pushes) in enumerate(zip(film(paths), paths, actions, strict=True)):
+            write_mp4(folder / f"{number:03}.mp4", video)
+            row = {"file_name": f"{number:03}.mp4", "text": "A red square.", "action": pushes.tolist()}
+            lines.append(json.dumps(row | {"position": path.tolist(), "reward": (-distance(path[1:])).tolist()}))
+        (folder / "metadata.jsonl").write_text("\n".join(lines))
+
+
+def beginning(paths: np.ndarray) -> dict:
+    """What `WorldModel.start` needs to continue these paths."""
+    frames = film(paths[:, -HISTORY - 1 :])
+    return {"frames": frames[:, -1], "history": frames[:, :-1], "state": paths[:, -1], **FEW_STEPS}
+
+
+def prediction_errors(model: WorldModel, past: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The frames, and the last one's errors in picture and state, as shares of a still frame's."""
+    episode = model.start(**beginning(past))
+    frames, truth = episode.play(actions), slide(past, actions)[:, -1]
+    guesses = shapes.centre_of(frames[:, -1]), np.asarray(episode.states)[:, -1], past[:, -1]
+    picture, state, still = (distance(guess, truth).mean() for guess in guesses)
+    print(
+        f"With {model.info.contexts[-1]} frames of context, after {CHUNK} actions: the picture is {picture:.1f} pixels"
+        f" off and the state {state:.1f}, where a still frame is {still:.1f}"
+    )
+    return frames, np.array([picture, state]) / still
+
+
+def returns_of(policy: Callable, model: WorldModel, past: np.ndarray) -> tuple[float, float]:
+    """In the Gymnasium environment and in the true simulator. In both, the policy looks every four steps."""
+    envs = make_env(model, n_envs=len(past), predict_every=4, max_episode_steps=LENGTH)
+    starts = zip(film(past), past[:, -1], strict=True)
+    each = [{"observation": {"pixels": frames[-1], "agent_pos": at}, "history": frames[:-1]} for frames, at in starts]
+    envs.reset(seed=0, options={"each": each})
+    predicted, seen, true_path = 0.0, [past[:, 0], past[:, -1]], past
+    for _ in range(LENGTH // 4):
+        for push in [policy(seen[-1] - seen[-2]).clip(-PUSH, PUSH)] * 4:
+            observation, rewards, *_ = envs.step(push)
+            predicted += rewards.mean()
+        seen.append(observation["agent_pos"])
+        true_push = policy(true_path[:, -1] - true_path[:, -5]).clip(-PUSH, PUSH)
+        true_path = slide(true_path, true_push[:, None].repeat(4, axis=1))
+    return predicted, -distance(true_path[:, -LENGTH:]).sum(axis=1).mean()
+
+
+def plan_to_the_goal(model: WorldModel, path: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Try random plans in the model, take the start of the best in the true simulator, and look again."""
+    for _ in range(16):
+        plans = random_actions(48, CHUNK, rng)
+        rewards = np.asarray(model.start(**beginning(path)).score(plans).rewards)
+        best = plans[np.argsort(rewards.sum(axis=1))[-4:]].mean(axis=0)
+        path = slide(path, best[None, :4])
+    return path[0]
+
+
+def draw_returns(returns: dict[str, tuple[float, float]]) -> Image.Image:
+    picture = Image.new("RGB", (560, 420), "white")
     pen = ImageDraw.Draw(picture)
-    for column, frame in enumerate(frames):
-        middle = LABEL_WIDTH + column * pitch + CELL // 2, HEADER_HEIGHT // 2
-        pen.text(middle, f"{frame} actions" if frame else "given", "black", anchor="mm", font_size=14)
-    for episode in range(SHOWN_EPISODES):
-        for row, (label, videos) in enumerate({"truth": truth, "prediction": predicted}.items()):
-            top = HEADER_HEIGHT + episode * (2 * pitch + 2 * GAP) + row * pitch
-            pen.text((LABEL_WIDTH - 2 * GAP, top + CELL // 2), label, "black", anchor="rm", font_size=14)
-            for column, frame in enumerate(frames):
-                cell = Image.fromarray(videos[episode, frame]).resize((CELL, CELL), Image.Resampling.NEAREST)
-                picture.paste(cell, (LABEL_WIDTH + column * pitch, top))
+    ends = np.min(list(returns.values())) - 10, np.max(list(returns.values())) + 10
+    pen.line([(50, 10), (50, 370), (410, 370)], "black")
+    pen.line([(50, 370), (410, 10)], "lightgrey")
+    pen.text((230, 400), f"true return, from {ends[0]:.0f} to {ends[1]:.0f}", "black", anchor="mm", font_size=15)
+    pen.text((60, 10), "predicted return, on the same scale", "black", font_size=15)
+    for name, (predicted, true) in returns.items():
+        x, y = np.interp(true, ends, (50, 410)), np.interp(predicted, ends, (370, 10))
+        pen.circle((x, y), 5, "crimson")
+        pen.text((x + 10, y), name, "black", anchor="lm", font_size=14)
     return picture
-
-
-def check_rollouts(truth: np.ndarray, predicted: np.ndarray) -> bool:
-    """Whether the square ends less than half as far from its true place as it would by standing still."""
-    true_path = shapes.centre_of(truth)
-    error = np.linalg.norm(shapes.centre_of(predicted) - true_path, axis=-1).mean(axis=0)
-    still_error = np.linalg.norm(true_path[:, :1] - true_path, axis=-1).mean(axis=0)
-    for frame in range(shapes.NUM_FRAMES - 1, HORIZON + 1, shapes.NUM_FRAMES - 1):
-        print(
-            f"after {frame:2} actions: {error[frame]:.1f} pixels off, where a still frame is {still_error[frame]:.1f}"
-        )
-    return error[-1] < still_error[-1] / 2
 
 
 def main(args: argparse.Namespace) -> None:
     folder = args.output_dir
-    episodes, cache, world = (folder / name for name in ("episodes", "cache", "world"))
     check_flags(args.max_train_steps, args.seed)
     start_afresh(folder, MADE)
     rng = np.random.default_rng(args.seed)
-    print(f"Drawing {TRAINING_EPISODES} episodes of a square that follows its actions, in {episodes}")
-    with failing_to_write(episodes):
-        write_dataset(episodes, *draw_episodes(TRAINING_EPISODES, rng))
-    run("preprocess.py", dataset_name=episodes, action_column="action", output_dir=cache, **SHAPE)
-    training = {"max_train_steps": args.max_train_steps, "train_batch_size": 8, "rank": 16, "learning_rate": 2e-3}
-    training |= {"lr_scheduler": "linear", "eval_fraction": 0.04, "eval_steps": 250, "seed": args.seed}
-    run("train_cosmos25_t2w_lora.py", dataset_name=cache, output_dir=world, compile="off", **training)
+    print(f"Drawing {TRAINING_EPISODES} episodes of a puck in a bowl, in {folder / 'episodes'}")
+    write_dataset(folder / "episodes", *random_episodes(TRAINING_EPISODES, rng))
+    run("preprocess.py", dataset_name=folder / "episodes", output_dir=folder / "cache", **COLUMNS, **SHAPE)
+    training = {"max_train_steps": args.max_train_steps, "train_batch_size": 8, "learning_rate": 2e-3, "seed": args.seed}
+    training |= {"lr_scheduler": "linear", "lr_warmup_steps": 30, "adam_beta2": 0.99, "flow_shift": 10}
+    training |= {"dataset_name": folder / "cache", "compile": "off", "checkpointing_steps": 600}
+    for name, context in {"world": HISTORY + 1, "one-frame": 1}.items():
+        run("train_cosmos25_t2w.py", output_dir=folder / name, context_frames=context, **training)
 
-    print(f"\nRolling out {NEW_EPISODES} episodes with new actions, from their first frames alone", flush=True)
-    truth, actions = draw_episodes(NEW_EPISODES, rng)
-    predicted = WorldModel.from_pretrained(world).rollout(truth[:, 0], actions, seed=args.seed, num_inference_steps=10)
-    has_learnt = check_rollouts(truth, predicted)
+    print(f"\nTrying {NEW_EPISODES} new episodes against the true simulator", flush=True)
+    paths, actions = random_episodes(NEW_EPISODES, rng)
+    past, ahead = paths[:, : HISTORY + 1], actions[:, HISTORY : HISTORY + CHUNK]
+    model = WorldModel.from_pretrained(folder / "world")
+    predicted, errors = prediction_errors(model, past, ahead)
+    _, errors_of_one_frame = prediction_errors(WorldModel.from_pretrained(folder / "one-frame"), past, ahead)
+    returns = {name: returns_of(policy, model, past) for name, policy in POLICIES.items()}
+    for name, pair in returns.items():
+        print("{}: a return of {:.0f} in the model, and truly {:.0f}".format(name.capitalize(), *pair))
+    correlation = np.corrcoef(list(returns.values()), rowvar=False)[0, 1]
+    print(f"The returns correlate at {correlation:.2f}")
+    planned = distance(np.stack([plan_to_the_goal(model, path[None], rng) for path in past[:4]]))
+    print(f"The planner brings the puck from {planned[:, 0].mean():.1f} to {planned[:, -CHUNK:].mean():.1f} pixels from the goal")
+
     with failing_to_write(folder):
-        draw_picture(truth, predicted).save(folder / "world-model.png")
+        truth = film(paths[:1, HISTORY : HISTORY + CHUNK + 1])
+        strip = np.vstack([np.hstack(video[0]) for video in (truth, predicted)])
+        Image.fromarray(strip.repeat(3, axis=0).repeat(3, axis=1)).save(folder / "world-model.png")
+        draw_returns(returns).save(folder / "returns.png")
         Image.fromarray(truth[0, 0]).save(folder / "first.png")
         np.savetxt(folder / "plan.csv", actions[0], fmt="%.3f", delimiter=",", header="right,down", comments="")
-    print(f"The truth and the prediction are in {folder / 'world-model.png'}\n")
-    if not has_learnt:
-        fail("the model does not follow its actions yet: raise --max_train_steps")
+    print(f"The truth lies above the prediction in {folder / 'world-model.png'}. See also {folder / 'returns.png'}\n")
+    if not (errors.max() < 0.5 < errors_of_one_frame.min() and correlation >= 0.9 and planned[:, -CHUNK:].mean() < 2):
+        fail("the model is not a good simulator yet: raise --max_train_steps")
     scripts = {"generate": as_typed("generate.py"), "train": as_typed("train_cosmos25_t2w_lora.py")}
     print(NEXT_COMMANDS.format(folder=shlex.quote(str(folder)), **scripts))
 

@@ -67,6 +67,7 @@ class WorldEnv(gym.Env):
         self._max_episode_steps = max_episode_steps or max(lengths, default=STEPS_WITHOUT_A_DATASET)
         self.task = self.task_description = prompt or info.caption or ""
         self.is_over = True
+        self.next_options: dict = {}  # of the next reset, from a vector
         self.result: tuple[float, bool, bool] | None = None  # the step's reward, is_fresh and is_success
 
         spec = model.action_spec
@@ -92,7 +93,7 @@ class WorldEnv(gym.Env):
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Observation, dict]:
         """`options` may name an "episode" of the dataset, give an "observation", and add `WorldModel.start`'s."""
         super().reset(seed=seed)
-        start: dict = dict(options or {})
+        start, self.next_options = (options or {}) | self.next_options, {}
         info = {}
         if not (observation := start.pop("observation", None)):
             sample = self._choose_episode(start.pop("episode", None), seed)
@@ -213,6 +214,13 @@ def step_together(envs: Sequence[WorldEnv], actions: Sequence[np.ndarray]) -> No
 
 class WorldVectorEnv(gym.vector.SyncVectorEnv):
     envs: list[WorldEnv]  # type: ignore[assignment]
+
+    def reset(self, *, seed: int | list | None = None, options: dict | None = None) -> tuple:  # type: ignore[override]
+        """`options["each"]` is a list with each episode's own options."""
+        options = dict(options or {})
+        for env, own in zip(self.envs, options.pop("each", [{}] * self.num_envs), strict=True):
+            env.next_options = own
+        return super().reset(seed=seed, options=options)
 
     def step(self, actions: np.ndarray) -> tuple:
         if len(actions) != self.num_envs:

@@ -67,7 +67,8 @@ def list_video(path: Path, settings: dict[str, Any], weights: Weights) -> None:
 def read_mp4(path: Path) -> Iterator[np.ndarray]:
     """A file that `write_mp4` wrote, frame by frame, as it may be long."""
     with av.open(str(path.absolute())) as container:
-        yield from (frame.to_ndarray(format="rgb24") for frame in container.decode(video=0))
+        for frame in container.decode(video=0):
+            yield frame.to_ndarray(format="rgb24", dst_color_range="JPEG")  # or PyAV 15 takes BT.709 for BT.601
 
 
 def write_side_by_side(path: Path, left: Path, right: Path, request: Request) -> None:
