@@ -32,8 +32,9 @@ def as_typed(script: str) -> str:
     return script if Path(script).exists() else f"-m {script_path(script).stem}"
 
 
-def run(script: str, **flags: object) -> None:
+def run(script: str, *, quietly: bool = False, **flags: object) -> None:
     words = [str(word) for flag, value in flags.items() for word in (f"--{flag}", value)]
     print(f"\n$ python {as_typed(script)} {shlex.join(words)}", flush=True)
-    if subprocess.run([sys.executable, script_path(script), *words]).returncode:
-        fail(f"{script} failed: its message is above")
+    result = subprocess.run([sys.executable, script_path(script), *words], capture_output=quietly, text=True)
+    if result.returncode:
+        fail(f"{script} failed: {result.stderr or 'its message is above'}")

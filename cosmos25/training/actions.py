@@ -120,7 +120,7 @@ def warn_of_other_units(spec: ActionSpec, datasets: dict[str, dict[str, Tensor]]
     for name, episodes in datasets.items():
         low = torch.stack([values.amin(0) for values in episodes.values()]).quantile(0.3, 0, interpolation="nearest")
         high = torch.stack([values.amax(0) for values in episodes.values()]).quantile(0.7, 0, interpolation="nearest")
-        usual = spec.with_range(torch.stack([low, high]))
+        usual = spec.with_range(torch.stack([low, high.where(high > low, torch.inf)]))  # A joint may mostly rest.
         for episode, values in episodes.items():
             if usual.warn_if_far(values, f"{episode} of {name}", "most episodes", FAR_EPISODE):
                 break

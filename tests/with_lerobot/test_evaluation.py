@@ -23,7 +23,9 @@ RUN = "--context_frames 5 --max_train_steps 2 --rank 2"
 
 @pytest.fixture(scope="module")
 def world(recorded, tmp_path_factory):
-    return train(LORA, recorded, tmp_path_factory.mktemp("world") / "run", DATA, RUN, "--state_column observation.state")
+    return train(
+        LORA, recorded, tmp_path_factory.mktemp("world") / "run", DATA, RUN, "--state_column observation.state"
+    )
 
 
 @pytest.fixture(scope="module")
@@ -38,11 +40,10 @@ def act(recorded):
     return {"policy": policy, "preprocessor": before, "postprocessor": after, **unchanged}
 
 
-def test_act_is_evaluated_in_the_cards_env_py(world, recorded, act, hub, tmp_path):
+def test_act_is_evaluated_in_the_cards_env_py(world, recorded, act, tmp_path):
     (tmp_path / "env.py").write_text(env_code(TrainingInfo.read(world), str(world)))
-    hub.serve("lab/world", tmp_path, "space")
     options = {"dataset_name": recorded, "num_inference_steps": 1, "max_episode_steps": 10}
-    ((envs,),) = map(dict.values, envhub.make_envs("lab/world", 2, False, trust_remote_code=True, **options).values())
+    ((envs,),) = map(dict.values, envhub.make_envs(str(tmp_path), 2, False, trust_remote_code=True, **options).values())
     videos = {"max_episodes_rendered": 1, "videos_dir": tmp_path / "videos"}
     first, again = (eval_policy(envs, n_episodes=4, start_seed=1000, **act, **videos) for _ in range(2))
     returns = [episode["sum_reward"] for episode in first["per_episode"]]

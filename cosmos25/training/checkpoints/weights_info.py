@@ -19,7 +19,7 @@ from cosmos25.trainer_types import Cache, Record, Settings
 ENVIRONMENT = """## As a Gymnasium environment
 
 `make_env()` below gives a vector of environments that start from your dataset's episodes and take one action a step.
-Saved as `env.py` in a repository of the Hub, it is what LeRobot's EnvHub needs, with `--env.use_native_batch=true`."""
+Saved as `env.py` in a folder or a Space, it is what LeRobot's EnvHub needs, with `--env.use_native_batch=true`."""
 
 
 class WeightsInfo:
