@@ -99,6 +99,7 @@ def commands(robot: Path | None) -> dict[str, str]:
     }
     if robot:
         data = f"--dataset_name {shlex.quote(str(robot.resolve()))} --action_column action --max_windows 1"
+        data += " --state_column observation.state --context_frames 5 --num_frames 9 --tile_cameras"
         found["LoRA with actions"] = f"{train} {data} --output_dir world"
     return found
 

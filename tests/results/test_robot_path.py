@@ -10,6 +10,7 @@ import pytest
 import torch
 from PIL import Image
 from results.runs import decoded, export, generate, train
+from robots import arm_actions, arm_frames, write_arm, write_robot
 from safetensors.torch import load_file
 
 import quickstart_robot
@@ -31,23 +32,27 @@ def flags_in_page(script):
 @pytest.mark.slow
 def test_the_manuals_commands_and_code(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    videos, actions = quickstart_robot.draw_episodes(2, np.random.default_rng(0))
-    quickstart_robot.write_dataset(tmp_path / "my_robot", videos, np.pad(actions, [(0, 0), (0, 0), (0, 5)]))
-    Image.fromarray(videos[0, 0]).save("first.png")
-    np.savetxt("plan.csv", np.ones((14, 7)), delimiter=",")
-    small = ["--height", 32, "--width", 32, "--max_train_steps", 1]
+    write_arm(tmp_path / "my_robot", units=[1, 1])
+    for number, camera in enumerate(("high", "wrist")):
+        Image.fromarray(arm_frames(0, number)[0]).save(f"{camera}.png")
+    np.savetxt("plan.csv", arm_actions(0, 14), delimiter=",")
+    small = ["--height", 32, "--width", 64, "--max_train_steps", 1]
     train("my_robot", "world", *flags_in_page("train_cosmos25_t2w_lora.py")[0], *small)
     for flags in flags_in_page("generate.py"):
         generate(tmp_path / "out", *flags)
-    assert [decoded(path).shape[::2] for path in sorted(tmp_path.glob("out/*.mp4"))] == [(15, 32), (25, 64), (25, 32)]
-    (code,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    exec(
-        code.replace("seed=0", "num_inference_steps=1").replace(
-            "policy(frames))", "policy(frames), num_inference_steps=1)"
-        ),
-        names := {},
-    )
-    assert names["videos"].shape == (2, 13, 32, 32, 3) and names["new_frames"].shape == (2, 12, 32, 32, 3)
+    sizes = [decoded(path).shape[::2] for path in sorted(tmp_path.glob("out/*.mp4"))]
+    assert sizes == [(15, 64), (15, 40), (15, 64), (25, 128), (25, 64)]
+    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)).replace("user/", ""), names := {})
+    assert names["returns"].shape == (8,) and names["frames"]["wrist"].shape == (8, 24, 40, 3)
+
+
+@pytest.mark.slow
+def test_an_imported_checkpoint_trains_further_with_nvidias_scale(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_robot(tmp_path / "my_robot", size=7, episodes=2)
+    Image.new("RGB", (32, 32)).save("first.png")
+    np.savetxt("plan.csv", np.ones((14, 7)), delimiter=",")
+    train("my_robot", "world", "--action_column", "action", "--height", 32, "--width", 32, "--num_frames", 13)
 
     # Without the files beside it, an export of ours stands for NVIDIA's checkpoint.
     (tmp_path / "download").mkdir()
@@ -56,22 +61,25 @@ def test_the_manuals_commands_and_code(tmp_path, monkeypatch):
     flags = ["--pretrained_model_name_or_path", bridge, "--learning_rate", 1e-9, "--max_train_steps", 1]
     further = train(tmp_path / "world" / "cache", tmp_path / "further", *flags)
     torch.testing.assert_close(load_file(further / EXTRA_FILE), load_file(tmp_path / "world" / EXTRA_FILE))
-    assert TrainingInfo.read(further).actions == ActionSpec.from_scale(BRIDGE_SCALE)
+    assert TrainingInfo.read(further).actions.std == ActionSpec.from_scale(BRIDGE_SCALE).std
     generate(tmp_path / "again", "--weights", further, "--image", "first.png", "--actions", "plan.csv")
     assert len(decoded(tmp_path / "again" / "0001-plan-seed0.mp4")) == 15
 
 
-def test_the_quickstarts_episodes_follow_their_actions_and_a_still_frame_fails_its_check():
-    videos, actions = quickstart_robot.draw_episodes(8, np.random.default_rng(0))
-    assert np.abs(np.diff(shapes.centre_of(videos), axis=1) - actions).max() < 0.3 < np.abs(actions).mean()
-    assert quickstart_robot.check_rollouts(videos, videos)
-    assert not quickstart_robot.check_rollouts(videos, videos[:, :1].repeat(videos.shape[1], axis=1))
+def test_the_quickstarts_puck_has_inertia_and_its_pictures_show_where_it_is():
+    paths, actions = quickstart_robot.random_episodes(8, np.random.default_rng(0))
+    assert np.abs(shapes.centre_of(quickstart_robot.film(paths)) - paths).max() < 0.3
+    assert quickstart_robot.slide(paths[:, :2], actions[:, 1:]) == pytest.approx(paths)
+    assert quickstart_robot.slide(np.array([[[15.0, 16], [16, 16]]]), np.zeros((1, 1, 2)))[0, 2].tolist() == [16.99, 16]
 
 
 @pytest.mark.slow
-def test_the_quickstart_teaches_the_miniature_to_follow_actions(tmp_path):
+def test_the_quickstart_makes_a_simulator_of_the_miniature(tmp_path):
     command = [sys.executable, script_path("quickstart_robot.py"), "--output_dir", tmp_path]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    error, still_error = map(float, re.search(r"after 24 actions: (\S+) .* is (\S+)", result.stdout).groups())
-    assert error < still_error / 2 and Image.open(tmp_path / "world-model.png").width > 500
+    assert result.returncode == 0, result.stdout + result.stderr
+    errors = re.findall(r"picture is (\S+) pixels off and the state (\S+), .* is (\S+)", result.stdout)
+    (*with_history, still), (*without, _) = (map(float, each) for each in errors)
+    assert max(with_history) < still / 2 < min(without)
+    assert float(re.search(r"correlate at (\S+)", result.stdout)[1]) >= 0.9
+    assert Image.open(tmp_path / "returns.png").width > 500

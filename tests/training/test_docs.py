@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from PIL import Image
-from robots import write_robot
+from robots import write_arm, write_robot
 from runs import ROOT, metrics, reset_accelerate
 from safetensors.torch import load_file
 
@@ -63,10 +63,9 @@ def test_commands(page, cache, tmp_path, monkeypatch):
     if "preprocess.py" not in " ".join(commands(page)):
         (tmp_path / "cache").symlink_to(cache)
     if page.name == "README.md":
-        write_robot(tmp_path / "user" / "my_robot", episodes=2)
-        (tmp_path / "recording.mp4").symlink_to("user/my_robot/0.mp4")
-        Image.new("RGB", (40, 40)).save("first.png")
-        (tmp_path / "plan.csv").write_text("100,0,700\n0,-100,700\n")
+        write_arm(tmp_path / "user" / "my_robot", units=[1, 1])
+        write_robot(tmp_path / "square", episodes=1)
+        (tmp_path / "recording.mp4").symlink_to("square/0.mp4")
     if page.name == "generate-and-export.md":
         Image.new("RGB", (40, 40), "red").save("junction.png")
         (tmp_path / "prompts.txt").write_text("A red ball moves up.\n")
