@@ -18,10 +18,11 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from cosmos25.model.miniature import MINIATURE_DIR
 from frozen import CACHE_FLAGS, FULL, LORA, WORLD_FLAGS, WORLD_RUNS, documented_edit, edited
 from runs import ROOT, assert_identical, column, reset_accelerate, weights, words
 from safetensors.torch import load_file
+
+from cosmos25.model.miniature import MINIATURE_DIR
 
 FROZEN = Path(__file__).with_name("e3b3607")
 LOSSES = json.loads((FROZEN / "losses.json").read_text())
