@@ -1,5 +1,6 @@
 """What the Cosmos-Predict2.5 scripts draw on. Importing the package itself loads no library."""
 
+import importlib
 import pkgutil
 import sys
 from typing import Any
@@ -23,4 +24,5 @@ sys.meta_path.insert(0, MovedModules())
 def __getattr__(name: str) -> Any:
     if name not in LOADED_ON_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    importlib.import_module("cosmos25.cli.libraries")
     return pkgutil.resolve_name(f"{LOADED_ON_USE[name]}:{name}")

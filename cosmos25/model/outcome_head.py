@@ -13,6 +13,7 @@ ROBOT_MODULES = (*EMBEDDERS, HEAD)
 WIDTH = 256
 CHANNELS, GRID = 32, 4  # of the picture's features
 WEIGHT = 0.1  # of each term, so that neither outweighs the picture's in clipping or in choosing the best step
+SERVO_SPEED = 20  # Its gains must reach 1 within a short run, at a LoRA's learning rate.
 NOISE = 0.1  # Predicted latents and states are inexact, so the true ones are noised in training.
 
 
@@ -21,7 +22,7 @@ class OutcomeHead(nn.Module):
 
     def __init__(self, actions: ActionSpec, states: ActionSpec | None, rewards: ActionSpec | None) -> None:
         super().__init__()
-        self.states, self.rewards = states, rewards
+        self.actions, self.states, self.rewards = actions, states, rewards
         size = states.size if states else 0
         self.see = nn.Conv2d(16, CHANNELS, kernel_size=3, padding=1)
         self.from_pictures = nn.Linear(3 * CHANNELS * GRID**2, FRAMES_PER_LATENT * WIDTH)
@@ -29,6 +30,7 @@ class OutcomeHead(nn.Module):
         self.mlp = nn.Sequential(nn.GELU(), nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Linear(WIDTH, size + 1))
         for parameter in self.mlp[-1].parameters():  # It starts at the last state and the mean reward.
             nn.init.zeros_(parameter)
+        self.servo = nn.Parameter(torch.zeros(2, size)) if size == actions.size else None
 
     def forward(self, latents: Tensor, given: Tensor, actions: Tensor, state: Tensor) -> Tensor:
         """[batch, frames - 1, size + 1]. `given` counts each clip's clean frames, and `state` is at the last one."""
@@ -46,7 +48,18 @@ class OutcomeHead(nn.Module):
 
         hidden = self.from_pictures(pictures).view(len(latents), -1, WIDTH) + self.from_numbers(numbers.to(weight))
         mean_reward = state.new_full((len(state), 1), self.rewards.mean[0] if self.rewards else 0)
-        return torch.cat([state, mean_reward], dim=-1)[:, None] + self.mlp(hidden).float() * self.spread(state)
+        outcomes = torch.cat([state, mean_reward], dim=-1)[:, None] + self.mlp(hidden).float() * self.spread(state)
+        if self.servo is None:
+            return outcomes
+
+        # Where each number of the state has its own action, that is nearly always its target or its next move.
+        # Learning which takes a few episodes, where the MLP needs hundreds.
+        raw = actions.unflatten(-1, (-1, self.actions.size)) * state.new_tensor(self.actions.std)
+        raw = raw + state.new_tensor(self.actions.mean)
+        to_target = raw[:, :, -1] - state[:, None]
+        moved = (raw.sum(dim=2) * is_new).cumsum(dim=1)
+        gains = SERVO_SPEED * self.servo.float()
+        return outcomes + F.pad(gains[0] * to_target + gains[1] * moved, (0, 1))
 
     def spread(self, like: Tensor) -> Tensor:
         """The standard deviation of each number of an outcome. One that never moved stays where it is."""

@@ -91,7 +91,7 @@ def test_each_has_its_own_term_and_the_record_its_units(world):
 
 def test_the_state_follows_from_the_last_state_and_the_actions_where_the_picture_cannot_show_it(arm, tmp_path):
     """The arm's pictures say nothing of its joints, and its state adds up the actions."""
-    flags = "--max_train_steps", 60, "--train_batch_size", 2, "--learning_rate", 1e-3, "--lr_scheduler", "linear"
+    flags = "--max_train_steps", 100, "--train_batch_size", 2, "--learning_rate", 1e-3, "--lr_scheduler", "linear"
     run = train(arm, tmp_path / "run", *ARM, *OUTCOMES, "--width", 32, "--eval_fraction", 0, *flags)
     episode = cosmos25.WorldModel.from_pretrained(run).start(arm_frames(0, 0)[8], state=[8, 0, -16], **QUICK)
     actions = arm_actions(9, 8)

@@ -7,7 +7,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from robots import write_robot
+from robots import write_arm, write_robot
 from runs import FSDP, FULL, LORA, SHAPE, assert_equivalent, assert_identical, column, finish, start, train, words
 from safetensors.torch import load_file
 
@@ -33,6 +33,17 @@ def cache_robot(folder, **options):
 @pytest.fixture(scope="module")
 def robot(tmp_path_factory):
     return cache_robot(tmp_path_factory.mktemp("robot") / "arm")
+
+
+@pytest.fixture(scope="module")
+def simulator(tmp_path_factory):
+    """A cache with states and rewards too."""
+    data = write_arm(tmp_path_factory.mktemp("simulator") / "data")
+    flags = "--action_column action --state_column observation.state --reward_column next.reward", SHAPE
+    preprocess.main(
+        preprocess.parse_args(words(*flags, "--dataset_name", data, "--output_dir", data.with_name("cache")))
+    )
+    return data.with_name("cache")
 
 
 @pytest.fixture(scope="module")
@@ -101,16 +112,27 @@ def test_a_resumed_run_is_the_unbroken_one(robot, world, tmp_path):
     assert_identical(train(LORA, robot, tmp_path / "run", *flags), world)
 
 
-def test_a_full_fine_tune_averages_resumes_and_pushes_its_mlps(robot, tmp_path, hub):
-    flags = "--max_train_steps 3 --checkpointing_steps 2 --use_ema"
-    unbroken = train(FULL, robot, tmp_path / "unbroken", flags)
+def test_a_full_fine_tune_averages_resumes_and_pushes_its_mlps_and_head(simulator, tmp_path, hub):
+    flags = "--max_train_steps 3 --checkpointing_steps 2 --use_ema --context_frames 5"
+    unbroken = train(FULL, simulator, tmp_path / "unbroken", flags)
     resume = "--push_to_hub --resume_from_checkpoint", unbroken / "checkpoint-2"
-    assert_identical(train(FULL, robot, tmp_path / "run", flags, *resume), unbroken)
+    assert_identical(train(FULL, simulator, tmp_path / "run", flags, *resume), unbroken)
     pushed = cosmos25.WorldModel.from_pretrained("tester/run", use_ema=True).transformer.state_dict()
     average, plain = (load_file(unbroken / name / "extra_weights.safetensors") for name in ("ema", "."))
     assert all(
         torch.equal(pushed[key].cpu(), average[key]) and not torch.equal(plain[key], average[key]) for key in plain
     )
+
+
+def test_an_adapter_resumes_with_its_head_and_passes_it_on(simulator, tmp_path):
+    flags = RUN, NO_VIDEOS, "--checkpointing_steps 1 --context_frames 5 --use_8bit_adam"
+    unbroken = train(LORA, simulator, tmp_path / "unbroken", *flags)
+    resume = "--resume_from_checkpoint", unbroken / "checkpoint-1"
+    assert_identical(train(LORA, simulator, tmp_path / "resumed", *flags, *resume), unbroken)
+    further = train(LORA, simulator, tmp_path / "further", *flags, "--learning_rate 0 --init_lora", unbroken)
+    ours, theirs = (load_file(run / "extra_weights.safetensors") for run in (further, unbroken))
+    assert ours["outcome_head.servo"].any()
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 def test_another_robot_is_not_blended_and_needs_new_mlps(robot, cache, world, tmp_path):
@@ -170,10 +192,10 @@ def test_the_real_robot_trains_from_its_raw_episodes(shared_clips, tmp_path):
     ],
     ids=["ddp", "fsdp2", "context"],
 )
-def test_two_ranks_give_the_run_of_one(robot, tmp_path, name, environment, split):
-    flags = "--max_train_steps 2 --eval_fraction 0.2 --num_inference_steps 1 --adam_epsilon 1e-4"
-    finish(start(name, robot, one := tmp_path / "one", flags, "--train_batch_size 2"))
-    finish(start(name, robot, two := tmp_path / "two", flags, split, ranks=2, environment=environment))
+def test_two_ranks_give_the_run_of_one(simulator, tmp_path, name, environment, split):
+    flags = "--max_train_steps 2 --eval_fraction 0.2 --num_inference_steps 1 --adam_epsilon 1e-4 --context_frames 5"
+    finish(start(name, simulator, one := tmp_path / "one", flags, "--train_batch_size 2"))
+    finish(start(name, simulator, two := tmp_path / "two", flags, split, ranks=2, environment=environment))
     assert_equivalent(two, one)
     ours, theirs = (json.loads((run / "validation/step-2/rollouts.json").read_text()) for run in (two, one))
     assert ours["psnr"] == pytest.approx(theirs["psnr"], abs=0.05)
