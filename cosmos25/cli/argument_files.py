@@ -22,8 +22,11 @@ PIECE = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-# Spaces, a comment, or the backslash that continues a line.
-BETWEEN_WORDS = re.compile(r"(?:\s|#[^\n]*|\\(?=\s|\Z))*")
+# What lies between words is spaces, a comment, or the backslash that continues a line.
+TOKEN = re.compile(
+    r"""\s | \#[^\n]* | \\(?=\s|\Z) | (?P<word>(?:PIECE)+) | (?P<unclosed>['"])""".replace("PIECE", PIECE.pattern),
+    PIECE.flags,
+)
 HOME_FOLDER = re.compile(r"(?:--[\w-]+=)?(?=~)")
 
 
@@ -31,9 +34,14 @@ def expand_argument_files(words: list[str]) -> list[str]:
     """Put each @FILE's flags in its place. Other words that start with @, such as prompts, stay as they are."""
     expanded = []
     for word in words:
-        path = os.path.expanduser(word[1:])
-        is_file = word.startswith("@") and (os.path.isfile(path) or path.endswith(".args"))
-        expanded += read_argument_file(Path(path)) if is_file else [word]
+        path = Path(os.path.expanduser(word[1:]))
+        if not word.startswith("@") or not (os.path.isfile(path) or word.endswith(".args")):
+            expanded.append(word)
+            continue
+        expanded += read_argument_file(path)
+        # A run that was moved or copied resumes where its run.args now lies.
+        if path.match("run*.args") and os.path.isfile(path.with_name("run.json")):
+            expanded.append(f"--output_dir={path.parent}")
     return expanded
 
 
@@ -55,24 +63,15 @@ def argument_file_text(words: Iterable[str]) -> str:
 
 def split_words(text: str) -> list[str]:
     words = []
-    position = _next_word(text, 0)
-    while position < len(text):
-        home = HOME_FOLDER.match(text, position)
-        word = ""
-        while piece := PIECE.match(text, position):
-            word += _unquote(piece)
-            position = piece.end()
-        if text.startswith(("'", '"'), position):
-            line = text.count("\n", 0, position) + 1
-            raise ValueError(f"No closing quotation for the {text[position]} in line {line}")
-        words.append(home[0] + os.path.expanduser(word.removeprefix(home[0])) if home else word)
-        position = _next_word(text, position)
+    for token in TOKEN.finditer(text):
+        if quote := token["unclosed"]:
+            line = text.count("\n", 0, token.start()) + 1
+            raise ValueError(f"No closing quotation for the {quote} in line {line}")
+        if typed := token["word"]:
+            word = PIECE.sub(_unquote, typed)
+            home = HOME_FOLDER.match(typed)
+            words.append(home[0] + os.path.expanduser(word.removeprefix(home[0])) if home else word)
     return words
-
-
-def _next_word(text: str, position: int) -> int:
-    gap = BETWEEN_WORDS.match(text, position)
-    return gap.end() if gap else position
 
 
 def _unquote(piece: re.Match[str]) -> str:

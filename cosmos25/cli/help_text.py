@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cosmos25.cli.foreign_flags import explain_unknown_flags
 
-PLACEHOLDERS = {int: "N", float: "X", Path: "PATH"}
+PLACEHOLDERS: dict = {int: "N", float: "X", Path: "PATH"}
 LONGEST_DEFAULT = 40
 
 
@@ -14,7 +14,7 @@ def complete_help(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         if flag.nargs == 0:
             continue
         if not flag.choices and not flag.metavar:
-            flag.metavar = next((name for kind, name in PLACEHOLDERS.items() if flag.type is kind), "TEXT")
+            flag.metavar = PLACEHOLDERS.get(flag.type, "TEXT")
         if flag.default not in (None, [], {}) and len(str(flag.default)) <= LONGEST_DEFAULT:
             text = flag.help or ""
             full_stop = "." if text.endswith(".") else ""

@@ -20,11 +20,10 @@ from cosmos25.evaluation.monitor import check_flags as check_evaluation_flags
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 from cosmos25.model.files import NEARLY_ZERO, SIGMA, default_revision
 from cosmos25.trainer_types import FLAG_NAMES, Settings
-from cosmos25.training.checkpoints.ownership import with_run_folders
 from cosmos25.training.clips.caches import may_have_actions
 from cosmos25.training.ema import exponent_for
 from cosmos25.training.opening import NO_ROOM
-from cosmos25.training.schedules import Schedule, check_schedule
+from cosmos25.training.schedules import check_schedule
 from cosmos25.training.tuning import flag_that_needs_tuning
 
 MAY_BE_ZERO = ("seed", "train_steps", "warmup_steps", "learning_rate", "decay", "grad_norm", "_scale", "_episodes")
@@ -40,13 +39,21 @@ def parse_flags(parser: ArgumentParser, argv: list[str] | None, proportions: Cal
     if vars(args).get("conditional_frame_timestep") is None:
         takes_sigma = "pre-trained" in str(args.revision) or "predict2.5-14b" in name.lower()
         args.conditional_frame_timestep = SIGMA if takes_sigma else NEARLY_ZERO
-    check_flags(Settings(vars(args)), partial(schedule, args))
+    settings = Settings(vars(args))
+    check_ranges(settings)
+    check_combinations(settings)
+    # A typo should not wait for the data, which may decide the run's length.
+    check_schedule(settings, settings.max_train_steps or 10**9, partial(schedule, args))
+    if settings.ema_rate is not None:
+        exponent_for(settings.ema_rate)
+    if settings.init_lora and not settings.resume_from_checkpoint:
+        locate_weights(settings.init_lora, use_ema=False)
+    check_evaluation_flags(settings, may_have_actions(settings))
     return args
 
 
 def read_flags(parser: ArgumentParser, argv: list[str] | None, proportions: Callable) -> Namespace:
-    shadowed: dict[str, object] = {}
-    add_flags(parser, proportions, shadowed)
+    shadowed = add_flags(parser, proportions)
     words = read_words(parser, sys.argv[1:] if argv is None else argv)
     args = complete_help(parser).parse_args(words)
     args.typed_words, args.shadowed_flags = words, shadowed
@@ -56,16 +63,19 @@ def read_flags(parser: ArgumentParser, argv: list[str] | None, proportions: Call
 
 def read_words(parser: ArgumentParser, argv: list[str]) -> list[str]:
     """The command in this project's own flags, with each @FILE read."""
-    typed = expand_argument_files(with_run_folders(argv))
+    typed = expand_argument_files(argv)
     words = foreign_flags.in_our_words(parser, typed)
-    if "--train_data_dir" not in set(foreign_flags.flags_in(typed)) - set(foreign_flags.flags_in(words)):
+    if "--train_data_dir" in parser._option_string_actions or "--train_data_dir" not in foreign_flags.flags_in(typed):
         return words
     foreign_flags.warn_of_example_defaults(words)  # That flag marks a command from Diffusers' Cosmos example.
     has_raw_data = not all(is_cache(Path(name)) for name in parser.parse_args(words).dataset_name)
     return words + foreign_flags.example_shape(words) if has_raw_data else words
 
 
-def add_flags(parser: ArgumentParser, proportions: Callable, shadowed: dict[str, object]) -> None:
+def add_flags(parser: ArgumentParser, proportions: Callable) -> dict[str, object]:
+    """Returns the defaults of those whose names the trainer has taken."""
+    shadowed = {}
+
     def add_unless_taken(group: _ArgumentGroup, flag: str, **options: Any) -> None:
         """An edited trainer may have had a flag of this name before the package did."""
         if flag in parser._option_string_actions:
@@ -119,17 +129,7 @@ def add_flags(parser: ArgumentParser, proportions: Callable, shadowed: dict[str,
     add("--checkpointing_epochs", type=int, help="Save every so many epochs, unless --checkpointing_steps is given.")
     add("--checkpointing_minutes", type=float, help="Also save a checkpoint after this much time.")
     add("--profile", action="store_true", help="Write a PyTorch trace of three steps to the output folder.")
-
-
-def check_flags(settings: Settings, schedule_for: Callable[[int], Schedule]) -> None:
-    check_ranges(settings)
-    check_combinations(settings)
-    check_schedule(settings, settings.max_train_steps or 10**9, schedule_for)  # a typo should not wait for the data
-    if settings.ema_rate is not None:
-        exponent_for(settings.ema_rate)
-    if settings.init_lora and not settings.resume_from_checkpoint:
-        locate_weights(settings.init_lora, use_ema=False)
-    check_evaluation_flags(settings, may_have_actions(settings))
+    return shadowed
 
 
 def check_combinations(settings: Settings) -> None:

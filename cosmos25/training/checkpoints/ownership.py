@@ -8,8 +8,8 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock
 
 from cosmos25.cli.argument_files import argument_file_text
-from cosmos25.convert.locating import LORA_FILE, checkpoints_in
-from cosmos25.convert.training_info import BEST_FILE, CAPTION_FILE, EXTRA_FILE, INFO_FILE
+from cosmos25.convert.locating import checkpoints_in
+from cosmos25.convert.training_info import BEST_FILE, CAPTION_FILE, EXTRA_FILE, INFO_FILE, LORA_FILE
 from cosmos25.errors import fail
 from cosmos25.storage import outputs
 from cosmos25.trainer_types import Settings
@@ -120,14 +120,3 @@ def run_args_text(settings: Settings) -> str:
             words[:0] = [f"{flag}={values[0]}"] if is_like_a_flag else [flag, *values]
     words += ["--output_dir", str(settings.output_dir.absolute()), "--resume_from_checkpoint", "latest"]
     return argument_file_text(words)
-
-
-def with_run_folders(words: list[str]) -> list[str]:
-    """A run that was moved or copied resumes where its run.args now lies."""
-    completed = []
-    for word in words:
-        completed.append(word)
-        file = Path(os.path.expanduser(word[1:]))
-        if word.startswith("@") and file.match("run*.args") and os.path.isfile(file.with_name("run.json")):
-            completed.append(f"--output_dir={file.parent}")
-    return completed
