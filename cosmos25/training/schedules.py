@@ -1,7 +1,5 @@
 """NVIDIA's learning-rate schedules. Each is a factor on the base rate, given n, the optimiser steps already taken."""
 
-import bisect
-import itertools
 import json
 import math
 from collections.abc import Callable
@@ -33,14 +31,9 @@ def warmup_lambda(warm_up_steps: int) -> Schedule:
 def warmup_cosine(warm_up_steps: int, decay_steps: int, min_lr: float, base_lr: float) -> Schedule:
     if decay_steps <= warm_up_steps or min_lr >= base_lr:
         fail("warmup_cosine needs decay_steps above the warm-up, and min_lr below --learning_rate")
-    floor = min_lr / base_lr
-
-    def factor(n: int) -> float:
-        if n < warm_up_steps:
-            return n / warm_up_steps
-        return floor + (1 - floor) * half_cosine(min(1, (n - warm_up_steps) / (decay_steps - warm_up_steps)))
-
-    return factor
+    return cyclic(
+        half_cosine, warm_up_steps=warm_up_steps, cycle_lengths=decay_steps, f_start=0, f_max=1, f_min=min_lr / base_lr
+    )
 
 
 def cyclic(decay: Callable[[float], float], **settings: Any) -> Schedule:
@@ -50,18 +43,18 @@ def cyclic(decay: Callable[[float], float], **settings: Any) -> Schedule:
         fail("the lists in --lr_scheduler_kwargs must be equally long, with one entry for each cycle")
     keys = ("warm_up_steps", "f_start", "f_max", "f_min", "cycle_lengths")
     columns = [value if isinstance(value := settings[key], list) else [value] * max(counts) for key in keys]
-    cycles, ends = list(zip(*columns, strict=True)), list(itertools.accumulate(columns[-1]))
+    cycles = list(zip(*columns, strict=True))
     if any(length <= warm_up for warm_up, *_, length in cycles):
         fail("each of cycle_lengths (by default the run's length) must be above its warm_up_steps")
 
     def factor(n: int) -> float:
-        n = min(n, ends[-1])  # past the last cycle, hold its last value
-        cycle = bisect.bisect_left(ends, n)
-        warm_up, f_start, f_max, f_min, length = cycles[cycle]
-        m = n - (ends[cycle] - length)
-        if m < warm_up:
-            return f_start + (f_max - f_start) * m / warm_up
-        return f_min + (f_max - f_min) * decay((m - warm_up) / (length - warm_up))
+        for warm_up, f_start, f_max, f_min, length in cycles:
+            if n < warm_up:
+                return f_start + (f_max - f_start) * n / warm_up
+            if n <= length:
+                return f_min + (f_max - f_min) * decay((n - warm_up) / (length - warm_up))
+            n -= length
+        return f_min  # past the last cycle, hold its last value
 
     return factor
 
