@@ -65,7 +65,7 @@ def record_run(
 
 def make_sharded_adamw(parameters: list, eight_bit: bool, **options: float) -> object:
     if eight_bit:
-        return optimizers.make_sharded_8bit_adamw([{"params": parameters, **options}])
+        return optimizers.ShardedAdamW8bit([{"params": parameters, **options}])
     return optimizers.WholeState(torch.optim.AdamW([{"params": parameters, **options}], fused=True))
 
 

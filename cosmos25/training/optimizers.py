@@ -4,7 +4,6 @@ A sharded optimiser's saved state is that of the one-process optimiser, so a che
 processes. Its `state_dict` is a collective: every rank calls it, and rank 0 gets the tensors.
 """
 
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -40,12 +39,12 @@ def prepare_optimizer(
 def adapt_optimizer(optimizer: Optimizer, settings: Settings) -> Any:
     if not settings.fsdp:
         return Paged(optimizer) if getattr(optimizer, "is_paged", False) else optimizer
-    if not all(isinstance(each, DTensor) for group in optimizer.param_groups for each in group["params"]):
+    if not all(isinstance(each, DTensor) for each in parameters_of(optimizer)):
         fail("a trained parameter was added after the model was sharded: attach it in `add_modules`")
     library, name = type(optimizer).__module__, type(optimizer).__name__
     if library.startswith("bitsandbytes") and name == "AdamW8bit":
         kept = ("params", "lr", "betas", "eps", "weight_decay")
-        return make_sharded_8bit_adamw([{key: group[key] for key in kept} for group in optimizer.param_groups])
+        return ShardedAdamW8bit([{key: group[key] for key in kept} for group in optimizer.param_groups])
     if not library.startswith("torch.optim"):
         fail(f"{name} is not known to work on FSDP2's shards: use an optimiser of torch.optim, or launch with DDP")
     return WholeState(optimizer)
@@ -71,10 +70,10 @@ class Paged(StandIn):
 
     def load_state_dict(self, state_dict: Record) -> None:
         self.optimizer.load_state_dict(state_dict, move_to_device=False)
-        for parameter, state in self.optimizer.state.items():
-            for key in state.keys() & self.optimizer.non_castable_tensor_keys:
+        for parameter, state in self.state.items():
+            for key in state.keys() & self.non_castable_tensor_keys:
                 if key in ("state1", "state2"):
-                    state[key] = self.optimizer.get_state_buffer(parameter, state[key].dtype).copy_(state[key])
+                    state[key] = self.get_state_buffer(parameter, state[key].dtype).copy_(state[key])
                 else:
                     state[key] = state[key].to(parameter.device)
 
@@ -88,7 +87,7 @@ class WholeState(StandIn):
 
     def state_dict(self) -> Record:
         plain = self.optimizer.state_dict()
-        if not self.optimizer.state:  # PyTorch would make some up
+        if not self.state:  # PyTorch would make some up
             return plain
         options = StateDictOptions(full_state_dict=True, cpu_offload=True)
         whole: Any = get_optimizer_state_dict(self.numbered, self.optimizer, options=options)
@@ -103,17 +102,8 @@ class WholeState(StandIn):
             )
 
 
-def parameters_of(optimizer: "Optimizer | EightBitState") -> list[Any]:
+def parameters_of(optimizer: Optimizer | StandIn) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def make_sharded_8bit_adamw(groups: list[Record]) -> torch.optim.Optimizer:
-    from torchao.optim import AdamW8bit  # bitsandbytes fails on sharded tensors
-
-    class ShardedAdamW8bit(EightBitState, AdamW8bit):
-        pass
-
-    return ShardedAdamW8bit(groups, block_size=BLOCK)
 
 
 def as_sharded(local: torch.Tensor, like: Any) -> DTensor:
@@ -125,11 +115,13 @@ def on_first_rank(tensor: torch.Tensor) -> torch.Tensor | None:
     return whole.cpu() if torch.distributed.get_rank() == 0 else None
 
 
-class EightBitState:
+class ShardedAdamW8bit(StandIn):
     """Saves and loads torchao's state in bitsandbytes' form. The two use the same codes and blocks."""
 
-    param_groups: list[Record]
-    state: defaultdict[torch.Tensor, Record]
+    def __init__(self, groups: list[Record]) -> None:
+        from torchao.optim import AdamW8bit  # bitsandbytes fails on sharded tensors
+
+        super().__init__(AdamW8bit(groups, block_size=BLOCK))
 
     def step(self) -> None:
         for group in self.param_groups:
@@ -137,7 +129,7 @@ class EightBitState:
         for parameter in parameters_of(self):
             if not self.state[parameter]:
                 self.start_state(parameter)
-        super().step()  # type: ignore[misc]
+        self.optimizer.step()
 
     def start_state(self, parameter: Any) -> Record:
         """Quantised only if every rank's shard is made of whole blocks, so that all ranks decide alike."""
