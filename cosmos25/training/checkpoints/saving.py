@@ -52,7 +52,9 @@ def save_checkpoint(
         if is_main():
             plumbing.save_training_state(folder, step, state, recorded, args)
             if supervisor:
-                amend_record(folder, supervisor.describe_checkpoint)
+                file = folder / "checkpoint.json"
+                contents = json.loads(file.read_bytes()) | supervisor.describe_checkpoint(folder)
+                file.write_text(json.dumps(contents, indent=2))
     if supervisor:
         supervisor.after_checkpoint(step)
     if is_main() and args.checkpoints_total_limit:
@@ -66,13 +68,6 @@ def save_checkpoint(
 def discard(checkpoint: Path) -> None:
     """Renamed first, so that a kill never leaves half a checkpoint."""
     shutil.rmtree(checkpoint.rename(checkpoint.with_name(f".discarded-{time.time_ns()}")), ignore_errors=True)
-
-
-def amend_record(checkpoint: Path, describe: Callable[[Path], dict]) -> None:
-    file = checkpoint / "checkpoint.json"
-    contents = json.loads(file.read_bytes())
-    file.unlink()  # It holds the checksums, and so can have none itself.
-    file.write_text(json.dumps(contents | describe(checkpoint), indent=2))
 
 
 def point_at_best(output: Path, best_step: int | None) -> None:

@@ -13,6 +13,7 @@ import torch
 from accelerate import Accelerator
 from diffusers import CosmosTransformer3DModel
 
+from cosmos25.errors import fail
 from cosmos25.evaluation.history import History
 from cosmos25.evaluation.monitor import Monitor
 from cosmos25.generation.denoiser import is_shipped
@@ -26,7 +27,6 @@ from cosmos25.training.checkpoints.saving import point_at_best, tidy_checkpoints
 from cosmos25.training.checkpoints.weights_info import WeightsInfo
 from cosmos25.training.clips.prefetch import Load, Prefetcher
 from cosmos25.training.ema import PowerEMA
-from cosmos25.training.run.bad_steps import BadSteps
 from cosmos25.training.run.throughput import Throughput, peak_bytes, profiling
 
 logger = logging.getLogger(__name__)
@@ -34,25 +34,8 @@ logger = logging.getLogger(__name__)
 
 REQUEUE_STATUS = 75  # EX_TEMPFAIL: stopped on request, with a checkpoint to resume from
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
-
-
-class StopRequests:
-    def __init__(self) -> None:
-        self.has_come = False
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        with ExitStack() as restore:
-            for number in STOP_SIGNALS:
-                is_under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
-                if not is_under_nohup:
-                    restore.callback(signal.signal, number, signal.signal(number, self._note))
-            yield
-
-    def _note(self, number: int, _: object) -> None:
-        self.has_come = True
-        if number == signal.SIGINT:
-            signal.signal(number, signal.default_int_handler)  # a second Ctrl-C interrupts at once
+UNCHECKED_FILES = ("checkpoint.json", "metrics.jsonl")  # One holds the checksums, and the other is tidied away.
+NOT_FINITE_ADVICE = "Look at the clips named, or lower --learning_rate"
 
 
 class Supervisor:
@@ -71,17 +54,17 @@ class Supervisor:
         log_metrics: Callable[[Line, Namespace], None],
         history: History | None = None,
     ) -> None:
-        self.settings, self.accelerator, self.caches = settings, accelerator, caches
+        self.settings, self.accelerator = settings, accelerator
         self.log_metrics = log_metrics
         self.is_main = accelerator.is_main_process
         history = history or History.parse(metrics_of(checkpoint) if checkpoint else b"")
         measured = read_checkpoint(checkpoint).get("held_out", {})
         self.weights_info = WeightsInfo(settings, caches)
         self.monitor = Monitor(settings, accelerator, caches, history, measured, method, self.weights_info.info)
-        self.bad_steps = BadSteps(settings.max_nonfinite_steps, any(map(math.isfinite, history.curves["grad_norm"])))
-        self.stop_requests, self.throughput = StopRequests(), Throughput(caches)
-        self.step = self.saved_step = 0
-        self.is_stopping = self.save_is_urgent = self.is_updating = False
+        self.throughput = Throughput(caches)
+        self.has_applied_any = any(map(math.isfinite, history.curves["grad_norm"]))
+        self.step = self.saved_step = self.skipped_in_a_row = 0
+        self.is_signalled = self.is_stopping = self.save_is_urgent = self.is_updating = False
 
     def prefetch(self, load: Load) -> Prefetcher:
         self.load = Prefetcher(load, self.accelerator.device)
@@ -104,7 +87,10 @@ class Supervisor:
         with ExitStack() as cleanup:
             cleanup.callback(release_output, output)
             cleanup.callback(self.load.close)
-            cleanup.enter_context(self.stop_requests.listening())
+            for number in STOP_SIGNALS:
+                is_under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+                if not is_under_nohup:
+                    cleanup.callback(signal.signal, number, signal.signal(number, self._note_signal))
             self.record = read_record(output)
             self.weights_info.add(base_fingerprint=self.record.get("settings", {}).get("pretrained_model_name_or_path"))
             cleanup.enter_context(self.monitor.reporting(done, self.record))
@@ -120,9 +106,14 @@ class Supervisor:
                     self._rescue(save_on_error)
                 raise
 
+    def _note_signal(self, number: int, _: object) -> None:
+        self.is_signalled = True
+        if number == signal.SIGINT:
+            signal.signal(number, signal.default_int_handler)  # a second Ctrl-C interrupts at once
+
     def _rescue(self, save: Callable[[int], None]) -> None:
         """Shards can be gathered only by all ranks together, and a half-made update is worth nothing."""
-        has_new_work = self.step > self.saved_step and self.bad_steps.has_applied_any
+        has_new_work = self.step > self.saved_step and self.has_applied_any
         if not has_new_work or self.is_updating or self.settings.fsdp or not self.is_main:
             return
         try:
@@ -141,7 +132,7 @@ class Supervisor:
         return {
             "data_wait_seconds": self.load.waited_seconds,
             "peak_memory_gib": peak_bytes(self.accelerator.device) / 2**30,
-            "signalled": self.stop_requests.has_come,
+            "signalled": self.is_signalled,
             "must_save": is_overdue or will_fail,
         }
 
@@ -150,7 +141,14 @@ class Supervisor:
         return {name: max(each[name] for each in notes) for name in notes[0]}
 
     def approves(self, line: Line, batches: Sequence[Batch], losses: torch.Tensor) -> bool:
-        self.is_updating = self.bad_steps.judge(line, batches, losses)
+        """Whether the step is finite, and so may be applied. `batches` and `losses` are this rank's."""
+        self.is_updating = math.isfinite(line["loss"] + line["grad_norm"])
+        if self.is_updating:
+            self.skipped_in_a_row = 0
+            self.has_applied_any = True
+        else:
+            self.skipped_in_a_row += 1
+            logger.error(f"Step {line['step']} is not applied: {blame(batches, losses)}")
         return self.is_updating
 
     def log_step(self, line: Line, clips: Sequence[Clip]) -> None:
@@ -161,7 +159,8 @@ class Supervisor:
         self._log(line)
         if self.profiler:
             self.profiler.step()
-        self.bad_steps.stop_if_too_many()
+        if self.skipped_in_a_row >= self.settings.max_nonfinite_steps:
+            fail(f"{self.skipped_in_a_row} steps in a row were not finite. {NOT_FINITE_ADVICE}")
 
     def _log(self, line: Line | None) -> None:
         if line and self.is_main:
@@ -195,7 +194,12 @@ class Supervisor:
             logger.info(f"Saved and stopped after step {self.step}. Resume with --resume_from_checkpoint latest")
             self.accelerator.wait_for_everyone()  # the first rank to exit makes the launcher end the others
             raise SystemExit(REQUEUE_STATUS)
-        self.bad_steps.check_result(self.step)
+        if self.step and not self.has_applied_any:
+            fail(f"no step of the run was finite, so nothing was trained. {NOT_FINITE_ADVICE}")
+        if self.skipped_in_a_row > 1:
+            logger.warning(
+                f"The last {self.skipped_in_a_row} steps were not finite: these weights have probably diverged"
+            )
 
     # ---- Saving
 
@@ -214,7 +218,7 @@ class Supervisor:
         """What checkpoint.json holds beyond the trainer's own entries."""
         has_other_reason = self.is_checkpoint_due or self.save_is_urgent or self.monitor.needs_checkpoint(self.step)
         return {
-            "files": {name: checksum for name, checksum in checksums(folder).items() if name != "metrics.jsonl"},
+            "files": {name: checksum for name, checksum in checksums(folder).items() if name not in UNCHECKED_FILES},
             "metrics_lines": (folder / "metrics.jsonl").read_bytes().count(b"\n"),
             "only_as_best": self.step == self.monitor.best_step and not has_other_reason,
             "held_out": self.monitor.measured(),
@@ -233,9 +237,15 @@ class Supervisor:
 
     def must_keep(self, step: int) -> bool:
         """Whether that step's checkpoint must outlive pruning. In a bad patch, old ones may be the only good ones."""
-        return step == self.monitor.best_step or self.bad_steps.in_a_row > 0
+        return step == self.monitor.best_step or self.skipped_in_a_row > 0
 
     def for_model_card(self) -> tuple[str, list[Record]]:
         """Markdown on how to use the weights and on how the run went, and the Hub's widgets."""
         results, widgets = self.monitor.for_model_card()
         return f"{self.weights_info.usage()}\n\n{results}".strip(), widgets
+
+
+def blame(batches: Sequence[Batch], losses: torch.Tensor) -> str:
+    sources = [source for batch in batches for source in batch["source"]]
+    bad = [source for source, loss in zip(sources, losses.tolist(), strict=True) if not math.isfinite(loss)]
+    return f"the loss is not finite on {bad}" if bad else f"the gradient is not finite; this process had {sources}"
