@@ -15,12 +15,10 @@ from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, Qwen2_5_VLForConditionalGeneration
 from transformers.utils import logging as transformers_logging
 
-from cosmos25.errors import fail
 from cosmos25.model.clip_shape import TEXT_TOKENS
-from cosmos25.model.files import stored_tensors
+from cosmos25.model.files import read_projection
 
 SYSTEM_PROMPT = "You are a helpful assistant who will provide prompts to an image generator."
-PROJECTION_KEYS = ("crossattn_proj.0.weight", "crossattn_proj.0.bias")
 
 
 def load_tokenizer(model_dir: Path) -> PreTrainedTokenizerBase:
@@ -69,7 +67,7 @@ def encode_prompts(
     """Yield a CPU tensor [512, width] for each prompt. The encoder is freed when the iterator ends or is closed."""
     if not prompts:
         return
-    projection = _read_projection(model_dir) if project else []
+    projection = read_projection(model_dir) if project else []
     tokenizer = load_tokenizer(model_dir)
     encoder = _load_language_model(model_dir).to(device)
     projection = [tensor.to(device, encoder.dtype) for tensor in projection]
@@ -115,14 +113,6 @@ def loading_in_every_process() -> Iterator[None]:
             transformers_logging.enable_progress_bar()
 
 
-def _read_projection(model_dir: Path) -> list[Tensor]:
-    """The weight and bias of the text projection, read without the rest of the transformer."""
-    tensors = dict(stored_tensors(model_dir / "transformer", "crossattn_proj."))
-    if tensors.keys() != set(PROJECTION_KEYS):
-        fail(f"{model_dir / 'transformer'} has no text projection (crossattn_proj): is it a Cosmos-Predict2.5 model?")
-    return [tensors[key] for key in PROJECTION_KEYS]
-
-
 def load_vae(
     model_dir: Path, device: torch.device, dtype: torch.dtype = torch.float32, *, tiling: bool = False
 ) -> AutoencoderKLWan:
@@ -147,5 +137,4 @@ def encode_clips(vae: AutoencoderKLWan, clips: np.ndarray) -> Tensor:
 def release_memory() -> None:
     """Hand the memory of a model that has just been dropped back to the device."""
     gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+    torch.cuda.empty_cache()  # It does nothing where CUDA has not started.

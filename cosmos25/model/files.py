@@ -24,6 +24,7 @@ from cosmos25.storage.hub import HUB_ERRORS, failing_with
 MINIATURE_DIR = Path(__file__).parents[1] / "miniature_model"
 # Beside trained weights: how they were trained, what the stock format cannot hold, and a world model's only caption.
 INFO_FILE, EXTRA_FILE, CAPTION_FILE = "training_info.json", "extra_weights.safetensors", "caption_features.safetensors"
+PROJECTION_KEYS = ("crossattn_proj.0.weight", "crossattn_proj.0.bias")
 SIGMA, NEARLY_ZERO = -1.0, 0.0001  # as the stock pipeline's conditional_frame_timestep
 
 
@@ -123,6 +124,14 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         fail(f"{path} is not a JSON object")
     return content
+
+
+def read_projection(model_dir: Path) -> list[torch.Tensor]:
+    """The weight and bias of the text projection, read without the rest of the transformer."""
+    tensors = dict(stored_tensors(model_dir / "transformer", "crossattn_proj."))
+    if tensors.keys() != set(PROJECTION_KEYS):
+        fail(f"{model_dir} is not Cosmos-Predict2.5 in Diffusers' safetensors: it has no text projection")
+    return [tensors[key] for key in PROJECTION_KEYS]
 
 
 def stored_tensors(folder: Path, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:

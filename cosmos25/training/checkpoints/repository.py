@@ -7,8 +7,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 
-from cosmos25.convert.locating import LORA_FILE
-from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, INFO_FILE
+from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, INFO_FILE, LORA_FILE
 from cosmos25.errors import fail
 from cosmos25.storage import hub as hub_errors
 from cosmos25.storage.outputs import MARKS, write_unless_edited
@@ -27,7 +26,6 @@ def check_login(settings: Settings) -> None:
     with hub_errors.failing_with(ADVICE.format(name)):
         user = hub.whoami()["name"]
         repo = name if "/" in name else f"{user}/{name}"
-        hub.utils.validate_repo_id(repo)
         if hub.repo_exists(repo):
             hub.auth_check(repo, write=True)
             check_repository(repo, settings)
@@ -51,11 +49,12 @@ def check_repository(repo: str, settings: Settings) -> None:
         fail(
             f"{repo} holds another kind of weights ({other[0]}), which loaders could take: name another --hub_model_id"
         )
-    if repo == flags_before_resuming(settings).get("hub_model_id") and "Notice" in files:
+    is_own = repo == flags_before_resuming(settings).get("hub_model_id")
+    if is_own and "Notice" in files:
         return
     if "Notice" not in files and "README.md" in files and has_text(repo):
         fail(f"{repo} has a README.md that no trainer wrote, which a push would replace: name another --hub_model_id")
-    if files and not settings.hub_model_id and repo != flags_before_resuming(settings).get("hub_model_id"):
+    if files and not settings.hub_model_id and not is_own:
         contents = "a model" if "Notice" in files else f"other files, such as {files[0]}"
         fail(f"{repo} already holds {contents}: name it with --hub_model_id to push there, or name another")
 

@@ -97,7 +97,5 @@ def trained_contexts(odds: Sequence[float], num_frames: int) -> tuple[int, ...]:
 
 def two_captions(cache: Cache) -> list[str]:
     """Enough to tell whether there is only one."""
-    captions = cache.rows.select_columns("captions").with_format("arrow")[:1000]["captions"]
-    if len(pc.unique(pc.list_flatten(captions))) == 1:
-        captions = cache.rows.select_columns("captions").with_format("arrow")[:]["captions"]
+    captions = cache.rows.select_columns("captions").with_format("arrow")[:]["captions"]
     return pc.unique(pc.list_flatten(captions))[:2].to_pylist()

@@ -14,7 +14,7 @@ from cosmos25.data.cache.checking import damaged_files
 from cosmos25.errors import fail
 from cosmos25.evaluation.split import hold_out
 from cosmos25.model.clip_shape import SHAPE_COLUMNS, check_clip_shape, count_tokens
-from cosmos25.model.files import fingerprint, stored_tensors
+from cosmos25.model.files import fingerprint, read_projection
 from cosmos25.ranks import on_main
 from cosmos25.trainer_types import Cache, Row, Settings
 from cosmos25.training.checkpoints.run_record import held_out_by
@@ -44,13 +44,11 @@ def check_fingerprints(caches: Sequence[Cache], model_dir: Path) -> None:
 
 def match_caches(caches: Sequence[Cache], model_dir: Path) -> None:
     """Refuse a cache that was made for other weights, and give it this model's text for a dropped caption."""
-    projection = dict(stored_tensors(model_dir / "transformer", "crossattn_proj."))
-    if not projection:
-        fail(f"{model_dir} is not Cosmos-Predict2.5 in Diffusers' safetensors: it has no text projection")
+    _, bias = read_projection(model_dir)
     check_fingerprints(caches, model_dir)
     for cache in caches:
         if cache.manifest["text_features"] != "raw":  # A dropped caption is zeros before the projection.
-            cache.null_text = torch.nn.functional.gelu(projection["crossattn_proj.0.bias"].float())
+            cache.null_text = torch.nn.functional.gelu(bias.float())
 
 
 def select_clips(caches: Sequence[Cache], settings: Settings) -> int:
