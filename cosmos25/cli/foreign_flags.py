@@ -67,19 +67,16 @@ def in_our_words(parser: argparse.ArgumentParser, words: Sequence[str]) -> list[
     return translated
 
 
-def example_shape(words: Sequence[str]) -> list[str]:
-    """The Cosmos example's commands rely on its default shape, and the trainers have none."""
-    typed = flags_in(words)
-    added = [word for flag, size in EXAMPLE_SHAPE.items() if flag not in typed for word in (flag, size)]
-    if added:
-        say(f"As in Diffusers' example, the clips have {' '.join(added)}.")
-    return added
-
-
-def warn_of_example_defaults(words: Sequence[str]) -> None:
+def as_in_the_example(words: list[str], has_raw_data: bool) -> list[str]:
+    """Name the Cosmos example's other defaults. Its commands rely on its default shape, and the trainers have none."""
     typed = flags_in(words)
     if theirs := [f"{flag} {value}" for flag, value in EXAMPLE_DEFAULTS.items() if flag not in typed]:
         say(f"Diffusers' example has other defaults. To train with those, add {' '.join(theirs)}")
+    shape = [word for flag, size in EXAMPLE_SHAPE.items() if flag not in typed for word in (flag, size)]
+    if not (has_raw_data and shape):
+        return words
+    say(f"As in Diffusers' example, the clips have {' '.join(shape)}.")
+    return words + shape
 
 
 def say(line: str) -> None:

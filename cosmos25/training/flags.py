@@ -67,9 +67,9 @@ def read_words(parser: ArgumentParser, argv: list[str]) -> list[str]:
     words = foreign_flags.in_our_words(parser, typed)
     if "--train_data_dir" in parser._option_string_actions or "--train_data_dir" not in foreign_flags.flags_in(typed):
         return words
-    foreign_flags.warn_of_example_defaults(words)  # That flag marks a command from Diffusers' Cosmos example.
+    # That flag marks a command from Diffusers' Cosmos example.
     has_raw_data = not all(is_cache(Path(name)) for name in parser.parse_args(words).dataset_name)
-    return words + foreign_flags.example_shape(words) if has_raw_data else words
+    return foreign_flags.as_in_the_example(words, has_raw_data)
 
 
 def add_flags(parser: ArgumentParser, proportions: Callable) -> dict[str, object]:
