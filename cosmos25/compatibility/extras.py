@@ -51,7 +51,7 @@ def select_clips(caches: list[Cache], args: Namespace) -> int:
     if any("actions" in cache.manifest for cache in caches):
         fail("this copy of the trainer is older than actions, and would ignore them: copy today's trainer")
     epoch_size = seam.select_clips(caches, args)
-    vars(args).update(opening.settled_flags(caches, epoch_size, seam.settings_of(args)))
+    vars(args).update(opening.settled_flags(caches, seam.settings_of(args)))
     return epoch_size
 
 

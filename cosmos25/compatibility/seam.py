@@ -27,9 +27,9 @@ from cosmos25.storage import hub, outputs
 from cosmos25.trainer_types import Cache, Method, Record, Settings
 from cosmos25.training import actions, ema, flags, opening, optimizers, trial_pass, tuning
 from cosmos25.training.checkpoints import integrity, ownership, repository, run_record, starting_weights
-from cosmos25.training.clips import caches as cache_folders
 from cosmos25.training.clips import selection
 from cosmos25.training.clips.blends import check_blend
+from cosmos25.training.clips.caches import find_sources
 from cosmos25.training.parallel import launch, sharding
 from cosmos25.training.run.supervisor import Supervisor
 
@@ -95,10 +95,11 @@ def is_edited_on_hub(args: Namespace) -> bool:
 
 
 def locate_caches(args: Namespace) -> list[Path]:
-    settings = settings_of(args)
-    sources = cache_folders.find_sources(settings)
+    sources = find_sources(settings_of(args))
     for source in sources:
-        (cache_folders.encode if source.is_raw else cache_folders.fetch_whole)(source, settings)
+        if source.is_raw:
+            source.encode()
+        source.fetch_whole()
     return [source.folder for source in sources]
 
 
@@ -109,14 +110,13 @@ def select_clips(caches: list[Cache], args: Namespace) -> int:
     selection.check_files(caches)
     if not run_record.recorded_settings(settings):
         check_blend({cache.name: cache.manifest for cache in caches})
-    epoch_size = selection.select_clips(caches, settings)
+    selection.select_clips(caches, settings)
     actions.settle_normalisation(caches, settings)
-    return epoch_size
+    return selection.samples_in_epoch(caches, settings)
 
 
 def defaults_for(model_dir: Path, caches: list[Cache], args: Namespace) -> Record:
-    samples = selection.epoch_size([len(cache.rows) for cache in caches], args.dataset_probs, args.stopping_strategy)
-    return opening.settled_flags(caches, samples, settings_of(args))
+    return opening.settled_flags(caches, settings_of(args))
 
 
 def check_same_run(

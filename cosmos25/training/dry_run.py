@@ -14,7 +14,7 @@ from cosmos25.model.files import download_bytes, locate_model
 from cosmos25.ranks import on_main
 from cosmos25.trainer_types import Cache, Settings
 from cosmos25.training.clips.caches import PlannedCache, Source
-from cosmos25.training.clips.selection import check_files, check_fingerprints, largest_shape
+from cosmos25.training.clips.selection import check_files, check_fingerprints
 from cosmos25.training.tuning import describe_workload, optimizer_bytes
 
 logger = logging.getLogger(__name__)
@@ -39,19 +39,19 @@ def print_cost(
         parts += ["vae", "text_encoder", "tokenizer"]
     elif settings.validation_episodes or (caches and "actions" in caches[0].manifest):
         parts += ["vae"]
-    shape = largest_shape(caches, settings)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    workload = describe_workload(caches, settings, device)
     lines = [
         *map(str, summaries),
-        tuned.describe_cost(transformer, **describe_workload(shape, settings, device)),
+        tuned.describe_cost(transformer, **workload),
         f"Download, counted: {size_text(download_bytes(*settings.model, parts))} of model weights.",
     ]
     if steps := settings.max_train_steps:
-        mode = settings.gradient_checkpointing
+        shape, mode = workload["shape"], workload["mode"]
         flops = tuned.step_flops(transformer, shape=shape, batch_size=settings.train_batch_size, mode=mode)
         a_step = flops * settings.gradient_accumulation_steps / settings.context_parallel_size
         lines.append(describe_disk(transformer, settings, steps, sum(each.new_bytes() for each in summaries)))
-        lines.append(tuned.describe_hours(a_step, steps, bf16=settings.mixed_precision != "no"))
+        lines.append(tuned.describe_hours(a_step, steps, bf16=workload["bf16"]))
     if not sources:
         lines.append("No data was checked, since there is no --dataset_name.")
     on_main(print, "\n".join(lines))

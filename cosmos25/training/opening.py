@@ -22,8 +22,8 @@ from cosmos25.training import actions, dry_run
 from cosmos25.training.checkpoints.repository import check_login
 from cosmos25.training.checkpoints.run_record import check_same_flags, read_checkpoint, recorded_settings
 from cosmos25.training.clips.blends import check_blend
-from cosmos25.training.clips.caches import Source, find_sources, index_name, manifest_of, open_index, read_manifest
-from cosmos25.training.clips.selection import largest_shape, select_clips
+from cosmos25.training.clips.caches import Source, find_sources
+from cosmos25.training.clips.selection import samples_in_epoch, select_clips
 from cosmos25.training.trial_pass import check_projection_trains
 from cosmos25.training.tuning import describe_workload, shard_count
 
@@ -43,18 +43,17 @@ def check_start(
     sources = find_sources(settings) if settings.dataset_name or not settings.dry_run else []
     name = settings.pretrained_model_name_or_path
     is_all_here = all(source.is_local_cache for source in sources) and (name == "miniature" or Path(name).is_dir())
-    saved = read_checkpoint(checkpoint)
-    indexes = [index_name(source, settings) for source in sources] if checkpoint and not is_all_here else []
-    unsettled = [name for name in WITH_ACTIONS if not settings.was_typed(name)]
-    on_main(check_same_flags, saved, indexes, unsettled, settings)
+    indexes = [source.index_name() for source in sources] if checkpoint and not is_all_here else []
+    unsettled = [name for name in (*WITH_ACTIONS, "max_train_steps", "high_sigma_prob") if not settings.was_typed(name)]
+    on_main(check_same_flags, read_checkpoint(checkpoint), indexes, unsettled, settings)
     if len(sources) > 1 and (settings.resume_with_changes or not checkpoint):  # An earlier release allowed more.
-        check_blend({source.name: on_main(manifest_of, source, settings) for source in sources})
+        check_blend({source.name: on_main(source.manifest) for source in sources})
     if is_all_here and not settings.dry_run:
         return sources, None  # Nothing large is ahead, and the real model meets these checks within seconds.
 
     raw_text = bool(settings.flags.get("raw_text"))
     if sources and not sources[0].is_raw:
-        raw_text = read_manifest(sources[0].folder).get("text_features") == "raw"
+        raw_text = sources[0].manifest().get("text_features") == "raw"
     if settings.init_lora and checkpoint:  # The checkpoint holds all of the adapter, so the original may be gone.
         settings = settings.replace(init_lora=str(checkpoint))
     transformer = weightless_model(settings, make_trainable, raw_text)
@@ -92,7 +91,7 @@ def check_fit(
 ) -> None:
     """Refuse clips that no plan fits on the GPU. A dry run only reports that, unless it is told the GPU's size."""
     if settings.forward != "stock" and (settings.gpu_memory_gib if settings.dry_run else device.type == "cuda"):
-        workload = describe_workload(largest_shape(caches, settings), settings, device)
+        workload = describe_workload(caches, settings, device)
         tuned.choose_plan(transformer, shards=shard_count(settings), **workload)
 
 
@@ -104,10 +103,10 @@ def open_data(
     device: torch.device,
 ) -> tuple[list[Cache], Settings]:
     """The caches' indexes, narrowed to the run's clips, and the settled flags. A dry run then prints its cost."""
-    caches = [open_index(source, settings, read_cache) for source in sources]
+    caches = [source.open_index(read_cache) for source in sources]
     if caches:
-        samples = select_clips(caches, settings)
-        settings = settings.replace(**settled_flags(caches, samples, settings))
+        select_clips(caches, settings)
+        settings = settings.replace(**settled_flags(caches, settings))
         check_data(caches, settings)
     if transformer:
         actions.add_embedder(transformer, caches)
@@ -117,11 +116,8 @@ def open_data(
     return caches, settings
 
 
-def settled_flags(caches: list[Cache], samples: int, settings: Settings) -> Record:
-    """Values for the flags that were not typed and depend on the model, on the data or on the run that is resumed.
-
-    `samples` is the number in an epoch.
-    """
+def settled_flags(caches: list[Cache], settings: Settings) -> Record:
+    """Values for the flags that were not typed and depend on the model, on the data or on the run that is resumed."""
     config = transformer_config(settings)
     settled: Record = {}
     if "actions" in caches[0].manifest:
@@ -137,6 +133,7 @@ def settled_flags(caches: list[Cache], samples: int, settings: Settings) -> Reco
         # The whole context is three times as likely as each shorter one, from which an episode may have to begin.
         odds = [0, *[1] * (context // FRAMES_PER_LATENT), 3, 0][: max(3, context // FRAMES_PER_LATENT + 2)]
         settled["conditional_frame_probs"] = [odd / sum(odds) for odd in odds]
+    samples = samples_in_epoch(caches, settings)
     if settings.flags.get("max_train_steps") is None:
         settled["max_train_steps"] = math.ceil(settings.num_train_epochs * samples / settings.global_batch_size)
     if settings.checkpointing_epochs and not settings.was_typed("checkpointing_steps"):

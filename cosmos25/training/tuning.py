@@ -34,7 +34,7 @@ def tune(
             fail(f"{flag} needs the tuned forward, but {reason}")
         logger.info(f"Using the stock forward: {reason}")
         return False
-    workload = describe_workload(largest_shape(caches, settings), settings, device)
+    workload = describe_workload(caches, settings, device)
     workload["compile"] = is_compiled
     plan = tuned.choose_plan(transformer, shards=shard_count(settings), **workload)
     group = None
@@ -124,11 +124,11 @@ def optimizer_bytes(settings: Settings) -> int:
     return 2 if settings.use_8bit_adam else 8
 
 
-def describe_workload(shape: tuple[int, ...], settings: Settings, device: torch.device) -> Record:
+def describe_workload(caches: Sequence[Cache], settings: Settings, device: torch.device) -> Record:
     ema_bytes = 4 if settings.use_ema and not settings.ema_on_host else 0
     return {
         "mode": settings.gradient_checkpointing,
-        "shape": shape,
+        "shape": largest_shape(caches, settings),
         "batch_size": settings.train_batch_size,
         "device": device,
         "bf16": settings.mixed_precision != "no",

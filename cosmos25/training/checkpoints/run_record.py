@@ -91,8 +91,7 @@ def starting_adapter(saved: Record, settings: Settings) -> str | None:
 def check_same_flags(saved: Record, indexes: list[str | None], unsettled: list[str], settings: Settings) -> None:
     """As much of the comparison as can be made before anything is encoded. An index is named by its content."""
     flags = defining_flags(settings) | {"max_train_steps": settings.max_train_steps}
-    pending = [*unsettled, *(name for name in ("max_train_steps", "high_sigma_prob") if not settings.was_typed(name))]
-    now = {name: value for name, value in flags.items() if name not in pending}
+    now = {name: value for name, value in flags.items() if name not in unsettled}
     was = [described.rpartition(" ")[2] for described in saved.get("settings", {}).get("dataset_name", [])]
     if was and indexes and None not in indexes and was != indexes:
         now["dataset_name"] = indexes

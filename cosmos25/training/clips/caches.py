@@ -29,10 +29,44 @@ MISSING = "no dataset {!r}, on disk or on the Hub: check the spelling; for a pri
 
 
 class Source(NamedTuple):
+    """One of --dataset_name."""
+
     name: str
     folder: Path  # where its cache is, or will be. Of a cache on the Hub, only the index is there yet
-    is_raw: bool
+    settings: Settings
+    is_raw: bool = False
     is_local_cache: bool = False
+
+    def manifest(self) -> Record:
+        return self.plan().manifest if self.is_raw else read_manifest(self.folder)
+
+    def index_name(self) -> str | None:
+        """It stands for the training clips and their captions. That of raw data may be unknown until it is encoded."""
+        return self.plan().train_index if self.is_raw else self.manifest().get("index", {}).get("train")
+
+    def plan(self, decode: bool = False) -> Summary:
+        from cosmos25.data.cache.build import plan_for_training  # slow to import, and caches do not need it
+
+        return plan_for_training(self.name, self.folder, decode=decode, **encoding_options(self.settings))
+
+    def encode(self) -> None:
+        from cosmos25.data.cache.build import cache_for_training
+
+        cache_for_training(self.name, self.folder, **encoding_options(self.settings))
+
+    def fetch_whole(self) -> None:
+        if not self.is_raw and not self.is_local_cache:
+            fetch_cache(self.name, self.settings, "*")
+
+    def open_index(self, read_cache: Callable[[str, Path], Cache]) -> Cache:
+        """Raw data is encoded into the output folder or, in a dry run, only planned."""
+        if self.is_raw and self.settings.dry_run:
+            return cast(Cache, PlannedCache(self.name, self.plan(decode=True)))
+        if self.is_raw:
+            self.encode()
+        elif count := unapplied_corrections(self.folder):
+            logger.warning(f"{count} corrections in {self.name}'s captions.csv are not trained on: preprocess it again")
+        return read_cache(self.name, self.folder)
 
 
 def find_sources(settings: Settings) -> list[Source]:
@@ -43,11 +77,11 @@ def find_sources(settings: Settings) -> list[Source]:
     for number, name in enumerate(settings.dataset_name):
         if os.path.exists(name) and is_cache(Path(name)):
             check_index(Path(name))
-            sources.append(Source(name, Path(name), is_raw=False, is_local_cache=True))
+            sources.append(Source(name, Path(name), settings, is_local_cache=True))
         elif folder := fetch_cache(name, settings, "index/*"):
-            sources.append(Source(name, folder, is_raw=False))
+            sources.append(Source(name, folder, settings))
         else:
-            sources.append(Source(name, settings.output_dir / f"cache{number or ''}", is_raw=True))
+            sources.append(Source(name, settings.output_dir / f"cache{number or ''}", settings, is_raw=True))
     typed = set(raw_data_flags(settings))
     if not all(source.is_local_cache for source in sources):
         typed.discard("dataset_revision")
@@ -116,45 +150,6 @@ def encoding_options(settings: Settings) -> Record:
     shape = {side: getattr(settings, side) for side in SHAPE_COLUMNS}
     model = {"model": settings.pretrained_model_name_or_path, "revision": settings.revision}
     return model | shape | raw_data_flags(settings)
-
-
-def fetch_whole(source: Source, settings: Settings) -> None:
-    if not source.is_raw and not source.is_local_cache:
-        fetch_cache(source.name, settings, "*")
-
-
-def encode(source: Source, settings: Settings) -> None:
-    from cosmos25.data.cache.build import cache_for_training  # slow to import, and caches do not need it
-
-    cache_for_training(source.name, source.folder, **encoding_options(settings))
-
-
-def plan(source: Source, settings: Settings) -> Summary:
-    from cosmos25.data.cache.build import plan_for_training
-
-    return plan_for_training(source.name, source.folder, decode=settings.dry_run, **encoding_options(settings))
-
-
-def manifest_of(source: Source, settings: Settings) -> Record:
-    return plan(source, settings.replace(dry_run=False)).manifest if source.is_raw else read_manifest(source.folder)
-
-
-def index_name(source: Source, settings: Settings) -> str | None:
-    """It stands for the training clips and their captions. That of raw data may not be known before it is encoded."""
-    if source.is_raw:
-        return plan(source, settings.replace(dry_run=False)).train_index
-    return read_manifest(source.folder).get("index", {}).get("train")
-
-
-def open_index(source: Source, settings: Settings, read_cache: Callable[[str, Path], Cache]) -> Cache:
-    """Raw data is encoded into the output folder or, in a dry run, only planned."""
-    if source.is_raw and settings.dry_run:
-        return cast(Cache, PlannedCache(source.name, plan(source, settings)))
-    if source.is_raw:
-        encode(source, settings)
-    elif count := unapplied_corrections(source.folder):
-        logger.warning(f"{count} corrections in {source.name}'s captions.csv are not trained on: preprocess it again")
-    return read_cache(source.name, source.folder)
 
 
 class PlannedCache:

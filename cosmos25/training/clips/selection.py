@@ -1,7 +1,9 @@
 """Which of the caches' clips a run trains on: held-out clips, caps and blends."""
 
+import bisect
 import logging
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from functools import partial
@@ -51,8 +53,8 @@ def match_caches(caches: Sequence[Cache], model_dir: Path) -> None:
             cache.null_text = torch.nn.functional.gelu(bias.float())
 
 
-def select_clips(caches: Sequence[Cache], settings: Settings) -> int:
-    """Narrow each cache's `rows` to what is trained on, set its `held_out`, and return the samples in an epoch."""
+def select_clips(caches: Sequence[Cache], settings: Settings) -> None:
+    """Narrow each cache's `rows` to what is trained on, and set its `held_out`."""
     if len({cache.manifest["text_features"] for cache in caches}) > 1:
         fail("some caches hold raw text features and some projected ones: preprocess them all the same way")
     if (
@@ -77,6 +79,9 @@ def select_clips(caches: Sequence[Cache], settings: Settings) -> int:
             cache.rows = cache.rows.select(np.sort(kept))
         logger.info(f"{cache.name}: {len(cache.rows):,} clips to train on")
     set_blend(caches, settings.dataset_probs)
+
+
+def samples_in_epoch(caches: Sequence[Cache], settings: Settings) -> int:
     return epoch_size([len(cache.rows) for cache in caches], settings.dataset_probs, settings.stopping_strategy)
 
 
@@ -104,34 +109,34 @@ def largest_shape(caches: Sequence[Cache], settings: Settings) -> tuple[int, int
     return frames, height, width
 
 
-def locate_in_blend(index: int, weights: Sequence[float]) -> tuple[int, int]:
-    """(the dataset that sample `index` comes from, how many samples that dataset gave before it).
+def counts_among(samples: int, weights: Sequence[float]) -> list[int]:
+    """How many of the run's first `samples` come from each dataset.
 
     The first dataset takes evenly spaced places, the second evenly spaced ones among the rest, and so on. So every
     stretch of the run has the asked shares, and nothing has to be replayed to resume.
     """
     shares = [Fraction(weight) for weight in weights]
+    counts = []
     for dataset, weight in enumerate(shares):
-        share = weight / sum(shares[dataset:])
-        taken = math.floor(index * share + Fraction(1, 2))
-        if math.floor((index + 1) * share + Fraction(1, 2)) > taken:
-            return dataset, taken
-        index -= taken
-    raise ValueError("a blend needs at least one dataset")
+        count = math.floor(samples * weight / sum(shares[dataset:]) + Fraction(1, 2)) if weight else 0
+        counts.append(count)
+        samples -= count
+    return counts
+
+
+def locate_in_blend(index: int, weights: Sequence[float]) -> tuple[int, int]:
+    """(the dataset that sample `index` comes from, how many samples that dataset gave before it)."""
+    before = counts_among(index, weights)
+    dataset = int(np.subtract(counts_among(index + 1, weights), before).argmax())
+    return dataset, before[dataset]
 
 
 def epoch_size(sizes: Sequence[int], shares: Sequence[float] | None, strategy: str) -> int:
     """The samples until the first dataset, or every dataset, has given each of its clips."""
     weights = shares or sizes
-    ends = [samples_until(dataset, size, weights) for dataset, size in enumerate(sizes) if weights[dataset]]
+    ends = [
+        bisect.bisect_left(range(sys.maxsize), size, key=lambda samples: counts_among(samples, weights)[dataset])
+        for dataset, size in enumerate(sizes)
+        if weights[dataset]
+    ]
     return min(ends) if strategy == "first_exhausted" else max(ends)
-
-
-def samples_until(dataset: int, count: int, weights: Sequence[float]) -> int:
-    """The length of the shortest run that holds `count` samples of `dataset`: locate_in_blend, backwards."""
-    shares = [Fraction(weight) for weight in weights]
-    length = math.ceil((count - Fraction(1, 2)) * sum(shares[dataset:]) / shares[dataset])
-    for earlier in reversed(range(dataset)):
-        passed_on = 1 - shares[earlier] / sum(shares[earlier:])
-        length = math.floor((length - Fraction(1, 2)) / passed_on) + 1
-    return length

@@ -72,7 +72,7 @@ def check_fsdp(settings: Settings, num_processes: int) -> None:
         if (asked := os.getenv(name, supported)).lower() != supported:
             fail(f"{name.lower()} is {asked}, and only {supported} can be applied: see accelerate_configs/fsdp2.yaml")
     for flag in ("use_paged_adam", "float8_base"):
-        if getattr(settings, flag, False):
+        if getattr(settings, flag):
             fail(f"--{flag} does not work under FSDP2, which saves that memory by sharding: drop the flag")
     if settings.use_8bit_adam and not importlib.util.find_spec("torchao"):
         fail("--use_8bit_adam under FSDP2 needs torchao: run `pip install torchao`")

@@ -26,7 +26,7 @@ from cosmos25.ranks import is_main, on_main
 from cosmos25.trainer_types import Batch, Line, Method, Settings
 from cosmos25.training import actions, flags, opening, optimizers, schedules, trial_pass, tuning
 from cosmos25.training.checkpoints import integrity, ownership, repository, run_record, saving, starting_weights
-from cosmos25.training.clips import caches, selection
+from cosmos25.training.clips import selection
 from cosmos25.training.ema import PowerEMA
 from cosmos25.training.parallel import launch
 from cosmos25.training.run.supervisor import Supervisor
@@ -58,20 +58,19 @@ class Run:
     def open_data(self) -> None:
         """Open the data, and settle the flags. A dry run ends here, and has then printed what the run would cost."""
         settings, device = self._settings, self._accelerator.device
-        sources, weightless = opening.check_start(settings, self.checkpoint, self._method.make_trainable, device)
+        self._sources, weightless = opening.check_start(settings, self.checkpoint, self._method.make_trainable, device)
         if settings.push_to_hub and not settings.dry_run:
             settings = settings.replace(hub_model_id=on_main(repository.create_repository, settings))
         self._caches, self._settings = opening.open_data(
-            sources, weightless, settings, self._plumbing.read_cache, device
+            self._sources, weightless, settings, self._plumbing.read_cache, device
         )
-        self._sources = sources
         vars(self._args).update(self._settings.flags)
 
     def load_transformer(self, dtype: torch.dtype) -> CosmosTransformer3DModel:
         """Fetch all that is large and check it. Validation prompts are encoded while the GPU is still empty."""
         settings, plumbing = self._settings, self._plumbing
         for source in self._sources:
-            caches.fetch_whole(source, settings)
+            source.fetch_whole()
         model_dir = locate_model(*settings.model, ["transformer"])
         selection.match_caches(self._caches, model_dir)
         selection.check_files(self._caches)
