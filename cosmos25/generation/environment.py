@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from cosmos25.generation.world_model import WorldModel
 Observation = dict[str, Any]  # "pixels" by camera, and "agent_pos" if the model has a state
 PROMPTS_AT_A_TIME = 16  # The real text encoder makes 103 MB of each.
 STEPS_WITHOUT_A_DATASET = 300
+SAMPLING = ("num_inference_steps", "sampler", "guidance_scale", "negative_prompt")  # what one batch shares
 
 
 class WorldEnv(gym.Env):
@@ -34,6 +36,8 @@ class WorldEnv(gym.Env):
     Between predictions the observation stays as it was, `info["is_fresh"]` is false, and the reward is 0.
     `reward_fn` and `success_fn` are called with the observation of each new frame. `options` are `WorldModel`'s.
     """
+
+    action_space: Box
 
     def __init__(
         self,
@@ -52,22 +56,26 @@ class WorldEnv(gym.Env):
     ) -> None:
         if not all(each is None or each >= 1 for each in (predict_every, max_episode_steps)):
             raise ArgumentError("predict_every and max_episode_steps count actions, from 1 up")
-        self.model = model = (
-            weights if isinstance(weights, WorldModel) else WorldModel.from_pretrained(weights, **options)
-        )
+        if not isinstance(weights, WorldModel):
+            weights = WorldModel.from_pretrained(weights, **options)
+        elif options:
+            raise ArgumentError(f"{list(options)} are no options of an environment whose model is already loaded")
+        self.model = model = weights
         cameras = model.info.tiles or (model.info.cameras or [Camera("image", model.height, model.width)])[:1]
         self.info = info = dataclasses.replace(model.info, cameras=tuple(cameras))
-        self.sampling = {"num_inference_steps": num_inference_steps, "sampler": sampler}
+        self.defaults = {"prompt": prompt, "num_inference_steps": num_inference_steps, "sampler": sampler}
+        self.takes_episodes_prompt = info.caption is None and not prompt
         self.predict_every = predict_every or model.chunk_length
-        self.reward_fn, self.success_fn, self.prompt = reward_fn, success_fn, prompt
+        self.reward_fn, self.success_fn = reward_fn, success_fn
 
         self.samples = self._list_episodes(str(dataset_name)) if dataset_name else []
-        self.turn, self.stride = 0, 1  # through the samples
+        self.number, self.n_envs = 0, 1  # its place in a vector
+        self.turn = 0  # through the samples
         lengths = [len(sample.robot["actions"].rows) for sample in self.samples]
         self._max_episode_steps = max_episode_steps or max(lengths, default=STEPS_WITHOUT_A_DATASET)
         self.task = self.task_description = prompt or info.caption or ""
         self.is_over = True
-        self.next_options: dict = {}  # of the next reset, from a vector
+        self.last_start: dict = {}  # Without a dataset, a reset without options repeats it.
         self.result: tuple[float, bool, bool] | None = None  # the step's reward, is_fresh and is_success
 
         spec = model.action_spec
@@ -91,14 +99,24 @@ class WorldEnv(gym.Env):
         return sorted(listing.samples, key=lambda sample: not plans.is_held_out(sample.source, self.info))
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Observation, dict]:
-        """`options` may name an "episode" of the dataset, give an "observation", and add `WorldModel.start`'s."""
+        """`options` may name an "episode" of the dataset, give an "observation", and add `WorldModel.start`'s.
+
+        In a vector, `options["each"]` is a list with each episode's own.
+        """
         super().reset(seed=seed)
-        start, self.next_options = (options or {}) | self.next_options, {}
-        info = {}
-        if not (observation := start.pop("observation", None)):
+        start = dict(options or self.last_start)
+        each = start.pop("each", [{}] * self.n_envs)
+        if len(each) != self.n_envs:
+            raise ArgumentError(f'"each" has options for {len(each)} episodes, and there are {self.n_envs}')
+        start |= each[self.number]
+        info: dict = {"is_fresh": True, "is_success": False}
+        if "observation" not in start:
             sample = self._choose_episode(start.pop("episode", None), seed)
-            observation, start = self._beginning_of(sample, start)
-            info = {"source": group_of(sample.source), "is_held_out": plans.is_held_out(sample.source, self.info)}
+            start = self._beginning_of(sample) | start
+            info |= {"source": group_of(sample.source), "is_held_out": plans.is_held_out(sample.source, self.info)}
+        if not self.samples:
+            self.last_start = copy.deepcopy(start)
+        observation = start.pop("observation")
         if self.info.states and "agent_pos" not in observation:
             raise ArgumentError("this model predicts from the last state: give the observation an agent_pos")
         pixels = observation["pixels"]
@@ -106,50 +124,56 @@ class WorldEnv(gym.Env):
         if not isinstance(pixels, dict):
             pixels = {camera.short_name: tile_of(frame, camera, self.info) for camera in self.info.cameras or ()}
         self.pixels = {name.rpartition(".")[2]: as_array(picture).copy() for name, picture in pixels.items()}
-        start = {"prompt": self.prompt, "seed": self.np_random.integers(2**63), **self.sampling, **start}
+        start = {"seed": self.np_random.integers(2**63), **self.defaults, **start}
+        self.sampling = tuple(map(start.get, SAMPLING))
         episode = self.model.start(frame, state=observation["agent_pos"] if self.info.states else None, **start)
         self.rollout, (self.track,) = episode.rollout, episode.tracks
         self.task = self.task_description = start["prompt"] or self.info.caption or ""
         self.pending: list[torch.Tensor] = []  # the actions since the last whole chunk
         self.shown, self.paid = 0, 0.0  # that chunk's frames and reward so far
         self.steps, self.is_over, self.has_warned = 0, False, False
-        self.frame = frame
+        self.frame, self.result = frame, None
         self.observation = self._observe(frame, self.track.state.numpy())
-        return copy.deepcopy(self.observation), info | {"is_fresh": True, "is_success": False}
+        return copy.deepcopy(self.observation), info
 
     def _choose_episode(self, name: str | int | None, seed: int | None) -> Sample:
         """A seed chooses among the held-out episodes. Resets without one go on through all."""
         named = [sample for sample in self.samples if name is None or plans.is_named(sample.source, name)]
         if not named:
-            raise ArgumentError(
-                f"there is no episode {name or ''} to start from: pass `dataset_name=`, or an observation"
-            )
+            which = "" if name is None else f" {name}"
+            raise ArgumentError(f"there is no episode{which} to start from: pass `dataset_name=`, or an observation")
         if name is not None:
             return named[0]
+        place = self.turn % len(named)
         if seed is not None:
-            self.turn = seed % (sum(plans.is_held_out(sample.source, self.info) for sample in named) or len(named))
-        place, self.turn = self.turn % len(named), self.turn + self.stride
-        if self.info.caption is None and not self.prompt:
-            coming = dict.fromkeys(sample.captions[0] for sample in named[place:])
-            self.model.prepare(list(coming)[:PROMPTS_AT_A_TIME])
+            choices = sum(plans.is_held_out(sample.source, self.info) for sample in named) or len(named)
+            place = seed % choices
+            # A vector's episodes go on from different places, even where their seeds chose the same one.
+            self.turn = (seed - self.number) % choices + self.number
+        self.turn += self.n_envs
+        if self.takes_episodes_prompt:  # In fixed blocks, so that most resets find nothing new to encode.
+            first = place - place % PROMPTS_AT_A_TIME
+            self.model.prepare([sample.captions[0] for sample in named[first : first + PROMPTS_AT_A_TIME]])
         return named[place]
 
-    def _beginning_of(self, sample: Sample, start: dict) -> tuple[Observation, dict]:
+    def _beginning_of(self, sample: Sample) -> dict:
+        """As the options of `reset`."""
         plan = plans.plan_from_sample(sample, self.info, most_frames=min(self.info.contexts, default=1) + 1)
         seconds = len(plan.history) / (self.info.fps or 16)
         pixels = {}
         for camera, (media, segment, _) in zip(self.info.cameras or (), sample.cameras, strict=True):
-            size = {"height": camera.height, "width": camera.width, "stretch": self.info.framing_options["stretch"]}
+            size = self.info.framing_options | {"height": camera.height, "width": camera.width}
             clip = read_clip(media, num_frames=1, start_seconds=segment.start + seconds, segment=segment, **size)
             pixels[camera.short_name] = clip[0]
-        own = plan.start
-        if self.info.caption is None and not self.prompt:
-            own["prompt"] = plan.caption
-        return {"pixels": pixels, "agent_pos": own.pop("state")}, own | start
+        start = plan.start
+        start["observation"] = {"pixels": pixels, "agent_pos": start.pop("state")}
+        if self.takes_episodes_prompt:
+            start["prompt"] = plan.caption
+        return start
 
     def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict]:
         if self.result is None:  # In a vector, all have stepped together.
-            step_together([self], [action])
+            step_together([self], checked_actions(action, self.action_space)[None])
         assert self.result
         (reward, is_fresh, is_success), self.result = self.result, None
         is_cut = self.steps >= self._max_episode_steps
@@ -161,22 +185,20 @@ class WorldEnv(gym.Env):
         """The latest frame, as the model has it."""
         return self.frame.copy()
 
-    def take(self, action: np.ndarray) -> bool:
+    def take(self, action: torch.Tensor) -> bool:
         """Returns whether a prediction is due."""
         spec = self.model.action_spec
-        if not hasattr(self, "track"):
-            raise gym.error.ResetNeeded("call `reset` before `step`")
-        if np.shape(action) != (spec.size,):
-            raise ArgumentError(f"a step takes one action of {spec.size} numbers, not {list(np.shape(action))}")
-        row = spec.rows(as_array(action)[None].copy())
-        self.has_warned = self.has_warned or spec.warn_if_far(row, "the actions")
-        self.pending.append(row)
+        if self.is_over:
+            raise gym.error.ResetNeeded("no episode is running: call `reset` before `step`")
+        self.is_over = True  # until the step is complete: an episode whose prediction failed cannot go on
+        self.has_warned = self.has_warned or spec.warn_if_far(action, "the actions")
+        self.pending.append(action)
         self.steps += 1
-        self.result = 0.0, False, False
         waiting = len(self.pending) - self.shown * spec.frame_skip
-        if self.steps == self._max_episode_steps or len(self.pending) == self.model.chunk_length:
-            return True
-        return waiting >= self.predict_every and not waiting % spec.frame_skip
+        is_last = self.steps == self._max_episode_steps or len(self.pending) == self.model.chunk_length
+        is_due = is_last or (waiting >= self.predict_every and not waiting % spec.frame_skip)
+        self.result = None if is_due else (0.0, False, False)
+        return is_due
 
     def show(self, frames: np.ndarray, outcomes: np.ndarray, after: Track) -> None:
         """Take a prediction of the chunk so far. A later one corrects the reward that an earlier one paid."""
@@ -197,13 +219,25 @@ class WorldEnv(gym.Env):
         return {"pixels": pixels} | ({"agent_pos": state.copy()} if self.info.states else {})
 
 
-def step_together(envs: Sequence[WorldEnv], actions: Sequence[np.ndarray]) -> None:
-    """Those whose prediction is due are one batch, even if they are at different places in their chunks."""
+def checked_actions(actions: np.ndarray, space: Box) -> torch.Tensor:
+    """Before any episode has moved."""
+    rows = torch.tensor(as_array(actions).astype(np.float32))
+    if rows.shape != space.shape or not rows.isfinite().all():
+        wanted = f"one action of {space.shape[-1]} numbers for each episode"
+        raise ArgumentError(f"a step takes {wanted}, finite and of the shape {space.shape}, not {rows}")
+    return rows
+
+
+def step_together(envs: Sequence[WorldEnv], actions: torch.Tensor) -> None:
     due = [env for env, action in zip(envs, actions, strict=True) if env.take(action)]
-    if not due:
-        return
+    for sampling in dict.fromkeys(env.sampling for env in due):
+        _predict_together([env for env in due if env.sampling == sampling])
+
+
+def _predict_together(due: list[WorldEnv]) -> None:
+    """They are one batch, even if they are at different places in their chunks."""
     model = due[0].model
-    taken = [model.action_spec.by_frame(torch.cat(env.pending)) for env in due]
+    taken = [model.action_spec.by_frame(torch.stack(env.pending)) for env in due]
     held = torch.arange(max(map(len, taken)))
     batch = torch.stack([each[held.clamp(max=len(each) - 1)] for each in taken])
     predicted = due[0].rollout.advance([env.track for env in due], model.action_spec.normalise(batch))
@@ -214,19 +248,11 @@ def step_together(envs: Sequence[WorldEnv], actions: Sequence[np.ndarray]) -> No
 
 class WorldVectorEnv(gym.vector.SyncVectorEnv):
     envs: list[WorldEnv]  # type: ignore[assignment]
-
-    def reset(self, *, seed: int | list | None = None, options: dict | None = None) -> tuple:  # type: ignore[override]
-        """`options["each"]` is a list with each episode's own options."""
-        options = dict(options or {})
-        for env, own in zip(self.envs, options.pop("each", [{}] * self.num_envs), strict=True):
-            env.next_options = own
-        return super().reset(seed=seed, options=options)
+    action_space: Box
 
     def step(self, actions: np.ndarray) -> tuple:
-        if len(actions) != self.num_envs:
-            raise ArgumentError(f"a step takes an action for each of {self.num_envs} episodes, not {len(actions)}")
-        playing = [number for number, env in enumerate(self.envs) if not env.is_over]  # The others are reset.
-        step_together([self.envs[number] for number in playing], [actions[number] for number in playing])
+        playing = [not env.is_over for env in self.envs]  # The others are reset.
+        step_together(list(compress(self.envs, playing)), checked_actions(actions, self.action_space)[playing])
         return super().step(actions)
 
 
@@ -240,7 +266,8 @@ def make_env(
 
     def make_one(number: int) -> WorldEnv:
         env = copy.copy(first)
-        env.turn, env.stride = number, n_envs
+        env.turn = env.number = number
+        env.n_envs = n_envs
         return env
 
     return WorldVectorEnv([partial(make_one, number) for number in range(n_envs)])

@@ -105,14 +105,16 @@ class Episode:
     def _rows(self, actions: ArrayLike) -> Tensor:
         names = [name for name in getattr(actions, "columns", ()) if isinstance(name, str)]  # of a DataFrame
         rows = by_name(as_array(actions).astype(np.float32), names, self._spec.names, "the table of actions")
-        if rows.ndim == 3 and len(self.tracks) == 1:  # One start goes with many plans.
-            self._is_batch = True
-            self.tracks, self._views = self.tracks * len(rows), self._views * len(rows)
-            self._pending, self._latest = self._pending.expand(len(rows), -1, -1), self._latest.repeat(len(rows), 0)
+        is_many_plans = rows.ndim == 3 and len(self.tracks) == 1  # One start goes with any number.
         expected = [len(self.tracks)] if self._is_batch else []
-        if rows.ndim < 2 or list(rows.shape[:-2]) != expected:
+        if rows.ndim < 2 or not (is_many_plans or list(rows.shape[:-2]) == expected):
             raise ArgumentError(f"the actions are {list(rows.shape)}, and must be {[*expected, 'n', 'size']}")
-        raw = self._spec.rows(rows if self._is_batch else rows[None])
+        raw = self._spec.rows(rows if rows.ndim == 3 else rows[None])
+        if is_many_plans:
+            count, self._is_batch = len(raw), True
+            self.tracks, self._views = self.tracks * count, self._views * count
+            self._pending, self._state = self._pending.expand(count, -1, -1), self._state.expand(count, -1)
+            self._latest = self._latest.repeat(count, 0)
         self._has_warned = self._has_warned or self._spec.warn_if_far(raw, "the actions")
         return raw
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import cosmos25
 from cosmos25.convert.training_info import TrainingInfo
-from cosmos25.generation import rollout
+from cosmos25.generation import rollout, world_model
 from cosmos25.generation.cameras import framed
 from cosmos25.generation.card_code import env_code, example_code
 from cosmos25.storage.video_writer import write_mp4
@@ -322,3 +322,76 @@ def test_the_cards_programs_run(world, arm, monkeypatch):
     assert code in (world / "README.md").read_text().replace("'.'", repr(str(world)))
     exec(code.replace("'user/my_robot'", repr(str(arm))), names := {})
     assert names["make_env"](n_envs=2, use_async_envs=False).reset()[0]["agent_pos"].shape == (2, 3)
+
+
+def test_a_vector_without_a_dataset_starts_again_from_each_given_observation(model):
+    envs = cosmos25.make_env(model, n_envs=2, num_inference_steps=1, max_episode_steps=1)
+    each = [{"observation": {"pixels": VIEW, "agent_pos": state}} for state in (STATE, -STATE)]
+    envs.reset(options={"each": each})
+    envs.reset(options={"each": [each[1]] * 2, "reset_mask": np.array([False, True])})
+    assert envs.step(ACTIONS[:2])[3].all()
+    assert np.array_equal(envs.step(ACTIONS[:2])[0]["agent_pos"], [STATE, -STATE])
+    with pytest.raises(ValueError, match="options for 1 episodes, and there are 2"):
+        envs.reset(options={"each": each[:1]})
+
+
+def test_a_vectors_episodes_differ_after_a_seed_that_gave_all_the_same_one(model, arm):
+    envs = cosmos25.make_env(model, dataset_name=arm, n_envs=2)
+    assert len(set(envs.reset(seed=0)[1]["source"])) == 1
+    assert len({source for _ in range(2) for source in envs.reset()[1]["source"]}) == 4
+
+
+def test_each_episode_of_a_vector_keeps_its_own_sampling(model, passes):
+    envs = cosmos25.make_env(model, n_envs=3, num_inference_steps=1, max_episode_steps=1)
+    envs.reset(options=GIVEN | {"each": [{}, {"num_inference_steps": 2}, {}]})
+    envs.step(ACTIONS[:3])
+    assert passes == [[1, 1], [1], [1]]
+
+
+def test_a_refused_action_moves_no_episode(model):
+    envs = cosmos25.make_env(model, n_envs=2)
+    envs.reset(options=GIVEN)
+    with pytest.raises(ValueError, match="finite"):
+        envs.step(np.stack([ACTIONS[0], np.full(3, np.nan)]))
+    assert [env.steps for env in envs.envs] == [0, 0]
+
+
+def test_an_episode_that_ended_or_failed_needs_a_reset_and_leaves_nothing_behind(model):
+    rewards = iter([None, 1])
+    env = cosmos25.WorldEnv(model, num_inference_steps=1, max_episode_steps=1, reward_fn=lambda _: next(rewards))
+    env.reset(options=GIVEN)
+    with pytest.raises(TypeError):
+        env.step(ACTIONS[0])
+    with pytest.raises(gym.error.ResetNeeded):
+        env.step(ACTIONS[0])
+    env.reset()
+    assert env.step(ACTIONS[0])[1:4] == (1, False, True)
+    with pytest.raises(gym.error.ResetNeeded):
+        env.step(ACTIONS[0])
+
+
+def test_an_option_that_would_have_no_effect_is_refused(model):
+    with pytest.raises(ValueError, match="predict_evry"):
+        cosmos25.make_env(model, predict_evry=1)
+
+
+def test_prompts_are_encoded_in_blocks(model, arm, monkeypatch):
+    monkeypatch.setattr("cosmos25.generation.environment.PROMPTS_AT_A_TIME", 2)
+    monkeypatch.setattr(model, "info", dataclasses.replace(model.info, caption=None))
+    env = cosmos25.WorldEnv(model, dataset_name=arm)
+    env.samples = [dataclasses.replace(each, captions=[f"Task {number}."]) for number, each in enumerate(env.samples)]
+    loads, encode = [], world_model.encode_texts
+    monkeypatch.setattr(world_model, "encode_texts", lambda *a, **k: loads.append(a[1]) or encode(*a, **k))
+    for _ in range(4):
+        env.reset()
+    assert loads == [["Task 0.", "Task 1."], ["Task 2.", "Task 3."]] and env.task == "Task 3."
+
+
+def test_refused_plans_leave_an_episode_single_and_taken_ones_make_a_whole_batch(model):
+    episode = model.start(VIEW, state=STATE, **QUICK)
+    with pytest.raises(ValueError, match="each action has 2 numbers"):
+        episode.step(np.zeros((2, 4, 2)))
+    assert episode.step(ACTIONS[:0])["high"].shape == (0, 48, 64, 3)
+    episode.step([ACTIONS[:1]] * 2)
+    episode.observation = [VIEW] * 2
+    assert episode.observation["high"].shape == (2, 48, 64, 3)
