@@ -21,6 +21,7 @@ if __name__ == "__main__":
     cosmos25.start_script()  # before the libraries, since it names those that are too old
 
 import numpy as np
+import pandas as pd
 import torch
 
 from cosmos25.cli.device import check_device, choose_precision, describe_device
@@ -73,6 +74,7 @@ from cosmos25.storage.video_writer import write_mp4
 
 logger = logging.getLogger("cosmos25")
 PROMPTS_AT_A_TIME = 16  # the real encoder makes 103 MB of each
+DATASET_FLAGS = ("action_column", "camera", "tile_cameras")
 DTYPES = {"no": torch.float32, "bf16": torch.bfloat16}
 
 
@@ -150,8 +152,9 @@ def check_args(args: argparse.Namespace) -> torch.device:
         check_action_args(args)
     elif not (args.prompt or args.prompt_file or args.dataset_name):
         fail("there is no prompt: pass --prompt or --prompt_file or, for a world model, --actions")
-    if not args.dataset_name and (flag := first_given(args, "episode", "action_column", "camera", "tile_cameras")):
-        fail(f"--{flag} is for replaying an episode: add --dataset_name")
+    if not args.dataset_name:
+        for flag in given(args, "episode", *DATASET_FLAGS):
+            fail(f"--{flag} is for replaying an episode: add --dataset_name")
     if args.image and args.video:
         fail("a video starts from --image or from --video: drop one")
     if (args.side_by_side or args.as_trained) and not args.weights:
@@ -171,26 +174,28 @@ def check_args(args: argparse.Namespace) -> torch.device:
 
 
 def check_action_args(args: argparse.Namespace) -> None:
-    if flag := first_given(args, "prompt_file", "total_frames", "side_by_side", "keep_original", "distilled"):
+    for flag in given(args, "prompt_file", "total_frames", "side_by_side", "keep_original", "distilled"):
         fail(f"--{flag} does not go with actions: drop it")
-    if args.dataset_name and (flag := first_given(args, "actions", "image", "video", "state")):
-        fail(f"a dataset's episode brings its own first frame and actions: drop --{flag} or --dataset_name")
+    if args.dataset_name:
+        for flag in given(args, "actions", "image", "video", "state"):
+            fail(f"a dataset's episode brings its own first frame and actions: drop --{flag} or --dataset_name")
     if args.actions and not (args.image or args.video):
         fail("--actions needs a frame to start from: add --image or --video")
 
 
-def first_given(args: argparse.Namespace, *flags: str) -> str | None:
-    return next((flag for flag in flags if vars(args)[flag]), None)
+def given(args: argparse.Namespace, *flags: str) -> dict:
+    """Those of these flags that have a value."""
+    return {flag: value for flag in flags if (value := vars(args)[flag]) is not None and value is not False}
 
 
 def list_requests(
     args: argparse.Namespace, entries: list[dict[str, Any]], shape: dict[str, Any], info: TrainingInfo | None = None
 ) -> list[Request]:
     """A file's own settings win over the flags."""
-    flags = {key: vars(args)[key] for key in (*shape, "total_frames", "fps", "num_inference_steps", "guidance_scale")}
-    defaults = shape | {"guidance_scale": 7.0} | {key: value for key, value in flags.items() if value is not None}
+    flags = given(args, *shape, "total_frames", "fps", "num_inference_steps", "guidance_scale")
+    defaults = shape | {"guidance_scale": 7.0} | flags
     requests = []
-    typed = {key for key in (*shape, "total_frames", "guidance_scale", "seed") if vars(args)[key] is not None}
+    typed = set(given(args, *shape, "total_frames", "guidance_scale", "seed"))
     typed |= {"image_path", "video_path"} if args.image or args.video else set()
     if overruled := sorted({key for entry in entries for key in entry.keys() & typed}):
         logger.warning(f"Where {args.prompt_file} gives {', '.join(overruled)}, that wins over the flag")
@@ -237,18 +242,12 @@ def for_distilled_model(requests: list[Request], args: argparse.Namespace, weigh
     ]
 
 
-def name_videos(requests: list[Request], folder: Path) -> dict[Request, str]:
-    """Numbered on from the videos already there, so that none is overwritten."""
-    return {request: reserve_name(folder, request.name or request.prompt, request.seed) for request in requests}
-
-
 def make_videos(
     paths: dict[Request, Path], weights: Weights, texts: dict[str, Any], guardrail: Guardrail, args: argparse.Namespace
 ) -> None:
-    options = {"offload": args.offload, "tiling": args.vae_tiling, "forward": args.forward, "compile": args.compile}
-    options["trainer"] = (
-        args.trainer if weights.sources or not args.weights else None
-    )  # The base of --side_by_side has no edits.
+    options = given(args, "offload", "forward", "compile") | {"tiling": args.vae_tiling}
+    if weights.sources or not args.weights:  # The base of --side_by_side has no edits.
+        options["trainer"] = args.trainer
     pipeline = load_pipeline(weights, guardrail, args.device, DTYPES[args.mixed_precision], **options)
     pipeline.set_progress_bar_config(leave=False, disable=None)
     for request, path in paths.items():
@@ -273,8 +272,7 @@ def make_videos(
 
 def dataset_of(args: argparse.Namespace, info: TrainingInfo) -> DatasetOptions:
     options = dataset_as_trained(args.dataset_name, info, with_extras=bool(args.trainer))
-    typed = {flag: vars(args)[flag] for flag in ("action_column", "camera", "tile_cameras") if vars(args)[flag]}
-    return dataclasses.replace(options, **typed)
+    return dataclasses.replace(options, **given(args, *DATASET_FLAGS))
 
 
 def generate_from_prompts(args: argparse.Namespace, entries: list[dict[str, Any]], weights: Weights) -> int:
@@ -304,7 +302,7 @@ def generate_from_prompts(args: argparse.Namespace, entries: list[dict[str, Any]
     prompts = list(dict.fromkeys(request.prompt for request in requests))
     guardrail = Guardrail(load_safety_checker(base.locate(), args.safety_checker), args.device)
     guardrail.check_prompts(prompts)
-    names = name_videos(requests, args.output_dir)
+    names = {each: reserve_name(args.output_dir, each.name or each.prompt, each.seed) for each in requests}
     encoder_device = torch.device("cpu") if args.offload == "blocks" else args.device
     for first in range(0, len(prompts), PROMPTS_AT_A_TIME):
         some = prompts[first : first + PROMPTS_AT_A_TIME]
@@ -333,8 +331,7 @@ def finish(names: dict[Request, str], suffixes: list[str], folder: Path) -> int:
 
 def generate_from_actions(args: argparse.Namespace, entries: list[dict[str, Any]], weights: Weights) -> int:
     """Returns how many videos the safety checker blocked."""
-    typed = {key: value for key in ("height", "width", "num_frames", "fps") if (value := vars(args)[key]) is not None}
-    weights.info = info = dataclasses.replace(weights.info, **typed)
+    weights.info = info = dataclasses.replace(weights.info, **given(args, "height", "width", "num_frames", "fps"))
     weights.base.conditional_frame_timestep = args.conditional_frame_timestep
     spec = check_world_model(info)
     check_action_args(args)
@@ -346,14 +343,10 @@ def generate_from_actions(args: argparse.Namespace, entries: list[dict[str, Any]
         plans = [dataclasses.replace(plan, extras=read_extras(args.extra or {}, info), states=states)]
     else:
         plans = plans_from_dataset(dataset_of(args, info), args.episode, info, spec)
-    options = {key: vars(args)[key] for key in ("safety_checker", "vae_tiling", "forward", "compile", "trainer")}
-    model = WorldModel(weights, args.device, DTYPES[args.mixed_precision], offload=args.offload, **options)
-    sampling = {
-        "num_inference_steps": args.num_inference_steps,
-        "guidance_scale": 1.0 if args.guidance_scale is None else args.guidance_scale,
-        "negative_prompt": args.negative_prompt,
-        "sampler": args.sampler,
-    }
+    options = given(args, "safety_checker", "offload", "vae_tiling", "forward", "compile", "trainer")
+    model = WorldModel(weights, args.device, DTYPES[args.mixed_precision], **options)
+    sampling = given(args, "num_inference_steps", "guidance_scale", "negative_prompt", "sampler")
+    sampling.setdefault("guidance_scale", 1.0)
     blocked = 0
     for plan in plans:
         usual_prompt = plan.caption if info.caption is None else None
@@ -375,8 +368,8 @@ def save_rollout(model: WorldModel, plan: Plan, settings: dict[str, Any], weight
         video = playback if plan.truth is None else np.stack(list(playback))
         write_mp4(path, video, fps)
         logger.info(f"Saved {path}")
-        if playback.outcomes:
-            playback.table().to_csv(path.with_suffix(".csv"), index_label="frame")
+        if playback.tables:
+            pd.concat(playback.tables).to_csv(path.with_suffix(".csv"), index_label="frame")
         for camera in plan.first_frame if isinstance(plan.first_frame, dict) else ():
             pictures = (by_camera(frame[None], plan.first_frame, info)[camera][0] for frame in read_mp4(path))
             write_mp4(path.with_stem(f"{path.stem}-{slug_of(camera)}"), pictures, fps)

@@ -188,8 +188,8 @@ def main(args: argparse.Namespace) -> None:
     predicted, errors = prediction_errors(model, past, ahead)
     _, errors_of_one_frame = prediction_errors(WorldModel.from_pretrained(folder / "one-frame"), past, ahead)
     returns = {name: returns_of(policy, model, past) for name, policy in POLICIES.items()}
-    for name, pair in returns.items():
-        print("{}: a return of {:.0f} in the model, and truly {:.0f}".format(name.capitalize(), *pair))
+    for name, (in_model, true) in returns.items():
+        print(f"{name.capitalize()}: a return of {in_model:.0f} in the model, and truly {true:.0f}")
     correlation = np.corrcoef(list(returns.values()), rowvar=False)[0, 1]
     print(f"The returns correlate at {correlation:.2f}")
     planned = distance(np.stack([plan_to_the_goal(model, path[None], rng) for path in past[:4]]))

@@ -9,6 +9,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import torch
 from diffusers.loaders import CosmosLoraLoaderMixin
@@ -106,9 +107,10 @@ def _has_own_model(weights: Weights) -> bool:
 
 def _write(weights: Weights, kind: str, names: list[str], folder: Path, dtype: torch.dtype | None) -> None:
     transformer = folder / "transformer"
+    merged_dtype = dtype or (torch.float32 if weights.adapter else None)
     if kind == "nvidia":
         embedders = {key: each for key, each in weights.embedders.items() if not key.startswith(HEAD)}
-        source = Merge(weights.tensors() | embedders, weights.adapter, dtype)
+        source = Merge(weights.tensors() | embedders, weights.adapter, merged_dtype)
         _write_transformer(source, weights.config, transformer)
         _repack_for_nvidia(transformer, folder / NVIDIA_FILE)
         _compare(source, read_file(folder / NVIDIA_FILE)[0])
@@ -117,7 +119,9 @@ def _write(weights: Weights, kind: str, names: list[str], folder: Path, dtype: t
         _write_adapter(weights.adapter, weights.info, folder / names[0], dtype)
     if "transformer" in names:
         source = (
-            Merge(weights.tensors(), weights.adapter, dtype) if kind == "merged" else Merge(weights.own, None, dtype)
+            Merge(weights.tensors(), weights.adapter, merged_dtype)
+            if kind == "merged"
+            else Merge(weights.own, None, dtype)
         )
         _write_transformer(source, weights.config, transformer)
         _compare(source, dict(stored_tensors(transformer)))
@@ -128,13 +132,12 @@ def _write(weights: Weights, kind: str, names: list[str], folder: Path, dtype: t
             shutil.copytree(model_dir / part, folder / part, copy_function=shutil.copyfile)
 
 
-class Merge:
+class Merge(NamedTuple):
     """A model's tensors with an adapter folded in, each computed when it is asked for."""
 
-    def __init__(self, tensors: Tensors, adapter: Adapter | None, dtype: torch.dtype | None) -> None:
-        self.tensors = tensors
-        self.adapter = adapter
-        self.dtype = dtype or (torch.float32 if adapter else None)
+    tensors: Tensors
+    adapter: Adapter | None = None
+    dtype: torch.dtype | None = None
 
     def exact(self, key: str) -> torch.Tensor:
         return self.adapter.merged(key, self.tensors[key]) if self.adapter else self.tensors[key]
@@ -190,7 +193,7 @@ def _write_adapter(adapter: Adapter, info: TrainingInfo, path: Path, dtype: torc
         }
         save_file(state, path, {"format": "pt"} | described)
     _, written = read_file(path)
-    _compare(Merge(tensors, None, None), written.tensors if written else {})
+    _compare(Merge(tensors), written.tensors if written else {})
     for layer in adapter.layers:
         if not written or not math.isclose(written.strength(layer), adapter.strength(layer), rel_tol=1e-6):
             fail(f"the export does not read back: the strength of {layer} has changed")

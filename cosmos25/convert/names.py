@@ -32,28 +32,23 @@ BLOCK_LAYERS = {
     **{f"norm2.linear_{n}": f"adaln_modulation_cross_attn.{n}" for n in (1, 2)},
     **{f"norm3.linear_{n}": f"adaln_modulation_mlp.{n}" for n in (1, 2)},
 }
-OUTER_LAYERS_BY_NATIVE = {theirs: ours for ours, theirs in OUTER_LAYERS.items()}
-BLOCK_LAYERS_BY_NATIVE = {theirs: ours for ours, theirs in BLOCK_LAYERS.items()}
-DOTTED = {name.replace(".", "_"): name for name in (*OUTER_LAYERS.values(), *BLOCK_LAYERS.values())}
+# A "#" stands for a block's number.
+TO_NATIVE = OUTER_LAYERS | {
+    f"transformer_blocks.#.{ours}": f"blocks.#.{theirs}" for ours, theirs in BLOCK_LAYERS.items()
+}
+# LoRAs that begin their keys with lora_unet_ have underscores for NVIDIA's dots.
+TO_DIFFUSERS = {name: ours for ours, theirs in TO_NATIVE.items() for name in (ours, theirs, theirs.replace(".", "_"))}
+BLOCK_NUMBER = re.compile(r"(?<=blocks[._])\d+")
 # Training counters, rotary tables that follow from the config, and Transformer Engine's float8 state.
 NOT_WEIGHTS = re.compile(r"accum_\w+|pos_embedder\.(seq|dim_spatial_range|dim_temporal_range)|.*\._extra_state")
 
 
 def native_layer(layer: str) -> str | None:
-    if block := re.fullmatch(r"transformer_blocks\.(\d+)\.(.+)", layer):
-        return f"blocks.{block[1]}.{BLOCK_LAYERS[block[2]]}" if block[2] in BLOCK_LAYERS else None
-    return OUTER_LAYERS.get(layer)
+    return renamed_layer(layer, TO_NATIVE)
 
 
-def diffusers_layer(layer: str) -> str | None:
-    if block := re.fullmatch(r"blocks\.(\d+)\.(.+)", layer):
-        inner = BLOCK_LAYERS_BY_NATIVE.get(block[2])
-        return inner and f"transformer_blocks.{block[1]}.{inner}"
-    return OUTER_LAYERS_BY_NATIVE.get(layer)
-
-
-def from_underscores(layer: str) -> str:
-    """NVIDIA's name for a layer that a LoRA calls lora_unet_<layer>, with underscores for its dots."""
-    if block := re.fullmatch(r"blocks_(\d+)_(.+)", layer):
-        return f"blocks.{block[1]}.{DOTTED.get(block[2], block[2])}"
-    return DOTTED.get(layer, layer)
+def renamed_layer(layer: str, names: dict[str, str]) -> str | None:
+    if number := BLOCK_NUMBER.search(layer):
+        name = names.get(BLOCK_NUMBER.sub("#", layer))
+        return name and name.replace("#", number[0])
+    return names.get(layer)

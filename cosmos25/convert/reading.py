@@ -20,7 +20,7 @@ from safetensors import SafetensorError, safe_open
 
 from cosmos25.convert.adapter import BASE_PARTS, DOWN, MAGNITUDE, UP, Adapter, Tensors
 from cosmos25.convert.locating import PEFT_CONFIG, PEFT_FILE
-from cosmos25.convert.names import NOT_WEIGHTS, diffusers_layer, from_underscores, native_layer
+from cosmos25.convert.names import NOT_WEIGHTS, TO_DIFFUSERS, renamed_layer
 from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE
 from cosmos25.errors import fail
 
@@ -100,8 +100,7 @@ def read_caption_features(folder: Path) -> torch.Tensor | None:
 
 
 def _diffusers_key(found: re.Match[str]) -> str | None:
-    written = from_underscores(found["layer"]) if found["owner"] == "lora_unet_" else found["layer"]
-    layer = written if native_layer(written) else diffusers_layer(written)
+    layer = renamed_layer(found["layer"], TO_DIFFUSERS)
     part = PARTS.get(found["part"], found["plain"])
     return layer and part and f"{layer}.{part}"
 

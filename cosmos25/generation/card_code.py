@@ -5,26 +5,26 @@ from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.model.files import default_revision
 
 LOCAL_BASE = "path/to/the_base_model"
-MINIATURE_IMPORTS = [
-    "from cosmos25.generation.guardrail import MiniatureChecker",
-    "from cosmos25.model.files import MINIATURE_DIR",
-]
+MINIATURE_PREAMBLE = """from cosmos25.generation.guardrail import MiniatureChecker
+from cosmos25.model.files import MINIATURE_DIR
+"""
+GUARDRAIL_PREAMBLE = "\n# The pipeline loads NVIDIA's guardrail: pip install cosmos_guardrail"
 
 
 def example_code(info: TrainingInfo, weights: str, is_lora: bool) -> str:
     """A whole program that uses the weights at `weights`, which is a Hub id or a folder."""
     if info.actions:
-        lines = _world_model_example(info, weights)
+        code = _world_model_example(info, weights)
     elif info.trainer_flags:
         words = ["--weights", weights, "--trainer", "mine.py", "--prompt", "Describe the video here."]
         words += [f"--extra={name}=FILE" for name in info.extras or ()]
-        lines = ["import generate  # the script in cosmos25", "", f"generate.main(generate.parse_args({words!r}))"]
+        code = f"import generate  # the script in cosmos25\n\ngenerate.main(generate.parse_args({words!r}))"
     else:
-        lines = _diffusers_example(info, weights, is_lora)
-    return "\n".join(lines).replace("`", r"\x60")  # a backtick in a string could end the card's code block
+        code = _diffusers_example(info, weights, is_lora)
+    return code.replace("`", r"\x60")  # a backtick in a string could end the card's code block
 
 
-def _diffusers_example(info: TrainingInfo, weights: str, is_lora: bool) -> list[str]:
+def _diffusers_example(info: TrainingInfo, weights: str, is_lora: bool) -> str:
     is_miniature = info.base_model == "miniature"
     dtype = "torch_dtype=torch.float32" if is_miniature else "torch_dtype=torch.bfloat16"
     base = [repr(info.base_model or LOCAL_BASE)]
@@ -35,52 +35,46 @@ def _diffusers_example(info: TrainingInfo, weights: str, is_lora: bool) -> list[
     base.append(dtype)
     if is_lora:
         classes = "Cosmos2_5_PredictBasePipeline"
-        loading = [
-            *_call("pipe = Cosmos2_5_PredictBasePipeline.from_pretrained", base),
-            f"pipe.load_lora_weights({weights!r}, weight_name={LORA_FILE!r})",
-        ]
+        loading = f"""pipe = Cosmos2_5_PredictBasePipeline.from_pretrained({_a_line_each(base)})
+pipe.load_lora_weights({weights!r}, weight_name={LORA_FILE!r})"""
     else:
         classes = "Cosmos2_5_PredictBasePipeline, CosmosTransformer3DModel"
         own = [repr(weights), "subfolder='transformer'", dtype]
-        loading = [
-            *_call("transformer = CosmosTransformer3DModel.from_pretrained", own),
-            *_call("pipe = Cosmos2_5_PredictBasePipeline.from_pretrained", [*base, "transformer=transformer"]),
-        ]
+        base.append("transformer=transformer")
+        loading = f"""transformer = CosmosTransformer3DModel.from_pretrained({_a_line_each(own)})
+pipe = Cosmos2_5_PredictBasePipeline.from_pretrained({_a_line_each(base)})"""
     prompt = info.caption or info.with_trigger_word("Describe the video here.")
     settings = {"prompt": prompt, **info.shape, "conditional_frame_timestep": info.conditional_frame_timestep}
     arguments = [f"{name}={value!r}" for name, value in settings.items() if value is not None]
-    return [
-        "import torch",
-        f"from diffusers import {classes}",
-        "from diffusers.utils import encode_video",
-        *(MINIATURE_IMPORTS if is_miniature else []),
-        "",
-        *([] if is_miniature else ["# The pipeline loads NVIDIA's guardrail: pip install cosmos_guardrail"]),
-        *loading,
-        "pipe.to('cuda' if torch.cuda.is_available() else 'cpu')",
-        *_call("output = pipe", [*arguments, "generator=torch.Generator().manual_seed(0)"]),
-        f"encode_video(output.frames[0], fps={round(info.fps or 16)}, output_path='video.mp4')",
-    ]
+    arguments.append("generator=torch.Generator().manual_seed(0)")
+    preamble = MINIATURE_PREAMBLE if is_miniature else GUARDRAIL_PREAMBLE
+    return f"""import torch
+from diffusers import {classes}
+from diffusers.utils import encode_video
+{preamble}
+{loading}
+pipe.to('cuda' if torch.cuda.is_available() else 'cpu')
+output = pipe({_a_line_each(arguments)})
+encode_video(output.frames[0], fps={round(info.fps or 16)}, output_path='video.mp4')"""
 
 
-def _world_model_example(info: TrainingInfo, weights: str) -> list[str]:
+def _world_model_example(info: TrainingInfo, weights: str) -> str:
     pictures = [f"{each.short_name!r}: np.zeros(({each.height}, {each.width}, 3), np.uint8)" for each in info.tiles]
     frame = f"{{{', '.join(pictures)}}}" if pictures else "np.zeros((model.height, model.width, 3), np.uint8)"
     prompt = ", prompt='Describe the task here.'" if info.caption is None else ""
-    return [
-        "import numpy as np",
-        "from cosmos25 import WorldModel",
-        "",
-        f"model = WorldModel.from_pretrained({_loading(info, weights)})",
-        f"frame = {frame}  # RGB, of any size",
-        "actions = np.tile(model.action_spec.mean, (model.chunk_length, 1))  # your actions, in the dataset's units",
-        f"video = model.rollout(frame, actions{prompt})  # uint8 [frames, height, width, 3]",
-        "",
-        "# With a policy in the loop:",
-        f"episode = model.start(frame{prompt}{', state=model.info.states.mean' * bool(info.states)})",
-        "for _ in range(2):",
-        "    frames = episode.step(actions)  # choose the actions from episode.observation",
-    ]
+    state = ", state=model.info.states.mean" if info.states else ""
+    return f"""import numpy as np
+from cosmos25 import WorldModel
+
+model = WorldModel.from_pretrained({_loading(info, weights)})
+frame = {frame}  # RGB, of any size
+actions = np.tile(model.action_spec.mean, (model.chunk_length, 1))  # your actions, in the dataset's units
+video = model.rollout(frame, actions{prompt})  # uint8 [frames, height, width, 3]
+
+# With a policy in the loop:
+episode = model.start(frame{prompt}{state})
+for _ in range(2):
+    frames = episode.step(actions)  # choose the actions from episode.observation"""
 
 
 def env_code(info: TrainingInfo, weights: str) -> str:
@@ -98,5 +92,5 @@ def _loading(info: TrainingInfo, weights: str) -> str:
     return f"{weights!r}{base}" + ", trainer='mine.py'" * bool(info.trainer_flags)
 
 
-def _call(function: str, arguments: list[str]) -> list[str]:
-    return [f"{function}(", *(f"    {argument}," for argument in arguments), ")"]
+def _a_line_each(arguments: list[str]) -> str:
+    return "\n" + "".join(f"    {argument},\n" for argument in arguments)

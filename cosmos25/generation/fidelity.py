@@ -1,5 +1,7 @@
 """How close predicted frames are to the true ones. Both measures take uint8 [..., height, width, 3]."""
 
+from functools import partial
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -16,15 +18,10 @@ def psnr(predicted: np.ndarray, truth: np.ndarray) -> np.ndarray:
     return 10 * np.log10(PEAK**2 / np.maximum(error, PEAK**2 / 10 ** (HIGHEST_PSNR / 10)))
 
 
-def ssim(predicted: np.ndarray, truth: np.ndarray) -> np.ndarray:
+@partial(np.vectorize, signature="(h,w,c),(h,w,c)->()", otypes=[float])
+def ssim(predicted: np.ndarray, truth: np.ndarray) -> float:
     """For each frame, as Wang et al. (2004) define it, with their Gaussian window, averaged over the colours."""
-    predicted, truth = np.broadcast_arrays(predicted, truth)
-    scores = [_ssim_of_frame(predicted[index], truth[index]) for index in np.ndindex(truth.shape[:-3])]
-    return np.reshape(scores, truth.shape[:-3])
-
-
-def _ssim_of_frame(one: np.ndarray, other: np.ndarray) -> float:
-    x, y = (torch.from_numpy(frame.astype(np.float64)).permute(2, 0, 1)[:, None] for frame in (one, other))
+    x, y = (torch.from_numpy(frame.astype(np.float64)).permute(2, 0, 1)[:, None] for frame in (predicted, truth))
     mean_x, mean_y = _local_mean(x), _local_mean(y)
     variances = _local_mean(x * x + y * y) - mean_x**2 - mean_y**2
     covariance = _local_mean(x * y) - mean_x * mean_y

@@ -30,16 +30,6 @@ try:
 except RuntimeError as error:  # how Diffusers reports a cosmos_guardrail whose OpenCV lacks libGL, say
     fail(f"the pipeline, or the cosmos_guardrail that it imports, is not properly installed: {error.__cause__}")
 
-__all__ = [
-    "DEFAULT_NEGATIVE_PROMPT",
-    "OFFLOADS",
-    "build_pipeline",
-    "draw",
-    "encode_texts",
-    "load_models",
-    "load_pipeline",
-    "render",
-]
 logger = logging.getLogger(__name__)
 OFFLOADS = ("none", "model", "blocks")
 FORWARDS = ("auto", "tuned", "stock")

@@ -8,7 +8,6 @@ import pandas as pd
 from tqdm import tqdm
 
 from cosmos25.generation.cameras import framed
-from cosmos25.generation.episode import Outcomes
 from cosmos25.generation.plans import Plan
 from cosmos25.generation.world_model import WorldModel
 
@@ -22,7 +21,7 @@ class Playback:
         """The `options` are those of `WorldModel.start`."""
         self.info, self.plan = model.info, plan
         self.episode = model.start(framed(plan.first_frame, model.info), **plan.start, **options)
-        self.outcomes: list[Outcomes] = []
+        self.tables: list[pd.DataFrame] = []  # of each piece, with a row for each predicted frame
 
     def __iter__(self) -> Iterator[np.ndarray]:
         actions, chunk = self.plan.actions, self.episode.rollout.chunk_frames
@@ -33,15 +32,11 @@ class Playback:
                 taken = actions[first : first + piece]
                 yield from self.episode.step(taken) if first else self.episode.play(taken)
                 if has_outcomes:
-                    self.outcomes.append(Outcomes(self.episode.states, self.episode.rewards))
+                    self.tables.append(self._table(range(first + 1, first + 1 + len(taken))))
                 bar.update(len(taken))
 
-    def table(self) -> pd.DataFrame:
-        """The state and the reward of each predicted frame."""
-        columns = {}
+    def _table(self, frames: range) -> pd.DataFrame:
+        table = pd.DataFrame(self.episode.states, index=frames)
         if spec := self.info.states:
-            names = spec.names or [f"state_{number}" for number in range(spec.size)]
-            columns = dict(zip(names, np.concatenate([each.states for each in self.outcomes]).T, strict=True))
-        if self.info.rewards:
-            columns["reward"] = np.concatenate([each.rewards for each in self.outcomes])
-        return pd.DataFrame(columns, index=range(1, len(self.plan.actions) + 1))
+            table.columns = spec.names or table.add_prefix("state_").columns
+        return table.assign(reward=self.episode.rewards) if self.info.rewards else table

@@ -13,7 +13,7 @@ import yaml
 
 from cosmos25.data.sources.captions import clean_caption
 from cosmos25.errors import fail
-from cosmos25.storage.text_files import FormatError, parse_json, parse_json_lines, read_text
+from cosmos25.storage.text_files import parse_json, parse_json_lines, read_text
 
 logger = logging.getLogger(__name__)
 Entry = dict[str, Any]
@@ -47,10 +47,7 @@ IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".a
 
 def read_prompt_file(path: Path) -> list[Entry]:
     """Every key of the file is used, or is named in a warning."""
-    try:
-        items = _read_items(path)
-    except FormatError as error:
-        fail(str(error))
+    items = _read_items(path)
     if not items:
         fail(f"{path} holds no prompt")
     entries = []
@@ -69,11 +66,8 @@ def read_prompt_file(path: Path) -> list[Entry]:
 
 def checked_prompt(prompt: Any, place: str) -> str:
     """Cleaned as captions are, so that a training caption is the same text here."""
-    try:
-        if isinstance(prompt, str) and (cleaned := clean_caption(prompt, place)):
-            return cleaned
-    except FormatError as error:
-        fail(str(error))
+    if isinstance(prompt, str) and (cleaned := clean_caption(prompt, place)):
+        return cleaned
     fail(f"{place} is missing or empty, or is not text")
 
 
@@ -155,10 +149,7 @@ def _take_entry(given: Entry, place: str, file: Path) -> Entry:
     """Removes from `given` what it uses."""
     if "prompt_path" in given and "caption" not in given:
         prompt_file = _path(given.pop("prompt_path"), f"{place}: prompt_path", file)
-        try:
-            given["caption"] = read_text(prompt_file, str(prompt_file), MAX_FILE_BYTES)
-        except FormatError as error:
-            fail(str(error))
+        given["caption"] = read_text(prompt_file, str(prompt_file), MAX_FILE_BYTES)
     entry: Entry = {"prompt": checked_prompt(given.pop("caption", None), f'{place}: "caption"')}
     if "negative_prompt" in given:
         entry["negative_prompt"] = checked_prompt(given.pop("negative_prompt"), f"{place}: negative_prompt")

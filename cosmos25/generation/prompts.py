@@ -17,6 +17,7 @@ from cosmos25.generation.extras import Extras
 from cosmos25.generation.prompt_files import SMALLEST, Entry, checked_prompt, read_prompt_file
 from cosmos25.generation.rollout import fit_context
 from cosmos25.model.clip_shape import check_clip_shape
+from cosmos25.storage.text_files import FormatError
 
 logger = logging.getLogger(__name__)
 MAX_STEPS = 1000  # the scheduler has no more timesteps
@@ -60,8 +61,11 @@ class Request:
 
 def read_entries(prompts: list[str] | None, file: str | Path | None) -> list[Entry]:
     """Each prompt with the settings that its file gives it."""
-    typed: list[Entry] = [{"prompt": checked_prompt(prompt, "a prompt")} for prompt in prompts or ()]
-    return typed + (read_prompt_file(Path(file)) if file else [])
+    try:
+        typed: list[Entry] = [{"prompt": checked_prompt(prompt, "a prompt")} for prompt in prompts or ()]
+        return typed + (read_prompt_file(Path(file)) if file else [])
+    except FormatError as error:
+        fail(str(error))
 
 
 def make_request(entry: Entry, defaults: dict[str, Any], info: TrainingInfo | None = None) -> Request:

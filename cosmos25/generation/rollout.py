@@ -65,11 +65,6 @@ class Rollout:
         """The new frames of a pass. A shorter context gives no more, so that all chunks are alike."""
         return self.num_frames - self.contexts[-1]
 
-    def __call__(self, first_frames: np.ndarray, actions: Tensor | None, seed: int | Sequence[int] = 0) -> np.ndarray:
-        """From [batch, height, width, 3] and [batch, n, width], n + 1 frames a clip. Without actions, one chunk."""
-        tracks = self.begin(list(first_frames[:, None]), seed, [Extras()] * len(first_frames))
-        return np.concatenate([first_frames[:, None], self.advance(tracks, actions).frames], axis=1)
-
     def begin(
         self,
         videos: Sequence[np.ndarray],
@@ -139,7 +134,8 @@ class Rollout:
         ]
         self.transformer.extra = collate_extras(windows, tracks[0].extras.kinds, device)
 
-        latents = self._denoise(noise.to(device), start, clean, inputs, self._texts(tracks))
+        text = torch.cat([track.text for track in tracks]).to(device, dtype)
+        latents = self._denoise(noise.to(device), start, clean, inputs, text)
         new = torch.arange(len(tracks))[:, None], given[:, None] + torch.arange(count)
         outcomes = torch.zeros(len(tracks), count, 1)
         if head := getattr(self.transformer, HEAD, None):
@@ -161,31 +157,26 @@ class Rollout:
         ]
         return Prediction(frames, outcomes.numpy(), after)
 
-    def _texts(self, tracks: list[Track]) -> list[Tensor]:
-        texts = [torch.cat([track.text for track in tracks])]
+    def _denoise(self, noise: Tensor, start: Tensor, clean: Tensor, inputs: dict, text: Tensor) -> Tensor:
+        latents, negative = noise, None
         if self.guidance_scale > 1:
-            if self.negative_text is None:
-                raise ArgumentError("a guidance_scale above 1 needs a negative_text")
-            texts.append(self.negative_text.expand(len(tracks), -1, -1))
-        return [text.to(self.vae.device, self.transformer.dtype) for text in texts]
-
-    def _denoise(self, noise: Tensor, start: Tensor, clean: Tensor, inputs: dict, texts: list[Tensor]) -> Tensor:
-        latents = noise
+            assert self.negative_text is not None, "a guidance_scale above 1 needs a negative_text"
+            negative = self.negative_text.expand(len(text), -1, -1).to(text)
         self.scheduler.set_timesteps(self.num_inference_steps, device=noise.device)
         with tuned.reusing_text(self.transformer):
             for step, sigma in zip(self.scheduler.timesteps, self.scheduler.sigmas.tolist(), strict=False):
                 clean_timestep = sigma if self.conditional_frame_timestep < 0 else self.conditional_frame_timestep
                 inputs["timestep"] = torch.where(clean, clean_timestep, sigma)
                 inputs["hidden_states"] = torch.where(clean, start, latents).to(self.transformer.dtype)
-                velocity = torch.where(clean, noise - start, self._velocity(inputs, texts))
+                velocity = self._velocity(inputs, text)
+                if negative is not None:
+                    velocity = velocity + self.guidance_scale * (velocity - self._velocity(inputs, negative))
+                velocity = torch.where(clean, noise - start, velocity)
                 latents = self.scheduler.step(velocity, step, latents, return_dict=False)[0]
         return latents
 
-    def _velocity(self, inputs: dict[str, Tensor], texts: list[Tensor]) -> Tensor:
-        velocity, *negative = (
-            self.transformer(**inputs, encoder_hidden_states=text, return_dict=False)[0].float() for text in texts
-        )
-        return velocity + self.guidance_scale * (velocity - negative[0]) if negative else velocity
+    def _velocity(self, inputs: dict[str, Tensor], text: Tensor) -> Tensor:
+        return self.transformer(**inputs, encoder_hidden_states=text, return_dict=False)[0].float()
 
 
 def fit_context(frames: np.ndarray, contexts: Sequence[int]) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -18,7 +19,6 @@ from cosmos25.errors import ArgumentError, fail
 from cosmos25.generation.cameras import Views, as_array, as_image, framed, is_several, one_camera_error, unstack
 from cosmos25.generation.denoiser import Denoiser
 from cosmos25.generation.episode import Episode
-from cosmos25.generation.euler import EulerScheduler
 from cosmos25.generation.extras import Extras, read_extras
 from cosmos25.generation.guardrail import Guardrail, find_checker, load_safety_checker
 from cosmos25.generation.pipeline import DEFAULT_NEGATIVE_PROMPT, encode_texts, load_models
@@ -29,6 +29,7 @@ from cosmos25.model.clip_shape import check_clip_shape
 from cosmos25.model.files import INFO_FILE
 
 SAMPLERS = ("stock", "euler")
+EULER_SHIFT = 5.0  # as in training
 Prompts = str | Sequence[str] | None
 
 
@@ -85,8 +86,9 @@ class WorldModel:
         )
         self._denoiser = pipeline.transformer if trainer else Denoiser(pipeline.transformer, device, dtype)
         self.transformer, self.vae, self.scheduler = self._denoiser.transformer, pipeline.vae, pipeline.scheduler
-        self._caption_features = weights.caption_features
-        self._texts: dict[str, Tensor] = {}
+        self._texts: dict[str, Tensor] = {}  # each prompt's projected features
+        if self.info.caption is not None and weights.caption_features is not None:
+            self._texts[self.info.caption] = self._denoiser.project(weights.caption_features[None]).cpu()
         self._checked_prompts = {""}  # an empty caption has nothing to check
 
     @classmethod
@@ -157,10 +159,14 @@ class WorldModel:
             self.guardrail.check_prompts(unchecked)
             self._checked_prompts.update(unchecked)
         self._encode([*prompts, negative_prompt] if guidance_scale > 1 else prompts)
+        scheduler = self.scheduler
+        if sampler == "euler":  # The stock one spends its last step at sigma 0.01, where it changes nothing.
+            scheduler = FlowMatchEulerDiscreteScheduler(num_train_timesteps=num_inference_steps)
+            scheduler.set_shift(EULER_SHIFT)  # Given to the constructor, it would be applied twice.
         rollout = Rollout(
             self._denoiser,
             self.vae,
-            EulerScheduler() if sampler == "euler" else self.scheduler,
+            scheduler,
             text=torch.cat([self._texts[each] for each in prompts]),
             num_frames=self.num_frames,
             num_inference_steps=num_inference_steps,
@@ -202,15 +208,9 @@ class WorldModel:
         """Encode prompts that later episodes will have, with one load of the text encoder."""
         self._encode(self._prompts(prompts))
 
-    @torch.no_grad()
     def _encode(self, prompts: list[str]) -> None:
-        """Keep each new prompt's projected features. The text encoder is loaded only if need be, and freed again."""
-        new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._texts]
-        features = {}
-        if self.info.caption in new and self._caption_features is not None:
-            features[self.info.caption] = self._caption_features[None]
-        if missing := [prompt for prompt in new if prompt not in features]:
+        """The text encoder is loaded only if need be, and freed again."""
+        if new := [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._texts]:
             encoder_dir = self._base.locate("tokenizer", "text_encoder")
-            features.update(encode_texts(encoder_dir, missing, self.device, project=False))
-        for prompt, text in features.items():
-            self._texts[prompt] = self._denoiser.project(text).cpu()
+            for prompt, text in encode_texts(encoder_dir, new, self.device, project=False):
+                self._texts[prompt] = self._denoiser.project(text).cpu()

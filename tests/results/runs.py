@@ -12,6 +12,7 @@ import export as export_script
 import generate as generate_script
 import train_cosmos25_t2w
 import train_cosmos25_t2w_lora
+from cosmos25.generation.extras import Extras
 from cosmos25.generation.guardrail import MiniatureChecker, autograd_preserved
 from cosmos25.model.files import MINIATURE_DIR
 
@@ -90,6 +91,12 @@ def decoded(path):
     with av.open(path) as container:
         frames = container.decode(video=0)  # Without a range, PyAV below 17 takes BT.709 for BT.601.
         return np.stack([frame.to_ndarray(format="rgb24", dst_color_range="JPEG") for frame in frames])
+
+
+def roll_out(rollout, first_frames, actions, seed=0):
+    """Each first frame, and the frames that a `Rollout` predicts from it."""
+    tracks = rollout.begin(list(first_frames[:, None]), seed, [Extras()] * len(first_frames))
+    return np.concatenate([first_frames[:, None], rollout.advance(tracks, actions).frames], axis=1)
 
 
 def gap(one, other):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from results.runs import PROMPT, gap, stock_pipeline, stock_video
+from results.runs import PROMPT, gap, roll_out, stock_pipeline, stock_video
 
 from cosmos25.generation.fidelity import psnr, ssim
 from cosmos25.generation.rollout import Rollout, round_trip
@@ -28,7 +28,7 @@ def make_rollout(pipeline, **options):
 @pytest.mark.parametrize(("guidance", "timestep"), [(1, -1), (7, 0.0001)])
 def test_each_clip_of_a_batch_is_the_stock_pipelines(pipeline, guidance, timestep):
     options = {"guidance_scale": guidance, "conditional_frame_timestep": timestep}
-    videos = make_rollout(pipeline, **options)(CLIPS[:, 0], None, seed=[3, 4])
+    videos = roll_out(make_rollout(pipeline, **options), CLIPS[:, 0], None, seed=[3, 4])
     assert np.array_equal(videos[:, 0], CLIPS[:, 0])
     for video, seed in zip(videos, (3, 4), strict=True):
         expected = stock_video(pipeline, seed=seed, image=Image.fromarray(video[0]), num_inference_steps=3, **options)
@@ -42,12 +42,12 @@ def test_chunks_chain_and_each_gets_its_own_actions(pipeline):
         lambda _, args, inputs: seen.append(dict(inputs)), with_kwargs=True, prepend=True
     )
     rollout = make_rollout(pipeline)
-    video = rollout(CLIPS[:1, 0], torch.arange(11.0).view(1, 11, 1))
+    video = roll_out(rollout, CLIPS[:1, 0], torch.arange(11.0).view(1, 11, 1))
     assert video.shape == (1, 12, 32, 32, 3)
     assert [each["actions"].flatten().tolist() for each in seen[::3]] == [list(range(8)), [8, 9, *[10] * 6]]
-    rollout(video[:, 8], torch.zeros(1, 8, 1))
+    roll_out(rollout, video[:, 8], torch.zeros(1, 8, 1))
     assert torch.equal(seen[3]["hidden_states"][:, :, 0], seen[6]["hidden_states"][:, :, 0])
-    assert rollout(CLIPS[:1, 0], torch.zeros(1, 0, 1)).shape == (1, 1, 32, 32, 3)
+    assert roll_out(rollout, CLIPS[:1, 0], torch.zeros(1, 0, 1)).shape == (1, 1, 32, 32, 3)
 
 
 def test_the_round_trip_beats_a_still_frame(pipeline):

@@ -11,7 +11,7 @@ from diffusers import CosmosTransformer3DModel
 from diffusers.loaders import CosmosLoraLoaderMixin
 from peft import LoraConfig, get_peft_model_state_dict
 from PIL import Image
-from results.runs import PROMPT, RECORDER, decoded, export, gap, generate, stock_pipeline
+from results.runs import PROMPT, RECORDER, decoded, export, gap, generate, roll_out, stock_pipeline
 from safetensors.torch import load_file, save_file
 
 import cosmos25
@@ -56,7 +56,7 @@ def world(tmp_path_factory, device):
         text = pipeline.encode_prompt(PROMPT)[0]
         save_file({"text": pipeline.transformer.crossattn_proj(text)[0].cpu()}, folder / CAPTION_FILE)
     rollout = Rollout(pipeline.transformer, pipeline.vae, pipeline.scheduler, text, 9, 2)
-    return folder, rollout(FRAMES, torch.tensor((ACTIONS - SPEC.mean) / SPEC.std))
+    return folder, roll_out(rollout, FRAMES, torch.tensor((ACTIONS - SPEC.mean) / SPEC.std))
 
 
 def load(weights, **options):
