@@ -30,8 +30,8 @@ from cosmos25.storage.outputs import failing_to_write
 from cosmos25.storage.video_writer import write_mp4
 
 MIDDLE, GOAL, PUSH = 16, np.array([19, 13]), 0.2
-SHAPE = {"height": shapes.SIDE, "width": shapes.SIDE, "num_frames": 13}
-COLUMNS = {"action_column": "action", "state_column": "position", "reward_column": "reward"}
+SHAPE: dict = {"height": shapes.SIDE, "width": shapes.SIDE, "num_frames": 13}
+COLUMNS: dict = {"action_column": "action", "state_column": "position", "reward_column": "reward"}
 HISTORY, CHUNK, LENGTH = 4, 8, 36  # frames before the given one, new frames of a pass, and actions of an episode
 FEW_STEPS: dict = {"num_inference_steps": 4, "sampler": "euler"}
 TRAINING: dict = {"train_batch_size": 8, "learning_rate": 2e-3, "lr_scheduler": "linear", "lr_warmup_steps": 30}

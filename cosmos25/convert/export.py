@@ -118,11 +118,9 @@ def _write(weights: Weights, kind: str, names: list[str], folder: Path, dtype: t
     if weights.adapter and kind != "merged":
         _write_adapter(weights.adapter, weights.info, folder / names[0], dtype)
     if "transformer" in names:
-        source = (
-            Merge(weights.tensors(), weights.adapter, merged_dtype)
-            if kind == "merged"
-            else Merge(weights.own, None, dtype)
-        )
+        source = Merge(weights.own, dtype=dtype)
+        if kind == "merged":
+            source = Merge(weights.tensors(), weights.adapter, merged_dtype)
         _write_transformer(source, weights.config, transformer)
         _compare(source, dict(stored_tensors(transformer)))
     if "model_index.json" in names:

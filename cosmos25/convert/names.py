@@ -33,9 +33,8 @@ BLOCK_LAYERS = {
     **{f"norm3.linear_{n}": f"adaln_modulation_mlp.{n}" for n in (1, 2)},
 }
 # A "#" stands for a block's number.
-TO_NATIVE = OUTER_LAYERS | {
-    f"transformer_blocks.#.{ours}": f"blocks.#.{theirs}" for ours, theirs in BLOCK_LAYERS.items()
-}
+TO_NATIVE = {f"transformer_blocks.#.{ours}": f"blocks.#.{theirs}" for ours, theirs in BLOCK_LAYERS.items()}
+TO_NATIVE |= OUTER_LAYERS
 # LoRAs that begin their keys with lora_unet_ have underscores for NVIDIA's dots.
 TO_DIFFUSERS = {name: ours for ours, theirs in TO_NATIVE.items() for name in (ours, theirs, theirs.replace(".", "_"))}
 BLOCK_NUMBER = re.compile(r"(?<=blocks[._])\d+")

@@ -162,7 +162,7 @@ class WorldEnv(gym.Env):
         seconds = len(plan.history) / (self.info.fps or 16)
         pixels = {}
         for camera, (media, segment, _) in zip(self.info.cameras or (), sample.cameras, strict=True):
-            size = self.info.framing_options | {"height": camera.height, "width": camera.width}
+            size: dict = self.info.framing_options | {"height": camera.height, "width": camera.width}
             clip = read_clip(media, num_frames=1, start_seconds=segment.start + seconds, segment=segment, **size)
             pixels[camera.short_name] = clip[0]
         start = plan.start

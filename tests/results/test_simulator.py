@@ -395,3 +395,10 @@ def test_refused_plans_leave_an_episode_single_and_taken_ones_make_a_whole_batch
     episode.step([ACTIONS[:1]] * 2)
     episode.observation = [VIEW] * 2
     assert episode.observation["high"].shape == (2, 48, 64, 3)
+
+
+@pytest.mark.parametrize(("steps", "sigmas"), [(1, [1]), (4, [1, 15 / 16, 5 / 6, 5 / 8])])
+def test_euler_takes_even_steps_in_trainings_own_time(model, steps, sigmas):
+    episode = model.start(VIEW, num_inference_steps=steps, sampler="euler")
+    episode.step(ACTIONS[:2])
+    assert episode.rollout.scheduler.sigmas.tolist() == pytest.approx([*sigmas, 0])
