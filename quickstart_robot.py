@@ -30,8 +30,8 @@ from cosmos25.storage.outputs import failing_to_write
 from cosmos25.storage.video_writer import write_mp4
 
 MIDDLE, GOAL, PUSH = 16, np.array([19, 13]), 0.2
-SHAPE = {"height": shapes.SIDE, "width": shapes.SIDE, "num_frames": 13}
-COLUMNS = {"action_column": "action", "state_column": "position", "reward_column": "reward"}
+SHAPE: dict = {"height": shapes.SIDE, "width": shapes.SIDE, "num_frames": 13}
+COLUMNS: dict = {"action_column": "action", "state_column": "position", "reward_column": "reward"}
 HISTORY, CHUNK, LENGTH = 4, 8, 36  # frames before the given one, new frames of a pass, and actions of an episode
 FEW_STEPS: dict = {"num_inference_steps": 4, "sampler": "euler"}
 TRAINING: dict = {"train_batch_size": 8, "learning_rate": 2e-3, "lr_scheduler": "linear", "lr_warmup_steps": 30}
@@ -188,8 +188,8 @@ def main(args: argparse.Namespace) -> None:
     predicted, errors = prediction_errors(model, past, ahead)
     _, errors_of_one_frame = prediction_errors(WorldModel.from_pretrained(folder / "one-frame"), past, ahead)
     returns = {name: returns_of(policy, model, past) for name, policy in POLICIES.items()}
-    for name, pair in returns.items():
-        print("{}: a return of {:.0f} in the model, and truly {:.0f}".format(name.capitalize(), *pair))
+    for name, (in_model, true) in returns.items():
+        print(f"{name.capitalize()}: a return of {in_model:.0f} in the model, and truly {true:.0f}")
     correlation = np.corrcoef(list(returns.values()), rowvar=False)[0, 1]
     print(f"The returns correlate at {correlation:.2f}")
     planned = distance(np.stack([plan_to_the_goal(model, path[None], rng) for path in past[:4]]))
