@@ -88,7 +88,7 @@ def main(args: argparse.Namespace) -> None:
     with failing_to_write(clips):
         shapes.write_clips(clips, 64, args.seed, [NEW_COLOUR])
     run("preprocess.py", dataset_name=clips, output_dir=cache, **SHAPE)
-    training = {"max_train_steps": args.max_train_steps, "train_batch_size": 8, "rank": 8, "learning_rate": 2e-3}
+    training: dict = {"max_train_steps": args.max_train_steps, "train_batch_size": 8, "rank": 8, "learning_rate": 2e-3}
     training |= {"lr_scheduler": "cosine", "eval_fraction": 0.1, "eval_steps": 50, "seed": args.seed}
     run("train_cosmos25_t2w_lora.py", dataset_name=cache, output_dir=lora, compile="off", **training)
 
