@@ -36,6 +36,7 @@ HISTORY, CHUNK, LENGTH = 4, 8, 36  # frames before the given one, new frames of 
 FEW_STEPS: dict = {"num_inference_steps": 4, "sampler": "euler"}
 TRAINING: dict = {"train_batch_size": 8, "learning_rate": 2e-3, "lr_scheduler": "linear", "lr_warmup_steps": 30}
 TRAINING |= {"adam_beta2": 0.99, "flow_shift": 10, "compile": "off", "checkpointing_steps": 600}
+TRAINING["num_inference_steps"] = 10  # of the report's rollouts
 TRAINING_EPISODES, NEW_EPISODES = 256, 16
 POLICIES = {  # from the puck's last move to a push
     "brake, and lean to the goal": lambda moved: PUSH * (np.array([0.6, -0.6]) - moved / 3),

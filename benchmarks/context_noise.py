@@ -38,7 +38,8 @@ def train(folder: Path, variant: str, seed: int) -> Path:
     script = output.with_suffix(".py")
     script.write_text(source.replace(CLEAN, NOISED) if variant == "noised" else source)
     flags = puck.TRAINING | {"dataset_name": folder / "cache", "output_dir": output, "seed": seed}
-    flags |= {"context_frames": 5, "max_train_steps": 1200, "resume_from_checkpoint": "latest"}
+    flags |= {"context_frames": 5, "max_train_steps": 1200, "validation_episodes": 0}
+    flags["resume_from_checkpoint"] = "latest"
     words = [str(word) for flag, value in flags.items() for word in (f"--{flag}", value)]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     subprocess.run([sys.executable, script, *words], check=True, capture_output=True, env=environment)

@@ -162,7 +162,7 @@ if __name__ == "__main__":
     parser.add_argument("--clips", type=Path, required=True, help="a few captioned clips")
     parser.add_argument("--robot", type=Path, help="a small LeRobot dataset, for one step on its actions")
     parser.add_argument("--work_dir", type=Path, default="outputs/real_size")
-    parser.add_argument("--skip", type=int, default=0, help="go on after so many commands of an earlier run")
+    parser.add_argument("--skip", type=int, default=0, help="resume after so many commands of an earlier run")
     parser.add_argument("--memory_gib", type=float, default=16, help="a command that takes more is stopped")
     parser.add_argument("--minutes", type=float, default=20, help="a command that takes longer is stopped")
     main(parser.parse_args())
