@@ -1,13 +1,21 @@
-"""Lay out line charts for report.html, which draws them as SVG."""
+"""Lay out line charts, and fill the pages that draw them as SVG."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import jinja2
 import numpy as np
+
+from cosmos25.evaluation.scores import CAMERA, CEILING, FLOOR, MOVING, Scores
+from cosmos25.evaluation.verdicts import subject_of
 
 LEFT, RIGHT, TOP, BOTTOM = 58, 464, 10, 214  # the plot's edges in a 480 by 250 picture
 MOST_POINTS = 200
+PAGES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+)
+PAGES.globals["plot"] = {"LEFT": LEFT, "RIGHT": RIGHT, "TOP": TOP, "BOTTOM": BOTTOM}
 
 
 class Series(NamedTuple):
@@ -42,6 +50,30 @@ def lay_out(title: str, x_label: str, series: Sequence[Series]) -> Chart | None:
     lines = [(label, [(across(x), down(y)) for x, y in points]) for label, points in drawn.items()]
     x_labels, y_labels = [(across(x), f"{x:.8g}") for x in x_ticks], [(down(y), f"{y:.5g}") for y in y_ticks]
     return Chart(title, x_label, x_labels, (x_ticks[0], x_ticks[-1]), y_labels, lines)
+
+
+def horizon_charts(models: Mapping[str, Scores]) -> list[Chart]:
+    """One for each measure. All models share the trivial guess and the VAE, so those are taken from the first."""
+    first = next(iter(models.values()))
+    titles = {"psnr": "PSNR in dB; higher is better", "ssim": "SSIM; higher is better"}
+    for name in first:
+        if name + FLOOR in first and name.startswith((MOVING, CAMERA)):
+            titles[name] = f"PSNR on {subject_of(name)}"
+        elif name + FLOOR in first and name not in titles:
+            titles[name] = f"Squared error of {subject_of(name)}; lower is better"
+    titles["sharpness"] = "Sharpness of the parts that move; the truth has 1"
+    charts = []
+    for name, title in titles.items():
+        guess = {"state_error": "the last state", "reward_error": "the mean reward"}.get(name, "a still frame")
+        curves = {label: scores.get(name) for label, scores in models.items()}
+        curves |= {guess: first.get(name + FLOOR), "the VAE's round trip": first.get(name + CEILING)}
+        series = [Series(label, range(1, len(values) + 1), values) for label, values in curves.items() if values]
+        charts.append(lay_out(title, "frames ahead", series))
+    return list(filter(None, charts))
+
+
+def render(page: str, **values: object) -> str:
+    return PAGES.get_template(f"{page}.html.jinja").render(values)
 
 
 def _thinned(series: Series) -> np.ndarray:

@@ -17,7 +17,15 @@ from accelerate.utils import gather_object, send_to_device
 from torch.utils.data import default_collate
 
 from cosmos25.errors import fail
-from cosmos25.evaluation.history import DATASET_KEY, SHUFFLED_KEY, SIGMA_KEY, TERM_KEY
+from cosmos25.evaluation.history import (
+    DATASET_KEY,
+    FEW_CLIPS,
+    GAP_ERROR_KEY,
+    GAP_KEY,
+    SHUFFLED_KEY,
+    SIGMA_KEY,
+    TERM_KEY,
+)
 from cosmos25.evaluation.ranks import our_share
 from cosmos25.model.outcome_head import HEAD
 from cosmos25.trainer_types import Batch, Cache, Line, Method, Row, Settings
@@ -27,7 +35,6 @@ SIGMAS = (0.3, 0.6, 0.8, 0.95)  # from fine detail to layout; training draws mos
 COST_SHARE = 0.04
 FORWARDS_PER_TRAINING_CLIP = 2  # at the very least: a LoRA's backward pass, with nothing recomputed
 MOST_CLIPS = 256
-FEWEST_CLIPS_ON_REQUEST = 8
 
 
 class HeldOutClip(NamedTuple):
@@ -67,7 +74,7 @@ def choose_clips(
     """As many clips as asked for or affordable, from each dataset in turn. Those `measured` so far come first."""
     held_out = {number: cache.held_out for number, cache in enumerate(caches) if cache.held_out is not None}
     affordable = min(MOST_CLIPS, int(COST_SHARE * clips_for_whole_run(settings)))
-    default = max(affordable, len(held_out), FEWEST_CLIPS_ON_REQUEST if settings.eval_steps else 1)
+    default = max(affordable, len(held_out), FEW_CLIPS)
     queues = [[(number, *each) for each in _spread_over_videos(rows)] for number, rows in held_out.items()]
     in_turn = list(filter(None, itertools.chain.from_iterable(itertools.zip_longest(*queues))))
     places = {seed: place for place, seed in reversed(list(enumerate(measured)))}
@@ -90,6 +97,17 @@ def _spread_over_videos(rows: datasets.Dataset) -> list[tuple[int, int]]:
     clips["seed"] = list(map(_clip_seed, clips["source"], clips["start_seconds"]))
     clips["turn"] = clips.sort_values("seed", kind="stable").groupby("source").cumcount()
     return list(clips.sort_values(["turn", "seed"])["seed"].items())
+
+
+def dataset_shares(caches: Sequence[Cache], settings: Settings) -> np.ndarray:
+    weights = np.array(settings.dataset_probs or [len(cache.rows) for cache in caches])
+    return weights / weights.sum()
+
+
+def fingerprint(clips: list[HeldOutClip], caches: Sequence[Cache], settings: Settings) -> str:
+    """Of all that the loss is measured on. A cache's files are named by what went into them."""
+    files = [[clip.row.get(column) for column in ("latent_file", "text_files", "extra_file")] for clip in clips]
+    return xxhash.xxh3_64_hexdigest(repr([files, dataset_shares(caches, settings).round(2).tolist()]).encode())
 
 
 def dataset_labels(caches: Sequence[Cache]) -> list[str]:
@@ -178,7 +196,7 @@ class HeldOutLoss:
         """Each dataset weighs in as it does in training, however many of its clips were measured."""
         origins = np.array([clip.dataset for clip in self.clips])
         present = np.unique(origins).tolist()
-        shares = np.array(self.settings.dataset_probs or [len(cache.rows) for cache in self.caches])[present]
+        shares = dataset_shares(self.caches, self.settings)[present]
 
         def by_sigma(values: np.ndarray) -> np.ndarray:
             by_dataset = [values[origins == number].mean(axis=0) for number in present]
@@ -187,6 +205,11 @@ class HeldOutLoss:
         total = losses["eval_loss"]
         line: Line = {key: float(by_sigma(values).mean()) for key, values in losses.items()}
         line["eval_clips"] = len(self.clips)
+        if SHUFFLED_KEY in losses and total.mean() > 0:  # Each clip is paired with itself, under the same noise.
+            gaps = (losses[SHUFFLED_KEY] - total).mean(axis=1) / total.mean()
+            line[GAP_KEY] = float(gaps.mean())
+            if len(gaps) > 1:
+                line[GAP_ERROR_KEY] = float(gaps.std(ddof=1) / math.sqrt(len(gaps)))
         line |= {f"{SIGMA_KEY}{sigma}": float(value) for sigma, value in zip(SIGMAS, by_sigma(total), strict=True)}
         if len(self.caches) > 1:
             labels = dataset_labels(self.caches)

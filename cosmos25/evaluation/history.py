@@ -12,7 +12,7 @@ from cosmos25.trainer_types import Line
 
 SIGMA_KEY, DATASET_KEY = "eval_loss_by_sigma/", "eval_loss_by_dataset/"
 TERM_KEY, SHUFFLED_KEY = "eval_loss/", "eval_loss_shuffled_actions"
-ALIKE = 0.01  # Two losses closer than this share count as alike.
+GAP_KEY, GAP_ERROR_KEY = "eval_action_gap", "eval_action_gap_standard_error"
 FEW_CLIPS = 8
 CURVES = ("step", "loss", "lr", "grad_norm", "step_seconds")
 
@@ -25,18 +25,13 @@ class Video(NamedTuple):
     has_truth_beside_it: bool = False
 
 
-class Listening(NamedTuple):
-    does_listen: bool
-    sentence: str
-
-
 class History:
     def __init__(self) -> None:
         self.evaluations: list[Line] = []
         self.curves: dict[str, array[float]] = defaultdict(lambda: array("d"))
         self.clip_losses: dict[int, list[float]] = {}  # by step
         self.since = 0  # Losses up to this step, if it is not 0, measured something else than later ones.
-        self.last_change = 0  # the step after which the run last went on with other settings
+        self.last_change = 0  # the step after which the run was last resumed with other settings
 
     @classmethod
     def read(cls, path: Path) -> "History":
@@ -49,6 +44,7 @@ class History:
             line = {key: math.nan if value is None else value for key, value in json.loads(text).items()}
             if "eval_loss" in line:
                 history.evaluations.append(line)
+                history.since = line.get("eval_since", 0)
             elif "loss" in line:
                 history.add_step(line)
         return history
@@ -62,9 +58,14 @@ class History:
         return int(self.curves["step"][-1]) if self.curves["step"] else 0
 
     @property
+    def comparable(self) -> list[Line]:
+        """The evaluations that measured the same thing as the latest."""
+        return [line for line in self.evaluations if line["step"] > self.since or not self.since]
+
+    @property
     def start(self) -> Line | None:
         """The evaluation before any training."""
-        return next((line for line in self.evaluations if line["step"] == 0 and not self.since), None)
+        return next((line for line in self.comparable if line["step"] == 0), None)
 
     @property
     def best(self) -> Line | None:
@@ -75,9 +76,7 @@ class History:
     @property
     def evaluations_since_best(self) -> int:
         lowest, count = math.inf, 0
-        for line in self.evaluations:
-            if self.since and line["step"] <= self.since:
-                continue
+        for line in self.comparable:
             lowest, count = (line["eval_loss"], 0) if line["eval_loss"] < lowest else (lowest, count + 1)
             if line["step"] <= self.last_change:  # New settings get their own patience.
                 count = 0
@@ -114,22 +113,9 @@ class History:
         caution = ", too few to rely on" * (count < FEW_CLIPS)
         return f"The standard error is {100 * error:.1f} percentage points, from {count} clips{caution}."
 
-    def listening(self) -> Listening | None:
-        """Whether the latest trained weights use their actions. None without actions."""
-        line = self.evaluations[-1] if self.evaluations else {}
-        if not line.get("step") or SHUFFLED_KEY not in line or not line["eval_loss"] > 0:
-            return None
-        true, shuffled = line["eval_loss"], line[SHUFFLED_KEY]
-        losses = f"the held-out loss is {true:.4f} with the true actions and {shuffled:.4f} with another clip's"
-        if shuffled > true * (1 + ALIKE):
-            return Listening(True, f"The model uses its actions: {losses}, {shuffled / true - 1:.1%} more.")
-        advice = "Train for longer, and check that --action_column names what moves the scene."
-        margin = f"which is not even {ALIKE:.0%} higher"
-        return Listening(False, f"The model seems to ignore its actions: {losses}, {margin}. {advice}")
-
     def table(self) -> tuple[list[Line], list[tuple[str, list[float]]]]:
         """The first, the best and the last evaluation, and a row of their losses for each noise level and dataset."""
-        lines = list({line["step"]: line for line in [self.start, self.best, *self.evaluations[-1:]] if line}.values())
+        lines = list({line["step"]: line for line in [self.start, self.best, *self.comparable[-1:]] if line}.values())
         keys = [key for line in lines[-1:] for key in line if key.startswith("eval_loss")]
         return lines, [(label_of(key), [line.get(key, math.nan) for line in lines]) for key in keys]
 

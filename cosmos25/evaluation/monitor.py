@@ -11,12 +11,14 @@ from diffusers import CosmosTransformer3DModel
 
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.errors import fail
-from cosmos25.evaluation.held_out import HeldOutLoss, choose_clips, eval_interval
+from cosmos25.evaluation.held_out import HeldOutLoss, choose_clips, eval_interval, fingerprint
 from cosmos25.evaluation.history import History, Video
-from cosmos25.evaluation.model_card import EMA_NOTE, held_out_section
+from cosmos25.evaluation.model_card import EMA_NOTE, held_out_section, verdicts_section
 from cosmos25.evaluation.ranks import in_lockstep, undisturbed
 from cosmos25.evaluation.report import Report
+from cosmos25.evaluation.scores import Scores
 from cosmos25.evaluation.trackers import Trackers, tracker_names
+from cosmos25.evaluation.verdicts import GOOD, Verdict, on_actions, on_run
 from cosmos25.generation.denoiser import Trainer
 from cosmos25.generation.guardrail import find_checker
 from cosmos25.generation.prompts import make_request, read_entries
@@ -60,6 +62,12 @@ def check_data(caches: Sequence[Cache], settings: Settings) -> None:
     for flag in ("early_stopping_patience", "validation_episodes"):
         if getattr(settings, flag) and not any(cache.held_out for cache in caches):
             fail(f"--{flag} needs held-out clips, and there are none: raise --eval_fraction")
+    if not any(cache.held_out for cache in caches):
+        lacks = ", no comparison with a still frame and no check that the model uses its actions" * has_actions
+        logger.warning(
+            f"Nothing is held out, so the report cannot say whether the run learns: it will have no held-out loss,"
+            f" no best step{lacks}. With two videos or more, --eval_fraction 0.1 holds some out"
+        )
     if has_actions and has_prompts(settings):
         fail("a model with actions makes no video from a prompt alone: use --validation_episodes in place of prompts")
     if settings.validation_steps and not (has_actions or has_prompts(settings) or settings.validation_episodes):
@@ -100,7 +108,9 @@ class Monitor:
             settings, used_so_far = settings.replace(max_eval_samples=settings.max_eval_samples or used_so_far), None
         self.clips = choose_clips(caches, settings, used_so_far, measured.get("clips", ()))
         history.since = measured.get("since", 0)
+        self.fingerprint = fingerprint(self.clips, caches, settings)
         self.has_same_clips = [clip.seed for clip in self.clips] == measured.get("clips")
+        self.has_same_clips &= self.fingerprint == measured.get("fingerprint", self.fingerprint)
         if self.has_same_clips:
             history.clip_losses = {int(step): losses for step, losses in measured["losses"].items()}
         self.had_other_clips = bool(measured.get("clips")) and not self.has_same_clips
@@ -128,8 +138,7 @@ class Monitor:
         if has_prompts(self.settings):
             self.videos = videos.ValidationVideos(self.renderer, caches)
         if episodes:
-            chosen = rollouts.choose_episodes(caches, episodes, longer_than=min(self.info.contexts, default=1))
-            self.rollouts = rollouts.Rollouts(self.renderer, chosen)
+            self.rollouts = rollouts.Rollouts(self.renderer, caches, episodes)
 
     @contextmanager
     def reporting(self, done: int, record: Record) -> Iterator[None]:
@@ -142,8 +151,17 @@ class Monitor:
             if self.is_main:
                 self.trackers.send("finish")
                 self._report()
-                verdict = f"{self.history.verdict(self.start_name)} " if self.history.best else ""
-                logger.info(f"{verdict}See {self.settings.output_dir / 'report.html'}")
+                for verdict in self.verdicts() if self.history.last_step else ():
+                    announce(verdict)
+                logger.info(f"See {self.settings.output_dir / 'report.html'}")
+
+    def verdicts(self) -> list[Verdict]:
+        return on_run(self.history, self.start_name, self._latest_rollouts()[1], bool(self.info.actions))
+
+    def _latest_rollouts(self) -> tuple[int, Scores]:
+        steps = self.renderer.steps() if self.rollouts else []
+        step = max(filter(self.rollouts.is_made, steps), default=0) if steps else 0
+        return step, self.rollouts.scores(step) if step > self.history.since else {}
 
     def _note_changes(self, done: int, changes: list[Record]) -> None:
         history, changed = self.history, [change["setting"] for change in changes if change["step"] == done]
@@ -162,7 +180,7 @@ class Monitor:
         self.next_report = 0.0
         if self.renderer:
             claim(self.renderer.folder)
-            self.renderer.forget_after(done)
+            self.renderer.forget_after(done, self.rollouts.files if self.rollouts else ())
         if self.videos:
             self.videos.begin(done)
 
@@ -182,7 +200,8 @@ class Monitor:
     def measured(self) -> Record:
         """Which clips are measured, and their own losses at the two steps that the verdict compares."""
         losses = {step: each for step, each in self.history.clip_losses.items() if step in (0, self.best_step)}
-        return {"clips": [clip.seed for clip in self.clips], "losses": losses, "since": self.history.since}
+        seeds = [clip.seed for clip in self.clips]
+        return {"clips": seeds, "fingerprint": self.fingerprint, "losses": losses, "since": self.history.since}
 
     def evaluate(self, step: int, transformer: CosmosTransformer3DModel) -> Line | None:
         """On every rank. Returns the line for metrics.jsonl if the held-out loss is due."""
@@ -193,6 +212,8 @@ class Monitor:
         with self.evaluated_weights(), undisturbed(transformer, self.device):
             line, self.history.clip_losses[step] = self.held_out.measure(transformer, step)
         line["eval_seconds"] = time.perf_counter() - started
+        if self.history.since:
+            line["eval_since"] = self.history.since
         self.history.evaluations.append(line)
         self._announce(line)
         return line
@@ -220,9 +241,10 @@ class Monitor:
         if time.monotonic() >= self.next_report or "eval_loss" in line:
             self._report()
 
-    def for_model_card(self) -> tuple[str, list[Record]]:
+    def for_model_card(self, usage: str) -> tuple[str, list[Record]]:
         """Markdown, and the Hub's widgets with paths relative to the run."""
-        sections = [EMA_NOTE * self.settings.use_ema, held_out_section(self.history, self.start_name)]
+        sections = [verdicts_section(self.verdicts()), usage, EMA_NOTE * self.settings.use_ema]
+        sections.append(held_out_section(self.history))
         videos = self._videos_at(self.history.last_step)
         urls = [video.path.relative_to(self.settings.output_dir).as_posix() for video in videos]
         widgets = [{"text": video.prompt, "output": {"url": url}} for video, url in zip(videos, urls, strict=True)]
@@ -249,13 +271,16 @@ class Monitor:
     def _announce(self, line: Line) -> None:
         is_best = line["step"] == self.best_step and not self.history.evaluations_since_best
         logger.info(f"Step {line['step']}: held-out loss {line['eval_loss']:.4f}{' (the best so far)' * is_best}")
-        if listening := self.history.listening():
-            logger.log(logging.INFO if listening.does_listen else logging.WARNING, listening.sentence)
+        if verdict := on_actions(self.history):
+            announce(verdict)
         if self.should_stop:
             logger.info(f"Stopping early: no gain in {self.history.evaluations_since_best} evaluations")
 
     def _report(self) -> None:
         self.next_report = time.monotonic() + REPORT_SECONDS
         steps = self.renderer.steps() if self.renderer else []
-        scores = {step: self.rollouts.scores(step) for step in steps if self.rollouts and self.rollouts.is_made(step)}
-        self.report.write({step: self._videos_at(step) for step in steps}, scores)
+        self.report.write(self.verdicts(), {step: self._videos_at(step) for step in steps}, *self._latest_rollouts())
+
+
+def announce(verdict: Verdict) -> None:
+    logger.log(logging.INFO if verdict.news == GOOD else logging.WARNING, verdict.sentence)

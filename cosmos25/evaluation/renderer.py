@@ -117,11 +117,11 @@ class Renderer:
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def forget_after(self, done: int) -> None:
+    def forget_after(self, done: int, episode_files: Sequence[str]) -> None:
         """Delete what is from a future that resuming has undone. Files that a user put there stay."""
         for folder in (self.folder / f"step-{step}" for step in self.steps() if step > done or not done):
             for path in folder.glob("*"):
-                if OUR_FILES.fullmatch(path.name):
+                if OUR_FILES.fullmatch(path.name) or path.name in episode_files:
                     path.unlink()
             with suppress(OSError):
                 folder.rmdir()

@@ -1,15 +1,13 @@
 """A run's report.html: one static page with no scripts and nothing from the network."""
 
-import functools
 import logging
 import math
 from pathlib import Path
 
-import jinja2
-
-from cosmos25.evaluation import charts
-from cosmos25.evaluation.charts import Chart, Series, lay_out
+from cosmos25.evaluation.charts import Chart, Series, horizon_charts, lay_out, render
 from cosmos25.evaluation.history import SIGMA_KEY, History, Video, label_of
+from cosmos25.evaluation.scores import Scores
+from cosmos25.evaluation.verdicts import Verdict
 from cosmos25.storage.outputs import claim, drafted
 from cosmos25.trainer_types import Record, Settings
 
@@ -26,8 +24,6 @@ TRAINING_CURVES = {
 SHOWN_FLAGS = """learning_rate lr_scheduler lr_warmup_steps global_batch_size max_train_steps rank lora_alpha
     lora_layers use_ema adam_weight_decay flow_shift cfg_dropout conditional_frame_probs seed
     mixed_precision revision"""
-BOUNDS = {"": "prediction", "_floor": "first frame repeated", "_ceiling": "the VAE's round trip"}
-Scores = dict[str, list[float]]
 
 
 class Report:
@@ -46,14 +42,17 @@ class Report:
         self.path = settings.output_dir / "report.html"
         claim(self.path)
 
-    def write(self, videos: dict[int, list[Video]], rollouts: dict[int, Scores]) -> None:
+    def write(self, verdicts: list[Verdict], videos: dict[int, list[Video]], scored_step: int, scores: Scores) -> None:
         """A failure costs no training."""
         history, start_name = self.history, self.start_name
         videos = {step: found for step, found in sorted(videos.items(), reverse=True) if found}
         best_step = history.best["step"] if history.best else history.last_step
         open_step = min(videos.keys() - {0} or videos, key=lambda step: abs(step - best_step), default=None)
         lines, rows = history.table()
-        page = _template().render(
+        page = render(
+            "report",
+            verdicts=verdicts,
+            scored_step=scored_step,
             name=self.settings.output_dir.resolve().name,
             settings=self.settings,
             shown=self.shown,
@@ -63,11 +62,10 @@ class Report:
             lines=lines,
             rows=rows,
             held_out_charts=filter(None, _held_out_charts(history, start_name)),
-            rollout_charts=list(filter(None, _rollout_charts(rollouts.get(open_step or 0, {})))),
+            rollout_charts=horizon_charts({"prediction": scores}),
             training_charts=filter(None, _training_charts(history)),
             videos=videos,
             open_step=open_step,
-            plot=charts,
         )
         try:
             with drafted(self.path) as draft:
@@ -84,22 +82,13 @@ def _training_charts(history: History) -> list[Chart | None]:
     return [lay_out(title, "step", [Series("", steps[len(steps) - len(y) :], y)]) for title, y in curves]
 
 
-def _rollout_charts(scores: Scores) -> list[Chart | None]:
-    found = []
-    for measure, title in (("psnr", "PSNR in dB"), ("ssim", "SSIM")):
-        curves = {label: scores[measure + bound] for bound, label in BOUNDS.items() if measure + bound in scores}
-        series = [Series(label, range(1, len(values) + 1), values) for label, values in curves.items()]
-        found.append(lay_out(f"{title}; higher is better", "frames ahead", series))
-    return found
-
-
 def _held_out_charts(history: History, start_name: str) -> list[Chart | None]:
-    if not history.evaluations:
+    if not history.comparable:
         return []
-    steps, last = [line["step"] for line in history.evaluations], history.evaluations[-1]
+    steps, last = [line["step"] for line in history.comparable], history.comparable[-1]
 
     def values(key: str) -> list[float]:
-        return [line.get(key, math.nan) for line in history.evaluations]
+        return [line.get(key, math.nan) for line in history.comparable]
 
     keys = [key for key in last if key.startswith("eval_loss") and not key.startswith(SIGMA_KEY)]
     overall = [Series(label_of(key), steps, values(key)) for key in keys]
@@ -120,9 +109,3 @@ def _held_out_charts(history: History, start_name: str) -> list[Chart | None]:
         lay_out("Loss by noise level", "σ (1 is pure noise)", ladders),
         lay_out(f"Change from the {start_name}, in %", "step", changes),
     ]
-
-
-@functools.cache
-def _template() -> jinja2.Template:
-    source = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
-    return jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True).from_string(source)

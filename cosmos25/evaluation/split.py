@@ -12,6 +12,7 @@ from cosmos25.data.cache.held_out import group_of, place_of
 
 logger = logging.getLogger(__name__)
 DEFAULT_FRACTION = 0.03
+MOST_NAMES = 8
 
 
 def hold_out(
@@ -42,7 +43,9 @@ def hold_out(
         logger.info(f"{name} is too small to spare any of its {len(videos)} videos: no held-out loss on it.{advice}")
         return rows, None
     is_held = places < limit
-    logger.info(f"Holding out {np.count_nonzero(videos < limit)} of the {len(videos)} videos of {name}")
+    held = list(dict.fromkeys(map(group_of if by_episode else str, table["source"].filter(is_held).to_pylist())))
+    names = ", ".join(held[:MOST_NAMES]) + " and others" * (len(held) > MOST_NAMES)
+    logger.info(f"Holding out {len(held)} of the {len(videos)} videos of {name}: {names}")
     return _view(table, ~is_held), _view(table, is_held)
 
 

@@ -37,14 +37,15 @@ def read_truth(cache_folder: Path, row: Mapping[str, Any]) -> np.ndarray | None:
 
 
 def choose_truth(clips: Sequence[Clip]) -> list[Clip]:
-    """The first clip of the groups that are held out first. With actions, also those that follow on from it."""
+    """Each camera's first clip, in the groups that are held out first. With actions, also those that follow on from it."""
     splits = {clip.sample.split for clip in clips}
     split = next((name for name in ("validation", "test") if name in splits), "train")
-    groups = defaultdict(list)
+    groups: dict[str, dict[str, list[Clip]]] = defaultdict(dict)
     for clip in clips:
         if clip.sample.split == split and clip.bucket.num_frames > 1:
-            groups[group_of(clip.sample.source)].append(clip)
-    return [clip for group in sorted(groups, key=place_of)[:GROUPS] for clip in _chain(groups[group])]
+            groups[group_of(clip.sample.source)].setdefault(clip.sample.source, []).append(clip)
+    views = (view for group in sorted(groups, key=place_of)[:GROUPS] for view in groups[group].values())
+    return [clip for view in views for clip in _chain(view)]
 
 
 def _chain(clips: list[Clip]) -> list[Clip]:

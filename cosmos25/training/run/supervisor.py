@@ -241,8 +241,7 @@ class Supervisor:
 
     def for_model_card(self) -> tuple[str, list[Record]]:
         """Markdown on how to use the weights and on how the run went, and the Hub's widgets."""
-        results, widgets = self.monitor.for_model_card()
-        return f"{self.weights_info.usage()}\n\n{results}".strip(), widgets
+        return self.monitor.for_model_card(self.weights_info.usage())
 
 
 def blame(batches: Sequence[Batch], losses: torch.Tensor) -> str:
