@@ -24,7 +24,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from cosmos25.cli.device import check_device, choose_precision, describe_device
+from cosmos25.cli.device import check_device, choose_device, choose_precision, describe_device
 from cosmos25.cli.help_text import complete_help
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.convert.weights import Weights, add_weights_flags, load_weights, open_weights
@@ -44,13 +44,16 @@ from cosmos25.generation.pipeline import (
     check_trainer,
     draw,
     encode_texts,
+    failing_to_sample,
     load_pipeline,
 )
 from cosmos25.generation.plans import (
     Plan,
     dataset_as_trained,
+    describe_split,
     extras_of,
     find_episode,
+    is_held_out,
     plan_from_file,
     plans_from_dataset,
 )
@@ -64,7 +67,7 @@ from cosmos25.generation.video_folder import (
     slug_of,
     write_side_by_side,
 )
-from cosmos25.generation.world_model import SAMPLERS, WorldModel, check_world_model
+from cosmos25.generation.world_model import FEW_STEPS, SAMPLERS, WorldModel, check_world_model
 from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE
 from cosmos25.model.distilled import DISTILLED_WEIGHTS, SIGMAS
 from cosmos25.model.encoders import release_memory
@@ -167,10 +170,7 @@ def check_args(args: argparse.Namespace) -> torch.device:
         fail("a --seed is a whole number from 0 to 2**64 - 1")
     if args.conditional_frame_timestep is not None and not math.isfinite(args.conditional_frame_timestep):
         fail("--conditional_frame_timestep must be a number from 0 to 1, or a negative one for sigma")
-    try:
-        return torch.empty(0, device=args.device or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        fail(f"cannot use --device {args.device}: {str(error).splitlines()[0]}")
+    return choose_device(args.device)
 
 
 def check_action_args(args: argparse.Namespace) -> None:
@@ -347,6 +347,8 @@ def generate_from_actions(args: argparse.Namespace, entries: list[dict[str, Any]
     model = WorldModel(weights, args.device, DTYPES[args.mixed_precision], **options)
     sampling = given(args, "num_inference_steps", "guidance_scale", "negative_prompt", "sampler")
     sampling.setdefault("guidance_scale", 1.0)
+    if args.sampler == "stock" and args.num_inference_steps < FEW_STEPS:
+        logger.warning("The stock sampler wastes its last step, which matters when there are few: try --sampler euler")
     blocked = 0
     for plan in plans:
         usual_prompt = plan.caption if info.caption is None else None
@@ -377,6 +379,8 @@ def save_rollout(model: WorldModel, plan: Plan, settings: dict[str, Any], weight
             compared = path.with_stem(f"{path.stem}-compared")
             write_mp4(compared, map(np.hstack, zip(plan.truth, video, strict=True)), fps)
             predicted, future = np.asarray(video)[1:], plan.truth[1:]
+            logger.warning(describe_split(plan.source, info))
+            settings |= {"is_held_out": None if info.held_out is None else is_held_out(plan.source, info)}
             settings |= {"psnr": psnr(predicted, future).mean(), "ssim": ssim(predicted, future).mean()}
             logger.info(
                 f"Saved {compared}, with the truth on the left. Its PSNR is {settings['psnr']:.1f} dB, where the first"
@@ -403,14 +407,8 @@ def main(args: argparse.Namespace) -> None:
     check_trainer(weights.info, args.trainer)
     is_replay = args.dataset_name and (weights.info.actions or not args.trainer)
     generate = generate_from_actions if args.actions or is_replay else generate_from_prompts
-    try:
+    with failing_to_sample():
         blocked = generate(args, entries, weights)
-    except torch.OutOfMemoryError:
-        fail("out of GPU memory: try --offload model, then --offload blocks, or a smaller video")
-    except FloatingPointError as error:
-        fail(f"{error}: try an earlier checkpoint, or a lower --lora_scale")
-    except OSError as error:
-        fail(str(error))
     if blocked:
         fail(f"the safety checker blocked {blocked} of the videos")
 

@@ -399,7 +399,7 @@ def add_plumbing_flags(parser: ArgumentParser) -> None:
     )
     add("--checkpointing_steps", type=int, default=500, help="Save a checkpoint every so many steps.")
     add("--checkpoints_total_limit", type=int, help="Keep this many checkpoints, and the best.")
-    add("--resume_from_checkpoint", help="Name a checkpoint folder, or latest, which starts afresh if there is none.")
+    add("--resume_from_checkpoint", help="Name a checkpoint, RUN/best, or latest, which starts afresh without one.")
     add("--push_to_hub", action="store_true", help="Upload the result. Log in first, with `hf auth login`.")
     add("--hub_model_id", help="Push to this repository. The default is the output folder's name.")
     add("--hub_public", action="store_true", help="Without this, the repository must be new or private.")

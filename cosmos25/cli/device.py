@@ -30,6 +30,13 @@ KERNEL_NAMES = {
 }
 
 
+def choose_device(name: str | torch.device | None) -> torch.device:
+    try:
+        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        fail(f"cannot use --device {name}: {str(error).splitlines()[0]}")
+
+
 def check_device(device: torch.device, model_name: str, *, asked_for_cpu: bool = False) -> None:
     """A real model would take weeks on the CPU. Stop if it has landed there beside a GPU, and otherwise warn."""
     hides_gpus = os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1")

@@ -3,10 +3,10 @@
 import argparse
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from diffusers import CosmosTransformer3DModel
@@ -33,6 +33,7 @@ from cosmos25.model.outcome_head import ROBOT_MODULES, add_robot_modules
 from cosmos25.model.released_configs import released_size
 
 logger = logging.getLogger(__name__)
+Part = TypeVar("Part")
 FLATTENED_INPUTS = 12 * len(BRIDGE_SCALE)
 
 
@@ -42,6 +43,14 @@ class Base:
     revision: str | None = None
     conditional_frame_timestep: float | None = None
     fingerprint: str | None = None
+    shared: dict | None = None  # what is loaded already, where several models run on this base
+
+    def once(self, part: Hashable, load: Callable[[], Part]) -> Part:
+        if self.shared is None:
+            return load()
+        if part not in self.shared:
+            self.shared[part] = load()
+        return self.shared[part]
 
     def locate(self, *parts: str) -> Path:
         return locate_model(self.name, self.revision, parts)
@@ -81,6 +90,11 @@ class Weights:
     embedders: Tensors = field(default_factory=dict)  # a world model's, for its actions, state and reward
     caption_features: torch.Tensor | None = None  # of `info.caption`
     sources: list[Source] = field(default_factory=list)
+
+    @property
+    def changed(self) -> list[str]:
+        """The keys of what lies on top of the model."""
+        return [*self.unfrozen, *self.added, *(self.adapter.tensors if self.adapter else ())]
 
     def tensors(self) -> Tensors:
         return (self.own or base_tensors(self.base)) | self.unfrozen
@@ -163,7 +177,7 @@ def load_stacked(
     model, revision = parts[0].base.name, parts[0].base.revision
     logger.info(f"Base model: {model}" + (f" at {revision}" if revision else ""))
     if len(names) > 1:
-        logger.info(f"The {len(names)} --weights are summed into one model")
+        logger.info(f"The {len(names)} --weights are summed into one model. compare.py runs them side by side")
     return _stack(parts)
 
 

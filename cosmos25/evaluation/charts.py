@@ -1,14 +1,13 @@
 """Lay out line charts, and fill the pages that draw them as SVG."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import jinja2
 import numpy as np
 
-from cosmos25.evaluation.scores import CAMERA, CEILING, FLOOR, MOVING, Scores
-from cosmos25.evaluation.verdicts import subject_of
+from cosmos25.evaluation.scores import CEILING, FLOOR, STILL, Scores, describe, measures_in
 
 LEFT, RIGHT, TOP, BOTTOM = 58, 464, 10, 214  # the plot's edges in a 480 by 250 picture
 MOST_POINTS = 200
@@ -52,19 +51,22 @@ def lay_out(title: str, x_label: str, series: Sequence[Series]) -> Chart | None:
     return Chart(title, x_label, x_labels, (x_ticks[0], x_ticks[-1]), y_labels, lines)
 
 
+def titles_of(names: Collection[str]) -> dict[str, tuple[str, str]]:
+    """Each measure among these names of scores, with its title and the name of its trivial guess."""
+    titles = {}
+    for name in measures_in(names):
+        subject, guess = describe(name)
+        kind = "Squared error, in standard deviations," if name.endswith("_error") else "PSNR, in dB,"
+        titles[name] = f"{kind} on {subject}", guess
+    titles |= {"ssim": ("SSIM", STILL), "sharpness": ("Sharpness of the parts that move, where the truth's is 1", "")}
+    return {name: title for name, title in titles.items() if name in names}
+
+
 def horizon_charts(models: Mapping[str, Scores]) -> list[Chart]:
     """One for each measure. All models share the trivial guess and the VAE, so those are taken from the first."""
     first = next(iter(models.values()))
-    titles = {"psnr": "PSNR in dB; higher is better", "ssim": "SSIM; higher is better"}
-    for name in first:
-        if name + FLOOR in first and name.startswith((MOVING, CAMERA)):
-            titles[name] = f"PSNR on {subject_of(name)}"
-        elif name + FLOOR in first and name not in titles:
-            titles[name] = f"Squared error of {subject_of(name)}; lower is better"
-    titles["sharpness"] = "Sharpness of the parts that move; the truth has 1"
     charts = []
-    for name, title in titles.items():
-        guess = {"state_error": "the last state", "reward_error": "the mean reward"}.get(name, "a still frame")
+    for name, (title, guess) in titles_of(first).items():
         curves = {label: scores.get(name) for label, scores in models.items()}
         curves |= {guess: first.get(name + FLOOR), "the VAE's round trip": first.get(name + CEILING)}
         series = [Series(label, range(1, len(values) + 1), values) for label, values in curves.items() if values]

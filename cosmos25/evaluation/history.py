@@ -74,6 +74,11 @@ class History:
         return min(trained, key=lambda line: line["eval_loss"], default=None)
 
     @property
+    def has_learnt(self) -> bool:
+        """As far as the losses say anything against it."""
+        return not (self.start and self.best) or self.best["eval_loss"] < self.start["eval_loss"]
+
+    @property
     def evaluations_since_best(self) -> int:
         lowest, count = math.inf, 0
         for line in self.comparable:

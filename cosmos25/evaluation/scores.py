@@ -1,6 +1,6 @@
 """Score predicted episodes against the truth, frame by frame, beside the guesses that need no model."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,23 @@ from cosmos25.generation.fidelity import psnr, ssim
 FLOOR, CEILING, MARGIN = "_floor", "_ceiling", "_standard_error"
 MOVING, CAMERA = "psnr_moving", "psnr_camera_"
 LEAST_CHANGE = 24  # of 255 levels, in a pixel that moves: more than a codec's noise
+STILL = "a still frame"
+MEASURES = {  # what each is measured on, and its trivial guess
+    "psnr": ("the whole picture", STILL),
+    MOVING: ("the parts that move", STILL),
+    "state_error": ("the state", "holding the last state"),
+    "reward_error": ("the reward", "guessing the mean reward"),
+}
 Scores = dict[str, list[float]]  # for each frame ahead
+
+
+def measures_in(names: Collection[str]) -> list[str]:
+    """Those that have a trivial guess to be judged against, the whole picture's first."""
+    return [name for name in names if name + FLOOR in names and name != "ssim"]
+
+
+def describe(measure: str) -> tuple[str, str]:
+    return MEASURES.get(measure, (f"the camera {measure.removeprefix(CAMERA)}", STILL))
 
 
 def score_frames(
@@ -45,14 +61,14 @@ def edge_strength(video: np.ndarray, region: np.ndarray) -> np.ndarray:
     return np.sqrt((down**2 + across**2)[:, region].mean(axis=1)).clip(min=0.1)
 
 
-def score_outcomes(outcomes: np.ndarray, true: Mapping[str, np.ndarray], info: TrainingInfo) -> pd.DataFrame:
+def score_outcomes(outcomes: np.ndarray, true: Mapping, info: TrainingInfo) -> pd.DataFrame:
     """Squared errors in training's standard deviations, from each new frame's state and then its reward.
 
     The true states begin with the given frame's. The trivial guesses are that state, and training's mean reward.
     """
     guesses = {}
     if info.states:
-        guesses["state_error"] = info.states, true["states"][1:], outcomes[:, :-1], true["states"][:1]
+        guesses["state_error"] = info.states, true["states"][1:], outcomes[:, : info.states.size], true["states"][:1]
     if info.rewards:
         guesses["reward_error"] = info.rewards, true["rewards"], outcomes[:, -1:], info.rewards.mean
     scores = {}

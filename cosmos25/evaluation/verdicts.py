@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from cosmos25.evaluation.history import GAP_ERROR_KEY, GAP_KEY, History
-from cosmos25.evaluation.scores import CAMERA, CEILING, FLOOR, MARGIN, MOVING, Scores
+from cosmos25.evaluation.scores import CEILING, FLOOR, MARGIN, STILL, Scores, describe, measures_in
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 
 BAD, UNSURE, GOOD = range(3)
+FEW_EPISODES = 4
 ALIKE = 0.01  # A loss that changes by less than this share has not changed in any way that matters.
 # Student's t at 99%, by the number of clips. It is strict, since a run asks again at every evaluation.
 STANDARD_ERRORS = {2: 31.8, 3: 7.0, 4: 4.5, 5: 3.7, 6: 3.4, 7: 3.1}
@@ -32,13 +33,10 @@ def bad_news_first(verdicts: Iterable[Verdict | None]) -> list[Verdict]:
 def on_run(history: History, start_name: str, scores: Scores, is_world_model: bool) -> list[Verdict]:
     """`scores` are those of the latest rollouts."""
     predictions = list(on_predictions(scores)) if scores else [Verdict(BAD, NOT_ROLLED_OUT)] * is_world_model
-    loss, start, best = history.verdict(start_name), history.start, history.best
-    if not (start and best):
-        on_loss = Verdict(GOOD, loss) if history.evaluations else None
-    elif best["eval_loss"] >= start["eval_loss"]:
-        on_loss = Verdict(BAD, loss)
-    else:
-        on_loss = Verdict(GOOD, loss + " A lower loss alone does not make predictions useful." * is_world_model)
+    loss = history.verdict(start_name)
+    if history.has_learnt and is_world_model:
+        loss += " A lower loss alone does not make predictions useful."
+    on_loss = Verdict(GOOD if history.has_learnt else BAD, loss) if history.best else None
     return bad_news_first([*predictions, on_actions(history), on_loss])
 
 
@@ -61,9 +59,10 @@ def on_actions(history: History) -> Verdict | None:
 
 
 def on_predictions(scores: Scores) -> Iterator[Verdict]:
-    news, sentence = against_guess(scores, "psnr", "The model", "a still frame")
+    news, sentence = against_guess(scores, "psnr", "The model", STILL)
     if count := int(max(scores.get("episodes", [0]))):
-        sentence += f" That is on {count} held-out episode{'s' * (count > 1)}{', too few to rely on' * (count < 4)}."
+        caution = ", too few to rely on: compare.py replays more" * (count < FEW_EPISODES)
+        sentence += f" That is on {count} held-out episode{'s' * (count > 1)}{caution}."
     ceiling = scores.get("psnr" + CEILING)
     if unbeatable := ceiling and np.greater(scores["psnr" + FLOOR], ceiling).sum():
         sentence += (
@@ -72,18 +71,9 @@ def on_predictions(scores: Scores) -> Iterator[Verdict]:
             " the parts that move, or train on larger frames or with a lower --fps."
         )
     yield Verdict(news, sentence)
-    rivals = {name: "a still frame" for name in scores if name.startswith((MOVING, CAMERA))}
-    rivals |= {"state_error": "holding the last state", "reward_error": "guessing the mean reward"}
-    for name, rival in rivals.items():
-        if name + FLOOR in scores:
-            subject = f"On {subject_of(name)}, the model"
-            yield against_guess(scores, name, subject, rival)
-
-
-def subject_of(measure: str) -> str:
-    if measure.startswith(CAMERA):
-        return f"the camera {measure.removeprefix(CAMERA)}"
-    return {MOVING: "the parts that move", "state_error": "the state", "reward_error": "the reward"}[measure]
+    for name in measures_in(scores)[1:]:
+        subject, guess = describe(name)
+        yield against_guess(scores, name, f"On {subject}, the model", guess)
 
 
 def against_guess(scores: Scores, measure: str, subject: str, rival: str) -> Verdict:

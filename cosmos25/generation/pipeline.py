@@ -1,8 +1,10 @@
 """Make videos with the stock pipeline, from prompts that were encoded beforehand."""
 
+import copy
 import logging
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,9 @@ from diffusers import AutoencoderKLWan, CosmosTransformer3DModel
 from PIL import Image
 
 from cosmos25 import tuned
+from cosmos25.convert.adapter import Tensors
 from cosmos25.convert.training_info import TrainingInfo
-from cosmos25.convert.weights import Weights, empty_transformer, modules_of
+from cosmos25.convert.weights import Weights, base_tensors, empty_transformer, modules_of
 from cosmos25.errors import ArgumentError, fail
 from cosmos25.generation.denoiser import Denoiser, Trainer, import_trainer
 from cosmos25.generation.extras import Extras, collate_extras
@@ -85,7 +88,12 @@ def load_models(
         fail("--offload blocks cannot know when an edit uses its modules: with --trainer, drop it")
     transformer = empty_transformer(weights.config)
     home = device if offload == "none" else "cpu"
-    transformer.load_state_dict({key: each.to(home, dtype) for key, each in weights.tensors().items()}, assign=True)
+
+    def placed(tensors: Tensors) -> Tensors:
+        return {key: tensor.to(home, dtype) for key, tensor in tensors.items()}
+
+    stock = weights.own or weights.base.once("transformer", lambda: placed(base_tensors(weights.base)))
+    transformer.load_state_dict(placed(stock | weights.unfrozen), assign=True)
     if weights.added and not trainer:
         logger.warning(
             f"The run also trained {modules_of(weights.added)}, which the stock model lacks, so it is not used."
@@ -101,7 +109,9 @@ def load_models(
     _choose_forward(transformer.eval().requires_grad_(False), forward, compile)
     denoiser = Denoiser(transformer.to(home), device, dtype, edited) if edited else transformer
     model_dir = weights.base.locate("vae", "scheduler")
-    pipeline = build_pipeline(model_dir, denoiser, guardrail, tiling=tiling or offload != "none")
+    build = partial(build_pipeline, model_dir, None, guardrail, tiling=tiling or offload != "none")
+    pipeline = copy.copy(weights.base.once("pipeline", build))
+    pipeline.transformer = denoiser
     if weights.info.distilled:
         pipeline.scheduler = DistilledScheduler()
     if offload == "model":
@@ -216,3 +226,16 @@ def draw(
     if not np.isfinite(videos).all():
         raise FloatingPointError("the model's output is not finite")
     return (videos[0] * 255).round().astype(np.uint8)
+
+
+@contextmanager
+def failing_to_sample() -> Iterator[None]:
+    """For a script: turn the ways in which sampling fails into one line each."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        fail("out of GPU memory: try --offload model, then --offload blocks, or a smaller video")
+    except FloatingPointError as error:
+        fail(f"{error}: try an earlier checkpoint, or a lower --lora_scale")
+    except OSError as error:
+        fail(str(error))

@@ -54,7 +54,7 @@ def plan_from_file(file: Path, start: Path | dict[str, Path], info: TrainingInfo
         rows = rows.reshape(-1, spec.size)
     if rows.ndim != 2 or not rows.size:
         fail(f"{file} must hold a row of {spec.size} numbers for each action, and its shape is {list(rows.shape)}")
-    actions = _by_frame(rows, names, spec, str(file))
+    actions = rows_by_frame(rows, names, spec, str(file))
     if len(actions) != len(rows):
         logger.info(f"The model takes {spec.frame_skip} actions a frame, so {len(rows)} give {len(actions)} new frames")
     *history, first_frame = read_views(start, max(info.contexts, default=1), info)
@@ -68,8 +68,8 @@ def plans_from_dataset(
     return [plan_from_sample(sample, info) for sample in find_episode(options, episode, info)]
 
 
-def plan_from_sample(sample: Sample, info: TrainingInfo, most_frames: int | None = None) -> Plan:
-    """It begins with as few frames as the model can."""
+def plan_from_sample(sample: Sample, info: TrainingInfo, most_frames: int | None = None, given: int = 0) -> Plan:
+    """It begins with the `given` frames, or with as few as the model can."""
     assert info.actions
     with reading(sample):
         clip = clip_of(sample, info, most_frames)
@@ -77,12 +77,12 @@ def plan_from_sample(sample: Sample, info: TrainingInfo, most_frames: int | None
     if info.context_frames and not math.isclose(clip.fps, info.fps or 0, rel_tol=RATE_SPREAD):
         rate, trained = (info.actions.frame_skip * fps for fps in (clip.fps, info.fps or 0))
         fail(f"{sample.source} has {rate:g} actions a second, and the model was trained on {trained:g}")
-    first = min(info.contexts, default=1) - 1
+    first = max(given, min(info.contexts, default=1)) - 1
     if len(truth) <= first + 1:
         fail(f"{sample.source} has only the {len(truth)} frames that the model needs to start")
     for kind, (rows, names) in sample.robot.items():
         rows = arrays[kind].reshape(-1, rows.shape[1])
-        arrays[kind] = _by_frame(rows, names, info.specs[kind], sample.source)[first:]
+        arrays[kind] = rows_by_frame(rows, names, info.specs[kind], sample.source)[first:]
     return Plan(
         sample.source,
         first_frame=truth[first],
@@ -128,7 +128,7 @@ def dataset_as_trained(name: str, info: TrainingInfo, *, with_extras: bool) -> D
     )
 
 
-def _by_frame(rows: np.ndarray, names: Names, spec: ActionSpec, place: str) -> np.ndarray:
+def rows_by_frame(rows: np.ndarray, names: Names, spec: ActionSpec, place: str) -> np.ndarray:
     rows = by_name(rows, names, spec.names, place)
     try:
         return spec.by_frame(rows.astype(np.float32)).numpy()
@@ -179,3 +179,12 @@ def find_episode(options: DatasetOptions, episode: str | None, info: TrainingInf
 
 def is_held_out(source: str, info: TrainingInfo) -> bool:
     return place_of(group_of(source)) in (info.held_out or ())
+
+
+def describe_split(source: str, info: TrainingInfo) -> str:
+    """Whether a replay of this episode is a fair test."""
+    if info.held_out is None:
+        return f"These weights do not record whether they were trained on {group_of(source)}"
+    if is_held_out(source, info):
+        return f"{group_of(source)} was held out: the model was not trained on it"
+    return f"{group_of(source)} was not held out: if this is its dataset, the model was trained on it"

@@ -12,7 +12,7 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from cosmos25.cli.device import check_device, choose_precision
+from cosmos25.cli.device import check_device, choose_device, choose_precision
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.convert.weights import Weights, load_stacked
 from cosmos25.errors import ArgumentError, fail
@@ -29,6 +29,7 @@ from cosmos25.model.clip_shape import check_clip_shape
 from cosmos25.model.files import INFO_FILE
 
 SAMPLERS = ("stock", "euler")
+FEW_STEPS = 16  # Below this, the stock sampler's idle last step is a large share of the work.
 EULER_SHIFT = 5.0  # as in training
 Prompts = str | Sequence[str] | None
 
@@ -72,7 +73,8 @@ class WorldModel:
         self._base = weights.base
         self._timestep = weights.base.timestep_of_clean_frames()
         find_checker(self._base.name, safety_checker)  # before anything large is downloaded
-        self.guardrail = Guardrail(load_safety_checker(self._base.locate("vae"), safety_checker), device)
+        checker = self._base.once("checker", lambda: load_safety_checker(self._base.locate("vae"), safety_checker))
+        self.guardrail = Guardrail(checker, device)
         pipeline = load_models(
             weights,
             self.guardrail,
@@ -86,7 +88,9 @@ class WorldModel:
         )
         self._denoiser = pipeline.transformer if trainer else Denoiser(pipeline.transformer, device, dtype)
         self.transformer, self.vae, self.scheduler = self._denoiser.transformer, pipeline.vae, pipeline.scheduler
-        self._texts: dict[str, Tensor] = {}  # each prompt's projected features
+        # Each prompt's projected features. Models on one base share them, unless the projection may have been trained.
+        has_own_projection = weights.own or any("crossattn_proj" in key for key in weights.changed)
+        self._texts: dict[str, Tensor] = {} if has_own_projection else self._base.once("texts", dict)
         if self.info.caption is not None and weights.caption_features is not None:
             self._texts[self.info.caption] = self._denoiser.project(weights.caption_features[None]).cpu()
         self._checked_prompts = {""}  # an empty caption has nothing to check
@@ -108,7 +112,7 @@ class WorldModel:
             raise ArgumentError(f"mixed_precision must be 'no' or 'bf16', not {mixed_precision!r}")
         names = list(map(str, weights if isinstance(weights, list | tuple) else [weights]))
         opened = load_stacked(names, str(base_model) if base_model else None, revision, use_ema=use_ema)
-        chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        chosen = choose_device(device)
         check_device(chosen, opened.base.name, asked_for_cpu=device is not None)
         dtype = torch.bfloat16 if choose_precision(chosen, mixed_precision) == "bf16" else torch.float32
         return cls(opened, chosen, dtype, **options)

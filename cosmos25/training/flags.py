@@ -12,7 +12,7 @@ from typing import Any
 from cosmos25.cli import foreign_flags
 from cosmos25.cli.argument_files import expand_argument_files
 from cosmos25.cli.help_text import complete_help
-from cosmos25.convert.locating import locate_weights
+from cosmos25.convert.locating import best_checkpoint, locate_weights
 from cosmos25.data.cache_marks import is_cache
 from cosmos25.data.flags import add_encoding_flags, add_reading_flags, add_window_flags
 from cosmos25.errors import fail
@@ -39,6 +39,8 @@ def parse_flags(parser: ArgumentParser, argv: list[str] | None, proportions: Cal
     if vars(args).get("conditional_frame_timestep") is None:
         takes_sigma = "pre-trained" in str(args.revision) or "predict2.5-14b" in name.lower()
         args.conditional_frame_timestep = SIGMA if takes_sigma else NEARLY_ZERO
+    if (named := Path(args.resume_from_checkpoint or "")).name == "best" and not named.exists():
+        args.resume_from_checkpoint = str(best_checkpoint(named.parent if named.parent.name else args.output_dir))
     settings = Settings(vars(args))
     check_ranges(settings)
     check_combinations(settings)

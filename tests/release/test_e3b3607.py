@@ -92,7 +92,7 @@ def test_the_frozen_run_resumes_in_its_own_folder(version):
     train("world", version, "--output_dir world --resume_from_checkpoint latest --max_train_steps 5")
     assert column(Path("world"), "loss")[:4] == LOSSES["world"]["loss"]
     assert json.loads(Path("world/training_info.json").read_text())["step"] == 5
-    assert Path("world/validation/step-5/episode-0.mp4").exists()
+    assert len(list(Path("world/validation/step-5").glob("episode-?.mp4"))) == 1
 
 
 @pytest.mark.parametrize("name", [LORA, FULL])

@@ -1,6 +1,7 @@
 """Training on a robot's actions, from a table of drawn clips whose motion the actions give."""
 
 import json
+import re
 import shutil
 
 import datasets
@@ -13,7 +14,6 @@ from safetensors.torch import load_file
 
 import cosmos25
 import preprocess
-from cosmos25.evaluation.history import History
 from cosmos25.evaluation.split import hold_out
 from cosmos25.generation.fidelity import psnr
 
@@ -91,20 +91,24 @@ def test_a_rollout_is_what_the_saved_world_model_predicts(robot, world):
     assert scores["psnr_floor"] == pytest.approx(psnr(truth[:1], truth)[1:])
     assert len(scores["ssim_ceiling"]) == 16
     page = (world / "report.html").read_text(encoding="utf-8")
-    assert "frames ahead" in page and "validation/step-2/episode-0.mp4" in page
+    assert "frames ahead" in page and f"validation/step-2/episode-{held_out[0]['source'][0]}.mp4" in page
 
 
-@pytest.mark.parametrize(
-    ("shuffled", "words"),
-    [(0.502, "seems to ignore its actions"), (0.502, "not even 1% higher"), (0.6, "20.0% more")],
-)
-def test_the_verdict_on_listening(shuffled, words):
-    line = {"step": 5, "eval_loss": 0.5, "eval_loss_shuffled_actions": shuffled}
-    assert words in History.parse(json.dumps(line).encode()).listening().sentence
+def test_the_bad_news_comes_first_in_the_log_the_report_and_the_card(robot, tmp_path, caplog):
+    run = train(LORA, robot, tmp_path / "run", RUN, "--learning_rate 1e-5")
+    page, card = (re.sub("<[^>]*>", "", (run / name).read_text("utf-8")) for name in ("report.html", "README.md"))
+    for text in (caplog.text[caplog.text.rindex("Step 2:") :].partition("\n")[2], page, card):
+        assert text.index("The model is no better than a still frame") < text.index("The best held-out loss")
+        assert "too few to rely on" in text and "The model uses its actions" not in text
+    assert card.index("still frame") < card.index("```python")
+    assert "Holding out 1 of the 5 videos" in caplog.text
 
 
-def test_the_report_warns_when_the_model_does_not_listen(world):
-    assert "seems to ignore its actions" in (world / "report.html").read_text(encoding="utf-8")
+def test_with_nothing_held_out_the_log_says_first_what_the_report_will_lack(robot, tmp_path, caplog):
+    run = train(LORA, robot, tmp_path / "run", "--max_train_steps 1")
+    warning = re.search("no comparison with a still frame.*--eval_fraction", caplog.text)
+    assert warning.start() < caplog.text.index("Training steps")
+    assert "nothing here shows that this world model is of use" in (run / "report.html").read_text("utf-8")
 
 
 def test_a_resumed_run_is_the_unbroken_one(robot, world, tmp_path):
@@ -179,7 +183,7 @@ def test_the_real_robot_trains_from_its_raw_episodes(shared_clips, tmp_path):
     flags = "--action_column action --max_windows 2 --max_train_steps 1 --eval_fraction 0.2 --num_inference_steps 1"
     run = train(LORA, shared_clips / "robot", tmp_path / "run", SHAPE, flags)
     info = json.loads((run / "training_info.json").read_text())
-    assert (info["fps"], info["actions"]["size"]) == (30, 26) and (run / "validation/step-1/episode-0.mp4").exists()
+    assert (info["fps"], info["actions"]["size"]) == (30, 26) and list(run.glob("validation/step-1/episode-?.mp4"))
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ SMALLER = {
     r"--(max_train|checkpointing|eval)_steps \d\d+": r"--\1_steps 2",
     r"--caption_model pipeline": "--default_caption Shapes.",  # the miniature's text encoder cannot see
     r"generate.py": "generate.py --num_inference_steps 1",
+    r"compare.py(?!.*--num_inference_steps)": "compare.py --num_inference_steps 1",
     r"--validation_prompt": "--num_inference_steps 1 --validation_prompt",
 }
 RESULTS = {
@@ -29,6 +30,7 @@ RESULTS = {
     "train_cosmos25_t2w_lora": r"/pytorch_lora_weights\.safetensors$",
     "train_cosmos25_t2w": r"/transformer/diffusion_pytorch_model\.safetensors$",
     "generate": r"\.mp4$",
+    "compare": r"/comparison\.html$",
     "export": r"/(diffusion_pytorch_model|pytorch_lora_weights|comfyui_lora)\.safetensors$|/model\.pt$",
 }
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```bash" in page.read_text()]

@@ -107,6 +107,32 @@ def test_losses_from_before_a_change_in_what_is_measured_are_not_compared(cache,
     assert "Losses up to step 1 are left out" in card and "% below" not in card
 
 
+def test_a_held_out_clip_whose_caption_was_rewritten_is_not_compared_with_its_earlier_self(clips, tmp_path):
+    data = shutil.copytree(clips, tmp_path / "data")
+    run = train(LORA, data, tmp_path / "run", SHAPE, "--rank 2 --max_train_steps 1 --eval_fraction 0.3")
+    assert "of the base model" in (run / "report.html").read_text("utf-8")
+    for caption in data.glob("*.txt"):
+        caption.write_text("Something else.")
+    go_on(run, "--max_train_steps 2 --resume_with_changes")
+    for page in ((run / name).read_text("utf-8") for name in ("report.html", "README.md")):
+        assert "Losses up to step 1 are left out" in page and "base model" not in page and "step 0" not in page
+    assert [line["step"] for line in History.read(run / "metrics.jsonl").comparable] == [2]
+
+
+def test_the_best_checkpoint_resumes_by_that_name(cache, tmp_path):
+    flags = "--rank 2 --eval_fraction 0.3 --checkpointing_steps 1"
+    run = train(LORA, cache, tmp_path / "run", flags, "--max_train_steps 2")
+    (run / "best.json").write_text('{"step": 1}')
+    branch = train(
+        LORA, cache, tmp_path / "branch", flags, "--max_train_steps 2 --resume_from_checkpoint", run / "best"
+    )
+    assert_identical(branch, run)
+    assert [path.name for path in branch.glob("checkpoint-*")] == ["checkpoint-2"]
+    unmeasured = train(LORA, cache, tmp_path / "unmeasured", "--rank 2 --max_train_steps 1 --eval_fraction 0")
+    with pytest.raises(SystemExit, match="has no best step"):
+        go_on(unmeasured, "--resume_from_checkpoint best")
+
+
 def test_a_run_that_stopped_early_says_so_and_a_change_renews_its_patience(cache, tmp_path, caplog):
     flags = "--rank 2 --max_train_steps 9 --eval_fraction 0.3 --eval_steps 1 --early_stopping_patience 1"
     run = go_on(train(LORA, cache, tmp_path / "run", flags, "--learning_rate 0"))

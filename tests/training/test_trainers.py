@@ -285,7 +285,7 @@ def test_the_released_config_has_the_published_parameter_count():
         assert CosmosTransformer3DModel(**released_config("2B")).num_parameters() == 2_059_174_912
 
 
-@pytest.mark.parametrize("script", [LORA, FULL, "preprocess", "generate", "export", "quickstart"])
+@pytest.mark.parametrize("script", [LORA, FULL, "preprocess", "generate", "compare", "export", "quickstart"])
 def test_help_gives_each_default(script, capsys):
     with pytest.raises(SystemExit, match="0"):
         importlib.import_module(script).parse_args(["--help"])

@@ -37,7 +37,7 @@ def read_truth(cache_folder: Path, row: Mapping[str, Any]) -> np.ndarray | None:
 
 
 def choose_truth(clips: Sequence[Clip]) -> list[Clip]:
-    """Each camera's first clip, in the groups that are held out first. With actions, also those that follow on from it."""
+    """Each camera's first clip, in the groups that are held out first. With actions, also those that follow it."""
     splits = {clip.sample.split for clip in clips}
     split = next((name for name in ("validation", "test") if name in splits), "train")
     groups: dict[str, dict[str, list[Clip]]] = defaultdict(dict)
