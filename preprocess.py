@@ -22,12 +22,18 @@ if __name__ == "__main__":
 
 from cosmos25.cli.device import check_device, device_name
 from cosmos25.cli.help_text import complete_help
-from cosmos25.data.cache.build import build_cache, check_usable
+from cosmos25.data.cache.build import build_cache, check_usable, update_cache
 from cosmos25.data.cache.folder import REPORT
 from cosmos25.data.cache.hub_push import check_cache_repo, create_cache_repo, push_cache
 from cosmos25.data.cache.plan import options_from_flags
 from cosmos25.data.clip import Bucket
-from cosmos25.data.flags import add_encoding_flags, add_reading_flags, add_window_flags, check_clip_flags
+from cosmos25.data.flags import (
+    add_encoding_flags,
+    add_reading_flags,
+    add_subset_flags,
+    add_window_flags,
+    check_clip_flags,
+)
 from cosmos25.errors import fail
 from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE, check_clip_shape
 from cosmos25.model.files import add_model_flags, is_miniature, locate_model
@@ -42,7 +48,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("data").add_argument
     add("--dataset_name", required=True, help="Read this folder, file or Hub id. name@data_dir takes a subfolder.")
     add_reading_flags(add)
-    add("--max_samples", type=int, help="Take only the first N videos of each split.")
+    add_subset_flags(add)
 
     add = parser.add_argument_group("clips").add_argument
     add("--height", type=int, help="It is a multiple of 16. The default is 704, or 32 for the miniature.")
@@ -57,7 +63,11 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
     add = parser.add_argument_group("output").add_argument
     add("--output_dir", type=Path, help="Write the cache here. Only --dry_run can do without it.")
-    add("--dry_run", action="store_true", help="Say what would be made, but load no weights and write nothing.")
+    add(
+        "--dry_run",
+        action="store_true",
+        help="Say what would be made, but fetch no weights or footage and write nothing.",
+    )
     add("--strict", action="store_true", help="Fail if any clip has to be skipped.")
     add("--prune", action="store_true", help="Delete cached files that no clip uses any more.")
     add("--push_to_hub", action="store_true", help="Upload the cache as a private dataset.")
@@ -109,14 +119,15 @@ def main(args: argparse.Namespace) -> None:
     if processes.is_main_process and not args.dry_run:
         print(f"Encoding on {device_name(processes.device)}, with the VAE in {args.vae_dtype}", file=sys.stderr)
 
-    summary = build_cache(dataset, options)
+    summary = build_cache(dataset, options) if args.dry_run else None
+    text = str(summary or update_cache(dataset, options).text)
     processes.destroy_process_group()
     if not processes.is_main_process:
         return
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names and captions may not fit the terminal's encoding.
-    print(summary)
-    if args.dry_run:
+    print(text)
+    if summary:
         check_usable(summary.clips, summary.skipped, strict=args.strict)
         return
     print(f"The cache is in {args.output_dir}. See what the model will see in {args.output_dir / REPORT}")

@@ -49,6 +49,15 @@ def on_main(work: Callable[..., Item], *arguments: object) -> Item:
     return results[0]
 
 
+def on_each_machine(work: Callable[..., Item], *arguments: object) -> Item:
+    """Call it on every rank. The first on each machine works, and that machine's others get its result."""
+    if not dist.is_initialized():
+        return work(*arguments)
+    place = join_processes().local_process_index
+    results: list = on_all(lambda: None if place else work(*arguments))
+    return results[dist.get_rank() - place]
+
+
 def our_part(items: Sequence[Item]) -> Sequence[Item]:
     """Neighbours stay together, since windows of one video are cheapest to decode in one go."""
     state = join_processes()

@@ -62,6 +62,7 @@ class LoopbackHub(ThreadingHTTPServer):
 
     def reset(self):
         self.repos, self.downloads, self.faults, self.commits = {}, [], {}, []
+        self.requests = []
         shutil.rmtree(self.storage, ignore_errors=True)
 
     def serve(self, repo_id, folder, kind="model", **options):
@@ -91,6 +92,7 @@ class Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.is_known = self.headers.get("Authorization") == f"Bearer {TOKEN}"
         path = urlsplit(self.path).path
+        self.server.requests.append(path)
         if fault := next((fault for piece, fault in self.server.faults.items() if piece in path and fault), None):
             fault = fault.pop(0) if isinstance(fault, list) else fault
             return None if fault == "drop" else self.refuse(fault)

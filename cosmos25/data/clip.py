@@ -5,7 +5,8 @@ import re
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +46,7 @@ class View(NamedTuple):
         return range(*np.searchsorted(self.times, np.subtract(self.segment, SEGMENT_SLACK)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Clip:
     sample: Sample
     bucket: Bucket
@@ -73,6 +74,13 @@ class Clip:
         inside = lead.frames_in_segment()
         times = lead.times[inside.start : inside.stop]
         return inside.start + np.searchsorted((times[:-1] + times[1:]) / 2 + EPSILON, self._even_ticks())
+
+    def captioned(self) -> "Clip":
+        """With only the captions of its own frames."""
+        if (mask := self.sample.caption_mask) is None:
+            return self
+        is_own = mask.take(self.frame_numbers(), axis=0, mode="clip").any(axis=0)
+        return replace(self, sample=replace(self.sample, captions=tuple(compress(self.sample.captions, is_own))))
 
     def cut(self, rows: np.ndarray, name: str) -> np.ndarray:
         """Its own, of a row for each frame of the sample or else of the sample's whole file."""

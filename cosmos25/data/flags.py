@@ -34,6 +34,11 @@ def add_reading_flags(add: AddArgument) -> None:
     add("--trigger_word", help="Put this word before every caption.")
 
 
+def add_subset_flags(add: AddArgument) -> None:
+    add("--max_samples", type=int, help="Read only the first N videos or episodes of each split.")
+    add("--shuffle_seed", type=int, help="Let --max_samples take a random subset, which follows from this seed.")
+
+
 def add_window_flags(add: AddArgument) -> None:
     add("--fps", type=float, help="Pick frames at this rate. The default is 16, or with actions the dataset's own.")
     add("--max_windows", type=int, help="Take N clips from a video or shot, or all for 0: 1 unless there are actions.")
@@ -55,6 +60,8 @@ def check_clip_flags(flags: Mapping[str, Any]) -> None:
             fail(f"--{flag} must be at least {least} and at most {most:,}, not {value}")
     if flags.get("caption_prompt") and not flags.get("caption_model"):
         fail("--caption_prompt is a request to a model: pass --caption_model too")
+    if flags.get("shuffle_seed") is not None and not flags.get("max_samples"):
+        fail("--shuffle_seed chooses a subset: pass its size as --max_samples")
     if (flags.get("state_column") or flags.get("reward_column")) and not flags.get("action_column"):
         fail("a state and a reward are predicted from actions: pass --action_column too")
     is_single = flags.get("max_windows") == 1 or (flags.get("max_windows") is None and not flags.get("action_column"))
@@ -64,7 +71,7 @@ def check_clip_flags(flags: Mapping[str, Any]) -> None:
 
 def _raw_data_defaults() -> dict[str, object]:
     parser = argparse.ArgumentParser()
-    for add_flags in (add_reading_flags, add_encoding_flags, add_window_flags):
+    for add_flags in (add_reading_flags, add_subset_flags, add_encoding_flags, add_window_flags):
         add_flags(parser.add_argument)
     return vars(parser.parse_args([]))
 

@@ -82,6 +82,9 @@ class Sample:
     extra_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # Of the numbers in such a row.
     aligned_videos: tuple[Tile, ...] = ()
     has_own_caption: bool = True
+    # bool [frames, captions], where the caption changes from frame to frame.
+    caption_mask: np.ndarray | None = field(default=None, compare=False)
+    length: int | None = None  # In frames, if the dataset states it.
 
     @property
     def cameras(self) -> tuple[Tile, ...]:
@@ -111,6 +114,9 @@ class Listing:
     skipped: list[Skip] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     action_scale: tuple[float, ...] | None = None  # Fixed factors that stand in for statistics, as NVIDIA's for Bridge.
+    commit: str | None = None  # Of a dataset on the Hub.
+    is_here: bool = True  # Otherwise only its metadata has been downloaded.
+    replaced_skips: int = 0  # So many of the first skips cost nothing, since --max_samples took others for them.
 
     def note_files(self, files: Iterable[str], what: str) -> None:
         """Say that these files are left out, though nothing is wrong with any listed clip."""
@@ -121,7 +127,7 @@ class Listing:
 
 @dataclass(frozen=True)
 class DatasetOptions:
-    """Which data to read, and how to caption it. Each field is a flag of preprocess.py."""
+    """Which data to read, and how to caption it. Each field but the last is a flag of preprocess.py."""
 
     dataset_name: str
     dataset_config_name: str | None = None
@@ -140,6 +146,8 @@ class DatasetOptions:
     aligned_column: Sequence[str] = ()
     state_column: Sequence[str] = ()
     reward_column: str | None = None
+    shuffle_seed: int | None = None
+    metadata_only: bool = False  # Download no footage.
 
     @property
     def robot_columns(self) -> dict[str, Sequence[str]]:

@@ -14,7 +14,7 @@ from cosmos25.data.frames.decoding import TRAINED_FPS
 from cosmos25.data.frames.shots import DAMAGED, Shots
 from cosmos25.data.frames.video import SEGMENT_SLACK, Facts, frame_times, probe, too_short
 from cosmos25.data.keys import RECIPE_VERSION, content_key
-from cosmos25.data.samples import ClipError, ImageSequence, Media, Sample, Segment, Tile
+from cosmos25.data.samples import WHOLE_VIDEO, ClipError, ImageSequence, Media, Sample, Segment, Tile
 from cosmos25.errors import fail
 
 SAME_RATE = 0.01  # 29.97 and 30 frames a second are one rate.
@@ -98,7 +98,7 @@ class Cutter:
 
     def views_of(self, sample: Sample) -> tuple[View, ...]:
         """Each camera's part of the sample. A ClipError says why they do not fit their files, or the actions."""
-        counts_frames = any([self.frame_skip, sample.per_frame, sample.tiles[1:]])
+        counts_frames = any([self.frame_skip, sample.per_frame, sample.tiles[1:], sample.caption_mask is not None])
         views = tuple(self._view(tile, counts_frames) for tile in sample.cameras)
         if self.frame_skip:
             self._check_actions(sample, views)
@@ -130,14 +130,15 @@ class Cutter:
         firsts = [first * skip for first in window_starts(available, bucket.num_frames, stride, self.max_windows)]
         if "rewards" in sample.robot and not self.max_windows:  # An episode's end is where its success is.
             firsts.append(len(_shared_frames(views)) - 1 - (bucket.num_frames - 1) * skip)
+        shared = _shared_frames(views) if self.frame_skip else range(0)
         for first in dict.fromkeys(firsts):
             start, frames = stretch.start + first / self.fps, None
             if self.frame_skip:
-                frames = _shared_frames(views)[first::skip][: bucket.num_frames]
+                frames = shared[first::skip][: bucket.num_frames]
                 start = float(views[0].times[frames[0]])
             key = content_key(RECIPE_VERSION, digests[0], stretch, start, bucket, self.fps, *marks)
             content = content_key(digests, round(start, 2), round(bucket.num_frames / self.fps, 2))
-            clips.append(Clip(sample, bucket, self.fps, start, key, views, frames, is_stretched, content))
+            clips.append(Clip(sample, bucket, self.fps, start, key, views, frames, is_stretched, content).captioned())
         return clips
 
     def with_aligned_videos(self, clip: Clip) -> Clip:
@@ -150,7 +151,7 @@ class Cutter:
                 RECIPE_VERSION, self.files[tile.media].digest, list(view.times), clip.bucket, clip.stretch
             )
             aligned[tile.name] = replace(clip, pixels_key=key, views=(view,), frames=range(len(view.times)))
-        return replace(clip, aligned=aligned)
+        return replace(clip, aligned=aligned) if aligned else clip
 
     def available(self, views: tuple[View, ...]) -> int:
         """How many frames the stretch gives before any camera ends."""
@@ -167,16 +168,19 @@ class Cutter:
         if not facts.is_still and facts.seconds_in() - start < SEGMENT_SLACK < start:
             raise ClipError(f"it starts at {start:g} s, at or past the file's end ({facts.seconds_in():g} s)")
         view = View(tile.media, tile.segment, facts.width / facts.height)
-        if not counts_frames:
+        is_episode = tile.name and tile.segment != WHOLE_VIDEO
+        if not counts_frames and not is_episode:
             return view
         if tile.media not in self._times:
             even = np.linspace(0, facts.last_seconds, facts.frame_count)
             self._times[tile.media] = even if facts.is_even else np.array(frame_times(tile.media))
         times = self._times[tile.media]
+        if is_episode:
+            view = view._replace(segment=Segment(*(_on_a_frame(each, times, facts) for each in tile.segment)))
         inside = view._replace(times=times).frames_in_segment()
         if not inside:
             raise ClipError(f"it has no frame from {start:g} to {end:g} s")
-        return view._replace(times=times[inside], file_times=times)
+        return view._replace(times=times[inside.start : inside.stop], file_times=times)
 
     def _check_actions(self, sample: Sample, views: tuple[View, ...]) -> None:
         facts = self.files[sample.media].facts
@@ -189,6 +193,14 @@ class Cutter:
             count = len(view.times)
             if kind != "states" and len(rows) not in (count, count - 1):
                 raise ClipError(f"it has {count} frames but {len(rows)} {kind}, not {count - 1} or {count}")
+
+
+def _on_a_frame(seconds: float, times: np.ndarray, facts: Facts) -> float:
+    """The stated ends of episodes in one file drift from their frames. As LeRobot does, take the nearest."""
+    for nearest in times[np.searchsorted(times, seconds - facts.last_duration / 2) :][:1]:
+        if SEGMENT_SLACK / 2 < abs(nearest - seconds) <= facts.last_duration / 2:
+            return float(nearest)
+    return seconds
 
 
 def _shared_frames(views: tuple[View, ...]) -> range:
@@ -214,21 +226,22 @@ class ShotCutter:
     def clips_of(self, sample: Sample, dropped: list[Dropped]) -> list[Clip]:
         """What is left out goes into `dropped`. A ClipError says why nothing is left."""
         views = self.cutter.views_of(sample)
+        whole = views[0].segment
         if any(view.media not in self.shots for view in views):
-            return self.cutter.clips_of(sample, views, sample.segment)
+            return self.cutter.clips_of(sample, views, whole)
         cuts, dead = self._shots_of(views)
         file_end = self.cutter.files[sample.media].facts.seconds_in()
         left_out = []
 
         def drop(start: float, end: float, cause: str) -> None:
-            start, end = max(start, sample.segment.start), min(end, sample.segment.end, file_end)
+            start, end = max(start, whole.start), min(end, whole.end, file_end)
             if end - start > SEGMENT_SLACK:
                 left_out.append(Dropped(sample.source, start, end, cause))
 
         for span in dead:
             drop(*span)
         clips = []
-        shots = _without(sample.segment, cuts)
+        shots = _without(whole, cuts)
         for number, shot in enumerate(shots, start=1):
             named = replace(sample, source=f"{sample.source}#shot_{number}") if len(shots) > 1 else sample
             windows = []
@@ -236,7 +249,7 @@ class ShotCutter:
                 try:
                     windows += self.cutter.clips_of(named, views, stretch)
                 except ClipError:
-                    if stretch == sample.segment:
+                    if stretch == whole:
                         raise
                     drop(*stretch, "too short for a clip")
             clips += windows[: self.cutter.max_windows]
@@ -281,4 +294,4 @@ def whole_clip(
     views = cutter.views_of(sample)
     length = max(2, cutter.available(views))  # One frame is too short, unless it is a still.
     cutter.buckets = [Bucket(min(length, most_frames or length), height, width)]
-    return cutter.with_aligned_videos(*cutter.clips_of(sample, views, sample.segment))
+    return cutter.with_aligned_videos(*cutter.clips_of(sample, views, views[0].segment))

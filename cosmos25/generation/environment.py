@@ -51,6 +51,7 @@ class WorldEnv(gym.Env):
         reward_fn: Callable[[Observation], float] | None = None,
         success_fn: Callable[[Observation], bool] | None = None,
         prompt: str | None = None,
+        max_samples: int | None = None,
         render_mode: str | None = "rgb_array",
         **options: Any,
     ) -> None:
@@ -68,7 +69,7 @@ class WorldEnv(gym.Env):
         self.predict_every = predict_every or model.chunk_length
         self.reward_fn, self.success_fn = reward_fn, success_fn
 
-        self.samples = self._list_episodes(str(dataset_name)) if dataset_name else []
+        self.samples = self._list_episodes(str(dataset_name), max_samples) if dataset_name else []
         self.number, self.n_envs = 0, 1  # its place in a vector
         self.turn = 0  # through the samples
         lengths = [len(sample.robot["actions"].rows) for sample in self.samples]
@@ -90,9 +91,10 @@ class WorldEnv(gym.Env):
         if info.states:
             self.observation_space["agent_pos"] = Box(-np.inf, np.inf, (info.states.size,))
 
-    def _list_episodes(self, name: str) -> list[Sample]:
+    def _list_episodes(self, name: str, max_samples: int | None) -> list[Sample]:
         """The held-out ones come first."""
         options = plans.dataset_as_trained(name, self.info, with_extras=bool(self.info.trainer_flags))
+        options = dataclasses.replace(options, max_samples=max_samples)
         listing = read_dataset(plans.with_cameras(options, self.info) if self.model.info.cameras else options)
         if not listing.samples:
             fail(f"{name} has no episode to start from: {listing.skipped[:1]}")
@@ -163,7 +165,7 @@ class WorldEnv(gym.Env):
         pixels = {}
         for camera, (media, segment, _) in zip(self.info.cameras or (), sample.cameras, strict=True):
             size: dict = self.info.framing_options | {"height": camera.height, "width": camera.width}
-            clip = read_clip(media, num_frames=1, start_seconds=segment.start + seconds, segment=segment, **size)
+            clip = read_clip(media, num_frames=1, start_seconds=segment.start + seconds, **size)
             pixels[camera.short_name] = clip[0]
         start = plan.start
         start["observation"] = {"pixels": pixels, "agent_pos": start.pop("state")}

@@ -5,7 +5,9 @@ as a model card, is a copy of that text, so an edited one is no longer ours.
 """
 
 import logging
+import math
 import os
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -87,3 +89,13 @@ def write_file(path: Path, data: bytes, *, durable: bool = False) -> None:
         if durable:
             file.flush()
             os.fsync(file.fileno())
+
+
+def size_text(size: int) -> str:
+    power = min(4, int(math.log10(max(size, 1))) // 3)
+    return f"{size / 1000**power:.1f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}" if power else f"{size} B"
+
+
+def free_bytes(folder: Path) -> int:
+    """On the disk where the folder is, or would be."""
+    return shutil.disk_usage(next(filter(Path.exists, (folder, *folder.absolute().parents)))).free

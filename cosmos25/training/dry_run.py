@@ -2,16 +2,15 @@
 
 import logging
 import math
-import shutil
 
 import torch
 from diffusers import CosmosTransformer3DModel
 
 from cosmos25 import tuned
-from cosmos25.data.cache.summary import size_text
 from cosmos25.errors import InputError
 from cosmos25.model.files import download_bytes, locate_model
 from cosmos25.ranks import on_main
+from cosmos25.storage.outputs import free_bytes, size_text
 from cosmos25.trainer_types import Cache, Settings
 from cosmos25.training.clips.caches import PlannedCache, Source
 from cosmos25.training.clips.selection import check_files, check_fingerprints
@@ -66,8 +65,7 @@ def describe_disk(transformer: CosmosTransformer3DModel, settings: Settings, ste
     # The best may be kept besides, and a new checkpoint is written before an old one is deleted.
     count = min(due + 1, (settings.checkpoints_total_limit or due) + 2)
     total = cache_bytes + count * checkpoint + weights
-    folder = settings.output_dir.absolute()
-    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    free = free_bytes(settings.output_dir)
     line = (
         f"Disk, counted: up to {size_text(total)}, with {size_text(free)} free. That is {size_text(cache_bytes)} of new"
         f" cache, {count} checkpoints of {size_text(checkpoint)} and {size_text(weights)} of final weights."

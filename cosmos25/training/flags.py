@@ -14,7 +14,7 @@ from cosmos25.cli.argument_files import expand_argument_files
 from cosmos25.cli.help_text import complete_help
 from cosmos25.convert.locating import best_checkpoint, locate_weights
 from cosmos25.data.cache_marks import is_cache
-from cosmos25.data.flags import add_encoding_flags, add_reading_flags, add_window_flags
+from cosmos25.data.flags import add_encoding_flags, add_reading_flags, add_subset_flags, add_window_flags
 from cosmos25.errors import fail
 from cosmos25.evaluation.monitor import check_flags as check_evaluation_flags
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
@@ -95,6 +95,7 @@ def add_flags(parser: ArgumentParser, proportions: Callable) -> dict[str, object
     add("--width", type=int, help="Make clips this wide, a multiple of 16.")
     add("--num_frames", type=int, help="Make clips of this many frames, one more than a multiple of 4.")
     add_reading_flags(add)
+    add_subset_flags(add)
     add_window_flags(add)
     add_encoding_flags(add)
     add = group("schedules", "docs/training.md lists them, with their settings.")

@@ -16,7 +16,7 @@ from cosmos25.evaluation.monitor import check_data
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 from cosmos25.model.files import clean_frame_timestep, locate_model, read_json
 from cosmos25.model.released_configs import SIZES, released_config, released_size
-from cosmos25.ranks import on_main
+from cosmos25.ranks import on_each_machine, on_main
 from cosmos25.trainer_types import Cache, Record, Settings
 from cosmos25.training import actions, dry_run
 from cosmos25.training.checkpoints.repository import check_login
@@ -40,14 +40,14 @@ def check_start(
     """Check all that can be before anything large is encoded or downloaded, on a model without weights."""
     if settings.push_to_hub:
         on_main(check_login, settings)
-    sources = find_sources(settings) if settings.dataset_name or not settings.dry_run else []
+    sources = on_each_machine(find_sources, settings) if settings.dataset_name or not settings.dry_run else []
     name = settings.pretrained_model_name_or_path
     is_all_here = all(source.is_local_cache for source in sources) and (name == "miniature" or Path(name).is_dir())
     indexes = [source.index_name() for source in sources] if checkpoint and not is_all_here else []
     unsettled = [name for name in (*WITH_ACTIONS, "max_train_steps", "high_sigma_prob") if not settings.was_typed(name)]
     on_main(check_same_flags, read_checkpoint(checkpoint), indexes, unsettled, settings)
     if len(sources) > 1 and (settings.resume_with_changes or not checkpoint):  # An earlier release allowed more.
-        check_blend({source.name: on_main(source.manifest) for source in sources})
+        check_blend({source.name: source.manifest() for source in sources})
     if is_all_here and not settings.dry_run:
         return sources, None  # Nothing large is ahead, and the real model meets these checks within seconds.
 

@@ -215,8 +215,8 @@ def test_lerobot_captions(tmp_path, version):
     with pytest.raises(SystemExit, match="no column 'notes': choose among .*remarks"):
         listing(tmp_path / "a", caption_column="notes")
 
-    write_lerobot(tmp_path / "b", version, reworded="new {}", tasks=[[2, 1], [0], [7]])
-    assert captions(tmp_path / "b")[0] == ["new 2", "new 1", "new 0"]
+    write_lerobot(tmp_path / "b", version, reworded="new {}", tasks=[[2, 0], [2], [7]])
+    assert captions(tmp_path / "b")[0] == ["new 0", "new 2"]  # Of several tasks, the frames say which is theirs.
     assert "there is no task 7" in listing(tmp_path / "b").skipped[0].cause
 
     write_lerobot(tmp_path / "c", version, reworded="new {}")

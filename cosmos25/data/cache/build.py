@@ -2,42 +2,51 @@
 
 import functools
 import logging
-from collections import defaultdict
+import math
 from contextlib import ExitStack
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from cosmos25.data.cache import extras, report, truth
-from cosmos25.data.cache.captioning import Captioning
+from cosmos25.data.cache import extras, last_run, report, truth
+from cosmos25.data.cache.captioning import TABLE, Captioning
 from cosmos25.data.cache.encoding import CacheEncoder
-from cosmos25.data.cache.folder import LOOKS, REPORT, CacheFolder, IndexRow, index_file
+from cosmos25.data.cache.folder import LOOKS, REPORT, CacheFolder, index_file
+from cosmos25.data.cache.hub_push import check_file_count
+from cosmos25.data.cache.last_run import Outcome
 from cosmos25.data.cache.plan import CacheOptions, ClipPlan, options_from_flags, plan_clips
-from cosmos25.data.cache.summary import Summary, bytes_needed, caption_bytes, printable, size_text
+from cosmos25.data.cache.summary import Summary, bytes_needed, caption_bytes, printable
 from cosmos25.data.clip import Bucket, Clip
-from cosmos25.data.keys import public_name
+from cosmos25.data.keys import content_key, public_name
 from cosmos25.data.samples import DatasetOptions, Listing, Skip
 from cosmos25.data.sources.layouts import read_dataset
 from cosmos25.errors import fail
 from cosmos25.model.clip_shape import check_clip_shape
 from cosmos25.model.files import fingerprint, locate_model
 from cosmos25.model.released_configs import released_size
-from cosmos25.ranks import is_main, join_processes, on_all, on_main
+from cosmos25.ranks import is_main, join_processes, on_all, on_each_machine, on_main
+from cosmos25.storage.outputs import free_bytes, size_text
 
 logger = logging.getLogger(__name__)
 
 SKIPS_IN_AN_ERROR = 20
+SMALL_SHARE = 0.25
 UNKNOWN = "unknown"
 
 
 def cache_for_training(dataset_name: str, output_dir: Path, **flags: Any) -> Path:
     """See `_training_options` for the flags. Call it in every process; each returns when the cache is complete."""
-    summary = build_cache(*_training_options(dataset_name=dataset_name, output_dir=output_dir, **flags))
-    if is_main():
-        level = logging.WARNING if summary.needs_attention() else logging.INFO
-        logger.log(level, "%s\nSee what the model will see in %s", summary, output_dir / REPORT)
+    encode_for_training(dataset_name, output_dir, **flags)
     return output_dir
+
+
+def encode_for_training(dataset_name: str, output_dir: Path, **flags: Any) -> Outcome:
+    outcome = update_cache(*_training_options(dataset_name=dataset_name, output_dir=output_dir, **flags))
+    if is_main():
+        level = logging.WARNING if outcome.needs_attention else logging.INFO
+        logger.log(level, "%s\nSee what the model will see in %s", outcome.text, output_dir / REPORT)
+    return outcome
 
 
 def plan_for_training(dataset_name: str, output_dir: Path, *, decode: bool = True, **flags: Any) -> Summary:
@@ -60,11 +69,32 @@ def _training_options(
     return options_from_flags(flags)
 
 
+def update_cache(dataset: DatasetOptions, options: CacheOptions) -> Outcome:
+    """As `build_cache`, but it plans nothing if the data, the model and the cache are as the last run left them."""
+    cache, listing, model_dir = _begin(dataset, options)
+    assert model_dir
+    asked = listing, dataset, replace(options, samples_to_see=None), cache.folder / TABLE
+    request = on_main(last_run.request_key, *asked)
+    if outcome := on_main(last_run.recall, cache, request, model_dir):
+        return outcome
+    summary = _build(cache, listing, model_dir, dataset, options, decode=True)
+    outcome = Outcome(str(summary), summary.alarm(), summary.needs_attention())
+    may_go_otherwise = options.prune or any("cannot be read" in skip.cause for skip in summary.skipped)
+    if is_main() and not may_go_otherwise:
+        next_time = replace(summary, new_clips=[], new_videos=[], new_captions=[])
+        last_run.remember(cache, request, model_dir, outcome._replace(text=str(next_time)))
+    return outcome
+
+
 def build_cache(dataset: DatasetOptions, options: CacheOptions, *, decode: bool = True) -> Summary:
     """Call it in every process. Bad input fails before anything is written, and before any weights are fetched.
 
     A dry run decodes the new clips, to find damage, unless `decode` is off.
     """
+    return _build(*_begin(dataset, options), dataset, options, decode=decode)
+
+
+def _begin(dataset: DatasetOptions, options: CacheOptions) -> tuple[CacheFolder, Listing, Path | None]:
     if not options.buckets:
         fail("--buckets names no shape: pass FRAMESxHEIGHTxWIDTH, such as 93x480x832")
     for bucket in options.buckets:
@@ -73,7 +103,17 @@ def build_cache(dataset: DatasetOptions, options: CacheOptions, *, decode: bool 
     cache = CacheFolder(options.output_dir, dry_run=options.dry_run)
     on_main(cache.check_usable)
     listing = _read_in_every_process(dataset)
-    model_dir = _locate_configs(options, listing.notes)
+    return cache, listing, _locate_configs(options, listing.notes)
+
+
+def _build(
+    cache: CacheFolder,
+    listing: Listing,
+    model_dir: Path | None,
+    dataset: DatasetOptions,
+    options: CacheOptions,
+    decode: bool,
+) -> Summary:
     plan = plan_clips(listing, dataset, options, cache)
     _check_plan(plan)
     captioning = Captioning(dataset.caption_model or "", plan)
@@ -97,29 +137,29 @@ def build_cache(dataset: DatasetOptions, options: CacheOptions, *, decode: bool 
             "text_features": "raw" if options.raw_text else "projected",
             "fingerprints": fingerprints,
         }
-        summary = _encode(plan, encoder, decode=decode)
-        rows = defaultdict(list)
-        if not summary.uncaptioned_count():
-            for clip in plan.clips:
-                rows[clip.sample.split].append(encoder.index_row(clip))
-            if model_dir and UNKNOWN not in fingerprints.values():
-                summary.train_index = index_file("train", rows.get("train", []))
+        summary = _encode(plan, encoder, decode=decode and listing.is_here)
         if not options.dry_run:
-            on_main(_publish, summary, rows, encoder, Path(dataset.dataset_name).absolute().name)
+            summary.train_index = on_main(_publish, summary, encoder, Path(dataset.dataset_name).absolute().name)
+        elif listing.is_here and model_dir and not summary.uncaptioned_count() and UNKNOWN not in fingerprints.values():
+            summary.train_index = index_file("train", encoder.index_rows(plan.clips).get("train", []))
     return summary
 
 
 def _read_in_every_process(dataset: DatasetOptions) -> Listing:
-    """Embedded videos are mapped memory, and so cannot be sent. Only the sources are compared."""
-    read = functools.cache(lambda: read_dataset(dataset))  # Inside `on_all`, a refusal stops every process.
-    if len(set(on_all(lambda: tuple(sample.source for sample in read().samples)))) > 1:
+    """One process on each machine asks the Hub, downloads and unpacks. The others then read that commit from disk.
+
+    Embedded videos are mapped memory, and so cannot be sent. Only the sources are compared.
+    """
+    commit = None
+    read = functools.cache(lambda: read_dataset(replace(dataset, dataset_revision=commit or dataset.dataset_revision)))
+    commit = on_each_machine(lambda: read().commit)
+    if len(set(on_all(lambda: content_key([sample.source for sample in read().samples])))) > 1:
         fail(f"the processes see different files in {dataset.dataset_name}: put it on a disk that all share")
     return read()
 
 
 def _locate(options: CacheOptions, parts: list[str]) -> Path:
-    folders = on_all(locate_model, options.pretrained_model_name_or_path, options.revision, parts)
-    return folders[join_processes().process_index]
+    return on_each_machine(locate_model, options.pretrained_model_name_or_path, options.revision, parts)
 
 
 def _locate_configs(options: CacheOptions, notes: list[str]) -> Path | None:
@@ -149,14 +189,23 @@ def _encode(plan: ClipPlan, encoder: CacheEncoder, *, decode: bool) -> Summary:
     cache = encoder.cache
     text_bytes = caption_bytes(encoder.model_dir, raw=plan.options.raw_text)
     new_clips = encoder.missing(plan.clips, encoder.latent_file, "latents")
-    if new_videos := encoder.missing(plan.aligned_clips(), encoder.latent_file, "latents"):
-        plan.notes.append(f"New clips of aligned videos: {len(new_videos):,}")
+    new_videos = encoder.missing(plan.aligned_clips(), encoder.latent_file, "latents")
     new_captions = encoder.missing(plan.captions(), encoder.text_file, "text")
+    if (seen := plan.options.samples_to_see) and seen < SMALL_SHARE * len(new_clips):
+        videos = math.ceil(len({clip.sample.source for clip in plan.clips}) * seen / len(plan.clips))
+        advice = (
+            f"The run will see only {seen:,} of the {len(new_clips):,} clips that are to be encoded."
+            f" --max_samples {videos} --shuffle_seed 0 encodes about as many as it sees"
+        )
+        if cache.dry_run:
+            plan.notes.append(advice)
+        elif is_main():
+            logger.warning(advice)
     if is_main() and not cache.dry_run:  # The summary comes only after hours of encoding.
         needed, skipped = bytes_needed(new_clips, len(new_captions), text_bytes), plan.skipped
         if skipped and needed:
             logger.warning(f"Skipping {len(skipped)}, to be listed at the end. The first is {_lines(skipped[:1])}")
-        if needed > (free := cache.free_bytes()):
+        if needed > (free := free_bytes(cache.folder)):
             logger.warning(f"This needs {size_text(needed)} of disk, and only {size_text(free)} is free.")
     failures = encoder.encode_clips(new_clips + new_videos, plan.clips) if decode else {}
     plan.skip(failures)
@@ -167,21 +216,24 @@ def _encode(plan: ClipPlan, encoder: CacheEncoder, *, decode: bool) -> Summary:
     return Summary(
         **vars(plan),
         new_clips=[clip for clip in new_clips if clip.pixels_key not in failures],
+        new_videos=new_videos,
         new_captions=new_captions,
         truncated=on_main(encoder.truncated, captions),
         looks=encoder.looks,
         text_bytes=text_bytes,
-        free_bytes=cache.free_bytes(),
+        free_bytes=free_bytes(cache.folder),
     )
 
 
-def _publish(summary: Summary, rows: dict[str, list[IndexRow]], encoder: CacheEncoder, title: str) -> None:
+def _publish(summary: Summary, encoder: CacheEncoder, title: str) -> str:
+    """Returns the index's file for the train split."""
     cache, prune = encoder.cache, summary.options.prune
     written = [*map(encoder.latent_file, summary.new_clips), *map(encoder.text_file, summary.new_captions)]
     if not all(map(cache.has_tensors, written)):
         fail(f"files just written to {cache.folder} are not there: all processes must share that disk")
     extra_files = {encoder.extra_file(clip): clip for clip in summary.clips if clip.extra_file}
     extras.write_extra_files(extra_files, cache, encoder.latent_file)
+    rows = encoder.index_rows(summary.clips)
     cache.publish(rows, summary.manifest)
     cache.remember(LOOKS, summary.looks)
 
@@ -198,12 +250,16 @@ def _publish(summary: Summary, rows: dict[str, list[IndexRow]], encoder: CacheEn
     if unused:
         fate = "were deleted" if prune else "are kept; preprocess.py --prune deletes them"
         summary.notes.append(f"{len(unused):,} files that no clip uses any more ({size}) {fate}")
+    return cache.manifest()["index"]["train"]
 
 
 def _check_plan(plan: ClipPlan) -> None:
     """A dry run goes on to its report, and the script fails after printing it."""
     if not plan.options.dry_run:
         check_usable(plan.clips, plan.skipped, strict=plan.options.strict)
+        if plan.options.push_to_hub:
+            files = {name for clip in plan.clips for name in (clip.pixels_key, clip.extra_file) if name}
+            check_file_count(len(files) + len(plan.captions()))
 
 
 def check_usable(clips: list[Clip], skipped: list[Skip], *, strict: bool) -> None:

@@ -5,6 +5,7 @@ import math
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import lru_cache
 from itertools import groupby, islice
 from pathlib import Path
 
@@ -29,6 +30,12 @@ BATCH_PIXELS = 2**16
 MAX_BATCH = 8
 
 
+@lru_cache
+def _text_file(encoder: str, caption: str) -> str:
+    """Neighbouring clips mostly share their caption."""
+    return tensor_file("text", content_key(encoder, caption))
+
+
 class CacheEncoder:
     """Names files by their content, the settings and the weights, and writes those that are missing.
 
@@ -51,7 +58,7 @@ class CacheEncoder:
         return tensor_file("latents", content_key(self._video, clip.pixels_key))
 
     def text_file(self, caption: str) -> str:
-        return tensor_file("text", content_key(self._text, caption))
+        return _text_file(self._text, caption)
 
     def extra_file(self, clip: Clip) -> str:
         """The plan names it by its arrays alone, since the latents of aligned videos depend on the VAE."""
@@ -69,6 +76,12 @@ class CacheEncoder:
             "text_files": [self.text_file(caption) for caption in clip.sample.captions],
             **({"extra_file": self.extra_file(clip), "extra_text": clip.extra_text} if clip.extra_file else {}),
         }
+
+    def index_rows(self, clips: Iterable[Clip]) -> dict[str, list[IndexRow]]:
+        rows = defaultdict(list)
+        for clip in clips:
+            rows[clip.sample.split].append(self.index_row(clip))
+        return rows
 
     def missing(self, items: Iterable[Item], file_of: Callable[[Item], str], tensor: str) -> list[Item]:
         by_file = {file_of(item): item for item in items}
@@ -126,7 +139,7 @@ class CacheEncoder:
 
     def _lacking(self, by_file: dict[str, Item], is_sound: Callable[[str], bool]) -> list[Item]:
         # One process looks, so that all agree even while another is already writing.
-        return [by_file[name] for name in on_main(self.cache.lacking, by_file, is_sound)]
+        return [by_file[name] for name in on_main(self.cache.lacking, by_file, is_sound)] if by_file else []
 
     def _missing_truths(self, clips: list[Clip]) -> list[Clip]:
         wanted = {truth.truth_file(self.latent_file(clip)): clip for clip in truth.choose_truth(clips)}

@@ -1,9 +1,9 @@
 """The cache folder: where things go, and how they get there whole or not at all. See docs/cache-format.md."""
 
+import hashlib
 import json
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +17,7 @@ from huggingface_hub import DatasetCard
 
 from cosmos25.data.cache.checking import damage_of
 from cosmos25.data.cache_marks import MANIFEST, STATE_FOLDER, is_cache
-from cosmos25.data.keys import RECIPE_VERSION, content_key
+from cosmos25.data.keys import RECIPE_VERSION
 from cosmos25.data.sources.file_tree import is_litter
 from cosmos25.errors import fail
 from cosmos25.storage.outputs import check_replaceable, failing_to_write, write_file
@@ -60,7 +60,7 @@ def tensor_file(folder: str, key: str) -> str:
     return f"{folder}/{key[:2]}/{key}.safetensors"
 
 
-def file_stamp(path: Path) -> list[int]:
+def file_stamp(path: Path | str) -> list[int]:
     """What changes with a file, or nothing if it is not there."""
     try:
         status = os.stat(path)
@@ -71,7 +71,12 @@ def file_stamp(path: Path) -> list[int]:
 
 
 def index_file(split: str, rows: list[IndexRow]) -> str:
-    return f"index/{split}-{content_key(rows)[:16]}.parquet"
+    """Named as by `content_key(rows)`, without holding the text of millions of rows."""
+    digest = hashlib.sha256(b"[[")
+    for number, row in enumerate(rows):
+        digest.update(b", " * bool(number) + json.dumps(row, sort_keys=True).encode())
+    digest.update(b"]]")
+    return f"index/{split}-{digest.hexdigest()[:16]}.parquet"
 
 
 def index_files(
@@ -170,7 +175,7 @@ class CacheFolder:
         checked, lacking = self.read_json(CHECKED), []
         known = checked.copy()
         for name in names:
-            stamp = file_stamp(self.folder / name)
+            stamp = file_stamp(f"{self.folder}/{name}")
             if stamp and (known.get(name) == stamp or is_sound(name)):
                 checked[name] = stamp
             else:
@@ -200,7 +205,3 @@ class CacheFolder:
         with failing_to_write(self.folder):
             for path in paths:
                 path.unlink(missing_ok=True)
-
-    def free_bytes(self) -> int:
-        folder = self.folder.absolute()
-        return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free

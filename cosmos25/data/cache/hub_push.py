@@ -55,6 +55,14 @@ def check_cache_repo(repo_id: str, *, private: bool, only_from: Path | None = No
     return full_id
 
 
+def check_file_count(count: int) -> None:
+    if count > FILES_PER_REPOSITORY:
+        fail(
+            f"the cache has {count:,} files, and a repository on the Hub takes {FILES_PER_REPOSITORY:,}:"
+            " drop --push_to_hub, or make fewer clips with --max_samples or --max_windows"
+        )
+
+
 def create_cache_repo(repo_id: str, *, private: bool) -> str:
     """Return the repository's full id."""
     full_id = check_cache_repo(repo_id, private=private)
@@ -75,8 +83,7 @@ def push_cache(folder: Path, repo_id: str) -> None:
     _check_inside(folder, tensors)
     truths = (truth_file(name) for name in tensors if name.startswith("latents/"))
     tensors |= {name for name in truths if (folder / name).is_file()}
-    if len(tensors) > FILES_PER_REPOSITORY:
-        logger.warning(f"The Hub advises at most {FILES_PER_REPOSITORY:,} files, and this cache has {len(tensors):,}")
+    check_file_count(len(tensors))
     rows = {split: [_published(row) for row in table.to_pylist()] for split, table in tables.items()}
     index, records = index_files(rows, manifest)
 

@@ -7,20 +7,23 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from cosmos25.data.cache.extras import with_extra_files
 from cosmos25.data.cache.folder import CacheFolder
 from cosmos25.data.cache.inspection import Inspector
 from cosmos25.data.clip import Bucket, Clip
 from cosmos25.data.flags import check_clip_flags
 from cosmos25.data.frames.decoding import TRAINED_FPS
-from cosmos25.data.samples import ClipError, DatasetOptions, Listing, Media, Skip
+from cosmos25.data.frames.video import Facts
+from cosmos25.data.samples import WHOLE_VIDEO, ClipError, DatasetOptions, ImageSequence, Listing, Media, Numbers, Skip
 from cosmos25.data.windows import Cutter, Dropped, Inspected, ShotCutter, choose_frame_skip, media_of, own_rate
 from cosmos25.errors import fail
 
 
 @dataclass(frozen=True)
 class CacheOptions:
-    """What to make of the data. Each field is a flag of preprocess.py."""
+    """What to make of the data. Each field but the last is a flag of preprocess.py."""
 
     output_dir: Path
     pretrained_model_name_or_path: str
@@ -39,6 +42,8 @@ class CacheOptions:
     split_scenes: bool = False
     drop_static: bool = False
     caption_prompt: str | None = None
+    push_to_hub: bool = False
+    samples_to_see: int | None = None  # By the training run that the cache is made for.
 
     @property
     def threads(self) -> int:
@@ -53,6 +58,7 @@ def options_from_flags(flags: Mapping[str, Any]) -> tuple[DatasetOptions, CacheO
     check_clip_flags(flags)
     given = {flag: value for flag, value in flags.items() if value is not None} | {"revision": flags.get("revision")}
     given["max_windows"] = given.get("max_windows", 0 if given.get("action_column") else 1) or None
+    given.setdefault("metadata_only", given.get("dry_run", False))
 
     def values_for(options: type) -> dict[str, Any]:
         return {each.name: given[each.name] for each in fields(options) if each.name in given}
@@ -70,6 +76,7 @@ class ClipPlan:
     dropped: list[Dropped]
     footage_seconds: float  # Of all that could be read.
     manifest: dict[str, Any]  # What it says of the clips: their rate, actions and extras.
+    replaced_skips: int
 
     def captions(self) -> dict[str, None]:
         """Each once, in order."""
@@ -96,9 +103,12 @@ class ClipPlan:
 def plan_clips(listing: Listing, dataset: DatasetOptions, options: CacheOptions, cache: CacheFolder) -> ClipPlan:
     """It writes nothing, unless inspecting takes so long that its findings are worth keeping from a kill."""
     inspector = Inspector(cache, options.threads)
-    files = inspector.inspect(media_of(listing.samples, options.fps))
+    if listing.is_here:
+        files = inspector.inspect(media_of(listing.samples, options.fps))
+    else:
+        files = _stand_in_for_footage(listing, options)
     cutter = _cutter(files, listing, dataset, options)
-    shots = inspector.shots(files) if options.split_scenes or options.drop_static else {}
+    shots = inspector.shots(files) if listing.is_here and (options.split_scenes or options.drop_static) else {}
     shot_cutter = ShotCutter(cutter, shots, options.split_scenes, options.drop_static)
 
     clips, cut_short = [], []
@@ -112,14 +122,35 @@ def plan_clips(listing: Listing, dataset: DatasetOptions, options: CacheOptions,
             facts = files[sample.media].facts
             seconds += facts.seconds_in(sample.segment)
             windows = map(cutter.with_aligned_videos, shot_cutter.clips_of(sample, dropped))
-            clips += list(with_extra_files(windows) if dataset.value_columns else windows)
+            clips += list(with_extra_files(windows) if dataset.value_columns and listing.is_here else windows)
             if facts.seconds_in() + 2 * facts.last_duration < sample.segment.end < math.inf:
                 cut_short.append(sample.source)
         except ClipError as error:
             skipped.append(Skip(sample.source, str(error), sample.split))
     listing.note_files(cut_short, "Stretches that are said to end past the end of their file")
     manifest = _describe(clips, cutter, listing, dataset)
-    return ClipPlan(options, listing.layout, listing.notes, clips, skipped, dropped, seconds, manifest)
+    return ClipPlan(
+        options, listing.layout, listing.notes, clips, skipped, dropped, seconds, manifest, listing.replaced_skips
+    )
+
+
+def _stand_in_for_footage(listing: Listing, options: CacheOptions) -> dict[Media, Inspected]:
+    """Give each sample a blank video of its stated length, or else just long enough for a clip."""
+    frames, height, width = options.buckets[0]
+    counted = "by the stated lengths" if all(each.length for each in listing.samples) else "as one for each video"
+    listing.notes.append(f"Clips are counted {counted}, and all as new. No footage is checked")
+    files: dict[Media, Inspected] = {}
+    for sample in listing.samples:
+        count = sample.length or frames
+        rate = sample.fps = (sample.length and sample.fps) or options.fps or TRAINED_FPS
+        sample.media, sample.segment, sample.tiles, sample.aligned_videos = ImageSequence((), rate), WHOLE_VIDEO, (), ()
+        sample.robot = {
+            kind: Numbers(np.broadcast_to(rows[0], (count, rows.shape[1])), names)
+            for kind, (rows, names) in sample.robot.items()
+        }
+        facts = Facts(height, width, (count - 1) / rate, 1 / rate, frame_count=count)
+        files[sample.media] = Inspected(sample.source, facts)
+    return files
 
 
 def _cutter(files: dict[Media, Inspected], listing: Listing, dataset: DatasetOptions, options: CacheOptions) -> Cutter:
@@ -169,6 +200,10 @@ def _describe(clips: list[Clip], cutter: Cutter, listing: Listing, dataset: Data
             for name, facts in cameras.items()
         ]
         description["tiled"] = len(samples[0].tiles) > 1
+    if listing.commit:
+        description["dataset_commit"] = listing.commit
+    if not listing.is_here and not all(sample.length for sample in samples):
+        description["is_guessed"] = True
     if cutter.stretch:
         description["framing"] = "resize"
     return description

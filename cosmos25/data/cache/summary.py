@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,15 +11,18 @@ from cosmos25.data.cache.plan import ClipPlan
 from cosmos25.data.clip import Bucket, Clip
 from cosmos25.data.frames.shots import BLACK, FROZEN
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT, TEXT_TOKENS
+from cosmos25.storage.outputs import size_text
 
 LATENT_CHANNELS, VAE_SHRINK = 16, 8
 RELEASED_TEXT_WIDTHS = {True: 100_352, False: 1024}  # raw, and projected
 NAMES_SHOWN = 20
+PARTICULARS = re.compile(r"\S*(\d|/|\.\w|'\w*')\S*")  # numbers and names, in which skips of one cause differ
 
 
 @dataclass
 class Summary(ClipPlan):
     new_clips: list[Clip]
+    new_videos: list[Clip]  # aligned ones
     new_captions: list[str]
     truncated: set[str]
     looks: dict[str, str]  # By a clip's pixels' key: black, frozen or neither.
@@ -108,6 +112,19 @@ class Summary(ClipPlan):
             )
         return lines
 
+    def alarm(self) -> str | None:
+        """A sentence, if most of the dataset is skipped for one cause."""
+        skips = {skip.source: skip for skip in self.skipped[self.replaced_skips :]}
+        kept = {clip.sample.source for clip in self.clips}
+        by_cause = defaultdict(list)
+        for source in sorted(skips.keys() - kept):
+            by_cause[PARTICULARS.sub("", skips[source].cause)].append(skips[source])
+        alike, total = max(by_cause.values(), key=len, default=[]), len(kept | skips.keys())
+        if 2 * len(alike) <= total:
+            return None
+        source, cause, _ = alike[0]
+        return printable(f"Most of the data is skipped: {len(alike):,} of {total:,} videos, such as {source}: {cause}")
+
     def needs_attention(self) -> bool:
         return bool(self.skipped or self.dead_clips() or seconds_covered(self.clips) < self.footage_seconds / 2)
 
@@ -116,6 +133,7 @@ class Summary(ClipPlan):
 
     def __str__(self) -> str:
         lines = [
+            *filter(None, [self.alarm()]),
             f"Layout: {self.layout}",
             *self.notes,
             *self.action_lines(),
@@ -129,6 +147,7 @@ class Summary(ClipPlan):
         lines += _section("Videos with an empty caption", self.sources_with(self.empty))
         lines += _section("Repeated captions", repeated)
         lines += _section(f"Videos with a caption cut at {TEXT_TOKENS} tokens", self.sources_with(self.truncated))
+        lines += [f"New clips of aligned videos: {len(self.new_videos):,}"] if self.new_videos else []
         verb = "Would encode" if self.options.dry_run else "Encoded"
         lines += [self.disk_line(), f"{verb} {len(self.new_clips):,} clips and {self.new_caption_count():,} captions"]
         return "\n".join(map(printable, lines))
@@ -164,11 +183,6 @@ def caption_bytes(model_dir: Path | None, *, raw: bool) -> int:
 
 def bytes_needed(clips: list[Clip], caption_count: int, text_bytes: int) -> int:
     return sum(latent_bytes(clip) + clip.extra_bytes for clip in clips) + caption_count * text_bytes
-
-
-def size_text(size: int) -> str:
-    power = min(4, int(math.log10(max(size, 1))) // 3)
-    return f"{size / 1000**power:.1f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}" if power else f"{size} B"
 
 
 def printable(text: str) -> str:

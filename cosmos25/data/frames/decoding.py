@@ -74,6 +74,16 @@ def open_frames(
             yield video
 
 
+def holds_depth(media: Media) -> bool:
+    """Whether its pixels are one number of more than 8 bits, which no ordinary camera records."""
+    with open_frames(media) as source:
+        if isinstance(source, Video):
+            first, *others = source.first.frame.format.components
+            return not others and first.bits > 8
+    with open_media(source.files[0]) as file, Image.open(file) as image:
+        return image.mode.startswith(("I", "F"))
+
+
 @contextmanager
 def naming_damage() -> Iterator[None]:
     try:

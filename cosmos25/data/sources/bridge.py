@@ -45,12 +45,13 @@ def add_bridge(reader: Reader, files: Sequence[str]) -> bool:
     if not options.action_column and STATE in first:
         reader.note_unread_actions([ACTION])
 
-    tree.fetch(annotations)
+    tree.fetch(sorted(annotations, key=reader.turn_of)[: options.max_samples])
     tree.used.update(annotations)
-    for name, annotation in annotations.items():
-        with reader.skipping(Row(name, split=split_name(annotation["split"]))):
+    splits = {name: split_name(annotation["split"]) for name, annotation in annotations.items()}
+    for name in reader.until_full(splits):
+        with reader.skipping(Row(name, split=splits[name])):
             episode = _read_episode(tree, name)
-            add_episode(reader, [_camera_row(reader, annotation, episode, camera) for camera in cameras])
+            add_episode(reader, [_camera_row(reader, annotations[name], episode, camera) for camera in cameras])
     return True
 
 

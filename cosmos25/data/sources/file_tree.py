@@ -1,21 +1,14 @@
-"""A dataset's files by name, on disk or on the Hub, matched as forgivingly as the systems that they were saved on."""
+"""A dataset's files by name, matched as forgivingly as the systems that they were saved on."""
 
 import os
 import posixpath
 import unicodedata
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
-from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 
-import huggingface_hub as hub
-from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import disable_progress_bars
-from tqdm.contrib.concurrent import thread_map
-
 from cosmos25.data.cache_marks import is_cache
-from cosmos25.storage.hub import failing_with
 from cosmos25.storage.text_files import FormatError, read_text
 
 VIDEO_SUFFIXES = {
@@ -29,11 +22,6 @@ MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES | UNREADABLE_SUFFIXES
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
 RUN_FILES = ("run.json", "metrics.jsonl")
-HUB_ADVICE = (
-    "{} is not a folder or a file here, and cannot be had from the Hub. Check the spelling; if it is private or gated,"
-    " get access and run `hf auth login`."
-)
-DOWNLOAD_THREADS = 8
 
 
 def fold_name(name: str) -> str:
@@ -67,12 +55,11 @@ class FileTree:
 
     is_local = True  # Otherwise only the added files exist.
 
-    def __init__(self, root: Path, *, is_dataset: bool = True) -> None:
+    def __init__(self, root: Path, *, is_dataset: bool = True, commit: str | None = None) -> None:
         self.root = root
+        self.commit = commit  # Of the repository on the Hub that it comes from.
         self.is_dataset = is_dataset  # Otherwise it is only the folder that a file was named in.
-        self.used: set[str] = (
-            set()
-        )  # The tables, text files and files of values that a layout has made use of, or named.
+        self.used: set[str] = set()  # The files, other than videos, that a layout has made use of, or named.
         self.indexes: dict = {}  # What others have worked out from `files`.
         self._added: dict[str, Path] = {}
         self._added_children: dict[str, set[str]] = defaultdict(set)
@@ -98,6 +85,10 @@ class FileTree:
 
     def fetch(self, names: Iterable[str]) -> None:
         """Make sure that these files are on disk, as local ones are."""
+
+    def absent(self, names: Iterable[str]) -> dict[str, int]:
+        """The size of each of these that `fetch` would have to download."""
+        return {}
 
     def local(self, name: str) -> Path:
         self.fetch([name])
@@ -168,41 +159,3 @@ class FileTree:
                 yield from self._walk(name, ancestors | {real})
             else:
                 yield name
-
-
-class HubTree(FileTree):
-    """A dataset on the Hub. Files come down when they are asked for, so a cap or a camera saves traffic."""
-
-    is_local = False  # No path in its tables can reach the rest of this machine.
-
-    def __init__(self, repo_id: str, revision: str | None, data_dir: str) -> None:
-        self.repo_id = repo_id
-        with failing_with(HUB_ADVICE.format(repo_id)):
-            self.commit = hub.dataset_info(repo_id, revision=revision).sha or "main"
-            repo_files = hub.list_repo_files(repo_id, repo_type="dataset", revision=self.commit)
-        folder = repo_folder_name(repo_id=repo_id, repo_type="dataset")
-        super().__init__(Path(hub.constants.HF_HUB_CACHE, folder, "snapshots", self.commit, data_dir))
-        self.prefix = f"{data_dir}/" if data_dir else ""
-        inside = (name.removeprefix(self.prefix) for name in repo_files if name.startswith(self.prefix))
-        self.files = []
-        self.add_files({name: self.root / name for name in inside if not any(map(is_litter, name.split("/")))})
-
-    def fetch(self, names: Iterable[str]) -> None:
-        missing = sorted({name for name in names if name in self._added and not self.path(name).exists()})
-        if not missing:
-            return
-        # A few files may be large, and keep their own bars. Many get one bar between them.
-        own_bars = nullcontext() if len(missing) <= DOWNLOAD_THREADS else disable_progress_bars()
-        with failing_with(HUB_ADVICE.format(self.repo_id)), own_bars:
-            thread_map(
-                self._download,
-                missing,
-                max_workers=DOWNLOAD_THREADS,
-                desc="Downloading",
-                unit="file",
-                disable=None,
-                delay=1,
-            )
-
-    def _download(self, name: str) -> None:
-        hub.hf_hub_download(self.repo_id, self.prefix + name, repo_type="dataset", revision=self.commit)

@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 import yaml
@@ -16,7 +17,8 @@ from cosmos25.data.sources import lerobot
 from cosmos25.data.sources.archives import add_archives, unpack
 from cosmos25.data.sources.bridge import add_bridge
 from cosmos25.data.sources.extras import add_side_files, side_files
-from cosmos25.data.sources.file_tree import FileTree, HubTree, is_archive, is_litter, is_media, suffix_of, with_suffix
+from cosmos25.data.sources.file_tree import FileTree, is_archive, is_litter, is_media, suffix_of, with_suffix
+from cosmos25.data.sources.hub_tree import HubTree
 from cosmos25.data.sources.listed_layouts import (
     PROMPT_LISTS,
     VIDEO_LISTS,
@@ -26,8 +28,8 @@ from cosmos25.data.sources.listed_layouts import (
     add_table,
 )
 from cosmos25.data.sources.paired_layouts import CAPTION_FOLDERS, CAPTION_SUFFIXES, add_pairs, pair_files
-from cosmos25.data.sources.rows import Reader
-from cosmos25.data.sources.splits import split_name
+from cosmos25.data.sources.rows import Reader, Row
+from cosmos25.data.sources.splits import split_name, split_of_table
 from cosmos25.data.sources.tables import TABLE_SUFFIXES
 from cosmos25.errors import fail
 from cosmos25.storage.text_files import Cell, FormatError, collected_remarks
@@ -47,8 +49,11 @@ def read_dataset(options: DatasetOptions) -> Listing:
     try:
         with collected_remarks() as remarks:
             tree, file = _locate(options)
-            reader = _read_file(tree, file, options) if file else _read_folder(tree, options)
-            _check_flags_apply(reader, is_file=bool(file))
+            if not (reader := _list_packed_footage(tree, file, options)):
+                if file and is_archive(file):
+                    tree, file = FileTree(_unpacked(tree.local(file), ""), commit=tree.commit), None
+                reader = _read_file(tree, file, options) if file else _read_folder(tree, options)
+                _check_flags_apply(reader, is_file=bool(file))
             listing = reader.resolve()
     except FormatError as error:
         fail(str(error))
@@ -72,9 +77,21 @@ def _locate(options: DatasetOptions) -> tuple[FileTree, str | None]:
         if not name or not os.path.exists(path):
             fail(f"there is no folder or file {options.dataset_name!r}, and that is no Hub id (owner/name)")
         tree, file = (FileTree(path), None) if path.is_dir() else (FileTree(path.parent, is_dataset=False), path.name)
-    if file and is_archive(file):
-        return FileTree(_unpacked(tree.local(file), "")), None
     return tree, file
+
+
+def _list_packed_footage(tree: FileTree, file: str | None, options: DatasetOptions) -> Reader | None:
+    """For a dry run, where the videos lie inside archives or tables that are not downloaded: a row for each."""
+    if tree.is_local or not options.metadata_only or tree.exists(lerobot.INFO):
+        return None
+    files = [file] if file else chain(*(_config_files(tree, options.dataset_config_name) or {"": tree.files}).values())
+    packed = [name for name in files if is_archive(name) or suffix_of(name) in (".parquet", ".arrow")]
+    if not tree.absent(packed) or (any(map(is_media, tree.files)) and not is_archive(file or "")):
+        return None
+    reader = Reader(tree, options)
+    reader.layout = "archives or tables that hold the videos, each counted as one video"
+    reader.rows = [Row(name, tree.path(name), (name,), split_of_table(name) or "train") for name in packed]
+    return reader
 
 
 def _is_table_or_archive(name: str) -> bool:
@@ -150,7 +167,7 @@ def _add_files_or_archives(reader: Reader, files: Sequence[str]) -> None:
     reader.clear()
     # A table's first rows may be in any archive.
     cap = None if with_suffix(files, TABLE_SUFFIXES) else reader.options.max_samples
-    unpacked, damaged = add_archives(reader.tree, archives, cap)
+    unpacked, damaged = add_archives(reader.tree, sorted(archives, key=reader.turn_of), cap)
     _add_beside_datasets(reader, sorted([*files, *unpacked]))
     reader.layout += ", in archives"
     reader.skipped += damaged

@@ -3,21 +3,31 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from functools import lru_cache, partial
-from pathlib import Path
+from contextlib import suppress
+from functools import partial
+from itertools import chain
 
 import numpy as np
-import pyarrow as pa
 
-from cosmos25.data.samples import WHOLE_VIDEO, DatasetOptions, EmbeddedFile, ImageSequence, Segment, Skip, Tile
-from cosmos25.data.sources.arrays import named, number_type, to_array, to_value
+from cosmos25.data.frames.decoding import holds_depth
+from cosmos25.data.samples import (
+    WHOLE_VIDEO,
+    ClipError,
+    DatasetOptions,
+    ImageSequence,
+    Segment,
+    Skip,
+    Tile,
+)
+from cosmos25.data.sources.arrays import Value, named, number_type, to_value
 from cosmos25.data.sources.cameras import add_episode, cameras_named, choose_cameras
 from cosmos25.data.sources.captions import to_captions
 from cosmos25.data.sources.extras import is_action_name
 from cosmos25.data.sources.file_tree import FileTree
+from cosmos25.data.sources.lerobot_frames import EPISODE, TASK, EpisodeFrames, FrameTables, NoRowsError
 from cosmos25.data.sources.rows import Reader, Row
 from cosmos25.data.sources.splits import split_name
-from cosmos25.data.sources.tables import read_arrow, unpack_cell
+from cosmos25.data.sources.tables import read_arrow
 from cosmos25.storage.text_files import Cell, FormatError, parse_json, parse_json_lines, remark
 
 INFO = "meta/info.json"
@@ -35,8 +45,13 @@ def read_lerobot(tree: FileTree, options: DatasetOptions) -> Reader:
     place = INFO
     try:
         reader = LeRobotReader(tree, options, info)
+        episodes = {}
         for place, episode in reader.episodes:
-            reader.add(episode, place)
+            if reader.admits(episode, place):
+                episodes[f"episode_{episode[EPISODE]:06} {place}"] = place, episode
+        for name in reader.until_full({name: reader.split_of(each) for name, (_, each) in episodes.items()}):
+            place, episode = episodes[name]
+            add_episode(reader, [reader.camera_row(episode, camera, place) for camera in reader.cameras])
     except MALFORMED as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise FormatError(f"{place}: not as LeRobot v2.1 or v3.0 writes it ({cause})") from error
@@ -52,20 +67,22 @@ class LeRobotReader(Reader):
         cameras = [column for column, kind in self.kinds.items() if kind in ("video", "image")]
         found = {column: cameras_named(column, cameras) for column in options.aligned_column}
         self.aligned_cameras = {column: matches[0] for column, matches in found.items() if len(matches) == 1}
-        self.cameras = self.choose_cameras(cameras)
         spans = info.get("splits", {}).items()
         self.splits = {split_name(name): range(*map(int, span.split(":"))) for name, span in spans}
         self.episodes = list(_episodes(tree))
         self.episode_keys = list(dict.fromkeys(key for _, episode in self.episodes for key in episode))
-        self.frame_table = lru_cache(maxsize=1)(partial(_frame_table, tree))  # Episodes come in order.
+        self.discarded = set(map(int, info.get("discarded_episode_indices") or ()))
         self.tasks = Tasks(tree)
         self.caption_column = "tasks" if options.caption_column in (None, "task") else str(options.caption_column)
         self.fps = float(info.get("fps") or 0) or None
+        self.tables = FrameTables(tree, cameras)
+        self.cameras = self.choose_cameras(cameras)
 
         asked = [column for column in options.value_columns if column not in self.aligned_cameras]
         self.check_columns([*asked, *({self.caption_column} - {"tasks"})], cameras)
         self.frame_columns = [column for column in asked if column not in self.episode_keys]
         shown = [*self.cameras, *self.aligned_cameras.values()]
+        self.tables = FrameTables(tree, {*self.frame_columns, *shown, self.caption_column})
         self.needs_each_frame = self.frame_columns or "image" in map(self.kinds.get, shown)
         self.number_types = {
             column: number_type([episode.get(column) for _, episode in self.episodes])
@@ -84,10 +101,24 @@ class LeRobotReader(Reader):
         in_colour = [camera for camera in free if not _is_depth(self.info["features"][camera])] or cameras
         # Beside videos, what is stored as images is mostly depth or masks.
         usual = [camera for camera in in_colour if self.kinds[camera] == "video"] or in_colour
+        if len(usual) > 1:
+            usual = [camera for camera in usual if not self.shows_depth(camera)] or usual
         # A listed camera may never have been published, or not have been downloaded.
         folders = {folder for name in self.tree.files for folder in name.split("/")[:-1]}
         default = next((camera for camera in usual if camera in folders), usual[0])
         return choose_cameras(self, cameras, usual, default)
+
+    def shows_depth(self, camera: str) -> bool:
+        """By its first picture. No video is downloaded for that, and in a dry run no table of images."""
+        is_video = self.kinds[camera] == "video"
+        if not self.tree.is_local and (is_video or self.options.metadata_only):
+            return False
+        with suppress(FormatError, ClipError, IndexError, *MALFORMED):  # What is wrong is named when it is listed.
+            _, episode = self.episodes[0]
+            if is_video:
+                return holds_depth(self.tile(episode, camera, camera).media)
+            return holds_depth(self.frames_of(episode).images(camera, self.tree)[0])
+        return False
 
     def check_columns(self, asked: Sequence[str], cameras: list[str]) -> None:
         """Before any table is downloaded, provided that the dataset lists its columns."""
@@ -100,17 +131,22 @@ class LeRobotReader(Reader):
                 f" --aligned_column also reads the cameras {', '.join(cameras)}"
             )
 
-    def add(self, episode: Episode, place: str) -> None:
-        if episode["episode_index"] is None:
+    def admits(self, episode: Episode, place: str) -> bool:
+        if episode[EPISODE] is None:
             self.skipped.append(Skip(place, "its episode_index is empty"))
-            return
-        index = episode["episode_index"] = int(episode["episode_index"])  # JSON's numbers are read as text.
-        split = next((name for name, span in self.splits.items() if index in span), "train")
-        add_episode(self, [self.camera_row(episode, camera, split, place) for camera in self.cameras])
+            return False
+        index = episode[EPISODE] = int(episode[EPISODE])  # JSON's numbers are read as text.
+        if is_discarded := index in self.discarded or episode.get("discarded") is True:
+            remark(str(index), "Episodes left out, because the dataset marks them as discarded")
+        return not is_discarded
 
-    def camera_row(self, episode: Episode, camera: str, split: str, place: str) -> Row | Skip:
-        tag = f"#episode_{episode['episode_index']:06}"
-        row = Row(camera + tag, split=split, fps=self.fps)
+    def split_of(self, episode: Episode) -> str:
+        return next((name for name, span in self.splits.items() if episode[EPISODE] in span), "train")
+
+    def camera_row(self, episode: Episode, camera: str, place: str) -> Row | Skip:
+        tag = f"#episode_{episode[EPISODE]:06}"
+        length = int(episode["length"]) if str(episode.get("length")).isdecimal() else None
+        row = Row(camera + tag, split=self.split_of(episode), fps=self.fps, length=length)
         try:
             if self.kinds[camera] == "video":
                 written = self.path_of(episode, camera)
@@ -121,12 +157,11 @@ class LeRobotReader(Reader):
             row.aligned_videos = tuple(self.tile(episode, *names) for names in self.aligned_cameras.items())
             for column, numbers in self.number_types.items():
                 row.values[column] = to_value(episode.get(column), numbers, column)
-            frame_captions = self.caption(row, episode, place)
-            if frame_captions or self.needs_each_frame:  # Only then, as the table of frames may be large.
-                row.needs = (self.tree.path(self.path_of(episode)),)
-                row.complete = partial(self.complete, episode, frame_captions)
+            if self.caption(row, episode, place) or self.needs_each_frame:  # Only then, as the table may be large.
+                row.needs = (self.tree.path(self.path_of(episode)),) if "data_path" in self.info else ()
+                row.complete = partial(self.complete, episode)
         except FormatError as error:
-            return Skip(row.source, f"{place}: {str(error).removeprefix(f'{place}: ')}", split)
+            return Skip(row.source, f"{place}: {str(error).removeprefix(f'{place}: ')}", row.split)
         return row
 
     def tile(self, episode: Episode, name: str, camera: str) -> Tile:
@@ -137,26 +172,48 @@ class LeRobotReader(Reader):
             raise FormatError(f"the file is missing ({written})")
         return Tile(self.tree.path(found), _segment(episode, camera), name)
 
-    def caption(self, row: Row, episode: Episode, place: str) -> str | None:
-        """Take the episode's own captions. If they do not suffice, return the column of the frames that does."""
+    def caption(self, row: Row, episode: Episode, place: str) -> bool:
+        """Take the episode's own captions. Returns whether those of its frames are needed too."""
         column = self.caption_column
         if column != "tasks":
             row.captions = to_captions(episode.get(column), place)
-            return None if column in self.episode_keys else column
+            return column not in self.episode_keys
         row.captions = self.tasks.captions(episode.get(column), place)
-        if self.tasks.disagree_with(row.captions):
-            if "data_path" in self.info and self.tree.exists(self.path_of(episode)):
-                return "task_index"
-            remark(row.source, "Episodes whose tasks are not in the table of tasks, and keep their own")
-        return None
+        return self.tasks.leave_open(row.captions)
 
-    def complete(self, episode: Episode, caption_column: str | None, row: Row) -> None:
-        name = self.path_of(episode)
-        frames = EpisodeFrames(self.frame_table(name), name, episode["episode_index"])
+    def caption_by_frame(self, row: Row, frames: EpisodeFrames, column: str) -> None:
+        cells = frames.column(column)
+        if column == TASK and len(cells.unique()) == 1:  # The usual case, for which this is much faster.
+            cells = cells[:1]
+        by_frame = [self.tasks.captions(cell, frames.name) for cell in cells.to_pylist()]
+        row.captions = tuple(dict.fromkeys(chain(*by_frame))) or row.captions
+        if len(set(by_frame)) > 1:
+            row.captions += ("",) * (not all(by_frame) and "" not in row.captions)
+            row.caption_mask = np.array([[each in (own or [""]) for each in row.captions] for own in by_frame])
+
+    def frames_of(self, episode: Episode) -> EpisodeFrames:
+        stated = self.path_of(episode) if "data_path" in self.info else "data/"
+        return self.tables.frames_of(int(episode[EPISODE]), stated, may_be_elsewhere="data/file_index" in episode)
+
+    def stand_in(self, column: str) -> Value:
+        feature = self.info["features"].get(column, {})
+        return named(np.zeros((1, *map(int, feature.get("shape", [1])))), _flattened(feature.get("names")))
+
+    def complete(self, episode: Episode, row: Row) -> None:
+        try:
+            frames = self.frames_of(episode)
+        except NoRowsError:
+            if self.needs_each_frame or self.caption_column != "tasks":
+                raise
+            remark(row.source, "Episodes without rows, which keep their own tasks, even if not in the table of tasks")
+            return
         if self.needs_each_frame:
-            frames.check_complete(int(episode["length"]) if str(episode.get("length")).isdecimal() else None)
-        if caption_column:
-            row.captions = self.tasks.captions(frames.column(caption_column).to_pylist(), name)
+            frames.check_complete(row.length)
+        if self.caption_column == "tasks":
+            if self.tasks.by_number and TASK in frames.table.column_names:
+                self.caption_by_frame(row, frames, TASK)
+        elif self.caption_column not in self.episode_keys:
+            self.caption_by_frame(row, frames, self.caption_column)
         for column in self.frame_columns:
             value = frames.value(column)
             names = _flattened(self.info["features"].get(column, {}).get("names"))
@@ -167,8 +224,8 @@ class LeRobotReader(Reader):
 
     def path_of(self, episode: Episode, camera: str | None = None) -> str:
         """The path of a camera's video, or else of the table of frames."""
-        index = episode["episode_index"]
-        fields = {"video_key": camera, "episode_index": index}
+        index = int(episode[EPISODE])
+        fields = {"video_key": camera, EPISODE: index}
         prefix = f"videos/{camera}" if camera else "data"
         if f"{prefix}/file_index" in episode:
             fields |= {key: int(_filled(episode, f"{prefix}/{key}")) for key in ("chunk_index", "file_index")}
@@ -190,80 +247,22 @@ class Tasks:
             rows = [row for _, row in parse_json_lines(tree.read_text(TASKS_V2), TASKS_V2)]
         # In v3 the text is the index of a pandas table, which has no name.
         texts = {str(row["task_index"]): row.get("task", row.get("__index_level_0__")) for row in rows}
-        self._by_number = {number: to_captions(text, f"task {number}") for number, text in texts.items()}
-        self._texts = {text for found in self._by_number.values() for text in found}
+        self.by_number = {number: to_captions(text, f"task {number}") for number, text in texts.items()}
+        self._texts = {text for found in self.by_number.values() for text in found}
 
     def captions(self, tasks: Cell, place: str) -> tuple[str, ...]:
         """`tasks` holds texts, or the numbers of tasks."""
         texts: list[str] = []
         for task in to_captions(tasks, place):
-            is_number = task.isdecimal() and task not in self._texts and bool(self._by_number)
-            if is_number and task not in self._by_number:
+            is_number = task.isdecimal() and task not in self._texts and bool(self.by_number)
+            if is_number and task not in self.by_number:
                 raise FormatError(f"{place}: there is no task {task} in the table of tasks")
-            texts += self._by_number[task] if is_number else [task]
+            texts += self.by_number[task] if is_number else [task]
         return tuple(text for text in dict.fromkeys(texts) if text not in VERDICTS)
 
-    def disagree_with(self, captions: tuple[str, ...]) -> bool:
-        """People reword the table of tasks, and leave the episodes' copies as they were."""
-        return bool(self._texts) and not (captions and self._texts.issuperset(captions))
-
-
-class EpisodeFrames:
-    """One episode's rows, in order, of a table under data/. That has a row for each frame, in v3 of many episodes."""
-
-    def __init__(self, table: pa.Table, name: str, episode: int) -> None:
-        self.name, self.episode = name, episode
-        rows = np.arange(len(table))
-        if "episode_index" in table.column_names:
-            rows = np.flatnonzero(table["episode_index"].to_numpy() == episode)
-        if not len(rows):
-            raise FormatError(f"{name} has no rows for episode {episode}")
-        if "frame_index" in table.column_names:
-            rows = rows[np.argsort(table["frame_index"].to_numpy()[rows], kind="stable")]
-        # A slice copies nothing, and the table may hold images.
-        self.table = table.slice(rows[0], len(rows)) if (np.diff(rows) == 1).all() else table.take(rows)
-
-    def check_complete(self, length: int | None) -> None:
-        """After a lost row, every later one would go with the wrong frame."""
-        if length not in (None, len(self.table)):
-            rows = f"{len(self.table)} rows for episode {self.episode}"
-            raise FormatError(f"{self.name} has {rows}, which has {length} frames")
-        if "frame_index" in self.table.column_names and (np.diff(self.table["frame_index"].to_numpy()) != 1).any():
-            raise FormatError(f"{self.name}: the frame_index of episode {self.episode} skips or repeats a frame")
-
-    def images(self, camera: str, tree: FileTree) -> tuple[Path | EmbeddedFile, ...]:
-        images: list[Path | EmbeddedFile] = []
-        for number, cell in enumerate(map(unpack_cell, self.column(camera))):
-            if isinstance(cell, EmbeddedFile):
-                images.append(cell)
-            elif cell and (name := tree.find(cell)):
-                images.append(tree.path(name))
-            else:
-                raise FormatError(f"{self.name}: the image of {camera} at frame {number} is missing")
-        return tuple(images)
-
-    def column(self, column: str) -> pa.ChunkedArray:
-        if column not in self.table.column_names:
-            raise FormatError(f"{self.name} has no column {column!r} among {', '.join(self.table.column_names)}")
-        return self.table[column]
-
-    def value(self, column: str) -> np.ndarray | str:
-        """An array with a row for each frame or, for text, the distinct lines."""
-        cells = self.column(column)
-        if cells.null_count:
-            raise FormatError(f"{self.name}: {column} is empty in {cells.null_count} of the episode's frames")
-        if cells.type in (pa.string(), pa.large_string()):
-            return "\n".join(cells.unique().to_pylist())
-        rows = list(cells.to_numpy())
-        # Stacking is many times faster than going through Python's numbers, but takes only flat rows of one length.
-        can_stack = len(set(map(np.shape, rows))) == 1 and np.asarray(rows[0]).dtype != object
-        return to_array(np.stack(rows) if can_stack else cells.to_pylist(), f"{self.name}, column {column}")
-
-
-def _frame_table(tree: FileTree, name: str) -> pa.Table:
-    if not tree.exists(name):
-        raise FormatError(f"{name} is missing")
-    return read_arrow(tree.path(name), name)
+    def leave_open(self, captions: tuple[str, ...]) -> bool:
+        """Whether only the frames can tell: an episode has several tasks, or the table's have been reworded."""
+        return bool(self._texts) and not (len(captions) == 1 and captions[0] in self._texts)
 
 
 def _flattened(names: Cell) -> list[str]:
@@ -274,17 +273,17 @@ def _flattened(names: Cell) -> list[str]:
 
 
 def _is_depth(feature: dict[str, Cell]) -> bool:
-    """The mark has moved from one LeRobot version to the next."""
+    """By its mark, which has moved from one LeRobot version to the next, or by pixels that are stated to be grey."""
     details = (feature.get("video_info") or {}) | (feature.get("info") or {})
-    return bool(details.get("is_depth_map") or details.get("video.is_depth_map"))
+    is_grey = "1" in map(str, feature.get("shape") or ()) or str(details.get("video.pix_fmt")).startswith("gray1")
+    return bool(is_grey or details.get("is_depth_map") or details.get("video.is_depth_map"))
 
 
 def _episodes(tree: FileTree) -> Iterator[tuple[str, Episode]]:
     shards = [name for name in tree.files if name.startswith(EPISODES_V3) and name.endswith(".parquet")]
     tree.fetch(shards)
     for name in shards:
-        table = read_arrow(tree.path(name), name)
-        table = table.drop_columns([column for column in table.column_names if column.startswith("stats/")])
+        table = read_arrow(tree.path(name), name, lambda column: not column.startswith("stats/"))
         yield from ((f"{name}, row {row}", episode) for row, episode in enumerate(table.to_pylist(), start=1))
     if not shards:
         if not tree.exists(EPISODES_V2):

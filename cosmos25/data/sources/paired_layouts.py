@@ -69,18 +69,21 @@ def add_pairs(reader: Reader, files: Sequence[str], pairs: Pairs) -> None:
     tree = reader.tree
     folders = frame_folders(files)
     used = {caption_file for found in pairs.values() for caption_file in found}
-    tree.fetch(used)
+    splits = {name: split_of_folder(name) or "train" for name in pairs}
+    # Files of values are matched among all the videos, so with those every video is listed.
+    wanted = splits if reader.options.value_columns else reader.until_full(splits)
+    tree.fetch(file for name in sorted(pairs, key=reader.turn_of)[: reader.options.max_samples] for file in pairs[name])
     tree.used.update(used)
     video_stems = set(map(_stem, with_suffix(pairs, VIDEO_SUFFIXES)))
     previews = []
-    for name, found in pairs.items():
+    for name in wanted:
         if (name in folders or suffix_of(name) in IMAGE_SUFFIXES) and _stem(name) in video_stems:
             previews.append(name)
             continue
         media = ImageSequence(tuple(map(tree.path, folders[name]))) if name in folders else tree.path(name)
-        row = Row(name, split=split_of_folder(name) or "train")
+        row = Row(name, split=splits[name])
         with reader.skipping(row):
-            captioned = _captions(reader, name, found)
+            captioned = _captions(reader, name, pairs[name])
             for captions, stretch in captioned:
                 reader.rows.append(Row(name, media, captions, row.split))
                 set_stretch(reader.rows[-1], stretch, is_only_one=len(captioned) == 1)

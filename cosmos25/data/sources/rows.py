@@ -3,15 +3,19 @@
 What costs time or traffic is read only for the rows that the split and --max_samples leave.
 """
 
+import math
 import os
 import statistics
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from itertools import count
 from pathlib import Path
 
+import numpy as np
+
+from cosmos25.data.cache.held_out import group_of, place_of
 from cosmos25.data.samples import (
     ClipError,
     DatasetOptions,
@@ -24,6 +28,7 @@ from cosmos25.data.samples import (
 from cosmos25.data.sources.arrays import NAMED_SUFFIXES, Stored, Value, Values, names_of, read_numbers
 from cosmos25.data.sources.captions import clean_caption
 from cosmos25.data.sources.file_tree import FileTree, suffix_of
+from cosmos25.data.sources.hub_tree import describe_files
 from cosmos25.data.sources.splits import split_name
 from cosmos25.errors import fail
 from cosmos25.storage.text_files import FormatError, remark
@@ -55,7 +60,7 @@ class Reader(Listing):
 
     def clear(self) -> None:
         """Forget what a layout has listed, to try another."""
-        super().__init__("")
+        super().__init__("", commit=self.tree.commit)
         self.rows: list[Row] = []
         self.per_frame = set(self.options.aligned_column)
 
@@ -76,17 +81,40 @@ class Reader(Listing):
                 f"The dataset's actions are not read. To train a world model, pass --action_column {' '.join(columns)}"
             )
 
+    def turn_of(self, name: str) -> float:
+        """--max_samples takes the lowest first. So a random subset holds every smaller one of the same seed."""
+        seed = self.options.shuffle_seed
+        return 0 if seed is None else place_of(f"{seed} {group_of(name)}")
+
+    def until_full(self, splits: Mapping[str, str]) -> Iterator[str]:
+        """These names, for a layout to add their rows, as long as --max_samples leaves room in each one's split."""
+        taken: Counter[str] = Counter()
+        for name in sorted(splits, key=self.turn_of):
+            if taken[splits[name]] < (self.options.max_samples or math.inf):
+                before = len(self.rows)
+                yield name
+                taken[splits[name]] += len(self.rows) - before
+
+    def stand_in(self, column: str) -> Value:
+        """For values that are not downloaded: one row, as wide as the dataset says."""
+        return np.zeros((1, 1))
+
     def resolve(self) -> Listing:
         self._choose_splits()
         self._merge_repeated_videos()
-        self._keep_first_of_each_split()
-        self._fetch(self.rows)
+        self._keep_max_samples()
+        files = self._files_of(self.rows)
+        if self.options.metadata_only and (absent := self.tree.absent(files)):
+            self._do_without(absent)
+        else:
+            self.tree.fetch(files)
         self.apply(self._complete)
         self._finish_rows()
         for kind in self.options.robot_columns:
             self._keep_usual_size(kind)
-        self._fetch([row for row in self.rows if row.needs])  # What was needed may name further files.
-        return Listing(self.layout, list(self.rows), self.skipped, list(dict.fromkeys(self.notes)), self.action_scale)
+        self.tree.fetch(self._files_of(row for row in self.rows if row.needs))  # Those may name further files.
+        self.samples, self.notes = list(self.rows), list(dict.fromkeys(self.notes))
+        return Listing(*(getattr(self, each.name) for each in fields(Listing)))
 
     def _choose_splits(self) -> None:
         """Make the asked split the one to train on, keep validation and test as they are, and drop the rest."""
@@ -118,14 +146,30 @@ class Reader(Listing):
             merged[key] = row
         self.rows = list(merged.values())
 
-    def _keep_first_of_each_split(self) -> None:
-        cap = self.options.max_samples
+    def _keep_max_samples(self) -> None:
+        if not (cap := self.options.max_samples):
+            return
+        self.rows.sort(key=lambda row: self.turn_of(row.source))
         taken: defaultdict[str, Iterator[int]] = defaultdict(count)
-        self.rows = [row for row in self.rows if cap is None or next(taken[row.split]) < cap]
+        kept = [row for row in self.rows if next(taken[row.split]) < cap]
+        if len(kept) < len(self.rows):
+            self.replaced_skips = len(self.skipped)
+        if self.options.shuffle_seed is not None:
+            kept.sort(key=lambda row: group_of(row.source))  # Neighbouring episodes share their tables.
+        self.rows = kept
 
-    def _fetch(self, rows: list[Row]) -> None:
-        paths = (file for row in rows for file in row.files() if isinstance(file, Path))
-        self.tree.fetch(os.path.relpath(path, self.tree.root) for path in paths)
+    def _files_of(self, rows: Iterable[Row]) -> list[str]:
+        paths = {file for row in rows for file in row.files() if isinstance(file, Path)}
+        return [os.path.relpath(path, self.tree.root) for path in paths]
+
+    def _do_without(self, absent: dict[str, int]) -> None:
+        """A dry run goes by what the metadata states."""
+        self.is_here = False
+        self.notes.append(f"Still to download: {describe_files(absent)}. A dry run fetches only metadata")
+        for row in self.rows:
+            row.complete, row.needs = None, ()
+            stated = {column: value for column, value in row.values.items() if not isinstance(value, Stored)}
+            row.values = {column: self.stand_in(column) for column in self.options.value_columns} | stated
 
     def apply(self, work: Callable[[Row], None]) -> None:
         """To each row, keeping those for which it succeeds."""
@@ -136,8 +180,9 @@ class Reader(Listing):
                 self.rows.append(row)
 
     def _complete(self, row: Row) -> None:
-        if row.complete:
-            row.complete(row)
+        if complete := row.complete:
+            row.complete = None  # It would keep the layout's tables in memory.
+            complete(row)
         # A table is read now, for its names. Other arrays may be large, and are read when they are needed.
         for column in self.options.frame_columns:
             if isinstance(value := row.values.get(column), Stored):

@@ -226,11 +226,11 @@ def _json_entries(document: Cell) -> list[Cell]:
     return pd.DataFrame(document, dtype=object).replace({math.nan: None}).to_dict("records")
 
 
-def read_arrow(path: Path, name: str) -> pa.Table:
+def read_arrow(path: Path, name: str, is_wanted: Callable[[str], bool] = lambda column: True) -> pa.Table:
     """Tables that embed files are memory-mapped, so their size costs no memory."""
     check_real_file(path, name)
     try:
-        return _read_parquet(path, name) if suffix_of(name) == ".parquet" else _map_arrow(path)
+        return _read_parquet(path, name, is_wanted) if suffix_of(name) == ".parquet" else _map_arrow(path)
     except (pa.ArrowException, OSError) as error:
         raise FormatError(f"{name} is not a readable {suffix_of(name)} file ({error})") from error
 
@@ -243,11 +243,12 @@ def _map_arrow(path: Path) -> pa.Table:
         return (pa.ipc.open_file if is_file_format else pa.ipc.open_stream)(file).read_all()
 
 
-def _read_parquet(path: Path, name: str) -> pa.Table:
+def _read_parquet(path: Path, name: str, is_wanted: Callable[[str], bool]) -> pa.Table:
     with pq.ParquetFile(path) as file:
+        wanted = {column.name: str(column.type) for column in file.schema_arrow if is_wanted(column.name)}
         # `datasets` refuses a shard without rows.
-        if not file.metadata.num_rows or not any("binary" in str(column) for column in file.schema_arrow.types):
-            return file.read()
+        if not file.metadata.num_rows or not any("binary" in kind for kind in wanted.values()):
+            return file.read(None if len(wanted) == len(file.schema_arrow) else list(wanted))
     import datasets  # Seconds to import, and most datasets do not need it.
 
     try:

@@ -163,6 +163,13 @@ def flags_before_resuming(settings: Settings) -> Record:
     return read_record(settings.output_dir).get("flags", {}) if settings.resume_from_checkpoint else {}
 
 
+def record_before_resuming(settings: Settings) -> Record:
+    """run.json of the output folder or, for a new branch, of the checkpoint's run. Empty for a new run."""
+    record = read_record(settings.output_dir) if settings.resume_from_checkpoint else {}
+    checkpoint = resumed_folder(settings)
+    return record or (read_record(checkpoint.resolve().parent) if checkpoint else {})
+
+
 def read_record(output: Path) -> Record:
     """Empty if there is no run.json, or if it is not a run's."""
     with suppress(OSError, ValueError, KeyError, TypeError):

@@ -12,7 +12,9 @@ logger = logging.getLogger(__name__)
 
 
 def check_blend(manifests: Mapping[str, Record]) -> None:
-    """The manifests are by their datasets' names."""
+    """The manifests are by their datasets' names. A dry run can only guess some, and those are not compared."""
+    if not (manifests := {name: each for name, each in manifests.items() if "is_guessed" not in each}):
+        return
 
     def differences(fact: Callable[[Record], object]) -> str | None:
         found = {name: str(fact(manifest)) for name, manifest in manifests.items()}

@@ -7,8 +7,9 @@ import os
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import cast
 
 import datasets
 import huggingface_hub as hub
@@ -16,19 +17,24 @@ import pyarrow.parquet
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from cosmos25.data.cache.captioning import unapplied_corrections
+from cosmos25.data.cache.checking import damaged_files
 from cosmos25.data.cache.summary import Summary
 from cosmos25.data.cache_marks import MANIFEST, is_cache, is_cache_manifest
 from cosmos25.data.flags import RAW_DATA_DEFAULTS
 from cosmos25.errors import fail
 from cosmos25.model.clip_shape import SHAPE_COLUMNS, check_clip_shape
+from cosmos25.ranks import on_each_machine
 from cosmos25.storage.hub import failing_with
 from cosmos25.trainer_types import Cache, Record, Settings
+from cosmos25.training.checkpoints.run_record import record_before_resuming
 
 logger = logging.getLogger(__name__)
+UNCOMPARED = {"model": None, "revision": None}  # The weights are compared by their fingerprints.
 MISSING = "no dataset {!r}, on disk or on the Hub: check the spelling; for a private one run `hf auth login`."
 
 
-class Source(NamedTuple):
+@dataclass
+class Source:
     """One of --dataset_name."""
 
     name: str
@@ -36,6 +42,8 @@ class Source(NamedTuple):
     settings: Settings
     is_raw: bool = False
     is_local_cache: bool = False
+    revision: str | None = None  # on the Hub: the commit, once that is known
+    alarm: str | None = None  # of the summary of raw data
 
     def manifest(self) -> Record:
         return self.plan().manifest if self.is_raw else read_manifest(self.folder)
@@ -47,16 +55,17 @@ class Source(NamedTuple):
     def plan(self, decode: bool = False) -> Summary:
         from cosmos25.data.cache.build import plan_for_training  # slow to import, and caches do not need it
 
-        return plan_for_training(self.name, self.folder, decode=decode, **encoding_options(self.settings))
+        return plan_for_training(self.name, self.folder, decode=decode, **self._encoding_options())
 
     def encode(self) -> None:
-        from cosmos25.data.cache.build import cache_for_training
+        from cosmos25.data.cache.build import encode_for_training
 
-        cache_for_training(self.name, self.folder, **encoding_options(self.settings))
+        self.alarm = encode_for_training(self.name, self.folder, **self._encoding_options()).alarm
+        self.revision = read_manifest(self.folder).get("dataset_commit")
 
     def fetch_whole(self) -> None:
         if not self.is_raw and not self.is_local_cache:
-            fetch_cache(self.name, self.settings, "*")
+            on_each_machine(fetch_cache, self.name, self.revision, "*")
 
     def open_index(self, read_cache: Callable[[str, Path], Cache]) -> Cache:
         """Raw data is encoded into the output folder or, in a dry run, only planned."""
@@ -68,20 +77,54 @@ class Source(NamedTuple):
             logger.warning(f"{count} corrections in {self.name}'s captions.csv are not trained on: preprocess it again")
         return read_cache(self.name, self.folder)
 
+    def _encoding_options(self) -> Record:
+        settings = self.settings
+        return encoding_options(settings) | {
+            "dataset_revision": self.revision,
+            "metadata_only": settings.dry_run,
+            "samples_to_see": settings.max_train_steps * settings.global_batch_size,
+        }
+
+
+def find_source(number: int, name: str, settings: Settings) -> Source:
+    """A resumed run stays at the commit that it read, and needs no Hub while its own cache is whole."""
+    if os.path.exists(name) and is_cache(Path(name)):
+        check_index(Path(name))
+        return Source(name, Path(name), settings, is_local_cache=True)
+    own_cache = settings.output_dir / f"cache{number or ''}"
+    revision = settings.flags.get("dataset_revision")
+    if os.path.exists(name) or os.path.exists(name.partition("@")[0]):
+        return Source(name, own_cache, settings, is_raw=True, revision=revision)
+    record = record_before_resuming(settings)
+    before = Settings(record.get("flags", {}) | {"shadowed_flags": settings.shadowed_flags})
+    if revision == before.flags.get("dataset_revision"):
+        revision = record.get("dataset_commits", {}).get(name, revision)
+    is_same_data = record and before.dataset_name[number : number + 1] == [name]
+    is_made_alike = encoding_options(before) | UNCOMPARED == encoding_options(settings) | UNCOMPARED
+    if is_same_data and is_made_alike and is_whole(own_cache, record["settings"].get("dataset_name", [])):
+        return Source(name, own_cache, settings, is_local_cache=True, revision=revision)
+    if found := fetch_cache(name, revision, "index/*"):
+        return Source(name, found[0], settings, revision=found[1])
+    return Source(name, own_cache, settings, is_raw=True, revision=revision)
+
+
+def is_whole(cache: Path, trained_on: list[str]) -> bool:
+    """Whether the run's own cache is as the run left it."""
+    index = read_manifest(cache).get("index", {})
+    if not any(each.endswith(f" {index.get('train')}") for each in trained_on) or unapplied_corrections(cache):
+        return False
+    with suppress(OSError, ValueError):
+        return not any(
+            damaged_files(cache, pyarrow.parquet.ParquetFile(cache / file).read()) for file in index.values()
+        )
+    return False
+
 
 def find_sources(settings: Settings) -> list[Source]:
     """Each of --dataset_name, with nothing large fetched and nothing encoded."""
     if not settings.dataset_name:
         fail("--dataset_name is missing: pass a cache, or raw data with --height, --width and --num_frames")
-    sources = []
-    for number, name in enumerate(settings.dataset_name):
-        if os.path.exists(name) and is_cache(Path(name)):
-            check_index(Path(name))
-            sources.append(Source(name, Path(name), settings, is_local_cache=True))
-        elif folder := fetch_cache(name, settings, "index/*"):
-            sources.append(Source(name, folder, settings))
-        else:
-            sources.append(Source(name, settings.output_dir / f"cache{number or ''}", settings, is_raw=True))
+    sources = [find_source(number, name, settings) for number, name in enumerate(settings.dataset_name)]
     typed = set(raw_data_flags(settings))
     if not all(source.is_local_cache for source in sources):
         typed.discard("dataset_revision")
@@ -90,26 +133,24 @@ def find_sources(settings: Settings) -> list[Source]:
         if None in shape.values():
             fail(f"{raw[0]} is raw data, not a cache: add --height, --width and --num_frames, or preprocess it")
         check_clip_shape(**shape)
-    elif typed:
+    elif typed and not any(source.is_local_cache and Path(source.name) != source.folder for source in sources):
         fail(f"--{min(typed)} is for raw data, and a cache is already encoded: drop it, or pass it to preprocess.py")
     return sources
 
 
-def fetch_cache(name: str, settings: Settings, files: str) -> Path | None:
-    """These files of a cache on the Hub, named OWNER/REPO or OWNER/REPO@SUBFOLDER. None for raw data."""
+def fetch_cache(name: str, revision: str | None, files: str) -> tuple[Path, str] | None:
+    """The folder and the commit of these files of a cache on the Hub, OWNER/REPO[@SUBFOLDER]. None for raw data."""
     repo, _, subfolder = name.partition("@")
-    if os.path.exists(name) or os.path.exists(repo):
-        return None
     if repo.count("/") != 1 or ".." in Path(subfolder).parts:
         fail(MISSING.format(name))
     prefix = f"{subfolder.strip('/')}/".lstrip("/")
-    options: Record = {"repo_type": "dataset", "revision": settings.flags.get("dataset_revision")}
+    options: Record = {"repo_type": "dataset", "revision": revision}
     with failing_with(MISSING.format(name)), suppress(RemoteEntryNotFoundError):  # raw data needs no manifest
         if is_cache_manifest(Path(hub.hf_hub_download(repo, prefix + MANIFEST, **options)).read_bytes()):
             patterns = [glob.escape(prefix) + pattern for pattern in (MANIFEST, files)]
-            folder = Path(hub.snapshot_download(repo, allow_patterns=patterns, **options), prefix)
-            check_index(folder)
-            return folder
+            snapshot = Path(hub.snapshot_download(repo, allow_patterns=patterns, **options))
+            check_index(snapshot / prefix)
+            return snapshot / prefix, snapshot.name
     return None
 
 

@@ -3,6 +3,7 @@
 import cosmos25.cli.libraries  # noqa: F401
 
 # isort: split
+import logging
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -30,6 +31,8 @@ from cosmos25.training.clips import selection
 from cosmos25.training.ema import PowerEMA
 from cosmos25.training.parallel import launch
 from cosmos25.training.run.supervisor import Supervisor
+
+logger = logging.getLogger(__name__)
 
 
 class Run:
@@ -78,6 +81,7 @@ class Run:
         self._saved = run_record.read_checkpoint(self.checkpoint)
         schedule_for = partial(plumbing.make_schedule, self._args)
         self._record = on_main(run_record.describe_run, self._saved, model_dir, self._caches, settings, schedule_for)
+        self._record["dataset_commits"] = {each.name: each.revision for each in self._sources if each.revision}
         self._supervisor = Supervisor(
             settings, self._accelerator, self._caches, self.checkpoint, self._method, plumbing.log_metrics
         )
@@ -133,6 +137,8 @@ class Run:
         with supervisor.watching(self._transformer, done, self._save_checkpoint, self._ema), bar as self._progress:
             supervisor.evaluate_if_due(done)
             supervisor.make_videos_if_due(done)
+            for source in filter(lambda source: source.alarm, self._sources):  # The summary has long scrolled away.
+                logger.warning(f"{source.name}: {source.alarm}")
             yield takewhile(lambda _: not supervisor.should_stop, self._progress)
             supervisor.exit_unless_finished()
             with saving.claiming(self._plumbing.staging, self._settings.output_dir, is_main()) as scratch:

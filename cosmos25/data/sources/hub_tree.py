@@ -1,0 +1,81 @@
+"""A dataset on the Hub. Files come down when they are asked for, so a cap or a camera saves traffic."""
+
+import json
+import logging
+from collections.abc import Iterable
+from contextlib import nullcontext
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import disable_progress_bars
+from tqdm.contrib.concurrent import thread_map
+
+from cosmos25.data.sources.file_tree import FileTree, is_litter
+from cosmos25.storage.hub import failing_with
+from cosmos25.storage.outputs import size_text, write_file
+
+logger = logging.getLogger(__name__)
+ADVICE = (
+    "{} is not a folder or a file here, and cannot be had from the Hub. Check the spelling; if it is private or gated,"
+    " get access and run `hf auth login`."
+)
+DOWNLOAD_THREADS = 8
+BYTES_WORTH_A_WORD = 10**9
+
+
+class HubTree(FileTree):
+    """A commit's list of files is kept beside them, so a commit that has been read once needs no request."""
+
+    is_local = False  # No path in its tables can reach the rest of this machine.
+
+    def __init__(self, repo_id: str, revision: str | None, data_dir: str) -> None:
+        self.repo_id = repo_id
+        folder = Path(hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type="dataset"))
+        commit = revision
+        with failing_with(ADVICE.format(repo_id)):
+            if not (folder / f"cosmos25/{revision}.json").is_file():
+                commit = hub.dataset_info(repo_id, revision=revision).sha
+            if not (list_file := folder / f"cosmos25/{commit}.json").is_file():
+                entries = hub.list_repo_tree(repo_id, repo_type="dataset", revision=commit, recursive=True)
+                sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+                write_file(list_file, json.dumps(sizes).encode(), durable=True)
+        super().__init__(folder / f"snapshots/{commit}/{data_dir}", commit=commit)
+        self.prefix = f"{data_dir}/" if data_dir else ""
+        self.sizes = {
+            name.removeprefix(self.prefix): size
+            for name, size in json.loads(list_file.read_bytes()).items()
+            if name.startswith(self.prefix)
+        }
+        self.files = []
+        self.add_files({name: self.root / name for name in self.sizes if not any(map(is_litter, name.split("/")))})
+
+    def absent(self, names: Iterable[str]) -> dict[str, int]:
+        listed = sorted(self.sizes.keys() & set(names))
+        return {name: self.sizes[name] for name in listed if not self.path(name).exists()}
+
+    def fetch(self, names: Iterable[str]) -> None:
+        if not (absent := self.absent(names)):
+            return
+        if sum(absent.values()) > BYTES_WORTH_A_WORD:
+            logger.warning(f"Downloading {describe_files(absent)} of {self.repo_id}; --max_samples takes less")
+        # A few files may be large, and keep their own bars. Many get one bar between them.
+        own_bars = nullcontext() if len(absent) <= DOWNLOAD_THREADS else disable_progress_bars()
+        with failing_with(ADVICE.format(self.repo_id)), own_bars:
+            thread_map(
+                self._download,
+                absent,
+                max_workers=DOWNLOAD_THREADS,
+                desc="Downloading",
+                unit="file",
+                disable=None,
+                delay=1,
+            )
+
+    def _download(self, name: str) -> None:
+        hub.hf_hub_download(self.repo_id, self.prefix + name, repo_type="dataset", revision=self.commit)
+
+
+def describe_files(sizes: dict[str, int]) -> str:
+    return f"{size_text(sum(sizes.values()))} in {len(sizes):,} file{'s' * (len(sizes) > 1)}"
