@@ -35,8 +35,9 @@ BLOCK_LAYERS = {
 # A "#" stands for a block's number.
 TO_NATIVE = {f"transformer_blocks.#.{ours}": f"blocks.#.{theirs}" for ours, theirs in BLOCK_LAYERS.items()}
 TO_NATIVE |= OUTER_LAYERS
-# LoRAs that begin their keys with lora_unet_ have underscores for NVIDIA's dots.
-TO_DIFFUSERS = {name: ours for ours, theirs in TO_NATIVE.items() for name in (ours, theirs, theirs.replace(".", "_"))}
+TO_DIFFUSERS = {name: ours for ours, theirs in TO_NATIVE.items() for name in (ours, theirs)}
+# LoRAs whose keys begin with lora_unet_ or the like have underscores for the dots.
+TO_DIFFUSERS |= {name.replace(".", "_"): ours for name, ours in TO_DIFFUSERS.items()}
 BLOCK_NUMBER = re.compile(r"(?<=blocks[._])\d+")
 # Training counters, rotary tables that follow from the config, and Transformer Engine's float8 state.
 NOT_WEIGHTS = re.compile(r"accum_\w+|pos_embedder\.(seq|dim_spatial_range|dim_temporal_range)|.*\._extra_state")

@@ -40,11 +40,14 @@ OTHER_VARIANTS = (
 )
 WRAPPERS = re.compile(r"(?<![^.])(_checkpoint_wrapped_module|_orig_mod|base_model\.model|base_layer)\.")
 KEY = re.compile(
-    r"(?P<owner>net\.|net_ema\.|(?:model\.)?diffusion_model\.|lora_unet_|transformer\.|)(?P<name>(?P<layer>.+?)"
+    r"(?P<owner>net\.|net_ema\.|(?:model\.)?diffusion_model\.|lora_unet_|lora_transformer_|lycoris_|transformer\.|)"
+    r"(?P<name>(?P<layer>.+?)"
     r"(?:\.(?P<part>lora_A|lora_B|lora[._]down|lora[._]up|lora_magnitude_vector)(?:\.default)?(?:\.weight)?"
     r"|\.(?P<plain>weight|bias|alpha))?)",
     re.DOTALL,
 )
+HEADER_ALPHA = re.compile(r"(ss_)?(lora_|network_)?alpha")
+NUMBER = re.compile(r"\d+(\.\d*)?")  # Where each layer has its own alpha, a header may hold a word instead.
 PARTS = {  # as PEFT, ComfyUI and Diffusers' examples name them
     **dict.fromkeys(("lora_A", "lora_down", "lora.down"), DOWN),
     **dict.fromkeys(("lora_B", "lora_up", "lora.up"), UP),
@@ -54,7 +57,8 @@ PARTS = {  # as PEFT, ComfyUI and Diffusers' examples name them
 
 def read_file(path: Path, *, use_ema: bool = False, lora_alpha: float | None = None) -> tuple[Tensors, Adapter | None]:
     """(the model's own tensors, its adapter). NVIDIA's LoRA checkpoints hold both. Tensors stay mapped from disk."""
-    state, config = _read_safetensors(path) if path.suffix.lower() == ".safetensors" else (_read_pickle(path), {})
+    is_safetensors = path.suffix.lower() == ".safetensors"
+    state, config, header = _read_safetensors(path) if is_safetensors else (_read_pickle(path), {}, {})
     has_ema = any(key.startswith("net_ema.") for key in state)
     if use_ema and not has_ema:
         fail(f"{path} has no separate EMA weights: drop --use_ema")
@@ -84,7 +88,7 @@ def read_file(path: Path, *, use_ema: bool = False, lora_alpha: float | None = N
     is_nvidia = any(owner.startswith("net") for owner in owners)
     if not lora:
         return model, None
-    adapter = _make_adapter(path, lora, config, lora_alpha, is_nvidia)
+    adapter = _make_adapter(path, lora, config, header, lora_alpha, is_nvidia)
     is_renamed = any(name.removeprefix("transformer.") != layer for layer, name in names_in_file.items())
     return model, adapter.renamed_from(names_in_file) if config and is_renamed else adapter
 
@@ -105,13 +109,17 @@ def _diffusers_key(found: re.Match[str]) -> str | None:
     return layer and part and f"{layer}.{part}"
 
 
-def _make_adapter(path: Path, lora: Tensors, config: dict[str, Any], typed: float | None, is_nvidia: bool) -> Adapter:
+def _make_adapter(
+    path: Path, lora: Tensors, config: dict[str, Any], header: dict[str, str], typed: float | None, is_nvidia: bool
+) -> Adapter:
     alphas = {key.removesuffix(".alpha"): lora.pop(key) for key in list(lora) if key.endswith(".alpha")}
     layers = sorted({key.partition(".lora_")[0] for key in lora} | alphas.keys())
     for layer in layers:
         if not all(f"{layer}.{part}" in lora and lora[f"{layer}.{part}"].ndim == 2 for part in (DOWN, UP)):
             fail(f"{path} is damaged: {layer} lacks one of its two LoRA matrices")
     said = {layer: alpha.item() for layer, alpha in alphas.items()}
+    if not config and not said and (alpha := _header_alpha(path, header, typed)):
+        said = dict.fromkeys(layers, alpha)
     if typed and (others := ({config["lora_alpha"]} if config else set(said.values())) - {typed}):
         fail(f"{path} says its own alpha, {min(others):g}: drop --lora_alpha")
     if config:
@@ -120,14 +128,21 @@ def _make_adapter(path: Path, lora: Tensors, config: dict[str, Any], typed: floa
             fail(f"{path} uses {newer[0]}, which this version of PEFT does not know: run `pip install -U peft`")
         return Adapter(lora, {key: value for key, value in config.items() if key in known})
     ranks = {layer: len(lora[f"{layer}.{DOWN}"]) for layer in layers}
-    if not typed and not alphas:
+    if not typed and not said:
         if is_nvidia and set(ranks.values()) != {NVIDIA_RANK}:
             fail(f"{path} does not say its alpha: pass the lora_alpha of its training config as --lora_alpha")
         logger.warning(f"{path.name} does not say its alpha: taking it to be the rank. --lora_alpha sets another")
     adapter = Adapter.from_alphas(lora, {layer: said.get(layer, typed or rank) for layer, rank in ranks.items()})
     if said:  # ComfyUI's alphas are divided by the rank, however they were trained
-        adapter.config["use_rslora"] = False
+        adapter.config["use_rslora"] = not alphas and header.get("use_rslora") in ("true", "True")
     return adapter
+
+
+def _header_alpha(path: Path, header: dict[str, str], typed: float | None) -> float | None:
+    stated = {float(text) for key, text in header.items() if HEADER_ALPHA.fullmatch(key) and NUMBER.fullmatch(text)}
+    if len(stated) > 1 and not typed:
+        fail(f"{path} has several alphas in its header, {sorted(stated)}: choose one with --lora_alpha")
+    return typed if typed in stated else min(stated, default=None)
 
 
 def _check_variant(path: Path, config: dict[str, object]) -> None:
@@ -145,17 +160,19 @@ def _check_variant(path: Path, config: dict[str, object]) -> None:
         )
 
 
-def _read_safetensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
+def _read_safetensors(path: Path) -> tuple[Tensors, dict[str, Any], dict[str, str]]:
+    """Its tensors, its PEFT config and its header."""
     try:
         with safe_open(path, "pt") as file:
-            metadata = json.loads((file.metadata() or {}).get("lora_adapter_metadata", "{}"))
+            header = {key.removeprefix("transformer."): text for key, text in (file.metadata() or {}).items()}
+            metadata = json.loads(header.get("lora_adapter_metadata", "{}"))
             if path.name == PEFT_FILE and not metadata and path.with_name(PEFT_CONFIG).is_file():
                 metadata = json.loads(path.with_name(PEFT_CONFIG).read_bytes())
             config = {key.removeprefix("transformer."): value for key, value in metadata.items()}
             _check_variant(path, config)
             if config and not config.keys() >= {"r", "lora_alpha"}:
                 fail(f"{path} is damaged: its LoRA metadata lacks the rank or the alpha")
-            return {key: file.get_tensor(key) for key in file.offset_keys()}, config
+            return {key: file.get_tensor(key) for key in file.offset_keys()}, config, header
     except (OSError, SafetensorError, ValueError, AttributeError) as error:
         fail(f"cannot read {path} ({error}): download or export it again")
 

@@ -20,7 +20,7 @@ from torch._subclasses import FakeTensorMode
 
 from cosmos25.convert import export as exporter
 from cosmos25.convert.locating import locate_weights
-from cosmos25.convert.names import native_layer
+from cosmos25.convert.names import TO_NATIVE, native_layer
 from cosmos25.convert.reading import read_file
 from cosmos25.convert.training_info import EXTRA_FILE, INFO_FILE, TrainingInfo, recorded_info
 from cosmos25.model.files import MINIATURE_DIR
@@ -149,6 +149,41 @@ def test_a_comfyui_lora_may_have_underscores_for_dots(tmp_path):
         renamed[f"lora_unet_{layer.replace('.', '_')}.{part}"] = tensor
     save_file(renamed, tmp_path / "other.safetensors")
     assert_same_function(load(export(tmp_path / "other.safetensors", "merged", tmp_path / "merged")), adapted)
+
+
+@pytest.mark.parametrize("prefix", ["lora_transformer_", "lora_unet_", "lycoris_"])
+def test_diffusers_names_may_have_underscores_for_dots(tmp_path, prefix):
+    layers = sorted(layer.replace("#", "1") for layer in TO_NATIVE)
+    flat = [prefix + layer.replace(".", "_") for layer in layers]
+    tensors = {f"{name}.lora_{part}.weight": torch.ones(2, 2) for name in flat for part in ("down", "up")}
+    save_file(tensors | {f"{name}.alpha": torch.tensor(n + 1.0) for n, name in enumerate(flat)}, tmp_path / LORA)
+    _, adapter = read_file(tmp_path / LORA)
+    assert [adapter.strength(layer) for layer in layers] == [(n + 1) / 2 for n in range(len(layers))]
+
+
+def strength_with(folder, header, tensors=(), **options):
+    """Of an adapter of rank 4."""
+    matrices = {f"transformer.proj_out.lora_{m}.weight": torch.ones(4, 4) for m in "AB"}
+    save_file(matrices | dict(tensors), folder / LORA, header)
+    return read_file(folder / LORA, **options)[1].strength("proj_out")
+
+
+@pytest.mark.parametrize("key", ["alpha", "lora_alpha", "network_alpha", "ss_network_alpha", "transformer.lora_alpha"])
+def test_the_alpha_may_be_in_the_header(tmp_path, caplog, key):
+    assert strength_with(tmp_path, {key: "2"}) == strength_with(tmp_path, {key: "2.0"}, lora_alpha=2) == 0.5
+    assert strength_with(tmp_path, {key: "2", "use_rslora": "True"}) == 1
+    assert strength_with(tmp_path, {key: "2"}, {"transformer.proj_out.alpha": torch.tensor(8)}) == 2
+    assert "does not say" not in caplog.text
+    with pytest.raises(SystemExit, match="says its own alpha, 2"):
+        strength_with(tmp_path, {key: "2"}, lora_alpha=3)
+
+
+def test_a_header_that_is_unclear_about_the_alpha(tmp_path, caplog):
+    with pytest.raises(SystemExit, match="several alphas"):
+        strength_with(tmp_path, {"alpha": "2", "lora_alpha": "8"})
+    assert strength_with(tmp_path, {"alpha": "2", "lora_alpha": "8"}, lora_alpha=8) == 2
+    assert strength_with(tmp_path, {"ss_network_alpha": "None"}) == 1
+    assert "does not say its alpha" in caplog.text
 
 
 @pytest.mark.parametrize("dora", [False, True])
