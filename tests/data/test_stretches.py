@@ -128,6 +128,35 @@ def test_cosmos_curate(tmp_path, videos):
     assert listing(tmp_path, default_caption="any").samples[2].captions == ("any",)
 
 
+@pytest.mark.parametrize(
+    ("failure", "cause"),
+    [
+        ({"caption_status": "error", "caption_failure_reason": "timeout"}, "its caption_status is 'error'"),
+        ({"caption_status": "blocked", "qwen_caption": "No."}, "its caption_status is 'blocked'"),
+        ({"caption_status": None}, "an object without caption"),
+    ],
+    ids=range(3),
+)
+def test_a_failed_window_costs_only_itself(tmp_path, videos, failure, cause):
+    windows = [{"start_frame": 0, "end_frame": 39} | failure, WINDOWS[1] | {"caption_status": "truncated"}]
+    files = {"clips/u.mp4": videos["a.mp4"], "metas/v0/u.json": json.dumps({"windows": windows, "has_caption": True})}
+    curated = listing(write_files(tmp_path / "x", files))
+    for found in (curated, read(tmp_path / "y", videos, [{"video": "a.mp4", "windows": windows}])):
+        assert [(sample.segment, sample.captions) for sample in found.samples] == CAPTIONED[1:]
+        (skip,) = found.skipped
+        assert f"window 1: {cause}" in skip.cause
+    filled = listing(tmp_path / "x", default_caption="any").samples
+    assert [(sample.segment, sample.captions) for sample in filled] == [((0, 2.5), ("any",)), CAPTIONED[1]]
+
+
+@pytest.mark.parametrize("windows", [[], [{"start_frame": 0, "end_frame": 79, "caption_status": "error"}]])
+def test_has_caption_is_no_caption(tmp_path, videos, windows):
+    meta = json.dumps({"windows": windows, "filtered_windows": [], "has_caption": False})
+    write_files(tmp_path, {"clips/u.mp4": videos["a.mp4"], "metas/v0/u.json": meta})
+    assert len(listing(tmp_path).skipped) == 1
+    assert [sample.captions for sample in listing(tmp_path, default_caption="any").samples] == [("any",)]
+
+
 def test_a_stretch_of_a_folder_of_frames_and_of_a_caption_file(tmp_path, videos):
     frames = {f"a/{number}.png": "" for number in range(10)}
     (sample,) = read(tmp_path / "x", frames, "video,text,fps,cut\na,x,5,(2 5)").samples

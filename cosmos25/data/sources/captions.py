@@ -13,6 +13,7 @@ from cosmos25.storage.text_files import Cell, FormatError, parse_json, read_text
 MAX_CAPTION_CHARACTERS = 100_000
 MAX_CAPTION_FILE_BYTES = 16 * 2**20
 NVIDIA_LENGTHS = ("long", "medium", "short")
+USABLE_STATUSES = (None, "success", "truncated")  # Those that Cosmos-Curate itself exports for training, or none.
 # Left by fixed-width exports, and by captioners whose terminal output was saved.
 INVISIBLE = re.compile(r"\0|\x1b\[[0-9;?]*[A-Za-z]")
 QUOTED = r"""(?:"(?:[^"\\\n]|\\[\\"'nrt]|\\u[0-9a-fA-F]{4})*"|'(?:[^'\\\n]|\\[\\"'nrt]|\\x[0-9a-f]{2})*')"""
@@ -20,11 +21,11 @@ QUOTED_LIST = re.compile(rf"\[\s*(?:{QUOTED}\s*(?:,\s*)?)+\]")
 
 
 class NoCaption(FormatError):
-    """An object has no caption among its keys."""
+    """An object has no caption among its keys, or says that its captioner failed."""
 
 
 def load_caption_file(path: Path, name: str) -> Cell:
-    """A .json file may hold several captions. Cell other file is one caption, however many lines it has."""
+    """A .json file may hold several captions. Any other file is one caption, however many lines it has."""
     text = read_text(path, name, MAX_CAPTION_FILE_BYTES)
     if not name.lower().endswith(".json") or not text.strip():
         return text
@@ -66,6 +67,8 @@ def _texts(value: Cell, place: str, key: str | None) -> list[str]:
         return [text for item in value for text in _texts(item, place, key)]
     if not isinstance(value, dict):
         raise FormatError(f"{place}: a value of type {type(value).__name__} where a caption is expected")
+    if (status := value.get("caption_status")) not in USABLE_STATUSES:
+        raise NoCaption(f"{place}: its caption_status is {status!r}")
     if entries := _caption_entries(value, place, key):
         return _texts(entries, place, key)
     wanted = repr(key) if key else "caption, text, prompt, long, medium or short"
@@ -77,10 +80,10 @@ def _caption_entries(entry: dict[str, Cell], place: str, key: str | None) -> lis
     position = find_column(list(entry), caption_ranks(key), place, "--caption_column")
     if position is not None:
         return [list(entry.values())[position]]
-    by_name = {fold(name): value for name, value in entry.items()}
+    by_name = {fold(name): value for name, value in entry.items() if not isinstance(value, bool)}
     if key is None and (lengths := [by_name[length] for length in NVIDIA_LENGTHS if length in by_name]):
         return lengths
-    # Cosmos-Curate names each caption after its model, as in qwen_caption.
+    # Cosmos-Curate names each caption after its model, as in qwen_caption. Its has_caption is a boolean.
     if key is None and (by_model := [value for name, value in by_name.items() if name.endswith("caption")]):
         return by_model
     inner = (value for value in entry.values() if isinstance(value, dict))

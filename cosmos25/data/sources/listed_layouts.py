@@ -103,7 +103,7 @@ def add_table(reader: Reader, name: str, *, video_folder: str | None = None, spl
                 row.source = files.name(number, place)
                 row.media = _media(tree, row.source, rates[number] if rates else None)
             row.values = {column: read(number) for column, read in value_readers.items() if read}
-            for texts, stretch in captioned_stretches(captions[number], place):
+            for texts, stretch in captioned_stretches(reader, row, captions[number], place):
                 listed.append((replace(row, captions=texts), stretch or stretch_of(number)))
 
     stretches = Counter(source for source, _ in {(row.source, stretch) for row, stretch in listed})

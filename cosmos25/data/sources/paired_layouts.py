@@ -80,7 +80,7 @@ def add_pairs(reader: Reader, files: Sequence[str], pairs: Pairs) -> None:
         media = ImageSequence(tuple(map(tree.path, folders[name]))) if name in folders else tree.path(name)
         row = Row(name, split=split_of_folder(name) or "train")
         with reader.skipping(row):
-            captioned = _captions(reader, name, found)
+            captioned = _captions(reader, row, found)
             for captions, stretch in captioned:
                 reader.rows.append(Row(name, media, captions, row.split))
                 set_stretch(reader.rows[-1], stretch, is_only_one=len(captioned) == 1)
@@ -142,20 +142,21 @@ def _are_stills(images: list[str], pairs: Pairs) -> bool:
     return has_near_caption or 2 * sum(bool(pairs[image]) for image in images) > len(images)
 
 
-def _captions(reader: Reader, name: str, found: list[str]) -> list[Captioned]:
+def _captions(reader: Reader, row: Row, found: list[str]) -> list[Captioned]:
     options = reader.options
     if len(found) > 1:
         raise FormatError(f"{' and '.join(found)} could each be its caption; remove one")
     if found:
         (file,) = found
         try:
-            return captioned_stretches(load_caption_file(reader.tree.path(file), file), file, options.caption_column)
+            cell = load_caption_file(reader.tree.path(file), file)
+            return captioned_stretches(reader, row, cell, file, options.caption_column)
         except NoCaption:
             if options.needs_captions or options.caption_column:
                 raise
             reader.tree.used.discard(file)  # It is about something else, and so is named as left out.
     elif options.needs_captions:
-        expected = posixpath.splitext(posixpath.basename(name))[0] + ".txt"
+        expected = posixpath.splitext(posixpath.basename(row.source))[0] + ".txt"
         raise FormatError(f"it has no caption: add {expected}, or pass --default_caption or --caption_model")
     return [((), None)]
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from cosmos25.data.frames.video import frame_times
 from cosmos25.data.samples import WHOLE_VIDEO, ImageSequence, Segment
-from cosmos25.data.sources.captions import to_captions
-from cosmos25.data.sources.rows import Row
+from cosmos25.data.sources.captions import NoCaption, to_captions
+from cosmos25.data.sources.rows import Reader, Row
 from cosmos25.data.sources.tables import MAYBE_THOUSANDS, NO_VALUE, Table, caption_ranks, fold, table_of_objects
 from cosmos25.storage.text_files import Cell, FormatError, remark
 
@@ -70,7 +70,7 @@ def stretch_reader(table: Table, *, last_frame_included: bool = False) -> Callab
     return read
 
 
-def captioned_stretches(cell: Cell, place: str, key: str | None = None) -> list[Captioned]:
+def captioned_stretches(reader: Reader, row: Row, cell: Cell, place: str, key: str | None = None) -> list[Captioned]:
     """A cell's or a JSON file's captions: those of each of its windows, if it has any, or else of the whole."""
     windows, inner_key = _windows(cell, key)
     if not windows:
@@ -78,7 +78,21 @@ def captioned_stretches(cell: Cell, place: str, key: str | None = None) -> list[
     table = table_of_objects(enumerate(windows, start=1), place, "window")
     # In lists of windows, which are NVIDIA's, end_frame is the last frame. Elsewhere it is the first one after.
     read = stretch_reader(table, last_frame_included=windows != [cell])
-    return [(to_captions(window, place, inner_key), read(row)) for row, window in enumerate(windows)]
+    captioned: list[Captioned] = []
+    failures = []
+    for number, window in enumerate(windows):
+        try:
+            captioned.append((to_captions(window, table.places[number], inner_key), read(number)))
+        except NoCaption as error:
+            failures.append(error)
+            if len(failures) == len(windows):
+                raise
+            if not reader.options.needs_captions:
+                captioned.append(((), read(number)))
+    if reader.options.needs_captions:
+        for failure in failures:
+            reader.skip(row, str(failure))
+    return captioned
 
 
 def set_stretch(row: Row, stretch: Stretch | None, *, is_only_one: bool) -> None:
