@@ -1,5 +1,7 @@
 import errno
+import gzip
 import io
+import os
 import tarfile
 import zipfile
 from pathlib import Path
@@ -108,4 +110,96 @@ def test_an_absolute_name_stays_inside_and_a_full_disk_is_named(tmp_path, unpack
     assert not (tmp_path / "a.mp4").exists()
     monkeypatch.setattr("shutil.copyfileobj", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
     with pytest.raises(SystemExit, match="`datasets` cache, which is full"):
-        listing(write_files(tmp_path, {"b.tar": (tmp_path / "a.tar").read_bytes()}) / "b.tar")
+        listing(write_files(tmp_path, {"b.tar": tarred(CLIPS)}) / "b.tar")
+
+
+MORE = {"c.mp4": "C" * 30_000, "c.txt": "third"}
+WHOLE = tarred(CLIPS | MORE)
+THIRD = WHOLE.index(b"c.mp4")  # Where its header begins.
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz", "w:bz2", "w:xz"])
+def test_joined_tars_are_all_read(tmp_path, mode):
+    found = listing(write_files(tmp_path, {"a.tar": tarred(CLIPS, mode) + tarred(MORE, mode)}))
+    assert [sample.captions for sample in found.samples] == [("first",), ("second",), ("third",)]
+    assert not found.notes
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        WHOLE[: THIRD + 100],
+        gzip.compress(WHOLE[: THIRD + 100]),
+        WHOLE[: THIRD + 100] + tarred(MORE),
+        WHOLE[: THIRD + 100].ljust(len(WHOLE), b"\0"),
+        WHOLE.replace(b"c.txt", b"d.txt"),
+        tarred(CLIPS, "w:gz") + tarred(MORE, "w:gz")[:60] + bytes(200),
+    ],
+    ids=range(6),
+)
+def test_a_damaged_header_is_not_the_end_of_a_tar(tmp_path, content):
+    (skip,) = listing(write_files(tmp_path, {"good.tar": WHOLE, "bad.tar": content})).skipped
+    assert skip.cause.startswith("bad.tar is not a readable archive")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "note"),
+    [
+        ("a.tar", WHOLE[:THIRD], "may have lost files"),
+        ("a.tar", WHOLE[:THIRD].ljust(len(WHOLE), b"\0"), "may have lost files"),
+        ("a.tar", WHOLE[:THIRD].ljust(len(WHOLE), b"\0") + tarred(MORE), "may have lost files"),
+        ("a.tar", tarred(CLIPS) + tarred({"a.mp4": "other"}), "several files of one name"),
+        ("a.zip", zipped(MORE) + zipped(CLIPS), "begin with other data"),
+    ],
+    ids=range(5),
+)
+def test_what_an_archive_may_have_lost_is_said_at_every_run(tmp_path, name, content, note):
+    write_files(tmp_path, {name: content})
+    for dataset in (tmp_path, tmp_path / name):
+        (said,) = listing(dataset).notes
+        assert note in said and said.endswith(name)
+
+
+def test_parts_and_other_kinds_of_archive_are_named_and_not_fetched(tmp_path, hub):
+    names = ["b.tar.gz.aa", "b.tar.gz.part.ab", "b.tgz.part1", "b.tar00", "b.zip.001", "b.z01", "b_part_aa"]
+    names += ["b.7z", "b.tar.zst", "b.tar.gz.part-1-of-2"]
+    others = dict.fromkeys([*names, "a.tar.md5", "a.target"], "x")
+    hub.serve("lab/parts", write_files(tmp_path, {"a.tar": WHOLE} | others), "dataset")
+    assert [skip.source for skip in listing("lab/parts").skipped] == sorted(names)
+    assert hub.downloads == ["a.tar"]
+    (tmp_path / "a.tar").unlink()
+    for dataset in (tmp_path, tmp_path / "b.z01"):
+        with pytest.raises(SystemExit, match="join the parts"):
+            listing(dataset)
+    assert "Archives left out" in str(listing(write_files(tmp_path, CLIPS)).notes)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"),
+    [
+        ("utf-8", "Würfel"),
+        ("cp437", "Würfel"),
+        ("gbk", "蓝色方块"),
+        ("cp932", "赤いボールの表"),
+        ("cp866", "синий куб"),
+    ],
+)
+def test_a_zips_names_may_lack_the_unicode_flag(tmp_path, encoding, name):
+    raw = name.encode(encoding)
+    stand_in = "x" * len(raw)  # `zipfile` sets the flag on any name that is not ASCII.
+    files = {f"{stand_in}.mp4": "A", "é.mp4": "B", "metadata.csv": f"file_name,text\n{name}.mp4,one\né.mp4,two"}
+    write_files(tmp_path, {"a.zip": zipped(files).replace(stand_in.encode(), raw)})
+    assert captions(tmp_path / "a.zip") == {f"{name}.mp4": ["one"], "é.mp4": ["two"]}
+
+
+def test_an_archive_is_unpacked_again_only_if_its_bytes_change(tmp_path, unpacked):
+    archive = write_files(tmp_path, {"a.tar": tarred(CLIPS)}) / "a.tar"
+    first = listing(archive).samples[0].media
+    archive.chmod(0o600)
+    archive = archive.rename(tmp_path / "b.tar")
+    assert listing(archive).samples[0].media == first
+    assert list(unpacked.rglob("a.mp4")) == [first]
+    before = archive.stat()
+    archive.write_bytes(tarred(CLIPS | {"a.mp4": "Z"}))
+    os.utime(archive, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert listing(archive).samples[0].media.read_text() == "Z"

@@ -4,9 +4,9 @@
 """
 
 import errno
-import hashlib
 import lzma
 import os
+import re
 import shutil
 import tarfile
 import zipfile
@@ -17,18 +17,31 @@ from contextlib import closing
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
+import chardet
 from filelock import FileLock
+from huggingface_hub.utils.sha import sha_fileobj
 
+from cosmos25.data.keys import content_key
 from cosmos25.data.samples import Skip
-from cosmos25.data.sources.file_tree import VIDEO_SUFFIXES, FileTree, suffix_of, with_suffix
+from cosmos25.data.sources.file_tree import (
+    VIDEO_SUFFIXES,
+    FileTree,
+    is_archive,
+    is_litter,
+    is_media,
+    suffix_of,
+    with_suffix,
+)
 from cosmos25.data.sources.splits import split_of_table
 from cosmos25.data.sources.tables import cache_error
 from cosmos25.errors import fail
-from cosmos25.storage.text_files import FormatError, check_real_file
+from cosmos25.storage.outputs import drafted
+from cosmos25.storage.text_files import FormatError, check_real_file, collected_remarks, remark
 
 # An archive may unpack to so many times its own size. Videos hardly shrink at all.
 MAX_UNPACKED_RATIO = 100
 UNPACKED_BYTES_ALWAYS_ALLOWED = 2**30
+REMARKS = ".remarks"  # What was doubtful in an archive is kept among its files, and said at every run.
 DISK_BLOCK = 4096  # Even an empty file takes room.
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM)
 # RuntimeError is how a password, or a method of compression that Python lacks, is reported.
@@ -36,12 +49,42 @@ DAMAGED = (
     *(OSError, EOFError, ValueError, RuntimeError),
     *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
 )
+BAD_HEADER = (tarfile.InvalidHeaderError, tarfile.TruncatedHeaderError)  # type: ignore[attr-defined]
+# A tar ends with two blocks of zeros, and is then filled up to a whole record.
+MAX_TAR_PADDING = 2 * tarfile.BLOCKSIZE + tarfile.RECORDSIZE
+ZIP_UNICODE_FLAG = 0x800
+ZIP_ENCODINGS = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.DOS
+# Such as a.7z, a.tar.zst, a.tar.gz.aa, a.zip.part1, a.z01, a.001 and a_part_aa, but not a.tar.md5.
+OTHER_ARCHIVE = re.compile(
+    r"\.(zip|tar|tgz|7z|rar)(\.(gz|bz2|xz|zstd?|lz4|lzma))?"
+    r"[._-]?((part|split|chunk|seg|vol|\d)\.?[\w-]*|[a-z]{2}|aa[a-z]+)?$"
+    r"|(\.z\d\d+|\.0\d\d|[._-]part[._-]?\d+|[._-]part[._-]?a[a-z])$",
+    re.IGNORECASE,
+)
+
+Members = Generator[tuple[str, int, IO[bytes]], None, None]  # The name, size and content of each file.
+
+
+class _CheckedMember(tarfile.TarInfo):
+    """`tarfile` passes over a damaged header in silence, and the file behind it is lost."""
+
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> "_CheckedMember":
+        try:
+            return super().fromtarfile(tar)
+        except BAD_HEADER as error:
+            raise tarfile.ReadError(f"{error} at byte {tar.offset:,}") from error
+
+
+def is_packed(name: str) -> bool:
+    """Parts, and kinds of archive that cannot be unpacked, count too, so that they are named and do not vanish."""
+    return is_archive(name) or bool(OTHER_ARCHIVE.search(name) and not is_media(name))
 
 
 def add_archives(tree: FileTree, archives: Sequence[str], cap: int | None) -> tuple[list[str], list[Skip]]:
     """Show each archive as a folder of the tree. Return their files, and the damaged. A split stops at `cap` videos."""
     if cap is None:
-        tree.fetch(archives)
+        tree.fetch(filter(is_archive, archives))
     paths, damaged = {}, []
     videos: Counter[str] = Counter()
     for archive in archives:
@@ -49,7 +92,7 @@ def add_archives(tree: FileTree, archives: Sequence[str], cap: int | None) -> tu
         if cap is not None and videos[split] >= cap:
             continue
         try:
-            content = FileTree(unpack(tree.local(archive), archive))
+            content = FileTree(unpack(tree, archive))
         except FormatError as error:
             damaged.append(Skip(archive, str(error), split))
             continue
@@ -61,26 +104,44 @@ def add_archives(tree: FileTree, archives: Sequence[str], cap: int | None) -> tu
     return list(paths), damaged
 
 
-def unpack(archive: Path, name: str) -> Path:
-    """The folder with the archive's files. It is made once, and appears whole or not at all."""
+def unpack(tree: FileTree, name: str) -> Path:
+    """The folder with the archive's files. It is made once for the same bytes, and appears whole or not at all."""
     import datasets  # Seconds to import, and most datasets do not need it.
 
+    if not is_archive(name):
+        raise FormatError(
+            f"{name} is a part of an archive, or an archive of a kind that is not read: join the parts (with `cat`, or"
+            " `zip -s 0` for .z01), or unpack it yourself"
+        )
+    archive = tree.local(name)
     check_real_file(archive, name)
-    status = archive.stat()
-    stamp = ascii([str(archive.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
-    folder = Path(datasets.config.HF_DATASETS_CACHE, "cosmos25", hashlib.sha256(stamp.encode()).hexdigest()[:32])
-    if folder.is_dir():
-        return folder
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if not folder.is_dir():
-                _unpack_whole(archive, name, folder)
+        folder = _folder_for(archive, Path(datasets.config.HF_DATASETS_CACHE, "cosmos25"))
+        if not folder.is_dir():
+            with FileLock(folder.with_suffix(".lock")):
+                if not folder.is_dir():
+                    _unpack_whole(archive, name, folder)
+        for text in (folder / REMARKS).read_text().splitlines():
+            remark(name, text)
     except DAMAGED as error:
         if getattr(error, "errno", None) in DISK_ERRORS:
             fail(str(cache_error(name, error)))
-        raise FormatError(f"{name} is not a readable archive ({' '.join(str(error).split())})") from error
+        raise FormatError(
+            f"{name} is not a readable archive ({' '.join(str(error).split())}): get it again or, if it is one of"
+            " several parts, join them"
+        ) from error
     return folder
+
+
+def _folder_for(archive: Path, cache: Path) -> Path:
+    """It is named after the archive's hash, which is remembered until the file is touched."""
+    status = archive.stat()
+    stamp = content_key(str(archive.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    record = cache / "hashes" / stamp
+    if not record.exists():
+        with archive.open("rb") as file, drafted(record) as draft:
+            draft.write_text(sha_fileobj(file).hex())
+    return cache / record.read_text()
 
 
 def _unpack_whole(archive: Path, name: str, folder: Path) -> None:
@@ -88,32 +149,55 @@ def _unpack_whole(archive: Path, name: str, folder: Path) -> None:
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
     limit = max(UNPACKED_BYTES_ALWAYS_ALLOWED, MAX_UNPACKED_RATIO * archive.stat().st_size)
+    read = _zip_members if suffix_of(name) == ".zip" else _tar_members
     total = 0
     try:
-        with closing(_members(archive, name)) as members:
+        with collected_remarks() as remarks, closing(read(archive, name)) as members:
             for member, size, content in members:
                 total += max(size, DISK_BLOCK)
                 if total > limit:
                     raise FormatError(f"{name} unpacks to more than the limit of {limit:,} bytes: unpack it yourself")
                 target = partial.joinpath(*_parts_inside(member, name))
                 target.parent.mkdir(parents=True, exist_ok=True)
+                if target.exists() and not is_litter(target.name):
+                    remark(name, "Archives with several files of one name, of which only the last is read")
                 with content, target.open("wb") as file:
                     shutil.copyfileobj(content, file)
+        (partial / REMARKS).write_text("\n".join(remarks))
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _members(archive: Path, name: str) -> Generator[tuple[str, int, IO[bytes]], None, None]:
-    """The name, size and content of each file. Only plain files come of them: a link becomes a copy."""
-    if suffix_of(name) == ".zip":
-        with zipfile.ZipFile(archive) as zipped:
-            for entry in zipped.infolist():
-                if not entry.filename.endswith(("/", "\\")):
-                    yield entry.filename, entry.file_size, zipped.open(entry)
-        return
-    with tarfile.open(archive) as tar:
+def _zip_members(archive: Path, name: str) -> Members:
+    with zipfile.ZipFile(archive) as zipped:
+        entries = zipped.infolist()
+        # A zip is read from its end. The four bytes are the mark of one that might have been split.
+        if entries and min(entry.header_offset for entry in entries) > 4:
+            remark(name, "Zips that begin with other data, which is left out (keep zips apart, not joined)")
+        # Without the flag, names are in the code page of the system that wrote them, which `zipfile` takes for cp437.
+        unflagged = {
+            entry: entry.filename.encode("cp437")
+            for entry in entries
+            if not entry.flag_bits & ZIP_UNICODE_FLAG and entry.filename == entry.orig_filename
+        }
+        sample = b"\n".join(raw for raw in unflagged.values() if not raw.isascii())
+        encoding = chardet.detect(sample, encoding_era=ZIP_ENCODINGS)["encoding"] or "cp437"
+        for entry in entries:
+            member = unflagged[entry].decode(encoding, "surrogateescape") if entry in unflagged else entry.filename
+            if not member.endswith(("/", "\\")):
+                yield member, entry.file_size, zipped.open(entry)
+
+
+def _tar_members(archive: Path, name: str) -> Members:
+    """Only plain files come of them: a link becomes a copy."""
+    # Tars that were joined go on after the zeros that end the first.
+    with tarfile.open(archive, ignore_zeros=True, tarinfo=_CheckedMember) as tar:
+        end = 0
+        gaps = []
         for member in tar:
+            gaps.append(member.offset - end)
+            end = member.offset_data + member.size
             if member.isdir():
                 continue
             try:
@@ -127,6 +211,9 @@ def _members(archive: Path, name: str) -> Generator[tuple[str, int, IO[bytes]], 
                 size = content.seek(0, os.SEEK_END)
                 content.seek(0)
             yield member.name, size, content
+        gaps.append(tar.offset - end)
+        if gaps[-1] < tarfile.BLOCKSIZE or max(gaps) >= MAX_TAR_PADDING:
+            remark(name, "Archives that may have lost files, as their end is missing or zeroed (get them again)")
 
 
 def _parts_inside(member: str, name: str) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from huggingface_hub import DatasetCard
 from cosmos25.data.cache_marks import MANIFEST, is_cache
 from cosmos25.data.samples import DatasetOptions, Listing
 from cosmos25.data.sources import lerobot
-from cosmos25.data.sources.archives import add_archives, unpack
+from cosmos25.data.sources.archives import add_archives, is_packed, unpack
 from cosmos25.data.sources.bridge import add_bridge
 from cosmos25.data.sources.extras import add_side_files, side_files
 from cosmos25.data.sources.file_tree import FileTree, HubTree, is_archive, is_litter, is_media, suffix_of, with_suffix
@@ -67,13 +67,14 @@ def _locate(options: DatasetOptions) -> tuple[FileTree, str | None]:
         file = data_dir if _is_table_or_archive(data_dir) else None
         tree: FileTree = HubTree(name, options.dataset_revision, "" if file else data_dir)
     else:
-        is_packed = is_archive(name) and os.path.isfile(name)
-        path = _unpacked(Path(name), data_dir) if is_packed else Path(os.path.abspath(os.path.join(name, data_dir)))
+        path = Path(os.path.abspath(os.path.join(name, data_dir)))
+        if data_dir and is_packed(name) and os.path.isfile(name):
+            path = _unpacked(FileTree(Path()), name, data_dir)
         if not name or not os.path.exists(path):
             fail(f"there is no folder or file {options.dataset_name!r}, and that is no Hub id (owner/name)")
         tree, file = (FileTree(path), None) if path.is_dir() else (FileTree(path.parent, is_dataset=False), path.name)
-    if file and is_archive(file):
-        return FileTree(_unpacked(tree.local(file), "")), None
+    if file and is_packed(file):
+        return FileTree(_unpacked(tree, file, "")), None
     return tree, file
 
 
@@ -81,9 +82,9 @@ def _is_table_or_archive(name: str) -> bool:
     return suffix_of(name) in TABLE_SUFFIXES or is_archive(name)
 
 
-def _unpacked(archive: Path, data_dir: str) -> Path:
+def _unpacked(tree: FileTree, archive: str, data_dir: str) -> Path:
     """A folder is mostly packed together with its own name."""
-    folder = unpack(archive, archive.name)
+    folder = unpack(tree, archive)
     while not data_dir or not (folder / data_dir).exists():
         entries = [entry for entry in folder.iterdir() if not is_litter(entry.name)]
         if len(entries) != 1 or not entries[0].is_dir():
@@ -138,7 +139,7 @@ def _read_folder(tree: FileTree, options: DatasetOptions) -> Reader:
 
 def _add_files_or_archives(reader: Reader, files: Sequence[str]) -> None:
     """Archives are opened only if the other files give no sample: otherwise they are likely to be a backup."""
-    archives = list(filter(is_archive, files))
+    archives = list(filter(is_packed, files))
     try:
         _add_beside_datasets(reader, files)
         if reader.rows or not archives:
