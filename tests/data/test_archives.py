@@ -148,10 +148,11 @@ def test_a_damaged_header_is_not_the_end_of_a_tar(tmp_path, content):
         ("a.tar", WHOLE[:THIRD], "may have lost files"),
         ("a.tar", WHOLE[:THIRD].ljust(len(WHOLE), b"\0"), "may have lost files"),
         ("a.tar", WHOLE[:THIRD].ljust(len(WHOLE), b"\0") + tarred(MORE), "may have lost files"),
+        ("a.tar", tarred(CLIPS)[:1536].ljust(tarfile.RECORDSIZE, b"\0"), "may have lost files"),
         ("a.tar", tarred(CLIPS) + tarred({"a.mp4": "other"}), "several files of one name"),
         ("a.zip", zipped(MORE) + zipped(CLIPS), "begin with other data"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_what_an_archive_may_have_lost_is_said_at_every_run(tmp_path, name, content, note):
     write_files(tmp_path, {name: content})
@@ -203,3 +204,9 @@ def test_an_archive_is_unpacked_again_only_if_its_bytes_change(tmp_path, unpacke
     archive.write_bytes(tarred(CLIPS | {"a.mp4": "Z"}))
     os.utime(archive, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert listing(archive).samples[0].media.read_text() == "Z"
+
+
+def test_parts_that_are_named_like_whole_tars(tmp_path):
+    parts = {"a.0.tar": WHOLE[:10240], "a.1.tar": WHOLE[10240:-1024], "a.2.tar": WHOLE[-1024:]}
+    with pytest.raises(SystemExit, match="a.0.tar is not a readable archive.*join them"):
+        listing(write_files(tmp_path, parts))

@@ -99,7 +99,7 @@ def add_archives(tree: FileTree, archives: Sequence[str], cap: int | None) -> tu
         paths.update({f"{archive}/{name}": content.path(name) for name in content.files})
         videos[split] += len(with_suffix(content.files, VIDEO_SUFFIXES))
     tree.add_files(paths)
-    if len(damaged) == len(archives):
+    if damaged and not paths:
         raise FormatError(damaged[0].cause)
     return list(paths), damaged
 
@@ -212,8 +212,18 @@ def _tar_members(archive: Path, name: str) -> Members:
                 content.seek(0)
             yield member.name, size, content
         gaps.append(tar.offset - end)
-        if gaps[-1] < tarfile.BLOCKSIZE or max(gaps) >= MAX_TAR_PADDING:
-            remark(name, "Archives that may have lost files, as their end is missing or zeroed (get them again)")
+    is_zeroed = max(gaps) >= MAX_TAR_PADDING or (end and _ends_in_zeros(archive, member))
+    if is_zeroed or gaps[-1] < tarfile.BLOCKSIZE:
+        remark(name, "Archives that may have lost files, as their end is missing or zeroed (get them again)")
+
+
+def _ends_in_zeros(archive: Path, member: tarfile.TarInfo) -> bool:
+    """Only arrays do so by nature. A compressed tar has no such run of zeros, and a checksum instead."""
+    if not member.size or suffix_of(member.name) in (".npy", ".safetensors"):
+        return False
+    with archive.open("rb") as file:
+        file.seek(member.offset_data + member.size - 8)
+        return file.read(8) == bytes(8)
 
 
 def _parts_inside(member: str, name: str) -> tuple[str, ...]:
