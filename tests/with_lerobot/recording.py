@@ -29,7 +29,7 @@ def columns_of(episode):
     }
 
 
-def record(folder):
+def record(folder, task_of=lambda frame: TASK):
     features = {
         name: {"dtype": "video", "shape": (*size, 3), "names": ["height", "width", "channels"]}
         for name, size in CAMERAS.items()
@@ -43,7 +43,7 @@ def record(folder):
         videos = {name: frames_of(episode, camera, size) for camera, (name, size) in enumerate(CAMERAS.items())}
         columns = columns_of(episode) | videos
         for frame in range(length):
-            dataset.add_frame({name: values[frame] for name, values in columns.items()} | {"task": TASK})
+            dataset.add_frame({name: values[frame] for name, values in columns.items()} | {"task": task_of(frame)})
         dataset.save_episode(parallel_encoding=False)  # Forking a process that has threads can hang.
     dataset.finalize()
     return folder
