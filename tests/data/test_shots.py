@@ -1,9 +1,12 @@
 """--split_scenes and --drop_static, on recordings whose cuts and dead stretches are known."""
 
+import json
+
 import numpy as np
 import pytest
 from data.caches import index, run
 from data.media import encode, ffmpeg, gradient, numbered, write_timed
+from PIL import Image
 
 from cosmos25.data.cache import inspection
 from cosmos25.data.cache.build import plan_for_training
@@ -96,6 +99,82 @@ def test_a_small_slow_mover_is_not_frozen(tmp_path):
     write_mp4(tmp_path / "a.mp4", frames)
     assert np.abs(frames[16].astype(int) - frames[0]).mean() < 0.001 * 255 * 2  # About freezedetect's noise level.
     assert find_shots(tmp_path / "a.mp4") == ([], [])
+
+
+def scene(seed, count=24, speed=1):
+    """A camera that pans across coloured blobs, by `speed` of its 96 pixels a frame."""
+    blobs = Image.fromarray(np.random.default_rng(seed).integers(256, size=(6, 60, 3), dtype="u1"))
+    wide = np.asarray(blobs.resize((640, 64), Image.Resampling.BICUBIC), float)
+    return np.stack([wide[:, number * speed :][:, :96] for number in range(count)])
+
+
+def boxed(frames, rows, columns, level=0):
+    return np.pad(frames, [(0, 0), (rows, rows), (columns, columns), (0, 0)], constant_values=level)
+
+
+def cuts_in(frames, tmp_path):
+    path = encode(tmp_path / "a.mp4", frames.clip(0, 255).round().astype("u1"))
+    return [round(start * 16) for _, start in find_shots(path).cuts]
+
+
+@pytest.mark.parametrize(
+    ("gain", "lift", "bars"),
+    [
+        (0.25, 0, (0, 0)),
+        (0.06, 0, (0, 0)),
+        (0.1, 120, (0, 0)),
+        (0.1, (0, 10, 60), (0, 0)),
+        (0.3, 40, (48, 0)),
+        (0.3, 40, (0, 96)),
+        (0.3, 80, (32, 48, 16)),
+    ],
+)
+def test_a_cut_is_found_in_any_light_and_between_bars(tmp_path, gain, lift, bars):
+    frames = np.concatenate([scene(0), scene(1), scene(2)]) * gain + lift
+    assert cuts_in(boxed(frames, *bars), tmp_path) == [24, 48]
+
+
+@pytest.mark.parametrize("length", [1, 2, 3])
+@pytest.mark.parametrize("light", [100, 255, -255])
+def test_a_flash_is_no_cut_unless_another_picture_follows(tmp_path, length, light):
+    frames = np.concatenate([scene(0), scene(1)])
+    frames[10 : 10 + length] += light
+    frames[24 : 24 + length] += light
+    cuts = cuts_in(frames, tmp_path)
+    assert cuts[0] == 24
+    assert cuts[-1] <= 24 + length
+
+
+@pytest.mark.parametrize("level", [0, 255])
+@pytest.mark.parametrize("length", [2, 10, 48])
+@pytest.mark.parametrize("rows", [0, 32])
+def test_a_fade_is_cut_where_the_picture_is_gone(tmp_path, level, length, rows):
+    frames = np.concatenate([scene(0, 56), scene(1, 56)])
+    shown = np.minimum(abs(np.arange(112) - 55.5) / length, 1).reshape(-1, 1, 1, 1)
+    cuts = cuts_in(boxed(level + (frames - level) * shown, rows, 0), tmp_path)
+    assert 53 <= cuts[0] <= 56 <= cuts[-1] <= 59
+
+
+@pytest.mark.parametrize(("speed", "repeats"), [(4, 1), (12, 1), (6, 3)])
+def test_fast_motion_is_no_cut(tmp_path, speed, repeats):
+    assert cuts_in(scene(0, speed=speed).repeat(repeats, axis=0), tmp_path) == []
+
+
+def test_plain_colours_are_shots(tmp_path):
+    colours = np.array([(200, 30, 30), (30, 30, 200), (128, 128, 128)]).repeat(12, axis=0)
+    assert cuts_in(np.tile(colours[:, None, None], (1, 32, 32, 1)), tmp_path) == [12, 24]
+
+
+def test_the_shots_of_an_earlier_detector_are_found_again_and_clips_are_kept(recording, tmp_path):
+    run(recording, tmp_path / "cache", *CAPTION, "--split_scenes")
+    rows = index(tmp_path / "cache")
+    files = {path: path.stat().st_mtime_ns for path in (tmp_path / "cache").rglob("*.safetensors")}
+    (record,) = (tmp_path / "cache/.cosmos25").glob("shots-*.json")
+    stale = {digest: [[], []] for digest in json.loads(record.read_text())}
+    record.rename(record.with_name("shots-1.json")).write_text(json.dumps(stale))
+    run(recording, tmp_path / "cache", *CAPTION, "--split_scenes")
+    assert index(tmp_path / "cache").equals(rows)
+    assert {path.stat().st_mtime_ns == written for path, written in files.items()} == {True}
 
 
 def test_a_jump_in_timestamps_is_a_cut(tmp_path):

@@ -1,21 +1,26 @@
 """Find a video's cuts, and its black and frozen stretches, in one small decode."""
 
 import math
-from collections.abc import Iterator
-from itertools import groupby, pairwise
+from collections import deque
+from itertools import groupby
 from typing import NamedTuple
 
 import av
 import numpy as np
+import pandas as pd
 from PIL import Image
 
-from cosmos25.data.frames.decoding import Images, Video, filter_graph, open_frames
+from cosmos25.data.frames.decoding import Images, Video, open_frames
 from cosmos25.data.frames.video import SEGMENT_SLACK
 from cosmos25.data.samples import Media
 
 # Each pixel of so small a picture is the mean of many, which leaves out noise.
 HEIGHT, WIDTH = 36, 64
-CUT_SCORE = 8  # FFmpeg's scdet: the sudden change between two frames, in percent.
+CUT_SCORE = 0.4  # How far a difference must rise above that of the motion around it.
+MOTION_FRAMES, MOTION_MARGIN = 13, 1.25
+FLASH_SECONDS, FLASH_FRAMES = 0.25, 3  # A flash is no longer than either.
+FLASH_LEFT = 0.7  # It leaves less than this share of the difference that it made.
+NOISE_LEVEL = 4  # of 255
 BLACK_LEVEL = 24  # of 255
 STILL_CHANGE = 12  # of 255
 FROZEN_SECONDS = 1.0
@@ -31,7 +36,6 @@ class Shots(NamedTuple):
 
 class _Seen(NamedTuple):
     seconds: float
-    is_cut: bool
     state: int | str  # BLACK, DAMAGED, or a number that stays the same for as long as the picture does.
 
 
@@ -56,7 +60,7 @@ def look_of(clip: np.ndarray) -> str:
 
 def find_shots(media: Media) -> Shots:
     with open_frames(media, threaded=True, hurried=True) as source:
-        seen = list(_watch(source))
+        seen, steps = _watch(source)
         times, _ = source.scan()
         restarts = list(source.restarts)
     usual = float(np.median(np.diff(times))) if len(times) > 1 else 0.0
@@ -67,15 +71,19 @@ def find_shots(media: Media) -> Shots:
         return min(float(timeline[following]), frame.seconds + JUMP_FRAMES * usual)
 
     timeline = np.array([*times, math.inf])
-    cuts = [(after(before), frame.seconds) for before, frame in pairwise(seen) if frame.is_cut]
+    # The upper quartile is not raised by a few cuts nearby, nor lowered by repeated frames. It skips infinities.
+    motion = pd.Series(steps).rolling(MOTION_FRAMES, min_periods=1, center=True).quantile(0.75)
+    firsts = np.flatnonzero(steps > CUT_SCORE + MOTION_MARGIN * motion)
+    cuts = [(after(seen[first - 1]), seen[first].seconds) for first in firsts]
     jumps = np.flatnonzero(np.diff(times) > max(JUMP_SECONDS, JUMP_FRAMES * usual))
     cuts += [(times[jump] + usual, times[jump + 1]) for jump in jumps] + [(restart, restart) for restart in restarts]
 
+    edges = {0, *firsts, len(seen)}
     dead, first = [], 0
     for state, run in groupby(seen, key=lambda frame: frame.state):
         last = first + len(list(run))
         end = seen[last].seconds if last < len(seen) else math.inf
-        is_whole_shot = (first == 0 or seen[first].is_cut) and (last == len(seen) or seen[last].is_cut)
+        is_whole_shot = first in edges and last in edges
         is_long = seen[last - 1].seconds + usual - seen[first].seconds >= FROZEN_SECONDS - SEGMENT_SLACK
         if isinstance(state, str):
             dead.append((after(seen[first - 1]) if first else 0.0, end, state))
@@ -85,28 +93,69 @@ def find_shots(media: Media) -> Shots:
     return Shots(sorted(cuts), dead)
 
 
-def _watch(source: Video | Images) -> Iterator[_Seen]:
-    graph, still, seconds = None, None, 0.0
-    changes = 0
+def _watch(source: Video | Images) -> tuple[list[_Seen], list[float]]:
+    """Each frame, and its difference from the one before, without that of flashes."""
+    seen: list[_Seen] = []
+    steps: list[float] = []
+    recent: deque[np.ndarray] = deque(maxlen=FLASH_FRAMES + 1)
+    still, seconds, changes = None, 0.0, 0
     try:
-        for number, timed in enumerate(source.frames_from(0, allow_damage=True)):
-            seconds = timed.seconds
-            picture = np.ascontiguousarray(source.render(timed.frame, HEIGHT, WIDTH, stretch=True))
-            frame = av.VideoFrame.from_ndarray(picture, "rgb24")
-            frame.pts = number
-            graph = graph or filter_graph(frame, ("scdet", f"threshold={CUT_SCORE}:sc_pass=1"))
+        for seconds, _, frame in source.frames_from(0, allow_damage=True):
+            picture = source.render(frame, HEIGHT, WIDTH, stretch=True)
             if still is None or has_changed(picture, still):
                 still, changes = picture, changes + 1
-            yield _Seen(seconds, _passes(graph, frame), BLACK if is_black(picture) else changes)
+            coarse = np.array(Image.fromarray(picture).reduce(2).split(), np.float32)  # Motion changes it less.
+            steps.append(_difference(recent[0], coarse) if recent else 0.0)
+            for back in range(2, len(recent) + 1):
+                if steps[-1] < CUT_SCORE / 4 or seconds - seen[1 - back].seconds > FLASH_SECONDS:
+                    break  # No flash ends here.
+                across = _difference(recent[back - 1], coarse)
+                # Where the picture has come back, what differs is the motion of these frames, which they share.
+                steps[-back:] = [
+                    across / back if across < FLASH_LEFT * min(step, 1) else step for step in steps[-back:]
+                ]
+            recent.appendleft(coarse)
+            seen.append(_Seen(seconds, BLACK if is_black(picture) else changes))
     except av.FFmpegError:  # What came before the damage is still of use.
-        yield _Seen(seconds, False, DAMAGED)
+        seen.append(_Seen(seconds, DAMAGED))
+    return seen, steps
 
 
-def _passes(graph: av.filter.Graph, frame: av.VideoFrame) -> bool:
-    """Whether a filter that selects frames lets this one through."""
-    graph.push(frame)
-    try:
-        graph.pull()
-    except BlockingIOError:
-        return False
-    return True
+def _difference(one: np.ndarray, other: np.ndarray) -> float:
+    """0 for the same picture at any brightness, and about 1 for unrelated ones. Both are [3, height, width]."""
+    blanks = _is_blank(one), _is_blank(other)
+    colour_shift = (one - other).mean(axis=(1, 2)) / 64
+    if all(blanks):
+        return float(np.abs(colour_shift).mean())
+    if any(blanks):  # However slow a fade is, there is one frame at which the picture is gone.
+        return math.inf
+    first, second = map(_pattern, _without_bars(one, other))
+    return float(np.abs(first - second).mean() + colour_shift.std())
+
+
+def _pattern(picture: np.ndarray) -> np.ndarray:
+    """Without its brightness, tint and contrast. The floor keeps a speck on a plain ground from counting as much."""
+    centred = picture - picture.mean(axis=(1, 2), keepdims=True)
+    deviations = np.abs(centred)
+    return centred / max(deviations.mean(), deviations.max() / 20, 1)
+
+
+def _is_blank(picture: np.ndarray) -> bool:
+    """Of one colour, but for noise. The codec leaves more of that in a bright picture."""
+    inner = _without_bars(picture)
+    return bool(np.ptp(inner, axis=(2, 3)).max() <= NOISE_LEVEL + inner.max() / 32)
+
+
+def _without_bars(*pictures: np.ndarray) -> np.ndarray:
+    stack = np.array(pictures)
+    bar_level = min(stack[0, 0, 0, 0], BLACK_LEVEL)
+    light = np.abs(stack - bar_level).max(axis=(0, 1))
+    is_lit = light > NOISE_LEVEL + light.max() / 20
+    return stack[..., _between_bars(is_lit.any(axis=1)), _between_bars(is_lit.any(axis=0))]
+
+
+def _between_bars(is_lit: np.ndarray) -> slice:
+    """Two more lines go, into which a bar's edge has bled. The middle stays, or a small light would fill the view."""
+    widths = np.argmax([is_lit, is_lit[::-1]], axis=1) + 2
+    start, end = np.minimum(widths, 3 * len(is_lit) // 8)
+    return slice(start, -end)
