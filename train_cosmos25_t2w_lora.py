@@ -51,6 +51,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.nn import Module
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from torch.optim import Optimizer
 from torch.utils.data import BatchSampler, default_collate
 from tqdm import tqdm
@@ -58,7 +59,7 @@ from tqdm import tqdm
 logger = logging.getLogger("cosmos25")
 Args = Namespace
 Row = dict[str, Any]  # a row of a cache's index: see docs/cache-format.md
-Batch = dict[str, Any]  # what `load_sample` returns, stacked
+Batch = Row  # what `load_sample` returns, stacked
 Tensors = dict[str, Tensor]
 Loss = Tensor | Tensors  # one value for each clip, or named terms of that shape
 Metrics = dict[str, float]  # a line of metrics.jsonl
@@ -321,6 +322,7 @@ def main(args: Args) -> None:
     run.place_model(transformer)  # This chooses the forward pass, and moves or shards the weights.
     optimizer = make_optimizer(transformer, run.checkpoint, args)
     model, optimizer = run.prepare(optimizer)  # This wraps the model for DDP, and restores the optimiser's state.
+    parameters = [*model.parameters()]  # Listing them takes as long as a tenth of a small step.
     schedule = make_schedule(args, args.max_train_steps)
 
     with run.training() as steps:  # Steps count from 1, and end early on a signal or when early stopping says so.
@@ -330,7 +332,7 @@ def main(args: Args) -> None:
                 group["lr"] = group["initial_lr"] * schedule(step - 1)
 
             losses = accumulate_gradients(model, batches, args, accelerator)
-            grad_norm = clip_gradients(model, args)
+            grad_norm = clip_gradients(parameters, args)
             if step == 1 and grad_norm == 0:
                 fail("the first step has no gradient, so nothing can be learnt: check the loss and what is trained")
 
@@ -420,7 +422,7 @@ def fail(message: str) -> NoReturn:
 @contextmanager
 def or_fail(message: str, *errors: type[Exception]) -> Iterator[None]:
     """Turn these errors, and those with which libraries refuse a file or a request, into one message."""
-    errors += (OSError, ValueError, RuntimeError, SafetensorError, hub.errors.HTTPError)
+    errors += OSError, ValueError, RuntimeError, SafetensorError, hub.errors.HTTPError
     try:
         yield
     except errors as error:
@@ -497,9 +499,9 @@ def resume_optimizer(
         return
 
     with or_fail(f"{checkpoint} is damaged: resume from an earlier one"):
-        state = torch.load(checkpoint / "optimizer.pt", "cpu", weights_only=True, mmap=True)
+        state = torch.load(checkpoint / "optimizer.pt", "cpu", mmap=True)
     if (file := checkpoint / "optimizer_groups.pt").exists():  # optimisers such as Prodigy keep state in the groups
-        saved_groups = torch.load(file, transformer.device, weights_only=True)
+        saved_groups = torch.load(file, transformer.device)
         if [saved.get("layout") for saved in saved_groups] != [group["layout"] for group in groups]:
             fail(f"{checkpoint} had another optimiser, or other groups of parameters: undo that edit, or start anew")
         for group, saved in zip(groups, saved_groups, strict=True):
@@ -507,10 +509,14 @@ def resume_optimizer(
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})  # the saved state, in today's groups
 
 
-def clip_gradients(model: Module, args: Args) -> float:
+def clip_gradients(parameters: list, args: Args) -> float:
     """Returns the gradient's norm before clipping."""
-    norm: Any = torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf)
-    return float(norm.full_tensor() if args.fsdp else norm)
+    norm = get_total_norm([each.grad for each in parameters if each.grad is not None])
+    if args.fsdp:
+        norm = norm.full_tensor()  # type: ignore[attr-defined]
+    if 0 < args.max_grad_norm < norm:  # Most steps are spared a pass over the gradients.
+        clip_grads_with_norm_(parameters, args.max_grad_norm, norm)
+    return float(norm)
 
 
 def sum_terms(loss: Loss) -> Tensor:
@@ -545,7 +551,7 @@ class Cache:
     blend: Callable | None = None  # from a sample's index to its cache, and its index there
 
     def read(self, file: str) -> Tensors:
-        if Path(file).anchor or ".." in Path(file).parts:
+        if Path(file).anchor or ".." in file:
             fail(f"the cache {self.name} names a file outside its folder, {file!r}: run preprocess.py on its data")
         with or_fail(f"the cache {self.name} is damaged at {file}: run preprocess.py on it again"):
             return load_file(self.folder / file)
@@ -574,7 +580,7 @@ def read_cache(name: str, folder: Path) -> Cache:
     return Cache(name, folder, manifest, splits["train"], held_out)
 
 
-@lru_cache(maxsize=64)
+@lru_cache
 def shuffled(seed: int, dataset: int, size: int, epoch: int) -> np.ndarray:
     return default_rng([seed, 1, dataset, epoch]).permutation(size)
 
@@ -675,7 +681,7 @@ def own_state(group: Row) -> Row:
 def discard(path: Path) -> None:
     """Rename, then delete, so that a kill never leaves half a folder under its real name."""
     if path.is_dir():
-        hidden = path.with_name(f".discarded-{time.time_ns()}")
+        hidden = path.parent / f".discarded-{time.time_ns()}"
         shutil.rmtree(path.rename(hidden), ignore_errors=True)
 
 
@@ -683,7 +689,7 @@ def discard(path: Path) -> None:
 def staging(folder: Path) -> Iterator[Path]:
     """A scratch folder whose entries move into `folder` once all of them are safely on disk."""
     scratch = folder / ".saving"
-    for leftover in [scratch, *folder.glob(".discarded-*")]:
+    for leftover in scratch, *folder.glob(".discarded-*"):
         shutil.rmtree(leftover, ignore_errors=True)
     try:
         scratch.mkdir(parents=True)
@@ -847,7 +853,7 @@ class PlainRun:
             refuse_alone("the tuned forward, selective checkpointing or FSDP2")
         if args.pretrained_model_name_or_path == "miniature":
             refuse_alone("the miniature (the default of --pretrained_model_name_or_path)")
-        make_schedule(args, total_steps=1000)  # so that a wrong name does not wait for the model
+        make_schedule(args, 1000)  # so that a wrong name does not wait for the model
         return args
 
     @staticmethod
@@ -908,8 +914,8 @@ class PlainRun:
         }
         flags = vars(args)
         flags |= {name: defaults[name] for name in defaults if flags[name] is None}
-        self.settings = {name: flags[name] for name in KEPT_ON_RESUME.split() if name in flags}
-        self.settings |= {"trained": WEIGHTS, "clips": [len(cache.rows)]}
+        kept = {name: flags[name] for name in KEPT_ON_RESUME.split() if name in flags}
+        self.settings = kept | {"trained": WEIGHTS, "clips": [len(cache.rows)]}
         logger.warning(
             "Without the cosmos25 package: the stock forward, fewer checks, and no clip is held out."
             f" Running on {self.accelerator.device} with --mixed_precision {args.mixed_precision} and {self.settings}"
@@ -919,7 +925,7 @@ class PlainRun:
         if self.checkpoint and WEIGHTS == "transformer/":  # A full fine-tune's checkpoint holds the whole model.
             self.folder = self.checkpoint / WEIGHTS
         self.transformer = load_transformer(self.folder, dtype, [self.cache], self.args)
-        if made_with := self.cache.manifest["fingerprints"].get("projection"):
+        if made_with := self.cache.manifest["fingerprints"]["projection"]:
             projection = self.transformer.crossattn_proj
             if fingerprint_projection(projection) != made_with:
                 fail(f"the cache {self.cache.name} was made for other weights: preprocess with this model")
@@ -1019,14 +1025,13 @@ class PlainRun:
             shutil.copyfile(last_written, path)
         logger.info(f"Saved {output / WEIGHTS}")
         if args.push_to_hub:
-            files = f"README.md Notice {WEIGHTS}* {EXTRA_WEIGHTS}".split()
+            files = f"README.md Notice {WEIGHTS}* {EXTRA_WEIGHTS}"
             with or_fail("the upload failed. The files are safe on disk: resume the run to push them"):
                 hub.upload_folder(
                     repo_id=args.hub_model_id,
                     folder_path=output,
-                    allow_patterns=files,
-                    delete_patterns=files
-                    + ["ema/*", "training_info.json", "caption_features.safetensors"],  # stale ones
+                    allow_patterns=files.split(),
+                    delete_patterns=f"{files} ema/* training_info.json caption_features.safetensors".split(),  # stale
                 )
 
 

@@ -112,7 +112,7 @@ class Released:
         self, model: Module, losses: Loss, watch: seam.Run | None, args: Namespace, accelerator: Accelerator
     ) -> Line:
         line = self._today.average_losses(losses, args, accelerator)
-        line["grad_norm"] = self._today.clip_gradients(model, args)
+        line["grad_norm"] = self._today.clip_gradients([*model.parameters()], args)
         return line | (watch.largest_notes() if watch else {})
 
     def written_aside(self, folder: Path, is_writer: bool) -> object:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cosmos25.tuned.context_parallel import TokenSplit
-from cosmos25.tuned.linear import Projection, linear, project, read
+from cosmos25.tuned.linear import Layer, Projection, linear, project, read
 from cosmos25.tuned.plan import BlockPlan
 from cosmos25.tuned.pointwise import Kernels
 from cosmos25.tuned.recompute import run_stages
@@ -41,11 +41,17 @@ class BlockWeights(NamedTuple):
 
     layers: dict[str, Projection]
     norms: dict[str, Tensor]
+    flat: tuple | None = None  # a compiled graph's arguments, if all layers are plain: matrices, norms and LoRA scales
 
     @classmethod
     def of(cls, block: nn.Module) -> "BlockWeights":
         layers = {path: read(_find(block, path)) for path in LAYERS}
-        return cls(layers, {path: _find(block, path).weight for path in HEAD_NORMS})
+        norms = {path: _find(block, path).weight for path in HEAD_NORMS}
+        # Float8 has a scale for each matrix, which would make each block a graph of its own.
+        plain = [layer for layer in layers.values() if isinstance(layer, Layer) and layer.weight.itemsize > 1]
+        matrices = [matrix for layer in plain for matrix in layer[:3]]
+        flat = matrices, list(norms.values()), tuple(layer.lora_scale for layer in plain)
+        return cls(layers, norms, flat if len(plain) == len(layers) else None)
 
     def __call__(self, *paths: str) -> list[Projection]:
         return [self.layers[path] for path in paths]

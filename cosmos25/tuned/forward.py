@@ -14,6 +14,7 @@ from diffusers import CosmosTransformer3DModel
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from torch.distributed.fsdp import FSDPModule
 
 from cosmos25.errors import fail
 from cosmos25.tuned import model_edits
@@ -23,13 +24,14 @@ from cosmos25.tuned.linear import project, read
 from cosmos25.tuned.plan import BlockPlan, RecomputePlan
 from cosmos25.tuned.pointwise import Backend, Kernels, compile_kernel, compile_problem
 from cosmos25.tuned.recompute import run_whole
+from cosmos25.tuned.snapshot import Snapshot
 from cosmos25.tuned.whole_block import WholeBlocks
 
 logger = logging.getLogger(__name__)
 TEXTS_REUSED = 2  # a prompt and its negative
 ROTARY_TABLES_KEPT = 4  # a pair for 93x704x1280 takes 83 MiB
 Rotary = tuple[Tensor, Tensor]  # cosines and sines
-PreparedBlocks = dict[nn.Module, tuple[BlockWeights, Text]]
+PreparedBlocks = dict[nn.Module, Text]
 
 
 class Prepared(NamedTuple):
@@ -37,8 +39,14 @@ class Prepared(NamedTuple):
 
     given_text: Tensor  # held, so that its id stays its own
     text: Tensor
-    edited_blocks: list[bool]
+    known_blocks: list["KnownBlock"]
     blocks: PreparedBlocks | None  # filled in by each block, if there will be another step
+
+
+class KnownBlock(NamedTuple):
+    snapshot: Snapshot
+    is_edited: bool
+    weights: BlockWeights | None  # None where they are not there until the block is called
 
 
 @dataclass
@@ -49,6 +57,7 @@ class Tuning:
     whole_blocks: WholeBlocks | None = None
     rotary: dict[tuple, Rotary] = field(default_factory=dict)
     texts: dict[tuple, Prepared] | None = None  # inside `reusing_text`
+    known_blocks: dict[nn.Module, KnownBlock] = field(default_factory=dict)
     logged: str | None = None  # the last that was said about edits
 
 
@@ -57,6 +66,7 @@ class BlockCall(NamedTuple):
     plan: BlockPlan
     whole_blocks: WholeBlocks | None
     prepared: PreparedBlocks | None
+    weights: BlockWeights | None
 
 
 def apply_tuned_forward(
@@ -135,17 +145,15 @@ def _enter_block(block: nn.Module, *args: Tensor, tuned: BlockCall | None = None
         return type(block).forward(block, *args, **kwargs)
     text: Text
     hidden, text, time, time_offset = args
-    shared, plan, whole_blocks, prepared = tuned
-    if prepared is None:
-        weights = BlockWeights.of(block)
-    else:
+    shared, plan, whole_blocks, prepared, weights = tuned
+    weights = weights or BlockWeights.of(block)
+    if prepared is not None:
         if block not in prepared:
-            weights = BlockWeights.of(block)
-            prepared[block] = weights, text_heads(weights, text, Kernels())
-        weights, text = prepared[block]
+            prepared[block] = text_heads(weights, text, Kernels())
+        text = prepared[block]
     repays_a_graph = torch.is_grad_enabled() or prepared is not None  # held-out loss makes too few passes
     if whole_blocks and repays_a_graph and whole_blocks.can_run(weights, hidden, shared, plan):
-        return whole_blocks.run(weights, hidden, text, time, time_offset, shared)
+        return whole_blocks.run(weights, hidden, text, time, time_offset, shared, plan)
     return block_forward(weights, hidden, text, time, time_offset, shared, plan)
 
 
@@ -206,19 +214,18 @@ def model_forward(
     time, time_offset = (_by_frame(each, timestep, batch, frames) for each in embedded)
     stock = StockParts(model, split, latents, embedded, is_per_frame=timestep.ndim == 5, fps=fps)
 
-    _, text, edited_blocks, prepared = _prepare(model, encoder_hidden_states, dtype, batch)
+    _, text, known_blocks, prepared = _prepare(model, encoder_hidden_states, dtype, batch)
     text_mask = None if attention_mask is None else attention_mask[:, None, None]
     cos, sin = _rotary_tables(model, latents, fps, split.share)
     shared = Shared(tuning.kernels, split, cos, sin, text_mask)
-    if any(edited_blocks):
+    if any(edited_blocks := [known.is_edited for known in known_blocks]):
         _log_once(tuning, model_edits.describe_edits(model, edited_blocks))
-    for block, plan, is_edited in zip(model.transformer_blocks, tuning.plan.blocks, edited_blocks, strict=True):
-        if is_edited:
+    for block, plan, known in zip(model.transformer_blocks, tuning.plan.blocks, known_blocks, strict=True):
+        if known.is_edited:
             hidden = stock.block(block, hidden, text, text_mask, plan)
             continue
-        if "forward" not in vars(block):
-            block.forward = block.tuned_forward = MethodType(_enter_block, block)
-        hidden = block(hidden, text, time, time_offset, tuned=BlockCall(shared, plan, tuning.whole_blocks, prepared))
+        call = BlockCall(shared, plan, tuning.whole_blocks, prepared, known.weights)
+        hidden = block(hidden, text, time, time_offset, tuned=call)
 
     if model_edits.has_edited_output(model):
         output = stock.output(hidden)
@@ -239,10 +246,21 @@ def _prepare(model: CosmosTransformer3DModel, given_text: Tensor, dtype: torch.d
     if reuses and key in texts:
         return texts[key]
     text = projection(given_text.to(dtype)).to(dtype).expand(batch, -1, -1)
-    prepared = Prepared(given_text, text, model_edits.edited_blocks(model), {} if reuses else None)
+    known_blocks = [_look_at(block, model.tuning.known_blocks) for block in model.transformer_blocks]
+    prepared = Prepared(given_text, text, known_blocks, {} if reuses else None)
     if reuses:
         _remember(texts, key, prepared, TEXTS_REUSED)
     return prepared
+
+
+def _look_at(block: nn.Module, known: dict[nn.Module, KnownBlock]) -> KnownBlock:
+    if block not in known or not known[block].snapshot.is_current():
+        is_edited = not model_edits.STOCK_BLOCK.matches(block)
+        if not is_edited and "forward" not in vars(block):
+            block.forward = block.tuned_forward = MethodType(_enter_block, block)
+        weights = None if is_edited or isinstance(block, FSDPModule) else BlockWeights.of(block)
+        known[block] = KnownBlock(Snapshot(block), is_edited, weights)
+    return known[block]
 
 
 # Tables first built for a validation video must still serve a backward pass.

@@ -67,7 +67,7 @@ def project(
 
 def read(module: Any) -> Projection:
     """An unedited layer's matrices, or the module if it does more than multiply by them (DoRA, dropout, a bias)."""
-    # This runs 450 times a pass, and a module's own tables are several times quicker than its attributes.
+    # Under FSDP2 this runs 450 times a pass, and a module's own tables are several times quicker than its attributes.
     parts = module._modules
     base = parts.get("base_layer", module)
     if (weight := _sole_weight(base)) is None:

@@ -1,14 +1,17 @@
 """Compiling a block as one graph. On small clips the GPU would otherwise wait for the host between thirty small passes.
 
-The graph is traced through the same hand-written backward passes, so it keeps no more than the plan counted.
+The graph is traced through the same hand-written backward passes, so it keeps no more than the plan counted. Recompute
+is a checkpoint inside the graph, which the compiler turns into part of the backward graph.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from cosmos25.tuned.block import HEAD_NORMS, LAYERS, BlockWeights, Shared, Text, block_forward
 from cosmos25.tuned.context_parallel import Ranks, TokenSplit
@@ -18,8 +21,8 @@ from cosmos25.tuned.pointwise import RECOMPILE_LIMIT, Backend, Kernels
 
 # A graph is for one shape and takes long to compile. Further shapes use the small kernels, which take any.
 SHAPES_COMPILED_WHOLE = 2
-# The patterns would put the adapters' sums back into the matmuls.
-INDUCTOR_OPTIONS = {"pattern_matcher": False}
+# The patterns would put the adapters' sums back into the matmuls. Dynamo has already checked the sizes.
+INDUCTOR_OPTIONS = {"pattern_matcher": False, "size_asserts": False}
 
 
 class WholeBlocks:
@@ -28,9 +31,7 @@ class WholeBlocks:
         self._shapes: dict[bool, set[tuple[int, ...]]] = {True: set(), False: set()}  # in training, and in inference
 
     def can_run(self, weights: BlockWeights, hidden: Tensor, shared: Shared, plan: BlockPlan) -> bool:
-        # Float8 has a scale for each matrix, which would make each block a graph of its own.
-        is_plain = all(isinstance(layer, Layer) and layer.weight.itemsize > 1 for layer in weights.layers.values())
-        if not (is_plain and plan == BlockPlan("none") and shared.split.ranks.size == 1):
+        if not weights.flat or shared.split.ranks.size > 1 or plan.offload or plan.chunk_mlp:
             return False
         known, shape = self._shapes[torch.is_grad_enabled()], (shared.split.frames, *hidden.shape)
         if len(known) < SHAPES_COMPILED_WHOLE:
@@ -38,17 +39,19 @@ class WholeBlocks:
         return shape in known
 
     def run(
-        self, weights: BlockWeights, hidden: Tensor, text: Text, time: Tensor, offset: Tensor, shared: Shared
+        self,
+        weights: BlockWeights,
+        hidden: Tensor,
+        text: Text,
+        time: Tensor,
+        offset: Tensor,
+        shared: Shared,
+        plan: BlockPlan,
     ) -> Tensor:
-        layers: Any = weights.layers.values()
-        matrices = [matrix for layer in layers for matrix in layer[:3]]
-        scales = tuple(layer.lora_scale for layer in layers)
         tensors = [hidden, text, time, offset, shared.cos, shared.sin, shared.text_mask]
-        with (
-            torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT),
-            torch.autocast(hidden.device.type, enabled=False),
-        ):
-            return _compiled(self.backend)(tensors, matrices, list(weights.norms.values()), scales, shared.split.frames)
+        with torch.autocast(hidden.device.type, enabled=False):
+            block = _compiled(self.backend, plan.recompute if torch.is_grad_enabled() else "none")
+            return block(tensors, *weights.flat or (), shared.split.frames)
 
 
 def _flat_block(
@@ -63,12 +66,27 @@ def _flat_block(
     return block_forward(weights, hidden, text, time, offset, shared, BlockPlan("none"))
 
 
+def _keeping_self_attention() -> tuple:
+    """A checkpoint's contexts. Self-attention is a block's first attention, whichever kernel runs it."""
+    attentions = itertools.count()
+
+    def policy(context: object, operator: object, *args: object, **kwargs: object) -> CheckpointPolicy:
+        is_kept = "_scaled_dot_product" in str(operator) and next(attentions) == 0
+        return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.MUST_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)
+
+
 @functools.cache
-def _compiled(backend: Backend) -> Callable[..., Tensor]:
+def _compiled(backend: Backend, recompute: str) -> Callable[..., Tensor]:
     # Dynamo then checks only these arguments at each call, and not all that the block's Python touches.
     torch.compiler.allow_in_graph(_flat_block)
 
     def block(*arguments: Any) -> Tensor:
+        if recompute == "selective":
+            return checkpoint(_flat_block, *arguments, use_reentrant=False, context_fn=_keeping_self_attention)
+        if recompute == "full":
+            return checkpoint(_flat_block, *arguments, use_reentrant=False)
         return _flat_block(*arguments)
 
     def compile_graph(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., object]:
@@ -77,4 +95,6 @@ def _compiled(backend: Backend) -> Callable[..., Tensor]:
             options = {"config_patches": INDUCTOR_OPTIONS} if backend == "inductor" else {}
             return torch._dynamo.lookup_backend(backend)(graph, inputs, **options)
 
-    return torch.compile(block, backend=compile_graph, dynamic=False)
+    return torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT)(
+        torch.compile(block, backend=compile_graph, dynamic=False)
+    )
