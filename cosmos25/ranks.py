@@ -1,7 +1,8 @@
 """Share work among the processes of `accelerate launch`. If one of them refuses its input, all of them stop."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypeVar
 
@@ -27,26 +28,18 @@ def is_main() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
 
 
-def on_all(work: Callable[..., Item], *arguments: object) -> list[Item]:
+def on_all(work: Callable[..., Item], *arguments: object, is_ours: bool = True) -> list[Item]:
     """Call it on every rank. Returns each rank's result, or raises the first refusal on all, to be printed once."""
     if not dist.is_initialized():
         return [work(*arguments)]
-    outcomes: list = [None] * dist.get_world_size()
-    try:
-        outcome: Item | SystemExit = work(*arguments)
-    except SystemExit as refusal:
-        outcome = refusal
-    dist.all_gather_object(outcomes, outcome, group=_patient_group(dist.group.WORLD))
-    for outcome in outcomes:
-        if isinstance(outcome, SystemExit):
-            raise outcome if is_main() else InputError(1)
-    return outcomes
+    with _sharing_refusals():
+        result = work(*arguments) if is_ours else None
+    return _exchange(getattr(work, "__qualname__", ""), result)
 
 
 def on_main(work: Callable[..., Item], *arguments: object) -> Item:
     """Call it on every rank. Only the main one works, and all get its result."""
-    results: list = on_all(lambda: work(*arguments) if is_main() else None)
-    return results[0]
+    return on_all(work, *arguments, is_ours=is_main())[0]
 
 
 def on_each_machine(work: Callable[..., Item], *arguments: object) -> Item:
@@ -54,8 +47,58 @@ def on_each_machine(work: Callable[..., Item], *arguments: object) -> Item:
     if not dist.is_initialized():
         return work(*arguments)
     place = join_processes().local_process_index
-    results: list = on_all(lambda: None if place else work(*arguments))
-    return results[dist.get_rank() - place]
+    return on_all(work, *arguments, is_ours=place == 0)[dist.get_rank() - place]
+
+
+def gathered(items: Iterable[Item]) -> list[Item]:
+    """Those of all ranks."""
+    return [item for share in on_all(list, items) for item in share]
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """All ranks leave this block the same way: a refusal on any is raised on all, so all may catch it alike.
+
+    Inside, ranks may talk only through this module. The others hear of a refusal at their next call to it.
+    """
+    with _sharing_refusals():
+        yield
+    if dist.is_initialized():
+        _exchange("the end of a stage", None)
+
+
+class SharedRefusal(InputError):
+    """All ranks know of it."""
+
+
+@contextmanager
+def _sharing_refusals() -> Iterator[None]:
+    try:
+        yield
+    except SystemExit as refusal:
+        if dist.is_initialized() and not isinstance(refusal, SharedRefusal):
+            _exchange("", refusal)
+        raise
+
+
+def _exchange(stage: str, outcome: object) -> list:
+    heard: list = [None] * dist.get_world_size()
+    try:
+        dist.all_gather_object(heard, (stage, outcome), group=_patient_group(dist.group.WORLD))
+    except RuntimeError as error:
+        own = outcome.code if isinstance(outcome, SystemExit) else None
+        raise SharedRefusal(own or f"error: another process has ended, and its log says why ({error})") from error
+    stages, outcomes = zip(*heard, strict=True)
+    refusals = [
+        f"{each.code} (on process {rank})" if rank else each.code
+        for rank, each in enumerate(outcomes)
+        if isinstance(each, SystemExit)
+    ]
+    if len(set(stages)) > 1:
+        refusals.append(f"error: the processes have parted ways, at {set(stages)}: give all the same files and flags")
+    if refusals:
+        raise SharedRefusal(refusals[0] if is_main() else 1)
+    return list(outcomes)
 
 
 def our_part(items: Sequence[Item]) -> Sequence[Item]:

@@ -1,5 +1,7 @@
 """Things to do to a trainer in a forked rank, before it starts. They live here because ranks import them by name."""
 
+import importlib
+import itertools
 import os
 import resource
 import signal
@@ -155,3 +157,25 @@ def crash_while_loading_step(step, trainer):
         return load(asked, **others)
 
     trainer.load_step = damaged
+
+
+def refuse_on_the_last_rank(target, spared_calls, trainer):
+    """`target` is a function of the trainer, or MODULE:NAME of the package."""
+    module, _, name = target.rpartition(":")
+    owner = importlib.import_module(module) if module else trainer
+    function, calls = getattr(owner, name), itertools.count()
+
+    def refusing(*arguments, **options):
+        if is_last_rank() and next(calls) >= spared_calls:
+            trainer.fail("this rank alone cannot")
+        return function(*arguments, **options)
+
+    setattr(owner, name, refusing)
+
+
+def part_ways(trainer):
+    from cosmos25 import ranks
+
+    if is_last_rank():
+        read = trainer.read_cache
+        trainer.read_cache = lambda *given: ranks.on_main(int) or read(*given)

@@ -37,6 +37,9 @@ PARTS = {
     "training": Part("The quickstart's training", "cosmos25.checkup.runs:quickstart", 9),
     "resume": Part("Resuming", "cosmos25.checkup.runs:resume", 5),
     "agreement": Part("Tuned against stock", "cosmos25.checkup.steps:agreement", 4),
+    "compiled": Part("Compiled, with some blocks recomputed", "cosmos25.checkup.steps:compiled", 14),
+    "environment": Part("A step of the environment", "cosmos25.checkup.runs:environment", 10),
+    "ranks": Part("Two processes", "cosmos25.checkup.runs:two_ranks", 10),
     "memory": Part("Counted against measured memory", "cosmos25.checkup.steps:memory", 5),
     "speed": Part("The step beside its peers", "cosmos25.checkup.steps:speed", 16),
 }
@@ -54,7 +57,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("--output_dir", type=Path, default="outputs", help=f"Where to write {REPORT} (default: %(default)s).")
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="Run only these checks.")
-    add("--minutes", type=float, default=7.5, help="Stop checks that pass their share of this (default: %(default)s).")
+    add("--minutes", type=float, default=12, help="Stop checks that pass their share of this (default: %(default)s).")
     args = parser.parse_args(argv)
     if not 0 < args.minutes <= 24 * 60:
         parser.error("--minutes must be above 0, and at most a day")

@@ -1,38 +1,50 @@
 """Checks that run the real scripts on the miniature."""
 
 import json
+import os
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import cosmos25.cli.libraries  # noqa: F401
+import cosmos25.cli.libraries
 
 # isort: split
+import numpy as np
 import torch
 from safetensors.torch import load_file
 
 from cosmos25.checkup.machine import ON_GPU
-from cosmos25.cli.commands import run_script
+from cosmos25.cli.commands import run_script, script_path
 from cosmos25.errors import fail
 from cosmos25.model import shapes
 
-ADAPTER = "pytorch_lora_weights.safetensors"
+TRAINER, ADAPTER = "train_cosmos25_t2w_lora.py", "pytorch_lora_weights.safetensors"
+SHAPE = {"height": shapes.SIDE, "width": shapes.SIDE, "num_frames": shapes.NUM_FRAMES}
 TRAINING = {"train_batch_size": 8, "rank": 8, "learning_rate": 2e-3, "compile": "off", "eval_fraction": 0.1}
-RESUMED_TOLERANCE = 0.05  # a GPU's backward kernels add up in no fixed order
+TOLERANCE = 0.05  # a GPU's backward kernels add up in no fixed order
+LEVELS_APART = 8  # far more than the rounding of bf16
+
+
+def as_words(**flags: object) -> list[str]:
+    return [str(word) for flag, value in flags.items() for word in (f"--{flag}", value)]
 
 
 def run(script: str, **flags: object) -> None:
-    sys.argv[1:] = [str(word) for flag, value in flags.items() for word in (f"--{flag}", value)]
+    sys.argv[1:] = as_words(**flags)
     run_script(script)
 
 
-def train(scratch: Path, name: str, **flags: object) -> Path:
+def make_cache(scratch: Path) -> Path:
     clips, cache = scratch / "clips", scratch / "cache"
     if not (cache / "manifest.json").exists():
         shapes.write_clips(clips, 64 if ON_GPU else 16, seed=0, colours=["yellow"])
-        shape = {"height": shapes.SIDE, "width": shapes.SIDE, "num_frames": shapes.NUM_FRAMES}
-        run("preprocess.py", dataset_name=clips, output_dir=cache, **shape)
-    run("train_cosmos25_t2w_lora.py", dataset_name=cache, output_dir=scratch / name, **TRAINING, **flags)
+        run("preprocess.py", dataset_name=clips, output_dir=cache, **SHAPE)
+    return cache
+
+
+def train(scratch: Path, name: str, **flags: object) -> Path:
+    run(TRAINER, dataset_name=make_cache(scratch), output_dir=scratch / name, **TRAINING, **flags)
     return scratch / name
 
 
@@ -62,5 +74,43 @@ def resume(scratch: Path) -> Iterator[str]:
     for name, folder in (("unbroken", unbroken), ("resumed", resumed)):
         yield f"- Losses of steps 4 to 6, {name}: {', '.join(f'{loss:.5f}' for loss in column(folder, 'loss')[3:])}"
     yield f"- The two adapters differ by {error:.2%} of the way that they moved in those steps."
-    if not error < RESUMED_TOLERANCE:
+    if not error < TOLERANCE:
         fail("the resumed run differs from the unbroken one")
+
+
+def environment(scratch: Path) -> Iterator[str]:
+    robot, world = scratch / "robot", scratch / "world"
+    shapes.write_clips(robot, 4, seed=0)
+    for video in list(robot.glob("*.mp4")):
+        np.save(video.with_suffix(".action.npy"), np.random.default_rng(0).normal(size=(shapes.NUM_FRAMES, 2)))
+    flags = {"action_column": "action", "max_train_steps": 1, "compile": "off"}
+    run(TRAINER, dataset_name=robot, output_dir=world, **SHAPE, **flags)
+
+    def predict(**options: object) -> np.ndarray:
+        env = cosmos25.make_env(world, robot, n_envs=2, **options)
+        env.reset(seed=0)
+        for _ in range(shapes.NUM_FRAMES - 1):
+            observation, *_ = env.step(np.zeros((2, 2)))
+        return observation["pixels"]["image"].astype(float)
+
+    distance = np.abs(predict() - predict(device="cpu", forward="stock")).mean()
+    yield f"After a chunk of two episodes, the frames are {distance:.2f} of 255 levels from the stock model's on a CPU."
+    if not distance < LEVELS_APART:
+        fail('the environment predicts other frames on this device. Try forward="stock", and fast_vae=False.')
+
+
+def two_ranks(scratch: Path) -> Iterator[str]:
+    if torch.cuda.device_count() == 1:
+        yield "There is only one GPU, so DDP and FSDP2 are not checked."
+        return
+    (expected,) = column(train(scratch, "alone", max_train_steps=1, gradient_accumulation_steps=2), "grad_norm")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
+    for name in ("DDP", "FSDP2"):
+        flags = as_words(dataset_name=make_cache(scratch), output_dir=scratch / name, max_train_steps=1, **TRAINING)
+        variables = {"ACCELERATE_USE_CPU": str(not ON_GPU), "ACCELERATE_USE_FSDP": str(name == "FSDP2").lower()}
+        variables["FSDP_VERSION"] = "2"
+        subprocess.run([*launcher, str(script_path(TRAINER)), *flags], check=True, env=os.environ | variables)
+        (found,) = column(scratch / name, "grad_norm")
+        yield f"- The gradient's norm in one step is {found:.5f} under {name}, and {expected:.5f} on one process."
+        if not abs(found - expected) < TOLERANCE * expected:
+            fail(f"a step under {name} differs from the same step on one process")

@@ -19,6 +19,7 @@ from cosmos25.errors import fail
 from cosmos25.model.clip_shape import Shape, shape_name
 from cosmos25.model.released_configs import released_config
 from cosmos25.tuned import RecomputePlan, apply_tuned_forward, compile_problem
+from cosmos25.tuned.comparison import without_tf32
 from cosmos25.tuned.cost_model import CostModel, Workload
 from cosmos25.tuned.planner import CHUNKED, FULL, FULL_OFFLOADED, NONE, OFFLOADED, SELECTIVE
 
@@ -52,6 +53,7 @@ def build_model(
     return model
 
 
+@without_tf32()
 def loss_and_gradients(model: CosmosTransformer3DModel, workload: Workload, inputs: dict[str, Tensor]) -> list[Tensor]:
     model.zero_grad()
     loss = workload.loss(model, inputs)
@@ -59,10 +61,16 @@ def loss_and_gradients(model: CosmosTransformer3DModel, workload: Workload, inpu
     return [loss.detach(), *(parameter.grad for parameter in model.parameters() if parameter.requires_grad)]
 
 
-def compare_with_stock(stock: CosmosTransformer3DModel, device: torch.device, bf16: bool) -> Iterator[str]:
-    """Three blocks, one under each kind of plan, against the stock model in fp32. It widens the model's weights."""
+def compare_with_stock(
+    stock: CosmosTransformer3DModel, device: torch.device, bf16: bool, backend: str | None = None
+) -> Iterator[str]:
+    """Three blocks against the stock model in fp32. It widens the model's weights.
+
+    They have one kind of plan each or, compiled by `backend`, those of a 24 GB GPU.
+    """
     tuned = sharing_weights(stock)
-    apply_tuned_forward(tuned, plan=RecomputePlan((FULL_OFFLOADED, OFFLOADED, NONE)))
+    plan = RecomputePlan((SELECTIVE, SELECTIVE, NONE) if backend else (FULL_OFFLOADED, OFFLOADED, NONE))
+    apply_tuned_forward(tuned, plan=plan, compile=bool(backend), compile_backend=backend or "")
     exact = Workload(SMALL_SHAPE, batch_size=2, bf16=False)
     inputs = exact.random_inputs(stock, device)
     theirs, ours = (loss_and_gradients(model, replace(exact, bf16=bf16), inputs) for model in (stock, tuned))
@@ -73,18 +81,32 @@ def compare_with_stock(stock: CosmosTransformer3DModel, device: torch.device, bf
     def errors(found: list[Tensor]) -> Tensor:
         return torch.stack([(one - true).norm() / true.norm() for one, true in zip(found, truth, strict=True)])
 
-    worst = errors(loss_and_gradients(tuned, exact, inputs)).max().item()
-    yield f"- In fp32, the loss and every gradient are within {worst:.1e} of the stock model's."
+    is_right = True
+    if not (bf16 and backend):  # Compiling for a second precision would double the time.
+        worst = errors(loss_and_gradients(tuned, exact, inputs)).max().item()
+        is_right = worst < 1e-4
+        yield f"- In fp32, the loss and every gradient are within {worst:.1e} of the stock model's."
     if bf16:
+        is_right &= bool(errors(ours).mean() < 1.5 * errors(theirs).mean())
         yield f"- Mean distance of bf16 from fp32: stock {errors(theirs).mean():.2e}, tuned {errors(ours).mean():.2e}."
-    if not worst < 1e-4 or (bf16 and not errors(ours).mean() < 1.5 * errors(theirs).mean()):
-        fail("the tuned forward differs from the stock model on this device. Train with --forward stock.")
+    if not is_right:
+        advice = "--compile off" if backend else "--forward stock"
+        fail(f"the tuned forward differs from the stock model on this device. Train with {advice}.")
 
 
 def agreement(scratch: Path) -> Iterator[str]:
     for name, lora in (("LoRA", True), ("Full fine-tune", False)):
         yield f"\n{name}:"
         yield from compare_with_stock(build_model(SIZE, DEVICE, lora=lora, bf16=BF16, blocks=3), DEVICE, BF16)
+
+
+def compiled(scratch: Path) -> Iterator[str]:
+    if problem := compile_problem(DEVICE) if ON_GPU else None:
+        yield f"Nothing can be compiled here, so a run trains uncompiled: {problem}."
+        return
+    yield "A LoRA on three compiled blocks, of which two recompute:\n"
+    model = build_model(SIZE, DEVICE, bf16=BF16, blocks=3)
+    yield from compare_with_stock(model, DEVICE, BF16, "inductor" if ON_GPU else "aot_eager")
 
 
 def memory(scratch: Path) -> Iterator[str]:

@@ -20,7 +20,7 @@ from cosmos25.convert.training_info import (
     released_info,
 )
 from cosmos25.errors import fail
-from cosmos25.model.files import read_json
+from cosmos25.model.files import check_hub_id, read_json
 from cosmos25.storage.hub import failing_with
 
 logger = logging.getLogger(__name__)
@@ -93,6 +93,7 @@ def _finished_steps(run: Path) -> int | None:
 
 
 def _download(name: str, use_ema: bool) -> Path:
+    check_hub_id(name)
     owner, repo, inside = [*name.split("/", 2), "", ""][:3]
     if not repo or name.startswith((".", "/", "~")) or ".." in inside.split("/") or Path(owner).is_dir():
         fail(f"no weights at {name!r}: pass a run's folder, a checkpoint, a file or a Hub id")

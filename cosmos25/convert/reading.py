@@ -23,6 +23,7 @@ from cosmos25.convert.locating import PEFT_CONFIG, PEFT_FILE
 from cosmos25.convert.names import NOT_WEIGHTS, TO_DIFFUSERS, renamed_layer
 from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE
 from cosmos25.errors import fail
+from cosmos25.model.files import OUR_MODELS
 
 logger = logging.getLogger(__name__)
 NVIDIA_RANK = 32  # its recipe, in which alpha is 32 too
@@ -82,7 +83,7 @@ def read_file(path: Path, *, use_ema: bool = False, lora_alpha: float | None = N
         example = (
             f"{len(unknown)} of its keys have no place there, such as {unknown[0]!r}" if unknown else "it has none"
         )
-        fail(f"{path} does not hold weights of Cosmos-Predict2.5's transformer: {example}")
+        fail(f"{path} does not hold weights of Cosmos-Predict2.5's transformer: {example}. Note that {OUR_MODELS}")
     model = {key: tensor for key, tensor in renamed.items() if ".lora_" not in key and not key.endswith(".alpha")}
     lora = {key: tensor for key, tensor in renamed.items() if key not in model}
     is_nvidia = any(owner.startswith("net") for owner in owners)

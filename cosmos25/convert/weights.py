@@ -21,6 +21,8 @@ from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 from cosmos25.model.distilled import DISTILLED_FILE
 from cosmos25.model.files import (
     NEARLY_ZERO,
+    OUR_MODELS,
+    PROJECTION_KEYS,
     SIGMA,
     add_model_flags,
     clean_frame_timestep,
@@ -230,6 +232,7 @@ def _read_into(weights: Weights, path: Path, use_ema: bool, lora_alpha: float | 
     shapes = shapes_of(weights.config)
     if path.is_dir():
         weights.config, weights.own = read_json(path / "config.json"), dict(stored_tensors(path))
+        _check_family(weights.own, path)
         _check_fit(weights.own, shapes_of(weights.config), f"{path} does not fit its own config")
     else:
         weights.own, weights.adapter = read_file(path, use_ema=use_ema, lora_alpha=lora_alpha)
@@ -246,6 +249,7 @@ def _read_into(weights: Weights, path: Path, use_ema: bool, lora_alpha: float | 
     misfit = f"{path} does not fit {weights.base.name} (name its base with --pretrained_model_name_or_path)"
     _check_fit(weights.unfrozen, {key: shapes[key] for key in weights.unfrozen}, misfit)
     if weights.own:
+        _check_family(weights.own, path)
         _check_fit(weights.own, shapes, misfit)
     if weights.adapter:
         _check_fit(weights.adapter.tensors, weights.adapter.shapes_for(shapes), misfit)
@@ -253,6 +257,12 @@ def _read_into(weights: Weights, path: Path, use_ema: bool, lora_alpha: float | 
         if weights.own:
             fail(f"{path} holds a model beside an adapter that changes its base: merge the two with PEFT")
         weights.adapter = weights.adapter.on_unchanged_base(base_tensors(weights.base))
+
+
+def _check_family(tensors: Tensors, path: Path) -> None:
+    """Predict2 and Cosmos 3 have no text projection, and Transfer adds attention to an image."""
+    if tensors and (not tensors.keys() & set(PROJECTION_KEYS) or any("img" in key for key in tensors)):
+        fail(f"{path} holds another model, or only part of one: {OUR_MODELS}")
 
 
 def _pop_embedders(tensors: Tensors) -> Tensors:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import xxhash
 from accelerate import Accelerator
-from accelerate.utils import gather_object, send_to_device
+from accelerate.utils import send_to_device
 from torch.utils.data import default_collate
 
 from cosmos25.errors import fail
@@ -28,6 +28,7 @@ from cosmos25.evaluation.history import (
 )
 from cosmos25.evaluation.ranks import our_share
 from cosmos25.model.outcome_head import HEAD
+from cosmos25.ranks import gathered
 from cosmos25.trainer_types import Batch, Cache, Line, Method, Row, Settings
 
 logger = logging.getLogger(__name__)
@@ -154,7 +155,7 @@ class HeldOutLoss:
             for key, values in found.items() if counts else ():
                 ours += ((key, pair, value) for pair, value in zip(pairs, values.tolist(), strict=True))
         losses: dict[str, np.ndarray] = collections.defaultdict(lambda: np.full((len(self.clips), len(SIGMAS)), np.nan))
-        for key, pair, value in gather_object(ours):
+        for key, pair, value in gathered(ours):
             losses[key][pair] = value
         return {"step": step} | self._summarise(losses), losses["eval_loss"].mean(axis=1).tolist()
 

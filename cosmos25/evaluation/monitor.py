@@ -22,7 +22,7 @@ from cosmos25.evaluation.verdicts import GOOD, Verdict, on_actions, on_run
 from cosmos25.generation.denoiser import Trainer
 from cosmos25.generation.guardrail import find_checker
 from cosmos25.generation.prompts import make_request, read_entries
-from cosmos25.ranks import on_main
+from cosmos25.ranks import on_main, together
 from cosmos25.storage.outputs import check_replaceable, claim
 from cosmos25.trainer_types import Cache, Line, Method, Record, Settings, TrainingFlags, names_in
 
@@ -119,12 +119,13 @@ class Monitor:
         self.videos: Any = None
         self.rollouts: Any = None
         try:
-            if (episodes := episodes_wanted(caches, settings)) or has_prompts(settings):
-                self._prepare_videos(caches, episodes, accelerator)
+            with together():
+                if (episodes := episodes_wanted(caches, settings)) or has_prompts(settings):
+                    self._prepare_videos(caches, episodes, accelerator)
         except SystemExit as lack:
             if settings.validation_episodes or has_prompts(settings):
                 raise
-            self.renderer = None  # Nobody asked for the rollouts, so their needs must not stop the run.
+            self.renderer = self.rollouts = None  # Nobody asked for the rollouts, so their needs must not stop the run.
             logger.warning(f"Held-out episodes are not rolled out, because of this {lack}")
         self.evaluated_weights: Callable[[], AbstractContextManager[None]] = nullcontext  # an EMA swaps its own in
 

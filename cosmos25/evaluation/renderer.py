@@ -7,7 +7,6 @@ from contextlib import suppress
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import gather_object
 from diffusers import CosmosTransformer3DModel
 
 from cosmos25.convert.training_info import TrainingInfo
@@ -18,6 +17,7 @@ from cosmos25.generation.guardrail import Guardrail, load_safety_checker
 from cosmos25.generation.pipeline import build_pipeline
 from cosmos25.model.encoders import release_memory
 from cosmos25.model.files import locate_model
+from cosmos25.ranks import gathered, on_each_machine
 from cosmos25.trainer_types import Settings
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class SharedDenoiser(Denoiser):
     def __init__(self, transformer: CosmosTransformer3DModel, renderer: "Renderer") -> None:
         dtype = torch.bfloat16 if renderer.settings.mixed_precision == "bf16" else torch.float32
         super().__init__(transformer, renderer.accelerator.device, dtype, renderer.trainer)
-        self.accelerator, self.in_lockstep = renderer.accelerator, in_lockstep(renderer.settings)
+        self.in_lockstep = in_lockstep(renderer.settings)
 
     def forward(self, *args: torch.Tensor, **inputs: torch.Tensor) -> tuple[torch.Tensor]:
         if not self.are_all_well(is_well=True):
@@ -52,9 +52,7 @@ class SharedDenoiser(Denoiser):
 
     def are_all_well(self, *, is_well: bool) -> bool:
         """Whether every rank is still at work. One that has dropped out would leave the others waiting for ever."""
-        if not self.in_lockstep:
-            return is_well
-        return not self.accelerator.reduce(torch.tensor(float(not is_well), device=self.device), "sum").item()
+        return all(gathered([is_well])) if self.in_lockstep else is_well
 
 
 class Renderer:
@@ -64,7 +62,7 @@ class Renderer:
         self.settings, self.accelerator = settings, accelerator
         self.trainer, self.info = trainer, info
         self.folder = settings.output_dir / "validation"
-        model_dir = locate_model(*settings.model, ["vae", "scheduler"])
+        model_dir = on_each_machine(locate_model, *settings.model, ["vae", "scheduler"])
         self.guardrail = Guardrail(load_safety_checker(model_dir, settings.safety_checker), accelerator.device)
         self.pipeline = build_pipeline(model_dir, None, self.guardrail, tiling=True)
         is_hidden = not accelerator.is_main_process or None
@@ -92,10 +90,10 @@ class Renderer:
         self.pipeline.transformer = None
         self.pipeline.vae.to("cpu")
         release_memory()
-        for problem in dict.fromkeys(gather_object(problems)):
+        for problem in dict.fromkeys(gathered(problems)):
             if step == 0:
                 fail(f"{problem}. Ask for smaller videos, or for none: no prompts, and --validation_episodes 0")
-            logger.warning(f"Step {step}: {problem}. Training goes on")
+            logger.warning(f"Step {step}: {problem}. Training continues")
 
     def _attempt(self, step: int, make: Callable[[int, bool], None], job: int, counts: bool) -> str | None:
         """Returns what went wrong, if anything."""

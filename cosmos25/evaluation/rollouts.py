@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from accelerate.utils import gather_object
 from diffusers import CosmosTransformer3DModel
 
 from cosmos25.data.cache.truth import CHAINED_WINDOWS
@@ -21,7 +20,7 @@ from cosmos25.evaluation.verdicts import on_predictions
 from cosmos25.generation.extras import Extras
 from cosmos25.generation.rollout import Prediction, Rollout, round_trip
 from cosmos25.generation.video_folder import slug_of
-from cosmos25.ranks import on_main
+from cosmos25.ranks import gathered, on_main
 from cosmos25.storage.outputs import write_file
 from cosmos25.storage.video_writer import write_mp4
 from cosmos25.trainer_types import Cache, Line
@@ -80,7 +79,7 @@ class Rollouts:
         lengths = [len(episode.windows) for _, episode in self.episodes]
         groups = [[n for n, length in enumerate(lengths) if length == alike] for alike in sorted(set(lengths))]
         self.renderer.share_out(step, transformer, groups, make_one, self.captions)
-        if (everyone := gather_object(scores)) and self.renderer.accelerator.is_main_process:
+        if (everyone := gathered(scores)) and self.renderer.accelerator.is_main_process:
             write_file(self._path(step, "rollouts.json"), json.dumps(average(everyone), indent=2).encode())
             logger.info(f"Step {step}: {next(on_predictions(self.scores(step))).sentence}")
 

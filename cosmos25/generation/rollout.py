@@ -37,6 +37,8 @@ class Track:
     extras: Extras
     length: int  # the frames so far, counting those that were given
     state: Tensor  # at the latest frame: empty for a model without one, and NaN where it is not known
+    # The latents of its context, once they have been needed: every preview and every plan starts from the same.
+    encoded: list[Tensor] = dataclasses.field(default_factory=list, init=False)
 
 
 class Prediction(NamedTuple):
@@ -109,18 +111,17 @@ class Rollout:
         device, dtype = self.vae.device, self.transformer.dtype
         contexts = [fit_context(track.frames, self.contexts) for track in tracks]
         given = torch.tensor(list(map(len, contexts)))
-        # The VAE is causal, so what pads a shorter context changes none of its latents.
-        pixels = np.stack([frames[np.arange(int(given.max())).clip(max=len(frames) - 1)] for frames in contexts])
-        encoded = encode_clips(self.vae, pixels)
+        self._encode(dict(zip(tracks, contexts, strict=True)))
         latent_frames = torch.arange(math.ceil(self.num_frames / FRAMES_PER_LATENT))
-        start = encoded[:, :, latent_frames.clamp(max=encoded.shape[2] - 1)].to(device)
+        encoded = (track.encoded[0] for track in tracks)
+        start = torch.stack([each[:, latent_frames.clamp(max=each.shape[1] - 1)] for each in encoded]).to(device)
         clean = (FRAMES_PER_LATENT * latent_frames < given[:, None]).to(device)[:, None, :, None, None]
 
         generators = [torch.Generator().set_state(track.noise) for track in tracks]
         noise = torch.stack([torch.randn(start.shape[1:], generator=each) for each in generators])
         inputs = {
             "condition_mask": clean.expand_as(start[:, :1]).to(dtype),
-            "padding_mask": torch.zeros(1, 1, *pixels.shape[2:4], device=device, dtype=dtype),
+            "padding_mask": torch.zeros(1, 1, *contexts[0].shape[1:3], device=device, dtype=dtype),
         }
         if actions is not None:
             # Clean frames' actions are not read. The model knows only whole clips, so the last action is held.
@@ -143,8 +144,9 @@ class Rollout:
             conditions = send_to_device([latents, given, inputs["actions"], states], head.see.weight.device)
             outcomes = head(*conditions).cpu()[new[0], new[1] - 1]
         if not decodes:
-            return Prediction(pixels[:, :0], outcomes.numpy(), tracks)
-        frames = torch.from_numpy(decode_latents(self.vae, latents))[new].numpy()
+            return Prediction(np.stack([each[:0] for each in contexts]), outcomes.numpy(), tracks)
+        needed = latents[:, :, : 1 + math.ceil(new[1].max() / FRAMES_PER_LATENT)]  # A preview ends early.
+        frames = torch.from_numpy(decode_latents(self.vae, needed))[new].numpy()
         after = [
             dataclasses.replace(
                 track,
@@ -156,6 +158,14 @@ class Rollout:
             for clip, track in enumerate(tracks)
         ]
         return Prediction(frames, outcomes.numpy(), after)
+
+    def _encode(self, contexts: dict[Track, np.ndarray]) -> None:
+        if new := {track: frames for track, frames in contexts.items() if not track.encoded}:
+            # The VAE is causal, so what pads a shorter context changes none of its latents.
+            numbers = np.arange(max(map(len, new.values())))
+            pixels = np.stack([frames.take(numbers, axis=0, mode="clip") for frames in new.values()])
+            for track, latents in zip(new, encode_clips(self.vae, pixels), strict=True):
+                track.encoded.append(latents)
 
     def _denoise(self, noise: Tensor, start: Tensor, clean: Tensor, inputs: dict, text: Tensor) -> Tensor:
         latents, negative = noise, None

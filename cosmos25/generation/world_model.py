@@ -26,6 +26,7 @@ from cosmos25.generation.prompts import MAX_STEPS
 from cosmos25.generation.rollout import Rollout
 from cosmos25.model.actions import ActionSpec
 from cosmos25.model.clip_shape import check_clip_shape
+from cosmos25.model.encoders import speed_up_vae
 from cosmos25.model.files import INFO_FILE
 
 SAMPLERS = ("stock", "euler")
@@ -64,6 +65,7 @@ class WorldModel:
         forward: str = "auto",
         compile: str = "auto",
         trainer: str | Path | None = None,
+        fast_vae: bool = False,
     ) -> None:
         if offload not in (False, True, None, "none", "model", "blocks"):
             raise ArgumentError(f"offload must be True or False, not {offload!r}")
@@ -88,6 +90,8 @@ class WorldModel:
         )
         self._denoiser = pipeline.transformer if trainer else Denoiser(pipeline.transformer, device, dtype)
         self.transformer, self.vae, self.scheduler = self._denoiser.transformer, pipeline.vae, pipeline.scheduler
+        if fast_vae and dtype == torch.bfloat16:
+            speed_up_vae(self.vae)
         # Each prompt's projected features. Models on one base share them, unless the projection may have been trained.
         has_own_projection = weights.own or any("crossattn_proj" in key for key in weights.changed)
         self._texts: dict[str, Tensor] = {} if has_own_projection else self._base.once("texts", dict)

@@ -122,6 +122,14 @@ def load_vae(
     return vae
 
 
+def speed_up_vae(vae: AutoencoderKLWan) -> None:
+    """Cast it to bf16, as NVIDIA's inference does, with the channels last, as a GPU's convolutions take them."""
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+    for parameter in vae.parameters():
+        layout = layouts.get(parameter.ndim, torch.preserve_format)
+        parameter.data = parameter.data.to(torch.bfloat16, memory_format=layout)
+
+
 @torch.no_grad()
 def encode_clips(vae: AutoencoderKLWan, clips: np.ndarray) -> Tensor:
     """Turn uint8 clips [B, T, H, W, 3] into normalised fp32 latents [B, 16, (T+3)/4, H/8, W/8] on the CPU."""

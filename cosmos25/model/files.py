@@ -6,6 +6,7 @@ The trainers must run without this package, so they carry the last two functions
 import argparse
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +27,8 @@ MINIATURE_DIR = Path(__file__).parents[1] / "miniature_model"
 INFO_FILE, EXTRA_FILE, CAPTION_FILE = "training_info.json", "extra_weights.safetensors", "caption_features.safetensors"
 PROJECTION_KEYS = ("crossattn_proj.0.weight", "crossattn_proj.0.bias")
 SIGMA, NEARLY_ZERO = -1.0, 0.0001  # as the stock pipeline's conditional_frame_timestep
+OTHER_MODELS = re.compile(r"nvidia/cosmos[-_]?(3|1\.0|transfer|predict(1|2(?!\.5)))", re.IGNORECASE)
+OUR_MODELS = "this project trains only Cosmos-Predict2.5, 2B and 14B, and not Cosmos 3, Predict2 or Transfer"
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +43,7 @@ def locate_model(name: str, revision: str | None, parts: Sequence[str]) -> Path:
     if not folder.is_dir():
         if (folder.parent / "run.json").is_file() and folder.name == "best":
             fail(f"{name} names weights, not a model: make one with `export.py --weights {name} --format diffusers`")
+        check_hub_id(name)
         if name.count("/") != 1 or name.startswith((".", "/", "~")):
             fail(f"no model at {name!r}: pass a folder, or a Hub id such as nvidia/Cosmos-Predict2.5-2B")
         revision = default_revision(name, revision)
@@ -48,10 +52,20 @@ def locate_model(name: str, revision: str | None, parts: Sequence[str]) -> Path:
             f" at https://huggingface.co/{name} and run `hf auth login`."
         ):
             folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=_patterns_of(parts)))
+    for index in folder.glob("*model_index.json"):
+        pipeline = str(read_json(index).get("_class_name"))
+        if pipeline.startswith("Cosmos") and not pipeline.startswith("Cosmos2_5_Predict"):
+            fail(f"{name} is a {pipeline}: {OUR_MODELS}")
     for needed in ("transformer/config.json", *parts):
         if not (folder / needed).exists():
             fail(f"{name} has no {needed}: pass a whole pipeline in the Diffusers layout (export.py converts others)")
     return folder
+
+
+def check_hub_id(name: str) -> None:
+    """Before its licence is asked for, or anything is downloaded."""
+    if OTHER_MODELS.match(name):
+        fail(f"{name} is another model: {OUR_MODELS}")
 
 
 def is_miniature(model_dir: Path) -> bool:
@@ -130,7 +144,7 @@ def read_projection(model_dir: Path) -> list[torch.Tensor]:
     """The weight and bias of the text projection, read without the rest of the transformer."""
     tensors = dict(stored_tensors(model_dir / "transformer", "crossattn_proj."))
     if tensors.keys() != set(PROJECTION_KEYS):
-        fail(f"{model_dir} is not Cosmos-Predict2.5 in Diffusers' safetensors: it has no text projection")
+        fail(f"{model_dir} has no text projection in Diffusers' safetensors: {OUR_MODELS}")
     return [tensors[key] for key in PROJECTION_KEYS]
 
 

@@ -16,7 +16,7 @@ from cosmos25.evaluation.monitor import check_data
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 from cosmos25.model.files import clean_frame_timestep, locate_model, read_json
 from cosmos25.model.released_configs import SIZES, released_config, released_size
-from cosmos25.ranks import on_each_machine, on_main
+from cosmos25.ranks import on_all, on_each_machine, on_main
 from cosmos25.trainer_types import Cache, Record, Settings
 from cosmos25.training import actions, dry_run
 from cosmos25.training.checkpoints.repository import check_login
@@ -104,6 +104,8 @@ def open_data(
 ) -> tuple[list[Cache], Settings]:
     """The caches' indexes, narrowed to the run's clips, and the settled flags. A dry run then prints its cost."""
     caches = [source.open_index(read_cache) for source in sources]
+    if len(set(on_all(str, [cache.manifest.get("index") for cache in caches]))) > 1:
+        fail("the processes see different caches under one name: put the data on a disk that all share")
     if caches:
         select_clips(caches, settings)
         settings = settings.replace(**settled_flags(caches, settings))

@@ -9,6 +9,7 @@ from diffusers import CosmosTransformer3DModel
 from torch.optim import Optimizer
 
 from cosmos25.errors import fail
+from cosmos25.ranks import together
 from cosmos25.trainer_types import Batch, Cache, Loss, Settings
 from cosmos25.training.clips.selection import largest_clip
 from cosmos25.training.parallel.sharding import local_part
@@ -47,7 +48,8 @@ def try_largest_clip(
     try:
         # The optimiser allocates its state only in step 1, so stand-ins hold the room.
         ballast = [torch.empty(size, dtype=torch.uint8, device=accelerator.device) for size in sizes]
-        batches = [load_batch(clips, args)]
+        with together():
+            batches = [load_batch(clips, args)]
         accumulate_gradients(model, batches, args, accelerator)
         if idle := [name for name, parameter in trained.items() if parameter.grad is None]:
             fail(f"{idle[0]} gets no gradient: use it in the loss, or freeze it")

@@ -6,13 +6,13 @@ from datetime import timedelta
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import gather_object
 from diffusers import CosmosTransformer3DModel
 from diffusers.training_utils import cast_training_params
 
 from cosmos25 import tuned
 from cosmos25.convert.weights import empty_transformer
 from cosmos25.errors import fail
+from cosmos25.ranks import on_all, together
 from cosmos25.trainer_types import Cache, Record, Settings
 from cosmos25.training.clips.selection import largest_shape
 from cosmos25.training.parallel.sharding import shard_model
@@ -25,9 +25,10 @@ def tune(
     transformer: CosmosTransformer3DModel, caches: Sequence[Cache], settings: Settings, device: torch.device
 ) -> bool:
     """Apply the tuned forward, unless the flags or the model rule it out. Returns whether it is in force."""
-    check_stock_layers(transformer, settings.is_lora)
-    if settings.float8_base:
-        tuned.store_base_in_float8(transformer)
+    with together():
+        check_stock_layers(transformer, settings.is_lora)
+        if settings.float8_base:
+            tuned.store_base_in_float8(transformer)
     is_compiled = can_compile(settings, device)
     if reason := reason_for_stock(transformer, settings, device):
         if flag := flag_that_needs_tuning(settings):
@@ -85,7 +86,7 @@ def reason_for_stock(transformer: CosmosTransformer3DModel, settings: Settings, 
     if settings.forward == "stock":
         return "--forward stock was passed"
     reason = tuned.unsupported_reason(transformer) or tuned.disagreement(transformer, device)
-    return next(filter(None, gather_object([reason])), None)  # all ranks must take the same forward
+    return next(filter(None, on_all(lambda: reason)), None)  # all ranks must take the same forward
 
 
 def shard_count(settings: Settings) -> int:
@@ -101,7 +102,7 @@ def can_compile(settings: Settings, device: torch.device) -> bool:
     """Slim containers lack the compiler that Triton needs. `auto` then does without, on all ranks alike."""
     if not wants_compile(settings, device):
         return False
-    if problem := next(filter(None, gather_object([tuned.compile_problem(device)])), None):
+    if problem := next(filter(None, on_all(tuned.compile_problem, device)), None):
         advice = f"cannot compile kernels here ({problem}): install a C and C++ compiler and Python's headers"
         if settings.compile == "on":
             fail(f"{advice}, or pass --compile off")

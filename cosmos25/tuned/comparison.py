@@ -44,7 +44,7 @@ def disagreement(transformer: CosmosTransformer3DModel, device: torch.device) ->
         error = ((found - expected).norm() / expected.norm()).item()
         return None if error < TOLERANCE else f"on a small input the tuned forward is {error:.1%} off the model's own"
 
-    with _left_as_it_was(transformer):
+    with _left_as_it_was(transformer), without_tf32():
         try:
             return compare()
         except Exception:  # noqa: BLE001  # a user's hook may need the real batch, and may fail in any way without it
@@ -55,6 +55,20 @@ def disagreement(transformer: CosmosTransformer3DModel, device: torch.device) ->
             return compare()
         except Exception as error:  # noqa: BLE001
             return f"the edited model cannot be compared on a small input ({type(error).__name__}: {error})"
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """NVIDIA's containers run fp32 matmuls in TF32, whose rounding would look like a wrong forward pass."""
+    try:
+        before = torch.get_float32_matmul_precision()
+    except RuntimeError:  # how torch says that TF32 was switched on through its newer flags
+        before = "high"
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def _stand_ins(transformer: nn.Module, device: torch.device) -> dict[str, Tensor]:

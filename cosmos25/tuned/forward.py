@@ -22,7 +22,7 @@ from cosmos25.tuned.block import BlockWeights, Shared, Text, block_forward, modu
 from cosmos25.tuned.context_parallel import Ranks, TokenSplit, check_heads
 from cosmos25.tuned.linear import project, read
 from cosmos25.tuned.plan import BlockPlan, RecomputePlan
-from cosmos25.tuned.pointwise import Backend, Kernels, compile_kernel, compile_problem
+from cosmos25.tuned.pointwise import Backend, Kernels, compile_kernel
 from cosmos25.tuned.recompute import run_whole
 from cosmos25.tuned.snapshot import Snapshot
 from cosmos25.tuned.whole_block import WholeBlocks
@@ -93,23 +93,6 @@ def apply_tuned_forward(
     kernels = Kernels(functools.partial(compile_kernel, backend=compile_backend)) if compile else Kernels()
     whole_blocks = WholeBlocks(compile_backend) if compile else None
     install(transformer, Tuning(plan, kernels, ranks, whole_blocks))
-
-
-def tune_for_inference(transformer: CosmosTransformer3DModel, *, compile: bool | None = None) -> str | None:
-    """Apply the tuned forward to a pipeline's transformer, or return why its own stays.
-
-    Call it before any offloading is enabled. By default it is compiled if the model is on a GPU that can compile.
-    """
-    device = transformer.device
-    if reason := model_edits.unsupported_reason(transformer):
-        return reason
-    wants_compile = device.type == "cuda" if compile is None else compile
-    problem = compile_problem(device) if wants_compile else None
-    if compile and problem:
-        fail(f"cannot compile kernels here ({problem}): install a C and C++ compiler and Python's headers")
-    plan = RecomputePlan.uniform(len(transformer.transformer_blocks), "none")
-    apply_tuned_forward(transformer, plan=plan, compile=wants_compile and not problem)
-    return None
 
 
 @contextmanager

@@ -108,6 +108,10 @@ def _stack_lora_a(layers: list[Layer], dtype: torch.dtype) -> tuple[Tensor | Non
     return torch.cat(matrices).to(dtype) if matrices else None, ranks
 
 
+def _scaled(tensor: Tensor, scale: float) -> Tensor:
+    return tensor if scale == 1 else tensor * scale
+
+
 def _add_product(total: Tensor | None, left: Tensor, weight: Tensor, layer: Layer) -> Tensor:
     if total is not None and layer.sums_in_matmul:
         return total.addmm_(left, weight, alpha=layer.weight_scale)
@@ -127,7 +131,7 @@ def _multiply(layers: list[Layer], hidden: Tensor, outputs_unused: bool) -> tupl
                 output = rows.new_empty(len(rows), len(layer.weight))
             else:
                 # The thin product goes first, so that reading it back hides behind the wide one's arithmetic.
-                branch = None if layer.lora_b is None else part @ (layer.lora_b * layer.lora_scale).to(dtype).T
+                branch = None if layer.lora_b is None else part @ _scaled(layer.lora_b, layer.lora_scale).to(dtype).T
                 output = _add_product(branch, rows, layer.weight.to(dtype).T, layer)
             outputs.append(output.unflatten(0, hidden.shape[:-1]))
     return outputs, low_rank
@@ -155,7 +159,7 @@ class _Project(torch.autograd.Function):
         with torch.autocast(low_rank.device.type, enabled=False):
             lora_a, ranks = _stack_lora_a(layers, dtype)
             parts = [
-                grad @ (layer.lora_b * layer.lora_scale).to(dtype)
+                grad @ _scaled(layer.lora_b, layer.lora_scale).to(dtype)
                 for layer, grad in zip(layers, grads, strict=True)
                 if layer.lora_b is not None
             ]
@@ -169,7 +173,7 @@ class _Project(torch.autograd.Function):
                         grad_matrices[3 * i] = (grad.T @ rows).to(layer.weight.dtype)
                     if layer.lora_a is not None and layer.lora_b is not None:
                         grad_matrices[3 * i + 1] = grads_a[i].to(layer.lora_a.dtype, copy=True)
-                        grad_matrices[3 * i + 2] = (grad.T @ parts[i]).to(layer.lora_b.dtype) * layer.lora_scale
+                        grad_matrices[3 * i + 2] = _scaled((grad.T @ parts[i]).to(layer.lora_b.dtype), layer.lora_scale)
                 del rows  # before its gradient is allocated
             if ctx.needs_input_grad[1]:
                 total = None if lora_a is None else grad_low_rank @ lora_a

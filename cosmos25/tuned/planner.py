@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
-import torch.distributed as dist
 from diffusers import CosmosTransformer3DModel
 
 from cosmos25.errors import fail
 from cosmos25.model.clip_shape import Shape, shape_name
+from cosmos25.ranks import gathered
 from cosmos25.tuned.cost_model import CostModel, Workload
 from cosmos25.tuned.float8 import Float8Linear
 from cosmos25.tuned.plan import BlockPlan, RecomputePlan
@@ -68,12 +68,8 @@ def measure_budget(transformer: CosmosTransformer3DModel, device: torch.device, 
     else:
         free = host + placed
     # Pinned allocations are rounded up to a power of two. Without a GPU there is nowhere to offload to.
-    sizes = [free, host // 2 if device.type == "cuda" else 0]
-    if dist.is_available() and dist.is_initialized():
-        least = torch.tensor(sizes, device=device)
-        dist.all_reduce(least, dist.ReduceOp.MIN)
-        sizes = least.tolist()
-    return Budget(*sizes)
+    budgets = gathered([(free, host // 2 if device.type == "cuda" else 0)])
+    return Budget(*map(min, zip(*budgets, strict=True)))
 
 
 def memory_limits(root: Path = Path("/")) -> Iterator[int]:

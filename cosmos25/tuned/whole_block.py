@@ -6,6 +6,7 @@ is a checkpoint inside the graph, which the compiler turns into part of the back
 
 import functools
 import itertools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -21,8 +22,9 @@ from cosmos25.tuned.pointwise import RECOMPILE_LIMIT, Backend, Kernels
 
 # A graph is for one shape and takes long to compile. Further shapes use the small kernels, which take any.
 SHAPES_COMPILED_WHOLE = 2
-# The patterns would put the adapters' sums back into the matmuls. Dynamo has already checked the sizes.
-INDUCTOR_OPTIONS = {"pattern_matcher": False, "size_asserts": False}
+# The patterns would put the adapters' sums back into the matmuls. Dynamo has already checked the sizes. Folding a
+# factor of 1 away marks an input as recomputed, and the graph can then not be split.
+INDUCTOR_OPTIONS = {"pattern_matcher": False, "size_asserts": False, "joint_graph_constant_folding": False}
 
 
 class WholeBlocks:
@@ -81,6 +83,8 @@ def _keeping_self_attention() -> tuple:
 def _compiled(backend: Backend, recompute: str) -> Callable[..., Tensor]:
     # Dynamo then checks only these arguments at each call, and not all that the block's Python touches.
     torch.compiler.allow_in_graph(_flat_block)
+    # It warns of in-place operations under a policy. Ours change only temporaries, which are never kept.
+    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
 
     def block(*arguments: Any) -> Tensor:
         if recompute == "selective":

@@ -10,6 +10,7 @@ from runs import command, reset_accelerate
 
 from cosmos25.checkup import machine, runs, steps
 from cosmos25.checkup.report import PARTS, REPORT, Part, check
+from cosmos25.tuned import disagreement
 
 PRETEND = """
 import os, time
@@ -72,6 +73,22 @@ def test_a_wrong_tuned_forward_fails_the_check(tmp_path, monkeypatch):
     monkeypatch.setattr("cosmos25.tuned.pointwise.gelu", torch.relu)
     with pytest.raises(SystemExit, match="--forward stock"):
         list(steps.agreement(tmp_path))
+
+
+def test_tf32_is_off_for_both_comparisons_and_on_again_afterwards(tmp_path, monkeypatch):
+    """A CPU has no TF32, so it is stood in for by an error of the same size in the tuned forward."""
+
+    def gelu(hidden):
+        return torch.nn.functional.gelu(hidden) * (1 if torch.get_float32_matmul_precision() == "highest" else 1.02)
+
+    monkeypatch.setattr("cosmos25.tuned.pointwise.gelu", gelu)
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert "every gradient" in "".join(steps.agreement(tmp_path))
+        assert disagreement(steps.build_model("narrow", machine.DEVICE, blocks=1), machine.DEVICE) is None
+        assert torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 @pytest.mark.slow

@@ -1,9 +1,11 @@
+import json
 import shutil
 
 import pytest
+from diffusers import CosmosTransformer3DModel
 
 from cosmos25.convert.training_info import TrainingInfo
-from cosmos25.convert.weights import empty_transformer
+from cosmos25.convert.weights import empty_transformer, load_weights
 from cosmos25.model.files import MINIATURE_DIR, clean_frame_timestep, download_bytes, locate_model
 from cosmos25.model.released_configs import POST_TRAINED, PRE_TRAINED, released_config
 
@@ -41,3 +43,34 @@ def test_nvidias_download_is_counted_without_a_login(hub, monkeypatch, size):
     monkeypatch.delenv("HF_TOKEN")
     expected = 2 * empty_transformer(released_config(size)).num_parameters()
     assert download_bytes(f"nvidia/Cosmos-Predict2.5-{size}", None, ["transformer", "scheduler"]) == expected
+
+
+ONE_LINE = "^[^\n]*trains only Cosmos-Predict2.5, 2B and 14B[^\n]*$"
+
+
+@pytest.mark.parametrize("name", ["Cosmos3-Nano", "Cosmos-Predict2-2B-Video2World", "Cosmos-Transfer2.5-2B"])
+def test_another_cosmos_is_refused_by_its_hub_id(hub, name):
+    for refused in (lambda: locate_model(f"nvidia/{name}", None, ()), lambda: load_weights(f"nvidia/{name}/model.pt")):
+        with pytest.raises(SystemExit, match=ONE_LINE):
+            refused()
+    assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    "pipeline", ["Cosmos3OmniPipeline", "Cosmos2VideoToWorldPipeline", "Cosmos2_5_TransferPipeline"]
+)
+def test_another_cosmos_is_refused_by_its_folder(tmp_path, pipeline):
+    (tmp_path / "model_index.json").write_text(json.dumps({"_class_name": pipeline}))
+    with pytest.raises(SystemExit, match=ONE_LINE):
+        locate_model(str(tmp_path), None, ())
+
+
+@pytest.mark.parametrize(
+    "change", [{"use_crossattn_projection": False}, {"img_context_dim_in": 8, "img_context_dim_out": 8}]
+)
+def test_another_cosmos_is_refused_by_its_weights(tmp_path, change):
+    config = CosmosTransformer3DModel.load_config(MINIATURE_DIR / "transformer")
+    CosmosTransformer3DModel.from_config(config | change | {"_use_default_values": []}).save_pretrained(tmp_path)
+    for path in (tmp_path, tmp_path / "diffusion_pytorch_model.safetensors"):
+        with pytest.raises(SystemExit, match=ONE_LINE):
+            load_weights(str(path))

@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from gymnasium.utils.env_checker import check_env
 from results.runs import RECORDER, decoded, evaluations, export, gap, generate, train
 from robots import JOINTS, arm_actions, arm_frames, write_arm
@@ -402,3 +403,24 @@ def test_euler_takes_even_steps_in_trainings_own_time(model, steps, sigmas):
     episode = model.start(VIEW, num_inference_steps=steps, sampler="euler")
     episode.step(ACTIONS[:2])
     assert episode.rollout.scheduler.sigmas.tolist() == pytest.approx([*sigmas, 0])
+
+
+def test_a_start_is_encoded_once_and_a_preview_decodes_only_its_own_frames(model, monkeypatch):
+    encoded, decoded_frames, encode, decode = [], [], rollout.encode_clips, rollout.decode_latents
+    monkeypatch.setattr(rollout, "encode_clips", lambda vae, clips: encoded.append(len(clips)) or encode(vae, clips))
+    monkeypatch.setattr(rollout, "decode_latents", lambda vae, z: decoded_frames.append(z.shape[2]) or decode(vae, z))
+    episode = model.start(VIEW, state=STATE, **QUICK)
+    for _ in range(2):
+        episode.score(np.stack([ACTIONS[:CHUNK]] * 3))
+    assert (encoded, decoded_frames) == ([1], [])
+    episode.step(ACTIONS[:2]), episode.step(ACTIONS[2:CHUNK]), episode.step(ACTIONS[:CHUNK])
+    assert (encoded, decoded_frames) == ([1, 1], [2, 2, 3])
+
+
+def test_only_the_environment_runs_the_vae_in_bf16(world):
+    exact = cosmos25.WorldModel.from_pretrained(world, mixed_precision="bf16")
+    fast = cosmos25.WorldEnv(world, mixed_precision="bf16").model
+    assert (exact.vae.dtype, fast.vae.dtype) == (torch.float32, torch.bfloat16)
+    assert fast.vae.decoder.conv_in.weight.is_contiguous(memory_format=torch.channels_last_3d)
+    ours, theirs = (each.rollout(VIEW, ACTIONS[:CHUNK], state=STATE, **QUICK)["high"] for each in (fast, exact))
+    assert 0 < np.abs(ours.astype(float) - theirs).mean() < 2

@@ -308,3 +308,31 @@ def test_the_net_reads_no_weight_and_survives_code_that_needs_the_real_batch():
     assert disagreement(model, CPU) is None and len(model._forward_pre_hooks) == 1
     model.patch_embed.forward = lambda latents: latents.view(1, 999)
     assert "cannot be compared on a small input (RuntimeError" in disagreement(model, CPU)
+
+
+LATER_CHANGES = {
+    "a hook": lambda block: block.ff.net[2].register_forward_hook(lambda module, args, output: 2 * output),
+    "a hook in the adapter": lambda block: block.attn1.to_q.lora_B.default.register_forward_pre_hook(
+        lambda _, x: 2 * x[0]
+    ),
+    "a forward": lambda block: setattr(block.attn2.to_v, "forward", lambda text: text.sum(-1, True).repeat(1, 1, 64)),
+    "an epsilon": lambda block: setattr(block.attn1.norm_q, "eps", 1.0),
+    "a module": lambda block: setattr(block.attn1, "norm_k", torch.nn.Tanh()),
+    "a weight": lambda block: setattr(block.norm1.linear_2, "weight", torch.nn.Parameter(torch.ones(192, 8))),
+    "a strength": lambda block: block.attn1.to_v.set_scale("default", 3),
+    "a merge": lambda block: block.attn1.to_v.merge(),
+    "no adapter": lambda block: block.attn1.to_v.enable_adapters(False),
+    "another adapter": lambda block: block.attn1.to_v.set_adapter([]),
+}
+
+
+@pytest.mark.parametrize("change", LATER_CHANGES)
+def test_a_change_between_two_passes_takes_effect(change):
+    stock, inputs = make_model(True), make_inputs()
+    tuned = tuned_copy(stock)
+    with torch.no_grad():
+        before = tuned(**inputs).sample
+        for model in (stock, tuned):
+            LATER_CHANGES[change](model.transformer_blocks[1])
+        torch.testing.assert_close(tuned(**inputs).sample, stock(**inputs).sample, rtol=1e-4, atol=1e-4)
+        assert change == "a merge" or not torch.allclose(tuned(**inputs).sample, before, atol=1e-4)

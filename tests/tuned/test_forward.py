@@ -3,6 +3,7 @@
 import copy
 import inspect
 import itertools
+import re
 import shutil
 import statistics
 
@@ -44,7 +45,7 @@ def test_output_and_gradients_equal_stock(device, plan, lora, compile):
 def test_inductor_equals_stock(device, plan):
     if device.type == "cpu" and not shutil.which("g++"):
         pytest.skip("Inductor needs a C++ compiler")
-    stock, inputs = make_model(True, device), make_inputs(device)
+    stock, inputs = make_model(True, device, lora_alpha=4), make_inputs(device)  # A scale of 1 is the default.
     tuned = tuned_copy(stock, plan=PLANS[plan], compile=True)
     assert_same_step(step(tuned, inputs), step(stock, inputs))
 
@@ -68,6 +69,30 @@ def test_a_block_compiled_whole_keeps_no_more_than_was_counted(device, lora):
     eager, whole = tuned_copy(stock), tuned_copy(stock, compile=True)
     assert kept_bytes(whole, inputs) <= 1.02 * kept_bytes(eager, inputs)
     assert max(relative_errors(step(whole, inputs, bf16=True), step(eager, inputs, bf16=True)).values()) < 0.05
+
+
+def work_of(model, inputs):
+    """The FLOPs of a step's matmuls, and its attention passes."""
+    step(model, inputs)
+    with torch.profiler.profile(record_shapes=True) as trace:
+        step(model, inputs)
+    products = [each for each in trace.events() if each.name in ("aten::mm", "aten::addmm", "aten::addmm_")]
+    shapes = [[shape for shape in each.input_shapes if shape][each.name != "aten::mm" :] for each in products]
+    attentions = [
+        each for each in trace.events() if re.fullmatch("aten::_scaled_dot_product.*(?<!backward)", each.name)
+    ]
+    return sum(2 * left[0] * left[1] * right[1] for left, right, *_ in shapes), len(attentions)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("plan", "attentions", "kept_tensors"), [("selective", 3, 2), ("full", 4, 1)])
+def test_a_compiled_block_recomputes_and_keeps_no_more_than_was_counted(device, plan, attentions, kept_tensors):
+    stock, inputs = make_model(True, device), make_inputs(device, size=(3, 16, 16))
+    whole = tuned_copy(stock, plan=PLANS[plan], compile=True, compile_backend="aot_eager")
+    (flops, passes), (counted, _) = (work_of(each, inputs) for each in (whole, tuned_copy(stock, plan=PLANS[plan])))
+    assert 0 < flops <= counted and passes == 3 * attentions
+    hidden_bytes = 2 * 3 * 8 * 8 * 64 * 2
+    assert kept_bytes(whole, inputs) < (3 * kept_tensors + 6) * hidden_bytes  # Six for all outside the blocks.
 
 
 def test_two_shapes_are_compiled_whole_and_a_later_hook_still_runs(device):

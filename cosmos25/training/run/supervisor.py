@@ -17,7 +17,7 @@ from cosmos25.errors import fail
 from cosmos25.evaluation.history import History
 from cosmos25.evaluation.monitor import Monitor
 from cosmos25.generation.denoiser import is_shipped
-from cosmos25.ranks import on_all
+from cosmos25.ranks import on_all, on_main
 from cosmos25.trainer_types import Batch, Cache, Clip, Line, Method, Record, Settings
 from cosmos25.training.checkpoints.integrity import checksums, metrics_of
 from cosmos25.training.checkpoints.ownership import release_output
@@ -65,6 +65,7 @@ class Supervisor:
         self.has_applied_any = any(map(math.isfinite, history.curves["grad_norm"]))
         self.step = self.saved_step = self.skipped_in_a_row = 0
         self.is_signalled = self.is_stopping = self.save_is_urgent = self.is_updating = False
+        self.next_load_may_fail = True  # on any rank. Later the notes tell, which spares most steps an exchange.
 
     def prefetch(self, load: Load) -> Prefetcher:
         self.load = Prefetcher(load, self.accelerator.device)
@@ -91,7 +92,7 @@ class Supervisor:
                 is_under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
                 if not is_under_nohup:
                     cleanup.callback(signal.signal, number, signal.signal(number, self._note_signal))
-            self.record = read_record(output)
+            self.record = on_main(read_record, output)
             self.weights_info.add(base_fingerprint=self.record.get("settings", {}).get("pretrained_model_name_or_path"))
             cleanup.enter_context(self.monitor.reporting(done, self.record))
             if self.is_main:
@@ -101,7 +102,7 @@ class Supervisor:
             self.profiler = cleanup.enter_context(profiling(output / "trace.json")) if is_profiled else None
             try:
                 yield
-            except (Exception, SystemExit):  # Nothing is swallowed: the error goes on once the work is safe.
+            except (Exception, SystemExit):  # Nothing is swallowed: the error is raised once the work is safe.
                 if save_on_error:
                     self._rescue(save_on_error)
                 raise
@@ -155,7 +156,7 @@ class Supervisor:
         self.step, self.is_updating = int(line["step"]), False
         line = line | self.throughput.measure(clips, line["step_seconds"])
         self.is_stopping = bool(line.pop("signalled"))
-        self.save_is_urgent = bool(line.pop("must_save")) or self.is_stopping
+        self.save_is_urgent = self.next_load_may_fail = bool(line.pop("must_save")) or self.is_stopping
         self._log(line)
         if self.profiler:
             self.profiler.step()
