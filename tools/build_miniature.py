@@ -1,7 +1,7 @@
 """Build cosmos25/miniature_model from nothing: `python tools/build_miniature.py --work_dir outputs/miniature`.
 
 The text encoder stays random, the VAE is trained here, and the transformer by train_cosmos25_t2w.py on drawn clips.
-Each stage leaves its result in --work_dir, so an interrupted build goes on where it was.
+Each stage leaves its result in --work_dir, so an interrupted build resumes where it was.
 """
 
 import argparse

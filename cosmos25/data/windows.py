@@ -43,7 +43,7 @@ def own_rate(sample: Sample, facts: Facts) -> float:
 
 
 def choose_frame_skip(rates: Sequence[float], asked: float | None, notes: list[str]) -> tuple[float, int]:
-    """For clips with actions: their rate, and how many of the dataset's frames each step goes on."""
+    """For clips with actions: their rate, and how many of the dataset's frames each step advances."""
     rate = statistics.median_low(rates)
     if asked and asked > rate * (1 + SAME_RATE):
         fail(f"--fps {asked:g} is above the dataset's own {rate:g}, and actions cannot be split: drop it, or lower it")

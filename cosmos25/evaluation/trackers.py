@@ -1,4 +1,4 @@
-"""Send a run's numbers and videos to wandb and TensorBoard. A tracker that fails is dropped, and training goes on."""
+"""Send a run's numbers and videos to wandb and TensorBoard. A tracker that fails is dropped, and training continues."""
 
 import importlib.util
 import io
@@ -130,4 +130,4 @@ class Trackers:
             yield
         except Exception as error:  # noqa: BLE001 - whatever a tracker raises, it is not worth a run
             self.working.pop(name, None)
-            logger.warning(f"{name} failed, so training goes on without it; metrics.jsonl has it all ({error!r})")
+            logger.warning(f"{name} failed, so training continues without it; metrics.jsonl has it all ({error!r})")

@@ -139,7 +139,7 @@ class WorldEnv(gym.Env):
         return copy.deepcopy(self.observation), info
 
     def _choose_episode(self, name: str | int | None, seed: int | None) -> Sample:
-        """A seed chooses among the held-out episodes. Resets without one go on through all."""
+        """A seed chooses among the held-out episodes. Resets without one take all in turn."""
         named = [sample for sample in self.samples if name is None or plans.is_named(sample.source, name)]
         if not named:
             which = "" if name is None else f" {name}"
@@ -150,7 +150,7 @@ class WorldEnv(gym.Env):
         if seed is not None:
             choices = sum(plans.is_held_out(sample.source, self.info) for sample in named) or len(named)
             place = seed % choices
-            # A vector's episodes go on from different places, even where their seeds chose the same one.
+            # A vector's episodes continue from different places, even where their seeds chose the same one.
             self.turn = (seed - self.number) % choices + self.number
         self.turn += self.n_envs
         if self.takes_episodes_prompt:  # In fixed blocks, so that most resets find nothing new to encode.
@@ -192,7 +192,7 @@ class WorldEnv(gym.Env):
         spec = self.model.action_spec
         if self.is_over:
             raise gym.error.ResetNeeded("no episode is running: call `reset` before `step`")
-        self.is_over = True  # until the step is complete: an episode whose prediction failed cannot go on
+        self.is_over = True  # until the step is complete: an episode whose prediction failed cannot continue
         self.has_warned = self.has_warned or spec.warn_if_far(action, "the actions")
         self.pending.append(action)
         self.steps += 1

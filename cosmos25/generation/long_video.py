@@ -46,7 +46,7 @@ def video_frames(
 
 
 def _original_frames(path: Path, request: Request) -> Iterator[np.ndarray]:
-    """At the request's size and rate, counted back from the last frame, as the frames that it goes on from are."""
+    """At the request's size and rate, counted back from the last frame, as the frames that it continues are."""
     size: dict[str, Any] = {"height": request.height, "width": request.width}
     try:
         end = probe(path).last_seconds
@@ -54,4 +54,4 @@ def _original_frames(path: Path, request: Request) -> Iterator[np.ndarray]:
             count, start = min(remaining, FRAMES_AT_A_TIME), end - (remaining - 1) / request.fps
             yield from read_clip(path, **size, num_frames=count, fps=request.fps, start_seconds=max(start, 0))
     except ClipError as error:
-        fail(f"cannot read all of {path}: {error}. Drop --keep_original to go on from its end alone")
+        fail(f"cannot read all of {path}: {error}. Drop --keep_original to continue from its end alone")

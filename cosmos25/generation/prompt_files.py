@@ -166,7 +166,7 @@ def _take_entry(given: Entry, place: str, file: Path) -> Entry:
 
 
 def _take_start(given: Entry, place: str, file: Path) -> Entry:
-    """The picture or the video that an entry goes on from."""
+    """The picture or the video that an entry continues."""
     kind = given.pop("inference_type", None)
     if kind not in (None, *INFERENCE_TYPES):
         fail(f"{place}: inference_type is {reprlib.repr(kind)}, and must be one of {', '.join(INFERENCE_TYPES)}")

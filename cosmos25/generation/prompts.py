@@ -35,7 +35,7 @@ class Request:
     num_inference_steps: int
     guidance_scale: float
     seed: int = 0
-    first_frames: np.ndarray | None = None  # uint8 [frames, height, width, 3] to go on from
+    first_frames: np.ndarray | None = None  # uint8 [frames, height, width, 3] to continue
     negative_prompt: str | None = None  # in place of the usual one
     name: str | None = None  # for the file, in place of the prompt's first words
     total_frames: int | None = None  # of a video that is made in chunks of `num_frames`

@@ -98,7 +98,7 @@ def test_a_failure_stops_the_run_before_step_1_and_never_after(
     flags = ["--validation_prompt", PROMPT, "--validation_steps", 1, *RECORDER]
     if good_videos:
         assert (train(yellow_cache, tmp_path, *flags) / LORA).exists()
-        assert caplog.text.count("no room. Training goes on") == 2
+        assert caplog.text.count("no room. Training continues") == 2
     else:
         with pytest.raises(SystemExit, match="no room"):
             train(yellow_cache, tmp_path, *flags)

@@ -90,7 +90,8 @@ def test_a_compiled_block_recomputes_and_keeps_no_more_than_was_counted(device, 
     stock, inputs = make_model(True, device), make_inputs(device, size=(3, 16, 16))
     whole = tuned_copy(stock, plan=PLANS[plan], compile=True, compile_backend="aot_eager")
     (flops, passes), (counted, _) = (work_of(each, inputs) for each in (whole, tuned_copy(stock, plan=PLANS[plan])))
-    assert 0 < flops <= counted and passes == 3 * attentions
+    modulation = 3 * 3 * 2 * 6 * 8 * (64 + 192)  # Its rows, one a frame, are computed again too.
+    assert 0 < flops <= counted + modulation and passes == 3 * attentions
     hidden_bytes = 2 * 3 * 8 * 8 * 64 * 2
     assert kept_bytes(whole, inputs) < (3 * kept_tensors + 6) * hidden_bytes  # Six for all outside the blocks.
 

@@ -78,8 +78,6 @@ def test_a_compiled_rollout_follows_its_actions(device, backend):
 
 
 def test_a_change_to_diffusers_arithmetic_keeps_the_stock_forward(monkeypatch):
-    monkeypatch.setattr(
-        "diffusers.models.transformers.transformer_cosmos.apply_rotary_emb", lambda heads, *_, **__: heads
-    )
+    monkeypatch.setattr("diffusers.models.embeddings.apply_rotary_emb", lambda heads, *_, **__: heads)
     model = make_model(True).eval()
     assert "off the model's own" in tune_for_inference(model) and not hasattr(model, "tuning")

@@ -254,7 +254,7 @@ def _publish(summary: Summary, encoder: CacheEncoder, title: str) -> str:
 
 
 def _check_plan(plan: ClipPlan) -> None:
-    """A dry run goes on to its report, and the script fails after printing it."""
+    """A dry run continues to its report, and the script fails after printing it."""
     if not plan.options.dry_run:
         check_usable(plan.clips, plan.skipped, strict=plan.options.strict)
         if plan.options.push_to_hub:

@@ -191,7 +191,7 @@ def _zip_members(archive: Path, name: str) -> Members:
 
 def _tar_members(archive: Path, name: str) -> Members:
     """Only plain files come of them: a link becomes a copy."""
-    # Tars that were joined go on after the zeros that end the first.
+    # Tars that were joined continue after the zeros that end the first.
     with tarfile.open(archive, ignore_zeros=True, tarinfo=_CheckedMember) as tar:
         end = 0
         gaps = []
