@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import fields, replace
 from itertools import chain
@@ -71,13 +72,13 @@ def _training_options(
 
 def update_cache(dataset: DatasetOptions, options: CacheOptions) -> Outcome:
     """As `build_cache`, but it plans nothing if the data, the model and the cache are as the last run left them."""
-    cache, listing, model_dir = _begin(dataset, options)
-    assert model_dir
-    asked = listing, dataset, replace(options, samples_to_see=None), cache.folder / TABLE
-    request = on_main(last_run.request_key, *asked)
+    cache, read = _begin(dataset, options)
+    model_dir = _locate(options, ["tokenizer"])
+    asked = dataset, replace(options, samples_to_see=None), cache.folder / TABLE
+    request = on_main(lambda: last_run.request_key(read(), *asked))
     if outcome := on_main(last_run.recall, cache, request, model_dir):
         return outcome
-    summary = _build(cache, listing, model_dir, dataset, options, decode=True)
+    summary = _build(cache, read, dataset, options, decode=True)
     outcome = Outcome(str(summary), summary.alarm(), summary.needs_attention())
     may_go_otherwise = options.prune or any("cannot be read" in skip.cause for skip in summary.skipped)
     if is_main() and not may_go_otherwise:
@@ -94,7 +95,8 @@ def build_cache(dataset: DatasetOptions, options: CacheOptions, *, decode: bool 
     return _build(*_begin(dataset, options), dataset, options, decode=decode)
 
 
-def _begin(dataset: DatasetOptions, options: CacheOptions) -> tuple[CacheFolder, Listing, Path | None]:
+def _begin(dataset: DatasetOptions, options: CacheOptions) -> tuple[CacheFolder, Callable[[], Listing]]:
+    """One process on each machine asks the Hub, downloads and unpacks. The others can then read that commit on disk."""
     if not options.buckets:
         fail("--buckets names no shape: pass FRAMESxHEIGHTxWIDTH, such as 93x480x832")
     for bucket in options.buckets:
@@ -102,18 +104,20 @@ def _begin(dataset: DatasetOptions, options: CacheOptions) -> tuple[CacheFolder,
     join_processes()
     cache = CacheFolder(options.output_dir, dry_run=options.dry_run)
     on_main(cache.check_usable)
-    listing = _read_in_every_process(dataset)
-    return cache, listing, _locate_configs(options, listing.notes)
+    commit = None
+    read = functools.cache(lambda: read_dataset(replace(dataset, dataset_revision=commit or dataset.dataset_revision)))
+    commit = on_each_machine(lambda: read().commit)
+    return cache, read
 
 
 def _build(
-    cache: CacheFolder,
-    listing: Listing,
-    model_dir: Path | None,
-    dataset: DatasetOptions,
-    options: CacheOptions,
-    decode: bool,
+    cache: CacheFolder, read: Callable[[], Listing], dataset: DatasetOptions, options: CacheOptions, decode: bool
 ) -> Summary:
+    # Embedded videos are mapped memory, and so cannot be sent: each process lists them, and the sources are compared.
+    if len(set(on_all(lambda: content_key([sample.source for sample in read().samples])))) > 1:
+        fail(f"the processes see different files in {dataset.dataset_name}: put it on a disk that all share")
+    listing = read()
+    model_dir = _locate_configs(options, listing.notes)
     plan = plan_clips(listing, dataset, options, cache)
     _check_plan(plan)
     captioning = Captioning(dataset.caption_model or "", plan)
@@ -143,19 +147,6 @@ def _build(
         elif listing.is_here and model_dir and not summary.uncaptioned_count() and UNKNOWN not in fingerprints.values():
             summary.train_index = index_file("train", encoder.index_rows(plan.clips).get("train", []))
     return summary
-
-
-def _read_in_every_process(dataset: DatasetOptions) -> Listing:
-    """One process on each machine asks the Hub, downloads and unpacks. The others then read that commit from disk.
-
-    Embedded videos are mapped memory, and so cannot be sent. Only the sources are compared.
-    """
-    commit = None
-    read = functools.cache(lambda: read_dataset(replace(dataset, dataset_revision=commit or dataset.dataset_revision)))
-    commit = on_each_machine(lambda: read().commit)
-    if len(set(on_all(lambda: content_key([sample.source for sample in read().samples])))) > 1:
-        fail(f"the processes see different files in {dataset.dataset_name}: put it on a disk that all share")
-    return read()
 
 
 def _locate(options: CacheOptions, parts: list[str]) -> Path:
