@@ -109,7 +109,8 @@ def open_data(
     if caches:
         select_clips(caches, settings)
         settings = settings.replace(**settled_flags(caches, settings))
-        check_data(caches, settings)
+        if not any("is_guessed" in cache.manifest for cache in caches):  # by a dry run, without the footage
+            check_data(caches, settings)
     if transformer:
         actions.add_embedder(transformer, caches)
         if settings.dry_run:

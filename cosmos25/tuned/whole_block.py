@@ -51,13 +51,20 @@ class WholeBlocks:
         plan: BlockPlan,
     ) -> Tensor:
         tensors = [hidden, text, time, offset, shared.cos, shared.sin, shared.text_mask]
+        recompute = plan.recompute if torch.is_grad_enabled() else "none"
+        # In a graph an adapter's branch is a tensor of its own, which at the MLP's width would pass the counted peak.
+        chunk_mlp = recompute != "none" and getattr(weights.layers["ff.net.2"], "lora_a", None) is not None
         with torch.autocast(hidden.device.type, enabled=False):
-            block = _compiled(self.backend, plan.recompute if torch.is_grad_enabled() else "none")
-            return block(tensors, *weights.flat or (), shared.split.frames)
+            return _compiled(self.backend, recompute)(tensors, *weights.flat or (), shared.split.frames, chunk_mlp)
 
 
 def _flat_block(
-    tensors: list[Any], matrices: list[Any], norms: list[Tensor], scales: tuple[float, ...], frames: int
+    tensors: list[Any],
+    matrices: list[Any],
+    norms: list[Tensor],
+    scales: tuple[float, ...],
+    frames: int,
+    chunk_mlp: bool,
 ) -> Tensor:
     hidden, text, time, offset, cos, sin, text_mask = tensors
     layers: dict[str, Projection] = {
@@ -65,7 +72,7 @@ def _flat_block(
     }
     weights = BlockWeights(layers, dict(zip(HEAD_NORMS, norms, strict=True)))
     shared = Shared(Kernels(), TokenSplit(Ranks(), frames, hidden.shape[1]), cos, sin, text_mask)
-    return block_forward(weights, hidden, text, time, offset, shared, BlockPlan("none"))
+    return block_forward(weights, hidden, text, time, offset, shared, BlockPlan(chunk_mlp=chunk_mlp))
 
 
 def _keeping_self_attention() -> tuple:

@@ -85,6 +85,8 @@ def test_a_clip_has_the_tasks_of_its_own_frames(tmp_path):
     assert captions == [("W Open.",), ("W Open.", "W Lift."), ("W Lift.",)]
     by_time = plan(data, tmp_path, action_column=[], fps=10, max_windows=0, window_stride=8).clips
     assert [clip.sample.captions for clip in by_time] == [("Open.",), ("Lift.",)]
+    unlisted = write_v3(tmp_path / "c", count=1, task_of=lambda frame: frame // 7, tasks=[["Open."]])
+    assert listing(unlisted).samples[0].captions == ("Open.", "Lift.")
     listed_in_vain = write_v3(tmp_path / "b", count=1, tasks=[TASKS])
     assert listing(listed_in_vain).samples[0].captions == ("Open.",)
 
@@ -141,7 +143,7 @@ def test_a_dry_run_downloads_only_metadata_and_counts_right(tmp_path, hub):
     [
         ({"a.mp4": "12345", "a.txt": "A."}, ["a.txt"]),
         ({"a.mp4": "12345", "metadata.csv": "file_name,text\na.mp4,A."}, ["metadata.csv"]),
-        ({"train-0.tar": "12345"}, []),
+        ({"train-0.tar": "12345", "assets/teaser.png": "1"}, []),
         ({"data/train-0.parquet": "12345"}, []),
     ],
 )
@@ -169,6 +171,22 @@ def test_a_cap_comes_before_the_caption_files_are_fetched(tmp_path, hub):
     found = listing("lab/clips", max_samples=2, shuffle_seed=1)
     stems = [sample.source[0] for sample in found.samples]
     assert stems != ["0", "1"] and sorted(hub.downloads) == [f"{n}.{kind}" for n in stems for kind in ("mp4", "txt")]
+
+
+def test_a_cap_on_the_hub_keeps_what_it_keeps_on_disk(tmp_path, hub):
+    files = {f"{split}/{n}.{suffix}": "x" for split in ("test", "train") for n in range(4) for suffix in ("mp4", "txt")}
+    del files["train/0.txt"]
+    hub.serve("lab/clips", write_files(tmp_path, files), "dataset")
+    for found in (listing(name, max_samples=2) for name in (tmp_path, "lab/clips")):
+        assert [sample.source for sample in found.samples] == ["test/0.mp4", "test/1.mp4", "train/1.mp4", "train/2.mp4"]
+        assert [skip.source for skip in found.skipped] == ["train/0.mp4"]
+
+
+def test_a_cap_comes_before_further_shards_are_fetched(tmp_path, hub):
+    shard = pd.DataFrame({"video": [{"bytes": b"x", "path": None}] * 2, "text": "A."}).to_parquet()
+    hub.serve("lab/shards", write_files(tmp_path, {f"data/train-{n}.parquet": shard for n in range(4)}), "dataset")
+    assert len(listing("lab/shards", max_samples=3).samples) == 3
+    assert hub.downloads == ["data/train-0.parquet", "data/train-1.parquet"]
 
 
 def test_an_unchanged_run_plans_nothing_and_any_change_is_seen(tmp_path, capsys, monkeypatch):

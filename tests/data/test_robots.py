@@ -216,7 +216,7 @@ def test_lerobot_captions(tmp_path, version):
         listing(tmp_path / "a", caption_column="notes")
 
     write_lerobot(tmp_path / "b", version, reworded="new {}", tasks=[[2, 0], [2], [7]])
-    assert captions(tmp_path / "b")[0] == ["new 0", "new 2"]  # Of several tasks, the frames say which is theirs.
+    assert captions(tmp_path / "b")[0] == ["new 0", "new 1"]  # The frames say which task is theirs.
     assert "there is no task 7" in listing(tmp_path / "b").skipped[0].cause
 
     write_lerobot(tmp_path / "c", version, reworded="new {}")

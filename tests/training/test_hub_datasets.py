@@ -86,3 +86,21 @@ def test_two_ranks_ask_the_hub_no_more_than_one(arm, tmp_path, hub):
         finish(start(LORA, "lab/arm", tmp_path / f"run{ranks}", RUN, 1, ranks=ranks))
         asked.append(sorted(hub.requests))
     assert asked[0] and asked[0] == asked[1]
+
+
+def test_a_branch_encodes_its_own_cache_offline(arm, tmp_path, hub, monkeypatch):
+    run = train(LORA, "lab/arm", tmp_path / "run", RUN, 2)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    branch = train(LORA, "lab/arm", tmp_path / "branch", RUN, 3, "--resume_from_checkpoint", run / "checkpoint-2")
+    assert column(branch, "step") == [1, 2, 3]
+
+
+def test_a_cache_that_an_earlier_release_made_is_resumed_on_although_the_data_now_reads_otherwise(tmp_path):
+    data = write_v3(tmp_path / "arm")
+    run = train(LORA, data, tmp_path / "run", RUN, 1)
+    write_v3(data, task_of=lambda frame: frame // 7)
+    with pytest.raises(SystemExit, match="another run: dataset_name"):
+        train(LORA, data, run, RUN, 2, RESUME)
+    (run / "cache/.cosmos25/last-run.json").unlink()
+    for steps in (2, 3):
+        assert column(train(LORA, data, run, RUN, steps, RESUME), "step")[-1] == steps

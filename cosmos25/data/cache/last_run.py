@@ -9,10 +9,7 @@ from typing import NamedTuple
 import av
 import xxhash
 
-from cosmos25.data.cache.folder import CacheFolder, file_stamp
-from cosmos25.data.cache_marks import STATE_FOLDER
-
-LAST_RUN = f"{STATE_FOLDER}/last-run.json"
+from cosmos25.data.cache.folder import LAST_RUN, CacheFolder, file_stamp
 
 
 class Outcome(NamedTuple):
@@ -55,7 +52,7 @@ def _files_key(cache: CacheFolder, model_dir: Path) -> str:
     digest = xxhash.xxh3_128(ascii([av.__version__, model_dir]).encode())
     parts = [model_dir / part for part in ("vae", "tokenizer", "text_encoder", "transformer")]
     for top in (cache.folder, *parts, Path(__file__).parents[1]):
-        for folder, _, files in os.walk(top):
+        for folder, _, files in os.walk(top, followlinks=True):
             if not folder.endswith("__pycache__"):
                 stamps = [file_stamp(f"{folder}/{file}") for file in files if file not in ("lock", "last-run.json")]
                 digest.update(str(stamps).encode())

@@ -73,7 +73,7 @@ class Summary(ClipPlan):
         return line
 
     def action_lines(self) -> list[str]:
-        if not (actions := self.manifest.get("actions")):
+        if not (actions := self.manifest.get("actions")) or "is_guessed" in self.manifest:
             return []
         rate, skip = self.manifest["fps"], actions["frame_skip"]
         return [

@@ -45,9 +45,9 @@ def add_bridge(reader: Reader, files: Sequence[str]) -> bool:
     if not options.action_column and STATE in first:
         reader.note_unread_actions([ACTION])
 
-    tree.fetch(sorted(annotations, key=reader.turn_of)[: options.max_samples])
     tree.used.update(annotations)
     splits = {name: split_name(annotation["split"]) for name, annotation in annotations.items()}
+    tree.fetch(reader.likely_taken(splits))
     for name in reader.until_full(splits):
         with reader.skipping(Row(name, split=splits[name])):
             episode = _read_episode(tree, name)

@@ -32,16 +32,15 @@ class HubTree(FileTree):
 
     def __init__(self, repo_id: str, revision: str | None, data_dir: str) -> None:
         self.repo_id = repo_id
-        folder = Path(hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type="dataset"))
         commit = revision
         with failing_with(ADVICE.format(repo_id)):
-            if not (folder / f"cosmos25/{revision}.json").is_file():
+            if not list_file_of(repo_id, revision).is_file():
                 commit = hub.dataset_info(repo_id, revision=revision).sha
-            if not (list_file := folder / f"cosmos25/{commit}.json").is_file():
+            if not (list_file := list_file_of(repo_id, commit)).is_file():
                 entries = hub.list_repo_tree(repo_id, repo_type="dataset", revision=commit, recursive=True)
                 sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
                 write_file(list_file, json.dumps(sizes).encode(), durable=True)
-        super().__init__(folder / f"snapshots/{commit}/{data_dir}", commit=commit)
+        super().__init__(list_file.parents[1] / f"snapshots/{commit}/{data_dir}", commit=commit)
         self.prefix = f"{data_dir}/" if data_dir else ""
         self.sizes = {
             name.removeprefix(self.prefix): size
@@ -75,6 +74,12 @@ class HubTree(FileTree):
 
     def _download(self, name: str) -> None:
         hub.hf_hub_download(self.repo_id, self.prefix + name, repo_type="dataset", revision=self.commit)
+
+
+def list_file_of(repo_id: str, commit: str | None) -> Path:
+    """It exists if that commit has been read as raw data."""
+    folder = repo_folder_name(repo_id=repo_id, repo_type="dataset")
+    return Path(hub.constants.HF_HUB_CACHE, folder, f"cosmos25/{commit}.json")
 
 
 def describe_files(sizes: dict[str, int]) -> str:

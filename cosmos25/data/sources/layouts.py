@@ -83,11 +83,14 @@ def _locate(options: DatasetOptions) -> tuple[FileTree, str | None]:
 
 def _list_packed_footage(tree: FileTree, file: str | None, options: DatasetOptions) -> Reader | None:
     """For a dry run, where the videos lie inside archives or tables that are not downloaded: a row for each."""
-    if tree.is_local or not options.metadata_only or tree.exists(lerobot.INFO):
+    if not (options.metadata_only and isinstance(tree, HubTree)) or any(n.endswith(lerobot.INFO) for n in tree.files):
         return None
-    files = [file] if file else chain(*(_config_files(tree, options.dataset_config_name) or {"": tree.files}).values())
-    packed = [name for name in files if is_archive(name) or suffix_of(name) in (".parquet", ".arrow")]
-    if not tree.absent(packed) or (any(map(is_media, tree.files)) and not is_archive(file or "")):
+    configs = None if file else _config_files(tree, options.dataset_config_name)
+    files = [file] if file else list(chain(*configs.values())) if configs else tree.files
+    tables = [name for name in with_suffix(files, {".parquet", ".arrow"}) if not name.endswith("metadata.parquet")]
+    packed = [*filter(is_archive, files), *tables]
+    loose = [] if is_archive(file or "") else filter(is_media, tree.files)  # A few may only illustrate the card.
+    if not tree.absent(packed) or sum(map(tree.sizes.__getitem__, packed)) < sum(map(tree.sizes.__getitem__, loose)):
         return None
     reader = Reader(tree, options)
     reader.layout = "archives or tables that hold the videos, each counted as one video"

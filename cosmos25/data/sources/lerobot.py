@@ -84,6 +84,8 @@ class LeRobotReader(Reader):
         shown = [*self.cameras, *self.aligned_cameras.values()]
         self.tables = FrameTables(tree, {*self.frame_columns, *shown, self.caption_column})
         self.needs_each_frame = self.frame_columns or "image" in map(self.kinds.get, shown)
+        if self.needs_each_frame and not options.max_samples:  # Whichever tables the episodes name.
+            self.also_needed = [name for name in tree.files if name.startswith("data/")]
         self.number_types = {
             column: number_type([episode.get(column) for _, episode in self.episodes])
             for column in asked
@@ -179,7 +181,8 @@ class LeRobotReader(Reader):
             row.captions = to_captions(episode.get(column), place)
             return column not in self.episode_keys
         row.captions = self.tasks.captions(episode.get(column), place)
-        return self.tasks.leave_open(row.captions)
+        is_free_to_check = self.tree.is_local and len(self.tasks.by_number) > 1
+        return is_free_to_check or self.tasks.leave_open(row.captions)
 
     def caption_by_frame(self, row: Row, frames: EpisodeFrames, column: str) -> None:
         cells = frames.column(column)
@@ -205,7 +208,8 @@ class LeRobotReader(Reader):
         except NoRowsError:
             if self.needs_each_frame or self.caption_column != "tasks":
                 raise
-            remark(row.source, "Episodes without rows, which keep their own tasks, even if not in the table of tasks")
+            if self.tasks.leave_open(row.captions):
+                remark(row.source, "Episodes without rows, which keep their tasks, even if not in the table of tasks")
             return
         if self.needs_each_frame:
             frames.check_complete(row.length)

@@ -4,7 +4,7 @@ import math
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from cosmos25.data.samples import DatasetOptions, EmbeddedFile, ImageSequence, Media
@@ -175,14 +175,14 @@ def _pair_lines(tree: FileTree, videos_name: str, prompts_name: str) -> list[tup
 def _add_saved_dataset(reader: Reader, shards: list[str]) -> str:
     tree = reader.tree
     tree.used.update(_named(tree.files, ["state.json", "dataset_info.json", "dataset_dict.json"]))
-    for name in shards:
+    for name in _shards_to_read(reader, shards):
         add_table(reader, name, split=split_name(posixpath.dirname(name)) if tree.exists("dataset_dict.json") else None)
     return "save_to_disk"
 
 
 def _add_any_tables(reader: Reader, files: Sequence[str], needed_for: str | None, *, has_captions: bool) -> str | None:
     used, refusals = [], {}
-    for name in with_suffix(files, TABLE_SUFFIXES):
+    for name in _shards_to_read(reader, with_suffix(files, TABLE_SUFFIXES)):
         try:
             add_table(reader, name)
             used.append(name)
@@ -201,6 +201,11 @@ def _add_any_tables(reader: Reader, files: Sequence[str], needed_for: str | None
     if needed_for:
         raise FormatError(f"{reader.options.dataset_name} holds no table for {needed_for} to choose from")
     return None
+
+
+def _shards_to_read(reader: Reader, tables: Sequence[str]) -> Iterator[str]:
+    """They may hold the videos, so of tables that differ only in a number, no more than --max_samples needs."""
+    return reader.until_full({name: re.sub(r"\d+", "", name) for name in tables})
 
 
 def _named(files: Sequence[str], names: Sequence[str]) -> list[str]:

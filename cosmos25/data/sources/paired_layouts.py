@@ -71,8 +71,9 @@ def add_pairs(reader: Reader, files: Sequence[str], pairs: Pairs) -> None:
     used = {caption_file for found in pairs.values() for caption_file in found}
     splits = {name: split_of_folder(name) or "train" for name in pairs}
     # Files of values are matched among all the videos, so with those every video is listed.
-    wanted = splits if reader.options.value_columns else reader.until_full(splits)
-    tree.fetch(file for name in sorted(pairs, key=reader.turn_of)[: reader.options.max_samples] for file in pairs[name])
+    lists_all = bool(reader.options.value_columns)
+    wanted = splits if lists_all else reader.until_full(splits)
+    tree.fetch(used if lists_all else (file for name in reader.likely_taken(splits) for file in pairs[name]))
     tree.used.update(used)
     video_stems = set(map(_stem, with_suffix(pairs, VIDEO_SUFFIXES)))
     previews = []
@@ -152,7 +153,7 @@ def _captions(reader: Reader, row: Row, found: list[str]) -> list[Captioned]:
     if found:
         (file,) = found
         try:
-            cell = load_caption_file(reader.tree.path(file), file)
+            cell = load_caption_file(reader.tree.local(file), file)
             return captioned_stretches(reader, row, cell, file, options.caption_column)
         except NoCaption:
             if options.needs_captions or options.caption_column:

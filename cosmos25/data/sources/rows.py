@@ -62,6 +62,7 @@ class Reader(Listing):
         """Forget what a layout has listed, to try another."""
         super().__init__("", commit=self.tree.commit)
         self.rows: list[Row] = []
+        self.also_needed: list[str] = []  # files that belong to no one row
         self.per_frame = set(self.options.aligned_column)
 
     def skip(self, row: Row, cause: str) -> None:
@@ -86,6 +87,12 @@ class Reader(Listing):
         seed = self.options.shuffle_seed
         return 0 if seed is None else place_of(f"{seed} {group_of(name)}")
 
+    def likely_taken(self, splits: Mapping[str, str]) -> list[str]:
+        """What `until_full` gives if each name makes one row, so that their files can be fetched side by side."""
+        taken: defaultdict[str, Iterator[int]] = defaultdict(count)
+        cap = self.options.max_samples or math.inf
+        return [name for name in sorted(splits, key=self.turn_of) if next(taken[splits[name]]) < cap]
+
     def until_full(self, splits: Mapping[str, str]) -> Iterator[str]:
         """These names, for a layout to add their rows, as long as --max_samples leaves room in each one's split."""
         taken: Counter[str] = Counter()
@@ -103,7 +110,7 @@ class Reader(Listing):
         self._choose_splits()
         self._merge_repeated_videos()
         self._keep_max_samples()
-        files = self._files_of(self.rows)
+        files = self._files_of(self.rows) + self.also_needed
         if self.options.metadata_only and (absent := self.tree.absent(files)):
             self._do_without(absent)
         else:

@@ -18,9 +18,11 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from cosmos25.data.cache.captioning import unapplied_corrections
 from cosmos25.data.cache.checking import damaged_files
+from cosmos25.data.cache.folder import LAST_RUN
 from cosmos25.data.cache.summary import Summary
 from cosmos25.data.cache_marks import MANIFEST, is_cache, is_cache_manifest
 from cosmos25.data.flags import RAW_DATA_DEFAULTS
+from cosmos25.data.sources.hub_tree import list_file_of
 from cosmos25.errors import fail
 from cosmos25.model.clip_shape import SHAPE_COLUMNS, check_clip_shape
 from cosmos25.ranks import on_each_machine
@@ -93,17 +95,22 @@ def find_source(number: int, name: str, settings: Settings) -> Source:
         return Source(name, Path(name), settings, is_local_cache=True)
     own_cache = settings.output_dir / f"cache{number or ''}"
     revision = settings.flags.get("dataset_revision")
-    if os.path.exists(name) or os.path.exists(name.partition("@")[0]):
-        return Source(name, own_cache, settings, is_raw=True, revision=revision)
+    repo = name.partition("@")[0]
+    is_local = os.path.exists(name) or os.path.exists(repo)
     record = record_before_resuming(settings)
     before = Settings(record.get("flags", {}) | {"shadowed_flags": settings.shadowed_flags})
     if revision == before.flags.get("dataset_revision"):
         revision = record.get("dataset_commits", {}).get(name, revision)
-    is_same_data = record and before.dataset_name[number : number + 1] == [name]
+    # Local data is read again, unless an earlier release made the cache: it may have read the same data otherwise.
+    is_read_again = is_local and ((own_cache / LAST_RUN).exists() or settings.resume_with_changes)
+    names_before = [os.path.abspath(each) for each in before.dataset_name or ()]
+    may_reuse = not is_read_again and names_before[number : number + 1] == [os.path.abspath(name)]
     is_made_alike = encoding_options(before) | UNCOMPARED == encoding_options(settings) | UNCOMPARED
-    if is_same_data and is_made_alike and is_whole(own_cache, record["settings"].get("dataset_name", [])):
+    if may_reuse and is_made_alike and is_whole(own_cache, record["settings"].get("dataset_name", [])):
+        logger.info(f"Resuming on the run's own cache, without reading {name} again")
         return Source(name, own_cache, settings, is_local_cache=True, revision=revision)
-    if found := fetch_cache(name, revision, "index/*"):
+    is_raw = is_local or (record and repo.count("/") == 1 and list_file_of(repo, revision).exists())
+    if not is_raw and (found := fetch_cache(name, revision, "index/*")):
         return Source(name, found[0], settings, revision=found[1])
     return Source(name, own_cache, settings, is_raw=True, revision=revision)
 
