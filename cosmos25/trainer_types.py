@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypedDict
 from datasets import Dataset
 from torch import Tensor
 
+from cosmos25.data.flags import RAW_DATA_DEFAULTS
 from cosmos25.model.actions import ActionSpec
 
 ROBOT_KINDS = ("actions", "states", "rewards")
@@ -193,6 +194,17 @@ class Settings(FreeFlags, TrainingFlags, LossFlags, FixedFlags):
     @property
     def is_lora(self) -> bool:
         return self.trained == "pytorch_lora_weights.safetensors"
+
+    @property
+    def samples_seen(self) -> int:
+        """0 while the run's length is not settled."""
+        return self.max_train_steps * self.global_batch_size
+
+    @property
+    def added_flags(self) -> Record:
+        """Those that an edit added. They may hold keys or paths, so they stay on this machine."""
+        known = (FLAG_NAMES | RAW_DATA_DEFAULTS.keys()) - set(self.shadowed_flags)
+        return {name: value for name, value in self.flags.items() if name not in known}
 
     @property
     def model(self) -> tuple[str, str | None]:

@@ -32,11 +32,12 @@ def add_reading_flags(add: AddArgument) -> None:
     add("--default_caption", help="Give this caption to videos whose own is missing or empty.")
     add("--caption_model", help="Caption each clip that has none with this model. `pipeline` is the model's own.")
     add("--trigger_word", help="Put this word before every caption.")
+    add("--shuffle_seed", type=int, help="Let --max_samples take a random subset, which follows from this seed.")
 
 
 def add_subset_flags(add: AddArgument) -> None:
+    """Apart from the others, since copies of the released preprocess.py have this one of their own."""
     add("--max_samples", type=int, help="Read only the first N videos or episodes of each split.")
-    add("--shuffle_seed", type=int, help="Let --max_samples take a random subset, which follows from this seed.")
 
 
 def add_window_flags(add: AddArgument) -> None:

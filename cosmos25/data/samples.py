@@ -127,7 +127,7 @@ class Listing:
 
 @dataclass(frozen=True)
 class DatasetOptions:
-    """Which data to read, and how to caption it. Each field but the last is a flag of preprocess.py."""
+    """Which data to read, and how to caption it. Each field is a flag of preprocess.py."""
 
     dataset_name: str
     dataset_config_name: str | None = None
@@ -147,7 +147,6 @@ class DatasetOptions:
     state_column: Sequence[str] = ()
     reward_column: str | None = None
     shuffle_seed: int | None = None
-    metadata_only: bool = False  # Download no footage.
 
     @property
     def robot_columns(self) -> dict[str, Sequence[str]]:

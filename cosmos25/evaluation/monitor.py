@@ -242,7 +242,7 @@ class Monitor:
         if time.monotonic() >= self.next_report or "eval_loss" in line:
             self._report()
 
-    def for_model_card(self, usage: str) -> tuple[str, list[Record]]:
+    def for_model_card(self, usage: str = "") -> tuple[str, list[Record]]:
         """Markdown, and the Hub's widgets with paths relative to the run."""
         sections = [verdicts_section(self.verdicts()), usage, EMA_NOTE * self.settings.use_ema]
         sections.append(held_out_section(self.history))

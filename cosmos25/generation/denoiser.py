@@ -22,7 +22,6 @@ from cosmos25.errors import fail
 from cosmos25.generation.extras import Given
 from cosmos25.model.outcome_head import HEAD
 from cosmos25.trainer_types import Settings
-from cosmos25.training.checkpoints.run_record import added_flags
 
 logger = logging.getLogger(__name__)
 SHIPPED = ["4b1d0cc3"]  # the hash of each release's `predict_velocity`
@@ -50,7 +49,7 @@ def import_trainer(path: Path, info: TrainingInfo) -> tuple[Trainer, Callable]:
     flags = vars(trainer.args)
     for flag, value in (info.trainer_flags or {}).items():
         flags[flag] = Path(str(value)) if isinstance(flags.get(flag), Path) else value
-    if unknown := added_flags(Settings(flags)).keys() - (info.trainer_flags or {}).keys():
+    if unknown := Settings(flags).added_flags.keys() - (info.trainer_flags or {}).keys():
         logger.warning(f"The weights do not record {', '.join(sorted(unknown))}, so {path} gives the defaults")
     return trainer, add_modules
 

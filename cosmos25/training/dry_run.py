@@ -7,6 +7,7 @@ import torch
 from diffusers import CosmosTransformer3DModel
 
 from cosmos25 import tuned
+from cosmos25.data.cache.summary import advice_on_waste
 from cosmos25.errors import InputError
 from cosmos25.model.files import download_bytes, locate_model
 from cosmos25.ranks import on_main
@@ -42,6 +43,7 @@ def print_cost(
     workload = describe_workload(caches, settings, device)
     lines = [
         *map(str, summaries),
+        *filter(None, (advice_on_waste(each, len(each.new_clips), settings.samples_seen) for each in summaries)),
         tuned.describe_cost(transformer, **workload),
         f"Download, counted: {size_text(download_bytes(*settings.model, parts))} of model weights.",
     ]

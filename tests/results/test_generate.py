@@ -351,7 +351,9 @@ def test_the_tuned_forward_projects_each_text_once_a_video(
     lora_run, tmp_path, recorder, device, monkeypatch, forward, projections
 ):
     calls = []
-    monkeypatch.setattr(torch.nn.GELU, "forward", lambda _, text: calls.append(1) or torch.nn.functional.gelu(text))
+    monkeypatch.setattr(
+        torch.nn.GELU, "forward", lambda _, text: calls.append(text.shape[1]) or torch.nn.functional.gelu(text)
+    )
     generate(tmp_path, "--weights", lora_run, "--prompt", PROMPT, "--forward", forward, *RECORDER)
-    assert len(calls) == projections
+    assert calls.count(512) == projections  # The comparison at the start has shorter texts.
     assert gap(recorder.videos[0], stock_video(stock_pipeline(device, lora_run))) <= 1

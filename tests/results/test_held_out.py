@@ -60,7 +60,7 @@ def test_an_edited_loss_is_logged_by_noise_level_and_by_dataset(yellow_cache, tm
         yellow_cache, tmp_path / "run", "--dataset_name", yellow_cache, other, "--dataset_probs", "3,1", *HELD_OUT
     )
     mean = sum(SIGMAS) / len(SIGMAS)
-    expected = {"step": 2, "eval_clips": 2, "eval_loss": mean + 0.25}
+    expected = {"step": 2, "eval_clips": 8, "eval_loss": mean + 0.25}
     expected |= {"eval_loss_by_dataset/cache": mean, "eval_loss_by_dataset/<b>other": mean + 1}
     expected |= {f"eval_loss_by_sigma/{sigma}": sigma + 0.25 for sigma in SIGMAS}
     assert evaluations(run)[-1] == pytest.approx(expected)

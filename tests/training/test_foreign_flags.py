@@ -28,7 +28,7 @@ def refusal(*flags, script=LORA):
     return str(stop.value)
 
 
-def test_the_cosmos_examples_command_trains_and_goes_on(tmp_path, capsys):
+def test_the_cosmos_examples_command_trains_and_resumes(tmp_path, capsys):
     shapes.write_clips(tmp_path / "data" / "videos", 2, seed=0)
     (tmp_path / "data" / "metas").mkdir()
     for caption in (tmp_path / "data" / "videos").glob("*.txt"):
@@ -40,8 +40,8 @@ def test_the_cosmos_examples_command_trains_and_goes_on(tmp_path, capsys):
         "--train_batch_size=1 --num_train_epochs=3 --checkpointing_epochs=2 --seed=0 --height 32 --width 32",
         "--allow_tf32 --gradient_checkpointing --lora_rank 4 --lora_alpha 4 --num_frames 9 --eval_fraction 0",
     )
-    going_on = [f"@{output / 'run.args'}", "--max_train_steps=8", "--checkpointing_steps=7"]
-    for flags, saved in [([*command, "--dry_run"], set()), (command, {4, 6}), (going_on, {4, 6, 7, 8})]:
+    resuming = [f"@{output / 'run.args'}", "--max_train_steps=8", "--checkpointing_steps=7"]
+    for flags, saved in [([*command, "--dry_run"], set()), (command, {4, 6}), (resuming, {4, 6, 7, 8})]:
         reset_accelerate()
         importlib.import_module(LORA).main(parse(flags))
         reset_accelerate()

@@ -23,7 +23,7 @@ def go_on(run, *flags):
     return run
 
 
-def test_run_args_goes_on_from_any_folder_and_after_a_move(cache, tmp_path, monkeypatch, repeatable):
+def test_run_args_resumes_from_any_folder_and_after_a_move(cache, tmp_path, monkeypatch, repeatable):
     flags = "--rank 2 --conditional_frame_timestep=-1 --lr_scheduler lambda_linear --lr_scheduler_kwargs"
     flags = flags, ['{"cycle_lengths": 9, "f_min": 0.5}']
     monkeypatch.chdir(cache.parent)
@@ -81,7 +81,7 @@ def test_new_clips_are_refused_before_they_are_encoded_and_then_taken(clips, tmp
     assert "trigger word: sks" in (run / "README.md").read_text() and "sks" in (run / "report.html").read_text("utf-8")
 
 
-def test_a_branch_that_was_killed_before_its_first_checkpoint_goes_on_from_its_source(cache, tmp_path, repeatable):
+def test_a_branch_that_was_killed_before_its_first_checkpoint_resumes_from_its_source(cache, tmp_path, repeatable):
     flags = "--rank 2 --max_train_steps 3"
     source = train(LORA, cache, tmp_path / "source", flags, "--checkpointing_steps 1")
     branch = flags, "--seed 1 --resume_with_changes --resume_from_checkpoint", source / "checkpoint-1"

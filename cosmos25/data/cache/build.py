@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import fields, replace
@@ -17,7 +16,7 @@ from cosmos25.data.cache.folder import LOOKS, REPORT, CacheFolder, index_file
 from cosmos25.data.cache.hub_push import check_file_count
 from cosmos25.data.cache.last_run import Outcome
 from cosmos25.data.cache.plan import CacheOptions, ClipPlan, options_from_flags, plan_clips
-from cosmos25.data.cache.summary import Summary, bytes_needed, caption_bytes, printable
+from cosmos25.data.cache.summary import Summary, advice_on_waste, bytes_needed, caption_bytes, printable
 from cosmos25.data.clip import Bucket, Clip
 from cosmos25.data.keys import content_key, public_name
 from cosmos25.data.samples import DatasetOptions, Listing, Skip
@@ -32,7 +31,6 @@ from cosmos25.storage.outputs import free_bytes, size_text
 logger = logging.getLogger(__name__)
 
 SKIPS_IN_AN_ERROR = 20
-SMALL_SHARE = 0.25
 UNKNOWN = "unknown"
 
 
@@ -42,18 +40,21 @@ def cache_for_training(dataset_name: str, output_dir: Path, **flags: Any) -> Pat
     return output_dir
 
 
-def encode_for_training(dataset_name: str, output_dir: Path, **flags: Any) -> Outcome:
-    outcome = update_cache(*_training_options(dataset_name=dataset_name, output_dir=output_dir, **flags))
+def encode_for_training(dataset_name: str, output_dir: Path, samples_seen: int = 0, **flags: Any) -> Outcome:
+    """`samples_seen` is what the run will take, if that is known."""
+    outcome = update_cache(*_training_options(dataset_name=dataset_name, output_dir=output_dir, **flags), samples_seen)
     if is_main():
         level = logging.WARNING if outcome.needs_attention else logging.INFO
         logger.log(level, "%s\nSee what the model will see in %s", outcome.text, output_dir / REPORT)
     return outcome
 
 
-def plan_for_training(dataset_name: str, output_dir: Path, *, decode: bool = True, **flags: Any) -> Summary:
+def plan_for_training(
+    dataset_name: str, output_dir: Path, *, decode: bool = True, fetch: bool = False, **flags: Any
+) -> Summary:
     """What `cache_for_training` would make, with no weights and no writes. It fails where that would."""
     dataset, options = _training_options(dataset_name=dataset_name, output_dir=output_dir, dry_run=True, **flags)
-    summary = build_cache(dataset, options, decode=decode)
+    summary = build_cache(dataset, options, decode=decode, fetch=fetch)
     check_usable(summary.clips, summary.skipped, strict=options.strict)
     return summary
 
@@ -70,15 +71,15 @@ def _training_options(
     return options_from_flags(flags)
 
 
-def update_cache(dataset: DatasetOptions, options: CacheOptions) -> Outcome:
+def update_cache(dataset: DatasetOptions, options: CacheOptions, samples_seen: int = 0) -> Outcome:
     """As `build_cache`, but it plans nothing if the data, the model and the cache are as the last run left them."""
-    cache, read = _begin(dataset, options)
+    cache, read = _begin(dataset, options, fetch=True)
     model_dir = _locate(options, ["tokenizer"])
-    asked = dataset, replace(options, samples_to_see=None), cache.folder / TABLE
+    asked = dataset, options, cache.folder / TABLE
     request = on_main(lambda: last_run.request_key(read(), *asked))
     if outcome := on_main(last_run.recall, cache, request, model_dir):
         return outcome
-    summary = _build(cache, read, dataset, options, decode=True)
+    summary = _build(cache, read, dataset, options, samples_seen=samples_seen)
     outcome = Outcome(str(summary), summary.alarm(), summary.needs_attention())
     may_go_otherwise = options.prune or any("cannot be read" in skip.cause for skip in summary.skipped)
     if is_main() and not may_go_otherwise:
@@ -87,15 +88,15 @@ def update_cache(dataset: DatasetOptions, options: CacheOptions) -> Outcome:
     return outcome
 
 
-def build_cache(dataset: DatasetOptions, options: CacheOptions, *, decode: bool = True) -> Summary:
+def build_cache(dataset: DatasetOptions, options: CacheOptions, *, decode: bool = True, fetch: bool = False) -> Summary:
     """Call it in every process. Bad input fails before anything is written, and before any weights are fetched.
 
-    A dry run decodes the new clips, to find damage, unless `decode` is off.
+    A dry run decodes the new clips, to find damage, unless `decode` is off. It downloads footage only with `fetch`.
     """
-    return _build(*_begin(dataset, options), dataset, options, decode=decode)
+    return _build(*_begin(dataset, options, fetch or not options.dry_run), dataset, options, decode=decode)
 
 
-def _begin(dataset: DatasetOptions, options: CacheOptions) -> tuple[CacheFolder, Callable[[], Listing]]:
+def _begin(dataset: DatasetOptions, options: CacheOptions, fetch: bool) -> tuple[CacheFolder, Callable[[], Listing]]:
     """One process on each machine asks the Hub, downloads and unpacks. The others can then read that commit on disk."""
     if not options.buckets:
         fail("--buckets names no shape: pass FRAMESxHEIGHTxWIDTH, such as 93x480x832")
@@ -104,14 +105,19 @@ def _begin(dataset: DatasetOptions, options: CacheOptions) -> tuple[CacheFolder,
     join_processes()
     cache = CacheFolder(options.output_dir, dry_run=options.dry_run)
     on_main(cache.check_usable)
-    commit = None
-    read = functools.cache(lambda: read_dataset(replace(dataset, dataset_revision=commit or dataset.dataset_revision)))
-    commit = on_each_machine(lambda: read().commit)
+    revision = dataset.dataset_revision
+    read = functools.cache(lambda: read_dataset(replace(dataset, dataset_revision=revision), metadata_only=not fetch))
+    revision = on_each_machine(lambda: read().commit) or revision
     return cache, read
 
 
 def _build(
-    cache: CacheFolder, read: Callable[[], Listing], dataset: DatasetOptions, options: CacheOptions, decode: bool
+    cache: CacheFolder,
+    read: Callable[[], Listing],
+    dataset: DatasetOptions,
+    options: CacheOptions,
+    decode: bool = True,
+    samples_seen: int = 0,
 ) -> Summary:
     # Embedded videos are mapped memory, and so cannot be sent: each process lists them, and the sources are compared.
     if len(set(on_all(lambda: content_key([sample.source for sample in read().samples])))) > 1:
@@ -141,7 +147,7 @@ def _build(
             "text_features": "raw" if options.raw_text else "projected",
             "fingerprints": fingerprints,
         }
-        summary = _encode(plan, encoder, decode=decode and listing.is_here)
+        summary = _encode(plan, encoder, decode and listing.is_here, samples_seen)
         if not options.dry_run:
             summary.train_index = on_main(_publish, summary, encoder, Path(dataset.dataset_name).absolute().name)
         elif listing.is_here and model_dir and not summary.uncaptioned_count() and UNKNOWN not in fingerprints.values():
@@ -176,22 +182,14 @@ def _locate_weights(options: CacheOptions, parts: list[str]) -> tuple[Path, dict
     return model_dir, {"projection": None} | found
 
 
-def _encode(plan: ClipPlan, encoder: CacheEncoder, *, decode: bool) -> Summary:
+def _encode(plan: ClipPlan, encoder: CacheEncoder, decode: bool, samples_seen: int) -> Summary:
     cache = encoder.cache
     text_bytes = caption_bytes(encoder.model_dir, raw=plan.options.raw_text)
     new_clips = encoder.missing(plan.clips, encoder.latent_file, "latents")
     new_videos = encoder.missing(plan.aligned_clips(), encoder.latent_file, "latents")
     new_captions = encoder.missing(plan.captions(), encoder.text_file, "text")
-    if (seen := plan.options.samples_to_see) and seen < SMALL_SHARE * len(new_clips):
-        videos = math.ceil(len({clip.sample.source for clip in plan.clips}) * seen / len(plan.clips))
-        advice = (
-            f"The run will see only {seen:,} of the {len(new_clips):,} clips that are to be encoded."
-            f" --max_samples {videos} --shuffle_seed 0 encodes about as many as it sees"
-        )
-        if cache.dry_run:
-            plan.notes.append(advice)
-        elif is_main():
-            logger.warning(advice)
+    if is_main() and (advice := advice_on_waste(plan, len(new_clips), samples_seen)):
+        logger.warning(advice)
     if is_main() and not cache.dry_run:  # The summary comes only after hours of encoding.
         needed, skipped = bytes_needed(new_clips, len(new_captions), text_bytes), plan.skipped
         if skipped and needed:

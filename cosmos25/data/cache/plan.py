@@ -23,7 +23,7 @@ from cosmos25.errors import fail
 
 @dataclass(frozen=True)
 class CacheOptions:
-    """What to make of the data. Each field but the last is a flag of preprocess.py."""
+    """What to make of the data. Each field is a flag of preprocess.py."""
 
     output_dir: Path
     pretrained_model_name_or_path: str
@@ -43,7 +43,6 @@ class CacheOptions:
     drop_static: bool = False
     caption_prompt: str | None = None
     push_to_hub: bool = False
-    samples_to_see: int | None = None  # By the training run that the cache is made for.
 
     @property
     def threads(self) -> int:
@@ -58,7 +57,6 @@ def options_from_flags(flags: Mapping[str, Any]) -> tuple[DatasetOptions, CacheO
     check_clip_flags(flags)
     given = {flag: value for flag, value in flags.items() if value is not None} | {"revision": flags.get("revision")}
     given["max_windows"] = given.get("max_windows", 0 if given.get("action_column") else 1) or None
-    given.setdefault("metadata_only", given.get("dry_run", False))
 
     def values_for(options: type) -> dict[str, Any]:
         return {each.name: given[each.name] for each in fields(options) if each.name in given}

@@ -16,6 +16,7 @@ from cosmos25.storage.outputs import size_text
 LATENT_CHANNELS, VAE_SHRINK = 16, 8
 RELEASED_TEXT_WIDTHS = {True: 100_352, False: 1024}  # raw, and projected
 NAMES_SHOWN = 20
+SMALL_SHARE = 0.25
 PARTICULARS = re.compile(r"\S*(\d|/|\.\w|'\w*')\S*")  # numbers and names, in which skips of one cause differ
 
 
@@ -151,6 +152,16 @@ class Summary(ClipPlan):
         verb = "Would encode" if self.options.dry_run else "Encoded"
         lines += [self.disk_line(), f"{verb} {len(self.new_clips):,} clips and {self.new_caption_count():,} captions"]
         return "\n".join(map(printable, lines))
+
+
+def advice_on_waste(plan: ClipPlan, new_count: int, samples_seen: int) -> str | None:
+    if not 0 < samples_seen < SMALL_SHARE * new_count:
+        return None
+    videos = math.ceil(len({clip.sample.source for clip in plan.clips}) * samples_seen / len(plan.clips))
+    return (
+        f"The run will see only {samples_seen:,} of the {new_count:,} clips that are to be encoded."
+        f" --max_samples {videos} --shuffle_seed 0 encodes about as many as it sees"
+    )
 
 
 def seconds_covered(clips: list[Clip]) -> float:

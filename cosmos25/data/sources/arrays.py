@@ -298,7 +298,7 @@ def _find_header(lines: list[str], delimiter: str, name: str) -> tuple[int, list
         remark(name, f"Line {start + 1} only numbers the columns, and is taken for a header")
         return start + 1, cells
     doubt = f"{line!r} in line {start + 1} could be numbers or pandas' header (a header of names settles it)"
-    if len(cells) > 1:
+    if len(cells) > 1 and not any(points):
         raise FormatError(f"{name}: {doubt}")
     remark(name, f"{doubt}, and is read as numbers")  # Many a true column begins with 0.
     return start, header

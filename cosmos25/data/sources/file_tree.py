@@ -54,6 +54,7 @@ class FileTree:
     """The files under a local folder. Names are relative to it, with forward slashes."""
 
     is_local = True  # Otherwise only the added files exist.
+    metadata_only = False  # Footage that is not on disk is not to be downloaded.
 
     def __init__(self, root: Path, *, is_dataset: bool = True, commit: str | None = None) -> None:
         self.root = root

@@ -30,8 +30,8 @@ class HubTree(FileTree):
 
     is_local = False  # No path in its tables can reach the rest of this machine.
 
-    def __init__(self, repo_id: str, revision: str | None, data_dir: str) -> None:
-        self.repo_id = repo_id
+    def __init__(self, repo_id: str, revision: str | None, data_dir: str, metadata_only: bool = False) -> None:
+        self.repo_id, self.metadata_only = repo_id, metadata_only
         commit = revision
         with failing_with(ADVICE.format(repo_id)):
             if not list_file_of(repo_id, revision).is_file():

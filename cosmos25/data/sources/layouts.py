@@ -44,11 +44,11 @@ UNUSED_FILES = {
 CARD = "README.md"
 
 
-def read_dataset(options: DatasetOptions) -> Listing:
+def read_dataset(options: DatasetOptions, metadata_only: bool = False) -> Listing:
     """The samples that the options choose, with their files on disk and their captions final."""
     try:
         with collected_remarks() as remarks:
-            tree, file = _locate(options)
+            tree, file = _locate(options, metadata_only)
             if not (reader := _list_packed_footage(tree, file, options)):
                 if file and is_packed(file):
                     tree, file = FileTree(_unpacked(tree, file, ""), commit=tree.commit), None
@@ -62,7 +62,7 @@ def read_dataset(options: DatasetOptions) -> Listing:
     return listing
 
 
-def _locate(options: DatasetOptions) -> tuple[FileTree, str | None]:
+def _locate(options: DatasetOptions, metadata_only: bool) -> tuple[FileTree, str | None]:
     """The tree that the name stands for and, if it names one file, that file."""
     name, data_dir = os.path.expanduser(options.dataset_name), ""
     if not os.path.exists(name) and "@" in name:
@@ -70,7 +70,7 @@ def _locate(options: DatasetOptions) -> tuple[FileTree, str | None]:
         data_dir = data_dir.replace("\\", "/").strip("/")
     if HUB_ID.fullmatch(name) and not (os.path.exists(name) or _is_table_or_archive(name) or is_media(name)):
         file = data_dir if _is_table_or_archive(data_dir) else None
-        tree: FileTree = HubTree(name, options.dataset_revision, "" if file else data_dir)
+        tree: FileTree = HubTree(name, options.dataset_revision, "" if file else data_dir, metadata_only)
     else:
         path = Path(os.path.abspath(os.path.join(name, data_dir)))
         if data_dir and is_packed(name) and os.path.isfile(name):
@@ -83,7 +83,7 @@ def _locate(options: DatasetOptions) -> tuple[FileTree, str | None]:
 
 def _list_packed_footage(tree: FileTree, file: str | None, options: DatasetOptions) -> Reader | None:
     """For a dry run, where the videos lie inside archives or tables that are not downloaded: a row for each."""
-    if not (options.metadata_only and isinstance(tree, HubTree)) or any(n.endswith(lerobot.INFO) for n in tree.files):
+    if not (tree.metadata_only and isinstance(tree, HubTree)) or any(n.endswith(lerobot.INFO) for n in tree.files):
         return None
     configs = None if file else _config_files(tree, options.dataset_config_name)
     files = [file] if file else list(chain(*configs.values())) if configs else tree.files

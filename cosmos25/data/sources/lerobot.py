@@ -113,7 +113,7 @@ class LeRobotReader(Reader):
     def shows_depth(self, camera: str) -> bool:
         """By its first picture. No video is downloaded for that, and in a dry run no table of images."""
         is_video = self.kinds[camera] == "video"
-        if not self.tree.is_local and (is_video or self.options.metadata_only):
+        if not self.tree.is_local and (is_video or self.tree.metadata_only):
             return False
         with suppress(FormatError, ClipError, IndexError, *MALFORMED):  # What is wrong is named when it is listed.
             _, episode = self.episodes[0]

@@ -111,7 +111,7 @@ class Reader(Listing):
         self._merge_repeated_videos()
         self._keep_max_samples()
         files = self._files_of(self.rows) + self.also_needed
-        if self.options.metadata_only and (absent := self.tree.absent(files)):
+        if self.tree.metadata_only and (absent := self.tree.absent(files)):
             self._do_without(absent)
         else:
             self.tree.fetch(files)

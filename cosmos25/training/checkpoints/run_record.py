@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from cosmos25.convert.locating import checkpoints_in
-from cosmos25.data.flags import RAW_DATA_DEFAULTS
 from cosmos25.errors import fail
 from cosmos25.model.files import fingerprint
 from cosmos25.trainer_types import FLAG_NAMES, Cache, FixedFlags, FreeFlags, Record, Settings, names_in
@@ -42,7 +41,7 @@ def describe_run(
     if (base := Path(settings.pretrained_model_name_or_path)).is_dir() and str(base) != "miniature":
         flags["pretrained_model_name_or_path"] = base.absolute()  # export.py may be run from another folder
     versions = {name: each.version for name in LIBRARIES for each in importlib.metadata.distributions(name=name)}
-    record: Record = {"flags": flags, "settings": defining, "added_flags": added_flags(settings), "changes": changes}
+    record: Record = {"flags": flags, "settings": defining, "added_flags": settings.added_flags, "changes": changes}
     source = resumed_folder(settings)
     if source and source.resolve().parent != settings.output_dir.resolve():
         record["branched_from"] = source.resolve()
@@ -53,12 +52,6 @@ def defining_flags(settings: Settings) -> Record:
     """The package's own flags that decide the weights. They hold no path, so they can go on the model card."""
     counted = FLAG_NAMES - names_in(FreeFlags) - BY_CONTENT - set(settings.shadowed_flags)
     return {name: value for name, value in settings.flags.items() if name in counted}
-
-
-def added_flags(settings: Settings) -> Record:
-    """Those that an edit added. They may hold keys or paths, so they stay on this machine."""
-    known = (FLAG_NAMES | RAW_DATA_DEFAULTS.keys()) - set(settings.shadowed_flags)
-    return as_json({name: value for name, value in settings.flags.items() if name not in known})
 
 
 def describe_data(caches: Sequence[Cache], settings: Settings) -> Record:
@@ -100,7 +93,7 @@ def check_same_flags(saved: Record, indexes: list[str | None], unsettled: list[s
 
 def check_changes(saved: Record, now: Record, settings: Settings) -> list[Record]:
     """Compare with the checkpoint and with the run in the output folder. Returns all the run's changes so far."""
-    now = as_json(now | added_flags(settings))
+    now = as_json(now | settings.added_flags)
     record = read_record(settings.output_dir) if has_taken_a_step(settings.output_dir) else {}
     was = everything_in(saved if saved["step"] else record) or everything_in(record)
     was = was and {"outcomes": []} | was  # Earlier releases had none.

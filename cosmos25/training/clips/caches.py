@@ -57,12 +57,14 @@ class Source:
     def plan(self, decode: bool = False) -> Summary:
         from cosmos25.data.cache.build import plan_for_training  # slow to import, and caches do not need it
 
-        return plan_for_training(self.name, self.folder, decode=decode, **self._encoding_options())
+        return plan_for_training(
+            self.name, self.folder, decode=decode, fetch=not self.settings.dry_run, **self._options()
+        )
 
     def encode(self) -> None:
         from cosmos25.data.cache.build import encode_for_training
 
-        self.alarm = encode_for_training(self.name, self.folder, **self._encoding_options()).alarm
+        self.alarm = encode_for_training(self.name, self.folder, self.settings.samples_seen, **self._options()).alarm
         self.revision = read_manifest(self.folder).get("dataset_commit")
 
     def fetch_whole(self) -> None:
@@ -79,13 +81,8 @@ class Source:
             logger.warning(f"{count} corrections in {self.name}'s captions.csv are not trained on: preprocess it again")
         return read_cache(self.name, self.folder)
 
-    def _encoding_options(self) -> Record:
-        settings = self.settings
-        return encoding_options(settings) | {
-            "dataset_revision": self.revision,
-            "metadata_only": settings.dry_run,
-            "samples_to_see": settings.max_train_steps * settings.global_batch_size,
-        }
+    def _options(self) -> Record:
+        return encoding_options(self.settings) | {"dataset_revision": self.revision}
 
 
 def find_source(number: int, name: str, settings: Settings) -> Source:
