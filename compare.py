@@ -118,8 +118,8 @@ def open_models(args: argparse.Namespace) -> list[Model]:
     if len({bool(model.weights.info.actions) for model in models}) > 1:
         fail("some of these --weights are world models and some are not: compare one kind at a time")
     shared: dict = {}
-    for base in (model.weights.base for model in models):
-        base.shared = shared.setdefault((base.name, base.revision), {})
+    for each in (model.weights.base for model in models):
+        each.shared = shared.setdefault((each.name, each.revision), {})
     return models
 
 

@@ -24,7 +24,7 @@ from cosmos25.storage.outputs import failing_to_write, mark_as_made
 from cosmos25.storage.video_writer import write_mp4
 
 NEW_COLOUR = "yellow"
-SHAPE = {"height": shapes.SIDE, "width": shapes.SIDE, "num_frames": shapes.NUM_FRAMES}
+SHAPE: dict = {"height": shapes.SIDE, "width": shapes.SIDE, "num_frames": shapes.NUM_FRAMES}
 VIDEOS_A_PROMPT, ZOOM = 4, 4
 MADE = ("clips", "cache", "lora", "before.mp4", "before.gif", "after.mp4", "after.gif")
 REAL_COMMAND = """accelerate launch {launch} \\

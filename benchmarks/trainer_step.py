@@ -49,7 +49,7 @@ class PlainLoop:
         self.optimizer = torch.optim.AdamW(self.trained, fused=True)
 
     def step(self, batch: trainer.Batch) -> float:
-        loss = trainer.flow_matching_loss(self.model, batch, self.args).mean()
+        loss = trainer.sum_terms(trainer.flow_matching_loss(self.model, batch, self.args)).mean()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.trained, 1.0)
         self.optimizer.step()
@@ -64,7 +64,8 @@ def main(folder: Path) -> None:
     paths = {"pretrained_model_name_or_path": "model", "dataset_name": "clips", "output_dir": "run"}
     args = trainer.parse_args([*flags.split(), *(f"--{k}={folder / v}" for k, v in paths.items()), *sys.argv[1:]])
     plain, load_step = PlainLoop(folder / "model", args), trainer.Run.load_step
-    marks, batches = [], []
+    marks: list[float] = []
+    batches: list[trainer.Batch] = []
 
     def take_turns(run: trainer.Run, step: int) -> list[trainer.Batch]:
         marks.append(cpu_time())

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import chain
 from typing import TypeVar
 
 import torch
@@ -52,7 +53,8 @@ def on_each_machine(work: Callable[..., Item], *arguments: object) -> Item:
 
 def gathered(items: Iterable[Item]) -> list[Item]:
     """Those of all ranks."""
-    return [item for share in on_all(list, items) for item in share]
+    shares: list[list[Item]] = on_all(list, items)
+    return list(chain(*shares))
 
 
 @contextmanager

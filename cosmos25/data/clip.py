@@ -79,7 +79,7 @@ class Clip:
         """With only the captions of its own frames."""
         if (mask := self.sample.caption_mask) is None:
             return self
-        is_own = mask.take(self.frame_numbers(), axis=0, mode="clip").any(axis=0)
+        is_own = map(any, mask.take(self.frame_numbers(), axis=0, mode="clip").T)
         return replace(self, sample=replace(self.sample, captions=tuple(compress(self.sample.captions, is_own))))
 
     def cut(self, rows: np.ndarray, name: str) -> np.ndarray:

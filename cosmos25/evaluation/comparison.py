@@ -51,7 +51,7 @@ class Model:
         """Of the flags that an edit added, only numbers: any other may be a key."""
         flags = self.record.get("added_flags", {})
         added = {name: value for name, value in flags.items() if isinstance(value, int | float)}
-        own = {"step": self.weights.info.step, "trigger_word": self.weights.info.trigger_word}
+        own: Record = {"step": self.weights.info.step, "trigger_word": self.weights.info.trigger_word}
         own["lora_scale"] = self.weights.sources[0].lora_scale
         return own | self.weights.info.shape | self.record.get("settings", {}) | added
 

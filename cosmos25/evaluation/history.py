@@ -44,7 +44,7 @@ class History:
             line = {key: math.nan if value is None else value for key, value in json.loads(text).items()}
             if "eval_loss" in line:
                 history.evaluations.append(line)
-                history.since = line.get("eval_since", 0)
+                history.since = int(line.get("eval_since", 0))
             elif "loss" in line:
                 history.add_step(line)
         return history

@@ -43,7 +43,8 @@ class Replays:
         splitting = [] if any_episode else [each for each in infos if each.held_out is not None]
         if len(splitting) < len(infos):
             logger.warning("Some of these episodes may have been trained on, which would flatter a model")
-        groups = sorted({group_of(each.source) for each in [*self.samples, *self.episodes]}, key=place_of)
+        sources = [each.source for each in self.samples] + [each.source for each in self.episodes]
+        groups = sorted(set(map(group_of, sources)), key=place_of)
         self.groups = [group for group in groups if all(plans.is_held_out(group, each) for each in splitting)][:count]
         if not self.groups:
             fail(
@@ -71,7 +72,7 @@ class Replays:
             yield plans.plan_from_sample(sample, info, frames, self.given), True
         for episode in self.episodes:
             video, is_exact = episode.frames(vae)
-            numbers = {}
+            numbers: dict = {}
             for kind, rows in episode.numbers(first).items():
                 if spec := info.specs.get(kind):
                     names, size = self.manifest[kind].get("names"), self.manifest[kind]["size"]

@@ -58,7 +58,8 @@ class WorldEnv(gym.Env):
         if not all(each is None or each >= 1 for each in (predict_every, max_episode_steps)):
             raise ArgumentError("predict_every and max_episode_steps count actions, from 1 up")
         if not isinstance(weights, WorldModel):
-            weights = WorldModel.from_pretrained(weights, **{"fast_vae": True} | options)
+            options.setdefault("fast_vae", True)
+            weights = WorldModel.from_pretrained(weights, **options)
         elif options:
             raise ArgumentError(f"{list(options)} are no options of an environment whose model is already loaded")
         self.model = model = weights

@@ -240,7 +240,7 @@ def _look_at(block: nn.Module, known: dict[nn.Module, KnownBlock]) -> KnownBlock
     if block not in known or not known[block].snapshot.is_current():
         is_edited = not model_edits.STOCK_BLOCK.matches(block)
         if not is_edited and "forward" not in vars(block):
-            block.forward = block.tuned_forward = MethodType(_enter_block, block)
+            block.forward = vars(block)["tuned_forward"] = MethodType(_enter_block, block)
         weights = None if is_edited or isinstance(block, FSDPModule) else BlockWeights.of(block)
         known[block] = KnownBlock(Snapshot(block), is_edited, weights)
     return known[block]

@@ -1,5 +1,6 @@
 """Tell that a block has not changed, in a fraction of the time that looking it over takes."""
 
+from collections.abc import Iterator
 from itertools import chain
 from operator import attrgetter, is_
 
@@ -22,7 +23,7 @@ class Snapshot:
         watched += [(each, "training") for each in self._modules if isinstance(each, nn.Dropout)]
         self._owners, self._names = zip(*watched, strict=True)
         self._tables = [table for each in modules for name in TABLES if (table := vars(each).get(name))]
-        self._lists = [each.merged_adapters for each in self._modules if "merged_adapters" in vars(each)]
+        self._lists = [vars(each)["merged_adapters"] for each in self._modules if "merged_adapters" in vars(each)]
         self._processors = [each.processor for each in self._modules if "processor" in vars(each)]
         self._hooks = [vars(each)[table] for each in self._modules for table in HOOK_TABLES]
         self._hook_counts, self._hooks_ever = list(map(len, self._hooks)), RemovableHandle.next_id
@@ -41,5 +42,5 @@ class Snapshot:
         """Every long loop here runs in C."""
         kinds = list(map(type, self._modules))
         code = chain(*map(CODE, dict.fromkeys(kinds)), (type(each).__call__ for each in self._processors))
-        values = map(dict.get, map(vars, self._owners), self._names)
+        values: Iterator = map(dict.get, map(vars, self._owners), self._names)  # type: ignore[arg-type]
         return [*kinds, *code, *values, *chain(*self._lists), *chain(*map(dict.values, self._tables))]
