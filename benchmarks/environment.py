@@ -22,7 +22,8 @@ import cosmos25.cli.libraries  # noqa: F401
 import numpy as np
 import torch
 from diffusers import AutoencoderKLWan, CosmosTransformer3DModel
-from torch.utils.flop_counter import FlopCounterMode, addmm_flop
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from cosmos25 import WorldModel, make_env, tuned
 from cosmos25.checkup.machine import DEVICE, ON_GPU
@@ -33,7 +34,8 @@ from cosmos25.generation.guardrail import MiniatureChecker
 from cosmos25.model.files import MINIATURE_DIR
 from cosmos25.model.released_configs import released_config
 from cosmos25.storage.video_writer import write_mp4
-from cosmos25.tuned.cost_model import Workload
+from cosmos25.tuned.cost_model import Workload, fake_copy
+from cosmos25.tuned.op_counter import OpCounter
 
 EPISODES, JOINTS, STEPS = 8, 7, 4
 FRAMES, HEIGHT, WIDTH = ROBOT_SHAPE
@@ -61,10 +63,28 @@ def train_world(folder: Path, context_frames: int) -> Path:
     return folder / "world"
 
 
-def count(work: Callable[[], object]) -> float:
-    with torch.no_grad(), FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: addmm_flop}) as counter:
-        work()
-    return counter.get_total_flops() / EPISODES / 1e12
+def count_passes(passes: int, is_tuned: bool) -> int:
+    """Of the whole 2B model with a LoRA. Only the first pass computes the text's keys and values, if it is tuned."""
+    workload, flops = Workload(ROBOT_SHAPE, EPISODES), []
+    model = build_model("2B", torch.device("meta"))
+    with FakeTensorMode(), torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        transformer = fake_copy(model, workload, len(model.transformer_blocks))
+        if is_tuned:
+            tuned.apply_tuned_forward(transformer)
+        inputs = workload.random_inputs(transformer, torch.device("cpu"))
+        with tuned.reusing_text(transformer):
+            for _ in range(2):
+                with OpCounter() as counter:
+                    transformer(**inputs)
+                flops.append(counter.flops)
+    return flops[0] + flops[1] * (passes - 1)
+
+
+def count_vae(method: str, calls: mock.Mock) -> int:
+    with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
+        for call in calls.call_args_list:
+            getattr(AutoencoderKLWan(), method)(torch.empty(call.args[0].shape))
+    return counter.get_total_flops()
 
 
 def measure(model: WorldModel, work: Callable[[], object]) -> list[str]:
@@ -75,20 +95,10 @@ def measure(model: WorldModel, work: Callable[[], object]) -> list[str]:
         mock.patch.object(model.transformer, "forward", wraps=model.transformer.forward) as forward,
     ):
         time = seconds(work, DEVICE)
-    meta = torch.device("meta")
-    with meta:
-        vae, transformer = AutoencoderKLWan(), build_model("2B", meta, bf16=False)
-    if getattr(model.transformer, "tuning", None):
-        tuned.apply_tuned_forward(transformer)
-    inputs = Workload(ROBOT_SHAPE, EPISODES, bf16=False).random_inputs(transformer, meta)
     assert all(len(call.kwargs["hidden_states"]) == EPISODES for call in forward.call_args_list)
-    with tuned.reusing_text(transformer):
-        first, later = (count(lambda: transformer(**inputs)) for _ in range(2))
-    flops = [first + later * (forward.call_count - 1)]
-    for calls, whole in ((encode, vae.encode), (decode, vae.decode)):
-        shapes = [call.args[0].shape for call in calls.call_args_list]
-        flops.append(count(lambda: [whole(torch.empty(shape, device=meta)) for shape in shapes]))  # noqa: B023
-    return [*(f"{each:.1f}" for each in [*flops, sum(flops)]), f"{time:.1f}"]
+    is_tuned = bool(getattr(model.transformer, "tuning", None))
+    flops = [count_passes(forward.call_count, is_tuned), count_vae("encode", encode), count_vae("decode", decode)]
+    return [*(f"{each / EPISODES / 1e12:.1f}" for each in [*flops, sum(flops)]), f"{time:.1f}"]
 
 
 def main(args: argparse.Namespace, folder: Path) -> None:

@@ -40,7 +40,7 @@ class History:
     @classmethod
     def parse(cls, metrics: bytes) -> "History":
         history = cls()
-        for text in metrics.split(b"\n")[:-1]:  # A kill may have cut the last line short.
+        for text in metrics[: metrics.rfind(b"}") + 1].splitlines():  # A kill may have cut the last line short.
             line = {key: math.nan if value is None else value for key, value in json.loads(text).items()}
             if "eval_loss" in line:
                 history.evaluations.append(line)
