@@ -92,8 +92,10 @@ def test_a_compiled_block_recomputes_and_keeps_no_more_than_was_counted(device, 
     (flops, passes), (counted, _) = (work_of(each, inputs) for each in (whole, tuned_copy(stock, plan=PLANS[plan])))
     modulation = 3 * 3 * 2 * 6 * 8 * (64 + 192)  # Its rows, one a frame, are computed again too.
     assert 0 < flops <= counted + modulation and passes == 3 * attentions
-    hidden_bytes = 2 * 3 * 8 * 8 * 64 * 2
-    assert kept_bytes(whole, inputs) < (3 * kept_tensors + 6) * hidden_bytes  # Six for all outside the blocks.
+    shorter = make_model(True, device, config={"num_layers": 2})
+    shorter = tuned_copy(shorter, plan=RecomputePlan.uniform(2, plan), compile=True, compile_backend="aot_eager")
+    hidden_bytes, statistics_bytes = 2 * 192 * 64 * 2, 2 * 192 * 4 * 4  # of two clips of 192 tokens, and of four heads
+    assert kept_bytes(whole, inputs) - kept_bytes(shorter, inputs) <= kept_tensors * hidden_bytes + statistics_bytes
 
 
 def test_two_shapes_are_compiled_whole_and_a_later_hook_still_runs(device):
