@@ -13,7 +13,15 @@ from cosmos25.errors import fail
 from cosmos25.evaluation.charts import Series, horizon_charts, lay_out, render, titles_of
 from cosmos25.evaluation.history import History
 from cosmos25.evaluation.scores import FLOOR, MOVING, average
-from cosmos25.evaluation.verdicts import BAD, FEW_EPISODES, GOOD, UNSURE, Verdict, bad_news_first, on_predictions
+from cosmos25.evaluation.verdicts import (
+    FEW_EPISODES,
+    GOOD,
+    UNSURE,
+    Verdict,
+    bad_news_first,
+    on_loss,
+    on_predictions,
+)
 from cosmos25.model.files import read_json
 from cosmos25.trainer_types import Record
 
@@ -83,7 +91,7 @@ def judge(columns: Sequence[Column]) -> list[Verdict]:
         verdicts += [Verdict(news, f"{model.label}: {sentence}") for news, sentence in found]
     histories = histories_of(columns)
     for name, history in histories.items():
-        verdicts.append(Verdict(GOOD if history.has_learnt else BAD, f"{name}: {history.verdict('start')}"))
+        verdicts.append(on_loss(history, f"{name}: {history.verdict('start')}"))
     starts = [history.start["eval_loss"] for history in histories.values() if history.start]
     start_alike = len(starts) == len(histories) and np.allclose(starts[1:], starts[:-1], rtol=1e-3)
     if len(histories) > 1 and not start_alike:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cosmos25.evaluation.history import GAP_ERROR_KEY, GAP_KEY, History
+from cosmos25.evaluation.history import FEW_CLIPS, GAP_ERROR_KEY, GAP_KEY, History
 from cosmos25.evaluation.scores import CEILING, FLOOR, MARGIN, STILL, Scores, describe, measures_in
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 
@@ -36,8 +36,12 @@ def on_run(history: History, start_name: str, scores: Scores, is_world_model: bo
     loss = history.verdict(start_name)
     if history.has_learnt and is_world_model:
         loss += " A lower loss alone does not make predictions useful."
-    on_loss = Verdict(GOOD if history.has_learnt else BAD, loss) if history.best else None
-    return bad_news_first([*predictions, on_actions(history), on_loss])
+    return bad_news_first([*predictions, on_actions(history), on_loss(history, loss) if history.best else None])
+
+
+def on_loss(history: History, sentence: str) -> Verdict:
+    is_sure = (history.best or {}).get("eval_clips", 0) >= FEW_CLIPS
+    return Verdict(BAD if not history.has_learnt else GOOD if is_sure else UNSURE, sentence)
 
 
 def on_actions(history: History) -> Verdict | None:

@@ -111,3 +111,10 @@ def test_the_fewest_steps_must_be_as_close_and_as_sharp():
     assert "as good as 36 are 4: within 0.5 dB, and 5% of the sharpness, in 11% of" in on_steps(columns).sentence
     assert "No fewer steps" in on_steps([*columns[:2], columns[-1]]).sentence
     assert "4 episodes or more" in on_steps([steps_column(1, 0, 1, 3), steps_column(36, 0, 1, 3)]).sentence
+
+
+@pytest.mark.parametrize(("loss", "clips", "news"), [(0.5, 8, "GOOD"), (0.5, 1, "UNSURE"), (1.5, 8, "BAD")])
+def test_a_lower_loss_is_good_news_only_on_enough_clips(loss, clips, news):
+    lines = [{"step": step, "eval_loss": value, "eval_clips": clips} for step, value in enumerate([1.0, loss])]
+    (verdict,) = verdicts.on_run(History.parse("\n".join(map(json.dumps, lines)).encode()), "base model", {}, False)
+    assert verdict.news == getattr(verdicts, news)
