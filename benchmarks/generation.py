@@ -55,14 +55,14 @@ def cases(on_gpu: bool) -> dict[str, Case]:
 
 def set_up(name: str, model: Any, extra_inputs: dict[str, torch.Tensor]) -> Any:
     transformer = sharing_weights(model)
-    transformer.register_forward_pre_hook(
-        lambda _, args, given: (args, given | extra_inputs), with_kwargs=True, prepend=True
-    )
     if name.startswith("tuned"):
         assert tune_for_inference(transformer, compile="compiled" in name) is None
     elif "compiled" in name:
         for block in transformer.transformer_blocks:
             block.compile()
+    transformer.register_forward_pre_hook(
+        lambda _, args, given: (args, given | extra_inputs), with_kwargs=True, prepend=True
+    )
     return transformer
 
 

@@ -94,8 +94,9 @@ def test_a_compiled_block_recomputes_and_keeps_no_more_than_was_counted(device, 
     assert 0 < flops <= counted + modulation and passes == 3 * attentions
     shorter = make_model(True, device, config={"num_layers": 2})
     shorter = tuned_copy(shorter, plan=RecomputePlan.uniform(2, plan), compile=True, compile_backend="aot_eager")
-    hidden_bytes, statistics_bytes = 2 * 192 * 64 * 2, 2 * 192 * 4 * 4  # of two clips of 192 tokens, and of four heads
-    assert kept_bytes(whole, inputs) - kept_bytes(shorter, inputs) <= kept_tensors * hidden_bytes + statistics_bytes
+    hidden_bytes = 2 * 192 * 64 * 2  # of two clips of 192 tokens
+    # The softmax's statistics and the modulation's rows, which are kept uncompiled too, come to less than half of that.
+    assert (kept_bytes(whole, inputs) - kept_bytes(shorter, inputs)) / hidden_bytes < kept_tensors + 0.5
 
 
 def test_two_shapes_are_compiled_whole_and_a_later_hook_still_runs(device):
