@@ -96,6 +96,7 @@ def test_captions_are_written_kept_and_corrected(seeing, clips, tmp_path, answer
     assert [row["my notes"] for row in read_rows(cache)] == ["seen"] * 3 + [""] * 2
 
 
+@pytest.mark.slow
 def test_corrections_are_counted_until_they_are_taken_even_without_the_model(
     seeing, clips, tmp_path, answers, capsys, caplog
 ):

@@ -96,6 +96,7 @@ def test_the_frozen_run_resumes_in_its_own_folder(version):
 
 
 @pytest.mark.parametrize("name", [LORA, FULL])
+@pytest.mark.slow
 def test_a_program_on_the_trainers_released_functions_does_all_that_they_did(name, hub, repeatable):
     """The miniature by its name, a blend, one of NVIDIA's schedules, a starting adapter, resuming and a push."""
     shutil.copytree("cache", "other")

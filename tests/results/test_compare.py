@@ -95,6 +95,7 @@ def test_few_steps_are_well_placed_and_the_base_is_where_training_began(world, t
     assert base["state_error"].tolist() == base["state_error_floor"].tolist() and "4 episodes or more" in page
 
 
+@pytest.mark.slow
 def test_a_replay_says_whether_its_episode_was_trained_on(world, tmp_path, caplog):
     held = [is_held_out(f"episode_{number:06}", TrainingInfo.read(world)) for number in range(6)]
     for number, words in [(held.index(True), "was held out"), (held.index(False), "was not held out")]:

@@ -90,6 +90,7 @@ def test_each_has_its_own_term_and_the_record_its_units(world):
     assert first["eval_loss_shuffled_actions"] == first["eval_loss"]
 
 
+@pytest.mark.slow
 def test_the_state_follows_from_the_last_state_and_the_actions_where_the_picture_cannot_show_it(arm, tmp_path):
     """The arm's pictures say nothing of its joints, and its state adds up the actions."""
     flags = "--max_train_steps", 100, "--train_batch_size", 2, "--learning_rate", 1e-3, "--lr_scheduler", "linear"
@@ -121,6 +122,7 @@ def test_a_state_needs_actions(arm, tmp_path):
         train(arm, tmp_path / "run", *ARM[2:], *OUTCOMES)
 
 
+@pytest.mark.slow
 def test_a_context_of_nine_frames_grows_from_one(arm, tmp_path):
     run = train(arm, tmp_path / "run", *ARM, "--num_frames", 13, "--context_frames", 9, "--max_train_steps", 1)
     model, seen = cosmos25.WorldModel.from_pretrained(run), []

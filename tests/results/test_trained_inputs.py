@@ -196,6 +196,7 @@ def test_arguments_are_checked(tiled, model, lora_run, caplog):
     assert stacked.info.tiles == model.info.tiles and stacked.info.contexts == [1]
 
 
+@pytest.mark.slow
 def test_a_model_of_two_clean_frames_always_gets_two(arm, tmp_path, passes, caplog):
     flags = "--conditional_frame_probs", "0,0,1", "--eval_fraction", 0.25, "--max_train_steps", 1
     run = train(arm, tmp_path / "run", *ARM, *flags)
@@ -228,6 +229,7 @@ def test_a_video_model_continues_from_the_context_it_knows(lora_run, tmp_path, p
     assert passes == clean and len(decoded(next(tmp_path.glob("0001*.mp4")))) == 12
 
 
+@pytest.mark.slow
 def test_validation_and_exports_have_the_trigger_word(tmp_path, recorder, device):
     shapes.write_clips(tmp_path / "clips", 2, seed=0)
     flags = "--height", 32, "--width", 32, "--num_frames", 9, "--trigger_word", "sks", "--validation_prompt", PROMPT

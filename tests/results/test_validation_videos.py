@@ -46,6 +46,7 @@ def test_they_are_what_the_stock_pipeline_makes_of_the_saved_adapter(yellow_cach
     assert min(gap(base, tuned) for base, tuned in zip(expected[:3], expected[3:], strict=True)) > 5
 
 
+@pytest.mark.slow
 def test_large_ones_are_decoded_in_tiles_and_raw_features_go_through_the_trained_projection(
     yellow_cache, tmp_path, recorder
 ):
@@ -72,6 +73,7 @@ def test_the_base_models_video_is_beside_each_in_the_report_and_the_card(lora_ru
     assert f'<video src="{widget["output"]["url"]}"' in (lora_run / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_resumed_run_loads_no_text_encoder_and_forgets_undone_videos(yellow_cache, tmp_path, monkeypatch):
     prompt = "<script>alert(1)</script> {{ 7 * 7 }} é"
     flags = ["--validation_prompt", prompt, "--checkpointing_steps", 1]

@@ -128,6 +128,7 @@ def test_a_full_fine_tune_averages_resumes_and_pushes_its_mlps_and_head(simulato
     )
 
 
+@pytest.mark.slow
 def test_an_adapter_resumes_with_its_head_and_passes_it_on(simulator, tmp_path):
     flags = RUN, NO_VIDEOS, "--checkpointing_steps 1 --context_frames 5 --use_8bit_adam"
     unbroken = train(LORA, simulator, tmp_path / "unbroken", *flags)

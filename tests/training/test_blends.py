@@ -67,6 +67,7 @@ def test_other_rates_are_refused_before_encoding_with_the_flag_that_mends_it(arm
     assert "held to make 3" in caplog.text
 
 
+@pytest.mark.slow
 def test_states_are_not_blended_with_commands_nor_one_layout_with_another(arm, run, tmp_path):
     states = train(LORA, arm, tmp_path / "states", RUN, "--action_column observation.state")
     with pytest.raises(SystemExit, match="commands and another's are states"):
@@ -80,6 +81,7 @@ def test_states_are_not_blended_with_commands_nor_one_layout_with_another(arm, r
             train(LORA, [one, second], tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_other_units_are_named_in_a_blend_and_in_one_episode(arm, tmp_path, caplog):
     train(LORA, [write_arm(tmp_path / "degrees", units=DEGREES), arm], tmp_path / "run", RUN)
     assert f"degrees, 'roll' reaches -126, far outside its range in {arm}" in caplog.text

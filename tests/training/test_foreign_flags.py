@@ -28,6 +28,7 @@ def refusal(*flags, script=LORA):
     return str(stop.value)
 
 
+@pytest.mark.slow
 def test_the_cosmos_examples_command_trains_and_resumes(tmp_path, capsys):
     shapes.write_clips(tmp_path / "data" / "videos", 2, seed=0)
     (tmp_path / "data" / "metas").mkdir()

@@ -37,6 +37,7 @@ def test_a_run_resumes_from_its_own_cache_without_the_hub(arm, tmp_path, hub, mo
     assert not hub.requests and json.loads((run / "run.json").read_text())["dataset_commits"] == commits
 
 
+@pytest.mark.slow
 def test_a_lost_cache_is_made_again_from_the_commit_that_was_read(arm, tmp_path):
     run = train(LORA, "lab/arm", tmp_path / "run", RUN, 2)
     owner_pushes(arm, tmp_path)

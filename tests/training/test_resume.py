@@ -255,6 +255,7 @@ def test_other_held_out_clips_are_noticed_under_a_cap(cache, tmp_path):
             train(LORA, cache, tmp_path / "run", *flags, "--eval_fraction", fraction)
 
 
+@pytest.mark.slow
 def test_a_run_inside_its_dataset_does_not_learn_from_its_own_videos(clips, tmp_path):
     own = shutil.copytree(clips, tmp_path / "own")
     flags = "--default_caption thing --validation_prompt hi --num_inference_steps 1", SHAPE, LATEST

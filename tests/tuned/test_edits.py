@@ -263,6 +263,7 @@ def test_counted_memory_follows_the_edits(make):
 
 
 @pytest.mark.parametrize("plan", ["offloaded", pytest.param("mixed", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_edited_models_are_counted_under_context_parallelism(plan):
     def cost(model):
         return CostModel(model, Workload((9, 64, 64), context_size=2), 8).cost(PLANS[plan])
