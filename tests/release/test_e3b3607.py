@@ -75,6 +75,7 @@ def assert_has_the_frozen_losses(output, run):
 
 @BY_BOTH
 @pytest.mark.parametrize("run", WORLD_RUNS)
+@pytest.mark.slow
 def test_a_new_run_gives_the_frozen_losses(run, version):
     train(run, version, "--output_dir again --validation_episodes 0 --max_eval_samples 1")  # as that release measured
     assert_has_the_frozen_losses("again", run)

@@ -57,6 +57,7 @@ def run(line, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_commands(page, cache, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shapes.write_clips(tmp_path / "my_clips", 2, seed=0)

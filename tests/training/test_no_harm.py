@@ -86,7 +86,7 @@ def test_another_runs_checkpoint_does_not_overwrite_this_one(cache, finished, tm
         ("--learning_rate 0.1", "learning_rate was"),
         ("--max_eval_samples 2", "measured on 4 clips"),
         ("--eval_fraction 0", "held_out_clips was"),
-        ("--gpu_memory_gib 0.001", "needs at least"),
+        pytest.param("--gpu_memory_gib 0.001", "needs at least", marks=pytest.mark.slow),
         ("--validation_prompt forbidden --safety_checker results.runs:Recorder", "refuses the prompt"),
     ],
 )

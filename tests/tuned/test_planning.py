@@ -145,6 +145,7 @@ def test_sharding_and_context_parallelism_divide_what_they_should():
     assert two.exchanged - one.exchanged == 3 * 4 * (20280 // 4 * 2048 * 2) * 3 // 4
 
 
+@pytest.mark.slow
 def test_dry_run_says_when_nothing_fits():
     text = describe_cost(make_model(True, "meta"), mode="auto", memory_gib=0.001, **SETTINGS)
     assert "20,280 tokens" in text and "These would help" in text and text.count("recompute") == 6
