@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from cosmos25.checkup.machine import ON_GPU
-from cosmos25.cli.commands import run_script, script_path
+from cosmos25.cli.commands import as_words, run_script, script_path
 from cosmos25.errors import fail
 from cosmos25.model import shapes
 
@@ -24,10 +24,6 @@ SHAPE = {"height": shapes.SIDE, "width": shapes.SIDE, "num_frames": shapes.NUM_F
 TRAINING = {"train_batch_size": 8, "rank": 8, "learning_rate": 2e-3, "compile": "off", "eval_fraction": 0.1}
 TOLERANCE = 0.05  # a GPU's backward kernels add up in no fixed order
 LEVELS_APART = 8  # far more than the rounding of bf16
-
-
-def as_words(**flags: object) -> list[str]:
-    return [str(word) for flag, value in flags.items() for word in (f"--{flag}", value)]
 
 
 def run(script: str, **flags: object) -> None:

@@ -12,6 +12,10 @@ def script_path(name: str) -> Path:
     return prefixed if prefixed.exists() else root / name
 
 
+def as_words(**flags: object) -> list[str]:
+    return [str(word) for flag, value in flags.items() for word in (f"--{flag}", value)]
+
+
 def run_script(name: str) -> None:
     runpy.run_path(str(script_path(name)), run_name="__main__")
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from cosmos25.cli.commands import script_path
+from cosmos25.cli.commands import as_words, script_path
 from cosmos25.errors import fail
 from cosmos25.storage.outputs import check_replaceable, claim, failing_to_write
 
@@ -33,7 +33,7 @@ def as_typed(script: str) -> str:
 
 
 def run(script: str, *, quietly: bool = False, **flags: object) -> None:
-    words = [str(word) for flag, value in flags.items() for word in (f"--{flag}", value)]
+    words = as_words(**flags)
     print(f"\n$ python {as_typed(script)} {shlex.join(words)}", flush=True)
     result = subprocess.run([sys.executable, script_path(script), *words], capture_output=quietly, text=True)
     if result.returncode:
