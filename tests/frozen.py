@@ -1,10 +1,14 @@
 """The commands that made the fixtures of each release."""
 
+import importlib
 import re
+import runpy
 from pathlib import Path
 
-LORA, FULL = "train_cosmos25_t2w_lora", "train_cosmos25_t2w"
-SCRIPTS = [LORA, FULL, "preprocess", "generate", "export", "quickstart"]
+import torch
+from runs import FULL, LORA, ROOT, column, reset_accelerate, words
+
+FROZEN_EDITS = ROOT / "tests/release/8cb0f3b/editing.md"
 COMMON_FLAGS = (
     "--dataset_name cache --max_train_steps 4 --checkpointing_steps 2 --train_batch_size 2 --learning_rate 1e-3"
     " --eval_fraction 0.2 --conditional_frame_probs 2,1,1 --mixed_precision no --compile off"
@@ -57,3 +61,50 @@ def edited(source, changes):
         assert source.count(old) == 1, old
         source = source.replace(old, new)
     return source
+
+
+def run_script(name, *flags, edit=None):
+    """Today's script. `edit` names a section of the frozen editing.md, whose diffs make mine.py."""
+    script = vars(importlib.import_module(name))
+    if edit:
+        source = (ROOT / f"{name}.py").read_text()
+        Path("mine.py").write_text(edited(source, documented_edit(FROZEN_EDITS, edit)))
+        script = runpy.run_path("mine.py")
+    reset_accelerate()
+    try:
+        script["main"](script["parse_args"](words(*flags)))
+    finally:
+        reset_accelerate()
+
+
+def move_to_here(run):
+    """The fixtures were made in /fixtures, and a run records absolute paths."""
+    for file in (Path(run, "run.args"), Path(run, "run.json"), Path(run, ".made-by-cosmos25/run.args")):
+        file.write_text(file.read_text().replace("/fixtures", str(Path.cwd())))
+
+
+def assert_has_losses(run, frozen):
+    for key, values in frozen.items():
+        torch.testing.assert_close(column(Path(run), key), values, rtol=1e-4, atol=0, msg=key)
+
+
+# ---- Release 8cb0f3b: a world model with a state and a reward, and the seven edits of its docs/editing.md
+
+ROBOT = "user/my_robot"  # as its docs name the dataset
+ROBOT_CACHE_FLAGS = (
+    f"--dataset_name {ROBOT} --action_column action --state_column state --reward_column reward"
+    " --extra_column mask --aligned_column control --output_dir cache"
+)
+SIMULATOR_FLAGS = WORLD_FLAGS.replace("1e-2", "1e-3") + " --context_frames 5"
+SEVEN_EDITS = [*EDITS, "A control video", "A σ for each frame"]
+SIMULATOR_RUNS = {
+    "world": (LORA, "--rank 2 --use_8bit_adam", None),
+    "full_world": (FULL, "--use_ema", None),
+    **{edit: (LORA, "--rank 2" + " --uniform_sigma_prob 0.5" * (edit == "Another σ"), edit) for edit in SEVEN_EDITS},
+    "full_control": (FULL, "", "A control video"),
+}
+SIMULATOR_COLUMNS = (*FROZEN_COLUMNS, "loss/state", "loss/reward", "eval_loss/state", "eval_loss/reward")
+CONTROLLED_VIDEO_FLAGS = (
+    "--weights controlled --pretrained_model_name_or_path base --trainer mine.py --prompt Square."
+    f" --extra control={ROBOT}/1.control.mp4 --num_inference_steps 3"
+)

@@ -3,7 +3,7 @@ import shutil
 import pytest
 from frozen import make_base
 
-from cosmos25.model.miniature import MINIATURE_DIR
+from cosmos25.model.files import MINIATURE_DIR
 
 
 @pytest.fixture(autouse=True)

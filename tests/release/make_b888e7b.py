@@ -3,22 +3,16 @@
 Each run takes four steps. Its checkpoint of step 2 is kept to resume from, and metrics.jsonl has all four losses.
 """
 
-import shutil
 from pathlib import Path
 
 import torch
 from accelerate.state import AcceleratorState
 from diffusers import CosmosTransformer3DModel
-from frozen import COMMON_FLAGS, RUNS, SCRIPTS
+from frozen import COMMON_FLAGS, RUNS
 
 import preprocess
 from cosmos25.model import shapes
 from cosmos25.model.miniature import MINIATURE_DIR
-
-checkout = Path(preprocess.__file__).parent
-Path("scripts").mkdir()
-for script in SCRIPTS:
-    shutil.copy(checkout / f"{script}.py", "scripts")
 
 shapes.write_clips(Path("clips"), 5, seed=1, colours=["yellow"])
 preprocess.main(preprocess.parse_args(["--dataset_name", "clips", "--output_dir", "cache"]))

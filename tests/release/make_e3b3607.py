@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from frozen import CACHE_FLAGS, FROZEN_COLUMNS, SCRIPTS, WORLD_FLAGS, WORLD_RUNS, documented_edit, edited, make_base
+from frozen import CACHE_FLAGS, FROZEN_COLUMNS, WORLD_FLAGS, WORLD_RUNS, documented_edit, edited, make_base
 from robots import write_robot
 from runs import column, reset_accelerate
 
@@ -18,13 +18,6 @@ import preprocess
 from cosmos25.model.miniature import MINIATURE_DIR
 
 checkout = Path(preprocess.__file__).parent
-Path("scripts").mkdir()
-for script in [*SCRIPTS, "quickstart_robot"]:
-    shutil.copy(checkout / f"{script}.py", "scripts")
-shutil.copy(checkout / "docs/editing.md", ".")
-files = (path.relative_to(checkout).with_suffix("") for path in checkout.glob("cosmos25/**/*.py"))
-modules = (".".join(path.parts).removesuffix(".__init__") for path in files if path.name != "__main__")
-Path("modules.txt").write_text("\n".join(sorted(modules)) + "\n")
 
 write_robot(Path("episodes"), episodes=4)
 for number, video in enumerate(sorted(Path("episodes").glob("*.mp4"))):
@@ -34,8 +27,8 @@ preprocess.main(preprocess.parse_args(CACHE_FLAGS.split()))
 make_base(MINIATURE_DIR)
 losses = {}
 for name, (trainer, flags, edit) in WORLD_RUNS.items():
-    changes = documented_edit(Path("editing.md"), edit) if edit else []
-    Path("mine.py").write_text(edited(Path(f"scripts/{trainer}.py").read_text(), changes))
+    changes = documented_edit(checkout / "docs/editing.md", edit) if edit else []
+    Path("mine.py").write_text(edited((checkout / f"{trainer}.py").read_text(), changes))
     sys.argv[1:] = [*WORLD_FLAGS.split(), *flags.split(), "--output_dir", name]
     reset_accelerate()
     runpy.run_path("mine.py", run_name="__main__")
