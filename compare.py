@@ -24,10 +24,10 @@ import pandas as pd
 import torch
 
 from cosmos25.cli.device import check_device, choose_device, choose_precision, describe_device
-from cosmos25.cli.help_text import complete_help
+from cosmos25.cli.parser import Parser
 from cosmos25.cli.walkthrough import start_afresh
 from cosmos25.convert.weights import load_weights
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.evaluation.comparison import TRUTH, Column, Model, Videos, comparison_page, judge
 from cosmos25.evaluation.episodes import episode_name
 from cosmos25.evaluation.replays import Replays
@@ -59,7 +59,7 @@ SHOWN_EPISODES = 8
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(__doc__)
     add_model_flags(parser)
     parser.set_defaults(pretrained_model_name_or_path=None)
     add = parser.add_argument_group("what to compare").add_argument
@@ -87,16 +87,16 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--offload", choices=OFFLOADS, default="none", help="Keep one model, or one block, on the GPU at a time.")
     add("--safety_checker", help="Use this module:Class in place of NVIDIA's guardrail.")
     add("--output_dir", type=Path, default="outputs/comparison", help="Write the page and its videos here.")
-    return complete_help(parser).parse_args(argv)
+    return parser.parse(argv)
 
 
 def check_args(args: argparse.Namespace) -> None:
     if not all(1 <= steps <= MAX_STEPS for steps in args.num_inference_steps) or args.horizon < 1:
-        fail(f"--num_inference_steps must be from 1 to {MAX_STEPS}, and --horizon 1 or more")
+        raise InputError(f"--num_inference_steps must be from 1 to {MAX_STEPS}, and --horizon 1 or more")
     if not all(0 <= seed < 2**64 for seed in args.seed) or not 0 <= (args.guidance_scale or 0) < math.inf:
-        fail("a --seed is a whole number from 0 to 2**64 - 1, and --guidance_scale a number from 0 up")
+        raise InputError("a --seed is a whole number from 0 to 2**64 - 1, and --guidance_scale a number from 0 up")
     if args.episodes != "all" and not (args.episodes.isdecimal() and int(args.episodes)):
-        fail(f"--episodes takes a count from 1 up, or all, and not {args.episodes!r}")
+        raise InputError(f"--episodes takes a count from 1 up, or all, and not {args.episodes!r}")
     check_replaceable(args.output_dir, OUTPUTS)
 
 
@@ -116,7 +116,7 @@ def open_models(args: argparse.Namespace) -> list[Model]:
             weights.info, weights.caption_features = replace(first.info, trainer_flags=None), None
         models.insert(0, Model("the base model", weights))
     if len({bool(model.weights.info.actions) for model in models}) > 1:
-        fail("some of these --weights are world models and some are not: compare one kind at a time")
+        raise InputError("some of these --weights are world models and some are not: compare one kind at a time")
     shared: dict = {}
     for each in (model.weights.base for model in models):
         each.shared = shared.setdefault((each.name, each.revision), {})
@@ -141,7 +141,9 @@ class Comparison:
         args, base = self.args, self.first.weights.base
         entries = read_entries(args.prompt, args.prompt_file)
         if len(entries) > MOST_PROMPTS or args.dataset_name or args.sampler:
-            fail(f"models without actions are compared on up to {MOST_PROMPTS} prompts, with no dataset or sampler")
+            raise InputError(
+                f"models without actions are compared on up to {MOST_PROMPTS} prompts, with no dataset or sampler"
+            )
         if not entries:
             return start_afresh(args.output_dir, OUTPUTS)
         info = self.first.weights.info
@@ -173,7 +175,9 @@ class Comparison:
     def from_episodes(self) -> None:
         args = self.args
         if args.prompt or args.prompt_file or args.image or len(args.seed) > 1:
-            fail("world models are compared on held-out episodes, with one --seed: drop the prompts and the image")
+            raise InputError(
+                "world models are compared on held-out episodes, with one --seed: drop the prompts and the image"
+            )
         count = None if args.episodes == "all" else int(args.episodes)
         infos = [model.weights.info for model in self.models]
         replays = Replays(args.dataset_name or self.first.dataset, infos, count, args.horizon, args.any_episode)
@@ -184,7 +188,7 @@ class Comparison:
             release_memory()
         scores = {(column.label, source): table for column in self.columns for source, table in column.scores.items()}
         if not scores:
-            fail("the safety checker blocked every prediction")
+            raise InputError("the safety checker blocked every prediction")
         write_file(args.output_dir / SCORES, pd.concat(scores, names=["model", "episode", "frame"]).to_csv().encode())
 
     def replay(self, world: WorldModel, replays: Replays, columns: list[Column]) -> None:

@@ -21,7 +21,7 @@ if __name__ == "__main__":
 
 import torch
 
-from cosmos25.cli.help_text import complete_help
+from cosmos25.cli.parser import Parser
 from cosmos25.convert.export import FORMATS, export
 from cosmos25.convert.weights import add_weights_flags, open_weights
 
@@ -30,13 +30,13 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(__doc__)
     add_weights_flags(parser, required=True)
     add = parser.add_argument_group("output").add_argument
     add("--format", choices=FORMATS, required=True, help="Choose one of the formats above.")
     add("--dtype", choices=DTYPES, help="By default tensors keep their type, and a merge is fp32, which loses nothing.")
     add("--output_dir", type=Path, required=True, help="Write into this folder. Nothing in it is overwritten.")
-    return complete_help(parser).parse_args(argv)
+    return parser.parse(argv)
 
 
 def main(args: argparse.Namespace) -> None:

@@ -25,12 +25,12 @@ import pandas as pd
 import torch
 
 from cosmos25.cli.device import check_device, choose_device, choose_precision, describe_device
-from cosmos25.cli.help_text import complete_help
+from cosmos25.cli.parser import Parser
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.convert.weights import Weights, add_weights_flags, load_weights, open_weights
-from cosmos25.data.cache.held_out import group_of
+from cosmos25.data.cache.held_out import episode_id
 from cosmos25.data.samples import DatasetOptions
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.generation.cameras import by_camera
 from cosmos25.generation.extras import read_extras
 from cosmos25.generation.fidelity import psnr, ssim
@@ -96,7 +96,7 @@ class Files(argparse.Action):
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(__doc__)
     add_weights_flags(parser, required=False)
     add = parser.add_argument_group("what to make").add_argument
     add("--prompt", action="extend", nargs="+", help="Give one or more prompts, each in quotes.")
@@ -145,42 +145,48 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--output_dir", type=Path, default="outputs/videos", help="Add the videos to this folder.")
     add("--side_by_side", action="store_true", help="Also make the base model's video, and put it on the left.")
     add("--keep_original", action="store_true", help="Put the whole of --video in front of its continuation.")
-    return complete_help(parser).parse_args(argv)
+    return parser.parse(argv)
 
 
 def check_args(args: argparse.Namespace) -> torch.device:
     if args.extra and (args.dataset_name or not args.trainer):
-        fail("--extra is for the predict_velocity of a --trainer, in place of a dataset's: add that, and no dataset")
+        raise InputError(
+            "--extra is for the predict_velocity of a --trainer, in place of a dataset's: add that, and no dataset"
+        )
     if args.actions or (args.dataset_name and not args.trainer):
         check_action_args(args)
     elif not (args.prompt or args.prompt_file or args.dataset_name):
-        fail("there is no prompt: pass --prompt or --prompt_file or, for a world model, --actions")
+        raise InputError("there is no prompt: pass --prompt or --prompt_file or, for a world model, --actions")
     if not args.dataset_name:
         for flag in given(args, "episode", *DATASET_FLAGS):
-            fail(f"--{flag} is for replaying an episode: add --dataset_name")
+            raise InputError(f"--{flag} is for replaying an episode: add --dataset_name")
     if args.image and args.video:
-        fail("a video starts from --image or from --video: drop one")
+        raise InputError("a video starts from --image or from --video: drop one")
     if (args.side_by_side or args.as_trained) and not args.weights:
-        fail("--side_by_side and --as_trained are about fine-tuned weights: add --weights")
+        raise InputError("--side_by_side and --as_trained are about fine-tuned weights: add --weights")
     if not (args.total_frames is None or args.total_frames > 0) or not (args.fps is None or 0.01 <= args.fps <= 1000):
-        fail("--total_frames must be 1 or more, and --fps from 0.01 to 1000")
+        raise InputError("--total_frames must be 1 or more, and --fps from 0.01 to 1000")
     if not 1 <= args.num_inference_steps <= MAX_STEPS or not 0 <= (args.guidance_scale or 0) < math.inf:
-        fail(f"--num_inference_steps must be from 1 to {MAX_STEPS}, and --guidance_scale a number from 0 up")
+        raise InputError(
+            f"--num_inference_steps must be from 1 to {MAX_STEPS}, and --guidance_scale a number from 0 up"
+        )
     if not all(0 <= seed < 2**64 for seed in args.seed or ()):
-        fail("a --seed is a whole number from 0 to 2**64 - 1")
+        raise InputError("a --seed is a whole number from 0 to 2**64 - 1")
     if args.conditional_frame_timestep is not None and not math.isfinite(args.conditional_frame_timestep):
-        fail("--conditional_frame_timestep must be a number from 0 to 1, or a negative one for sigma")
+        raise InputError("--conditional_frame_timestep must be a number from 0 to 1, or a negative one for sigma")
     return choose_device(args.device)
 
 
 def check_action_args(args: argparse.Namespace) -> None:
     for flag in given(args, "prompt_file", "total_frames", "side_by_side", "keep_original", "distilled"):
-        fail(f"--{flag} does not go with actions: drop it")
+        raise InputError(f"--{flag} does not go with actions: drop it")
     if args.dataset_name:
         for flag in given(args, "actions", "image", "video", "state"):
-            fail(f"a dataset's episode brings its own first frame and actions: drop --{flag} or --dataset_name")
+            raise InputError(
+                f"a dataset's episode brings its own first frame and actions: drop --{flag} or --dataset_name"
+            )
     if args.actions and not (args.image or args.video):
-        fail("--actions needs a frame to start from: add --image or --video")
+        raise InputError("--actions needs a frame to start from: add --image or --video")
 
 
 def given(args: argparse.Namespace, *flags: str) -> dict:
@@ -205,7 +211,7 @@ def list_requests(
         seeds = [entry["seed"]] if "seed" in entry else dict.fromkeys(args.seed or [0])
         requests += [dataclasses.replace(request, seed=seed) for seed in seeds]
     if args.keep_original and not any(request.video_path for request in requests):
-        fail("--keep_original puts a video in front of its continuation: add --video")
+        raise InputError("--keep_original puts a video in front of its continuation: add --video")
     return requests
 
 
@@ -232,7 +238,7 @@ def plan_videos(args: argparse.Namespace, entries: list[dict[str, Any]], weights
 
 def for_distilled_model(requests: list[Request], args: argparse.Namespace, weights: Weights) -> list[Request]:
     if (args.guidance_scale or 0) > 1:
-        fail("the distilled model has its guidance built in: drop --guidance_scale")
+        raise InputError("the distilled model has its guidance built in: drop --guidance_scale")
     logger.info(f"The distilled model takes at most {len(SIGMAS)} steps, with no guidance and no negative prompt")
     if weights.adapter:
         logger.warning("Take this as a preview: the distilled model's quality under an adapter has not been measured")
@@ -278,9 +284,11 @@ def dataset_of(args: argparse.Namespace, info: TrainingInfo) -> DatasetOptions:
 def generate_from_prompts(args: argparse.Namespace, entries: list[dict[str, Any]], weights: Weights) -> int:
     """Returns how many videos the safety checker blocked."""
     if weights.info.actions:
-        fail("these weights are a world model's, which predicts from actions: pass --actions or --dataset_name")
+        raise InputError(
+            "these weights are a world model's, which predicts from actions: pass --actions or --dataset_name"
+        )
     if args.state or args.sampler != "stock":
-        fail("--state and --sampler are for a world model: drop them")
+        raise InputError("--state and --sampler are for a world model: drop them")
     base = weights.base
     sample = find_episode(dataset_of(args, weights.info), args.episode, weights.info)[0] if args.dataset_name else None
     if sample and not entries:
@@ -298,7 +306,7 @@ def generate_from_prompts(args: argparse.Namespace, entries: list[dict[str, Any]
     if args.side_by_side:
         models["-base"] = load_weights(args.distilled, base.name, base.revision, distilled=bool(args.distilled))
         if models["-base"].info.distilled != weights.info.distilled or models["-base"].info.actions:
-            fail("these weights and their base need different samplers: drop --side_by_side")
+            raise InputError("these weights and their base need different samplers: drop --side_by_side")
     prompts = list(dict.fromkeys(request.prompt for request in requests))
     guardrail = Guardrail(load_safety_checker(base.locate(), args.safety_checker), args.device)
     guardrail.check_prompts(prompts)
@@ -337,7 +345,7 @@ def generate_from_actions(args: argparse.Namespace, entries: list[dict[str, Any]
     check_action_args(args)
     if args.actions:
         if info.caption is None and not entries:
-            fail("this world model was trained on several captions, so it needs a --prompt")
+            raise InputError("this world model was trained on several captions, so it needs a --prompt")
         plan = plan_from_file(args.actions, args.image or args.video, info, spec)
         states = np.array([args.state]) if args.state else None
         plans = [dataclasses.replace(plan, extras=read_extras(args.extra or {}, info), states=states)]
@@ -364,7 +372,7 @@ def generate_from_actions(args: argparse.Namespace, entries: list[dict[str, Any]
 def save_rollout(model: WorldModel, plan: Plan, settings: dict[str, Any], weights: Weights, folder: Path) -> None:
     info, fps = weights.info, weights.info.fps or 16
     playback = Playback(model, plan, settings)
-    path = folder / f"{reserve_name(folder, Path(group_of(plan.source)).stem, settings['seed'])}.mp4"
+    path = folder / f"{reserve_name(folder, Path(episode_id(plan.source)).stem, settings['seed'])}.mp4"
     settings = settings | {"prompt": settings["prompt"] or info.caption}
     with failing_to_write(folder):
         video = playback if plan.truth is None else np.stack(list(playback))
@@ -410,7 +418,7 @@ def main(args: argparse.Namespace) -> None:
     with failing_to_sample():
         blocked = generate(args, entries, weights)
     if blocked:
-        fail(f"the safety checker blocked {blocked} of the videos")
+        raise InputError(f"the safety checker blocked {blocked} of the videos")
 
 
 if __name__ == "__main__":

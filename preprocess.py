@@ -21,7 +21,7 @@ if __name__ == "__main__":
     cosmos25.start_script()  # before the libraries, since it names those that are too old
 
 from cosmos25.cli.device import check_device, device_name
-from cosmos25.cli.help_text import complete_help
+from cosmos25.cli.parser import Parser
 from cosmos25.data.cache.build import build_cache, check_usable, update_cache
 from cosmos25.data.cache.folder import REPORT
 from cosmos25.data.cache.hub_push import check_cache_repo, create_cache_repo, push_cache
@@ -34,7 +34,7 @@ from cosmos25.data.flags import (
     add_window_flags,
     check_clip_flags,
 )
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE, check_clip_shape
 from cosmos25.model.files import add_model_flags, is_miniature, locate_model
 from cosmos25.model.released_configs import released_size
@@ -42,7 +42,7 @@ from cosmos25.ranks import join_processes, on_main
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(__doc__)
     add_model_flags(parser)
 
     add = parser.add_argument_group("data").add_argument
@@ -73,22 +73,22 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--push_to_hub", action="store_true", help="Upload the cache as a private dataset.")
     add("--hub_dataset_id", help="Upload to this repository. The default is the name of --output_dir.")
     add("--hub_public", action="store_true", help="Allow a public repository, and make a new one public.")
-    return complete_help(parser).parse_args(argv)
+    return parser.parse(argv)
 
 
 def check_flags(args: argparse.Namespace) -> None:
     if args.output_dir is None and not args.dry_run:
-        fail("pass --output_dir, the folder for the cache, or --dry_run")
+        raise InputError("pass --output_dir, the folder for the cache, or --dry_run")
     check_clip_flags(vars(args))
     if (args.hub_dataset_id or args.hub_public) and not args.push_to_hub:
-        fail("--hub_dataset_id and --hub_public need --push_to_hub")
+        raise InputError("--hub_dataset_id and --hub_public need --push_to_hub")
 
 
 def choose_buckets(args: argparse.Namespace) -> list[Bucket]:
     given = {side: getattr(args, side) for side in Bucket._fields if getattr(args, side) is not None}
     if args.buckets:
         if given:
-            fail(f"--buckets gives every shape in full: drop --{next(iter(given))}")
+            raise InputError(f"--buckets gives every shape in full: drop --{next(iter(given))}")
         return [Bucket.parse(text) for word in args.buckets for text in word.split(",") if text]
     shape, model = TRAINED_SHAPE, args.pretrained_model_name_or_path
     if len(given) < len(shape):

@@ -15,7 +15,7 @@ import torch
 import transformers
 from PIL import Image
 
-from cosmos25.cli.help_text import complete_help
+from cosmos25.cli.parser import Parser
 from cosmos25.cli.walkthrough import as_typed, check_flags, run, start_afresh
 from cosmos25.generation.guardrail import MiniatureChecker
 from cosmos25.model import shapes
@@ -34,11 +34,11 @@ REAL_COMMAND = """accelerate launch {launch} \\
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(__doc__)
     parser.add_argument("--output_dir", type=Path, default="outputs/quickstart", help="Everything is written here.")
     parser.add_argument("--max_train_steps", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0, help="Seeds the clips, the training and the videos.")
-    return complete_help(parser).parse_args(argv)
+    return parser.parse(argv)
 
 
 def clear(folder: Path) -> None:

@@ -22,9 +22,9 @@ from accelerate.utils import patch_environment
 from PIL import Image, ImageDraw
 
 from cosmos25 import WorldModel, make_env
-from cosmos25.cli.help_text import complete_help
+from cosmos25.cli.parser import Parser
 from cosmos25.cli.walkthrough import as_typed, check_flags, run, start_afresh
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.model import shapes
 from cosmos25.storage.outputs import failing_to_write
 from cosmos25.storage.video_writer import write_mp4
@@ -59,11 +59,11 @@ accelerate launch {train} \\
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(__doc__)
     parser.add_argument("--output_dir", type=Path, default="outputs/quickstart-robot", help="Write everything here.")
     parser.add_argument("--max_train_steps", type=int, default=1200, help="Train each model for this many steps.")
     parser.add_argument("--seed", type=int, default=0, help="Seed the episodes, the training and the rollouts.")
-    return complete_help(parser).parse_args(argv)
+    return parser.parse(argv)
 
 
 def slide(path: np.ndarray, actions: np.ndarray) -> np.ndarray:
@@ -206,7 +206,7 @@ def main(args: argparse.Namespace) -> None:
         np.savetxt(folder / "plan.csv", actions[0], fmt="%.3f", delimiter=",", header="right,down", comments="")
     print(f"The truth lies above the prediction in {folder / 'world-model.png'}. See also {folder / 'returns.png'}\n")
     if not (errors.max() < 0.5 < errors_of_one_frame.min() and correlation >= 0.9 and at_last < 3):
-        fail("the model is not a good simulator yet: raise --max_train_steps")
+        raise InputError("the model is not a good simulator yet: raise --max_train_steps")
     scripts = {"generate": as_typed("generate.py"), "train": as_typed("train_cosmos25_t2w_lora.py")}
     print(NEXT_COMMANDS.format(folder=shlex.quote(str(folder)), **scripts))
 

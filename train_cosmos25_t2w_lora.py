@@ -33,6 +33,7 @@ if HAS_PACKAGE := getattr(find_spec("cosmos25"), "origin", None):  # a mere fold
     if __name__ == "__main__":
         cosmos25.start_script()  # before the libraries, since it names those that are too old
     from cosmos25 import InputError, Run
+    from cosmos25.cli.parser import Parser
 
 import datasets
 import huggingface_hub as hub
@@ -92,11 +93,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
 
 def make_parser(learning_rate: float) -> ArgumentParser:
-    parser = ArgumentParser(
-        usage="%(prog)s [@FILE] [flags]",
-        description=__doc__,
-        allow_abbrev=False,
-    )
+    parser = Parser(__doc__, allow_abbrev=False)
     add = parser.add_argument_group("model and data").add_argument
     add("--pretrained_model_name_or_path", default="miniature", help="The base model: a Hub id or a folder.")
     add("--revision", help="The model's Hub revision. For NVIDIA's the default is diffusers/base/post-trained.")
@@ -416,7 +413,7 @@ def proportions(text: str) -> list[float]:
 
 def fail(message: str) -> NoReturn:
     """Stop with one message and a non-zero status: a traceback would only bury the cause."""
-    raise InputError(f"error: {message}")
+    raise InputError(message)
 
 
 @contextmanager
@@ -561,7 +558,7 @@ class Cache:
         if row.get("extra_file"):
             extra |= self.read(row["extra_file"])
         if self.actions:
-            extra["actions"] = self.actions.normalise(extra["actions"])
+            extra["actions"] = self.actions.normalize(extra["actions"])
         return extra
 
 
@@ -1040,5 +1037,3 @@ if not HAS_PACKAGE:
 
 if __name__ == "__main__":
     main(parse_args())
-elif HAS_PACKAGE:
-    cosmos25.add_released_names(globals())  # for programs that import this file's functions of an earlier release

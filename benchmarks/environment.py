@@ -16,9 +16,6 @@ from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-import cosmos25.cli.libraries  # noqa: F401
-
-# isort: split
 import numpy as np
 import torch
 from diffusers import AutoencoderKLWan, CosmosTransformer3DModel

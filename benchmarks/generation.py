@@ -16,9 +16,6 @@ from typing import Any, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-import cosmos25.cli.libraries  # noqa: F401
-
-# isort: split
 import diffusers
 import torch
 

@@ -15,9 +15,6 @@ from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-import cosmos25.cli.libraries  # noqa: F401
-
-# isort: split
 import torch
 from diffusers import AutoencoderKLWan
 from torch.utils.checkpoint import checkpoint
@@ -27,7 +24,7 @@ from benchmarks.step_bf16 import bf16_through_fp32, cpu_lacks_bf16, matmul_rate
 from cosmos25.checkup.measuring import StepTimer, Timing, seconds, sharing_weights
 from cosmos25.checkup.steps import ROBOT_SHAPE, build_model, compare_with_stock
 from cosmos25.cli.device import device_name
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.model.clip_shape import TEXT_TOKENS, shape_name
 from cosmos25.model.released_configs import SIZES
 from cosmos25.tuned import compile_problem
@@ -149,7 +146,7 @@ def main(args: argparse.Namespace) -> None:
     if on_gpu and args.device.index is not None:
         torch.cuda.set_device(args.device)
     if args.compile and (problem := compile_problem(args.device)):
-        fail(f"cannot compile on this machine ({problem}): pass --compile off")
+        raise InputError(f"cannot compile on this machine ({problem}): pass --compile off")
     args.emulate = args.bf16 and not on_gpu and cpu_lacks_bf16()
     with bf16_through_fp32() if args.emulate else contextlib.nullcontext():
         dtype, size = torch.bfloat16 if args.bf16 else torch.float32, 8192 if on_gpu else 2048

@@ -1,28 +1,27 @@
-"""What the Cosmos-Predict2.5 scripts draw on. Importing the package itself loads no library."""
+"""The library behind the Cosmos-Predict2.5 scripts. Importing the package itself loads no other library."""
 
 import importlib
-import pkgutil
-import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
+from cosmos25.cli.libraries import check_versions
 from cosmos25.cli.startup import start_script
-from cosmos25.compatibility.moved_modules import MovedModules
 from cosmos25.errors import InputError
 
-__all__ = ["InputError", "start_script"]
-LOADED_ON_USE = {
+if TYPE_CHECKING:
+    from cosmos25.generation.environment import WorldEnv, make_env
+    from cosmos25.generation.world_model import WorldModel
+
+__all__ = ["InputError", "WorldEnv", "WorldModel", "make_env", "start_script"]
+LAZY_IMPORTS = {
     "Run": "cosmos25.training.run.run",
     "WorldModel": "cosmos25.generation.world_model",
     "WorldEnv": "cosmos25.generation.environment",
     "make_env": "cosmos25.generation.environment",
-    "add_released_names": "cosmos25.compatibility.trainer_functions",
 }
 
-sys.meta_path.insert(0, MovedModules())
 
-
-def __getattr__(name: str) -> Any:
-    if name not in LOADED_ON_USE:
+def __getattr__(name: str) -> object:
+    if name not in LAZY_IMPORTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    importlib.import_module("cosmos25.cli.libraries")
-    return pkgutil.resolve_name(f"{LOADED_ON_USE[name]}:{name}")
+    check_versions()
+    return getattr(importlib.import_module(LAZY_IMPORTS[name]), name)

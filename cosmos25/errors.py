@@ -1,16 +1,13 @@
-"""How bad input is refused."""
-
-from typing import NoReturn
+"""The error for bad input."""
 
 
-class InputError(SystemExit, Exception):
-    """Bad input. A program can catch it as any other error, and a script ends with its message and status 1."""
+class InputError(ValueError):
+    """Bad input. The message names the cause and the way out, and a script prints it in place of a traceback."""
 
 
-class ArgumentError(InputError, ValueError):
-    """A bad argument of a Python call."""
+class SyncedError(InputError):
+    """Bad input that every process of a launch has been told of. Only the main process prints it."""
 
-
-def fail(message: str) -> NoReturn:
-    """Stop with one message and a non-zero status: a traceback would only bury the cause."""
-    raise InputError(f"error: {message}")
+    def __init__(self, message: str, is_main_process: bool = True) -> None:
+        super().__init__(message)
+        self.is_main_process = is_main_process

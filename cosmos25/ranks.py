@@ -1,4 +1,4 @@
-"""Share work among the processes of `accelerate launch`. If one of them refuses its input, all of them stop."""
+"""Share work among the processes of `accelerate launch`. If one of them meets bad input, all of them stop."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,11 +13,11 @@ from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
 from tqdm import tqdm
 
-from cosmos25.errors import InputError
+from cosmos25.errors import InputError, SyncedError
 
 Item = TypeVar("Item")
 # One process may wait hours for another's share. On the default group, NCCL's watchdog would end it in minutes.
-PATIENCE = timedelta(days=7)
+TIMEOUT = timedelta(days=7)
 
 
 def join_processes() -> PartialState:
@@ -30,12 +30,12 @@ def is_main() -> bool:
 
 
 def on_all(work: Callable[..., Item], *arguments: object, is_ours: bool = True) -> list[Item]:
-    """Call it on every rank. Returns each rank's result, or raises the first refusal on all, to be printed once."""
+    """Call it on every rank. Returns each rank's result, or raises the first InputError on all, to be printed once."""
     if not dist.is_initialized():
         return [work(*arguments)]
-    with _sharing_refusals():
+    with _broadcasting_errors():
         result = work(*arguments) if is_ours else None
-    return _exchange(getattr(work, "__qualname__", ""), result)
+    return _all_gather(getattr(work, "__qualname__", ""), result)
 
 
 def on_main(work: Callable[..., Item], *arguments: object) -> Item:
@@ -58,49 +58,45 @@ def gathered(items: Iterable[Item]) -> list[Item]:
 
 
 @contextmanager
-def together() -> Iterator[None]:
-    """All ranks leave this block the same way: a refusal on any is raised on all, so all may catch it alike.
+def sync_errors() -> Iterator[None]:
+    """All ranks leave this block the same way: an InputError on any is raised on all, so all may catch it alike.
 
-    Inside, ranks may talk only through this module. The others hear of a refusal at their next call to it.
+    Inside, ranks may talk only through this module. The others hear of an error at their next call to it.
     """
-    with _sharing_refusals():
+    with _broadcasting_errors():
         yield
     if dist.is_initialized():
-        _exchange("the end of a stage", None)
-
-
-class SharedRefusal(InputError):
-    """All ranks know of it."""
+        _all_gather("the end of a stage", None)
 
 
 @contextmanager
-def _sharing_refusals() -> Iterator[None]:
+def _broadcasting_errors() -> Iterator[None]:
     try:
         yield
-    except SystemExit as refusal:
-        if dist.is_initialized() and not isinstance(refusal, SharedRefusal):
-            _exchange("", refusal)
+    except InputError as error:
+        if dist.is_initialized() and not isinstance(error, SyncedError):
+            _all_gather("", error)
         raise
 
 
-def _exchange(stage: str, outcome: object) -> list:
-    heard: list = [None] * dist.get_world_size()
+def _all_gather(stage: str, result: object) -> list:
+    """Each rank's result. If one is an InputError, every rank raises it."""
+    received: list = [None] * dist.get_world_size()
     try:
-        dist.all_gather_object(heard, (stage, outcome), group=_patient_group(dist.group.WORLD))
+        dist.all_gather_object(received, (stage, result), group=_gloo_group(dist.group.WORLD))
     except RuntimeError as error:
-        own = outcome.code if isinstance(outcome, SystemExit) else None
-        raise SharedRefusal(own or f"error: another process has ended, and its log says why ({error})") from error
-    stages, outcomes = zip(*heard, strict=True)
-    refusals = [
-        f"{each.code} (on process {rank})" if rank else each.code
-        for rank, each in enumerate(outcomes)
-        if isinstance(each, SystemExit)
-    ]
+        if isinstance(result, InputError):
+            raise SyncedError(str(result)) from error
+        raise SyncedError(f"another process has ended, and its log says why ({error})") from error
+    stages, results = zip(*received, strict=True)
+    for rank, other in enumerate(results):
+        if isinstance(other, InputError):
+            raise SyncedError(f"{other} (on process {rank})" if rank else str(other), is_main())
     if len(set(stages)) > 1:
-        refusals.append(f"error: the processes have parted ways, at {set(stages)}: give all the same files and flags")
-    if refusals:
-        raise SharedRefusal(refusals[0] if is_main() else 1)
-    return list(outcomes)
+        raise SyncedError(
+            f"the processes are out of step, at {set(stages)}: give all the same files and flags", is_main()
+        )
+    return list(results)
 
 
 def our_part(items: Sequence[Item]) -> Sequence[Item]:
@@ -115,5 +111,5 @@ def progress(items: Iterable[Item], label: str, total: int, unit: str) -> Iterab
 
 
 @functools.cache
-def _patient_group(world: object) -> dist.ProcessGroup:
-    return dist.new_group(backend="gloo", timeout=PATIENCE)  # type: ignore[return-value]
+def _gloo_group(world: object) -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo", timeout=TIMEOUT)  # type: ignore[return-value]

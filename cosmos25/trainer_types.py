@@ -10,7 +10,7 @@ from datasets import Dataset
 from torch import Tensor
 
 from cosmos25.data.flags import RAW_DATA_DEFAULTS
-from cosmos25.model.actions import ActionSpec
+from cosmos25.model.actions import Normalizer
 
 ROBOT_KINDS = ("actions", "states", "rewards")
 Batch = dict[str, Any]  # what the trainer's `load_sample` returns, to which an edit may add anything
@@ -43,8 +43,8 @@ class Cache(Protocol):
     rows: Dataset
     held_out: Dataset | None
     null_text: Tensor
-    actions: ActionSpec | None
-    specs: dict[str, ActionSpec]  # by those of ROBOT_KINDS that it has
+    actions: Normalizer | None
+    specs: dict[str, Normalizer]  # by those of ROBOT_KINDS that it has
     blend: Callable[[int], tuple[int, int]] | None
     read: Callable[[str], dict[str, Tensor]]
     read_extra: Callable[[Row], Batch]

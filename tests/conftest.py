@@ -30,6 +30,15 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+def pytest_sessionstart():
+    """What `start_script` does for the scripts, whose `main` the tests call."""
+    from cosmos25.cli.libraries import import_libraries
+    from cosmos25.storage.hub import retry_when_busy
+
+    import_libraries()
+    retry_when_busy()
+
+
 def pytest_collection_modifyitems():
     gc.freeze()  # all is imported now; the code under test collects garbage often, and need not sweep the libraries
 

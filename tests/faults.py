@@ -12,6 +12,8 @@ import time
 import torch
 from torch.distributed.tensor import DTensor
 
+from cosmos25 import InputError
+
 
 def after_loss(trainer, act):
     loss = trainer.flow_matching_loss
@@ -153,7 +155,7 @@ def crash_while_loading_step(step, trainer):
 
     def damaged(asked, **others):
         if asked == step and is_last_rank():
-            trainer.fail("a cache file has gone")
+            raise InputError("a cache file has gone")
         return load(asked, **others)
 
     trainer.load_step = damaged
@@ -167,7 +169,7 @@ def refuse_on_the_last_rank(target, spared_calls, trainer):
 
     def refusing(*arguments, **options):
         if is_last_rank() and next(calls) >= spared_calls:
-            trainer.fail("this rank alone cannot")
+            raise InputError("this rank alone cannot")
         return function(*arguments, **options)
 
     setattr(owner, name, refusing)

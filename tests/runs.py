@@ -15,6 +15,10 @@ import torch
 from accelerate.state import AcceleratorState, GradientState
 from safetensors.torch import load_file
 
+from cosmos25 import InputError
+from cosmos25.cli import startup
+from cosmos25.storage.hub import retry_when_busy
+
 ROOT = Path(__file__).parents[1]
 LORA, FULL = "train_cosmos25_t2w_lora", "train_cosmos25_t2w"
 SHAPE = ["--height", 32, "--width", 32, "--num_frames", 9]
@@ -72,8 +76,13 @@ def run_rank(environment, log, prepare, arguments):
         os.dup2(file.fileno(), 2)
     if prepare:
         prepare(importlib.import_module(arguments[0]))
-    with torch.compiler.set_stance("force_eager"):  # torchao would compile its step once for each shape
-        train(*arguments)
+    retry_when_busy()
+    try:
+        with torch.compiler.set_stance("force_eager"):  # torchao would compile its step once for each shape
+            train(*arguments)
+    except InputError as error:  # multiprocessing bypasses the hook that a script has
+        startup.on_error(type(error), error, error.__traceback__)
+        sys.exit(1)
 
 
 def start(name, data, output, *flags, ranks=1, environment=None, prepare=None):

@@ -12,9 +12,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import cosmos25.cli.libraries  # noqa: F401
-
-# isort: split
 import numpy as np
 import torch
 from diffusers import AutoencoderKLWan, CosmosTransformer3DModel, UniPCMultistepScheduler

@@ -4,6 +4,8 @@ import pkgutil
 import sys
 from pathlib import Path
 
+from cosmos25.cli.libraries import check_versions, import_libraries
+
 SKIPPED_STATUS = 77
 
 
@@ -17,6 +19,8 @@ def missing_library(error: BaseException | None) -> str | None:
 def run(function: str, scratch: Path, lines: Path) -> None:
     with lines.open("a", encoding="utf-8") as file:
         try:
+            check_versions()
+            import_libraries()
             for line in pkgutil.resolve_name(function)(scratch):
                 print(line, file=file, flush=True)
         except (ImportError, RuntimeError) as error:

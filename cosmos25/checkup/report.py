@@ -17,8 +17,8 @@ from typing import NamedTuple
 import psutil
 
 from cosmos25.checkup.part import SKIPPED_STATUS
-from cosmos25.cli.startup import end_quietly_on_interrupt
-from cosmos25.errors import fail
+from cosmos25.cli.startup import install_error_hooks
+from cosmos25.errors import InputError
 from cosmos25.storage.outputs import check_replaceable, claim, write_file
 
 REPORT = "check-gpu.md"
@@ -117,11 +117,13 @@ def check(parts: Sequence[Part], output_dir: Path, seconds: float) -> None:
             claim(output_dir / REPORT)
             write_file(output_dir / REPORT, render(outcomes).encode())  # after each, so that Ctrl-C keeps the others
     if unfinished := [each.title for each in outcomes if each.result not in ("passed", "skipped")]:
-        fail(f"these checks did not pass: {'; '.join(unfinished)}. The details are in {output_dir / REPORT}")
+        raise InputError(
+            f"these checks did not pass: {'; '.join(unfinished)}. The details are in {output_dir / REPORT}"
+        )
     print(f"The report is in {output_dir / REPORT}")
 
 
 def main() -> None:
-    end_quietly_on_interrupt()
+    install_error_hooks()
     args = parse_args()
     check([part for name, part in PARTS.items() if name in args.parts], args.output_dir, 60 * args.minutes)

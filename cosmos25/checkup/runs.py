@@ -7,16 +7,14 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import cosmos25.cli.libraries
-
-# isort: split
 import numpy as np
 import torch
 from safetensors.torch import load_file
 
+import cosmos25
 from cosmos25.checkup.machine import ON_GPU
 from cosmos25.cli.commands import as_words, run_script, script_path
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.model import shapes
 
 TRAINER, ADAPTER = "train_cosmos25_t2w_lora.py", "pytorch_lora_weights.safetensors"
@@ -55,7 +53,7 @@ def quickstart(scratch: Path) -> Iterator[str]:
     first, *_, last = column(folder, "eval_loss")
     yield f"In {steps} steps on yellow shapes, the miniature's held-out loss went from {first:.4f} to {last:.4f}."
     if not last < 0.9 * first:
-        fail("the held-out loss should have fallen by a tenth at the least")
+        raise InputError("the held-out loss should have fallen by a tenth at the least")
 
 
 def resume(scratch: Path) -> Iterator[str]:
@@ -71,7 +69,7 @@ def resume(scratch: Path) -> Iterator[str]:
         yield f"- Losses of steps 4 to 6, {name}: {', '.join(f'{loss:.5f}' for loss in column(folder, 'loss')[3:])}"
     yield f"- The two adapters differ by {error:.2%} of the way that they moved in those steps."
     if not error < TOLERANCE:
-        fail("the resumed run differs from the unbroken one")
+        raise InputError("the resumed run differs from the unbroken one")
 
 
 def environment(scratch: Path) -> Iterator[str]:
@@ -92,7 +90,9 @@ def environment(scratch: Path) -> Iterator[str]:
     distance = np.abs(predict() - predict(device="cpu", forward="stock")).mean()
     yield f"After a chunk of two episodes, the frames are {distance:.2f} of 255 levels from the stock model's on a CPU."
     if not distance < LEVELS_APART:
-        fail('the environment predicts other frames on this device. Try forward="stock", and fast_vae=False.')
+        raise InputError(
+            'the environment predicts other frames on this device. Try forward="stock", and fast_vae=False.'
+        )
 
 
 def two_ranks(scratch: Path) -> Iterator[str]:
@@ -109,4 +109,4 @@ def two_ranks(scratch: Path) -> Iterator[str]:
         (found,) = column(scratch / name, "grad_norm")
         yield f"- The gradient's norm in one step is {found:.5f} under {name}, and {expected:.5f} on one process."
         if not abs(found - expected) < TOLERANCE * expected:
-            fail(f"a step under {name} differs from the same step on one process")
+            raise InputError(f"a step under {name} differs from the same step on one process")

@@ -4,9 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import cosmos25.cli.libraries  # noqa: F401
-
-# isort: split
 import torch
 from diffusers import CosmosTransformer3DModel
 from peft import LoraConfig
@@ -15,7 +12,7 @@ from torch import Tensor
 from cosmos25.checkup.machine import DEVICE, ON_GPU
 from cosmos25.checkup.measuring import ADAM_BYTES, StepTimer, peak_allocation, sharing_weights, table
 from cosmos25.cli.device import choose_precision
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.model.clip_shape import Shape, shape_name
 from cosmos25.model.released_configs import released_config
 from cosmos25.tuned import RecomputePlan, apply_tuned_forward, compile_problem
@@ -91,7 +88,7 @@ def compare_with_stock(
         yield f"- Mean distance of bf16 from fp32: stock {errors(theirs).mean():.2e}, tuned {errors(ours).mean():.2e}."
     if not is_right:
         advice = "--compile off" if backend else "--forward stock"
-        fail(f"the tuned forward differs from the stock model on this device. Train with {advice}.")
+        raise InputError(f"the tuned forward differs from the stock model on this device. Train with {advice}.")
 
 
 def agreement(scratch: Path) -> Iterator[str]:
@@ -130,7 +127,7 @@ def memory(scratch: Path) -> Iterator[str]:
     yield f"Peak activations of a LoRA step on 3 blocks at {shape_name(workload.shape)}, not compiled:\n"
     yield table(["plan", "counted MiB", "measured MiB", "measured / counted"], rows)
     if max(ratios) > MEMORY_MARGIN:
-        fail("a plan takes more memory than counted, so a run may run out. Pass a lower --gpu_memory_gib.")
+        raise InputError("a plan takes more memory than counted, so a run may run out. Pass a lower --gpu_memory_gib.")
 
 
 def speed(scratch: Path) -> Iterator[str]:
@@ -155,7 +152,7 @@ def time_steps(model: CosmosTransformer3DModel, shape: Shape, compile: bool = Fa
     yield f"\nA LoRA step on {blocks} at {shape_name(shape)}, {'compiled' if compile else 'not compiled'}:\n"
     yield timer.results(rounds=3)
     if tuned.activations is None:
-        fail("the plan that was chosen ran out of memory. Pass a lower --gpu_memory_gib.")
+        raise InputError("the plan that was chosen ran out of memory. Pass a lower --gpu_memory_gib.")
     pairs = [(tuned.loss, stock.loss), (tuned.gradient_norm, stock.gradient_norm)]
     if stock.times and not all(abs(found - expected) < 0.05 * expected for found, expected in pairs):
-        fail("the tuned step's loss or gradient differs from the stock one's. Train with --forward stock.")
+        raise InputError("the tuned step's loss or gradient differs from the stock one's. Train with --forward stock.")

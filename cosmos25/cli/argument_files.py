@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.storage.text_files import FormatError, read_text
 
 PIECE = re.compile(
@@ -49,9 +49,9 @@ def read_argument_file(path: Path) -> list[str]:
     try:
         words = split_words(read_text(path, str(path)))
     except (FormatError, ValueError) as error:
-        fail(f"cannot read the flags in {path}: {error}")
+        raise InputError(f"cannot read the flags in {path}: {error}") from error
     if not words:
-        fail(f"{path} holds no flags: fill it in, or leave it out")
+        raise InputError(f"{path} holds no flags: fill it in, or leave it out")
     return words
 
 

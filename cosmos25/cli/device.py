@@ -13,7 +13,7 @@ import torch
 from accelerate.utils import parse_flag_from_env
 from torch.nn.attention import SDPBackend
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     try:
         return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        fail(f"cannot use --device {name}: {str(error).splitlines()[0]}")
+        raise InputError(f"cannot use --device {name}: {str(error).splitlines()[0]}") from error
 
 
 def check_device(device: torch.device, model_name: str, *, asked_for_cpu: bool = False) -> None:
@@ -44,7 +44,7 @@ def check_device(device: torch.device, model_name: str, *, asked_for_cpu: bool =
     if device.type != "cpu" or is_wanted or not is_real_model(model_name):
         return
     if has_nvidia_gpu():
-        fail(
+        raise InputError(
             f"{model_name} would run on the CPU, because {why_no_gpu()}."
             ' To use the CPU all the same, put CUDA_VISIBLE_DEVICES="" before the command.'
         )
@@ -91,14 +91,14 @@ def why_no_gpu() -> str:
 def choose_precision(device: torch.device, asked: str | None) -> str:
     """The value of --mixed_precision: by default "bf16" on a GPU with bf16 kernels, and otherwise "no"."""
     if asked not in (None, "no", "bf16"):
-        fail(f"Cosmos was trained in bf16, whose range {asked} lacks: pass --mixed_precision bf16 or no")
+        raise InputError(f"Cosmos was trained in bf16, whose range {asked} lacks: pass --mixed_precision bf16 or no")
     if device.type != "cuda":
         return asked or "no"
     major, minor = torch.cuda.get_device_capability(device)
     if (major, minor) >= FIRST_WITH_BF16:
         return asked or "bf16"
     if asked == "bf16":
-        fail(
+        raise InputError(
             f"the {torch.cuda.get_device_name(device)} (sm_{major}{minor}) has no fused attention in bf16, and unfused"
             " attention needs over 24 GiB at 49x480x832. Pass --mixed_precision no, or use a GPU of sm_80 or newer."
         )

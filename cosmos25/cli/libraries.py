@@ -1,4 +1,4 @@
-"""Import this before the libraries. It names those that are too old, and brings in the rest quietly."""
+"""Name the libraries that are too old, and import the rest quietly."""
 
 import importlib.metadata
 import importlib.util
@@ -12,7 +12,7 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import Version
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 
 OVERRIDE = "COSMOS25_ALLOW_OLD_LIBRARIES"
 # The first version that can work, and what earlier ones lack. Any other version below its floor is merely untested.
@@ -56,7 +56,7 @@ def check_versions() -> None:
     if os.getenv(OVERRIDE):
         return
     if broken:
-        fail(
+        raise InputError(
             f"{'; '.join(broken.values())}. Run `pip install {shlex.join(broken)}`, or set {OVERRIDE}=1 to try as it is"
         )
     if untested:
@@ -65,7 +65,7 @@ def check_versions() -> None:
         )
 
 
-def is_news(record: logging.LogRecord) -> bool:
+def is_not_import_noise(record: logging.LogRecord) -> bool:
     return IMPORT_NOISE[record.name] not in str(record.msg)
 
 
@@ -83,8 +83,9 @@ def import_bitsandbytes_quietly() -> None:
             del sys.modules["kernels"]
 
 
-check_versions()
-for noisy in IMPORT_NOISE:
-    logging.getLogger(noisy).addFilter(is_news)
-import_bitsandbytes_quietly()
-importlib.import_module("diffusers.models.transformers.transformer_cosmos")
+def import_libraries() -> None:
+    """Import Diffusers and what it brings in, without the lines that they print."""
+    for name in IMPORT_NOISE:
+        logging.getLogger(name).addFilter(is_not_import_noise)
+    import_bitsandbytes_quietly()
+    importlib.import_module("diffusers.models.transformers.transformer_cosmos")

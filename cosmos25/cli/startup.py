@@ -1,7 +1,6 @@
 """What only a script may do to its process. A program that imports the package keeps its own hooks and collector."""
 
 import gc
-import importlib
 import os
 import signal
 import sys
@@ -10,22 +9,28 @@ from contextlib import contextmanager
 from types import TracebackType
 from typing import NoReturn
 
+from cosmos25.cli.libraries import check_versions, import_libraries
+from cosmos25.errors import InputError, SyncedError
+
 INTERRUPTED_STATUS = 128 + signal.SIGINT
 
 
 def start_script() -> None:
     """Call it before importing the libraries."""
-    end_quietly_on_interrupt()
+    install_error_hooks()
     # The libraries make a host of objects that live for good. Sweeping those is a quarter of the start-up.
     gc.disable()
     with leaving_at_once():
-        importlib.import_module("cosmos25.cli.libraries")
+        check_versions()
+        import_libraries()
+        from cosmos25.storage.hub import retry_when_busy  # It imports a library, so not before the check.
+    retry_when_busy()
     gc.freeze()
     gc.enable()
 
 
-def end_quietly_on_interrupt() -> None:
-    """Ctrl-C then ends the script with one line and status 130."""
+def install_error_hooks() -> None:
+    """Bad input then ends the script with its message and status 1, and Ctrl-C with one line and status 130."""
     sys.excepthook = on_error
     sys.unraisablehook = on_ignored_error
 
@@ -39,7 +44,10 @@ def on_error(kind: type[BaseException], error: BaseException, traceback: Traceba
     if is_interrupt(error):
         print("Interrupted.", file=sys.stderr)
         sys.exit(INTERRUPTED_STATUS)
-    sys.__excepthook__(kind, error, traceback)
+    if not isinstance(error, InputError):
+        sys.__excepthook__(kind, error, traceback)
+    elif not isinstance(error, SyncedError) or error.is_main_process:
+        print(f"error: {error}", file=sys.__stderr__)  # Under torch.distributed, sys.stderr is a buffer here.
 
 
 def on_ignored_error(ignored: "sys.UnraisableHookArgs") -> None:

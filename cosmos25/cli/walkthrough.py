@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cosmos25.cli.commands import as_words, script_path
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.storage.outputs import check_replaceable, claim, failing_to_write
 
 
 def check_flags(max_train_steps: int, seed: int) -> None:
     if max_train_steps < 1 or not 0 <= seed < 2**32:
-        fail("--max_train_steps must be 1 or more, and --seed a whole number from 0 to 2**32 - 1")
+        raise InputError("--max_train_steps must be 1 or more, and --seed a whole number from 0 to 2**32 - 1")
 
 
 def start_afresh(folder: Path, names: Sequence[str]) -> None:
@@ -37,4 +37,4 @@ def run(script: str, *, quietly: bool = False, **flags: object) -> None:
     print(f"\n$ python {as_typed(script)} {shlex.join(words)}", flush=True)
     result = subprocess.run([sys.executable, script_path(script), *words], capture_output=quietly, text=True)
     if result.returncode:
-        fail(f"{script} failed: {result.stderr or 'its message is above'}")
+        raise InputError(f"{script} failed: {result.stderr or 'its message is above'}")

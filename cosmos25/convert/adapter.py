@@ -9,7 +9,7 @@ from peft.utils.other import get_pattern_key
 from torch import Tensor
 from tqdm import tqdm
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 
 Tensors = dict[str, Tensor]
 Shapes = dict[str, torch.Size]
@@ -129,7 +129,9 @@ def add_adapters(adapters: list[Adapter]) -> Adapter:
     if len(adapters) == 1:
         return adapters[0]
     if any(adapter.config.get("use_dora") for adapter in adapters):
-        fail("a DoRA cannot be stacked with another adapter: run `export.py --format merged` on it, and stack on that")
+        raise InputError(
+            "a DoRA cannot be stacked with another adapter: run `export.py --format merged` on it, and stack on that"
+        )
     tensors, ranks = {}, {}
     for layer in sorted({layer for adapter in adapters for layer in adapter.layers}):
         present = [adapter for adapter in adapters if f"{layer}.{UP}" in adapter.tensors]

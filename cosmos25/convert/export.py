@@ -23,7 +23,7 @@ from cosmos25.convert.names import native_layer
 from cosmos25.convert.reading import read_file
 from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, INFO_FILE, LORA_FILE, TrainingInfo
 from cosmos25.convert.weights import Weights, base_tensors, modules_of
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.model.files import stored_tensors
 from cosmos25.model.outcome_head import HEAD
 from cosmos25.storage.outputs import check_replaceable, failing_to_write
@@ -57,12 +57,12 @@ def export(weights: Weights, kind: str, output_dir: Path, dtype: torch.dtype | N
 def _check_absent(folder: Path, names: list[str]) -> None:
     for name in names:
         if os.path.lexists(folder / name):
-            fail(f"{folder / name} is already there: remove it, or {ELSEWHERE}")
+            raise InputError(f"{folder / name} is already there: remove it, or {ELSEWHERE}")
 
 
 def _planned_entries(weights: Weights, kind: str) -> list[str]:
     if weights.info.trainer_flags and kind in ("nvidia", "comfyui"):
-        fail(
+        raise InputError(
             f"these weights predict through an edited trainer, which --format {kind} cannot run: use merged or"
             f" diffusers. If the edit leaves the prediction alone, remove trainer_flags from {INFO_FILE}"
         )
@@ -72,13 +72,21 @@ def _planned_entries(weights: Weights, kind: str) -> list[str]:
         pipeline = ["transformer", "model_index.json", *OTHER_PARTS] if _has_own_model(weights) else []
         return [LORA_FILE, *pipeline] if weights.adapter else pipeline
     if weights.embedders:
-        fail("ComfyUI's format cannot hold the embedders of a world model's actions: use --format nvidia or diffusers")
+        raise InputError(
+            "ComfyUI's format cannot hold the embedders of a world model's actions: use --format nvidia or diffusers"
+        )
     if not weights.adapter or _has_own_model(weights):
-        fail(f"--format comfyui takes a LoRA on {weights.base.name}, and these are whole weights: use --format nvidia")
+        raise InputError(
+            f"--format comfyui takes a LoRA on {weights.base.name}, and these are whole weights: use --format nvidia"
+        )
     if weights.adapter.config.get("use_dora"):
-        fail("ComfyUI normalises DoRA otherwise than PEFT, so it would load wrongly: merge it with --format nvidia")
+        raise InputError(
+            "ComfyUI normalises DoRA otherwise than PEFT, so it would load wrongly: merge it with --format nvidia"
+        )
     if weights.unfrozen:
-        fail(f"a LoRA for ComfyUI cannot hold the trained {modules_of(weights.unfrozen)}: use --format nvidia")
+        raise InputError(
+            f"a LoRA for ComfyUI cannot hold the trained {modules_of(weights.unfrozen)}: use --format nvidia"
+        )
     return [COMFYUI_FILE]
 
 
@@ -170,7 +178,7 @@ def _repack_for_nvidia(transformer: Path, path: Path) -> None:
 def _native_key(key: str) -> str:
     layer, _, part = key.rpartition(".")
     if not (native := native_layer(layer)):
-        fail(f"NVIDIA's Cosmos-Predict2.5 has no layer for {layer}")
+        raise InputError(f"NVIDIA's Cosmos-Predict2.5 has no layer for {layer}")
     return f"{native}.{part}"
 
 
@@ -194,19 +202,19 @@ def _write_adapter(adapter: Adapter, info: TrainingInfo, path: Path, dtype: torc
     _compare(Merge(tensors), written.tensors if written else {})
     for layer in adapter.layers:
         if not written or not math.isclose(written.strength(layer), adapter.strength(layer), rel_tol=1e-6):
-            fail(f"the export does not read back: the strength of {layer} has changed")
+            raise InputError(f"the export does not read back: the strength of {layer} has changed")
 
 
 def _compare(source: Merge, written: Tensors) -> None:
     if written.keys() != source.tensors.keys():
-        fail(f"the export does not read back: {min(written.keys() ^ source.tensors.keys())} is lost or new")
+        raise InputError(f"the export does not read back: {min(written.keys() ^ source.tensors.keys())} is lost or new")
     change = rounding = 0.0
     for key, tensor in tqdm(written.items(), "reading back", leave=False, disable=None):
         exact = source.exact(key)
         if not tensor.isfinite().all():
-            fail(f"{key} is not finite, so these weights are of no use: export an earlier checkpoint")
+            raise InputError(f"{key} is not finite, so these weights are of no use: export an earlier checkpoint")
         if not torch.equal(tensor, exact.to(source.dtype or exact.dtype)):
-            fail(f"the export does not read back: {key} differs from its source. Is the disk sound?")
+            raise InputError(f"the export does not read back: {key} differs from its source. Is the disk sound?")
         if exact is not source.tensors[key] and tensor.dtype != exact.dtype:
             change += torch.dist(exact, source.tensors[key].float()).item() ** 2
             rounding += torch.dist(exact, tensor.float()).item() ** 2
@@ -227,7 +235,9 @@ def _write_companions(weights: Weights, extra: Tensors, scratch: Path, output_di
     if extra:
         save_file({key: tensor.contiguous() for key, tensor in extra.items()}, scratch / EXTRA_FILE)
     elif (output_dir / EXTRA_FILE).exists() and not (weights.unfrozen or weights.added or weights.embedders):
-        fail(f"{output_dir / EXTRA_FILE} belongs to other weights, and would be loaded with these: {ELSEWHERE}")
+        raise InputError(
+            f"{output_dir / EXTRA_FILE} belongs to other weights, and would be loaded with these: {ELSEWHERE}"
+        )
     if weights.caption_features is not None:
         save_file({"text": weights.caption_features}, scratch / CAPTION_FILE)
     _card(info).save(scratch / "README.md")
@@ -237,7 +247,7 @@ def _write_companions(weights: Weights, extra: Tensors, scratch: Path, output_di
             continue
         if file.name not in ("README.md", "Notice") and not filecmp.cmp(file, there, shallow=False):
             if extra or info.actions:
-                fail(f"{there} is already there, and belongs to other weights: {ELSEWHERE}")
+                raise InputError(f"{there} is already there, and belongs to other weights: {ELSEWHERE}")
             logger.warning(f"{there} stays, although it describes other weights")
         file.unlink()
 

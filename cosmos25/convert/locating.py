@@ -19,7 +19,7 @@ from cosmos25.convert.training_info import (
     TrainingInfo,
     released_info,
 )
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.model.files import check_hub_id, read_json
 from cosmos25.storage.hub import failing_with
 
@@ -47,14 +47,18 @@ def locate_weights(name: str, use_ema: bool) -> Path:
         logger.info(f"{name} also has EMA weights, which its evaluation used and --use_ema would take")
     found = path if (path / "config.json").is_file() else next(filter(Path.exists, (path / e for e in ENTRIES)), None)
     if found and found.is_dir() and use_ema:
-        fail(f"{name} has no separate EMA weights: drop --use_ema")
+        raise InputError(f"{name} has no separate EMA weights: drop --use_ema")
     if found:
         return found
     if checkpoints:
-        fail(f"the run in {name} has not finished: name one of its checkpoints, such as {checkpoints[newest]}")
+        raise InputError(
+            f"the run in {name} has not finished: name one of its checkpoints, such as {checkpoints[newest]}"
+        )
     if any(path.glob("*.distcp")) or any(path.glob("model/*.distcp")):
-        fail(f"{name} is a sharded checkpoint: make a model.pt of it with NVIDIA's scripts/convert_distcp_to_pt.py")
-    fail(f"{name} holds none of {', '.join(ENTRIES)}: name a run, a checkpoint, or the file itself")
+        raise InputError(
+            f"{name} is a sharded checkpoint: make a model.pt of it with NVIDIA's scripts/convert_distcp_to_pt.py"
+        )
+    raise InputError(f"{name} holds none of {', '.join(ENTRIES)}: name a run, a checkpoint, or the file itself")
 
 
 def checkpoints_in(run: Path) -> dict[int, Path]:
@@ -68,12 +72,16 @@ def best_checkpoint(run: Path) -> Path:
         read_json(run / BEST_FILE).get("step") if (run / BEST_FILE).exists() else _best_step_in(run / "metrics.jsonl")
     )
     if not isinstance(step, int):
-        fail(f"{run} has no best step, as it measured no held-out loss: name the run itself, or one of its checkpoints")
+        raise InputError(
+            f"{run} has no best step, as it measured no held-out loss: name the run itself, or one of its checkpoints"
+        )
     logger.info(f"The lowest held-out loss in {run} was at step {step}")
     if checkpoint := checkpoints_in(run).get(step):
         return checkpoint
     if step != _finished_steps(run):
-        fail(f"the best step of {run} is {step}, but checkpoint-{step} is no longer there: name another checkpoint")
+        raise InputError(
+            f"the best step of {run} is {step}, but checkpoint-{step} is no longer there: name another checkpoint"
+        )
     return run
 
 
@@ -96,7 +104,7 @@ def _download(name: str, use_ema: bool) -> Path:
     check_hub_id(name)
     owner, repo, inside = [*name.split("/", 2), "", ""][:3]
     if not repo or name.startswith((".", "/", "~")) or ".." in inside.split("/") or Path(owner).is_dir():
-        fail(f"no weights at {name!r}: pass a run's folder, a checkpoint, a file or a Hub id")
+        raise InputError(f"no weights at {name!r}: pass a run's folder, a checkpoint, a file or a Hub id")
     beside = [INFO_FILE, EXTRA_FILE, CAPTION_FILE, PEFT_CONFIG]
     wanted = ["transformer/*", *ENTRIES, *beside]
     wanted = [NVIDIA_FILE, *(f"ema/{each}" for each in wanted)] if use_ema else wanted
@@ -107,5 +115,5 @@ def _download(name: str, use_ema: bool) -> Path:
     with failing_with(f"{name!r} is neither on disk nor to be had from the Hub: check it, or run `hf auth login`."):
         path = Path(hub.snapshot_download(f"{owner}/{repo}", allow_patterns=list(filter(None, patterns)))) / inside
     if not path.exists():
-        fail(f"the Hub's {owner}/{repo} has no weights at {inside!r}")
+        raise InputError(f"the Hub's {owner}/{repo} has no weights at {inside!r}")
     return path

@@ -22,7 +22,7 @@ from cosmos25.convert.adapter import BASE_PARTS, DOWN, MAGNITUDE, UP, Adapter, T
 from cosmos25.convert.locating import PEFT_CONFIG, PEFT_FILE
 from cosmos25.convert.names import NOT_WEIGHTS, TO_DIFFUSERS, renamed_layer
 from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.model.files import OUR_MODELS
 
 logger = logging.getLogger(__name__)
@@ -62,10 +62,10 @@ def read_file(path: Path, *, use_ema: bool = False, lora_alpha: float | None = N
     state, config, header = _read_safetensors(path) if is_safetensors else (_read_pickle(path), {}, {})
     has_ema = any(key.startswith("net_ema.") for key in state)
     if use_ema and not has_ema:
-        fail(f"{path} has no separate EMA weights: drop --use_ema")
+        raise InputError(f"{path} has no separate EMA weights: drop --use_ema")
     if has_ema and not use_ema:
         if all(key.startswith("net_ema.") for key in state):
-            fail(f"{path} has only EMA weights: add --use_ema")
+            raise InputError(f"{path} has only EMA weights: add --use_ema")
         logger.info(f"{path.name} also has EMA weights, which --use_ema would take")
     renamed, unknown, owners, names_in_file = {}, [], set(), {}
     for key, tensor in state.items():
@@ -83,7 +83,9 @@ def read_file(path: Path, *, use_ema: bool = False, lora_alpha: float | None = N
         example = (
             f"{len(unknown)} of its keys have no place there, such as {unknown[0]!r}" if unknown else "it has none"
         )
-        fail(f"{path} does not hold weights of Cosmos-Predict2.5's transformer: {example}. Note that {OUR_MODELS}")
+        raise InputError(
+            f"{path} does not hold weights of Cosmos-Predict2.5's transformer: {example}. Note that {OUR_MODELS}"
+        )
     model = {key: tensor for key, tensor in renamed.items() if ".lora_" not in key and not key.endswith(".alpha")}
     lora = {key: tensor for key, tensor in renamed.items() if key not in model}
     is_nvidia = any(owner.startswith("net") for owner in owners)
@@ -117,21 +119,25 @@ def _make_adapter(
     layers = sorted({key.partition(".lora_")[0] for key in lora} | alphas.keys())
     for layer in layers:
         if not all(f"{layer}.{part}" in lora and lora[f"{layer}.{part}"].ndim == 2 for part in (DOWN, UP)):
-            fail(f"{path} is damaged: {layer} lacks one of its two LoRA matrices")
+            raise InputError(f"{path} is damaged: {layer} lacks one of its two LoRA matrices")
     said = {layer: alpha.item() for layer, alpha in alphas.items()}
     if not config and not said and (alpha := _header_alpha(path, header, typed)):
         said = dict.fromkeys(layers, alpha)
     if typed and (others := ({config["lora_alpha"]} if config else set(said.values())) - {typed}):
-        fail(f"{path} says its own alpha, {min(others):g}: drop --lora_alpha")
+        raise InputError(f"{path} says its own alpha, {min(others):g}: drop --lora_alpha")
     if config:
         known = {field.name for field in dataclasses.fields(LoraConfig)}
         if newer := [key for key, value in config.items() if value and key not in known]:
-            fail(f"{path} uses {newer[0]}, which this version of PEFT does not know: run `pip install -U peft`")
+            raise InputError(
+                f"{path} uses {newer[0]}, which this version of PEFT does not know: run `pip install -U peft`"
+            )
         return Adapter(lora, {key: value for key, value in config.items() if key in known})
     ranks = {layer: len(lora[f"{layer}.{DOWN}"]) for layer in layers}
     if not typed and not said:
         if is_nvidia and set(ranks.values()) != {NVIDIA_RANK}:
-            fail(f"{path} does not say its alpha: pass the lora_alpha of its training config as --lora_alpha")
+            raise InputError(
+                f"{path} does not say its alpha: pass the lora_alpha of its training config as --lora_alpha"
+            )
         logger.warning(f"{path.name} does not say its alpha: taking it to be the rank. --lora_alpha sets another")
     adapter = Adapter.from_alphas(lora, {layer: said.get(layer, typed or rank) for layer, rank in ranks.items()})
     if said:  # ComfyUI's alphas are divided by the rank, however they were trained
@@ -142,19 +148,21 @@ def _make_adapter(
 def _header_alpha(path: Path, header: dict[str, str], typed: float | None) -> float | None:
     stated = {float(text) for key, text in header.items() if HEADER_ALPHA.fullmatch(key) and NUMBER.fullmatch(text)}
     if len(stated) > 1 and not typed:
-        fail(f"{path} has several alphas in its header, {sorted(stated)}: choose one with --lora_alpha")
+        raise InputError(f"{path} has several alphas in its header, {sorted(stated)}: choose one with --lora_alpha")
     return typed if typed in stated else min(stated, default=None)
 
 
 def _check_variant(path: Path, config: dict[str, object]) -> None:
     """Refuse what would load without an error and compute something else."""
     if config.get("peft_type", "LORA") != "LORA":
-        fail(f"{path} is a {config['peft_type']} adapter, and only LoRA and DoRA are supported")
+        raise InputError(f"{path} is a {config['peft_type']} adapter, and only LoRA and DoRA are supported")
     if variant := next((name for name in OTHER_VARIANTS if config.get(name)), None):
-        fail(f"{path} uses {variant}, which is not supported: merge it with PEFT's merge_and_unload, and pass that")
+        raise InputError(
+            f"{path} uses {variant}, which is not supported: merge it with PEFT's merge_and_unload, and pass that"
+        )
     start = config.get("init_lora_weights")
     if isinstance(start, str) and start.lower() not in (*KEEP_THE_BASE, *BASE_PARTS):
-        fail(
+        raise InputError(
             f"{path} was initialised with {start}, which changes the base model's weights in a way that cannot be"
             " repeated here. Merge it with PEFT's merge_and_unload or, where PEFT offers it, save it as a plain LoRA"
             " with path_initial_model_for_weight_conversion"
@@ -172,10 +180,10 @@ def _read_safetensors(path: Path) -> tuple[Tensors, dict[str, Any], dict[str, st
             config = {key.removeprefix("transformer."): value for key, value in metadata.items()}
             _check_variant(path, config)
             if config and not config.keys() >= {"r", "lora_alpha"}:
-                fail(f"{path} is damaged: its LoRA metadata lacks the rank or the alpha")
+                raise InputError(f"{path} is damaged: its LoRA metadata lacks the rank or the alpha")
             return {key: file.get_tensor(key) for key in file.offset_keys()}, config, header
     except (OSError, SafetensorError, ValueError, AttributeError) as error:
-        fail(f"cannot read {path} ({error}): download or export it again")
+        raise InputError(f"cannot read {path} ({error}): download or export it again") from error
 
 
 def _mapping_for(path: Path) -> AbstractContextManager:
@@ -190,11 +198,15 @@ def _read_pickle(path: Path) -> Tensors:
         with _mapping_for(path), torch.serialization.safe_globals([io.BytesIO]):  # Transformer Engine's extra state
             state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:
-        fail(f"{path} holds more than tensors, and loading it could run code: save its state dict alone")
+        raise InputError(
+            f"{path} holds more than tensors, and loading it could run code: save its state dict alone"
+        ) from None
     except (OSError, RuntimeError, EOFError, ValueError) as error:
-        fail(f"cannot read {path} as a .pt or .safetensors file of weights ({str(error).splitlines()[0]})")
+        raise InputError(
+            f"cannot read {path} as a .pt or .safetensors file of weights ({str(error).splitlines()[0]})"
+        ) from error
     if isinstance(state, dict):
         state = state.get("model", state.get("state_dict", state))
     if not isinstance(state, dict) or not all(isinstance(key, str) for key in state):
-        fail(f"{path} is not a state dict")
+        raise InputError(f"{path} is not a state dict")
     return state

@@ -10,8 +10,8 @@ import yaml
 from huggingface_hub import ModelCard
 from pydantic import JsonValue, TypeAdapter, ValidationError
 
-from cosmos25.errors import fail
-from cosmos25.model.actions import ActionSpec
+from cosmos25.errors import InputError
+from cosmos25.model.actions import Normalizer
 from cosmos25.model.files import CAPTION_FILE, EXTRA_FILE, INFO_FILE, read_json
 from cosmos25.storage.outputs import write_file
 
@@ -49,7 +49,7 @@ class TrainingInfo:
     fps: float | None = None
     trigger_word: str | None = None
     caption: str | None = None  # the only one, perhaps empty; None if there were several
-    actions: ActionSpec | None = None
+    actions: Normalizer | None = None
     action_columns: list[str] | None = None
     framing: str | None = None  # "resize" where frames were stretched to the shape, and not cropped
     distilled: bool | None = None  # needs the few-step sampler
@@ -58,11 +58,13 @@ class TrainingInfo:
     extras: dict[str, str] | None = None  # by name: "whole" for a clip's, "array" or "video" for those aligned with it
     extra_names: dict[str, list[str]] | None = None  # of the numbers in a row of an aligned array
     trainer_flags: dict[str, JsonValue] | None = None  # if the prediction needs the code of an edited trainer
-    states: ActionSpec | None = None
+    states: Normalizer | None = None
     state_columns: list[str] | None = None
-    rewards: ActionSpec | None = None
+    rewards: Normalizer | None = None
     reward_column: str | None = None
-    held_out: tuple[float, ...] | None = None  # the `place_of` each held-out episode, which does not give its name away
+    held_out: tuple[float, ...] | None = (
+        None  # the `split_hash` each held-out episode, which does not give its name away
+    )
 
     @property
     def shape(self) -> dict[str, int]:
@@ -76,7 +78,7 @@ class TrainingInfo:
         return {"height": self.height, "width": self.width, "stretch": self.framing == "resize" or bool(self.tiles)}
 
     @property
-    def specs(self) -> dict[str, ActionSpec]:
+    def specs(self) -> dict[str, Normalizer]:
         specs = {"actions": self.actions, "states": self.states, "rewards": self.rewards}
         return {kind: spec for kind, spec in specs.items() if spec}
 
@@ -126,9 +128,9 @@ class TrainingInfo:
             return TypeAdapter(cls).validate_json(json.dumps(content), strict=True)
         except ValidationError as error:
             first = error.errors()[0]
-            fail(
+            raise InputError(
                 f"{path} is damaged: its {first['loc'][0]} cannot be read ({first['msg']}). Copy it again from the run"
-            )
+            ) from error
 
 
 def recorded_info(path: Path) -> TrainingInfo:
@@ -148,7 +150,9 @@ def recorded_info(path: Path) -> TrainingInfo:
             flags = read_json(run / "run.json")["flags"]
             name, revision = flags["pretrained_model_name_or_path"], flags["revision"]
         except (KeyError, TypeError) as error:
-            fail(f"{run / 'run.json'} is damaged ({error!r}): remove it, and pass --pretrained_model_name_or_path")
+            raise InputError(
+                f"{run / 'run.json'} is damaged ({error!r}): remove it, and pass --pretrained_model_name_or_path"
+            ) from error
         if info.trainer_flags:
             info = replace(info, trainer_flags=flags | info.trainer_flags)
         return replace(info, base_model=name, revision=revision or info.revision)

@@ -15,8 +15,8 @@ from cosmos25.convert.adapter import Adapter, Shapes, Tensors, add_adapters
 from cosmos25.convert.locating import locate_weights
 from cosmos25.convert.reading import read_caption_features, read_extra_weights, read_file
 from cosmos25.convert.training_info import EXTRA_FILE, INFO_FILE, LORA_FILE, TrainingInfo, recorded_info
-from cosmos25.errors import fail
-from cosmos25.model.actions import BRIDGE_SCALE, EMBEDDERS, ActionSpec
+from cosmos25.errors import InputError
+from cosmos25.model.actions import BRIDGE_SCALE, EMBEDDERS, Normalizer
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 from cosmos25.model.distilled import DISTILLED_FILE
 from cosmos25.model.files import (
@@ -164,7 +164,9 @@ def load_stacked(
     """The first of several weights decides the base."""
     scales = [1] * len(names) if list(lora_scales) == [1] else lora_scales
     if not names or len(scales) != len(names):
-        fail(f"there are {len(scales)} values of --lora_scale for {len(names)} --weights: give one for each")
+        raise InputError(
+            f"there are {len(scales)} values of --lora_scale for {len(names)} --weights: give one for each"
+        )
     parts: list[Weights] = []
     for name, scale in zip(names, scales, strict=True):
         if name is None and distilled:
@@ -175,7 +177,7 @@ def load_stacked(
     if distilled:
         parts.append(load_weights(distilled, model, revision, distilled=True))
         if not parts[-1].own:
-            fail(f"--distilled takes a whole model, and {distilled} is an adapter: pass that as --weights")
+            raise InputError(f"--distilled takes a whole model, and {distilled} is an adapter: pass that as --weights")
     model, revision = parts[0].base.name, parts[0].base.revision
     logger.info(f"Base model: {model}" + (f" at {revision}" if revision else ""))
     if len(names) > 1:
@@ -195,7 +197,7 @@ def load_weights(
 ) -> Weights:
     """Maps the files, and checks every name and shape against the base's config."""
     if not math.isfinite(lora_scale) or not (lora_alpha is None or 0 < lora_alpha < math.inf):
-        fail("--lora_scale must be a finite number, and --lora_alpha one above 0")
+        raise InputError("--lora_scale must be a finite number, and --lora_alpha one above 0")
     path = locate_weights(name, use_ema) if name is not None else None
     info = recorded_info(path) if path else TrainingInfo()
     if distilled or (path and path.name == DISTILLED_FILE):  # NVIDIA's sampler gives its clean frames this timestep
@@ -217,13 +219,15 @@ def load_weights(
     if weights.adapter and lora_scale != 1:
         weights.adapter = weights.adapter.scaled(lora_scale)
     elif not weights.adapter and (lora_scale != 1 or lora_alpha or (use_ema and not path)):
-        fail("--lora_scale and --lora_alpha need an adapter in --weights, and --use_ema needs --weights")
+        raise InputError("--lora_scale and --lora_alpha need an adapter in --weights, and --use_ema needs --weights")
     if weights.info.actions:
         complaint = f"the action embedders, which belong in {EXTRA_FILE}, do not fit {INFO_FILE} and the model"
         shapes = shapes_of(weights.config, **weights.info.specs)
         _check_fit(weights.embedders, {key: shapes[key] for key in shapes if key.startswith(ROBOT_MODULES)}, complaint)
     elif weights.embedders:
-        fail(f"{name} is a world model without its {INFO_FILE}, which has the scale of its actions: copy that too")
+        raise InputError(
+            f"{name} is a world model without its {INFO_FILE}, which has the scale of its actions: copy that too"
+        )
     base.conditional_frame_timestep = weights.info.conditional_frame_timestep
     return weights
 
@@ -255,14 +259,14 @@ def _read_into(weights: Weights, path: Path, use_ema: bool, lora_alpha: float | 
         _check_fit(weights.adapter.tensors, weights.adapter.shapes_for(shapes), misfit)
     if weights.adapter and weights.adapter.changes_base:
         if weights.own:
-            fail(f"{path} holds a model beside an adapter that changes its base: merge the two with PEFT")
+            raise InputError(f"{path} holds a model beside an adapter that changes its base: merge the two with PEFT")
         weights.adapter = weights.adapter.on_unchanged_base(base_tensors(weights.base))
 
 
 def _check_family(tensors: Tensors, path: Path) -> None:
     """Predict2 and Cosmos 3 have no text projection, and Transfer adds attention to an image."""
     if tensors and (not tensors.keys() & set(PROJECTION_KEYS) or any("img" in key for key in tensors)):
-        fail(f"{path} holds another model, or only part of one: {OUR_MODELS}")
+        raise InputError(f"{path} holds another model, or only part of one: {OUR_MODELS}")
 
 
 def _pop_embedders(tensors: Tensors) -> Tensors:
@@ -274,13 +278,13 @@ def _nvidias_recipe(info: TrainingInfo, embedders: Tensors, path: Path) -> Train
     first_layer = embedders.get(f"{EMBEDDERS[0]}.fc1.weight")
     inputs = first_layer.shape[-1] if first_layer is not None and first_layer.ndim else 0
     if inputs == FLATTENED_INPUTS or inputs % FRAMES_PER_LATENT:
-        fail(
+        raise InputError(
             f"{path} is of the flattened variant in NVIDIA's tutorial, which embeds all of a clip's actions at once."
             " Only the per-frame variant is supported, such as robot/action-cond. If it is an export of this"
             f" project's, put its {INFO_FILE} beside it"
         )
     if not inputs:
-        fail(f"{path} is damaged: it has part of an action embedder, without {EMBEDDERS[0]}.fc1.weight")
+        raise InputError(f"{path} is damaged: it has part of an action embedder, without {EMBEDDERS[0]}.fc1.weight")
     size = inputs // FRAMES_PER_LATENT
     is_bridge = size == len(BRIDGE_SCALE)
     scale = "Bridge's scale" if is_bridge else "no scale, so pass them as the network received them in training"
@@ -298,7 +302,7 @@ def _nvidias_recipe(info: TrainingInfo, embedders: Tensors, path: Path) -> Train
         fps=5,
         caption="",
         framing="resize",
-        actions=ActionSpec.from_scale(BRIDGE_SCALE if is_bridge else [1.0] * size),
+        actions=Normalizer.from_scale(BRIDGE_SCALE if is_bridge else [1.0] * size),
     )
 
 
@@ -334,9 +338,9 @@ def empty_transformer(config: dict[str, object]) -> CosmosTransformer3DModel:
         return CosmosTransformer3DModel.from_config(config)
 
 
-def shapes_of(config: dict[str, object], **specs: ActionSpec) -> Shapes:
+def shapes_of(config: dict[str, object], **specs: Normalizer) -> Shapes:
     if not config.get("use_crossattn_projection"):
-        fail("this is not Cosmos-Predict2.5: the transformer's config has no text projection")
+        raise InputError("this is not Cosmos-Predict2.5: the transformer's config has no text projection")
     transformer = empty_transformer(config)
     add_robot_modules(transformer, **specs)
     return {key: tensor.shape for key, tensor in transformer.state_dict().items()}
@@ -346,7 +350,7 @@ def _check_fit(tensors: Tensors, shapes: Shapes, complaint: str) -> None:
     found = {key: tensor.shape for key, tensor in tensors.items()}
     if wrong := sorted(key for key in found.keys() | shapes.keys() if found.get(key) != shapes.get(key)):
         has, needs = (list(each[wrong[0]]) if wrong[0] in each else "absent" for each in (found, shapes))
-        fail(f"{complaint}. {len(wrong)} tensors differ: {wrong[0]} is {has}, and should be {needs}")
+        raise InputError(f"{complaint}. {len(wrong)} tensors differ: {wrong[0]} is {has}, and should be {needs}")
 
 
 def _stack(parts: list[Weights]) -> Weights:
@@ -356,15 +360,19 @@ def _stack(parts: list[Weights]) -> Weights:
     models = [part for part in parts if part.own]
     world_models = [part for part in parts if part.embedders]
     if len(models) > 1 or len(world_models) > 1:
-        fail("only adapters can be stacked: at most one of the weights may be a whole model, and one a world model")
+        raise InputError(
+            "only adapters can be stacked: at most one of the weights may be a whole model, and one a world model"
+        )
     extra_keys = [key for part in parts for key in (*part.unfrozen, *part.added)]
     if len(set(extra_keys)) < len(extra_keys):
-        fail(f"two of the --weights trained {max(extra_keys, key=extra_keys.count)} whole, so they cannot be stacked")
+        raise InputError(
+            f"two of the --weights trained {max(extra_keys, key=extra_keys.count)} whole, so they cannot be stacked"
+        )
     if len({part.info.base_fingerprint for part in parts} - {None}) > 1:
         logger.warning("These --weights were trained on different base models")
     leading = [*world_models, *parts]
     if world_models and any(part.info.distilled for part in parts):
-        fail("the distilled model takes no actions, so a world model cannot be put on it")
+        raise InputError("the distilled model takes no actions, so a world model cannot be put on it")
     info = _joined_info([part.info for part in leading])
     if models and models[0].info.distilled:
         info = replace(info, conditional_frame_timestep=models[0].info.conditional_frame_timestep)

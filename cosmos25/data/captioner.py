@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.model import encoders
 from cosmos25.model.files import locate_model
 from cosmos25.storage.hub import failing_with
@@ -44,7 +44,7 @@ class Captioner:
                 pipeline / "text_encoder" if pipeline else name, dtype="auto", output_loading_info=True
             )
         if missing := sorted(report["missing_keys"]):
-            fail(
+            raise InputError(
                 f"--caption_model {name} cannot see or write: {len(missing)} tensors of its vision tower or its head"
                 f" are not in its files ({missing[0]}). Pass a whole model, such as nvidia/Cosmos-Reason1-7B"
             )
@@ -96,7 +96,7 @@ def load_processor(name: str) -> "transformers.ProcessorMixin":
     with _loading(name):
         processor = transformers.AutoProcessor.from_pretrained(name)
     if getattr(processor, "video_processor", None) is None:
-        fail(f"--caption_model {name} does not take videos: pass a video-language model, or {PIPELINE}")
+        raise InputError(f"--caption_model {name} does not take videos: pass a video-language model, or {PIPELINE}")
     return processor
 
 
@@ -106,7 +106,9 @@ def _qwen_processor(
     """Cosmos-Reason1 is a Qwen2.5-VL, but the pipeline uses only its text side and comes without a processor."""
     tokenizer = encoders.load_tokenizer(pipeline)
     if QWEN_VIDEO_TOKEN not in tokenizer.get_vocab():
-        fail(f"--caption_model {name} cannot see: its tokenizer has no token for video. Pass a video-language model")
+        raise InputError(
+            f"--caption_model {name} cannot see: its tokenizer has no token for video. Pass a video-language model"
+        )
     patches = {
         "patch_size": vision.patch_size,
         "temporal_patch_size": vision.temporal_patch_size,
@@ -127,7 +129,9 @@ def _loading(name: str) -> Iterator[None]:
             yield
         except (ValueError, ImportError, SafetensorError) as error:
             cause = str(error).strip().partition("\n")[0]
-            fail(f"transformers cannot load --caption_model {name} as a video-language model: {cause}")
+            raise InputError(
+                f"transformers cannot load --caption_model {name} as a video-language model: {cause}"
+            ) from error
 
 
 @contextmanager
@@ -135,4 +139,4 @@ def _naming_memory() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
-        fail("the captioner ran out of memory: free the GPU, or pass a smaller --caption_model")
+        raise InputError("the captioner ran out of memory: free the GPU, or pass a smaller --caption_model") from None

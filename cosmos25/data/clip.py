@@ -14,7 +14,7 @@ import numpy as np
 from cosmos25.data.frames.video import EPSILON, SEGMENT_SLACK, ClipReader
 from cosmos25.data.samples import ClipError, Media, Sample, Segment
 from cosmos25.data.threads import interleave_ahead
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 
 
 class Bucket(NamedTuple):
@@ -29,7 +29,7 @@ class Bucket(NamedTuple):
     def parse(cls, text: str) -> "Bucket":
         sides = re.fullmatch(r"(\d{1,9})[x×](\d{1,9})[x×](\d{1,9})", text.strip().lower())
         if sides is None:
-            fail(f"the bucket {text!r} is not FRAMESxHEIGHTxWIDTH, such as 93x480x832")
+            raise InputError(f"the bucket {text!r} is not FRAMESxHEIGHTxWIDTH, such as 93x480x832")
         return cls(*map(int, sides.groups()))
 
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 
 AddArgument = Callable[..., argparse.Action]
 RANGES = {
@@ -58,16 +58,16 @@ def add_encoding_flags(add: AddArgument) -> None:
 def check_clip_flags(flags: Mapping[str, Any]) -> None:
     for flag, (least, most) in RANGES.items():
         if (value := flags.get(flag)) is not None and not least <= value <= most:
-            fail(f"--{flag} must be at least {least} and at most {most:,}, not {value}")
+            raise InputError(f"--{flag} must be at least {least} and at most {most:,}, not {value}")
     if flags.get("caption_prompt") and not flags.get("caption_model"):
-        fail("--caption_prompt is a request to a model: pass --caption_model too")
+        raise InputError("--caption_prompt is a request to a model: pass --caption_model too")
     if flags.get("shuffle_seed") is not None and not flags.get("max_samples"):
-        fail("--shuffle_seed chooses a subset: pass its size as --max_samples")
+        raise InputError("--shuffle_seed chooses a subset: pass its size as --max_samples")
     if (flags.get("state_column") or flags.get("reward_column")) and not flags.get("action_column"):
-        fail("a state and a reward are predicted from actions: pass --action_column too")
+        raise InputError("a state and a reward are predicted from actions: pass --action_column too")
     is_single = flags.get("max_windows") == 1 or (flags.get("max_windows") is None and not flags.get("action_column"))
     if flags.get("window_stride") and is_single:
-        fail("--window_stride needs several windows: pass --max_windows too (0 takes all)")
+        raise InputError("--window_stride needs several windows: pass --max_windows too (0 takes all)")
 
 
 def _raw_data_defaults() -> dict[str, object]:

@@ -15,7 +15,7 @@ from cosmos25.data.frames.shots import DAMAGED, Shots
 from cosmos25.data.frames.video import SEGMENT_SLACK, Facts, frame_times, probe, too_short
 from cosmos25.data.keys import RECIPE_VERSION, content_key
 from cosmos25.data.samples import WHOLE_VIDEO, ClipError, ImageSequence, Media, Sample, Segment, Tile
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 
 SAME_RATE = 0.01  # 29.97 and 30 frames a second are one rate.
 RATE_SPREAD = 0.1  # A robot's clock wanders from one episode to the next.
@@ -46,7 +46,9 @@ def choose_frame_skip(rates: Sequence[float], asked: float | None, notes: list[s
     """For clips with actions: their rate, and how many of the dataset's frames each step advances."""
     rate = statistics.median_low(rates)
     if asked and asked > rate * (1 + SAME_RATE):
-        fail(f"--fps {asked:g} is above the dataset's own {rate:g}, and actions cannot be split: drop it, or lower it")
+        raise InputError(
+            f"--fps {asked:g} is above the dataset's own {rate:g}, and actions cannot be split: drop it, or lower it"
+        )
     skip = round(rate / (asked or rate))
     if asked and not math.isclose(asked, rate / skip, rel_tol=SAME_RATE):
         notes.append(

@@ -9,7 +9,7 @@ import pandas as pd
 
 from cosmos25.convert.locating import checkpoints_in
 from cosmos25.convert.weights import Weights
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.evaluation.charts import Series, horizon_charts, lay_out, render, titles_of
 from cosmos25.evaluation.history import History
 from cosmos25.evaluation.scores import FLOOR, MOVING, average
@@ -50,7 +50,7 @@ class Model:
     def dataset(self) -> str:
         """The first that its run trained on. Where that is not here, the run's own cache of it will do."""
         if not (self.run and (names := self.record["flags"]["dataset_name"])):
-            fail(f"{self.label} does not say what it was trained on: pass --dataset_name")
+            raise InputError(f"{self.label} does not say what it was trained on: pass --dataset_name")
         has_cache = (self.run / "cache" / "manifest.json").is_file()
         return str(self.run / "cache") if has_cache and not Path(names[0]).exists() else names[0]
 

@@ -11,7 +11,7 @@ from datasets import Dataset
 from diffusers import AutoencoderKLWan
 from safetensors.torch import load_file
 
-from cosmos25.data.cache.held_out import group_of, place_of
+from cosmos25.data.cache.held_out import episode_id, split_hash
 from cosmos25.data.cache.truth import read_truth, truth_file
 from cosmos25.generation.rollout import decode_latents
 from cosmos25.trainer_types import Record, Row
@@ -50,7 +50,7 @@ def episodes_in(folder: Path, manifest: Record, rows: Dataset, most_windows: int
     """Each episode's cameras, in the order in which episodes are held out and preprocessing keeps true frames."""
     positions: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for position, source in enumerate(rows["source"]):
-        positions[group_of(source)][source].append(position)
+        positions[episode_id(source)][source].append(position)
     if "actions" not in manifest or manifest.get("aligned"):  # Aligned extras are cached only for their own window.
         most_windows = 1
 
@@ -62,11 +62,11 @@ def episodes_in(folder: Path, manifest: Record, rows: Dataset, most_windows: int
                 windows.append(row)
         return CachedEpisode(folder, windows[:most_windows])
 
-    for group in sorted(positions, key=place_of):
+    for group in sorted(positions, key=split_hash):
         yield [chain([rows[position] for position in view]) for view in positions[group].values()]
 
 
 def episode_name(source: str) -> str:
     """As --episode takes it: the dataset's own number, or the name of the file."""
-    name = PurePosixPath(group_of(source)).stem.removeprefix("episode_")
+    name = PurePosixPath(episode_id(source)).stem.removeprefix("episode_")
     return str(int(name)) if name.isdecimal() else name

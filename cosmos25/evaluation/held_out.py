@@ -16,7 +16,7 @@ from accelerate import Accelerator
 from accelerate.utils import send_to_device
 from torch.utils.data import default_collate
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.evaluation.history import (
     DATASET_KEY,
     FEW_CLIPS,
@@ -84,7 +84,9 @@ def choose_clips(
     chosen = itertools.islice(in_turn, settings.max_eval_samples or used_so_far or default)
     clips = [HeldOutClip(number, held_out[number][index]) for number, index, _ in chosen]
     if clips and used_so_far not in (None, len(clips)):
-        fail(f"this run's held-out loss is measured on {used_so_far} clips: drop --max_eval_samples to keep it so")
+        raise InputError(
+            f"this run's held-out loss is measured on {used_so_far} clips: drop --max_eval_samples to keep it so"
+        )
     return clips
 
 

@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from diffusers import CosmosTransformer3DModel
 
 from cosmos25.convert.training_info import TrainingInfo
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.evaluation.held_out import HeldOutLoss, choose_clips, eval_interval, fingerprint
 from cosmos25.evaluation.history import History, Video
 from cosmos25.evaluation.model_card import EMA_NOTE, held_out_section, verdicts_section
@@ -22,7 +22,7 @@ from cosmos25.evaluation.verdicts import GOOD, Verdict, on_actions, on_run
 from cosmos25.generation.denoiser import Trainer
 from cosmos25.generation.guardrail import find_checker
 from cosmos25.generation.prompts import make_request, read_entries
-from cosmos25.ranks import on_main, together
+from cosmos25.ranks import on_main, sync_errors
 from cosmos25.storage.outputs import check_replaceable, claim
 from cosmos25.trainer_types import Cache, Line, Method, Record, Settings, TrainingFlags, names_in
 
@@ -42,9 +42,11 @@ def check_flags(settings: Settings, may_have_actions: bool) -> None:
     """Refuse what cannot work, before any data or model is touched."""
     tracker_names(settings.report_to)
     if settings.eval_fraction == 1:
-        fail("--eval_fraction 1 leaves nothing to train on: pass a small share, such as 0.03")
+        raise InputError("--eval_fraction 1 leaves nothing to train on: pass a small share, such as 0.03")
     if settings.eval_fraction == 0 and settings.early_stopping_patience:
-        fail("--early_stopping_patience needs the held-out loss, which --eval_fraction 0 switches off: drop one")
+        raise InputError(
+            "--early_stopping_patience needs the held-out loss, which --eval_fraction 0 switches off: drop one"
+        )
     if has_prompts(settings):
         # Sizes that the file leaves open come from the data later; these stand in so that the rest is checked now.
         defaults = {"height": 16, "width": 16, "num_frames": 9, "num_inference_steps": 1, "guidance_scale": 1.0}
@@ -53,7 +55,7 @@ def check_flags(settings: Settings, may_have_actions: bool) -> None:
     if has_prompts(settings) or settings.validation_episodes:
         find_checker(settings.pretrained_model_name_or_path, settings.safety_checker)
     elif settings.validation_steps and not may_have_actions:
-        fail(NOTHING_TO_SHOW)
+        raise InputError(NOTHING_TO_SHOW)
 
 
 def check_data(caches: Sequence[Cache], settings: Settings) -> None:
@@ -61,7 +63,7 @@ def check_data(caches: Sequence[Cache], settings: Settings) -> None:
     has_actions = "actions" in caches[0].manifest
     for flag in ("early_stopping_patience", "validation_episodes"):
         if getattr(settings, flag) and not any(cache.held_out for cache in caches):
-            fail(f"--{flag} needs held-out clips, and there are none: raise --eval_fraction")
+            raise InputError(f"--{flag} needs held-out clips, and there are none: raise --eval_fraction")
     if not any(cache.held_out for cache in caches):
         lacks = ", no comparison with a still frame and no check that the model uses its actions" * has_actions
         logger.warning(
@@ -69,9 +71,11 @@ def check_data(caches: Sequence[Cache], settings: Settings) -> None:
             f" no best step{lacks}. With two videos or more, --eval_fraction 0.1 holds some out"
         )
     if has_actions and has_prompts(settings):
-        fail("a model with actions makes no video from a prompt alone: use --validation_episodes in place of prompts")
+        raise InputError(
+            "a model with actions makes no video from a prompt alone: use --validation_episodes in place of prompts"
+        )
     if settings.validation_steps and not (has_actions or has_prompts(settings) or settings.validation_episodes):
-        fail(NOTHING_TO_SHOW)
+        raise InputError(NOTHING_TO_SHOW)
 
 
 def episodes_wanted(caches: Sequence[Cache], settings: Settings) -> int:
@@ -119,10 +123,10 @@ class Monitor:
         self.videos: Any = None
         self.rollouts: Any = None
         try:
-            with together():
+            with sync_errors():
                 if (episodes := episodes_wanted(caches, settings)) or has_prompts(settings):
                     self._prepare_videos(caches, episodes, accelerator)
-        except SystemExit as lack:
+        except InputError as lack:
             if settings.validation_episodes or has_prompts(settings):
                 raise
             self.renderer = self.rollouts = None  # Nobody asked for the rollouts, so their needs must not stop the run.

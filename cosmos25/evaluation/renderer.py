@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from diffusers import CosmosTransformer3DModel
 
 from cosmos25.convert.training_info import TrainingInfo
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.evaluation.ranks import in_lockstep, our_share, reshard
 from cosmos25.generation.denoiser import Denoiser, Trainer
 from cosmos25.generation.guardrail import Guardrail, load_safety_checker
@@ -92,7 +92,9 @@ class Renderer:
         release_memory()
         for problem in dict.fromkeys(gathered(problems)):
             if step == 0:
-                fail(f"{problem}. Ask for smaller videos, or for none: no prompts, and --validation_episodes 0")
+                raise InputError(
+                    f"{problem}. Ask for smaller videos, or for none: no prompts, and --validation_episodes 0"
+                )
             logger.warning(f"Step {step}: {problem}. Training continues")
 
     def _attempt(self, step: int, make: Callable[[int, bool], None], job: int, counts: bool) -> str | None:
@@ -105,7 +107,7 @@ class Renderer:
             return "another process failed"
         except RanksOutOfStep as error:
             advice = "resume with smaller ones, or none"
-            fail(f"a validation video failed at step {step}, which is saved ({error}): {advice}")
+            raise InputError(f"a validation video failed at step {step}, which is saved ({error}): {advice}") from error
         except (Exception, SystemExit) as error:  # noqa: BLE001 - the user's checker runs here; nothing may cost the run
             problem = f"{type(error).__name__}: {error}"
         self.pipeline.transformer.are_all_well(is_well=not problem)

@@ -11,9 +11,9 @@ import datasets
 from diffusers import AutoencoderKLWan
 
 from cosmos25.convert.training_info import TrainingInfo
-from cosmos25.data.cache.held_out import group_of, place_of
+from cosmos25.data.cache.held_out import episode_id, split_hash
 from cosmos25.data.sources.layouts import read_dataset
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.evaluation.episodes import CachedEpisode, episodes_in
 from cosmos25.generation import plans
 from cosmos25.model.files import read_json
@@ -29,7 +29,9 @@ class Replays:
     ) -> None:
         self.info = info = infos[0]
         if len({(each.height, each.width, each.fps, each.tiles) for each in infos}) > 1:
-            fail("these models differ in size, frame rate or cameras, so their errors do not compare: take one kind")
+            raise InputError(
+                "these models differ in size, frame rate or cameras, so their errors do not compare: take one kind"
+            )
         self.given = max(max(each.contexts, default=1) for each in infos)
         self.horizon = horizon
         self.samples, self.episodes = [], []
@@ -44,10 +46,10 @@ class Replays:
         if len(splitting) < len(infos):
             logger.warning("Some of these episodes may have been trained on, which would flatter a model")
         sources = [each.source for each in self.samples] + [each.source for each in self.episodes]
-        groups = sorted(set(map(group_of, sources)), key=place_of)
+        groups = sorted(set(map(episode_id, sources)), key=split_hash)
         self.groups = [group for group in groups if all(plans.is_held_out(group, each) for each in splitting)][:count]
         if not self.groups:
-            fail(
+            raise InputError(
                 f"{dataset} has no episode that all these models held out: train with --eval_fraction, or name a"
                 " --dataset_name that they have not seen, with --any_episode"
             )
@@ -61,7 +63,9 @@ class Replays:
         rows = datasets.load_dataset("parquet", data_files=files, split="train")
         ours = rows[0]["height"], rows[0]["width"], self.manifest["fps"]
         if ours != (self.info.height, self.info.width, self.info.fps) or self.info.specs.keys() - self.manifest.keys():
-            fail(f"the cache {folder} was not made as these models' was: pass the raw dataset as --dataset_name")
+            raise InputError(
+                f"the cache {folder} was not made as these models' was: pass the raw dataset as --dataset_name"
+            )
         windows = math.ceil((self.given - 1 + self.horizon) / (rows[0]["num_frames"] - 1))
         return list(itertools.chain(*episodes_in(folder, self.manifest, rows, windows)))
 
@@ -84,5 +88,5 @@ class Replays:
 
     def _chosen(self, episodes: Iterable) -> list:
         places = {group: place for place, group in enumerate(self.groups)}
-        chosen = (each for each in episodes if group_of(each.source) in places)
-        return sorted(chosen, key=lambda each: places[group_of(each.source)])
+        chosen = (each for each in episodes if episode_id(each.source) in places)
+        return sorted(chosen, key=lambda each: places[episode_id(each.source)])

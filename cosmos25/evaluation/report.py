@@ -8,7 +8,7 @@ from cosmos25.evaluation.charts import Chart, Series, horizon_charts, lay_out, r
 from cosmos25.evaluation.history import SIGMA_KEY, History, Video, label_of
 from cosmos25.evaluation.scores import Scores
 from cosmos25.evaluation.verdicts import Verdict
-from cosmos25.storage.outputs import claim, drafted
+from cosmos25.storage.outputs import atomic_write, claim
 from cosmos25.trainer_types import Record, Settings
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class Report:
             open_step=open_step,
         )
         try:
-            with drafted(self.path) as draft:
+            with atomic_write(self.path) as draft:
                 draft.write_text(page, encoding="utf-8", errors="replace")
         except OSError as error:
             logger.warning(f"Cannot update report.html: {error}")

@@ -74,7 +74,7 @@ def score_outcomes(outcomes: np.ndarray, true: Mapping, info: TrainingInfo) -> p
     scores = {}
     for name, (spec, truth, predicted, trivial) in guesses.items():
         for bound, guess in {"": predicted, FLOOR: trivial}.items():
-            error = spec.normalise(guess) - spec.normalise(truth[: len(outcomes)])
+            error = spec.normalize(guess) - spec.normalize(truth[: len(outcomes)])
             scores[name + bound] = error.square().mean(dim=1).numpy()
     return pd.DataFrame(scores, index=range(1, len(outcomes) + 1))
 

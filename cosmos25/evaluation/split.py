@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cosmos25.data.cache.held_out import group_of, place_of
+from cosmos25.data.cache.held_out import episode_id, split_hash
 
 logger = logging.getLogger(__name__)
 DEFAULT_FRACTION = 0.03
@@ -43,7 +43,7 @@ def hold_out(
         logger.info(f"{name} is too small to spare any of its {len(videos)} videos: no held-out loss on it.{advice}")
         return rows, None
     is_held = places < limit
-    held = list(dict.fromkeys(map(group_of if by_episode else str, table["source"].filter(is_held).to_pylist())))
+    held = list(dict.fromkeys(map(episode_id if by_episode else str, table["source"].filter(is_held).to_pylist())))
     names = ", ".join(held[:MOST_NAMES]) + " and others" * (len(held) > MOST_NAMES)
     logger.info(f"Holding out {len(held)} of the {len(videos)} videos of {name}: {names}")
     return _view(table, ~is_held), _view(table, is_held)
@@ -52,7 +52,7 @@ def hold_out(
 def places_of(sources: pa.ChunkedArray, by_episode: bool = False) -> np.ndarray:
     """With `by_episode`, all cameras of a robot's episode count as one video."""
     names = (name for chunk in sources.chunks for name in chunk.to_pylist())
-    return np.fromiter(map(place_of, map(group_of, names) if by_episode else names), np.float64, len(sources))
+    return np.fromiter(map(split_hash, map(episode_id, names) if by_episode else names), np.float64, len(sources))
 
 
 def _view(table: pa.Table, keep: np.ndarray) -> datasets.Dataset:

@@ -14,7 +14,7 @@ from typing import Any
 import av
 from accelerate.tracking import TensorBoardTracker, WandBTracker
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.evaluation.history import Video
 from cosmos25.trainer_types import Line, Record, Settings
 
@@ -106,9 +106,9 @@ def tracker_names(report_to: str) -> list[str]:
         return list(KINDS)
     for name in names:
         if name not in KINDS:
-            fail(f"unknown --report_to {name}: pass wandb, tensorboard, both with a comma between, or none")
+            raise InputError(f"unknown --report_to {name}: pass wandb, tensorboard, both with a comma between, or none")
         if importlib.util.find_spec(name) is None:
-            fail(f"--report_to {name} needs its package: run `pip install {name}`")
+            raise InputError(f"--report_to {name} needs its package: run `pip install {name}`")
     return list(names)
 
 

@@ -14,7 +14,7 @@ from cosmos25.convert.training_info import Camera, TrainingInfo
 from cosmos25.data.frames.pictures import Framing, fit_still
 from cosmos25.data.frames.video import probe, read_clip, read_last_frames
 from cosmos25.data.samples import ClipError
-from cosmos25.errors import ArgumentError, fail
+from cosmos25.errors import InputError
 
 Picture = ArrayLike | Image.Image
 View = Picture | Mapping[str, Picture]  # a whole frame, or each camera's picture by its name
@@ -33,7 +33,7 @@ def as_image(picture: Picture) -> Image.Image:
         return picture.convert("RGB")
     pixels = as_array(picture)
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[-1] != 3:
-        raise ArgumentError(f"a frame must be uint8 [height, width, 3], not {pixels.dtype} {list(pixels.shape)}")
+        raise InputError(f"a frame must be uint8 [height, width, 3], not {pixels.dtype} {list(pixels.shape)}")
     return Image.fromarray(pixels)
 
 
@@ -84,7 +84,7 @@ def read_views(
         count = 1 if facts.is_still else min(most, facts.frames_at(fps))
         return list(read(start, num_frames=count, fps=fps, **info.framing_options))
     except ClipError as error:
-        fail(f"cannot start a video from {start}: {error}")
+        raise InputError(f"cannot start a video from {start}: {error}") from error
 
 
 def _check_whole(size: tuple[float, float], info: TrainingInfo) -> None:
@@ -97,22 +97,22 @@ def _check_whole(size: tuple[float, float], info: TrainingInfo) -> None:
         raise one_camera_error(info)
 
 
-def one_camera_error(info: TrainingInfo) -> ArgumentError:
+def one_camera_error(info: TrainingInfo) -> InputError:
     names = [camera.short_name for camera in info.tiles]
-    return ArgumentError(
-        f"error: this model sees the cameras {names} in one frame. Name each picture, as in --image {names[0]}=FILE"
+    return InputError(
+        f"this model sees the cameras {names} in one frame. Name each picture, as in --image {names[0]}=FILE"
         f" or in a dict, or pass whole tiled frames of {info.height}x{info.width} in one array"
     )
 
 
 def cameras_of(view: Mapping[str, object], info: TrainingInfo) -> dict[str, Camera]:
     """By the names in `view`, which are whole or the last part."""
-    cameras = info.cameras or ()
+    cameras = info.cameras or (Camera("image", info.height or 0, info.width or 0),)
     known = {name: camera for camera in cameras for name in (camera.short_name, camera.name)}
     found = {name: known[name] for name in view if name in known}
     if not len(view) == len(set(found.values())) == (len(info.tiles) or 1):
         wanted = f"{'all' if info.tiles else 'one'} of {[camera.name for camera in cameras]}"
-        raise ArgumentError(f"error: this model takes a whole frame, or {wanted} by name, and not {list(view)}")
+        raise InputError(f"this model takes a whole frame, or {wanted} by name, and not {list(view)}")
     return found
 
 

@@ -18,7 +18,7 @@ from diffusers import CosmosTransformer3DModel
 from torch import Tensor, nn
 
 from cosmos25.convert.training_info import TrainingInfo
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.generation.extras import Given
 from cosmos25.model.outcome_head import HEAD
 from cosmos25.trainer_types import Settings
@@ -41,11 +41,11 @@ def import_trainer(path: Path, info: TrainingInfo) -> tuple[Trainer, Callable]:
     try:
         loader.exec_module(module)
         trainer, add_modules = Trainer(module.parse_args([]), module.predict_velocity), module.add_modules
-    except (OSError, ImportError, SyntaxError, AttributeError, SystemExit) as error:
-        fail(
+    except (OSError, ImportError, SyntaxError, AttributeError, InputError) as error:
+        raise InputError(
             f"cannot use {path} ({error!r}): --trainer takes a copy of a trainer, with add_modules, predict_velocity"
             " and a default for each flag. Put any modules of your own on PYTHONPATH"
-        )
+        ) from error
     flags = vars(trainer.args)
     for flag, value in (info.trainer_flags or {}).items():
         flags[flag] = Path(str(value)) if isinstance(flags.get(flag), Path) else value
@@ -94,7 +94,9 @@ class Denoiser(nn.Module):
             try:
                 return (predict_velocity(self.transformer, noisy, timestep, batch, self.trainer.args),)
             except KeyError as error:
-                fail(f"predict_velocity reads {error}, and sampling has only {list(batch)}, with {list(extra)}")
+                raise InputError(
+                    f"predict_velocity reads {error}, and sampling has only {list(batch)}, with {list(extra)}"
+                ) from error
 
     def _is_raw(self, text: Tensor) -> bool:
         return text.shape[-1] == self.config.crossattn_proj_in_channels

@@ -14,11 +14,11 @@ import torch
 from gymnasium.spaces import Box, Dict
 
 from cosmos25.convert.training_info import Camera
-from cosmos25.data.cache.held_out import group_of
+from cosmos25.data.cache.held_out import episode_id
 from cosmos25.data.frames.video import read_clip
 from cosmos25.data.samples import Sample
 from cosmos25.data.sources.layouts import read_dataset
-from cosmos25.errors import ArgumentError, fail
+from cosmos25.errors import InputError
 from cosmos25.generation import plans
 from cosmos25.generation.cameras import as_array, by_camera, framed, tile_of
 from cosmos25.generation.rollout import Track
@@ -56,12 +56,12 @@ class WorldEnv(gym.Env):
         **options: Any,
     ) -> None:
         if not all(each is None or each >= 1 for each in (predict_every, max_episode_steps)):
-            raise ArgumentError("predict_every and max_episode_steps count actions, from 1 up")
+            raise InputError("predict_every and max_episode_steps count actions, from 1 up")
         if not isinstance(weights, WorldModel):
             options.setdefault("fast_vae", True)
             weights = WorldModel.from_pretrained(weights, **options)
         elif options:
-            raise ArgumentError(f"{list(options)} are no options of an environment whose model is already loaded")
+            raise InputError(f"{list(options)} are no options of an environment whose model is already loaded")
         self.model = model = weights
         cameras = model.info.tiles or (model.info.cameras or [Camera("image", model.height, model.width)])[:1]
         self.info = info = dataclasses.replace(model.info, cameras=tuple(cameras))
@@ -98,7 +98,7 @@ class WorldEnv(gym.Env):
         options = dataclasses.replace(options, max_samples=max_samples)
         listing = read_dataset(plans.with_cameras(options, self.info) if self.model.info.cameras else options)
         if not listing.samples:
-            fail(f"{name} has no episode to start from: {listing.skipped[:1]}")
+            raise InputError(f"{name} has no episode to start from: {listing.skipped[:1]}")
         return sorted(listing.samples, key=lambda sample: not plans.is_held_out(sample.source, self.info))
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Observation, dict]:
@@ -110,18 +110,18 @@ class WorldEnv(gym.Env):
         start = dict(options or self.last_start)
         each = start.pop("each", [{}] * self.n_envs)
         if len(each) != self.n_envs:
-            raise ArgumentError(f'"each" has options for {len(each)} episodes, and there are {self.n_envs}')
+            raise InputError(f'"each" has options for {len(each)} episodes, and there are {self.n_envs}')
         start |= each[self.number]
         info: dict = {"is_fresh": True, "is_success": False}
         if "observation" not in start:
             sample = self._choose_episode(start.pop("episode", None), seed)
             start = self._beginning_of(sample) | start
-            info |= {"source": group_of(sample.source), "is_held_out": plans.is_held_out(sample.source, self.info)}
+            info |= {"source": episode_id(sample.source), "is_held_out": plans.is_held_out(sample.source, self.info)}
         if not self.samples:
             self.last_start = copy.deepcopy(start)
         observation = start.pop("observation")
         if self.info.states and "agent_pos" not in observation:
-            raise ArgumentError("this model predicts from the last state: give the observation an agent_pos")
+            raise InputError("this model predicts from the last state: give the observation an agent_pos")
         pixels = observation["pixels"]
         frame = framed(pixels, self.info)
         if not isinstance(pixels, dict):
@@ -144,7 +144,7 @@ class WorldEnv(gym.Env):
         named = [sample for sample in self.samples if name is None or plans.is_named(sample.source, name)]
         if not named:
             which = "" if name is None else f" {name}"
-            raise ArgumentError(f"there is no episode{which} to start from: pass `dataset_name=`, or an observation")
+            raise InputError(f"there is no episode{which} to start from: pass `dataset_name=`, or an observation")
         if name is not None:
             return named[0]
         place = self.turn % len(named)
@@ -227,7 +227,7 @@ def checked_actions(actions: np.ndarray, space: Box) -> torch.Tensor:
     rows = torch.tensor(as_array(actions).astype(np.float32))
     if rows.shape != space.shape or not rows.isfinite().all():
         wanted = f"one action of {space.shape[-1]} numbers for each episode"
-        raise ArgumentError(f"a step takes {wanted}, finite and of the shape {space.shape}, not {rows}")
+        raise InputError(f"a step takes {wanted}, finite and of the shape {space.shape}, not {rows}")
     return rows
 
 
@@ -243,7 +243,7 @@ def _predict_together(due: list[WorldEnv]) -> None:
     taken = [model.action_spec.by_frame(torch.stack(env.pending)) for env in due]
     held = torch.arange(max(map(len, taken)))
     batch = torch.stack([each[held.clamp(max=len(each) - 1)] for each in taken])
-    predicted = due[0].rollout.advance([env.track for env in due], model.action_spec.normalise(batch))
+    predicted = due[0].rollout.advance([env.track for env in due], model.action_spec.normalize(batch))
     model.guardrail.check_batch(predicted.frames)
     for env, own, frames, outcomes, after in zip(due, taken, *predicted, strict=True):
         env.show(frames[: len(own)], outcomes[: len(own)], after)
@@ -264,7 +264,7 @@ def make_env(
 ) -> WorldVectorEnv:
     """A vector of `WorldEnv`, which has the `options`. They share one model, and are predicted in one batch."""
     if n_envs < 1:
-        raise ArgumentError("n_envs must be 1 or more")
+        raise InputError("n_envs must be 1 or more")
     first = WorldEnv(weights, dataset_name, **options)
 
     def make_one(number: int) -> WorldEnv:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from cosmos25.convert.training_info import TrainingInfo
-from cosmos25.errors import ArgumentError
+from cosmos25.errors import InputError
 from cosmos25.generation.cameras import Views, as_array, by_camera, framed, unstack
 from cosmos25.generation.guardrail import Guardrail
 from cosmos25.generation.rollout import Rollout, Track, fit_context
@@ -60,7 +60,7 @@ class Episode:
     def observation(self, frames: Views) -> None:
         views = unstack(frames) if self._is_batch else [frames]
         if len(views) != len(self.tracks):
-            raise ArgumentError(f"this episode is a batch of {len(self.tracks)}, and not of {len(views)}")
+            raise InputError(f"this episode is a batch of {len(self.tracks)}, and not of {len(views)}")
         previewed = self._pending.shape[1] // self._spec.frame_skip
         tracks = []
         for track, view, state in zip(self.tracks, views, self._state, strict=True):
@@ -97,7 +97,7 @@ class Episode:
     def score(self, plans: ArrayLike) -> Outcomes:
         """The states and rewards that these actions would bring. The episode stays, and no last chunk is decoded."""
         if not (self._info.states or self._info.rewards):
-            raise ArgumentError("this model predicts only frames: train it with --state_column or --reward_column")
+            raise InputError("this model predicts only frames: train it with --state_column or --reward_column")
         fork = self.fork()
         fork._advance(fork._rows(plans), with_frames=False)
         return fork._split(fork._outcomes)
@@ -108,7 +108,7 @@ class Episode:
         is_many_plans = rows.ndim == 3 and len(self.tracks) == 1  # One start goes with any number.
         expected = [len(self.tracks)] if self._is_batch else []
         if rows.ndim < 2 or not (is_many_plans or list(rows.shape[:-2]) == expected):
-            raise ArgumentError(f"the actions are {list(rows.shape)}, and must be {[*expected, 'n', 'size']}")
+            raise InputError(f"the actions are {list(rows.shape)}, and must be {[*expected, 'n', 'size']}")
         raw = self._spec.rows(rows if rows.ndim == 3 else rows[None])
         if is_many_plans:
             count, self._is_batch = len(raw), True
@@ -125,7 +125,7 @@ class Episode:
         pending = torch.cat([self._pending, rows], dim=1)
         complete = pending.shape[1] // skip
         actions = self._spec.by_frame(pending[:, : complete * skip if complete > previewed else 0])
-        predicted = self.rollout.advance(self.tracks, self._spec.normalise(actions), with_frames=with_frames)
+        predicted = self.rollout.advance(self.tracks, self._spec.normalize(actions), with_frames=with_frames)
         self._pending = pending[:, (predicted.tracks[0].length - self.tracks[0].length) * skip :]
         self.tracks, self._outcomes = predicted.tracks, predicted.outcomes[:, previewed:]
         if complete > previewed:
@@ -136,7 +136,7 @@ class Episode:
 
     def _split(self, outcomes: np.ndarray) -> Outcomes:
         if np.isnan(outcomes).any():
-            raise ArgumentError("this model predicts from the last state: pass `state=` to `start`, or --state")
+            raise InputError("this model predicts from the last state: pass `state=` to `start`, or --state")
         outcomes = outcomes if self._is_batch else outcomes[0]
         return Outcomes(
             outcomes[..., :-1] if self._info.states else None, outcomes[..., -1] if self._info.rewards else None

@@ -17,7 +17,7 @@ from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.data.frames.video import probe, read_clip
 from cosmos25.data.samples import ClipError
 from cosmos25.data.sources.arrays import names_array_file, number_type, read_numbers, to_array, to_value
-from cosmos25.errors import ArgumentError, fail
+from cosmos25.errors import InputError
 from cosmos25.generation.cameras import as_array, framed
 from cosmos25.model.actions import by_name
 from cosmos25.model.encoders import encode_clips
@@ -31,7 +31,9 @@ class Given(UserDict):
 
     def __getitem__(self, name: str) -> object:
         if (value := super().__getitem__(name)) is None:
-            fail(f"predict_velocity reads {name!r}: pass --extra {name}=FILE or --dataset_name, or in Python `extra=`")
+            raise InputError(
+                f"predict_velocity reads {name!r}: pass --extra {name}=FILE or --dataset_name, or in Python `extra=`"
+            )
         return value
 
 
@@ -49,9 +51,7 @@ class Extras:
         }
         for name, rows in arrays.items():
             if len(rows) < needed:
-                raise ArgumentError(
-                    f"error: {name} lasts {len(rows)} frames, and the video {needed}: make that shorter"
-                )
+                raise InputError(f"{name} lasts {len(rows)} frames, and the video {needed}: make that shorter")
         return arrays
 
     def window(self, frames: np.ndarray, needed: int, vae: AutoencoderKLWan) -> dict[str, object]:
@@ -73,11 +73,11 @@ def read_extras(given: Mapping[str, object], info: TrainingInfo, frames: int | N
     values = {}
     for name, value in given.items():
         if kinds and name not in kinds:
-            raise ArgumentError(f"error: these weights were trained with the extras {list(kinds)}, and not {name!r}")
+            raise InputError(f"these weights were trained with the extras {list(kinds)}, and not {name!r}")
         try:
             values[name] = _read(value, name, kinds.get(name, "whole"), info, frames)
         except (ClipError, FormatError) as error:
-            fail(f"cannot read {name} from {value}: {error}")
+            raise InputError(f"cannot read {name} from {value}: {error}") from error
     return Extras(values, kinds)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.model.files import is_miniature
 
 NVIDIA_CHECKER = "cosmos_guardrail:CosmosSafetyChecker"
@@ -60,7 +60,7 @@ def find_checker(model: str | Path, spec: str | None) -> Callable[[], Any]:
     if not spec and for_miniature:
         return MiniatureChecker
     if not spec and importlib.util.find_spec("cosmos_guardrail") is None:
-        fail(
+        raise InputError(
             "NVIDIA's licence requires a guardrail on this model's videos: run `pip install cosmos_guardrail`,"
             " or name your own with --safety_checker module:Class"
         )
@@ -71,11 +71,13 @@ def find_checker(model: str | Path, spec: str | None) -> Callable[[], Any]:
         with autograd_preserved():
             checker = pkgutil.resolve_name(spec)
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
-        fail(f"cannot import the safety checker {spec} ({error}): --safety_checker takes module:Class")
+        raise InputError(
+            f"cannot import the safety checker {spec} ({error}): --safety_checker takes module:Class"
+        ) from error
     if not callable(checker) or not all(hasattr(checker, check) for check in CHECKS):
-        fail(f"the safety checker {spec} must be a class with {CHECKS[0]}(prompt) and {CHECKS[1]}(frames)")
+        raise InputError(f"the safety checker {spec} must be a class with {CHECKS[0]}(prompt) and {CHECKS[1]}(frames)")
     if checker is MiniatureChecker and not for_miniature:
-        fail(f"{spec} checks nothing, so it serves only the miniature: run `pip install cosmos_guardrail`")
+        raise InputError(f"{spec} checks nothing, so it serves only the miniature: run `pip install cosmos_guardrail`")
     return checker
 
 
@@ -86,7 +88,9 @@ def load_safety_checker(model_dir: Path, spec: str | None) -> Any:
             return checker()
     except OSError as error:
         advice = "" if spec else "Accept the licence of nvidia/Cosmos-1.0-Guardrail on the Hub, run `hf auth login`. "
-        fail(f"the safety checker cannot load its files. {advice}({' '.join(str(error).split())})")
+        raise InputError(
+            f"the safety checker cannot load its files. {advice}({' '.join(str(error).split())})"
+        ) from error
 
 
 class Guardrail:
@@ -107,7 +111,7 @@ class Guardrail:
         with self._on_device():
             for prompt in dict.fromkeys(prompts):
                 if not self._checker.check_text_safety(prompt):
-                    fail(f"the safety checker refuses the prompt {prompt!r}: reword it, or leave it out")
+                    raise InputError(f"the safety checker refuses the prompt {prompt!r}: reword it, or leave it out")
 
     def check_video(self, frames: np.ndarray) -> np.ndarray | None:
         """uint8 [frames, height, width, 3] as it may be shown (NVIDIA's checker blurs faces), or None."""
@@ -127,7 +131,9 @@ class Guardrail:
         if checked is None or checked is False:
             return None
         if np.shape(checked) != frames.shape or np.asarray(checked).dtype != np.uint8:
-            fail("check_video_safety must return uint8 frames of the shape it was given, or None to block them")
+            raise InputError(
+                "check_video_safety must return uint8 frames of the shape it was given, or None to block them"
+            )
         return np.asarray(checked)
 
     @contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 
 from cosmos25.data.frames.video import probe, read_clip
 from cosmos25.data.samples import ClipError
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.generation.guardrail import BlockedError, Guardrail
 from cosmos25.generation.prompts import Request
 
@@ -54,4 +54,6 @@ def _original_frames(path: Path, request: Request) -> Iterator[np.ndarray]:
             count, start = min(remaining, FRAMES_AT_A_TIME), end - (remaining - 1) / request.fps
             yield from read_clip(path, **size, num_frames=count, fps=request.fps, start_seconds=max(start, 0))
     except ClipError as error:
-        fail(f"cannot read all of {path}: {error}. Drop --keep_original to continue from its end alone")
+        raise InputError(
+            f"cannot read all of {path}: {error}. Drop --keep_original to continue from its end alone"
+        ) from error

@@ -17,7 +17,7 @@ from cosmos25 import tuned
 from cosmos25.convert.adapter import Tensors
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.convert.weights import Weights, base_tensors, empty_transformer, modules_of
-from cosmos25.errors import ArgumentError, fail
+from cosmos25.errors import InputError
 from cosmos25.generation.denoiser import Denoiser, Trainer, import_trainer
 from cosmos25.generation.extras import Extras, collate_extras
 from cosmos25.generation.guardrail import Guardrail, autograd_preserved
@@ -31,7 +31,9 @@ try:
         from diffusers import Cosmos2_5_PredictBasePipeline, UniPCMultistepScheduler
         from diffusers.pipelines.cosmos.pipeline_cosmos2_5_predict import DEFAULT_NEGATIVE_PROMPT
 except RuntimeError as error:  # how Diffusers reports a cosmos_guardrail whose OpenCV lacks libGL, say
-    fail(f"the pipeline, or the cosmos_guardrail that it imports, is not properly installed: {error.__cause__}")
+    raise InputError(
+        f"the pipeline, or the cosmos_guardrail that it imports, is not properly installed: {error.__cause__}"
+    ) from error
 
 logger = logging.getLogger(__name__)
 OFFLOADS = ("none", "model", "blocks")
@@ -63,7 +65,9 @@ def load_pipeline(
 ) -> Any:
     """The pipeline of a base model, an adapter or a full fine-tune, ready to run. `load_models` has the options."""
     if weights.embedders:
-        fail("these weights predict from actions: pass --actions to generate.py, or use cosmos25.WorldModel")
+        raise InputError(
+            "these weights predict from actions: pass --actions to generate.py, or use cosmos25.WorldModel"
+        )
     return load_models(weights, guardrail, device, dtype, **options)
 
 
@@ -85,7 +89,7 @@ def load_models(
     """
     check_trainer(weights.info, trainer)
     if trainer and offload == "blocks":
-        fail("--offload blocks cannot know when an edit uses its modules: with --trainer, drop it")
+        raise InputError("--offload blocks cannot know when an edit uses its modules: with --trainer, drop it")
     transformer = empty_transformer(weights.config)
     home = device if offload == "none" else "cpu"
 
@@ -125,7 +129,7 @@ def load_models(
 
 def check_trainer(info: TrainingInfo, trainer: str | Path | None) -> None:
     if info.trainer_flags and not trainer:
-        fail(
+        raise InputError(
             "these weights predict through an edited add_modules or predict_velocity: pass --trainer with that file,"
             " or `trainer=` in Python. A run keeps a copy as trainer-HASH.py: read it before you run it"
         )
@@ -140,17 +144,17 @@ def _apply_edits(transformer: CosmosTransformer3DModel, path: Path, weights: Wei
     wrong = [key for key, tensor in weights.added.items() if shapes.get(key) != tensor.shape]
     wrong += [key for key, each in transformer.named_parameters() if each.requires_grad and key not in saved]
     if wrong:
-        fail(f"{path} and these weights differ in {wrong[0]}: --trainer takes the trainer that made them")
+        raise InputError(f"{path} and these weights differ in {wrong[0]}: --trainer takes the trainer that made them")
     transformer.load_state_dict(saved, strict=False)
     return trainer
 
 
 def _choose_forward(transformer: CosmosTransformer3DModel, forward: str, compile: str) -> None:
     if forward not in FORWARDS or compile not in COMPILES:
-        raise ArgumentError(f"forward must be one of {FORWARDS}, and compile one of {tuple(COMPILES)}")
+        raise InputError(f"forward must be one of {FORWARDS}, and compile one of {tuple(COMPILES)}")
     reason = None if forward == "stock" else tuned.tune_for_inference(transformer, compile=COMPILES[compile])
     if reason and forward == "tuned":
-        fail(f"the tuned forward cannot be used, because {reason}: pass --forward stock")
+        raise InputError(f"the tuned forward cannot be used, because {reason}: pass --forward stock")
     if reason:
         logger.info(f"Using the stock forward, because {reason}")
     if (reason or forward == "stock") and compile == "on":
@@ -234,8 +238,8 @@ def failing_to_sample() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
-        fail("out of GPU memory: try --offload model, then --offload blocks, or a smaller video")
+        raise InputError("out of GPU memory: try --offload model, then --offload blocks, or a smaller video") from None
     except FloatingPointError as error:
-        fail(f"{error}: try an earlier checkpoint, or a lower --lora_scale")
+        raise InputError(f"{error}: try an earlier checkpoint, or a lower --lora_scale") from error
     except OSError as error:
-        fail(str(error))
+        raise InputError(str(error)) from error

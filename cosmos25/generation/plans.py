@@ -11,16 +11,16 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from cosmos25.convert.training_info import TrainingInfo
-from cosmos25.data.cache.held_out import group_of, place_of
+from cosmos25.data.cache.held_out import episode_id, split_hash
 from cosmos25.data.clip import Clip
 from cosmos25.data.samples import ClipError, DatasetOptions, Names, Sample
 from cosmos25.data.sources.arrays import read_numbers
 from cosmos25.data.sources.layouts import read_dataset
 from cosmos25.data.windows import RATE_SPREAD, whole_clip
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.generation.cameras import Views, read_views
 from cosmos25.generation.extras import Extras
-from cosmos25.model.actions import ActionSpec, by_name
+from cosmos25.model.actions import Normalizer, by_name
 from cosmos25.storage.text_files import FormatError
 
 logger = logging.getLogger(__name__)
@@ -44,16 +44,18 @@ class Plan:
         return {"history": self.history, "extra": self.extras, "state": None if self.states is None else self.states[0]}
 
 
-def plan_from_file(file: Path, start: Path | dict[str, Path], info: TrainingInfo, spec: ActionSpec) -> Plan:
+def plan_from_file(file: Path, start: Path | dict[str, Path], info: TrainingInfo, spec: Normalizer) -> Plan:
     """`start` is a picture or a video to continue, or one for each camera."""
     try:
         rows, names = read_numbers(file, str(file))
     except FormatError as error:
-        fail(str(error))
+        raise InputError(str(error)) from error
     if rows.ndim == 1 and (spec.size == 1 or len(rows) == spec.size):  # one number a row, or a single action
         rows = rows.reshape(-1, spec.size)
     if rows.ndim != 2 or not rows.size:
-        fail(f"{file} must hold a row of {spec.size} numbers for each action, and its shape is {list(rows.shape)}")
+        raise InputError(
+            f"{file} must hold a row of {spec.size} numbers for each action, and its shape is {list(rows.shape)}"
+        )
     actions = rows_by_frame(rows, names, spec, str(file))
     if len(actions) != len(rows):
         logger.info(f"The model takes {spec.frame_skip} actions a frame, so {len(rows)} give {len(actions)} new frames")
@@ -62,7 +64,7 @@ def plan_from_file(file: Path, start: Path | dict[str, Path], info: TrainingInfo
 
 
 def plans_from_dataset(
-    options: DatasetOptions, episode: str | None, info: TrainingInfo, spec: ActionSpec
+    options: DatasetOptions, episode: str | None, info: TrainingInfo, spec: Normalizer
 ) -> list[Plan]:
     """One for each view of the episode, which is named by its number or its file. By default it is the first."""
     return [plan_from_sample(sample, info) for sample in find_episode(options, episode, info)]
@@ -76,10 +78,10 @@ def plan_from_sample(sample: Sample, info: TrainingInfo, most_frames: int | None
         truth, arrays = clip.read(), clip.robot_arrays()
     if info.context_frames and not math.isclose(clip.fps, info.fps or 0, rel_tol=RATE_SPREAD):
         rate, trained = (info.actions.frame_skip * fps for fps in (clip.fps, info.fps or 0))
-        fail(f"{sample.source} has {rate:g} actions a second, and the model was trained on {trained:g}")
+        raise InputError(f"{sample.source} has {rate:g} actions a second, and the model was trained on {trained:g}")
     first = max(given, min(info.contexts, default=1)) - 1
     if len(truth) <= first + 1:
-        fail(f"{sample.source} has only the {len(truth)} frames that the model needs to start")
+        raise InputError(f"{sample.source} has only the {len(truth)} frames that the model needs to start")
     for kind, (rows, names) in sample.robot.items():
         rows = arrays[kind].reshape(-1, rows.shape[1])
         arrays[kind] = rows_by_frame(rows, names, info.specs[kind], sample.source)[first:]
@@ -104,7 +106,7 @@ def reading(sample: Sample) -> Iterator[None]:
     try:
         yield
     except ClipError as error:
-        fail(f"cannot replay {sample.source}: {error}")
+        raise InputError(f"cannot replay {sample.source}: {error}") from error
 
 
 def extras_of(sample: Sample, info: TrainingInfo, frames: int | None = None) -> Extras:
@@ -128,12 +130,12 @@ def dataset_as_trained(name: str, info: TrainingInfo, *, with_extras: bool) -> D
     )
 
 
-def rows_by_frame(rows: np.ndarray, names: Names, spec: ActionSpec, place: str) -> np.ndarray:
+def rows_by_frame(rows: np.ndarray, names: Names, spec: Normalizer, place: str) -> np.ndarray:
     rows = by_name(rows, names, spec.names, place)
     try:
         return spec.by_frame(rows.astype(np.float32)).numpy()
     except ValueError as error:
-        fail(f"{place}: {error}")
+        raise InputError(f"{place}: {error}") from error
 
 
 def with_cameras(options: DatasetOptions, info: TrainingInfo) -> DatasetOptions:
@@ -145,13 +147,15 @@ def with_cameras(options: DatasetOptions, info: TrainingInfo) -> DatasetOptions:
     if info.cameras:
         options = dataclasses.replace(options, tile_cameras=bool(info.tiles))
     if info.tiles and len(options.camera) != len(trained):
-        fail(f"this model sees the cameras {trained} together: drop --camera, or name as many, in that order")
+        raise InputError(
+            f"this model sees the cameras {trained} together: drop --camera, or name as many, in that order"
+        )
     return options
 
 
 def is_named(source: str, episode: str | int) -> bool:
     """An episode is named by its number or its file."""
-    names = (source, PurePosixPath(source).name, PurePosixPath(source).stem, group_of(source))
+    names = (source, PurePosixPath(source).name, PurePosixPath(source).stem, episode_id(source))
     pattern = rf"(episode_)?0*{int(episode)}" if str(episode).isdecimal() else re.escape(str(episode))
     return any(re.fullmatch(pattern, name) for name in names)
 
@@ -172,19 +176,19 @@ def find_episode(options: DatasetOptions, episode: str | None, info: TrainingInf
             return found
     for skip in listing.skipped:
         if not episode or is_named(skip.source, episode):
-            fail(f"cannot replay {skip.source}: {skip.cause}")
-    examples = ", ".join(group_of(sample.source) for sample in listing.samples[:3])
-    fail(f"{options.dataset_name} has no episode {episode}: its first are {examples}")
+            raise InputError(f"cannot replay {skip.source}: {skip.cause}")
+    examples = ", ".join(episode_id(sample.source) for sample in listing.samples[:3])
+    raise InputError(f"{options.dataset_name} has no episode {episode}: its first are {examples}")
 
 
 def is_held_out(source: str, info: TrainingInfo) -> bool:
-    return place_of(group_of(source)) in (info.held_out or ())
+    return split_hash(episode_id(source)) in (info.held_out or ())
 
 
 def describe_split(source: str, info: TrainingInfo) -> str:
     """Whether a replay of this episode is a fair test."""
     if info.held_out is None:
-        return f"These weights do not record whether they were trained on {group_of(source)}"
+        return f"These weights do not record whether they were trained on {episode_id(source)}"
     if is_held_out(source, info):
-        return f"{group_of(source)} was held out: the model was not trained on it"
-    return f"{group_of(source)} was not held out: if this is its dataset, the model was trained on it"
+        return f"{episode_id(source)} was held out: the model was not trained on it"
+    return f"{episode_id(source)} was not held out: if this is its dataset, the model was trained on it"

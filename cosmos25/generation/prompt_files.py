@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from cosmos25.data.sources.captions import clean_caption
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.storage.text_files import parse_json, parse_json_lines, read_text
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def read_prompt_file(path: Path) -> list[Entry]:
     """Every key of the file is used, or is named in a warning."""
     items = _read_items(path)
     if not items:
-        fail(f"{path} holds no prompt")
+        raise InputError(f"{path} holds no prompt")
     entries = []
     unused: set[str] = set()
     for place, item in items.items():
@@ -57,7 +57,7 @@ def read_prompt_file(path: Path) -> list[Entry]:
         entries.append(_take_entry(given, place, path))
         for key in given.keys() - KEYS:  # other trainers' keys may stay, but a misspelt one is a mistake
             if meant := difflib.get_close_matches(key, KEYS, n=1, cutoff=0.8):
-                fail(f"{place}: unknown key {key!r}. Did you mean {meant[0]!r}?")
+                raise InputError(f"{place}: unknown key {key!r}. Did you mean {meant[0]!r}?")
         unused |= given.keys()
     if unused:
         logger.warning(f"{path}: these keys have no effect here: {', '.join(map(repr, sorted(unused)))}")
@@ -68,7 +68,7 @@ def checked_prompt(prompt: Any, place: str) -> str:
     """Cleaned as captions are, so that a training caption is the same text here."""
     if isinstance(prompt, str) and (cleaned := clean_caption(prompt, place)):
         return cleaned
-    fail(f"{place} is missing or empty, or is not text")
+    raise InputError(f"{place} is missing or empty, or is not text")
 
 
 def _read_items(path: Path) -> dict[str, Any]:
@@ -80,11 +80,11 @@ def _read_items(path: Path) -> dict[str, Any]:
         try:
             return _listed_items(yaml.safe_load(text), path)
         except (yaml.YAMLError, ValueError, RecursionError) as error:
-            fail(f"{path} is not valid YAML ({' '.join(str(error).split())})")
+            raise InputError(f"{path} is not valid YAML ({' '.join(str(error).split())})") from error
     if suffix == ".json" or text.lstrip().startswith("{"):
         return _listed_items(parse_json(text, str(path)), path)
     if suffix in (".csv", ".tsv", ".toml", ".rtf"):
-        fail(f"cannot read prompts from {path}: pass plain text with one a line, or a JSON or YAML file")
+        raise InputError(f"cannot read prompts from {path}: pass plain text with one a line, or a JSON or YAML file")
     return _line_items(text, path)
 
 
@@ -98,7 +98,7 @@ def _listed_items(content: Any, path: Path) -> dict[str, Any]:
     if isinstance(items, dict):
         items = [{"name": name} | _as_object(item) for name, item in items.items()]
     if not isinstance(items, list):
-        fail(f'{path} must look like {{"data": [{{"caption": "..."}}]}}')
+        raise InputError(f'{path} must look like {{"data": [{{"caption": "..."}}]}}')
     defaults = _given_keys(shared, str(path))
     places = (f"{path}, entry {number}" for number in range(1, len(items) + 1))
     return {place: defaults | _given_keys(item, place) for place, item in zip(places, items, strict=True)}
@@ -140,7 +140,9 @@ def _given_keys(item: Any, place: str) -> Entry:
     if "resolution" in given and not given.keys() & {"height", "width"}:
         resolution = given.pop("resolution")
         if not isinstance(resolution, str) or resolution.count(",") != 1:
-            fail(f'{place}: resolution is {reprlib.repr(resolution)}, and must be "height,width", such as "704,1280"')
+            raise InputError(
+                f'{place}: resolution is {reprlib.repr(resolution)}, and must be "height,width", such as "704,1280"'
+            )
         given["height"], given["width"] = resolution.split(",")
     return given
 
@@ -169,14 +171,16 @@ def _take_start(given: Entry, place: str, file: Path) -> Entry:
     """The picture or the video that an entry continues."""
     kind = given.pop("inference_type", None)
     if kind not in (None, *INFERENCE_TYPES):
-        fail(f"{place}: inference_type is {reprlib.repr(kind)}, and must be one of {', '.join(INFERENCE_TYPES)}")
+        raise InputError(
+            f"{place}: inference_type is {reprlib.repr(kind)}, and must be one of {', '.join(INFERENCE_TYPES)}"
+        )
     if kind == "text2world":
         return {"image_path": None}
     # FastVideo's files often name both: the video is then the truth to compare with, and the image its start.
     key = next((key for key in ("input_path", "image_path", "video_path") if key in given), None)
     if not key:
         if kind:
-            fail(f"{place}: {kind} needs an input_path")
+            raise InputError(f"{place}: {kind} needs an input_path")
         return {}
     path = _path(given.pop(key), f"{place}: {key}", file)
     if key != "input_path":
@@ -192,7 +196,7 @@ def _number(text: Any, smallest: float, place: str) -> float:
     except (ValueError, OverflowError):
         number = math.nan
     if not smallest <= number < 2**53 or (isinstance(smallest, int) and not number.is_integer()):
-        fail(
+        raise InputError(
             f"{place} is {reprlib.repr(text)}, not a {'whole ' * isinstance(smallest, int)}number from {smallest:g} up"
         )
     return type(smallest)(number)
@@ -200,9 +204,9 @@ def _number(text: Any, smallest: float, place: str) -> float:
 
 def _path(name: Any, place: str, file: Path) -> Path:
     if not isinstance(name, str):
-        fail(f"{place} is not a file's name")
+        raise InputError(f"{place} is not a file's name")
     for folder in (file.parent, Path()):
         for spelling in (name, PureWindowsPath(name.strip()).as_posix()):
             if os.path.isfile(folder / spelling):
                 return folder / spelling
-    fail(f"{place} {name!r} is no file beside {file.name} or in the current folder")
+    raise InputError(f"{place} {name!r} is no file beside {file.name} or in the current folder")

@@ -11,7 +11,7 @@ import xxhash
 
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.data.frames.video import too_short
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.generation.cameras import framed, read_views
 from cosmos25.generation.extras import Extras
 from cosmos25.generation.prompt_files import SMALLEST, Entry, checked_prompt, read_prompt_file
@@ -65,7 +65,7 @@ def read_entries(prompts: list[str] | None, file: str | Path | None) -> list[Ent
         typed: list[Entry] = [{"prompt": checked_prompt(prompt, "a prompt")} for prompt in prompts or ()]
         return typed + (read_prompt_file(Path(file)) if file else [])
     except FormatError as error:
-        fail(str(error))
+        raise InputError(str(error)) from error
 
 
 def make_request(entry: Entry, defaults: dict[str, Any], info: TrainingInfo | None = None) -> Request:
@@ -76,14 +76,16 @@ def make_request(entry: Entry, defaults: dict[str, Any], info: TrainingInfo | No
     request = Request(**settings)
     check_clip_shape(request.height, request.width, request.num_frames)
     if request.num_inference_steps > MAX_STEPS:
-        fail(f"num_inference_steps {request.num_inference_steps} is past the limit of {MAX_STEPS}")
+        raise InputError(f"num_inference_steps {request.num_inference_steps} is past the limit of {MAX_STEPS}")
     info = replace(info or TrainingInfo(), height=request.height, width=request.width, fps=request.fps)
     # The stock pipeline takes no more. A model that was trained from text alone has the base's.
     if contexts := [count for count in info.contexts if count <= VIDEO_CONDITION_FRAMES]:
         request = replace(request, contexts=contexts)
     length = request.total_frames or request.num_frames
     if length > request.num_frames <= request.contexts[-1]:
-        fail(f"each chunk repeats {request.contexts[-1]} frames, so a longer video needs num_frames of 9 or more")
+        raise InputError(
+            f"each chunk repeats {request.contexts[-1]} frames, so a longer video needs num_frames of 9 or more"
+        )
     if not (start := image or video):
         if 0 not in (info.context_frames or [0]):
             logger.warning("These weights were trained only to continue from frames: start from an image or a video")
@@ -91,9 +93,9 @@ def make_request(entry: Entry, defaults: dict[str, Any], info: TrainingInfo | No
     count = 1 if image else min(video_frames, request.contexts[-1])
     given = max(count, request.contexts[0])
     if min(request.num_frames, length) <= given:
-        fail(f"{start} fills {given} of the frames, leaving none to make: ask for {given + 4} or more")
+        raise InputError(f"{start} fills {given} of the frames, leaving none to make: ask for {given + 4} or more")
     views = read_views(start if isinstance(start, dict) else Path(start), count, info, from_the_end=not image)
     if len(views) < count:
-        fail(f"cannot start a video from {start}: {too_short(len(views), count, request.fps)}")
+        raise InputError(f"cannot start a video from {start}: {too_short(len(views), count, request.fps)}")
     frames = fit_context(np.stack([framed(view, info) for view in views]), request.contexts)
     return replace(request, first_frames=frames, video_path=None if image or isinstance(video, dict) else str(video))

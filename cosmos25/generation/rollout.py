@@ -17,7 +17,7 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor
 
 from cosmos25 import tuned
-from cosmos25.errors import ArgumentError
+from cosmos25.errors import InputError
 from cosmos25.generation.denoiser import Denoiser
 from cosmos25.generation.extras import Extras, collate_extras
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
@@ -77,9 +77,9 @@ class Rollout:
         """Each video is the frames so far of one clip."""
         seeds = list(seed) if isinstance(seed, Iterable) else [seed] * len(videos)
         if len(seeds) != len(videos):
-            raise ArgumentError(f"there are {len(seeds)} seeds for {len(videos)} clips: pass one, or one for each clip")
+            raise InputError(f"there are {len(seeds)} seeds for {len(videos)} clips: pass one, or one for each clip")
         if not all(isinstance(each, int | np.integer) and -(2**63) <= each < 2**64 for each in seeds):
-            raise ArgumentError(f"a seed must be a whole number below 2**64, not {seed!r}")
+            raise InputError(f"a seed must be a whole number below 2**64, not {seed!r}")
         noises = [torch.Generator().manual_seed(int(each)).get_state() for each in seeds]
         texts = list(self.text.split(1)) * (len(videos) // len(self.text))
         contexts = [fit_context(video, self.contexts) for video in videos]

@@ -15,7 +15,7 @@ from torch import Tensor
 from cosmos25.cli.device import check_device, choose_device, choose_precision
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.convert.weights import Weights, load_stacked
-from cosmos25.errors import ArgumentError, fail
+from cosmos25.errors import InputError
 from cosmos25.generation.cameras import Views, as_array, as_image, framed, is_several, one_camera_error, unstack
 from cosmos25.generation.denoiser import Denoiser
 from cosmos25.generation.episode import Episode
@@ -24,7 +24,7 @@ from cosmos25.generation.guardrail import Guardrail, find_checker, load_safety_c
 from cosmos25.generation.pipeline import DEFAULT_NEGATIVE_PROMPT, encode_texts, load_models
 from cosmos25.generation.prompts import MAX_STEPS
 from cosmos25.generation.rollout import Rollout
-from cosmos25.model.actions import ActionSpec
+from cosmos25.model.actions import Normalizer
 from cosmos25.model.clip_shape import check_clip_shape
 from cosmos25.model.encoders import speed_up_vae
 from cosmos25.model.files import INFO_FILE
@@ -35,14 +35,14 @@ EULER_SHIFT = 5.0  # as in training
 Prompts = str | Sequence[str] | None
 
 
-def check_world_model(info: TrainingInfo) -> ActionSpec:
+def check_world_model(info: TrainingInfo) -> Normalizer:
     if info.actions is None:
-        fail("these weights were not trained on actions: name a run that was trained with --action_column")
+        raise InputError("these weights were not trained on actions: name a run that was trained with --action_column")
     if len(info.shape) < 3:
-        fail(f"the {INFO_FILE} of these weights lacks the clips' height, width or num_frames: add it there")
+        raise InputError(f"the {INFO_FILE} of these weights lacks the clips' height, width or num_frames: add it there")
     check_clip_shape(**info.shape)
     if info.num_frames == 1:
-        fail("a world model predicts 4 or more frames at a time, so num_frames must be 5 or more")
+        raise InputError("a world model predicts 4 or more frames at a time, so num_frames must be 5 or more")
     return info.actions
 
 
@@ -68,7 +68,7 @@ class WorldModel:
         fast_vae: bool = False,
     ) -> None:
         if offload not in (False, True, None, "none", "model", "blocks"):
-            raise ArgumentError(f"offload must be True or False, not {offload!r}")
+            raise InputError(f"offload must be True or False, not {offload!r}")
         self.info, self.device = weights.info, device
         self.action_spec = check_world_model(weights.info)
         self.height, self.width, self.num_frames = weights.info.shape.values()
@@ -113,7 +113,7 @@ class WorldModel:
     ) -> "WorldModel":
         """`weights` is what generate.py takes as --weights. The `options` are the constructor's."""
         if mixed_precision not in (None, "no", "bf16"):
-            raise ArgumentError(f"mixed_precision must be 'no' or 'bf16', not {mixed_precision!r}")
+            raise InputError(f"mixed_precision must be 'no' or 'bf16', not {mixed_precision!r}")
         names = list(map(str, weights if isinstance(weights, list | tuple) else [weights]))
         opened = load_stacked(names, str(base_model) if base_model else None, revision, use_ema=use_ema)
         chosen = choose_device(device)
@@ -146,11 +146,11 @@ class WorldModel:
     ) -> Episode:
         """Begin at these frames. With one seed, every clip gets the same noise, so that only the actions differ."""
         if not isinstance(num_inference_steps, Integral) or not 1 <= num_inference_steps <= MAX_STEPS:
-            raise ArgumentError(f"num_inference_steps must be 1 or more, up to {MAX_STEPS}")
+            raise InputError(f"num_inference_steps must be 1 or more, up to {MAX_STEPS}")
         if not isinstance(guidance_scale, Real) or not 0 <= guidance_scale < math.inf:
-            raise ArgumentError(f"guidance_scale must be a number from 0 up, not {guidance_scale}")
+            raise InputError(f"guidance_scale must be a number from 0 up, not {guidance_scale}")
         if sampler not in SAMPLERS:
-            raise ArgumentError(f"sampler must be one of {SAMPLERS}, not {sampler!r}")
+            raise InputError(f"sampler must be one of {SAMPLERS}, not {sampler!r}")
         is_batch = is_several(frames)
         views = unstack(frames) if is_batch else [frames]
         if isinstance(frames, list | tuple) and self._may_be_cameras(views):
@@ -159,7 +159,7 @@ class WorldModel:
         extras: list = extra if isinstance(extra, list) else [extra or {}] * len(views)
         prompts = self._prompts(prompt)
         if not views or len(prompts) not in (1, len(views)) or not len(views) == len(pasts) == len(extras):
-            raise ArgumentError(
+            raise InputError(
                 f"there are {len(prompts)} prompts for {len(views)} frames, {len(pasts)} histories and {len(extras)}"
                 " extras: pass one of each for each frame, or one prompt for all"
             )
@@ -191,10 +191,10 @@ class WorldModel:
 
     def _states(self, state: ArrayLike, count: int) -> Tensor:
         if not (spec := self.info.states):
-            raise ArgumentError("this model was trained without --state_column, so it takes no state")
+            raise InputError("this model was trained without --state_column, so it takes no state")
         states = torch.tensor(as_array(state)).float()
         if list(states.shape) not in ([spec.size], [count, spec.size]) or not states.isfinite().all():
-            raise ArgumentError(f"a state is {spec.size} finite numbers for each of {count} frames, not {states}")
+            raise InputError(f"a state is {spec.size} finite numbers for each of {count} frames, not {states}")
         spec.warn_if_far(states, "the state")
         return states.expand(count, -1)
 
@@ -209,7 +209,7 @@ class WorldModel:
         if prompt is not None:
             return [self.info.with_trigger_word(each) for each in ([prompt] if isinstance(prompt, str) else prompt)]
         if self.info.caption is None:
-            raise ArgumentError("this model was trained on several captions, so it needs `prompt=`")
+            raise InputError("this model was trained on several captions, so it needs `prompt=`")
         return [self.info.caption]
 
     def prepare(self, prompts: Sequence[str]) -> None:

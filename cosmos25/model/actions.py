@@ -13,7 +13,7 @@ from diffusers import CosmosTransformer3DModel
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from cosmos25.errors import ArgumentError
+from cosmos25.errors import InputError
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ ARGUMENTS = list(inspect.signature(CosmosTransformer3DModel.forward).parameters)
 
 
 @dataclasses.dataclass(frozen=True)
-class ActionSpec:
+class Normalizer:
     """How raw actions become the network's input. A number whose `std` is 0 never moved in training, and is ignored."""
 
     size: int  # of one raw action
@@ -48,13 +48,13 @@ class ActionSpec:
         return self.size * self.frame_skip
 
     @classmethod
-    def from_scale(cls, scale: Sequence[float], frame_skip: int = 1) -> "ActionSpec":
+    def from_scale(cls, scale: Sequence[float], frame_skip: int = 1) -> "Normalizer":
         return cls(len(scale), frame_skip, (0.0,) * len(scale), tuple(1 / factor for factor in scale))
 
     @classmethod
     def from_statistics(
         cls, raw_actions: ArrayLike, frame_skip: int = 1, scale: Sequence[float] | None = None
-    ) -> "ActionSpec":
+    ) -> "Normalizer":
         """`raw_actions` is [..., size * frame_skip]. A fixed `scale` takes the place of their statistics."""
         if scale is not None:
             return cls.from_scale(scale, frame_skip)
@@ -68,9 +68,9 @@ class ActionSpec:
         """[..., n, size] at the dataset's rate, from such rows or from those of `by_frame`."""
         actions = torch.as_tensor(raw).float()
         if actions.shape[-1] not in (self.size, self.width):
-            raise ArgumentError(f"each action has {actions.shape[-1]} numbers, and this model's have {self.size}")
+            raise InputError(f"each action has {actions.shape[-1]} numbers, and this model's have {self.size}")
         if not actions.isfinite().all():
-            raise ArgumentError(f"action {actions.isfinite().logical_not().nonzero()[0, -2] + 1} is not finite")
+            raise InputError(f"action {actions.isfinite().logical_not().nonzero()[0, -2] + 1} is not finite")
         return actions.unflatten(-1, (-1, self.size)).flatten(-3, -2)
 
     def by_frame(self, raw: ArrayLike) -> Tensor:
@@ -81,13 +81,13 @@ class ActionSpec:
         held = torch.arange(frames * self.frame_skip).clamp(max=count - 1)  # the last fills an incomplete frame
         return actions[..., held, :].unflatten(-2, (frames, self.frame_skip)).flatten(-2)
 
-    def normalise(self, raw: ArrayLike) -> Tensor:
+    def normalize(self, raw: ArrayLike) -> Tensor:
         """[..., size] or [..., width] in raw units, to fp32 of the same shape."""
         actions = torch.as_tensor(raw).float().unflatten(-1, (-1, self.size))
         gain = actions.new_tensor([1 / std if std else 0.0 for std in self.std])
         return ((actions - actions.new_tensor(self.mean)) * gain).flatten(-2)
 
-    def with_range(self, raw: Tensor) -> "ActionSpec":
+    def with_range(self, raw: Tensor) -> "Normalizer":
         """The range becomes that of these values."""
         low, high = raw.reshape(-1, self.size).aminmax(dim=0)
         return dataclasses.replace(self, low=tuple(low.tolist()), high=tuple(high.tolist()))
@@ -113,8 +113,8 @@ def by_name(rows: np.ndarray, names: Sequence[str] | None, expected: Sequence[st
     if not names or not expected:
         return rows
     if sorted(names) != sorted(expected):
-        raise ArgumentError(
-            f"error: {place} has the names {list(names)}, where {list(expected)} are expected: rename them, or"
+        raise InputError(
+            f"{place} has the names {list(names)}, where {list(expected)} are expected: rename them, or"
             " remove the names to go by position"
         )
     return rows[..., list(map(names.index, expected))]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 
 # The VAE keeps the first frame and packs each further 4 into one; it shrinks a side by 8, and a patch by 2 more.
 FRAMES_PER_LATENT = 4
@@ -43,4 +43,4 @@ def check_clip_shape(height: int, width: int, num_frames: int) -> None:
         elif value != below:
             problems.append(f"{name} {value} is not {rule}: the nearest valid values are {below} and {below + step}")
     if problems:
-        fail("; ".join(problems) + ".")
+        raise InputError("; ".join(problems) + ".")

@@ -18,7 +18,7 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import filter_repo_objects
 from safetensors import SafetensorError, safe_open
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.model.released_configs import POST_TRAINED, PRE_TRAINED, SIZES, released_bytes, released_size
 from cosmos25.storage.hub import HUB_ERRORS, failing_with
 
@@ -42,10 +42,12 @@ def locate_model(name: str, revision: str | None, parts: Sequence[str]) -> Path:
     folder = MINIATURE_DIR if name == "miniature" else Path(name)
     if not folder.is_dir():
         if (folder.parent / "run.json").is_file() and folder.name == "best":
-            fail(f"{name} names weights, not a model: make one with `export.py --weights {name} --format diffusers`")
+            raise InputError(
+                f"{name} names weights, not a model: make one with `export.py --weights {name} --format diffusers`"
+            )
         check_hub_id(name)
         if name.count("/") != 1 or name.startswith((".", "/", "~")):
-            fail(f"no model at {name!r}: pass a folder, or a Hub id such as nvidia/Cosmos-Predict2.5-2B")
+            raise InputError(f"no model at {name!r}: pass a folder, or a Hub id such as nvidia/Cosmos-Predict2.5-2B")
         revision = default_revision(name, revision)
         with failing_with(
             f"cannot get {name} from the Hub. Check the spelling and --revision. If it is gated, accept its licence"
@@ -55,17 +57,19 @@ def locate_model(name: str, revision: str | None, parts: Sequence[str]) -> Path:
     for index in folder.glob("*model_index.json"):
         pipeline = str(read_json(index).get("_class_name"))
         if pipeline.startswith("Cosmos") and not pipeline.startswith("Cosmos2_5_Predict"):
-            fail(f"{name} is a {pipeline}: {OUR_MODELS}")
+            raise InputError(f"{name} is a {pipeline}: {OUR_MODELS}")
     for needed in ("transformer/config.json", *parts):
         if not (folder / needed).exists():
-            fail(f"{name} has no {needed}: pass a whole pipeline in the Diffusers layout (export.py converts others)")
+            raise InputError(
+                f"{name} has no {needed}: pass a whole pipeline in the Diffusers layout (export.py converts others)"
+            )
     return folder
 
 
 def check_hub_id(name: str) -> None:
     """Before its licence is asked for, or anything is downloaded."""
     if OTHER_MODELS.match(name):
-        fail(f"{name} is another model: {OUR_MODELS}")
+        raise InputError(f"{name} is another model: {OUR_MODELS}")
 
 
 def is_miniature(model_dir: Path) -> bool:
@@ -134,9 +138,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        fail(f"cannot read {path}: {error}")
+        raise InputError(f"cannot read {path}: {error}") from error
     if not isinstance(content, dict):
-        fail(f"{path} is not a JSON object")
+        raise InputError(f"{path} is not a JSON object")
     return content
 
 
@@ -144,7 +148,7 @@ def read_projection(model_dir: Path) -> list[torch.Tensor]:
     """The weight and bias of the text projection, read without the rest of the transformer."""
     tensors = dict(stored_tensors(model_dir / "transformer", "crossattn_proj."))
     if tensors.keys() != set(PROJECTION_KEYS):
-        fail(f"{model_dir} has no text projection in Diffusers' safetensors: {OUR_MODELS}")
+        raise InputError(f"{model_dir} has no text projection in Diffusers' safetensors: {OUR_MODELS}")
     return [tensors[key] for key in PROJECTION_KEYS]
 
 
@@ -155,7 +159,7 @@ def stored_tensors(folder: Path, prefix: str = "") -> Iterator[tuple[str, torch.
             with safe_open(path, "pt") as file:
                 yield from ((key, file.get_tensor(key)) for key in file.offset_keys() if key.startswith(prefix))
         except SafetensorError as error:
-            fail(f"{path} is damaged ({error}): download or export it again")
+            raise InputError(f"{path} is damaged ({error}): download or export it again") from error
 
 
 def fingerprint(model_dir: Path, part: str) -> str | None:

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from diffusers import CosmosTransformer3DModel
 from torch import Tensor, nn
 
-from cosmos25.model.actions import EMBEDDERS, ActionSpec, add_action_embedder
+from cosmos25.model.actions import EMBEDDERS, Normalizer, add_action_embedder
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 
 HEAD = "outcome_head"  # its name in the transformer
@@ -20,7 +20,7 @@ NOISE = 0.1  # Predicted latents and states are inexact, so the true ones are no
 class OutcomeHead(nn.Module):
     """An outcome is a frame's state and then its reward, in the dataset's units. Without rewards, that is 0."""
 
-    def __init__(self, actions: ActionSpec, states: ActionSpec | None, rewards: ActionSpec | None) -> None:
+    def __init__(self, actions: Normalizer, states: Normalizer | None, rewards: Normalizer | None) -> None:
         super().__init__()
         self.actions, self.states, self.rewards = actions, states, rewards
         size = states.size if states else 0
@@ -42,7 +42,7 @@ class OutcomeHead(nn.Module):
 
         is_new = new_frames(given, actions.shape[1])
         actions = actions * is_new  # Those that led to clean frames are not known in a rollout.
-        start = self.states.normalise(state) if self.states else state
+        start = self.states.normalize(state) if self.states else state
         so_far = torch.cat([actions, is_new], dim=-1).cumsum(dim=1) / FRAMES_PER_LATENT
         numbers = torch.cat([start[:, None].expand(-1, actions.shape[1], -1), actions, so_far], dim=-1)
 
@@ -97,9 +97,9 @@ def new_frames(given: Tensor, count: int) -> Tensor:
 
 def add_robot_modules(
     transformer: CosmosTransformer3DModel,
-    actions: ActionSpec | None = None,
-    states: ActionSpec | None = None,
-    rewards: ActionSpec | None = None,
+    actions: Normalizer | None = None,
+    states: Normalizer | None = None,
+    rewards: Normalizer | None = None,
 ) -> None:
     if actions:
         add_action_embedder(transformer, actions.width)

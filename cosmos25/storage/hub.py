@@ -15,7 +15,7 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils import http_backoff
 from huggingface_hub.utils._http import default_client_factory
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 
 # RuntimeError is how a failed LFS upload or Xet transfer is reported.
 HUB_ERRORS = (OSError, HTTPError, HFValidationError, EntryNotFoundError, RuntimeError)
@@ -29,7 +29,7 @@ def failing_with(advice: str) -> Iterator[None]:
     try:
         yield
     except HUB_ERRORS as error:
-        fail(f"{outside_cause(error) or advice} ({' '.join(str(error).split())})")
+        raise InputError(f"{outside_cause(error) or advice} ({' '.join(str(error).split())})") from error
 
 
 def outside_cause(error: BaseException | None) -> str | None:
@@ -50,7 +50,12 @@ def outside_cause(error: BaseException | None) -> str | None:
     return outside_cause(error.__cause__)
 
 
-def _patient_client() -> Any:
+def retry_when_busy() -> None:
+    """Replace the Hub client of the whole process, which only a script may do."""
+    set_client_factory(_retrying_client)
+
+
+def _retrying_client() -> Any:
     """The usual client, with every request sent through its own backoff, which by itself it gives only to some."""
     client: Any = default_client_factory()
     request_once = client.request
@@ -70,6 +75,3 @@ def _patient_client() -> Any:
 
     client.request = request
     return client
-
-
-set_client_factory(_patient_client)

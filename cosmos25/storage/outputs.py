@@ -15,7 +15,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 
 logger = logging.getLogger(__name__)
 MARKS = ".made-by-cosmos25"
@@ -35,10 +35,14 @@ def check_replaceable(folder: Path, names: Iterable[str]) -> None:
     """Call it before the first write, so that a refused command changes nothing."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        fail(f"{folder} cannot be written to, as {nearest} is read-only or not a folder: pass another --output_dir")
+        raise InputError(
+            f"{folder} cannot be written to, as {nearest} is read-only or not a folder: pass another --output_dir"
+        )
     for name in names:
         if not is_replaceable(folder / name):
-            fail(f"{folder} already holds a {name}, which this command would overwrite: pass another --output_dir")
+            raise InputError(
+                f"{folder} already holds a {name}, which this command would overwrite: pass another --output_dir"
+            )
 
 
 def mark_as_made(path: Path, written: bytes = b"") -> None:
@@ -67,11 +71,13 @@ def failing_to_write(place: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        fail(f"cannot write to {place} ({error}). What it already holds is intact: put that right and run this again")
+        raise InputError(
+            f"cannot write to {place} ({error}). What it already holds is intact: put that right and run this again"
+        ) from error
 
 
 @contextmanager
-def drafted(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """A hidden name to write a file under. It takes its real name if the block ends well."""
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -84,7 +90,7 @@ def drafted(path: Path) -> Iterator[Path]:
 
 def write_file(path: Path, data: bytes, *, durable: bool = False) -> None:
     """With `durable`, the data is on the disk before the name is, so it survives a power cut too."""
-    with failing_to_write(path), drafted(path) as draft, draft.open("wb") as file:
+    with failing_to_write(path), atomic_write(path) as draft, draft.open("wb") as file:
         file.write(data)
         if durable:
             file.flush()

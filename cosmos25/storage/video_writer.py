@@ -9,7 +9,7 @@ import av
 import numpy as np
 from av.video.reformatter import ColorRange, Colorspace
 
-from cosmos25.storage.outputs import drafted
+from cosmos25.storage.outputs import atomic_write
 
 BT709 = 1  # FFmpeg's code for these primaries, this transfer curve and this matrix alike
 # So that equal frames give equal files. x264's output depends on its number of threads, and the vector code of its
@@ -22,7 +22,7 @@ def write_mp4(path: Path, frames: Iterable[np.ndarray], fps: float = 16) -> None
     frames = iter(frames)
     first = next(frames)
     # By name, because PyAV prints a traceback when a Python file cannot be written to.
-    with drafted(path) as draft, av.open(str(draft.absolute()), "w", format="mp4") as container:
+    with atomic_write(path) as draft, av.open(str(draft.absolute()), "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options=OPTIONS)
         stream.height, stream.width = (side - side % 2 for side in first.shape[:2])
         stream.pix_fmt = "yuv420p"

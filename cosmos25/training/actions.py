@@ -13,9 +13,9 @@ from diffusers import CosmosTransformer3DModel
 from torch import Tensor
 
 from cosmos25.convert.training_info import TrainingInfo
-from cosmos25.data.cache.held_out import group_of
-from cosmos25.errors import fail
-from cosmos25.model.actions import ActionSpec, by_name
+from cosmos25.data.cache.held_out import episode_id
+from cosmos25.errors import InputError
+from cosmos25.model.actions import Normalizer, by_name
 from cosmos25.model.outcome_head import add_robot_modules
 from cosmos25.trainer_types import ROBOT_KINDS, Cache, Settings
 from cosmos25.training.checkpoints.run_record import resumed_folder
@@ -26,19 +26,19 @@ MOST_CLIPS = 4096  # The statistics of so many, evenly spread, are read in secon
 FAR_EPISODE = 10  # Episodes differ more than datasets do. Degrees are 57 times radians.
 
 
-def blank_specs(caches: Sequence[Cache]) -> dict[str, ActionSpec]:
+def blank_specs(caches: Sequence[Cache]) -> dict[str, Normalizer]:
     """Sizes and names, without statistics. In a blend, the fastest dataset decides how many actions a frame has."""
     specs = {}
     for kind in ROBOT_KINDS:
         if described := [cache.manifest[kind] for cache in caches if kind in cache.manifest]:
-            spec = ActionSpec.from_scale([1] * described[0]["size"], max(each["frame_skip"] for each in described))
+            spec = Normalizer.from_scale([1] * described[0]["size"], max(each["frame_skip"] for each in described))
             specs[kind] = replace(
                 spec, names=next((tuple(each["names"]) for each in described if each.get("names")), None)
             )
     return specs
 
 
-def describe(spec: ActionSpec) -> str:
+def describe(spec: Normalizer) -> str:
     return f"{spec.frame_skip} x {spec.size} numbers a frame"
 
 
@@ -46,7 +46,7 @@ def settle_normalisation(caches: Sequence[Cache], settings: Settings) -> None:
     """Set each cache's `specs` and `actions`. Trained modules keep the units that they learnt."""
     blanks = blank_specs(caches)
     if settings.reset_action_embedder and not blanks:
-        fail("--reset_action_embedder needs data with actions: pass --action_column, or drop the flag")
+        raise InputError("--reset_action_embedder needs data with actions: pass --action_column, or drop the flag")
     inherited, folder = inherited_specs(settings) if blanks else ({}, None)
     specs = {kind: settle(kind, blank, caches, inherited.get(kind), folder) for kind, blank in blanks.items()}
     for cache in caches:
@@ -54,11 +54,11 @@ def settle_normalisation(caches: Sequence[Cache], settings: Settings) -> None:
 
 
 def settle(
-    kind: str, blank: ActionSpec, caches: Sequence[Cache], learnt: ActionSpec | None, folder: Path | None
-) -> ActionSpec:
+    kind: str, blank: Normalizer, caches: Sequence[Cache], learnt: Normalizer | None, folder: Path | None
+) -> Normalizer:
     """`learnt` is the spec of the weights in `folder`."""
     if learnt and describe(learnt) != describe(blank):
-        fail(
+        raise InputError(
             f"{folder} takes {describe(learnt)} as {kind}, and the data has {describe(blank)}:"
             " start a new run with --reset_action_embedder, which trains new action MLPs"
         )
@@ -79,11 +79,11 @@ def settle(
     if learnt:
         learnt.warn_if_far(seen, "the data", f"the training of {folder}")
         seen = torch.cat([seen, *(torch.tensor([end]) for end in (learnt.low, learnt.high) if end)])
-    spec = learnt or ActionSpec.from_statistics(seen, scale=scale)
+    spec = learnt or Normalizer.from_statistics(seen, scale=scale)
     return replace(spec, frame_skip=blank.frame_skip, names=blank.names).with_range(seen)
 
 
-def arrange(cache: Cache, kind: str, spec: ActionSpec) -> None:
+def arrange(cache: Cache, kind: str, spec: Normalizer) -> None:
     """From now on the cache gives these numbers in the model's order, and as many a frame as the model takes."""
     described = cache.manifest[kind]
     if "names" not in described:
@@ -108,11 +108,11 @@ def values_by_episode(cache: Cache, kind: str) -> dict[str, Tensor]:
     windows = defaultdict(list)
     for position in np.linspace(0, len(cache.rows) - 1, min(MOST_CLIPS, len(cache.rows))).round():
         row = cache.rows[int(position)]
-        windows[group_of(row["source"])].append(cache.read(row["extra_file"])[kind])
+        windows[episode_id(row["source"])].append(cache.read(row["extra_file"])[kind])
     return {episode: torch.cat(each).view(-1, cache.manifest[kind]["size"]) for episode, each in windows.items()}
 
 
-def warn_of_other_units(spec: ActionSpec, datasets: dict[str, dict[str, Tensor]]) -> None:
+def warn_of_other_units(spec: Normalizer, datasets: dict[str, dict[str, Tensor]]) -> None:
     """Between any two datasets, and between one episode and most of its dataset's."""
     whole = {name: torch.cat(list(episodes.values())) for name, episodes in datasets.items()}
     for one, other in itertools.permutations(whole, 2):
@@ -126,7 +126,7 @@ def warn_of_other_units(spec: ActionSpec, datasets: dict[str, dict[str, Tensor]]
                 break
 
 
-def inherited_specs(settings: Settings) -> tuple[dict[str, ActionSpec], Path | None]:
+def inherited_specs(settings: Settings) -> tuple[dict[str, Normalizer], Path | None]:
     checkpoint = resumed_folder(settings)
     folders = [checkpoint] if checkpoint else [] if settings.reset_action_embedder else starting_folders(settings)
     return next(((specs, folder) for folder in folders if (specs := TrainingInfo.read(folder).specs)), ({}, None))

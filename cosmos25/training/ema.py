@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.model.files import stored_tensors
 from cosmos25.training.parallel.sharding import local_part, shard_of
 
@@ -17,7 +17,7 @@ WIDEST_RATE = 12**-0.5  # a plain mean over the whole run
 def exponent_for(rate: float) -> float:
     """The exponent whose averaging profile has a standard deviation of `rate` times the run so far."""
     if not 0 < rate < WIDEST_RATE:
-        fail(f"--ema_rate must be above 0 and below {WIDEST_RATE:.3f}, not {rate}; NVIDIA uses 0.1")
+        raise InputError(f"--ema_rate must be above 0 and below {WIDEST_RATE:.3f}, not {rate}; NVIDIA uses 0.1")
     return float(np.roots([1, 7, 16 - rate**-2, 12 - rate**-2]).real.max())
 
 

@@ -3,23 +3,22 @@
 import json
 import math
 import sys
-from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter, _ArgumentGroup
+from argparse import ArgumentParser, Namespace, _ArgumentGroup
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cosmos25.cli import foreign_flags
 from cosmos25.cli.argument_files import expand_argument_files
-from cosmos25.cli.help_text import complete_help
 from cosmos25.convert.locating import best_checkpoint, locate_weights
 from cosmos25.data.cache_marks import is_cache
 from cosmos25.data.flags import add_encoding_flags, add_reading_flags, add_subset_flags, add_window_flags
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.evaluation.monitor import check_flags as check_evaluation_flags
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 from cosmos25.model.files import NEARLY_ZERO, SIGMA, default_revision
 from cosmos25.trainer_types import FLAG_NAMES, Settings
+from cosmos25.training import diffusers_flags
 from cosmos25.training.clips.caches import may_have_actions
 from cosmos25.training.ema import exponent_for
 from cosmos25.training.opening import NO_ROOM
@@ -57,7 +56,7 @@ def parse_flags(parser: ArgumentParser, argv: list[str] | None, proportions: Cal
 def read_flags(parser: ArgumentParser, argv: list[str] | None, proportions: Callable) -> Namespace:
     shadowed = add_flags(parser, proportions)
     words = read_words(parser, sys.argv[1:] if argv is None else argv)
-    args = complete_help(parser).parse_args(words)
+    args = parser.parse(words)
     args.typed_words, args.shadowed_flags = words, shadowed
     args.use_8bit_adam |= args.use_paged_adam
     return args
@@ -66,12 +65,12 @@ def read_flags(parser: ArgumentParser, argv: list[str] | None, proportions: Call
 def read_words(parser: ArgumentParser, argv: list[str]) -> list[str]:
     """The command in this project's own flags, with each @FILE read."""
     typed = expand_argument_files(argv)
-    words = foreign_flags.in_our_words(parser, typed)
-    if "--train_data_dir" in parser._option_string_actions or "--train_data_dir" not in foreign_flags.flags_in(typed):
-        return words
-    # That flag marks a command from Diffusers' Cosmos example.
-    has_raw_data = not all(is_cache(Path(name)) for name in parser.parse_args(words).dataset_name)
-    return foreign_flags.as_in_the_example(words, has_raw_data)
+    words = diffusers_flags.translate(typed, parser.flags)
+    if diffusers_flags.is_examples_command(typed, parser.flags):
+        diffusers_flags.name_other_defaults(words)
+        if not all(is_cache(Path(name)) for name in parser.parse(words).dataset_name):
+            words += diffusers_flags.missing_shape_flags(words)
+    return words
 
 
 def add_flags(parser: ArgumentParser, proportions: Callable) -> dict[str, object]:
@@ -88,7 +87,6 @@ def add_flags(parser: ArgumentParser, proportions: Callable) -> dict[str, object
     def group(*description: str) -> Callable:
         return partial(add_unless_taken, parser.add_argument_group(*description))
 
-    parser.formatter_class = RawDescriptionHelpFormatter
     parser.epilog = "@FILE stands for the flags in that file, such as a recipe or RUN/run.args. Later flags win."
     add = group("raw data", "These are as in preprocess.py, which also has buckets.")
     add("--height", type=int, help="Make clips this high, a multiple of 16.")
@@ -138,23 +136,29 @@ def add_flags(parser: ArgumentParser, proportions: Callable) -> dict[str, object
 def check_combinations(settings: Settings) -> None:
     count, caps = len(settings.dataset_name), settings.max_train_samples or [1]
     if len(settings.dataset_probs or settings.dataset_name) != count or len(caps) not in (1, count):
-        fail(f"--dataset_probs and --max_train_samples take one value for each dataset, and there are {count}")
+        raise InputError(
+            f"--dataset_probs and --max_train_samples take one value for each dataset, and there are {count}"
+        )
     if min(caps) < 1:
-        fail(f"--max_train_samples must be a positive number, not {min(caps)}")
+        raise InputError(f"--max_train_samples must be a positive number, not {min(caps)}")
     if settings.forward == "stock" and (flag := flag_that_needs_tuning(settings)):
-        fail(f"{flag} needs the tuned forward: drop it, or --forward stock")
+        raise InputError(f"{flag} needs the tuned forward: drop it, or --forward stock")
     if settings.conditional_frame_probs and len(settings.conditional_frame_probs) != 3:
-        fail("--conditional_frame_probs takes three shares, for 0, 1 and 2 clean latent frames, such as 0.5,0.25,0.25")
+        raise InputError(
+            "--conditional_frame_probs takes three shares, for 0, 1 and 2 clean latent frames, such as 0.5,0.25,0.25"
+        )
     if (context := settings.context_frames) and context % FRAMES_PER_LATENT != 1:
-        fail(f"--context_frames is 1, 5, 9 and so on, since a latent frame holds four frames, and not {context}")
+        raise InputError(
+            f"--context_frames is 1, 5, 9 and so on, since a latent frame holds four frames, and not {context}"
+        )
     if context and settings.was_typed("conditional_frame_probs"):
-        fail("--context_frames sets --conditional_frame_probs: drop one")
+        raise InputError("--context_frames sets --conditional_frame_probs: drop one")
     if context and context >= (settings.num_frames or math.inf):
-        fail(NO_ROOM.format(context, settings.num_frames))
+        raise InputError(NO_ROOM.format(context, settings.num_frames))
     if settings.hub_push_checkpoints and not settings.push_to_hub:
-        fail("--hub_push_checkpoints needs --push_to_hub")
+        raise InputError("--hub_push_checkpoints needs --push_to_hub")
     if settings.resume_with_changes and not settings.resume_from_checkpoint:
-        fail("--resume_with_changes needs a run to resume: add --resume_from_checkpoint latest")
+        raise InputError("--resume_with_changes needs a run to resume: add --resume_from_checkpoint latest")
 
 
 def check_ranges(settings: Settings) -> None:
@@ -164,11 +168,11 @@ def check_ranges(settings: Settings) -> None:
             continue
         if name == "conditional_frame_timestep":
             if not -math.inf < value <= 1000:
-                fail(f"--{name} must be a timestep, such as 0.0001, or negative for sigma, not {value}")
+                raise InputError(f"--{name} must be a timestep, such as 0.0001, or negative for sigma, not {value}")
         elif name.endswith(("_prob", "_dropout", "_fraction", "_beta1", "_beta2")):
             if not 0 <= value <= 1 or (value == 1 and "beta" in name):
-                fail(f"--{name} must be from 0 to {'below ' * ('beta' in name)}1, not {value}")
+                raise InputError(f"--{name} must be from 0 to {'below ' * ('beta' in name)}1, not {value}")
         elif not (value > 0 or (value == 0 and name.endswith(MAY_BE_ZERO))):
-            fail(f"--{name} must be a positive number, not {value}")
+            raise InputError(f"--{name} must be a positive number, not {value}")
         elif value >= (limit := LIMITS.get(name, LIMIT_OF_TYPE[type(value)])):
-            fail(f"--{name} must be below {limit:,}, not {value}")
+            raise InputError(f"--{name} must be below {limit:,}, not {value}")

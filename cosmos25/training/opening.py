@@ -11,7 +11,7 @@ from diffusers import CosmosTransformer3DModel
 
 from cosmos25 import tuned
 from cosmos25.convert.weights import empty_transformer
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.evaluation.monitor import check_data
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 from cosmos25.model.files import clean_frame_timestep, locate_model, read_json
@@ -105,7 +105,7 @@ def open_data(
     """The caches' indexes, narrowed to the run's clips, and the settled flags. A dry run then prints its cost."""
     caches = [source.open_index(read_cache) for source in sources]
     if len(set(on_all(str, [cache.manifest.get("index") for cache in caches]))) > 1:
-        fail("the processes see different caches under one name: put the data on a disk that all share")
+        raise InputError("the processes see different caches under one name: put the data on a disk that all share")
     if caches:
         select_clips(caches, settings)
         settings = settings.replace(**settled_flags(caches, settings))
@@ -132,7 +132,7 @@ def settled_flags(caches: list[Cache], settings: Settings) -> Record:
         )
     if context := settings.context_frames:
         if context >= (shortest := min(min(cache.rows.unique("num_frames")) for cache in caches)):
-            fail(NO_ROOM.format(context, shortest))
+            raise InputError(NO_ROOM.format(context, shortest))
         # The whole context is three times as likely as each shorter one, from which an episode may have to begin.
         odds = [0, *[1] * (context // FRAMES_PER_LATENT), 3, 0][: max(3, context // FRAMES_PER_LATENT + 2)]
         settled["conditional_frame_probs"] = [odd / sum(odds) for odd in odds]

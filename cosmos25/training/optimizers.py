@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimi
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.trainer_types import Record, Settings
 from cosmos25.training.checkpoints.starting_weights import load_extra_weights
 from cosmos25.training.parallel.sharding import local_part, shard_of
@@ -40,13 +40,15 @@ def adapt_optimizer(optimizer: Optimizer, settings: Settings) -> Any:
     if not settings.fsdp:
         return Paged(optimizer) if getattr(optimizer, "is_paged", False) else optimizer
     if not all(isinstance(each, DTensor) for each in parameters_of(optimizer)):
-        fail("a trained parameter was added after the model was sharded: attach it in `add_modules`")
+        raise InputError("a trained parameter was added after the model was sharded: attach it in `add_modules`")
     library, name = type(optimizer).__module__, type(optimizer).__name__
     if library.startswith("bitsandbytes") and name == "AdamW8bit":
         kept = ("params", "lr", "betas", "eps", "weight_decay")
         return ShardedAdamW8bit([{key: group[key] for key in kept} for group in optimizer.param_groups])
     if not library.startswith("torch.optim"):
-        fail(f"{name} is not known to work on FSDP2's shards: use an optimiser of torch.optim, or launch with DDP")
+        raise InputError(
+            f"{name} is not known to work on FSDP2's shards: use an optimiser of torch.optim, or launch with DDP"
+        )
     return WholeState(optimizer)
 
 

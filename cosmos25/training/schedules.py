@@ -8,7 +8,7 @@ from typing import Any
 
 from diffusers.optimization import SchedulerType
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.trainer_types import Record, Settings
 
 Schedule = Callable[[int], float]
@@ -30,7 +30,7 @@ def warmup_lambda(warm_up_steps: int) -> Schedule:
 
 def warmup_cosine(warm_up_steps: int, decay_steps: int, min_lr: float, base_lr: float) -> Schedule:
     if decay_steps <= warm_up_steps or min_lr >= base_lr:
-        fail("warmup_cosine needs decay_steps above the warm-up, and min_lr below --learning_rate")
+        raise InputError("warmup_cosine needs decay_steps above the warm-up, and min_lr below --learning_rate")
     return cyclic(
         half_cosine, warm_up_steps=warm_up_steps, cycle_lengths=decay_steps, f_start=0, f_max=1, f_min=min_lr / base_lr
     )
@@ -40,12 +40,12 @@ def cyclic(decay: Callable[[float], float], **settings: Any) -> Schedule:
     """A setting is a list with one entry a cycle, or one number for all cycles."""
     counts = {len(value) for value in settings.values() if isinstance(value, list)} or {1}
     if len(counts) > 1 or 0 in counts:
-        fail("the lists in --lr_scheduler_kwargs must be equally long, with one entry for each cycle")
+        raise InputError("the lists in --lr_scheduler_kwargs must be equally long, with one entry for each cycle")
     keys = ("warm_up_steps", "f_start", "f_max", "f_min", "cycle_lengths")
     columns = [value if isinstance(value := settings[key], list) else [value] * max(counts) for key in keys]
     cycles = list(zip(*columns, strict=True))
     if any(length <= warm_up for warm_up, *_, length in cycles):
-        fail("each of cycle_lengths (by default the run's length) must be above its warm_up_steps")
+        raise InputError("each of cycle_lengths (by default the run's length) must be above its warm_up_steps")
 
     def factor(n: int) -> float:
         for warm_up, f_start, f_max, f_min, length in cycles:
@@ -71,7 +71,9 @@ def tero_poly(
     total_samples: float,
 ) -> Schedule:
     if formula not in ("poly", "constant") or not ref_samples or min_lr_ratio > max_lr_ratio:
-        fail('tero_poly needs formula "poly" or "constant", ref_samples above 0, and min_lr_ratio <= max_lr_ratio')
+        raise InputError(
+            'tero_poly needs formula "poly" or "constant", ref_samples above 0, and min_lr_ratio <= max_lr_ratio'
+        )
 
     def factor(n: int) -> float:
         seen = n * batch
@@ -91,16 +93,20 @@ def check_schedule(settings: Settings, total_steps: int, schedule_for: Callable[
     name, given = settings.lr_scheduler, settings.lr_scheduler_kwargs
     if name in DIFFUSERS_SCHEDULES and (not isinstance(given, dict) or given.keys() - {DIFFUSERS_SETTINGS.get(name)}):
         known = DIFFUSERS_SETTINGS.get(name, "nothing")
-        fail(f"--lr_scheduler {name} takes {known} in --lr_scheduler_kwargs, not {json.dumps(given)}")
+        raise InputError(f"--lr_scheduler {name} takes {known} in --lr_scheduler_kwargs, not {json.dumps(given)}")
     if name == "piecewise_constant" and settings.lr_warmup_steps:
-        fail("--lr_scheduler piecewise_constant has no warm-up: drop --lr_warmup_steps, and add steps to step_rules")
+        raise InputError(
+            "--lr_scheduler piecewise_constant has no warm-up: drop --lr_warmup_steps, and add steps to step_rules"
+        )
     try:
         schedule = schedule_for(total_steps)
         factors = [schedule(step) for step in (0, 1, settings.lr_warmup_steps + 1, total_steps // 2, total_steps)]
     except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
-        fail(f"cannot make the schedule {name} ({error}): check --lr_warmup_steps and --lr_scheduler_kwargs")
+        raise InputError(
+            f"cannot make the schedule {name} ({error}): check --lr_warmup_steps and --lr_scheduler_kwargs"
+        ) from error
     if bad := [factor for factor in factors if not (isinstance(factor, int | float) and 0 <= factor < 1e30)]:
-        fail(f"the schedule {name} multiplies the learning rate by {bad[0]}: check --lr_scheduler_kwargs")
+        raise InputError(f"the schedule {name} multiplies the learning rate by {bad[0]}: check --lr_scheduler_kwargs")
 
 
 def make_nvidia_schedule(settings: Settings, total_steps: int) -> Schedule:
@@ -122,14 +128,16 @@ def make_nvidia_schedule(settings: Settings, total_steps: int) -> Schedule:
         "tero_poly": (partial(tero_poly, batch), tero),
     }
     if name not in schedules:
-        fail(f"no schedule {name!r}: choose from {', '.join([*DIFFUSERS_SCHEDULES, *schedules])}")
+        raise InputError(f"no schedule {name!r}: choose from {', '.join([*DIFFUSERS_SCHEDULES, *schedules])}")
     make, defaults = schedules[name]
     if not isinstance(given, dict) or given.keys() - defaults.keys():
-        fail(f"--lr_scheduler {name} takes {', '.join(defaults)} in --lr_scheduler_kwargs, not {json.dumps(given)}")
+        raise InputError(
+            f"--lr_scheduler {name} takes {', '.join(defaults)} in --lr_scheduler_kwargs, not {json.dumps(given)}"
+        )
     for key, value in given.items():
         numbers = value if isinstance(value, list) and defaults is cycle else [value]
         if key != "formula" and not all(type(number) in (int, float) and 0 <= number < math.inf for number in numbers):
-            fail(f"{key} in --lr_scheduler_kwargs must be a number from 0 up, not {json.dumps(value)}")
+            raise InputError(f"{key} in --lr_scheduler_kwargs must be a number from 0 up, not {json.dumps(value)}")
     if settings.lr_warmup_steps and given.keys() & {"warm_up_steps", "rampup_samples"}:
-        fail("the warm-up is set both by --lr_warmup_steps and in --lr_scheduler_kwargs: keep one")
+        raise InputError("the warm-up is set both by --lr_warmup_steps and in --lr_scheduler_kwargs: keep one")
     return make(**defaults | given)

@@ -11,8 +11,8 @@ from diffusers.training_utils import cast_training_params
 
 from cosmos25 import tuned
 from cosmos25.convert.weights import empty_transformer
-from cosmos25.errors import fail
-from cosmos25.ranks import on_all, together
+from cosmos25.errors import InputError
+from cosmos25.ranks import on_all, sync_errors
 from cosmos25.trainer_types import Cache, Record, Settings
 from cosmos25.training.clips.selection import largest_shape
 from cosmos25.training.parallel.sharding import shard_model
@@ -25,14 +25,14 @@ def tune(
     transformer: CosmosTransformer3DModel, caches: Sequence[Cache], settings: Settings, device: torch.device
 ) -> bool:
     """Apply the tuned forward, unless the flags or the model rule it out. Returns whether it is in force."""
-    with together():
+    with sync_errors():
         check_stock_layers(transformer, settings.is_lora)
         if settings.float8_base:
             tuned.store_base_in_float8(transformer)
     is_compiled = can_compile(settings, device)
     if reason := reason_for_stock(transformer, settings, device):
         if flag := flag_that_needs_tuning(settings):
-            fail(f"{flag} needs the tuned forward, but {reason}")
+            raise InputError(f"{flag} needs the tuned forward, but {reason}")
         logger.info(f"Using the stock forward: {reason}")
         return False
     workload = describe_workload(caches, settings, device)
@@ -78,7 +78,7 @@ def check_stock_layers(transformer: CosmosTransformer3DModel, is_lora: bool) -> 
     if changed := [key for key, tensor in stock.items() if ours.get(key) != tensor.shape]:
         problem = f"an edit renamed, resized or removed {changed[0]}, so the stock model cannot load the result"
         if not is_lora:
-            fail(f"{problem}: keep the stock layers, and add to them with a hook or a subclass")
+            raise InputError(f"{problem}: keep the stock layers, and add to them with a hook or a subclass")
         logger.warning(f"Take care: {problem}")
 
 
@@ -105,7 +105,7 @@ def can_compile(settings: Settings, device: torch.device) -> bool:
     if problem := next(filter(None, on_all(tuned.compile_problem, device)), None):
         advice = f"cannot compile kernels here ({problem}): install a C and C++ compiler and Python's headers"
         if settings.compile == "on":
-            fail(f"{advice}, or pass --compile off")
+            raise InputError(f"{advice}, or pass --compile off")
         logger.warning(f"Steps will be slower, since we {advice}")
     return not problem
 

@@ -9,7 +9,6 @@ from cosmos25.tuned.plan import BlockPlan, RecomputePlan
 from cosmos25.tuned.planner import choose_plan, describe_cost, describe_hours, step_flops
 from cosmos25.tuned.pointwise import compile_problem
 
-Plan = RecomputePlan  # its released name
 __all__ = [
     "BlockPlan",
     "RecomputePlan",

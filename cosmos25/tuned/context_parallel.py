@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 
 
 def check_heads(heads: int, ranks: int) -> None:
     if heads % ranks:
         sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
-        fail(
+        raise InputError(
             f"--context_parallel_size {ranks} does not divide the model's {heads} attention heads. Use one of {sizes}."
         )
 
@@ -45,7 +45,7 @@ class TokenSplit:
 
     def __post_init__(self) -> None:
         if self.frame_tokens < self.ranks.size:
-            fail(
+            raise InputError(
                 f"a frame has {self.frame_tokens} tokens, too few for --context_parallel_size {self.ranks.size}. "
                 "Lower it, or use larger clips."
             )

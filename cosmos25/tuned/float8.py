@@ -9,7 +9,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 
 FLOAT8 = torch.float8_e4m3fn
 
@@ -26,7 +26,7 @@ class Float8Linear(nn.Linear):
 def store_base_in_float8(transformer: CosmosTransformer3DModel) -> None:
     """Halve the frozen attention and MLP weights, in place. Adapters and all other layers stay as they are."""
     if any(isinstance(layer, LoraLayer) and any(layer.use_dora.values()) for layer in transformer.modules()):
-        fail("DoRA needs the base weights at full precision. Drop either --float8_base or --use_dora.")
+        raise InputError("DoRA needs the base weights at full precision. Drop either --float8_base or --use_dora.")
     for block in transformer.transformer_blocks:
         for part in (block.attn1, block.attn2, block.ff):
             for name, layer in part.named_modules():

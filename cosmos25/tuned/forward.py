@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.fsdp import FSDPModule
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.tuned import model_edits
 from cosmos25.tuned.block import BlockWeights, Shared, Text, block_forward, modulation, text_heads
 from cosmos25.tuned.context_parallel import Ranks, TokenSplit, check_heads
@@ -83,7 +83,7 @@ def apply_tuned_forward(
     group, all its ranks must pass the same inputs and compute the same loss, and average their gradients.
     """
     if reason := model_edits.unsupported_reason(transformer):
-        fail(f"the tuned forward cannot be used, because {reason}. Pass --forward stock.")
+        raise InputError(f"the tuned forward cannot be used, because {reason}. Pass --forward stock.")
     num_blocks = len(transformer.transformer_blocks)
     plan = plan or RecomputePlan.uniform(num_blocks, "full" if transformer.gradient_checkpointing else "none")
     if len(plan.blocks) != num_blocks:

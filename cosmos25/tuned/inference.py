@@ -2,13 +2,11 @@
 
 from diffusers import CosmosTransformer3DModel
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.tuned.comparison import disagreement
-from cosmos25.tuned.forward import apply_tuned_forward, reusing_text
+from cosmos25.tuned.forward import apply_tuned_forward
 from cosmos25.tuned.plan import RecomputePlan
 from cosmos25.tuned.pointwise import compile_problem
-
-__all__ = ["reusing_text", "tune_for_inference"]  # Both were released here.
 
 
 def tune_for_inference(transformer: CosmosTransformer3DModel, *, compile: bool | None = None) -> str | None:
@@ -22,7 +20,7 @@ def tune_for_inference(transformer: CosmosTransformer3DModel, *, compile: bool |
     wants_compile = device.type == "cuda" if compile is None else compile
     problem = compile_problem(device) if wants_compile else None
     if compile and problem:
-        fail(f"cannot compile kernels here ({problem}): install a C and C++ compiler and Python's headers")
+        raise InputError(f"cannot compile kernels here ({problem}): install a C and C++ compiler and Python's headers")
     plan = RecomputePlan.uniform(len(transformer.transformer_blocks), "none")
     apply_tuned_forward(transformer, plan=plan, compile=wants_compile and not problem)
     return None

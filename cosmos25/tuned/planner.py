@@ -11,7 +11,7 @@ import psutil
 import torch
 from diffusers import CosmosTransformer3DModel
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.model.clip_shape import Shape, shape_name
 from cosmos25.ranks import gathered
 from cosmos25.tuned.cost_model import CostModel, Workload
@@ -103,7 +103,10 @@ def choose_plan(
     if _generous_bound(costs) <= budget.usable:
         plan = next(_candidates(mode, costs.num_blocks))
         return replace(plan, remark=f"ample room in {budget.free / GIB:.1f} GiB")
-    return fastest_fitting(costs, mode, budget) or fail(_does_not_fit(costs, mode, budget))
+    plan = fastest_fitting(costs, mode, budget)
+    if plan is None:
+        raise InputError(_does_not_fit(costs, mode, budget))
+    return plan
 
 
 def describe_cost(

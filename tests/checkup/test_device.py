@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from cosmos25 import InputError
 from cosmos25.cli.device import check_device, choose_precision, describe_device, device_name
 from cosmos25.model.files import MINIATURE_DIR
 from cosmos25.model.released_configs import released_config
@@ -43,7 +44,7 @@ def test_a_real_model_on_the_cpu_stops_with_the_cause(monkeypatch, is_built, dri
     monkeypatch.setattr("shutil.which", lambda _: driver)
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    with pytest.raises(SystemExit, match=f"would run on the CPU.*{cause}.*To use the CPU"):
+    with pytest.raises(InputError, match=f"would run on the CPU.*{cause}.*To use the CPU"):
         check_device(CPU, REAL)
 
 
@@ -55,7 +56,7 @@ def test_a_real_model_runs_with_a_warning_where_there_is_no_gpu(monkeypatch, tmp
         (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nexit {smi_status}")
         (tmp_path / "nvidia-smi").chmod(0o755)
     if has_gpu:
-        with pytest.raises(SystemExit, match="would run on the CPU"):
+        with pytest.raises(InputError, match="would run on the CPU"):
             check_device(CPU, REAL)
     else:
         check_device(CPU, REAL)
@@ -65,7 +66,7 @@ def test_a_real_model_runs_with_a_warning_where_there_is_no_gpu(monkeypatch, tmp
 def test_a_folder_is_judged_by_its_width(tmp_path):
     (tmp_path / "transformer").mkdir()
     (tmp_path / "transformer/config.json").write_text(json.dumps(released_config("2B") | {"attention_head_dim": 128}))
-    with pytest.raises(SystemExit, match="would run on the CPU"):
+    with pytest.raises(InputError, match="would run on the CPU"):
         check_device(CPU, str(tmp_path))
     for tiny in ("miniature", str(MINIATURE_DIR)):
         assert check_device(CPU, tiny) is None
@@ -82,7 +83,7 @@ def test_the_cpu_is_allowed_when_asked_for(monkeypatch, variable, value):
 def test_a_gpu_without_bf16_kernels_gets_fp32_or_a_refusal(monkeypatch):
     pretend_gpu(monkeypatch, "Tesla T4", 7, 5)
     assert [choose_precision(GPU, asked) for asked in (None, "no")] == ["no", "no"]
-    with pytest.raises(SystemExit, match=r"Tesla T4 \(sm_75\).*--mixed_precision no"):
+    with pytest.raises(InputError, match=r"Tesla T4 \(sm_75\).*--mixed_precision no"):
         choose_precision(GPU, "bf16")
     assert device_name(GPU) == "Tesla T4 (16 GiB, sm_75)"
 
@@ -91,7 +92,7 @@ def test_other_devices_get_what_was_asked_for(monkeypatch):
     pretend_gpu(monkeypatch, "A100", 8, 0)
     assert [choose_precision(GPU, asked) for asked in (None, "no", "bf16")] == ["bf16", "no", "bf16"]
     assert [choose_precision(CPU, asked) for asked in (None, "no", "bf16")] == ["no", "no", "bf16"]
-    with pytest.raises(SystemExit, match="fp16 lacks"):
+    with pytest.raises(InputError, match="fp16 lacks"):
         choose_precision(GPU, "fp16")
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from runs import command, reset_accelerate
 
+from cosmos25 import InputError
 from cosmos25.checkup import machine, runs, steps
 from cosmos25.checkup.report import PARTS, REPORT, Part, check
 from cosmos25.tuned import disagreement
@@ -38,7 +39,7 @@ def pretend(tmp_path, monkeypatch):
 
 def test_a_part_that_crashes_hangs_or_lacks_a_library_does_not_stop_the_rest(pretend, tmp_path):
     parts = [pretend("crashes"), pretend("hangs", share=5), pretend("lacks"), pretend("passes")]
-    with pytest.raises(SystemExit, match="did not pass: crashes; hangs\\."):
+    with pytest.raises(InputError, match="did not pass: crashes; hangs\\."):
         check(parts, tmp_path / "out", seconds=200)
     report = (tmp_path / "out" / REPORT).read_text()
     for row in ("crashes | FAILED", "hangs | timed out", "lacks | skipped", "passes | passed"):
@@ -51,7 +52,7 @@ def test_only_its_own_report_is_replaced(pretend, tmp_path):
     for _ in range(2):
         check([pretend("passes")], tmp_path / "ours", seconds=60)
     (tmp_path / REPORT).write_text("mine")
-    with pytest.raises(SystemExit, match="would overwrite"):
+    with pytest.raises(InputError, match="would overwrite"):
         check([pretend("passes")], tmp_path, seconds=60)
     assert (tmp_path / REPORT).read_text() == "mine"
 
@@ -71,7 +72,7 @@ def test_a_quick_part_passes(tmp_path, part, text):
 
 def test_a_wrong_tuned_forward_fails_the_check(tmp_path, monkeypatch):
     monkeypatch.setattr("cosmos25.tuned.pointwise.gelu", torch.relu)
-    with pytest.raises(SystemExit, match="--forward stock"):
+    with pytest.raises(InputError, match="--forward stock"):
         list(steps.agreement(tmp_path))
 
 
@@ -96,7 +97,7 @@ def test_a_resume_that_forgets_the_optimiser_fails_the_check(tmp_path, monkeypat
     monkeypatch.setattr(sys, "argv", ["check"])
     monkeypatch.setattr(torch.optim.AdamW, "load_state_dict", lambda optimizer, _: optimizer.state.clear())
     reset_accelerate()
-    with pytest.raises(SystemExit, match="differs from the unbroken"):
+    with pytest.raises(InputError, match="differs from the unbroken"):
         list(runs.resume(tmp_path))
     reset_accelerate()
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
+from cosmos25 import InputError
 from cosmos25.cli import libraries
 
 ROOT = Path(__file__).parents[2]
@@ -36,7 +37,7 @@ def test_only_a_version_that_is_known_to_break_is_refused(tmp_path, monkeypatch,
     assert "continuing: torch 2.6.0a0+ecf3bae40a.nv25.1, pandas 2.0.0" in caplog.text
     pretend_installed(tmp_path, "diffusers", "0.38.0")
     os.utime(tmp_path, (0, 0))  # the finder caches a listing by the folder's time
-    with pytest.raises(SystemExit, match=r"save a LoRA in diffusers 0.38.0. Run `pip install 'diffusers>=0.39.0'`"):
+    with pytest.raises(InputError, match=r"save a LoRA in diffusers 0.38.0. Run `pip install 'diffusers>=0.39.0'`"):
         libraries.check_versions()
     monkeypatch.setenv(libraries.OVERRIDE, "1")
     libraries.check_versions()
@@ -62,7 +63,7 @@ def test_bitsandbytes_neither_prints_nor_downloads_at_import(tmp_path, monkeypat
     assert sys.modules["bitsandbytes"].TRIED and "kernels" not in sys.modules and not caplog.text
 
 
-START = "from cosmos25.cli import startup\nstartup.end_quietly_on_interrupt()\n"
+START = "from cosmos25.cli import startup\nstartup.install_error_hooks()\n"
 INTERRUPTS = {
     "at work": "interrupt()",
     "wrapped by a library": "try:\n    interrupt()\nexcept BaseException:\n    raise ImportError('failed')",
@@ -104,27 +105,39 @@ def test_ctrl_c_during_the_real_imports(script):
 
 PROGRAM = """
 import gc, sys
-import cosmos25, export, generate, preprocess, train_cosmos25_t2w, train_cosmos25_t2w_lora
-from cosmos25.training import seam
+import huggingface_hub
+from huggingface_hub.utils._http import default_client_factory
 
+own_client, finders = default_client_factory(), list(sys.meta_path)
+huggingface_hub.set_client_factory(lambda: own_client)
+import cosmos25
+assert sys.meta_path == finders
+import export, generate, preprocess, train_cosmos25_t2w, train_cosmos25_t2w_lora
+
+try:
+    cosmos25.WorldModel.from_pretrained("nowhere")
+except cosmos25.InputError as error:
+    assert not isinstance(error, SystemExit)
+assert huggingface_hub.get_session() is own_client and "request" not in vars(own_client)
 assert sys.excepthook is sys.__excepthook__ and sys.unraisablehook is sys.__unraisablehook__
 assert gc.isenabled() and gc.get_freeze_count() < 1000
-for caught in (Exception, SystemExit, cosmos25.InputError):
-    try:
-        cosmos25.WorldModel.from_pretrained("nowhere")
-    except caught:
-        print(caught.__name__)
+print("unchanged")
 cosmos25.WorldModel.from_pretrained("nowhere")
 """
 
 
 @pytest.mark.slow
-def test_a_program_keeps_its_hooks_and_catches_bad_input_as_any_error(tmp_path):
+def test_a_program_keeps_its_hooks_and_its_hub_client_and_gets_a_traceback_for_bad_input(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     done = python(sys.executable, tmp_path / "program.py", path=tmp_path)
-    assert done.stdout.split() == ["Exception", "SystemExit", "InputError"]
-    assert done.returncode == 1 and "Traceback" not in done.stderr
-    assert done.stderr.splitlines()[-1].startswith("error: no weights")
+    assert done.stdout == "unchanged\n", done.stderr
+    assert "Traceback" in done.stderr and "InputError" in done.stderr.splitlines()[-1]
+
+
+def test_bad_input_ends_a_script_with_one_line(tmp_path):
+    (tmp_path / "script.py").write_text(START + "import cosmos25\nraise cosmos25.InputError('no such clip')")
+    done = python(sys.executable, tmp_path / "script.py", path=tmp_path)
+    assert (done.returncode, done.stderr) == (1, "error: no such clip\n")
 
 
 def test_a_new_environment_uses_the_torch_that_is_there(tmp_path):

@@ -11,8 +11,9 @@ from data.caches import index, manifest, run
 from data.media import difference, encode, gradient, listing, numbered, numbers, write_files, write_timed
 from safetensors.numpy import load_file
 
+from cosmos25 import InputError
 from cosmos25.data.cache.build import plan_for_training
-from cosmos25.data.cache.held_out import group_of, place_of
+from cosmos25.data.cache.held_out import episode_id, split_hash
 from cosmos25.data.cache.truth import read_truth, truth_file
 from cosmos25.data.clip import tile_grid
 from cosmos25.data.windows import whole_clip
@@ -92,7 +93,7 @@ def test_skipped_frames_lose_no_action(robot, tmp_path, fps, skip, is_rounded):
     ("flags", "message"), [(["--fps", 60], "above the dataset's own 30"), (["--num_frames", 1], "5 or")]
 )
 def test_what_actions_cannot_go_with(robot, tmp_path, flags, message):
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         run(robot, tmp_path / "cache", *ACTIONS, *flags)
 
 
@@ -190,7 +191,7 @@ def test_true_frames_are_kept_exactly_for_the_groups_held_out_first(tmp_path, en
     cache = tmp_path / "cache"
     run(tmp_path / "in", cache, "--default_caption", "x")
     rows, pixels = index(cache), encoded()[0]
-    first = sorted(range(6), key=lambda number: place_of(group_of(rows.source[number])))[:4]
+    first = sorted(range(6), key=lambda number: split_hash(episode_id(rows.source[number])))[:4]
     cut = cache / truth_file(rows.latent_file[first[0]])
     cut.write_bytes(cut.read_bytes()[: cut.stat().st_size // 2])
     assert read_truth(cache, rows.iloc[first[0]]) is None

@@ -13,6 +13,7 @@ from data.test_extras import npy, png
 from data.test_robots import CAMERAS, LENGTHS, frames_of, write_lerobot
 from safetensors.numpy import load_file
 
+from cosmos25 import InputError
 from cosmos25.data.cache.build import plan_for_training
 from cosmos25.data.frames import shots
 from cosmos25.data.samples import ClipError
@@ -119,7 +120,7 @@ def test_a_lerobot_camera_and_column(tmp_path, hub, version, kind):
         extras = read_aligned(sample, height=32, width=32, fps=10, frame_skip=2, stretch=False, num_frames=None)
         assert numbers(extras["wrist"]) == [MARK + 4, MARK + 6, MARK + 8]
         assert extras["action"][:, 0].tolist() == [100, 102, 104]
-    with pytest.raises(SystemExit, match="--aligned_column also reads the cameras"):
+    with pytest.raises(InputError, match="--aligned_column also reads the cameras"):
         listing(folder, extra_column=CAMERAS[1:])
 
 
@@ -234,7 +235,7 @@ def test_inference_takes_each_image_of_a_folder_at_any_rate(tmp_path):
 
 def test_extra_column_points_a_video_to_aligned_column(tmp_path):
     write_take(tmp_path)
-    with pytest.raises(SystemExit, match="--aligned_column reads videos"):
+    with pytest.raises(InputError, match="--aligned_column reads videos"):
         listing(tmp_path, extra_column=["depth"])
     write_files(tmp_path, {"metadata.csv": "file_name,text,depth\na.mp4,go,depth/a.mp4"})
     assert "--aligned_column reads videos" in listing(tmp_path, extra_column=["depth"]).notes[0]

@@ -11,6 +11,8 @@ import datasets
 import pytest
 from data.media import captions, listing, write_files
 
+from cosmos25 import InputError
+
 CLIPS = {"a.mp4": "A", "a.txt": "first", "b.mp4": "B", "b.json": '{"caption": "second"}'}
 
 
@@ -99,7 +101,7 @@ def test_a_table_beside_or_inside_an_archive(tmp_path, unpacked):
 def test_a_refused_archive_leaves_no_file(tmp_path, unpacked, monkeypatch, name, content, message):
     monkeypatch.setattr("cosmos25.data.sources.archives.UNPACKED_BYTES_ALWAYS_ALLOWED", 100_000)
     monkeypatch.setattr("cosmos25.data.sources.archives.MAX_UNPACKED_RATIO", 10)
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         listing(write_files(tmp_path, {name: content}))
     assert not list(unpacked.rglob("*.mp4"))
 
@@ -109,7 +111,7 @@ def test_an_absolute_name_stays_inside_and_a_full_disk_is_named(tmp_path, unpack
     assert listing(tmp_path / "a.tar").samples[0].media.is_relative_to(unpacked)
     assert not (tmp_path / "a.mp4").exists()
     monkeypatch.setattr("shutil.copyfileobj", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
-    with pytest.raises(SystemExit, match="`datasets` cache, which is full"):
+    with pytest.raises(InputError, match="`datasets` cache, which is full"):
         listing(write_files(tmp_path, {"b.tar": tarred(CLIPS)}) / "b.tar")
 
 
@@ -170,7 +172,7 @@ def test_parts_and_other_kinds_of_archive_are_named_and_not_fetched(tmp_path, hu
     assert hub.downloads == ["a.tar"]
     (tmp_path / "a.tar").unlink()
     for dataset in (tmp_path, tmp_path / "b.z01"):
-        with pytest.raises(SystemExit, match="join the parts"):
+        with pytest.raises(InputError, match="join the parts"):
             listing(dataset)
     assert "Archives left out" in str(listing(write_files(tmp_path, CLIPS)).notes)
 
@@ -208,5 +210,5 @@ def test_an_archive_is_unpacked_again_only_if_its_bytes_change(tmp_path, unpacke
 
 def test_parts_that_are_named_like_whole_tars(tmp_path):
     parts = {"a.0.tar": WHOLE[:10240], "a.1.tar": WHOLE[10240:-1024], "a.2.tar": WHOLE[-1024:]}
-    with pytest.raises(SystemExit, match="a.0.tar is not a readable archive.*join them"):
+    with pytest.raises(InputError, match="a.0.tar is not a readable archive.*join them"):
         listing(write_files(tmp_path, parts))

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from cosmos25 import InputError
 from cosmos25.cli.argument_files import argument_file_text, expand_argument_files, read_argument_file, split_words
 
 
@@ -27,11 +28,11 @@ def test_words(text, words, monkeypatch):
 def test_only_a_file_is_expanded_and_a_missing_one_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "run.args").write_text("--seed 1\n--prompt 'one\n")
-    with pytest.raises(SystemExit, match="No closing quotation for the ' in line 2"):
+    with pytest.raises(InputError, match="No closing quotation for the ' in line 2"):
         expand_argument_files(["@~/run.args"])
     (tmp_path / "run.args").write_text("--seed 1")
     assert expand_argument_files(["@~/run.args", "@home", "@"]) == ["--seed", "1", "@home", "@"]
-    with pytest.raises(SystemExit, match="gone.args is missing"):
+    with pytest.raises(InputError, match="gone.args is missing"):
         expand_argument_files(["@gone.args"])
 
 

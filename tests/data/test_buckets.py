@@ -1,5 +1,6 @@
 import pytest
 
+from cosmos25 import InputError
 from cosmos25.data.clip import Bucket
 from cosmos25.data.frames.video import Facts
 from cosmos25.data.samples import ClipError
@@ -40,5 +41,5 @@ def test_windows():
     ],
 )
 def test_a_bad_shape_names_the_nearest_valid_values(shape, message):
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         check_clip_shape(*shape)

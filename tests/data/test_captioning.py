@@ -16,6 +16,7 @@ from runs import LORA, train
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
+from cosmos25 import InputError
 from cosmos25.data import captioner
 from cosmos25.data.cache.captioning import unapplied_corrections
 from cosmos25.model import encoders
@@ -145,7 +146,7 @@ def test_a_kill_loses_no_caption_and_the_captioner_is_alone(seeing, clips, tmp_p
         alive.append(sum(type(thing) is encoders.Qwen2_5_VLForConditionalGeneration for thing in gc.get_objects()))
         return load_vae(*args, **kwargs)
 
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="killed"):
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="killed"):
         patch.setattr(captioner.Captioner, "describe", die_at_the_third)
         run(clips, tmp_path / "cache", *flags)
     gc.collect()
@@ -160,7 +161,7 @@ def test_a_kill_loses_no_caption_and_the_captioner_is_alone(seeing, clips, tmp_p
 def test_a_text_encoder_without_its_tower_or_head_is_refused(seeing, clips, tmp_path, lost):
     path = shutil.copytree(seeing, tmp_path / "blind") / "text_encoder/model.safetensors"
     save_file({key: value.clone() for key, value in load_file(path).items() if lost not in key}, path, {"format": "pt"})
-    with pytest.raises(SystemExit, match=f"vision tower or its head.*{lost}"):
+    with pytest.raises(InputError, match=f"vision tower or its head.*{lost}"):
         run(clips, tmp_path / "cache", "--caption_model", path.parent)
     assert not (tmp_path / "cache").exists()
 
@@ -175,7 +176,7 @@ def test_a_text_encoder_without_its_tower_or_head_is_refused(seeing, clips, tmp_
     ],
 )
 def test_what_cannot_caption_is_refused(clips, tmp_path, hub, flags, message):
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         run(clips, tmp_path / "cache", *flags)
     assert not (tmp_path / "cache").exists()
 

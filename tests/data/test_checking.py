@@ -11,7 +11,7 @@ from data.media import write_files
 from safetensors.torch import load_file, save_file
 
 from cosmos25.data.cache.checking import damaged_files
-from cosmos25.data.cache.held_out import group_of, place_of
+from cosmos25.data.cache.held_out import episode_id, split_hash
 from cosmos25.data.cache_marks import is_cache
 from cosmos25.evaluation.split import places_of
 
@@ -29,12 +29,6 @@ def test_what_is_a_cache(cache, tmp_path):
     manifest = (cache / "manifest.json").read_bytes()
     assert is_cache(write_files(tmp_path / "downloaded", {"manifest.json": manifest}))
     assert is_cache(write_files(cache, {"manifest.json": manifest[:20]}))
-
-
-def test_the_released_name_of_the_folder_class(cache):
-    from cosmos25.data.cache import Cache
-
-    assert Cache(cache).manifest()["format_version"] == 1
 
 
 def test_each_kind_of_damage_is_named(cache, caplog):
@@ -66,6 +60,6 @@ def test_a_path_that_leaves_the_folder_is_always_found(cache, name):
 
 def test_groups_and_their_places():
     cameras = ["videos/top/episode_000012.mp4", "videos/wrist/file-000.mp4#episode_000012"]
-    assert set(map(group_of, cameras)) == {"episode_000012"}
+    assert set(map(episode_id, cameras)) == {"episode_000012"}
     names = ["a.mp4", "a.mp4#shot_2", "é/episode_12.mp4"]
-    assert [place_of(group_of(name)) for name in names] == places_of(pa.chunked_array([names])).tolist()
+    assert [split_hash(episode_id(name)) for name in names] == places_of(pa.chunked_array([names])).tolist()

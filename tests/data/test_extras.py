@@ -11,6 +11,7 @@ import safetensors.numpy
 from data.media import listing, write_files
 from PIL import Image
 
+from cosmos25 import InputError
 from cosmos25.data.samples import ClipError
 from cosmos25.data.sources.arrays import read_array
 from cosmos25.storage.text_files import FormatError
@@ -134,7 +135,7 @@ def test_a_missing_value_is_named(tmp_path):
     assert_same(found.samples[0].extras["weight"], np.float32(0.5))
     with pytest.raises(ClipError, match="videos/a.pose.npy is not a readable array"):
         found.samples[0].extras["pose"]
-    with pytest.raises(SystemExit, match="no column 'mask', and no file such as mask/clip.npy"):
+    with pytest.raises(InputError, match="no column 'mask', and no file such as mask/clip.npy"):
         listing(tmp_path, extra_column=["mask"])
 
     rows = "video,text,w,m\nvideos/a.mp4,x,,1\nvideos/a.mp4,y,1,gone.npy\nvideos/b.mp4,y,1,2\nvideos/b.mp4,z,1,3"
@@ -147,7 +148,7 @@ def test_a_missing_value_is_named(tmp_path):
     assert [sample.extras["m"] for sample in found.samples] == ["2", "3"]
     assert found.notes == ["The column m is read as text, because t.csv, line 3 is no number"]
     assert "save these as .npy): videos/a.mp4" in listing(table, extra_column=["video"]).notes[0]
-    with pytest.raises(SystemExit, match="no column 'mask' among 'video', 'text', 'w', 'm'"):
+    with pytest.raises(InputError, match="no column 'mask' among 'video', 'text', 'w', 'm'"):
         listing(table, extra_column=["mask"])
 
 
@@ -159,7 +160,7 @@ def test_numbers_as_people_type_them(tmp_path):
 
     assert weights(";", "1,250", "n/a", "2") == [1.25, 2]
     for cells in (['"1,200"', "3"], ['"1,200.5"', "3"]):
-        with pytest.raises(SystemExit, match="t.csv, line 2: .*'1,200.*values of w|values of w are '1,200.5'"):
+        with pytest.raises(InputError, match="t.csv, line 2: .*'1,200.*values of w|values of w are '1,200.5'"):
             weights(",", *cells)
     write_files(tmp_path, {"plan.csv": "0,1\n0.5,-1\n"})
     assert read_array(tmp_path / "plan.csv", "plan.csv").tolist() == [[0, 1], [0.5, -1]]

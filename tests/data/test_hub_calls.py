@@ -4,6 +4,7 @@ import huggingface_hub
 import pytest
 from data.media import write_files
 
+from cosmos25 import InputError
 from cosmos25.storage import hub as hub_calls
 
 ADVICE = "check the spelling."
@@ -33,13 +34,13 @@ def test_a_busy_hub_is_tried_again(served, tmp_path):
 @pytest.mark.parametrize(("fault", "cause"), [(500, "HTTP 500"), (429, "limiting the rate"), ("drop", "be reached")])
 def test_the_real_cause_is_named(served, fault, cause):
     served.faults["/api/"] = fault
-    with pytest.raises(SystemExit, match=cause) as stop:
+    with pytest.raises(InputError, match=cause) as stop:
         download()
     assert ADVICE not in str(stop.value)
 
 
 def test_advice_is_for_a_wrong_name_and_not_for_a_full_disk(served):
-    with pytest.raises(SystemExit, match=ADVICE):
+    with pytest.raises(InputError, match=ADVICE):
         download("lab/typo")
-    with pytest.raises(SystemExit, match="this machine: No space"), hub_calls.failing_with(ADVICE):
+    with pytest.raises(InputError, match="this machine: No space"), hub_calls.failing_with(ADVICE):
         raise OSError(errno.ENOSPC, "No space left on device")

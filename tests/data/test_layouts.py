@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from data.media import captions, listing, write_files
 
+from cosmos25 import InputError
 from cosmos25.data.samples import Segment
 
 
@@ -152,7 +153,7 @@ def test_configs_on_the_hub(tmp_path, hub):
     assert [sample.split for sample in night.samples] == ["train"]
     assert "the only split, 'drive'" in night.notes[0]
     for config in (None, "dusk"):
-        with pytest.raises(SystemExit, match="--dataset_config_name takes: day, night"):
+        with pytest.raises(InputError, match="--dataset_config_name takes: day, night"):
             listing("lab/roads", dataset_config_name=config)
 
 
@@ -188,7 +189,7 @@ def test_a_hub_table_reaches_no_local_file_and_no_url(tmp_path, hub):
 def test_a_datasets_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch, target, error):
     embedded(b"a").to_parquet(tmp_path / "t.parquet")
     monkeypatch.setattr(target, Mock(side_effect=error))
-    with pytest.raises(SystemExit, match=f"`datasets` cache, which is full or .*{error.strerror}.*HF_DATASETS_CACHE"):
+    with pytest.raises(InputError, match=f"`datasets` cache, which is full or .*{error.strerror}.*HF_DATASETS_CACHE"):
         listing(tmp_path)
 
 
@@ -230,7 +231,7 @@ def test_splits(tmp_path):
         zip(names, ["train", "train", "validation", "test"], strict=True)
     )
     assert splits(tmp_path, default_caption="x", split="test") == {"Val/a.mp4": "validation", "test/a.mp4": "train"}
-    with pytest.raises(SystemExit, match="no split 'tarin'"):
+    with pytest.raises(InputError, match="no split 'tarin'"):
         listing(tmp_path, default_caption="x", split="tarin")
 
 
@@ -262,7 +263,7 @@ def test_lerobot_v2(tmp_path, hub):
     assert splits(tmp_path) == dict(zip(top, ["train", "train", "validation"], strict=True))
     assert "Using the camera observation.images.top" in listing(tmp_path).notes[0]
     assert len(captions(tmp_path, camera=["all"])) == 6
-    with pytest.raises(SystemExit, match="choose among observation.images.top, observation.images.wrist"):
+    with pytest.raises(InputError, match="choose among observation.images.top, observation.images.wrist"):
         listing(tmp_path, camera=["side"])
 
 
@@ -301,13 +302,13 @@ def test_lerobot_depth_maps_absent_cameras_and_verdicts_are_not_trained_on(tmp_p
     ids=range(9),
 )
 def test_refusals(tmp_path, files, options, message):
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         listing(write_files(tmp_path, files), **options)
 
 
 @pytest.mark.parametrize(("name", "message"), [("./nowhere", "no folder or file"), ("lab/typo", "Check the spelling")])
 def test_a_missing_data_set(hub, name, message):
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         listing(name)
 
 
@@ -315,7 +316,7 @@ def test_many_files_from_the_hub_and_a_hub_that_fails_midway(tmp_path, hub):
     files = {f"{number}.{suffix}": str(number) for number in range(10) for suffix in ("mp4", "txt")}
     hub.serve("lab/clips", write_files(tmp_path, files), "dataset")
     hub.faults["7.mp4"] = 403
-    with pytest.raises(SystemExit, match="cannot be had from the Hub"):
+    with pytest.raises(InputError, match="cannot be had from the Hub"):
         listing("lab/clips")
     hub.faults.clear()
     assert [sample.media.read_text() for sample in listing("lab/clips").samples] == list("0123456789")
@@ -325,7 +326,7 @@ def test_many_files_from_the_hub_and_a_hub_that_fails_midway(tmp_path, hub):
 def test_a_failed_transfer_is_a_message(tmp_path, hub, monkeypatch):
     hub.serve("lab/clips", write_files(tmp_path, VIDEOS), "dataset")
     monkeypatch.setattr("huggingface_hub.hf_hub_download", Mock(side_effect=RuntimeError("CAS service error")))
-    with pytest.raises(SystemExit, match="cannot be had from the Hub.*CAS service error"):
+    with pytest.raises(InputError, match="cannot be had from the Hub.*CAS service error"):
         listing("lab/clips", default_caption="x")
 
 
@@ -351,7 +352,7 @@ def test_only_a_cache_is_taken_for_a_cache(tmp_path, hub):
     hub.serve("lab/cache", write_files(tmp_path / "raw/cache", {"manifest.json": manifest, "c.mp4": ""}), "dataset")
     assert not listing(tmp_path / "raw").notes
     for name in (tmp_path / "raw/cache", "lab/cache"):
-        with pytest.raises(SystemExit, match="is already a cache"):
+        with pytest.raises(InputError, match="is already a cache"):
             listing(name)
 
 

@@ -11,10 +11,11 @@ from PIL import Image
 from runs import reset_accelerate, snapshot, words
 
 import preprocess
+from cosmos25 import InputError
 from cosmos25.data.cache import build, hub_push
 from cosmos25.data.cache.build import plan_for_training
 from cosmos25.data.cache.folder import index_file
-from cosmos25.data.cache.held_out import group_of
+from cosmos25.data.cache.held_out import episode_id
 from cosmos25.data.keys import content_key
 
 CAMERA, LENGTH, TASKS = "observation.images.top", 13, ["Open.", "Lift.", "Drop."]
@@ -50,7 +51,7 @@ def plan(dataset, tmp_path, **flags):
 
 
 def episodes(found):
-    return [int(group_of(sample.source)[-6:]) for sample in found.samples]
+    return [int(episode_id(sample.source)[-6:]) for sample in found.samples]
 
 
 def run(capsys, *flags):
@@ -212,6 +213,6 @@ def test_an_index_keeps_its_released_name(rows):
 
 def test_too_many_files_for_the_hub_are_refused_before_encoding(tmp_path, hub, capsys, monkeypatch):
     monkeypatch.setattr(hub_push, "FILES_PER_REPOSITORY", 20)
-    with pytest.raises(SystemExit, match="has 25 files, and a repository on the Hub takes 20: .*--max_samples"):
+    with pytest.raises(InputError, match="has 25 files, and a repository on the Hub takes 20: .*--max_samples"):
         run(capsys, write_v3(tmp_path / "data"), "--output_dir", tmp_path / "cache", "--push_to_hub")
     assert not hub.repos and not (tmp_path / "cache").exists()

@@ -24,6 +24,7 @@ from data.media import difference, encode, gradient, numbered, numbers, write_fi
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from cosmos25 import InputError
 from cosmos25.data.cache import hub_push, report
 from cosmos25.data.cache.build import cache_for_training
 from cosmos25.data.cache.folder import CacheFolder
@@ -176,7 +177,7 @@ def test_a_full_disk_leaves_the_cache_valid(original, clips, cache, encoded):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))  # Latents still fit; text features do not.
     try:
-        with pytest.raises(SystemExit, match="cannot write to .* is intact"):
+        with pytest.raises(InputError, match="cannot write to .* is intact"):
             run(clips, cache)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -373,7 +374,7 @@ def test_a_dry_run_says_what_the_real_run_does(troubled, tmp_path, hub, capsys):
     ],
 )
 def test_bad_input_fails_before_any_model_loads(troubled, tmp_path, hub, no_weights, flags, message):
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         run(troubled, tmp_path / "cache", *flags)
     assert not (tmp_path / "cache").exists()
     assert not hub.repos
@@ -392,7 +393,7 @@ def test_a_real_model_on_the_cpu_is_refused(clips, tmp_path, monkeypatch, device
         pytest.skip("there is a GPU")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     monkeypatch.setattr("cosmos25.cli.device.has_nvidia_gpu", lambda: True)
-    with pytest.raises(SystemExit, match="would run on the CPU"):
+    with pytest.raises(InputError, match="would run on the CPU"):
         run(clips, tmp_path / "cache", "--pretrained_model_name_or_path", "nvidia/Cosmos-Predict2.5-2B")
 
 
@@ -404,17 +405,17 @@ def test_the_summary_prints_on_an_ascii_terminal(clips, cache, monkeypatch):
 
 def test_strict_also_stops_at_damage_that_only_decoding_finds(original, clips, cache):
     damage_the_middle(clips / "00001.mp4")
-    with pytest.raises(SystemExit, match="00001.mp4: it is damaged"):
+    with pytest.raises(InputError, match="00001.mp4: it is damaged"):
         run(clips, cache, "--strict")
     assert content(cache) == content(original / "cache")
 
 
 def test_folders_that_are_not_to_be_written(clips, cache, tmp_path, no_weights):
-    with pytest.raises(SystemExit, match="holds other files"):
+    with pytest.raises(InputError, match="holds other files"):
         run(clips, clips)
-    with pytest.raises(SystemExit, match="already a cache"):
+    with pytest.raises(InputError, match="already a cache"):
         run(cache, tmp_path / "again")
-    with CacheFolder(cache).locked(), pytest.raises(SystemExit, match="another run is writing"):
+    with CacheFolder(cache).locked(), pytest.raises(InputError, match="another run is writing"):
         run(clips, cache)
 
 
@@ -456,7 +457,7 @@ def test_a_large_set_is_sampled_from_every_bucket(clips, cache, monkeypatch):
 def test_a_cache_goes_public_only_when_asked(clips, cache, hub, tmp_path):
     (tmp_path / "empty").mkdir()
     hub.serve("tester/cache", tmp_path / "empty", "dataset")
-    with pytest.raises(SystemExit, match="is public: pass --hub_public"):
+    with pytest.raises(InputError, match="is public: pass --hub_public"):
         run(clips, cache, "--push_to_hub")
     assert not list((tmp_path / "empty").iterdir())
     run(clips, cache, "--push_to_hub", "--hub_public")
@@ -479,16 +480,16 @@ def test_a_push_sends_what_trainers_read_and_then_only_changes(clips, cache, hub
 
     hub.faults["/commit/"] = 403
     (clips / "00000.txt").write_text("newer words")
-    with pytest.raises(SystemExit, match="cannot push to tester/cache"):
+    with pytest.raises(InputError, match="cannot push to tester/cache"):
         run(clips, cache, "--push_to_hub")
     hub.serve("tester/videos", clips, "dataset")
-    with pytest.raises(SystemExit, match="holds other data"):
+    with pytest.raises(InputError, match="holds other data"):
         run(clips, cache, "--push_to_hub", "--hub_dataset_id", "tester/videos")
 
 
 def test_a_push_replaces_nothing_of_anothers(clips, cache, hub, tmp_path):
     notes = hub.serve("tester/cache", write_files(tmp_path / "notes", {"README.md": "Mine."}), "dataset", private=True)
-    with pytest.raises(SystemExit, match="holds other data"):
+    with pytest.raises(InputError, match="holds other data"):
         run(clips, cache, "--push_to_hub")
     assert notes.files() == ["README.md"]
 
@@ -500,7 +501,7 @@ def test_a_push_replaces_nothing_of_anothers(clips, cache, hub, tmp_path):
     card = (notes.folder / "README.md").read_text()
     assert "Written on the Hub." in card
     assert next(cache.glob("index/*")).name in card
-    with pytest.raises(SystemExit, match="holds another cache"):
+    with pytest.raises(InputError, match="holds another cache"):
         run(clips, tmp_path / "other/cache", "--push_to_hub")
 
 
@@ -521,5 +522,5 @@ def test_a_push_shows_no_outside_path_and_keeps_to_the_hubs_limits(cache, hub, m
 
     rows["latent_file"] = "../clips/00000.txt"
     rows.to_parquet(cache / manifest["index"]["train"])
-    with pytest.raises(SystemExit, match="leaves the cache's folder"):
+    with pytest.raises(InputError, match="leaves the cache's folder"):
         hub_push.push_cache(cache, "tester/cache")

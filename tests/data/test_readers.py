@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 from data.media import captions, listing, write_files
 
+from cosmos25 import InputError
 from cosmos25.data.sources.captions import MAX_CAPTION_CHARACTERS, load_caption_file, to_captions
 from cosmos25.storage.text_files import FormatError, collected_remarks, decode_text
 
@@ -122,7 +123,7 @@ def test_numbers_and_lists_stay_what_they_were(folder):
     ids=range(15),
 )
 def test_what_is_ambiguous_names_the_file_the_line_and_the_cause(folder, name, content, message):
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         listing(write_files(folder, {name: content}) / name)
 
 
@@ -181,7 +182,7 @@ def test_damaged_files_give_rows_or_a_message_and_never_a_crash(folder):
         try:
             listing(write_files(folder, {name: bytes(data)}) / name)
             outcomes.add("rows")
-        except SystemExit as refusal:
+        except InputError as refusal:
             assert name in str(refusal)
             outcomes.add("message")
     assert outcomes == {"rows", "message"}
@@ -217,7 +218,7 @@ LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64
 
 @pytest.mark.parametrize("name", ["t.csv", "t.jsonl", "t.parquet", "t.arrow", "t.zip", "t.tar", "meta/info.json"])
 def test_an_lfs_pointer_is_named(tmp_path, name):
-    with pytest.raises(SystemExit, match=f"{name} is a Git LFS pointer"):
+    with pytest.raises(InputError, match=f"{name} is a Git LFS pointer"):
         listing(write_files(tmp_path, {name: LFS_POINTER}))
 
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 from data.media import listing, write_files
 
-from cosmos25.data.cache.held_out import group_of
+from cosmos25 import InputError
+from cosmos25.data.cache.held_out import episode_id
 from cosmos25.data.sources.bridge import relative_actions
 
 LENGTHS = [4, 6, 5]
@@ -63,7 +64,7 @@ def test_lerobot_columns_as_extras(tmp_path, version):
     assert found.samples[0].per_frame == {"action"}
     np.testing.assert_array_equal(found.samples[1].extras["action"], actions_of(1), strict=True)
     assert [(s.extras["words"], s.extras["reward"]) for s in found.samples] == [("go 0", 1), ("go 1", 0.5), ("go 2", 0)]
-    with pytest.raises(SystemExit, match="no column 'pose': choose among action, gripper, words"):
+    with pytest.raises(InputError, match="no column 'pose': choose among action, gripper, words"):
         listing(tmp_path, extra_column=["pose"])
 
 
@@ -120,7 +121,7 @@ def test_tiles_keep_each_cameras_own_stretch(tmp_path):
     (write_lerobot(tmp_path / "v2", "v2.1") / f"videos/{CAMERAS[1]}/episode_000000.mp4").unlink()
     (tmp_path / "v2/data/episode_000001.parquet").unlink()
     found = listing(tmp_path / "v2", tile_cameras=True, action_column=["action"])
-    assert [(group_of(sample.source), len(sample.tiles)) for sample in found.samples] == [("episode_000002", 2)]
+    assert [(episode_id(sample.source), len(sample.tiles)) for sample in found.samples] == [("episode_000002", 2)]
     assert ["is missing" in skip.cause for skip in found.skipped] == [True, True]
 
 
@@ -166,7 +167,7 @@ def test_the_bridge_layout(tmp_path, hub):
         assert found.action_scale == (20, 20, 20, 20, 20, 20, 1)
         assert found.skipped[0].source == "annotation/train/0.json"
     found = listing(tmp_path, camera=["all"])
-    groups = [group_of(sample.source) for sample in found.samples]
+    groups = [episode_id(sample.source) for sample in found.samples]
     assert groups[0] == groups[1] == "episode_000012" != groups[2] == groups[3]
     assert "--action_column action" in found.notes[0]
     assert [tile.media.stem for tile in listing(tmp_path, tile_cameras=True).samples[0].tiles] == ["rgb", "side"]
@@ -190,7 +191,7 @@ def test_actions_in_a_table_or_beside_the_videos(tmp_path):
     assert listing(tmp_path / "y", action_column=["action"]).samples[0].actions.tolist() == [[1, 2], [3, 4]]
     for name in "xy":
         assert any("--action_column action" in note for note in listing(tmp_path / name).notes)
-    with pytest.raises(SystemExit, match="--tile_cameras is for LeRobot and Bridge"):
+    with pytest.raises(InputError, match="--tile_cameras is for LeRobot and Bridge"):
         listing(tmp_path / "y", tile_cameras=True)
 
 
@@ -198,7 +199,7 @@ def test_the_real_robot(shared_clips):
     found = listing(shared_clips / "robot", action_column=["action"])
     assert (len(found.samples), found.skipped, found.samples[0].fps) == (6, [], 30)
     for sample in found.samples:
-        table = pd.read_parquet(shared_clips / f"robot/data/chunk-000/{group_of(sample.source)}.parquet")
+        table = pd.read_parquet(shared_clips / f"robot/data/chunk-000/{episode_id(sample.source)}.parquet")
         np.testing.assert_array_equal(sample.actions, np.stack(table["action"]))
 
 
@@ -212,7 +213,7 @@ def test_lerobot_captions(tmp_path, version):
     assert captions(tmp_path / "a")[0] == ["task 0", "task 1", "task 2"]
     assert captions(tmp_path / "a", caption_column="remarks")[0] == ["x", "y", "z"]
     assert captions(tmp_path / "a", caption_column="words")[0] == ["go 0", "go 1", "go 2"]
-    with pytest.raises(SystemExit, match="no column 'notes': choose among .*remarks"):
+    with pytest.raises(InputError, match="no column 'notes': choose among .*remarks"):
         listing(tmp_path / "a", caption_column="notes")
 
     write_lerobot(tmp_path / "b", version, reworded="new {}", tasks=[[2, 0], [2], [7]])
@@ -241,7 +242,7 @@ def test_lerobot_with_frames_stored_as_images(tmp_path, version):
     write_lerobot(tmp_path, version, frames, kind="image")
     sample = listing(tmp_path, action_column=["action"]).samples[1]
     assert contents(sample.media) == [f"{CAMERAS[0]} 1 {n}" for n in range(6)]
-    assert (group_of(sample.source), sample.media.fps, len(sample.actions)) == ("episode_000001", 10, 6)
+    assert (episode_id(sample.source), sample.media.fps, len(sample.actions)) == ("episode_000001", 10, 6)
     tiles = listing(tmp_path, tile_cameras=True).samples[2].tiles
     assert [contents(tile.media)[-1] for tile in tiles] == [f"{camera} 2 4" for camera in CAMERAS]
 
@@ -256,6 +257,6 @@ def test_an_empty_cell_costs_only_its_episode(tmp_path, column):
 def test_a_folder_of_several_datasets_is_named(tmp_path):
     for name in ("ball", "cube"):
         write_lerobot(tmp_path / name, "v2.1")
-    with pytest.raises(SystemExit, match="holds LeRobot datasets: ball, cube. Pass one as --dataset_name .*@ball"):
+    with pytest.raises(InputError, match="holds LeRobot datasets: ball, cube. Pass one as --dataset_name .*@ball"):
         listing(tmp_path, default_caption="x")
     assert len(listing(f"{tmp_path}@ball").samples) == 3

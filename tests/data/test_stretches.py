@@ -8,6 +8,7 @@ import pytest
 from data.media import encode, listing, numbered, numbers, write_files, write_timed
 from PIL import Image
 
+from cosmos25 import InputError
 from cosmos25.data.frames.video import read_clip
 
 
@@ -97,7 +98,7 @@ def test_a_bad_stretch_costs_its_row(tmp_path, videos):
 
 def test_a_comma_that_may_mark_thousands_is_asked_about(tmp_path, videos):
     rows = 'video,text,start_seconds,end_seconds\na.mp4,x,"1,200","1,210"\n'
-    with pytest.raises(SystemExit, match="t.csv, line 2: does '1,200' mean 1200 or 1.200"):
+    with pytest.raises(InputError, match="t.csv, line 2: does '1,200' mean 1200 or 1.200"):
         read(tmp_path, videos, rows)
     assert read(tmp_path, videos, rows + 'a.mp4,y,"2,5",3').samples[0].segment == (1.2, 1.21)
 

@@ -9,9 +9,10 @@ from diffusers import CosmosTransformer3DModel
 from diffusers.loaders.single_file_utils import convert_cosmos_transformer_checkpoint_to_diffusers
 from safetensors.torch import load_file
 
+from cosmos25 import InputError
 from cosmos25.convert.training_info import INFO_FILE, TrainingInfo
 from cosmos25.convert.weights import empty_transformer
-from cosmos25.model.actions import BRIDGE_SCALE, ActionSpec, add_action_embedder, example_inputs
+from cosmos25.model.actions import BRIDGE_SCALE, Normalizer, add_action_embedder, example_inputs
 from cosmos25.model.files import MINIATURE_DIR
 from cosmos25.model.released_configs import released_config
 
@@ -86,19 +87,19 @@ def test_the_real_embedders_are_counted_on_the_meta_device():
 
 def test_statistics_whiten_actions_and_ignore_a_number_that_never_moved():
     raw = (np.random.default_rng(0).normal(size=(50, 8, 2, 3)) * [1e-3, 40, 0] + [0, 500, 0.1]).reshape(50, 8, 6)
-    spec = ActionSpec.from_statistics(raw.astype(np.float32), 2, None)
-    std, mean = torch.std_mean(spec.normalise(raw).view(-1, 3), dim=0, correction=0)
+    spec = Normalizer.from_statistics(raw.astype(np.float32), 2, None)
+    std, mean = torch.std_mean(spec.normalize(raw).view(-1, 3), dim=0, correction=0)
     torch.testing.assert_close(torch.stack([std, mean]), torch.tensor([[1.0, 1, 0], [0, 0, 0]]), rtol=0, atol=1e-4)
-    assert spec.width == 6 and spec.normalise([0, 500, 900])[2] == 0
-    assert ActionSpec.from_statistics(raw, 1, BRIDGE_SCALE).normalise([0.5] * 7).tolist() == [10] * 6 + [0.5]
+    assert spec.width == 6 and spec.normalize([0, 500, 900])[2] == 0
+    assert Normalizer.from_statistics(raw, 1, BRIDGE_SCALE).normalize([0.5] * 7).tolist() == [10] * 6 + [0.5]
 
 
 def test_training_info_reads_back_or_is_refused(tmp_path):
     assert TrainingInfo.read(tmp_path) == TrainingInfo()
-    info = TrainingInfo("lab/base", conditional_frame_timestep=-1, caption="", actions=ActionSpec.from_scale([2, 4]))
+    info = TrainingInfo("lab/base", conditional_frame_timestep=-1, caption="", actions=Normalizer.from_scale([2, 4]))
     info.write(tmp_path)
     assert TrainingInfo.read(tmp_path) == info
     for text in ("[]", "{", '{"height": "32"}', '{"step": 1.5}', '{"actions": {"size": 2}}', '{"actions": 3}'):
         (tmp_path / INFO_FILE).write_text(text)
-        with pytest.raises(SystemExit, match=INFO_FILE):
+        with pytest.raises(InputError, match=INFO_FILE):
             TrainingInfo.read(tmp_path)

@@ -10,6 +10,7 @@ from results.runs import PROMPT, RECORDER, gap, generate, train
 from robots import write_arm
 
 import compare as compare_script
+from cosmos25 import InputError
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.generation import pipeline
 from cosmos25.generation.plans import is_held_out
@@ -65,7 +66,7 @@ def test_users_text_stays_text_and_their_files_stay(lora_run, tmp_path):
     compare(tmp_path / "out", "--weights", lora_run)
     assert not (tmp_path / "out/videos").exists()
     (tmp_path / "videos").mkdir()
-    with pytest.raises(SystemExit, match="videos"):
+    with pytest.raises(InputError, match="videos"):
         compare(tmp_path, "--weights", lora_run)
 
 
@@ -115,6 +116,6 @@ def test_a_replay_says_whether_its_episode_was_trained_on(world, tmp_path, caplo
     ],
 )
 def test_bad_flags_are_named_before_anything_is_written(world, lora_run, yellow_cache, tmp_path, flags, message):
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         compare(tmp_path, "--weights", world, *(str(flag).format(lora=lora_run, cache=yellow_cache) for flag in flags))
     assert not list(tmp_path.iterdir())

@@ -18,6 +18,7 @@ from results.runs import LORA, PROMPT, evaluations, export, generate, train
 from safetensors.torch import load_file, save_file
 from torch._subclasses import FakeTensorMode
 
+from cosmos25 import InputError
 from cosmos25.convert import export as exporter
 from cosmos25.convert.locating import locate_weights
 from cosmos25.convert.names import TO_NATIVE, native_layer
@@ -174,12 +175,12 @@ def test_the_alpha_may_be_in_the_header(tmp_path, caplog, key):
     assert strength_with(tmp_path, {key: "2", "use_rslora": "True"}) == 1
     assert strength_with(tmp_path, {key: "2"}, {"transformer.proj_out.alpha": torch.tensor(8)}) == 2
     assert "does not say" not in caplog.text
-    with pytest.raises(SystemExit, match="says its own alpha, 2"):
+    with pytest.raises(InputError, match="says its own alpha, 2"):
         strength_with(tmp_path, {key: "2"}, lora_alpha=3)
 
 
 def test_a_header_that_is_unclear_about_the_alpha(tmp_path, caplog):
-    with pytest.raises(SystemExit, match="several alphas"):
+    with pytest.raises(InputError, match="several alphas"):
         strength_with(tmp_path, {"alpha": "2", "lora_alpha": "8"})
     assert strength_with(tmp_path, {"alpha": "2", "lora_alpha": "8"}, lora_alpha=8) == 2
     assert strength_with(tmp_path, {"ss_network_alpha": "None"}) == 1
@@ -223,7 +224,7 @@ def test_a_native_lora_becomes_an_adapter_that_trains(lora_run, yellow_cache, na
             }
         state[key] = tensor * (1.1 if own_base and layer == "final_layer.linear" else 1)
     torch.save(state, tmp_path / "model.pt")
-    with pytest.raises(SystemExit, match="pass the lora_alpha of its training config"):
+    with pytest.raises(InputError, match="pass the lora_alpha of its training config"):
         export(tmp_path, "diffusers", tmp_path / "out")
     imported = export(tmp_path, "diffusers", tmp_path / "out", "--lora_alpha", 12)
     assert (imported / "transformer").exists() == own_base
@@ -265,7 +266,7 @@ class Trap:
 )
 def test_every_key_is_accounted_for(native_base, tmp_path, change, message):
     torch.save({key: value for key, value in (native_base | change).items() if value is not None}, tmp_path / "a.pt")
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         export(tmp_path / "a.pt", "merged", tmp_path / "out")
 
 
@@ -275,14 +276,14 @@ def test_a_result_that_does_not_read_back_is_not_kept(lora_run, tmp_path, monkey
         save_file(tensors | {max(tensors): tensors[max(tensors)] + 1}, path, metadata)
 
     monkeypatch.setattr(exporter, "save_file", save_wrongly)
-    with pytest.raises(SystemExit, match="does not read back"):
+    with pytest.raises(InputError, match="does not read back"):
         export(lora_run, kind, tmp_path)
     assert not list(tmp_path.iterdir())
 
 
 def test_what_cannot_be_exported_is_refused(lora_run, full_run, tmp_path):
     def refused(message, weights, kind="merged", *flags, folder=tmp_path / "out"):
-        with pytest.raises(SystemExit, match=message):
+        with pytest.raises(InputError, match=message):
             export(weights, kind, folder, *flags)
 
     refused("whole weights", full_run, "comfyui")
@@ -348,7 +349,7 @@ def test_extra_weights_are_applied_or_named_and_never_lost(tmp_path, caplog):
     assert load_file(merged / EXTRA_FILE).keys() == {"depth.bias"} and "cannot hold depth:" in caplog.text
     generate(tmp_path / "videos", "--weights", tmp_path, "--prompt", PROMPT, "--num_frames", 1)
     assert "also trained depth," in caplog.text
-    with pytest.raises(SystemExit, match="cannot hold the trained proj_out"):
+    with pytest.raises(InputError, match="cannot hold the trained proj_out"):
         export(tmp_path, "comfyui", tmp_path / "comfy")
 
 
@@ -398,7 +399,7 @@ def test_an_adapter_that_changed_its_base_merges_and_trains_right(yellow_cache, 
 def test_an_adapter_that_cannot_be_repeated_is_refused_by_name(tmp_path, key, value, named):
     save_file({f"proj_out.lora_{m}.weight": torch.ones(2, 2) for m in "AB"}, tmp_path / "adapter_model.safetensors")
     (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 2, "lora_alpha": 2, key: value}))
-    with pytest.raises(SystemExit, match=named):
+    with pytest.raises(InputError, match=named):
         read_file(tmp_path / "adapter_model.safetensors")
 
 
@@ -423,7 +424,7 @@ def test_best_names_the_checkpoint_with_the_lowest_held_out_loss(tmp_path):
         metrics.write('{"step": 2, "eval_loss": 0.1}\n{"step": 3, "eval_loss": null}\n{"step": 5, "eval_lo')
     assert locate_weights(f"{run}/best", use_ema=False) == run / "checkpoint-2" / LORA
     (run / "best.json").write_text('{"step": 3}')
-    with pytest.raises(SystemExit, match="checkpoint-3 is no longer there"):
+    with pytest.raises(InputError, match="checkpoint-3 is no longer there"):
         export(run / "best", "merged", tmp_path / "out")
-    with pytest.raises(SystemExit, match="measured no held-out loss"):
+    with pytest.raises(InputError, match="measured no held-out loss"):
         export(tmp_path / "best", "merged", tmp_path / "out")

@@ -25,6 +25,7 @@ from results.runs import (
 )
 
 import quickstart
+from cosmos25 import InputError
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.convert.weights import Base
 from cosmos25.data.frames.video import read_clip
@@ -113,7 +114,7 @@ def test_a_card_too_small_for_the_text_encoder_and_a_whole_decode(tmp_path, reco
 def test_the_video_saved_is_the_one_that_the_checker_returns(tmp_path, recorder, monkeypatch):
     answers = iter([None, np.full((9, 32, 32, 3), 77, np.uint8)])
     monkeypatch.setattr(recorder, "check_video_safety", lambda self, frames: next(answers))
-    with pytest.raises(SystemExit, match="blocked 1 of the videos"):
+    with pytest.raises(InputError, match="blocked 1 of the videos"):
         generate(tmp_path, "--prompt", "a", "b", *RECORDER)
     (saved,) = tmp_path.glob("*.mp4")
     assert saved.name == "0002-b-seed0.mp4" and gap(decoded(saved), 77) <= 3
@@ -160,7 +161,7 @@ def test_a_hub_id_brings_its_base(lora_run, tmp_path, hub, recorder, device):
 )
 def test_bad_input_is_refused_before_any_model_loads(tmp_path, hub, monkeypatch, flags, message):
     monkeypatch.setattr("generate.encode_texts", None)
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         generate(tmp_path / "out", "--prompt", PROMPT, *flags)
     assert not (tmp_path / "out").exists()
 
@@ -177,7 +178,7 @@ def test_a_run_that_starts_before_another_has_saved_takes_other_names(tmp_path, 
 
 def test_a_datasets_own_list_of_videos_is_left_alone(tmp_path):
     (tmp_path / "videos.jsonl").write_text('{"video": "a.mp4"}\n')
-    with pytest.raises(SystemExit, match="already holds a videos.jsonl"):
+    with pytest.raises(InputError, match="already holds a videos.jsonl"):
         generate(tmp_path, "--prompt", PROMPT)
     assert [path.name for path in tmp_path.iterdir()] == ["videos.jsonl"]
 
@@ -192,7 +193,7 @@ def test_a_video_that_cannot_be_written_is_named_and_leaves_no_piece(tmp_path, m
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     monkeypatch.setattr("generate.write_mp4", write_to_a_small_disk)
-    with pytest.raises(SystemExit, match=r"cannot write to .*seed0\.mp4.*too large"):
+    with pytest.raises(InputError, match=r"cannot write to .*seed0\.mp4.*too large"):
         generate(tmp_path, "--prompt", PROMPT)
     assert [path.name for path in tmp_path.iterdir()] == [MARKS] and "Traceback" not in capsys.readouterr().err
 
@@ -203,9 +204,9 @@ def test_a_real_model_runs_on_the_cpu_only_when_asked(tmp_path, hub, monkeypatch
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     flags = ["--pretrained_model_name_or_path", "nvidia/Cosmos-Predict2.5-2B", "--prompt", "forbidden", *RECORDER]
     monkeypatch.setattr("cosmos25.cli.device.has_nvidia_gpu", lambda: True)
-    with pytest.raises(SystemExit, match="would run on the CPU"):
+    with pytest.raises(InputError, match="would run on the CPU"):
         generate(tmp_path, *flags)
-    with pytest.raises(SystemExit, match="refuses the prompt"):
+    with pytest.raises(InputError, match="refuses the prompt"):
         generate(tmp_path, *flags, "--device", "cpu")
 
 
@@ -220,7 +221,7 @@ def test_the_quickstart_removes_only_its_own_work(tmp_path):
     for folder in ("ours", "theirs"):
         (tmp_path / folder / "clips").mkdir(parents=True)
     quickstart.clear(tmp_path / "ours")
-    with pytest.raises(SystemExit, match="already holds a clips"):
+    with pytest.raises(InputError, match="already holds a clips"):
         quickstart.clear(tmp_path / "theirs")
     assert list(tmp_path.glob("*/clips")) == [tmp_path / "theirs" / "clips"]
 
@@ -244,7 +245,7 @@ def test_stacked_adapters_are_diffusers_own_stack(lora_run, full_run, tmp_path, 
     assert gap(recorder.videos[0], stock_video(pipeline)) <= 1 < gap(recorder.videos[0], alone)
     listed = json.loads((tmp_path / "videos.jsonl").read_text())
     assert (listed["weights"], listed["lora_scale"]) == ([str(full_run), str(lora_run), str(other)], [1, 0.5, -2])
-    with pytest.raises(SystemExit, match="only adapters can be stacked"):
+    with pytest.raises(InputError, match="only adapters can be stacked"):
         generate(tmp_path, "--weights", full_run, full_run, "--prompt", PROMPT)
 
 

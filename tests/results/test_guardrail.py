@@ -10,6 +10,7 @@ import torch
 from results.runs import LORA, PROMPT, decoded, gap, generate, train
 from safetensors.torch import load_file, save_file
 
+from cosmos25 import InputError
 from cosmos25.cli.commands import script_path
 from cosmos25.generation.guardrail import Guardrail, MiniatureChecker, load_safety_checker
 from cosmos25.model.files import MINIATURE_DIR
@@ -47,18 +48,18 @@ def test_a_missing_guardrail_is_an_error_at_start_up_only_when_videos_are_asked_
     hub.serve("nvidia/Cosmos-Predict2.5-2B", other_model, revision="diffusers/base/post-trained")
     for model in (other_model, "nvidia/Cosmos-Predict2.5-2B"):
         flags = ["--pretrained_model_name_or_path", model]
-        with pytest.raises(SystemExit, match="pip install cosmos_guardrail"):
+        with pytest.raises(InputError, match="pip install cosmos_guardrail"):
             train(tmp_path / "no-data", tmp_path, *flags, "--validation_prompt", PROMPT)
-        with pytest.raises(SystemExit, match="pip install cosmos_guardrail"):
+        with pytest.raises(InputError, match="pip install cosmos_guardrail"):
             generate(tmp_path, *flags, "--prompt", PROMPT)
-        with pytest.raises(SystemExit, match="no-data"):
+        with pytest.raises(InputError, match="no-data"):
             train(tmp_path / "no-data", tmp_path, *flags)
     assert "safetensors" not in str(hub.downloads)
 
 
 def test_the_checker_that_passes_everything_serves_only_the_miniature(other_model):
     assert isinstance(load_safety_checker(MINIATURE_DIR, None), MiniatureChecker)
-    with pytest.raises(SystemExit, match="serves only the miniature"):
+    with pytest.raises(InputError, match="serves only the miniature"):
         load_safety_checker(other_model, "cosmos25.generation.guardrail:MiniatureChecker")
 
 
@@ -73,7 +74,7 @@ def test_a_checkers_weights_that_were_saved_from_a_gpu_load_on_the_host(recorder
 
 def test_a_checker_that_answers_true_is_not_taken_for_a_video(recorder, monkeypatch):
     monkeypatch.setattr(recorder, "check_video_safety", lambda self, frames: True)
-    with pytest.raises(SystemExit, match="must return uint8 frames"):
+    with pytest.raises(InputError, match="must return uint8 frames"):
         Guardrail(recorder(), torch.device("cpu")).check_video(np.zeros((1, 16, 16, 3), np.uint8))
 
 

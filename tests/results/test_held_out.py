@@ -11,6 +11,7 @@ from results.runs import LORA, PROMPT, RECORDER, evaluations, train
 from safetensors.torch import load_file, save_file
 
 import train_cosmos25_t2w_lora as trainer
+from cosmos25 import InputError
 from cosmos25.evaluation.held_out import SIGMAS, choose_clips
 from cosmos25.evaluation.history import History
 
@@ -121,7 +122,7 @@ def test_by_default_it_costs_under_a_twentieth_of_the_run_or_measures_eight_clip
 def test_a_run_that_is_made_longer_keeps_its_clips():
     first = choose(500, 1)
     assert choose(50_000, 1, used_so_far=len(first)) == first != choose(50_000, 1)
-    with pytest.raises(SystemExit, match=f"measured on {len(first)} clips"):
+    with pytest.raises(InputError, match=f"measured on {len(first)} clips"):
         choose(500, 1, used_so_far=len(first), asked=99)
 
 
@@ -139,10 +140,10 @@ def test_a_run_that_is_made_longer_keeps_its_clips():
     ],
 )
 def test_bad_flags_are_refused_before_the_data_is_opened(tmp_path, flags, message):
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         train(tmp_path / "no-data", tmp_path / "run", *flags)
 
 
 def test_early_stopping_without_held_out_clips_is_refused(yellow_cache, tmp_path):
-    with pytest.raises(SystemExit, match="needs held-out clips"):
+    with pytest.raises(InputError, match="needs held-out clips"):
         train(yellow_cache, tmp_path, "--early_stopping_patience", 2)

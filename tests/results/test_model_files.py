@@ -4,6 +4,7 @@ import shutil
 import pytest
 from diffusers import CosmosTransformer3DModel
 
+from cosmos25 import InputError
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.convert.weights import empty_transformer, load_weights
 from cosmos25.model.files import MINIATURE_DIR, clean_frame_timestep, download_bytes, locate_model
@@ -34,7 +35,7 @@ def test_the_download_is_what_is_not_yet_cached(hub):
     left = (MINIATURE_DIR / "transformer/diffusion_pytorch_model.safetensors").stat().st_size
     assert download_bytes("lab/base", None, ["vae", "transformer"]) == left
     assert before == left + sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-    with pytest.raises(SystemExit, match="lab/absent"):
+    with pytest.raises(InputError, match="lab/absent"):
         download_bytes("lab/absent", None, ["vae"])
 
 
@@ -51,7 +52,7 @@ ONE_LINE = "^[^\n]*trains only Cosmos-Predict2.5, 2B and 14B[^\n]*$"
 @pytest.mark.parametrize("name", ["Cosmos3-Nano", "Cosmos-Predict2-2B-Video2World", "Cosmos-Transfer2.5-2B"])
 def test_another_cosmos_is_refused_by_its_hub_id(hub, name):
     for refused in (lambda: locate_model(f"nvidia/{name}", None, ()), lambda: load_weights(f"nvidia/{name}/model.pt")):
-        with pytest.raises(SystemExit, match=ONE_LINE):
+        with pytest.raises(InputError, match=ONE_LINE):
             refused()
     assert not hub.requests
 
@@ -61,7 +62,7 @@ def test_another_cosmos_is_refused_by_its_hub_id(hub, name):
 )
 def test_another_cosmos_is_refused_by_its_folder(tmp_path, pipeline):
     (tmp_path / "model_index.json").write_text(json.dumps({"_class_name": pipeline}))
-    with pytest.raises(SystemExit, match=ONE_LINE):
+    with pytest.raises(InputError, match=ONE_LINE):
         locate_model(str(tmp_path), None, ())
 
 
@@ -72,5 +73,5 @@ def test_another_cosmos_is_refused_by_its_weights(tmp_path, change):
     config = CosmosTransformer3DModel.load_config(MINIATURE_DIR / "transformer")
     CosmosTransformer3DModel.from_config(config | change | {"_use_default_values": []}).save_pretrained(tmp_path)
     for path in (tmp_path, tmp_path / "diffusion_pytorch_model.safetensors"):
-        with pytest.raises(SystemExit, match=ONE_LINE):
+        with pytest.raises(InputError, match=ONE_LINE):
             load_weights(str(path))

@@ -6,6 +6,7 @@ import pytest
 import yaml
 from results.runs import write_picture
 
+from cosmos25 import InputError
 from cosmos25.generation.prompts import make_request, read_entries
 from cosmos25.storage.video_writer import write_mp4
 
@@ -59,7 +60,7 @@ def test_an_entrys_settings_win_and_its_picture_is_found_beside_the_file(tmp_pat
 )
 def test_a_bad_file_is_refused_with_the_place(tmp_path, text, message):
     (tmp_path / "v.json").write_text(text)
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         [make_request(entry, DEFAULTS) for entry in read_entries(None, tmp_path / "v.json")]
 
 
@@ -75,8 +76,8 @@ def test_any_json_gives_requests_or_one_message(tmp_path):
         )
         try:
             made += len({make_request(each, DEFAULTS).digest for each in read_entries(None, tmp_path / "v.json")})
-        except SystemExit as error:
-            assert str(error).startswith("error: ")
+        except InputError as error:
+            assert str(error)
     assert made > 20
 
 

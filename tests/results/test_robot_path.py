@@ -17,7 +17,7 @@ import quickstart_robot
 from cosmos25.cli.commands import script_path
 from cosmos25.convert.training_info import EXTRA_FILE, TrainingInfo
 from cosmos25.model import shapes
-from cosmos25.model.actions import BRIDGE_SCALE, ActionSpec
+from cosmos25.model.actions import BRIDGE_SCALE, Normalizer
 
 PAGE = (script_path("export.py").parent / "docs" / "world-models.md").read_text()
 
@@ -61,7 +61,7 @@ def test_an_imported_checkpoint_trains_further_with_nvidias_scale(tmp_path, monk
     flags = ["--pretrained_model_name_or_path", bridge, "--learning_rate", 1e-9, "--max_train_steps", 1]
     further = train(tmp_path / "world" / "cache", tmp_path / "further", *flags)
     torch.testing.assert_close(load_file(further / EXTRA_FILE), load_file(tmp_path / "world" / EXTRA_FILE))
-    assert TrainingInfo.read(further).actions.std == ActionSpec.from_scale(BRIDGE_SCALE).std
+    assert TrainingInfo.read(further).actions.std == Normalizer.from_scale(BRIDGE_SCALE).std
     generate(tmp_path / "again", "--weights", further, "--image", "first.png", "--actions", "plan.csv")
     assert len(decoded(tmp_path / "again" / "0001-plan-seed0.mp4")) == 15
 

@@ -14,6 +14,7 @@ from robots import JOINTS, arm_actions, arm_frames, write_arm
 from safetensors.torch import load_file
 
 import cosmos25
+from cosmos25 import InputError
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.generation import rollout, world_model
 from cosmos25.generation.cameras import framed
@@ -112,13 +113,13 @@ def test_the_state_follows_from_the_last_state_and_the_actions_where_the_picture
     ],
 )
 def test_bad_flags_are_named(arm, tmp_path, flags, message, capsys):
-    with pytest.raises(SystemExit) as refusal:
+    with pytest.raises(InputError) as refusal:
         train(arm, tmp_path / "run", *ARM, *flags)
     assert message in f"{refusal.value}{capsys.readouterr().out}"
 
 
 def test_a_state_needs_actions(arm, tmp_path):
-    with pytest.raises(SystemExit, match="pass --action_column too"):
+    with pytest.raises(InputError, match="pass --action_column too"):
         train(arm, tmp_path / "run", *ARM[2:], *OUTCOMES)
 
 

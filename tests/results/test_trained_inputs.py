@@ -15,6 +15,7 @@ from robots import CAMERAS, JOINTS, arm_actions, arm_frames, write_arm
 from safetensors import safe_open
 
 import cosmos25
+from cosmos25 import InputError
 from cosmos25.convert.training_info import INFO_FILE, Camera, TrainingInfo
 from cosmos25.data.cache.truth import read_truth
 from cosmos25.generation.cameras import by_camera, framed
@@ -126,9 +127,9 @@ def test_a_replay_takes_the_cameras_and_checks_the_rate(arm, tiled, model, tmp_p
         tmp_path, "--weights", tiled, "--dataset_name", arm, "--episode", 1, "--camera", "wrist", "high", *RECORDER
     )
     assert gap(*recorder.videos[1:]) == 0
-    with pytest.raises(SystemExit, match="together: drop --camera"):
+    with pytest.raises(InputError, match="together: drop --camera"):
         generate(tmp_path, "--weights", tiled, "--dataset_name", arm, "--camera", "high")
-    with pytest.raises(SystemExit, match="30 actions a second, and the model was trained on 10"):
+    with pytest.raises(InputError, match="30 actions a second, and the model was trained on 10"):
         generate(tmp_path, "--weights", tiled, "--dataset_name", write_arm(tmp_path / "fast", fps=30))
 
 
@@ -149,10 +150,10 @@ def test_a_plan_goes_by_its_names_and_is_checked_for_its_units(tiled, model, tmp
     plan.assign(roll=np.degrees(plan.roll)).to_csv("plan.csv")
     generate("out", *flags, *named)
     assert "'roll' reaches -12" in caplog.text and "far outside its range in training, -2." in caplog.text
-    with pytest.raises(SystemExit, match="Name each picture"):
+    with pytest.raises(InputError, match="Name each picture"):
         generate("out", *flags, "high.png")
     plan.rename(columns={"pan": "yaw"}).to_csv("plan.csv")
-    with pytest.raises(SystemExit, match="has the names .*'yaw'"):
+    with pytest.raises(InputError, match="has the names .*'yaw'"):
         generate("out", *flags, *named)
 
 

@@ -20,6 +20,7 @@ from results.runs import (
 )
 
 import preprocess
+from cosmos25 import InputError
 from cosmos25.data.frames.video import read_clip
 
 
@@ -102,13 +103,13 @@ def test_a_failure_stops_the_run_before_step_1_and_never_after(
         assert (train(yellow_cache, tmp_path, *flags) / LORA).exists()
         assert caplog.text.count("no room. Training continues") == 2
     else:
-        with pytest.raises(SystemExit, match="no room"):
+        with pytest.raises(InputError, match="no room"):
             train(yellow_cache, tmp_path, *flags)
         assert '"loss"' not in (tmp_path / "metrics.jsonl").read_text()
 
 
 def test_what_the_checker_refuses_is_never_written(yellow_cache, tmp_path, recorder, monkeypatch, caplog):
-    with pytest.raises(SystemExit, match="refuses the prompt 'A forbidden ball'"):
+    with pytest.raises(InputError, match="refuses the prompt 'A forbidden ball'"):
         train(yellow_cache, tmp_path, "--validation_prompt", "A forbidden ball", *RECORDER)
     monkeypatch.setattr(recorder, "check_video_safety", lambda self, frames: None)
     train(yellow_cache, tmp_path, "--validation_prompt", PROMPT, *RECORDER)

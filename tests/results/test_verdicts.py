@@ -12,7 +12,7 @@ from cosmos25.evaluation.comparison import Column, on_steps
 from cosmos25.evaluation.history import History
 from cosmos25.evaluation.model_card import verdicts_section
 from cosmos25.evaluation.scores import average, score_frames, score_outcomes
-from cosmos25.model.actions import ActionSpec
+from cosmos25.model.actions import Normalizer
 
 
 def on_actions(gap, error, clips):
@@ -93,7 +93,7 @@ def test_blur_shows_in_the_sharpness():
 
 
 def test_state_and_reward_are_held_against_the_last_state_and_the_mean():
-    info = TrainingInfo(states=ActionSpec(1, 1, (0.0,), (2.0,)), rewards=ActionSpec(1, 1, (5.0,), (1.0,)))
+    info = TrainingInfo(states=Normalizer(1, 1, (0.0,), (2.0,)), rewards=Normalizer(1, 1, (5.0,), (1.0,)))
     true = {"states": np.array([[0.0], [2], [4]]), "rewards": np.array([[5.0], [8]])}
     scores = score_outcomes(np.array([[2.0, 6], [3, 8]]), true, info).to_dict("list")
     expected = {"state_error": [0, 0.25], "state_error_floor": [1, 4], "reward_error": [1, 0]}

@@ -15,16 +15,17 @@ from results.runs import PROMPT, RECORDER, decoded, export, gap, generate, roll_
 from safetensors.torch import load_file, save_file
 
 import cosmos25
+from cosmos25 import InputError
 from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, INFO_FILE, TrainingInfo
 from cosmos25.generation.card_code import example_code
 from cosmos25.generation.guardrail import BlockedError
 from cosmos25.generation.rollout import Rollout
 from cosmos25.model import shapes
-from cosmos25.model.actions import BRIDGE_SCALE, ActionSpec, add_action_embedder
+from cosmos25.model.actions import BRIDGE_SCALE, Normalizer, add_action_embedder
 from cosmos25.model.files import MINIATURE_DIR
 from cosmos25.storage.video_writer import write_mp4
 
-SPEC = ActionSpec(2, 1, (100.0, 0.0), (10.0, 0.5))
+SPEC = Normalizer(2, 1, (100.0, 0.0), (10.0, 0.5))
 INFO = TrainingInfo("miniature", None, None, -1.0, 3, 32, 32, 9, 5, caption=PROMPT, actions=SPEC)
 FRAMES = shapes.draw_clip((235, 30, 30), "ball", "left", np.random.default_rng(0))[[0, 8]]
 ACTIONS = np.random.default_rng(0).normal(SPEC.mean, SPEC.std, (2, 11, 2))
@@ -85,7 +86,7 @@ def test_stepping_chunk_by_chunk_gives_the_rollout(world):
 
 def test_prompts_and_videos_pass_the_guardrail(world, recorder, monkeypatch):
     model = load(world[0], safety_checker="results.runs:Recorder")
-    with pytest.raises(SystemExit, match="refuses the prompt"):
+    with pytest.raises(InputError, match="refuses the prompt"):
         model.start(FRAMES, prompt="forbidden")
     answers = iter([np.full((3, 32, 32, 3), 77, np.uint8), None])
     monkeypatch.setattr(recorder, "check_video_safety", lambda self, frames: next(answers))
@@ -110,7 +111,7 @@ def test_bad_frames_and_actions_are_named(world):
 
 
 def test_skipped_frames_lose_no_action():
-    spec = ActionSpec(1, 3, (0.0,), (1.0,))
+    spec = Normalizer(1, 3, (0.0,), (1.0,))
     assert spec.by_frame(np.arange(7)[:, None]).tolist() == [[0, 1, 2], [3, 4, 5], [6, 6, 6]]
     assert spec.by_frame([[0, 1, 2]]).tolist() == [[0, 1, 2]]
 
@@ -122,7 +123,7 @@ def test_an_export_still_follows_its_actions(world, tmp_path, kind, monkeypatch)
 
 
 def test_nvidias_checkpoint_is_imported_with_bridges_scale(tmp_path):
-    bridge = ActionSpec.from_scale(BRIDGE_SCALE)
+    bridge = Normalizer.from_scale(BRIDGE_SCALE)
     trained = save_world_model(tmp_path, dataclasses.replace(INFO, actions=bridge))
     state = torch.load(export(tmp_path, "nvidia", tmp_path / "native") / "model.pt")
     assert torch.equal(state["net.action_embedder_B_3D.fc2.bias"], trained.action_embedder_B_3D.fc2.bias)
@@ -137,18 +138,18 @@ def test_nvidias_checkpoint_is_imported_with_bridges_scale(tmp_path):
 
     flattened = {key: tensor.repeat(1, 3) for key, tensor in state.items() if "action" in key and "fc1.w" in key}
     torch.save(state | flattened, tmp_path / "download" / "tutorial.pt")
-    with pytest.raises(SystemExit, match="flattened variant"):
+    with pytest.raises(InputError, match="flattened variant"):
         export(tmp_path / "download" / "tutorial.pt", "diffusers", tmp_path / "out")
 
 
 def test_a_world_model_never_runs_or_leaves_without_its_actions(world, tmp_path):
-    with pytest.raises(SystemExit, match="cannot hold the embedders"):
+    with pytest.raises(InputError, match="cannot hold the embedders"):
         export(world[0], "comfyui", tmp_path / "comfy")
-    with pytest.raises(SystemExit, match="not trained on actions"):
+    with pytest.raises(InputError, match="not trained on actions"):
         load(MINIATURE_DIR)
     for lost in (EXTRA_FILE, INFO_FILE):
         (shutil.copytree(world[0], tmp_path / lost) / lost).unlink()
-        with pytest.raises(SystemExit, match=lost):
+        with pytest.raises(InputError, match=lost):
             load(tmp_path / lost)
 
 
@@ -200,7 +201,7 @@ def test_generate_replays_an_episode_beside_its_truth(tmp_path, recorder):
     assert truth.mean(axis=(1, 2, 3)) == pytest.approx(range(100, 201, 20), abs=4)
     expected = load(tmp_path / "run").rollout(recorder.videos[0][0], ACTIONS[1, :10], prompt="task 1", **QUICK)
     assert gap(recorder.videos[0], expected) <= 2 and predicted.mean() == pytest.approx(expected.mean(), abs=3)
-    with pytest.raises(SystemExit, match="has no episode 7"):
+    with pytest.raises(InputError, match="has no episode 7"):
         generate(tmp_path / "out", *flags, "--episode", 7)
 
 
@@ -223,6 +224,6 @@ def test_generate_refuses_bad_actions_before_it_writes(world, tmp_path, monkeypa
     (tmp_path / "plan.csv").write_text("1,2,3\n")
     (tmp_path / "nan.csv").write_text("1,2\n3,nan\n")
     Image.fromarray(FRAMES[0]).save("a.png")
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         generate("out", "--weights", world[0], *flags.split())
     assert not (tmp_path / "out").exists()

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 import cosmos25
 import preprocess
+from cosmos25 import InputError
 from cosmos25.evaluation.split import hold_out
 from cosmos25.generation.fidelity import psnr
 
@@ -143,10 +144,10 @@ def test_an_adapter_resumes_with_its_head_and_passes_it_on(simulator, tmp_path):
 def test_another_robot_is_not_blended_and_needs_new_mlps(robot, cache, world, tmp_path):
     other = cache_robot(tmp_path / "other", size=4, episodes=1)
     for second in (other, cache):
-        with pytest.raises(SystemExit, match="different actions cannot be blended"):
+        with pytest.raises(InputError, match="different actions cannot be blended"):
             train(LORA, [robot, second], tmp_path / "run")
     flags = "--max_train_steps 1 --learning_rate 0 --init_lora", world
-    with pytest.raises(SystemExit, match="takes 1 x 3 numbers.*--reset_action_embedder"):
+    with pytest.raises(InputError, match="takes 1 x 3 numbers.*--reset_action_embedder"):
         train(LORA, other, tmp_path / "run", *flags)
     fresh = train(LORA, other, tmp_path / "run", *flags, "--reset_action_embedder")
     assert not load_file(fresh / "extra_weights.safetensors")["action_embedder_B_D.fc2.weight"].any()
@@ -160,13 +161,13 @@ def test_another_robot_is_not_blended_and_needs_new_mlps(robot, cache, world, tm
 
 def test_rollouts_that_nobody_asked_for_cannot_stop_a_run(robot, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("cosmos25.generation.guardrail.MiniatureChecker.check_text_safety", lambda *_: False)
-    with pytest.raises(SystemExit, match="refuses the prompt"):
+    with pytest.raises(InputError, match="refuses the prompt"):
         train(LORA, robot, tmp_path / "run", RUN, "--validation_episodes 1")
     assert column(train(LORA, robot, tmp_path / "run", RUN), "loss") and "are not rolled out" in caplog.text
 
 
 def test_prompts_are_refused_for_a_model_with_actions(robot, tmp_path):
-    with pytest.raises(SystemExit, match="use --validation_episodes"):
+    with pytest.raises(InputError, match="use --validation_episodes"):
         train(LORA, robot, tmp_path / "run", "--validation_prompt ball")
 
 

@@ -12,6 +12,7 @@ from runs import FULL, LORA, SHAPE, column, command, train
 from safetensors.torch import load_file, save_file
 
 import train_cosmos25_t2w_lora
+from cosmos25 import InputError
 from cosmos25.cli import libraries
 from cosmos25.model.clip_shape import MAX_TOKENS_AN_AXIS
 from cosmos25.model.files import MINIATURE_DIR
@@ -68,7 +69,7 @@ def edited_model(tmp_path, part, edit):
 @pytest.mark.parametrize("name", [LORA, FULL])
 def test_bad_flags(cache, tmp_path, hub, no_models, name, flags, message):
     hub.serve("nvidia/Cosmos-Predict2.5-2B", MINIATURE_DIR, revision="diffusers/base/post-trained", gated=True)
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         train(name, cache, tmp_path / "run", flags)
 
 
@@ -84,7 +85,7 @@ def test_bad_flags(cache, tmp_path, hub, no_models, name, flags, message):
     ],
 )
 def test_bad_shapes_for_raw_data(clips, tmp_path, no_models, flags, message):
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         train(LORA, clips, tmp_path / "run", flags)
 
 
@@ -98,7 +99,7 @@ def test_bad_shapes_for_raw_data(clips, tmp_path, no_models, flags, message):
 )
 def test_a_cache_made_for_other_weights(cache, tmp_path, no_models, folder, key, part):
     model = edited_model(tmp_path, folder, lambda tensors: next(x for k, x in tensors.items() if key in k).mul_(1.1))
-    with pytest.raises(SystemExit, match=f"other weights .its {part} differs"):
+    with pytest.raises(InputError, match=f"other weights .its {part} differs"):
         train(LORA, cache, tmp_path / "run", *model)
 
 
@@ -114,7 +115,7 @@ def test_training_needs_no_encoder_on_disk(cache, tmp_path):
 def test_a_cache_that_cannot_be_read(tmp_path, no_models, manifest, message):
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     (tmp_path / ".cosmos25").mkdir()
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         train(LORA, tmp_path, tmp_path / "run")
 
 
@@ -136,7 +137,7 @@ def test_a_transfer_that_breaks_off(cache, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", break_off)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", break_off)
     for flag in ("--pretrained_model_name_or_path", "--dataset_name", "--init_lora"):
-        with pytest.raises(SystemExit, match="CAS service error"):
+        with pytest.raises(InputError, match="CAS service error"):
             train(LORA, cache, tmp_path / "run", flag, "someone/something")
 
 
@@ -153,7 +154,7 @@ def test_an_output_folder_with_another_run_is_left_alone(clips, cache, tmp_path)
         (FULL, cache, "--resume_from_checkpoint latest", "another run: trained"),
         (LORA, cache, "--resume_from_checkpoint latest --seed 1", "seed was 0, is 1"),
     ]:
-        with pytest.raises(SystemExit, match=message):
+        with pytest.raises(InputError, match=message):
             train(name, data, run, flags)
     assert contents(run) == before
 
@@ -161,12 +162,12 @@ def test_an_output_folder_with_another_run_is_left_alone(clips, cache, tmp_path)
 @pytest.mark.parametrize("name", ["README.md", "pytorch_lora_weights.safetensors"])
 def test_files_that_a_run_would_overwrite_are_left_alone(cache, tmp_path, no_models, name):
     (tmp_path / name).write_text("mine")
-    with pytest.raises(SystemExit, match=f"already holds a {name}"):
+    with pytest.raises(InputError, match=f"already holds a {name}"):
         train(LORA, cache, tmp_path, "--resume_from_checkpoint latest")
 
 
 def test_a_folder_in_use_by_a_live_run(cache, tmp_path, no_models):
-    with FileLock(tmp_path / ".lock"), pytest.raises(SystemExit, match="another run is using"):
+    with FileLock(tmp_path / ".lock"), pytest.raises(InputError, match="another run is using"):
         train(LORA, cache, tmp_path, "--resume_from_checkpoint latest")
 
 
@@ -180,7 +181,7 @@ def test_a_folder_in_use_by_a_live_run(cache, tmp_path, no_models):
     ],
 )
 def test_an_adapter_that_would_not_train(cache, tmp_path, layers, message):
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         train(LORA, cache, tmp_path / "run", "--lora_layers", layers)
     assert column(train(LORA, cache, tmp_path / "run", "--max_train_steps 1"), "step") == [1]
 
@@ -188,13 +189,13 @@ def test_an_adapter_that_would_not_train(cache, tmp_path, layers, message):
 def test_a_first_step_without_gradient_stops_the_run(cache, tmp_path, monkeypatch):
     loss = train_cosmos25_t2w_lora.flow_matching_loss
     monkeypatch.setattr(train_cosmos25_t2w_lora, "flow_matching_loss", lambda *inputs: 0 * loss(*inputs))
-    with pytest.raises(SystemExit, match="first step has no gradient"):
+    with pytest.raises(InputError, match="first step has no gradient"):
         train(LORA, cache, tmp_path / "run")
 
 
 def test_weights_with_a_missing_key(cache, tmp_path):
     model = edited_model(tmp_path, "transformer", lambda tensors: tensors.pop("norm_out.linear_1.weight"))
-    with pytest.raises(SystemExit, match="norm_out.linear_1.weight"):
+    with pytest.raises(InputError, match="norm_out.linear_1.weight"):
         train(FULL, cache, tmp_path / "run", *model)
 
 
@@ -207,7 +208,7 @@ def test_the_largest_bucket_is_tried_before_step_one(bucket_cache, tmp_path, mon
         return loss(model, batch, args)
 
     monkeypatch.setattr(train_cosmos25_t2w_lora, "flow_matching_loss", small_card)
-    with pytest.raises(SystemExit, match="9x48x48.* do not fit .*--gradient_checkpointing full"):
+    with pytest.raises(InputError, match="9x48x48.* do not fit .*--gradient_checkpointing full"):
         train(LORA, bucket_cache, tmp_path / "run", "--train_batch_size 3")
     assert not (tmp_path / "run").exists()
 

@@ -6,6 +6,7 @@ import pytest
 from robots import JOINTS, write_arm
 from runs import LORA, SHAPE, assert_identical, column, train
 
+from cosmos25 import InputError
 from cosmos25.convert.training_info import TrainingInfo
 
 RUN = [
@@ -53,13 +54,13 @@ def test_further_training_keeps_the_weights_own_order(arm, run, tmp_path):
 def test_other_names_are_refused(arm, tmp_path):
     info = write_arm(tmp_path / "other") / "meta/info.json"
     info.write_text(info.read_text().replace("pan", "yaw"))
-    with pytest.raises(SystemExit, match="other has the names .*'yaw'"):
+    with pytest.raises(InputError, match="other has the names .*'yaw'"):
         train(LORA, [arm, tmp_path / "other"], tmp_path / "run", RUN)
 
 
 def test_other_rates_are_refused_before_encoding_with_the_flag_that_mends_it(arm, tmp_path, caplog):
     blend = [arm, write_arm(tmp_path / "fast", fps=30)]
-    with pytest.raises(SystemExit, match="has 10 frames a second.*has 30 frames a second.*--fps 10$"):
+    with pytest.raises(InputError, match="has 10 frames a second.*has 30 frames a second.*--fps 10$"):
         train(LORA, blend, tmp_path / "run", RUN)
     assert not list(tmp_path.glob("run/*/latents"))
     spec = TrainingInfo.read(train(LORA, blend, tmp_path / "run", RUN, "--fps 10")).actions
@@ -70,14 +71,14 @@ def test_other_rates_are_refused_before_encoding_with_the_flag_that_mends_it(arm
 @pytest.mark.slow
 def test_states_are_not_blended_with_commands_nor_one_layout_with_another(arm, run, tmp_path):
     states = train(LORA, arm, tmp_path / "states", RUN, "--action_column observation.state")
-    with pytest.raises(SystemExit, match="commands and another's are states"):
+    with pytest.raises(InputError, match="commands and another's are states"):
         train(LORA, [run / "cache", states / "cache"], tmp_path / "run")
     one, other = (
         train(LORA, arm, tmp_path / cameras, RUN, "--tile_cameras --camera", cameras) / "cache"
         for cameras in ("high wrist", "wrist high")
     )
     for second in (other, run / "cache"):
-        with pytest.raises(SystemExit, match="cameras lie differently"):
+        with pytest.raises(InputError, match="cameras lie differently"):
             train(LORA, [one, second], tmp_path / "run")
 
 

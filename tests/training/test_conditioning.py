@@ -12,6 +12,7 @@ from robots import write_robot
 from runs import FSDP, FULL, LORA, ROOT, SHAPE, assert_equivalent, column, finish, start, train
 
 import cosmos25
+from cosmos25 import InputError
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.model import shapes
 from cosmos25.storage.video_writer import write_mp4
@@ -123,10 +124,10 @@ def test_weights_that_need_a_trainer_or_an_extra_say_so(controlled, tmp_path):
         (["--trainer", ROOT / "export.py", control], "takes a copy of a trainer"),
         ([control], "--extra is for the predict_velocity of a --trainer"),
     ]:
-        with pytest.raises(SystemExit, match=message):
+        with pytest.raises(InputError, match=message):
             generate(tmp_path / "out", "--weights", run, "--prompt", "A ball.", *flags)
     for kind in ("nvidia", "comfyui"):
-        with pytest.raises(SystemExit, match="predict through an edited trainer"):
+        with pytest.raises(InputError, match="predict through an edited trainer"):
             export(run, kind, tmp_path / kind)
     assert "'--trainer', 'mine.py'" in (run / "README.md").read_text()
 
@@ -234,7 +235,7 @@ def test_a_stock_layer_that_an_edit_replaces_gets_its_trained_weights(cache, tmp
 
 def test_validation_names_an_entry_that_only_training_has(cache, tmp_path):
     mine = write_trainer(tmp_path, [(PASS, PASS.replace("[0]", '[0] + 0 * batch["noise"]'))])
-    with pytest.raises(SystemExit, match="predict_velocity reads 'noise', and sampling has only"):
+    with pytest.raises(InputError, match="predict_velocity reads 'noise', and sampling has only"):
         train_with(mine, cache, tmp_path / "run", "--max_train_steps 1 --validation_prompt ball")
 
 

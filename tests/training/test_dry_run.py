@@ -7,6 +7,7 @@ import pytest
 import torch
 from runs import FULL, LORA, SHAPE, snapshot, train
 
+from cosmos25 import InputError
 from cosmos25.model.files import MINIATURE_DIR
 
 NVIDIA = "--pretrained_model_name_or_path nvidia/Cosmos-Predict2.5-2B"
@@ -29,7 +30,7 @@ NVIDIA = "--pretrained_model_name_or_path nvidia/Cosmos-Predict2.5-2B"
 def test_what_the_real_run_would_refuse(clips, tmp_path, monkeypatch, hub, dry, flags, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "README.md").touch()
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         train(LORA, clips, tmp_path / "run", SHAPE, flags, dry)
     assert not list(tmp_path.rglob("*.safetensors")) and not hub.downloads
     assert not (dry and (tmp_path / "run").exists())
@@ -47,7 +48,7 @@ def test_a_damaged_cache_file_is_found_before_step_one(cache, tmp_path, dry, dam
         file.write_bytes(
             content[:-9] if damage == "cut" else header.ljust(len(content), b"\xff\0"[damage == "zeroed" :][:1])
         )
-    with pytest.raises(SystemExit, match=f"{file.name}.*run preprocess.py on it again"):
+    with pytest.raises(InputError, match=f"{file.name}.*run preprocess.py on it again"):
         train(LORA, copy, tmp_path / "run", dry)
     assert not (tmp_path / "run").exists()
 
@@ -76,7 +77,7 @@ def test_a_cache_on_the_hub_is_checked_by_its_index_and_takes_a_revision_and_a_s
     (tmp_path / "main").mkdir()
     hub.serve("tester/clips", tmp_path / "main", "dataset", others={"v1": tmp_path / "v1"})
     flags = "--dataset_revision v1 --max_train_steps 1"
-    with pytest.raises(SystemExit, match="no clip in the cache has --height 64"):
+    with pytest.raises(InputError, match="no clip in the cache has --height 64"):
         train(LORA, "tester/clips@small", tmp_path / "run", flags, "--height 64")
     assert hub.downloads and not any(file.endswith(".safetensors") for file in hub.downloads)
     assert (train(LORA, "tester/clips@small", tmp_path / "run", flags) / "checkpoint-1").exists()

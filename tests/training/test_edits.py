@@ -26,6 +26,7 @@ from runs import (
 )
 from safetensors.torch import load_file
 
+from cosmos25 import InputError
 from cosmos25.model.files import MINIATURE_DIR
 
 BOTH = pytest.mark.parametrize("name", [LORA, FULL])
@@ -103,7 +104,7 @@ def test_two_groups_follow_the_schedule_from_their_own_learning_rates(edit, cach
     moved = max(tensor.abs().max() for (_, key), tensor in weights(run / "checkpoint-1").items() if "lora_B" in key)
     assert moved == pytest.approx(16 * 1e-3 / 4, rel=1e-3) and column(run, "lr") == [1e-3 / 4, 2e-3 / 4]
     assert_resumes_exactly(mine, cache, run, *flags)
-    with pytest.raises(SystemExit, match="or other groups"):
+    with pytest.raises(InputError, match="or other groups"):
         train(LORA, cache, run, *flags, "--resume_from_checkpoint checkpoint-1")
 
 
@@ -197,7 +198,7 @@ def test_a_lone_trainer_refuses_a_cache_of_other_weights(edit, cache, tmp_path):
     manifest = json.loads((other / "manifest.json").read_text())
     manifest["fingerprints"]["projection"] = "0" * 32
     (other / "manifest.json").write_text(json.dumps(manifest))
-    with pytest.raises(SystemExit, match="made for other weights"):
+    with pytest.raises(InputError, match="made for other weights"):
         train(edit(LORA, alone=True), other, tmp_path / "run", ["--pretrained_model_name_or_path", MINIATURE_DIR])
 
 
@@ -231,7 +232,7 @@ def test_an_added_flag_takes_any_value_is_recorded_and_is_never_published(edit, 
     sources = {(tmp_path / f"{name}.py").read_text() for name in (mine, changed)}
     assert {path.read_text() for path in run.glob("trainer-*.py")} == sources
     if not alone:
-        with pytest.raises(SystemExit, match="offset was -3.0, is 1.0"):
+        with pytest.raises(InputError, match="offset was -3.0, is 1.0"):
             train(changed, cache, run, *flags, "--max_train_steps 3 --resume_from_checkpoint latest --offset 1")
 
 
@@ -243,7 +244,7 @@ def test_an_added_flag_takes_any_value_is_recorded_and_is_never_published(edit, 
     ],
 )
 def test_an_edit_that_cannot_work_is_refused_before_any_write(edit, cache, tmp_path, name, change, message):
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         train(edit(name, (ATTACH, f"{ATTACH}    {change}\n")), cache, tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
@@ -274,14 +275,14 @@ def test_an_optimisers_flag_can_change_on_resuming_but_not_its_class(edit, cache
     files = run / "checkpoint-1", run / "checkpoint-2", other / "checkpoint-2"
     first, half, quarter = (torch.load(file / "optimizer.pt")[1]["momentum_buffer"] for file in files)
     torch.testing.assert_close(half - quarter, 0.25 * first, rtol=1e-3, atol=1e-4 * first.abs().max().item())
-    with pytest.raises(SystemExit, match="had another optimiser"):
+    with pytest.raises(InputError, match="had another optimiser"):
         train(LORA, cache, tmp_path / "adam", *resume)
 
 
 @pytest.mark.parametrize("term", ["flow[:, None]", "flow.mean()", "error.square().mean((1, 3, 4))"])
 def test_a_term_that_is_not_one_value_a_clip_is_refused(edit, cache, tmp_path, term):
     loss = f'    flow = error.square().mean(dim=(1, 2, 3, 4))\n    return {{"flow": flow, "other": {term}}}\n'
-    with pytest.raises(SystemExit, match="one value for each clip.*'other'"):
+    with pytest.raises(InputError, match="one value for each clip.*'other'"):
         train(edit(LORA, (LOSS, loss)), cache, tmp_path / "run", "--train_batch_size 2")
 
 
@@ -337,5 +338,5 @@ def test_a_checkpoint_refuses_an_added_module_of_another_size(edit, cache, tmp_p
     attach, loss = documented(HEAD)
     run = train(edit(LORA, attach, loss), cache, tmp_path / "run", "--max_train_steps 1")
     wider = edit(LORA, (attach[0], attach[1].replace("out_channels, 1)", "out_channels, 4)")), loss)
-    with pytest.raises(SystemExit, match="has another sigma_head"):
+    with pytest.raises(InputError, match="has another sigma_head"):
         train(wider, cache, run, "--max_train_steps 2 --resume_from_checkpoint latest")

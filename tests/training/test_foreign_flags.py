@@ -11,6 +11,7 @@ import torch
 from diffusers.optimization import get_scheduler
 from runs import FULL, LORA, ROOT, reset_accelerate, words
 
+from cosmos25 import InputError
 from cosmos25.cli.foreign_flags import ROWS, TABLE, explain_unknown_flags, in_our_words
 from cosmos25.model import shapes
 from cosmos25.training.flags import read_flags
@@ -23,7 +24,7 @@ def parse(*flags, script=LORA):
 
 
 def refusal(*flags, script=LORA):
-    with pytest.raises(SystemExit) as stop:
+    with pytest.raises(InputError) as stop:
         parse(*flags, script=script)
     return str(stop.value)
 
@@ -159,9 +160,9 @@ def test_another_script_gets_the_hints_that_fit_it():
     parser.add_argument("--dataset_name", required=True)
     explain_unknown_flags(parser)
     assert parser.parse_args(["--dataset", "abbreviated"]).dataset_name == "abbreviated"
-    with pytest.raises(SystemExit, match=r"(?s)dir: Use --dataset_name.*mean --dataset_name\?.*--max_iter: --help"):
+    with pytest.raises(InputError, match=r"(?s)dir: Use --dataset_name.*mean --dataset_name\?.*--max_iter: --help"):
         parser.parse_args(words("--train_data_dir x --datset_name x --max_iter 3"))
-    with pytest.raises(SystemExit, match="^0$"):
+    with pytest.raises(InputError, match="^0$"):
         parser.parse_args(["--banana", "--help"])
 
 

@@ -10,6 +10,7 @@ from huggingface_hub import ModelCard
 from huggingface_hub.utils import _http
 from runs import FULL, LORA, assert_identical, command, train, weights
 
+from cosmos25 import InputError
 from cosmos25.generation.guardrail import MiniatureChecker
 from cosmos25.model.files import MINIATURE_DIR
 
@@ -71,24 +72,24 @@ def test_access_is_checked_before_step_one(cache, tmp_path, hub, monkeypatch, pr
     else:
         hub.faults["/api/"] = "drop"
     cause = "the Hub cannot be reached" if problem == "unreachable" else "cannot push to tester/mine.*hf auth login"
-    with pytest.raises(SystemExit, match=cause):
+    with pytest.raises(InputError, match=cause):
         train(LORA, cache, tmp_path / "run", PUSH)
     assert not (tmp_path / "run").exists()
 
 
 def test_a_push_neither_goes_public_nor_replaces_a_model_unasked(cache, tmp_path, hub):
     hub.serve("tester/mine", tmp_path, private=False)
-    with pytest.raises(SystemExit, match="is public"):
+    with pytest.raises(InputError, match="is public"):
         train(LORA, cache, tmp_path / "run", PUSH)
     train(LORA, cache, tmp_path / "first" / "run", "--max_train_steps 1 --push_to_hub")
-    with pytest.raises(SystemExit, match="tester/run already holds a model"):
+    with pytest.raises(InputError, match="tester/run already holds a model"):
         train(LORA, cache, tmp_path / "second" / "run", "--max_train_steps 1 --push_to_hub")
 
 
 @pytest.mark.parametrize("fault", [403, "drop"])
 def test_a_failed_upload_keeps_the_weights_and_prints_a_retry_that_works(cache, tmp_path, hub, fault):
     hub.faults["/commit/"] = fault
-    with pytest.raises(SystemExit, match="Retry with") as stop:
+    with pytest.raises(InputError, match="Retry with") as stop:
         train(LORA, cache, run := tmp_path / "it's my run", PUSH, "--hub_push_checkpoints")
     hub.faults.clear()
     command(shlex.split(str(stop.value).splitlines()[-1]), environment={"HF_HUB_DISABLE_UPDATE_CHECK": "1"})
@@ -111,7 +112,7 @@ def test_a_push_replaces_weights_whole_and_never_mixes_kinds(cache, tmp_path, hu
     second = train(FULL, cache, tmp_path / "second", PUSH, "--seed 1 --hub_push_checkpoints")
     assert not [file for file in repo.files() if "ema/" in file]
     torch.testing.assert_close(weights(repo.folder), weights(second))
-    with pytest.raises(SystemExit, match="another kind of weights"):
+    with pytest.raises(InputError, match="another kind of weights"):
         train(LORA, cache, tmp_path / "third", PUSH)
 
 

@@ -9,6 +9,8 @@ import pytest
 from data.test_lerobot_reading import FLAGS, write_v3
 from runs import LORA, assert_identical, column, finish, start, train
 
+from cosmos25 import InputError
+
 RUN = f"{FLAGS} --checkpointing_steps 2 --validation_episodes 0 --max_train_steps"
 RESUME = "--resume_from_checkpoint latest"
 
@@ -43,7 +45,7 @@ def test_a_lost_cache_is_made_again_from_the_commit_that_was_read(arm, tmp_path)
     owner_pushes(arm, tmp_path)
     next(run.glob("cache/latents/*/*")).unlink()
     assert column(train(LORA, "lab/arm", run, RUN, 3, RESUME), "loss")[2:]
-    with pytest.raises(SystemExit, match="another run: dataset_name"):
+    with pytest.raises(InputError, match="another run: dataset_name"):
         train(LORA, "lab/arm", run, RUN, 4, RESUME, "--dataset_revision main")
     train(LORA, "lab/arm", run, RUN, 4, RESUME, "--dataset_revision main --resume_with_changes")
     assert json.loads((run / "run.json").read_text())["settings"]["clips"] == [18]
@@ -100,7 +102,7 @@ def test_a_cache_that_an_earlier_release_made_is_resumed_on_although_the_data_no
     data = write_v3(tmp_path / "arm")
     run = train(LORA, data, tmp_path / "run", RUN, 1)
     write_v3(data, task_of=lambda frame: frame // 7)
-    with pytest.raises(SystemExit, match="another run: dataset_name"):
+    with pytest.raises(InputError, match="another run: dataset_name"):
         train(LORA, data, run, RUN, 2, RESUME)
     (run / "cache/.cosmos25/last-run.json").unlink()
     for steps in (2, 3):

@@ -8,6 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 from runs import FULL, LORA, SHAPE, column, finish, snapshot, start, train
 
+from cosmos25 import InputError
+
 PUSH, LATEST = "--max_train_steps 1 --push_to_hub", "--resume_from_checkpoint latest"
 RUN = "--checkpointing_steps 1 --eval_fraction 0.3 --rank 2"
 
@@ -26,7 +28,7 @@ def test_a_users_file_with_a_runs_name_is_left_alone(cache, tmp_path, file, resu
     (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / file).write_text('{"mine": 1}')
     before = snapshot(tmp_path)
-    with pytest.raises(SystemExit, match=f"already holds a {file.split('/')[0]}"):
+    with pytest.raises(InputError, match=f"already holds a {file.split('/')[0]}"):
         train(FULL, cache, tmp_path, "--use_ema --validation_prompt ball --profile", resume)
     assert snapshot(tmp_path) == before
 
@@ -39,7 +41,7 @@ def test_folders_that_a_run_does_not_need_stay_and_are_not_pushed(cache, tmp_pat
     run = train(FULL, cache, tmp_path / "run", PUSH)
     assert before.items() <= snapshot(tmp_path).items()
     assert not any("mine" in file for file in hub.repos["model", "tester/run"].files())
-    with pytest.raises(SystemExit, match="already holds a validation"):
+    with pytest.raises(InputError, match="already holds a validation"):
         train(FULL, cache, run, LATEST, "--max_train_steps 2 --validation_prompt ball")
 
 
@@ -67,7 +69,7 @@ def test_the_readme_of_an_unrelated_repository_is_never_replaced(cache, tmp_path
     (tmp_path / "notes" / "README.md").write_text("My thesis.")
     hub.serve("tester/run", tmp_path / "notes", private=True)
     before = snapshot(tmp_path)
-    with pytest.raises(SystemExit, match="README.md that no trainer wrote"):
+    with pytest.raises(InputError, match="README.md that no trainer wrote"):
         train(LORA, cache, tmp_path / "run", PUSH, naming)
     assert snapshot(tmp_path) == before
 
@@ -75,7 +77,7 @@ def test_the_readme_of_an_unrelated_repository_is_never_replaced(cache, tmp_path
 def test_another_runs_checkpoint_does_not_overwrite_this_one(cache, finished, tmp_path):
     run = shutil.copytree(finished, tmp_path / "run")
     before = snapshot(run)
-    with pytest.raises(SystemExit, match="is not of it"):
+    with pytest.raises(InputError, match="is not of it"):
         train(LORA, cache, run, RUN, "--max_train_steps 3 --resume_from_checkpoint", finished / "checkpoint-1")
     assert snapshot(run) == before
 
@@ -94,7 +96,7 @@ def test_a_refused_resume_changes_nothing(cache, finished, tmp_path, flags, mess
     run = shutil.copytree(finished, tmp_path / "run")
     (run / "checkpoint-3" / "optimizer.pt").write_text("damaged")
     before = snapshot(run)
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         train(LORA, cache, run, RUN, LATEST, "--max_train_steps 3", flags)
     assert snapshot(run) == before
 
@@ -111,7 +113,7 @@ def test_a_cache_cannot_point_outside_its_folder(cache, tmp_path, place):
         outside = pa.array([str(cache / file) for file in index[place].to_pylist()])
         index = index.set_column(index.column_names.index(place), place, outside)
         pq.write_table(index, copy / manifest["index"]["train"])
-    with pytest.raises(SystemExit, match="outside its folder|leaves the cache's folder"):
+    with pytest.raises(InputError, match="outside its folder|leaves the cache's folder"):
         train(LORA, copy, tmp_path / "run")
 
 
@@ -126,7 +128,7 @@ def test_folders_with_brackets_in_their_names_work(clips, tmp_path):
 def test_a_datasets_cache_that_cannot_be_written_is_not_called_a_damaged_cache(cache, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "file" / "datasets")
-    with pytest.raises(SystemExit, match="set HF_DATASETS_CACHE") as refusal:
+    with pytest.raises(InputError, match="set HF_DATASETS_CACHE") as refusal:
         train(LORA, cache, tmp_path / "run")
     assert "damaged" not in str(refusal.value)
 

@@ -14,6 +14,7 @@ from runs import FSDP, FULL, LORA, SHAPE, assert_identical, column, finish, hist
 from safetensors.torch import load_file, save_file
 
 import train_cosmos25_t2w_lora as trainer
+from cosmos25 import InputError
 from cosmos25.convert.locating import locate_weights
 from cosmos25.training.checkpoints.integrity import checksums, is_whole
 
@@ -95,7 +96,7 @@ def test_a_run_that_applied_no_step_fails(cache, tmp_path, monkeypatch):
     loss = trainer.flow_matching_loss
     monkeypatch.setattr(trainer, "flow_matching_loss", lambda *inputs: torch.nan * loss(*inputs))
     for resume in ("", LATEST):
-        with pytest.raises(SystemExit, match="no step of the run was finite"):
+        with pytest.raises(InputError, match="no step of the run was finite"):
             train(LORA, cache, tmp_path, "--max_train_steps 2", resume)
     assert not list(tmp_path.glob("*.safetensors"))
 
@@ -153,7 +154,7 @@ def test_when_all_checkpoints_are_damaged_the_run_does_not_start_over(cache, tmp
     run = shutil.copytree(unbroken, tmp_path / "run")
     for path in run.glob("checkpoint-*/optimizer.pt"):
         flip_a_bit(path)
-    with pytest.raises(SystemExit, match="no whole checkpoint"):
+    with pytest.raises(InputError, match="no whole checkpoint"):
         train(LORA, cache, run, SHORT, LATEST)
     assert history(run) == history(unbroken)
 
@@ -177,7 +178,7 @@ def test_resuming_as_another_run_names_what_differs(cache, bucket_cache, tmp_pat
         (cache, "--learning_rate 0.5 --use_dora", "learning_rate was 0.001, is 0.5; use_dora was False"),
         (cache, "--max_train_steps 4", "past the run's end"),
     ]:
-        with pytest.raises(SystemExit, match=message):
+        with pytest.raises(InputError, match=message):
             train(LORA, data, run, SHORT, LATEST, flags)
     assert_identical(run, unbroken)
 
@@ -187,7 +188,7 @@ def test_a_run_is_lengthened_unless_its_schedule_ends_with_it(cache, tmp_path, u
     finish(start(LORA, cache, run, SHORT, LATEST, "--gradient_checkpointing none"))
     assert_identical(run, unbroken)
     train(LORA, cache, cosine := tmp_path / "cosine", SHORT, "--lr_scheduler cosine --max_train_steps 2")
-    with pytest.raises(SystemExit, match="max_train_steps was 2, is 6"):
+    with pytest.raises(InputError, match="max_train_steps was 2, is 6"):
         train(LORA, cache, cosine, SHORT, "--lr_scheduler cosine", LATEST)
 
 
@@ -198,7 +199,7 @@ def test_a_checkpoint_is_a_versioned_adapter_without_the_base(cache, tmp_path, u
     assert pipeline.get_active_adapters()
     contents = json.loads((checkpoint / "checkpoint.json").read_text())
     (checkpoint / "checkpoint.json").write_text(json.dumps(contents | {"format_version": 2}))
-    with pytest.raises(SystemExit, match="has format 2, not 1"):
+    with pytest.raises(InputError, match="has format 2, not 1"):
         train(LORA, cache, tmp_path / "run", SHORT, "--resume_from_checkpoint", checkpoint)
 
     torch.save({0: random.Random()}, checkpoint / "optimizer.pt")
@@ -241,7 +242,7 @@ def test_a_run_of_bad_gradients_stops_with_the_last_good_checkpoint_intact(cache
         return losses
 
     monkeypatch.setattr(trainer, "flow_matching_loss", diverging)
-    with pytest.raises(SystemExit, match="5 steps in a row"):
+    with pytest.raises(InputError, match="5 steps in a row"):
         train(LORA, cache, run := tmp_path / "run", SHORT, "--max_train_steps 50 --checkpoints_total_limit 1")
     assert [norm is None for norm in column(run, "grad_norm")] == [False] * 2 + [True] * 5
     assert is_whole(run / "checkpoint-2")
@@ -251,7 +252,7 @@ def test_other_held_out_clips_are_noticed_under_a_cap(cache, tmp_path):
     flags = "--max_train_samples 2 --max_train_steps 1", LATEST
     train(LORA, cache, tmp_path / "run", *flags, "--eval_fraction 0.2")
     for fraction in (0, 0.6):
-        with pytest.raises(SystemExit, match="held_out_clips was"):
+        with pytest.raises(InputError, match="held_out_clips was"):
             train(LORA, cache, tmp_path / "run", *flags, "--eval_fraction", fraction)
 
 

@@ -10,6 +10,7 @@ import torch
 from runs import LORA, SHAPE, assert_identical, column, reset_accelerate, snapshot, train, words
 
 import train_cosmos25_t2w_lora as trainer
+from cosmos25 import InputError
 from cosmos25.convert.locating import locate_weights
 from cosmos25.evaluation.history import History
 from cosmos25.model import shapes
@@ -47,9 +48,9 @@ def test_after_an_edit_of_run_args_the_log_names_the_file_that_resumes(cache, tm
 def test_a_change_is_refused_then_allowed_recorded_and_marked(cache, tmp_path):
     run = train(LORA, cache, tmp_path / "run", "--rank 2 --max_train_steps 2 --lr_scheduler cosine")
     changes = "--learning_rate 1e-4 --max_train_steps 4 --checkpointing_steps 1"
-    with pytest.raises(SystemExit, match="learning_rate was 0.001, is 0.0001.*--resume_with_changes.*--init_lora"):
+    with pytest.raises(InputError, match="learning_rate was 0.001, is 0.0001.*--resume_with_changes.*--init_lora"):
         go_on(run, changes)
-    with pytest.raises(SystemExit, match="fits no other rank"):
+    with pytest.raises(InputError, match="fits no other rank"):
         go_on(run, changes, "--resume_with_changes --rank 4")
     go_on(run, changes, "--resume_with_changes")
     assert column(run, "lr") == pytest.approx([1e-3, 0.5e-3, 0.5e-4, (1 - 0.5**0.5) / 2 * 1e-4])
@@ -71,7 +72,7 @@ def test_new_clips_are_refused_before_they_are_encoded_and_then_taken(clips, tmp
     run = train(LORA, data, tmp_path / "run", SHAPE, flags)
     shapes.write_clips(data / "more", 8, seed=7)
     before = snapshot(run)
-    with pytest.raises(SystemExit, match="dataset_name was.*--resume_with_changes"):
+    with pytest.raises(InputError, match="dataset_name was.*--resume_with_changes"):
         go_on(run, "--max_train_steps 2")
     assert snapshot(run) == before
     go_on(run, "--max_train_steps 2 --resume_with_changes")
@@ -129,7 +130,7 @@ def test_the_best_checkpoint_resumes_by_that_name(cache, tmp_path):
     assert_identical(branch, run)
     assert [path.name for path in branch.glob("checkpoint-*")] == ["checkpoint-2"]
     unmeasured = train(LORA, cache, tmp_path / "unmeasured", "--rank 2 --max_train_steps 1 --eval_fraction 0")
-    with pytest.raises(SystemExit, match="has no best step"):
+    with pytest.raises(InputError, match="has no best step"):
         go_on(unmeasured, "--resume_from_checkpoint best")
 
 
@@ -152,7 +153,7 @@ def test_of_the_checkpoints_for_a_lower_loss_only_the_best_stays(cache, tmp_path
         LORA, cache, tmp_path / "run", flags, "--validation_prompt a --num_inference_steps 1 --validation_steps 5"
     )
     assert list(trainer.list_checkpoints(run)) == [3, 5, 6, 7]
-    with pytest.raises(SystemExit, match="names weights, not a model.*export.py"):
+    with pytest.raises(InputError, match="names weights, not a model.*export.py"):
         train(LORA, cache, tmp_path / "other", "--pretrained_model_name_or_path", run / "best")
     assert locate_weights(f"{run}/best", use_ema=False).parent.name == "checkpoint-5"
     assert sorted(path.parent.name for path in run.glob("*/metrics.jsonl") if path.stat().st_size) == [

@@ -8,6 +8,7 @@ import torch
 from runs import FULL, LORA, ROOT, column, train, weights, words
 
 import train_cosmos25_t2w as trainer
+from cosmos25 import InputError
 from cosmos25.training.ema import exponent_for
 
 CYCLES = {
@@ -71,7 +72,7 @@ def test_worked_values_for_a_run_of_100_steps_of_10_samples(flags, options, work
     ],
 )
 def test_a_bad_schedule_is_refused_with_the_flags(name, options, message):
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         parse(["--lr_scheduler", name, "--lr_scheduler_kwargs", options])
 
 
@@ -102,7 +103,7 @@ def test_an_argument_file_reads_however_it_was_saved_and_later_flags_win(tmp_pat
 @pytest.mark.parametrize(("text", "message"), [("# to do\n", "holds no flags"), ("--seed '1", "No closing quotation")])
 def test_a_bad_argument_file_is_named(tmp_path, text, message):
     (tmp_path / "flags").write_text(text)
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(InputError, match=message):
         parse([f"@{tmp_path}/flags"])
 
 

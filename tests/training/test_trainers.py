@@ -21,7 +21,7 @@ from safetensors.torch import load_file, save_file
 import cosmos25
 import export
 import train_cosmos25_t2w_lora
-from cosmos25 import tuned
+from cosmos25 import InputError, tuned
 from cosmos25.model.files import MINIATURE_DIR, fingerprint
 from cosmos25.model.released_configs import released_config
 from cosmos25.trainer_types import Settings
@@ -176,15 +176,15 @@ def test_raw_data_gives_the_run_that_its_cache_gives(clips, cache, tmp_path, rep
 def test_a_trainer_takes_the_flags_that_the_data_messages_advise(clips, cache, tmp_path):
     (bare := tmp_path / "bare").mkdir()
     shutil.copy(next(clips.glob("*.mp4")), bare)
-    with pytest.raises(SystemExit, match="--default_caption"):
+    with pytest.raises(InputError, match="--default_caption"):
         train(LORA, bare, tmp_path / "run", SHAPE)
     flags = "--default_caption ball --trigger_word sks --raw_text --vae_tiling"
     run = train(LORA, bare, tmp_path / "run", SHAPE, flags)
     assert list(datasets.load_dataset(str(run / "cache"), split="train")["caption"]) == ["sks ball"]
     assert json.loads((run / "cache" / "manifest.json").read_text())["text_features"] == "raw"
-    with pytest.raises(SystemExit, match="another run: dataset_name was"):
+    with pytest.raises(InputError, match="another run: dataset_name was"):
         train(LORA, bare, run, SHAPE, flags, "--trigger_word other --resume_from_checkpoint latest")
-    with pytest.raises(SystemExit, match="--camera is for raw data"):
+    with pytest.raises(InputError, match="--camera is for raw data"):
         train(LORA, cache, tmp_path / "cached", "--camera top")
 
 
@@ -201,9 +201,9 @@ def test_a_run_starts_from_an_adapter_and_resumes(cache, tmp_path, has_metadata,
     unbroken = train(LORA, cache, tmp_path / "unbroken", *start, "--max_train_steps 2")
     resume = "--max_train_steps 2 --resume_from_checkpoint", unbroken / "checkpoint-1"
     assert_identical(train(LORA, cache, tmp_path / "resumed", *start, *resume), unbroken)
-    with pytest.raises(SystemExit, match="has r = 4"):
+    with pytest.raises(InputError, match="has r = 4"):
         train(LORA, cache, tmp_path / "clash", *start, "--rank 8")
-    with pytest.raises(SystemExit, match="init_lora was"):
+    with pytest.raises(InputError, match="init_lora was"):
         train(LORA, cache, tmp_path / "other", *start, *resume, "--init_lora", unbroken)
 
 
@@ -219,15 +219,15 @@ def test_a_run_starts_from_an_adapter_under_other_names(cache, tmp_path, saved_b
     still = train(LORA, cache, tmp_path / "still", *start, "--lora_layers to_out.0,to_q")
     torch.testing.assert_close(weights(still), weights(first), rtol=0, atol=0)
     for layers in ("to_q", "to_q,to_k,to_out.0"):
-        with pytest.raises(SystemExit, match="other layers"):
+        with pytest.raises(InputError, match="other layers"):
             train(LORA, cache, tmp_path / "clash", *start, "--lora_layers", layers)
     if saved_by == "ComfyUI":
-        with pytest.raises(SystemExit, match="has use_rslora = False"):
+        with pytest.raises(InputError, match="has use_rslora = False"):
             train(LORA, cache, tmp_path / "stronger", *start, "--use_rslora")
     shutil.rmtree(tmp_path / "other")
     resume = "--lora_layers to_out.0,to_q --max_train_steps 2 --resume_from_checkpoint latest"
     assert column(train(LORA, cache, still, *start, resume), "step") == [1, 2]
-    with pytest.raises(SystemExit, match="holds a whole model"):
+    with pytest.raises(InputError, match="holds a whole model"):
         train(LORA, cache, tmp_path / "whole", "--init_lora", MINIATURE_DIR)
 
 
@@ -240,13 +240,13 @@ def test_a_run_starts_from_pefts_own_folder_at_its_alpha(cache, tmp_path):
     run = train(LORA, cache, tmp_path / "run", "--max_train_steps 1 --init_lora", folder)
     assert b'lora_alpha\\": 6' in (run / "pytorch_lora_weights.safetensors").read_bytes()
     (folder / "adapter_config.json").write_text(json.dumps(written | {"of_a_later_peft": True}))
-    with pytest.raises(SystemExit, match="uses of_a_later_peft"):
+    with pytest.raises(InputError, match="uses of_a_later_peft"):
         train(LORA, cache, tmp_path / "refused", "--init_lora", folder)
 
 
 def test_a_machine_without_a_compiler_trains_unless_compiling_was_typed(cache, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(tuned, "compile_problem", lambda device: "no C compiler")
-    with pytest.raises(SystemExit, match="no C compiler.* --compile off"):
+    with pytest.raises(InputError, match="no C compiler.* --compile off"):
         train(LORA, cache, tmp_path / "run", "--compile on")
     settings, gpu = Settings(vars(train_cosmos25_t2w_lora.parse_args([]))), torch.device("cuda")
     assert tuning.wants_compile(settings, gpu)
@@ -287,7 +287,7 @@ def test_the_released_config_has_the_published_parameter_count():
 
 @pytest.mark.parametrize("script", [LORA, FULL, "preprocess", "generate", "compare", "export", "quickstart"])
 def test_help_gives_each_default(script, capsys):
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(InputError, match="0"):
         importlib.import_module(script).parse_args(["--help"])
     shown = {"preprocess": "in this precision (default: fp32)", "generate": "--num_inference_steps N (default: 36)"}
     shown |= {"export": "the trained one (default: 1.0)", "quickstart": "--max_train_steps N (default: 200)"}
@@ -305,7 +305,7 @@ for flags in runs:
     sys.argv = [script, *common.split("|"), *flags.split()]
     try:
         runpy.run_path(script, run_name="__main__")
-    except SystemExit as error:
+    except InputError as error:
         print(error)
 """
 

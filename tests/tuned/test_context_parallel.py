@@ -25,6 +25,7 @@ from tuned.small_model import (
     tuned_copy,
 )
 
+from cosmos25 import InputError
 from cosmos25.tuned import apply_tuned_forward, choose_plan, reusing_text, store_base_in_float8
 from cosmos25.tuned.block import block_forward
 
@@ -69,7 +70,7 @@ def whole_step(model, inputs, bf16=False):
 
 
 def refusal(function):
-    with pytest.raises(SystemExit) as error:
+    with pytest.raises(InputError) as error:
         function()
     return str(error.value)
 

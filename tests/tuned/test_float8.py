@@ -4,6 +4,7 @@ import pytest
 import torch
 from tuned.small_model import PLANS, assert_same_step, make_inputs, make_model, step, tuned_copy
 
+from cosmos25 import InputError
 from cosmos25.tuned import store_base_in_float8
 
 
@@ -51,5 +52,5 @@ def test_both_forwards_train_as_a_stock_model_of_the_rounded_weights(device, lay
 
 
 def test_dora_is_refused():
-    with pytest.raises(SystemExit, match="--float8_base or --use_dora"):
+    with pytest.raises(InputError, match="--float8_base or --use_dora"):
         store_base_in_float8(make_model(True, use_dora=True))

@@ -22,6 +22,7 @@ from tuned.small_model import (
     tuned_copy,
 )
 
+from cosmos25 import InputError
 from cosmos25.tuned import RecomputePlan, apply_tuned_forward, compile_problem, forward, unsupported_reason
 from cosmos25.tuned.block import block_forward
 from cosmos25.tuned.pointwise import Kernels
@@ -294,7 +295,7 @@ def test_names_and_signature_are_stock():
 def test_other_architectures_are_refused(config):
     model = make_model(False, config=config)
     assert unsupported_reason(model)
-    with pytest.raises(SystemExit, match="--forward stock"):
+    with pytest.raises(InputError, match="--forward stock"):
         apply_tuned_forward(model)
 
 

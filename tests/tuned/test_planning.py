@@ -10,6 +10,7 @@ from tuned.small_model import CUDA_ATTENTION, PLANS, make_inputs, make_model, st
 
 from benchmarks.count import count_blocks, weightless_model
 from benchmarks.step_bf16 import bf16_through_fp32
+from cosmos25 import InputError
 from cosmos25.checkup.measuring import peak_allocation
 from cosmos25.tuned import BlockPlan, RecomputePlan, choose_plan, describe_cost, describe_hours, step_flops
 from cosmos25.tuned.cost_model import CostModel, Workload, count_fake_step
@@ -131,7 +132,7 @@ def test_less_memory_gives_a_slower_plan_that_still_fits(costs):
 
 def test_a_named_mode_is_kept_or_refused_with_the_flags_that_help(costs):
     assert choose_plan(costs.transformer, "selective", memory_gib=80, **SETTINGS).blocks == (SELECTIVE,) * 28
-    with pytest.raises(SystemExit, match=r"needs at least 4\d.*23.0 GiB free.*--gradient_checkpointing auto.*float8"):
+    with pytest.raises(InputError, match=r"needs at least 4\d.*23.0 GiB free.*--gradient_checkpointing auto.*float8"):
         choose_plan(costs.transformer, "none", memory_gib=24, **SETTINGS)
 
 

@@ -21,7 +21,7 @@ from cosmos25.data.clip import Bucket, Clip
 from cosmos25.data.keys import content_key, public_name
 from cosmos25.data.samples import DatasetOptions, Listing, Skip
 from cosmos25.data.sources.layouts import read_dataset
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.model.clip_shape import check_clip_shape
 from cosmos25.model.files import fingerprint, locate_model
 from cosmos25.model.released_configs import released_size
@@ -99,7 +99,7 @@ def build_cache(dataset: DatasetOptions, options: CacheOptions, *, decode: bool 
 def _begin(dataset: DatasetOptions, options: CacheOptions, fetch: bool) -> tuple[CacheFolder, Callable[[], Listing]]:
     """One process on each machine asks the Hub, downloads and unpacks. The others can then read that commit on disk."""
     if not options.buckets:
-        fail("--buckets names no shape: pass FRAMESxHEIGHTxWIDTH, such as 93x480x832")
+        raise InputError("--buckets names no shape: pass FRAMESxHEIGHTxWIDTH, such as 93x480x832")
     for bucket in options.buckets:
         check_clip_shape(**bucket._asdict())
     join_processes()
@@ -121,7 +121,9 @@ def _build(
 ) -> Summary:
     # Embedded videos are mapped memory, and so cannot be sent: each process lists them, and the sources are compared.
     if len(set(on_all(lambda: content_key([sample.source for sample in read().samples])))) > 1:
-        fail(f"the processes see different files in {dataset.dataset_name}: put it on a disk that all share")
+        raise InputError(
+            f"the processes see different files in {dataset.dataset_name}: put it on a disk that all share"
+        )
     listing = read()
     model_dir = _locate_configs(options, listing.notes)
     plan = plan_clips(listing, dataset, options, cache)
@@ -163,7 +165,7 @@ def _locate_configs(options: CacheOptions, notes: list[str]) -> Path | None:
     """The model's folder, without weights. A dry run can do without NVIDIA's, which needs a login."""
     try:
         return _locate(options, ["tokenizer"])
-    except SystemExit as refusal:
+    except InputError as refusal:
         if not (options.dry_run and released_size(options.pretrained_model_name_or_path)):
             raise
         notes.append(
@@ -178,7 +180,9 @@ def _locate_weights(options: CacheOptions, parts: list[str]) -> tuple[Path, dict
     model_dir = _locate(options, ["tokenizer", "vae", "text_encoder"] + ([] if options.raw_text else ["transformer"]))
     found = on_main(lambda: {part: fingerprint(model_dir, part) for part in parts})
     if absent := [part for part in parts if found[part] is None]:
-        fail(f"{model_dir} has no safetensors weights for its {absent[0]}: pass a whole Cosmos-Predict2.5 pipeline")
+        raise InputError(
+            f"{model_dir} has no safetensors weights for its {absent[0]}: pass a whole Cosmos-Predict2.5 pipeline"
+        )
     return model_dir, {"projection": None} | found
 
 
@@ -219,7 +223,7 @@ def _publish(summary: Summary, encoder: CacheEncoder, title: str) -> str:
     cache, prune = encoder.cache, summary.options.prune
     written = [*map(encoder.latent_file, summary.new_clips), *map(encoder.text_file, summary.new_captions)]
     if not all(map(cache.has_tensors, written)):
-        fail(f"files just written to {cache.folder} are not there: all processes must share that disk")
+        raise InputError(f"files just written to {cache.folder} are not there: all processes must share that disk")
     extra_files = {encoder.extra_file(clip): clip for clip in summary.clips if clip.extra_file}
     extras.write_extra_files(extra_files, cache, encoder.latent_file)
     rows = encoder.index_rows(summary.clips)
@@ -253,9 +257,9 @@ def _check_plan(plan: ClipPlan) -> None:
 
 def check_usable(clips: list[Clip], skipped: list[Skip], *, strict: bool) -> None:
     if not any(clip.sample.split == "train" for clip in clips):
-        fail(f"there is no usable clip to train on.\n{_lines(skipped)}".strip())
+        raise InputError(f"there is no usable clip to train on.\n{_lines(skipped)}".strip())
     if strict and skipped:
-        fail(f"--strict allows no clip to be skipped. Mend or remove:\n{_lines(skipped)}")
+        raise InputError(f"--strict allows no clip to be skipped. Mend or remove:\n{_lines(skipped)}")
 
 
 def _lines(skipped: list[Skip]) -> str:

@@ -15,7 +15,7 @@ from cosmos25.data.clip import Clip, read_clips
 from cosmos25.data.keys import content_key, public_name
 from cosmos25.data.sources.captions import clean_caption
 from cosmos25.data.sources.tables import read_table
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.ranks import join_processes, on_all, on_main, our_part, progress
 from cosmos25.storage.outputs import failing_to_write, write_file
 from cosmos25.storage.text_files import FormatError
@@ -159,7 +159,9 @@ class CaptionTable:
             for row, place in zip(rows, table.places, strict=True):
                 row["caption"] = clean_caption(row["caption"], place)
         except FormatError as error:
-            fail(f"{error}. Mend the table of captions, or move it away to have them written anew")
+            raise InputError(
+                f"{error}. Mend the table of captions, or move it away to have them written anew"
+            ) from error
         return rows
 
 

@@ -21,7 +21,7 @@ from cosmos25.data.clip import Clip, read_clips
 from cosmos25.data.frames.shots import look_of
 from cosmos25.data.keys import RECIPE_VERSION, content_key
 from cosmos25.data.threads import Item
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.model import encoders
 from cosmos25.ranks import join_processes, on_all, on_main, our_part, progress
 
@@ -166,7 +166,9 @@ class CacheEncoder:
                     for (clip, _), latents in zip(batch, encoders.encode_clips(vae, pixels), strict=False):
                         self._write(self.latent_file(clip), "latents", latents, clip.sample.source)
         except torch.OutOfMemoryError:
-            fail("the VAE ran out of memory: pass --vae_tiling, --vae_dtype bf16, or a smaller size to preprocess.py")
+            raise InputError(
+                "the VAE ran out of memory: pass --vae_tiling, --vae_dtype bf16, or a smaller size to preprocess.py"
+            ) from None
         if vae is not None:
             del vae
             encoders.release_memory()
@@ -182,14 +184,14 @@ class CacheEncoder:
                 ):
                     self._write(self.text_file(caption), "text", text, f"the caption {caption[:60]!r}")
         except torch.OutOfMemoryError:
-            fail(
+            raise InputError(
                 "the text encoder ran out of memory: free the GPU, or run again with CUDA_VISIBLE_DEVICES= to use"
                 " the CPU"
-            )
+            ) from None
 
     def _write(self, name: str, key: str, tensor: torch.Tensor, origin: str) -> None:
         if not tensor.isfinite().all():
-            fail(
+            raise InputError(
                 f"encoding {origin} gave NaN or infinity: the model's weights are damaged, or overflow in this"
                 " precision"
             )

@@ -19,7 +19,7 @@ from cosmos25.data.cache.checking import damage_of
 from cosmos25.data.cache_marks import MANIFEST, STATE_FOLDER, is_cache
 from cosmos25.data.keys import RECIPE_VERSION
 from cosmos25.data.sources.file_tree import is_litter
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.storage.outputs import check_replaceable, failing_to_write, write_file
 
 FORMAT_VERSION = 1
@@ -103,7 +103,9 @@ def card_for(index: dict[str, str], existing: bytes, name: str = CARD) -> bytes:
         configs = card.data.get("configs") or []
         others = [config for config in configs if config["config_name"] != "default"]
     except (ValueError, TypeError, KeyError, yaml.YAMLError) as error:
-        fail(f"{name} is no dataset card in UTF-8 ({' '.join(str(error).split())}): mend it, or move it away")
+        raise InputError(
+            f"{name} is no dataset card in UTF-8 ({' '.join(str(error).split())}): mend it, or move it away"
+        ) from error
     ours = {"config_name": "default", "data_files": [{"split": split, "path": path} for split, path in index.items()]}
     if ours in configs:
         return existing
@@ -146,9 +148,13 @@ class CacheFolder:
             check_replaceable(self.folder, [])
         manifest = self.manifest()
         if not is_cache(self.folder) and any(not is_litter(path.name) for path in self.folder.glob("*")):
-            fail(f"{self.folder} holds other files and is not a cache: pass a new or empty folder as --output_dir")
+            raise InputError(
+                f"{self.folder} holds other files and is not a cache: pass a new or empty folder as --output_dir"
+            )
         if manifest.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-            fail(f"{self.folder} is a cache of format {manifest['format_version']}: pass another --output_dir")
+            raise InputError(
+                f"{self.folder} is a cache of format {manifest['format_version']}: pass another --output_dir"
+            )
         card_for({}, self.card(), str(self.folder / CARD))
 
     @contextmanager
@@ -160,7 +166,9 @@ class CacheFolder:
             try:
                 lock.acquire()
             except Timeout:
-                fail(f"another run is writing to {self.folder}: wait for it, or pass another --output_dir")
+                raise InputError(
+                    f"another run is writing to {self.folder}: wait for it, or pass another --output_dir"
+                ) from None
         try:
             for name, record in self._waiting.items():
                 self.remember(name, record)

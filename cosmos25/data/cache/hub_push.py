@@ -16,7 +16,7 @@ from cosmos25.data.cache.folder import CARD, MANIFEST, OWN_FILE, CacheFolder, ca
 from cosmos25.data.cache.truth import truth_file
 from cosmos25.data.cache_marks import is_cache_manifest
 from cosmos25.data.keys import content_key
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.storage.hub import failing_with
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def check_cache_repo(repo_id: str, *, private: bool, only_from: Path | None = No
         user = hub.whoami()
         full_id = repo_id if "/" in repo_id else f"{user['name']}/{repo_id}"
         if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
-            fail(ADVICE.format(full_id))
+            raise InputError(ADVICE.format(full_id))
         if not hub.repo_exists(full_id, repo_type="dataset"):
             return full_id
         present = hub.list_repo_files(full_id, repo_type="dataset")
@@ -46,18 +46,20 @@ def check_cache_repo(repo_id: str, *, private: bool, only_from: Path | None = No
         is_public = hub.dataset_info(full_id).private is False
     others = [name for name in present if name != ".gitattributes" and not OWN_FILE.fullmatch(name)]
     if others and not is_cache:
-        fail(f"{full_id} holds other data ({others[0]}), whose card a cache would replace: pass a new --hub_dataset_id")
+        raise InputError(
+            f"{full_id} holds other data ({others[0]}), whose card a cache would replace: pass a new --hub_dataset_id"
+        )
     latents = (name for name in present if name.startswith("latents/"))
     if is_cache and only_from and not any((only_from / name).exists() for name in latents):
-        fail(f"{full_id} holds another cache: pass a new --hub_dataset_id, or that one to replace it")
+        raise InputError(f"{full_id} holds another cache: pass a new --hub_dataset_id, or that one to replace it")
     if is_public and private:
-        fail(f"{full_id} is public: pass --hub_public to push there, or another --hub_dataset_id")
+        raise InputError(f"{full_id} is public: pass --hub_public to push there, or another --hub_dataset_id")
     return full_id
 
 
 def check_file_count(count: int) -> None:
     if count > FILES_PER_REPOSITORY:
-        fail(
+        raise InputError(
             f"the cache has {count:,} files, and a repository on the Hub takes {FILES_PER_REPOSITORY:,}:"
             " drop --push_to_hub, or make fewer clips with --max_samples or --max_windows"
         )
@@ -120,7 +122,9 @@ def _commit_in_turn(repo_id: str, *stages: tuple[str, Sequence[hub.CommitOperati
 
 def _check_inside(folder: Path, names: Iterable[str]) -> None:
     if outside := list(filter(re.compile(LEAVES_FOLDER).search, names)):
-        fail(f"{folder} is not pushed, because it names {outside[0]}: {OUTSIDE}. Run preprocess.py on it again")
+        raise InputError(
+            f"{folder} is not pushed, because it names {outside[0]}: {OUTSIDE}. Run preprocess.py on it again"
+        )
 
 
 def _published(row: dict[str, str]) -> dict[str, str]:

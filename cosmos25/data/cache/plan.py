@@ -18,7 +18,7 @@ from cosmos25.data.frames.decoding import TRAINED_FPS
 from cosmos25.data.frames.video import Facts
 from cosmos25.data.samples import WHOLE_VIDEO, ClipError, DatasetOptions, ImageSequence, Listing, Media, Numbers, Skip
 from cosmos25.data.windows import Cutter, Dropped, Inspected, ShotCutter, choose_frame_skip, media_of, own_rate
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -155,9 +155,13 @@ def _cutter(files: dict[Media, Inspected], listing: Listing, dataset: DatasetOpt
     fps, frame_skip = float(options.fps or TRAINED_FPS), None
     if dataset.action_column:
         for kind in dataset.robot_columns.keys() & {*dataset.extra_column, *dataset.aligned_column}:
-            fail(f"the cache keeps --{kind[:-1]}_column under the name {kind}, so no other column can have it too")
+            raise InputError(
+                f"the cache keeps --{kind[:-1]}_column under the name {kind}, so no other column can have it too"
+            )
         if any(bucket.num_frames == 1 for bucket in options.buckets):
-            fail("an action leads from one frame to the next: pass --num_frames 5 or more with --action_column")
+            raise InputError(
+                "an action leads from one frame to the next: pass --num_frames 5 or more with --action_column"
+            )
         rates = [own_rate(sample, files[sample.media].facts) for sample in listing.samples if sample.media in files]
         fps, frame_skip = choose_frame_skip([rate for rate in rates if rate] or [fps], options.fps, listing.notes)
     return Cutter(
@@ -187,7 +191,9 @@ def _describe(clips: list[Clip], cutter: Cutter, listing: Listing, dataset: Data
             "scale": list(listing.action_scale) if listing.action_scale and kind == "actions" else None,
         }
     if len({frozenset(clip.aligned) for clip in clips}) > 1:
-        fail("an --aligned_column holds videos for some clips and arrays for others: give all clips one kind")
+        raise InputError(
+            "an --aligned_column holds videos for some clips and arrays for others: give all clips one kind"
+        )
     carried = [*dataset.extra_column, *dataset.aligned_column]
     if clips and (per_frame := [name for name in carried if name in samples[0].per_frame]):
         description["aligned"] = dict.fromkeys(per_frame, "array") | dict.fromkeys(clips[0].aligned, "video")

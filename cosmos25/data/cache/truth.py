@@ -10,7 +10,7 @@ from typing import Any
 import av
 import numpy as np
 
-from cosmos25.data.cache.held_out import group_of, place_of
+from cosmos25.data.cache.held_out import episode_id, split_hash
 from cosmos25.data.clip import Clip
 from cosmos25.data.frames.decoding import OPEN_OPTIONS
 
@@ -43,8 +43,8 @@ def choose_truth(clips: Sequence[Clip]) -> list[Clip]:
     groups: dict[str, dict[str, list[Clip]]] = defaultdict(dict)
     for clip in clips:
         if clip.sample.split == split and clip.bucket.num_frames > 1:
-            groups[group_of(clip.sample.source)].setdefault(clip.sample.source, []).append(clip)
-    views = (view for group in sorted(groups, key=place_of)[:GROUPS] for view in groups[group].values())
+            groups[episode_id(clip.sample.source)].setdefault(clip.sample.source, []).append(clip)
+    views = (view for group in sorted(groups, key=split_hash)[:GROUPS] for view in groups[group].values())
     return [clip for view in views for clip in _chain(view)]
 
 

@@ -34,8 +34,8 @@ from cosmos25.data.sources.file_tree import (
 )
 from cosmos25.data.sources.splits import split_of_table
 from cosmos25.data.sources.tables import cache_error
-from cosmos25.errors import fail
-from cosmos25.storage.outputs import drafted
+from cosmos25.errors import InputError
+from cosmos25.storage.outputs import atomic_write
 from cosmos25.storage.text_files import FormatError, check_real_file, collected_remarks, remark
 
 # An archive may unpack to so many times its own size. Videos hardly shrink at all.
@@ -125,7 +125,7 @@ def unpack(tree: FileTree, name: str) -> Path:
             remark(name, text)
     except DAMAGED as error:
         if getattr(error, "errno", None) in DISK_ERRORS:
-            fail(str(cache_error(name, error)))
+            raise InputError(str(cache_error(name, error))) from error
         raise FormatError(
             f"{name} is not a readable archive ({' '.join(str(error).split())}): get it again or, if it is one of"
             " several parts, join them"
@@ -139,7 +139,7 @@ def _folder_for(archive: Path, cache: Path) -> Path:
     stamp = content_key(str(archive.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     record = cache / "hashes" / stamp
     if not record.exists():
-        with archive.open("rb") as file, drafted(record) as draft:
+        with archive.open("rb") as file, atomic_write(record) as draft:
             draft.write_text(sha_fileobj(file).hex())
     return cache / record.read_text()
 

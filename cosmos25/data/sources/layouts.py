@@ -31,7 +31,7 @@ from cosmos25.data.sources.paired_layouts import CAPTION_FOLDERS, CAPTION_SUFFIX
 from cosmos25.data.sources.rows import Reader, Row
 from cosmos25.data.sources.splits import split_name, split_of_table
 from cosmos25.data.sources.tables import TABLE_SUFFIXES
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.storage.text_files import Cell, FormatError, collected_remarks
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -56,7 +56,7 @@ def read_dataset(options: DatasetOptions, metadata_only: bool = False) -> Listin
                 _check_flags_apply(reader, is_file=bool(file))
             listing = reader.resolve()
     except FormatError as error:
-        fail(str(error))
+        raise InputError(str(error)) from error
     for text, names in remarks.items():
         listing.note_files(dict.fromkeys(names), text)
     return listing
@@ -76,7 +76,7 @@ def _locate(options: DatasetOptions, metadata_only: bool) -> tuple[FileTree, str
         if data_dir and is_packed(name) and os.path.isfile(name):
             path = _unpacked(FileTree(Path()), name, data_dir)
         if not name or not os.path.exists(path):
-            fail(f"there is no folder or file {options.dataset_name!r}, and that is no Hub id (owner/name)")
+            raise InputError(f"there is no folder or file {options.dataset_name!r}, and that is no Hub id (owner/name)")
         tree, file = (FileTree(path), None) if path.is_dir() else (FileTree(path.parent, is_dataset=False), path.name)
     return tree, file
 
@@ -140,7 +140,7 @@ def _read_file(tree: FileTree, name: str, options: DatasetOptions) -> Reader:
 def _read_folder(tree: FileTree, options: DatasetOptions) -> Reader:
     tree.fetch([MANIFEST])
     if is_cache(tree.root):
-        fail(f"{options.dataset_name} is already a cache: pass it to a trainer as --dataset_name")
+        raise InputError(f"{options.dataset_name} is already a cache: pass it to a trainer as --dataset_name")
     if tree.exists(lerobot.INFO):
         return lerobot.read_lerobot(tree, options)
     by_split = _config_files(tree, options.dataset_config_name) or {None: tree.files}
@@ -245,7 +245,9 @@ def _check_flags_apply(reader: Reader, *, is_file: bool) -> None:
     layout, options = reader.layout, reader.options
     for flag in ("camera", "tile_cameras"):
         if getattr(options, flag) and not layout.startswith(("LeRobot", "Bridge")):
-            fail(f"--{flag} is for LeRobot and Bridge, and this is: {layout}. In a table, use --video_column")
+            raise InputError(
+                f"--{flag} is for LeRobot and Bridge, and this is: {layout}. In a table, use --video_column"
+            )
     has_no_effect = {
         "dataset_revision": os.path.exists(os.path.expanduser(options.dataset_name.partition("@")[0])),
         "dataset_config_name": is_file or layout.startswith("LeRobot"),

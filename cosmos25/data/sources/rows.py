@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cosmos25.data.cache.held_out import group_of, place_of
+from cosmos25.data.cache.held_out import episode_id, split_hash
 from cosmos25.data.samples import (
     ClipError,
     DatasetOptions,
@@ -30,7 +30,7 @@ from cosmos25.data.sources.captions import clean_caption
 from cosmos25.data.sources.file_tree import FileTree, suffix_of
 from cosmos25.data.sources.hub_tree import describe_files
 from cosmos25.data.sources.splits import split_name
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.storage.text_files import FormatError, remark
 
 HELD_OUT = ("validation", "test")
@@ -85,7 +85,7 @@ class Reader(Listing):
     def turn_of(self, name: str) -> float:
         """--max_samples takes the lowest first. So a random subset holds every smaller one of the same seed."""
         seed = self.options.shuffle_seed
-        return 0 if seed is None else place_of(f"{seed} {group_of(name)}")
+        return 0 if seed is None else split_hash(f"{seed} {episode_id(name)}")
 
     def likely_taken(self, splits: Mapping[str, str]) -> list[str]:
         """What `until_full` gives if each name makes one row, so that their files can be fetched side by side."""
@@ -130,7 +130,7 @@ class Reader(Listing):
         chosen = split_name(asked)
         if found and chosen not in found:
             if len(found) > 1:
-                fail(f"the dataset has no split {asked!r}: choose among {', '.join(found)} with --split")
+                raise InputError(f"the dataset has no split {asked!r}: choose among {', '.join(found)} with --split")
             chosen = found[0]
             self.notes.append(f"There is no split {asked!r}, so the only split, {chosen!r}, is the one to train on")
         if dropped := [split for split in found if split not in (chosen, *HELD_OUT)]:
@@ -162,7 +162,7 @@ class Reader(Listing):
         if len(kept) < len(self.rows):
             self.replaced_skips = len(self.skipped)
         if self.options.shuffle_seed is not None:
-            kept.sort(key=lambda row: group_of(row.source))  # Neighbouring episodes share their tables.
+            kept.sort(key=lambda row: episode_id(row.source))  # Neighbouring episodes share their tables.
         self.rows = kept
 
     def _files_of(self, rows: Iterable[Row]) -> list[str]:

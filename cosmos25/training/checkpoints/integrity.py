@@ -13,7 +13,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from cosmos25.convert.locating import checkpoints_in
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.model.files import stored_tensors
 from cosmos25.storage.outputs import write_file
 
@@ -23,7 +23,9 @@ logger = logging.getLogger(__name__)
 def check_written(folder: Path, weights: dict[str, torch.Tensor]) -> None:
     stored = dict(stored_tensors(folder))
     if not all(key in stored and torch.equal(stored[key], weights[key]) for key in weights):
-        fail(f"the weights in {folder} do not read back as they were written: they are not finite, or the disk is bad")
+        raise InputError(
+            f"the weights in {folder} do not read back as they were written: they are not finite, or the disk is bad"
+        )
 
 
 def checksums(folder: Path) -> dict[str, str]:
@@ -64,7 +66,9 @@ def is_whole(checkpoint: Path) -> bool:
 
 def newest_whole(checkpoints: Sequence[Path]) -> Path:
     whole = next(filter(is_whole, reversed(checkpoints)), None)
-    return whole or fail(
+    if whole:
+        return whole
+    raise InputError(
         "no whole checkpoint is there: name another with --resume_from_checkpoint, or use a new --output_dir"
     )
 

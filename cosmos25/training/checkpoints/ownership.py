@@ -10,7 +10,7 @@ from filelock import BaseFileLock, FileLock
 from cosmos25.cli.argument_files import argument_file_text
 from cosmos25.convert.locating import checkpoints_in
 from cosmos25.convert.training_info import BEST_FILE, CAPTION_FILE, EXTRA_FILE, INFO_FILE, LORA_FILE
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.storage import outputs
 from cosmos25.trainer_types import Settings
 from cosmos25.training.checkpoints.integrity import newest_whole, set_aside_later
@@ -43,7 +43,9 @@ def check_output(settings: Settings) -> None:
     )
     if not checkpoints_in(output):  # Without checkpoints, even our own results could not be made again.
         if taken := [name for name in RESULTS if (output / name).exists()]:
-            fail(f"{output} already holds a {taken[0]}, which this run would overwrite: pass another --output_dir")
+            raise InputError(
+                f"{output} already holds a {taken[0]}, which this run would overwrite: pass another --output_dir"
+            )
         if not read_record(output):
             names += ["Notice", RUN_ARGS]
     outputs.check_replaceable(output, [name for name in names if name not in unmarked_entries(output)])
@@ -67,7 +69,7 @@ def take_over(settings: Settings, step: int) -> None:
     output = settings.output_dir
     HELD_LOCKS[output] = lock_output(output)
     if not settings.resume_from_checkpoint and has_taken_a_step(output):
-        fail(f"another run has used {output} since this one started: pass another --output_dir")
+        raise InputError(f"another run has used {output} since this one started: pass another --output_dir")
     for name in unmarked_entries(output):
         outputs.mark_as_made(output / name)
     set_aside_later(output, step, "damaged" if settings.resume_from_checkpoint == "latest" else "abandoned")
@@ -86,7 +88,9 @@ def lock_output(output: Path) -> BaseFileLock:
         lock = FileLock(output / ".lock", blocking=False, is_singleton=True)
         lock.acquire()
     except OSError as error:
-        fail(f"another run is using {output}, or it cannot be written to: pass another --output_dir. ({error})")
+        raise InputError(
+            f"another run is using {output}, or it cannot be written to: pass another --output_dir. ({error})"
+        ) from error
     return lock
 
 

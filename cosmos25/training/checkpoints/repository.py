@@ -8,7 +8,7 @@ from pathlib import Path
 import huggingface_hub as hub
 
 from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, INFO_FILE, LORA_FILE
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.storage import hub as hub_errors
 from cosmos25.storage.outputs import MARKS, write_unless_edited
 from cosmos25.trainer_types import Record, Settings
@@ -42,21 +42,23 @@ def check_repository(repo: str, settings: Settings) -> None:
     """Neither go public, nor replace a model unasked, nor ever replace the card of something else."""
     info = hub.model_info(repo)
     if info.private is False and not settings.hub_public:
-        fail(f"{repo} is public: pass --hub_public to push there, or another --hub_model_id")
+        raise InputError(f"{repo} is public: pass --hub_public to push there, or another --hub_model_id")
     files = [file.rfilename for file in info.siblings or [] if file.rfilename != ".gitattributes"]
     weights = [file for file in files if file.startswith((LORA_FILE, "transformer/"))]
     if other := [file for file in weights if not file.startswith(settings.trained)]:
-        fail(
+        raise InputError(
             f"{repo} holds another kind of weights ({other[0]}), which loaders could take: name another --hub_model_id"
         )
     is_own = repo == flags_before_resuming(settings).get("hub_model_id")
     if is_own and "Notice" in files:
         return
     if "Notice" not in files and "README.md" in files and has_text(repo):
-        fail(f"{repo} has a README.md that no trainer wrote, which a push would replace: name another --hub_model_id")
+        raise InputError(
+            f"{repo} has a README.md that no trainer wrote, which a push would replace: name another --hub_model_id"
+        )
     if files and not settings.hub_model_id and not is_own:
         contents = "a model" if "Notice" in files else f"other files, such as {files[0]}"
-        fail(f"{repo} already holds {contents}: name it with --hub_model_id to push there, or name another")
+        raise InputError(f"{repo} already holds {contents}: name it with --hub_model_id to push there, or name another")
 
 
 def has_text(repo: str) -> bool:
@@ -116,5 +118,7 @@ def publish(model_card: Callable, results: str, widgets: list[Record], recorded:
         retry = ["hf", "upload", repo, str(output), "."]
         retry += [f"--include={file}" for file in files]
         retry += [f"--delete={file}" for file in stale]
-        fail(f"the upload failed ({error}). The files are safe on disk. Retry with:\n{shlex.join(retry)}")
+        raise InputError(
+            f"the upload failed ({error}). The files are safe on disk. Retry with:\n{shlex.join(retry)}"
+        ) from error
     logger.info(f"Pushed to {repo} on the Hub")

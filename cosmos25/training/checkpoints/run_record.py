@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from cosmos25.convert.locating import checkpoints_in
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.model.files import fingerprint
 from cosmos25.trainer_types import FLAG_NAMES, Cache, FixedFlags, FreeFlags, Record, Settings, names_in
 from cosmos25.training.checkpoints.starting_weights import adapter_fingerprint
@@ -30,7 +30,7 @@ def describe_run(
     defining["pretrained_model_name_or_path"] = fingerprint(model_dir, "transformer")
     last = settings.max_train_steps
     if saved["step"] > last:
-        fail(f"the checkpoint is past the run's end, step {last}: raise --max_train_steps")
+        raise InputError(f"the checkpoint is past the run's end, step {last}: raise --max_train_steps")
     check_schedule(settings, last, schedule_for)  # now that the run's length is known
     if last and schedule_for(last)(last) != schedule_for(2 * last + 1)(last):
         defining["max_train_steps"] = last  # the schedule ends with the run, so lengthening it is a change
@@ -106,9 +106,13 @@ def check_changes(saved: Record, now: Record, settings: Settings) -> list[Record
     fixed = [name for name in changed if name in names_in(FixedFlags) or name in ("actions", "outcomes")]
     other_run = "start a new --output_dir from these weights: --init_lora takes an adapter, export.py a whole model"
     if fixed:
-        fail(f"this is another run: {described}. A checkpoint fits no other {fixed[0]}: restore it, or {other_run}")
+        raise InputError(
+            f"this is another run: {described}. A checkpoint fits no other {fixed[0]}: restore it, or {other_run}"
+        )
     if new and not settings.resume_with_changes:
-        fail(f"this is another run: {described}. Restore that, resume with --resume_with_changes, or {other_run}")
+        raise InputError(
+            f"this is another run: {described}. Restore that, resume with --resume_with_changes, or {other_run}"
+        )
     return saved.get("changes", []) + changes
 
 
@@ -125,7 +129,7 @@ def read_checkpoint(checkpoint: Path | None) -> Record:
     """checkpoint.json, of a checkpoint that is known to be whole."""
     saved = json.loads((checkpoint / "checkpoint.json").read_bytes()) if checkpoint else {"step": 0}
     if saved.get("format_version", CHECKPOINT_FORMAT) != CHECKPOINT_FORMAT:
-        fail(f"{checkpoint} has format {saved['format_version']}, not {CHECKPOINT_FORMAT}: update cosmos25")
+        raise InputError(f"{checkpoint} has format {saved['format_version']}, not {CHECKPOINT_FORMAT}: update cosmos25")
     return saved
 
 

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_
 from cosmos25.convert.locating import locate_weights
 from cosmos25.convert.reading import read_file
 from cosmos25.convert.training_info import EXTRA_FILE
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.model.files import locate_model
 from cosmos25.model.outcome_head import ROBOT_MODULES
 from cosmos25.trainer_types import Settings
@@ -31,7 +31,7 @@ def read_adapter(source: str | Path, settings: Settings) -> tuple[dict[str, torc
     path = locate_weights(str(source), use_ema=False)
     whole, adapter = ({}, None) if path.is_dir() else read_file(path, lora_alpha=settings.lora_alpha)
     if whole or not adapter:
-        fail(
+        raise InputError(
             f"{source} holds a whole model, and --init_lora takes only an adapter: run `export.py --format diffusers`"
             " on it, and pass the result as --pretrained_model_name_or_path"
         )
@@ -41,7 +41,7 @@ def read_adapter(source: str | Path, settings: Settings) -> tuple[dict[str, torc
     if settings.lora_layers and not names_the_layers(settings.lora_layers.replace(",", " ").split(), adapter.layers):
         clashes.append("other layers than --lora_layers")
     if clashes:
-        fail(f"{source} has {', '.join(clashes)}: drop the flags that say otherwise")
+        raise InputError(f"{source} has {', '.join(clashes)}: drop the flags that say otherwise")
     return adapter.tensors, LoraConfig(**config | {"lora_dropout": settings.lora_dropout, "inference_mode": False})
 
 
@@ -67,7 +67,9 @@ def load_extra_weights(transformer: CosmosTransformer3DModel, settings: Settings
         fitting = {key: tensor for key, tensor in weights.items() if shapes.get(key) == tensor.shape}
         unused = sorted(weights.keys() - fitting.keys())
         if unused and checkpoint:
-            fail(f"{checkpoint} has another {unused[0]} than this trainer's model: undo that edit, or start anew")
+            raise InputError(
+                f"{checkpoint} has another {unused[0]} than this trainer's model: undo that edit, or start anew"
+            )
         if unused:
             logger.warning(f"This run has no place for {len(unused)} tensors of {file}, such as {unused[0]}")
         if fitting:

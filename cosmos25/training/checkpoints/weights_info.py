@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow.compute as pc
 
 from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, Camera, TrainingInfo
-from cosmos25.data.cache.held_out import group_of, place_of
+from cosmos25.data.cache.held_out import episode_id, split_hash
 from cosmos25.data.clip import tile_grid
 from cosmos25.evaluation.held_out import usual_shape
 from cosmos25.evaluation.model_card import as_text
@@ -41,7 +41,7 @@ class WeightsInfo:
             action_columns=manifest.get("actions", {}).get("columns"),
             state_columns=manifest.get("states", {}).get("columns"),
             reward_column=manifest["rewards"]["columns"][0] if "rewards" in manifest else None,
-            held_out=tuple(sorted({place_of(group_of(source)) for source in held_out})),
+            held_out=tuple(sorted({split_hash(episode_id(source)) for source in held_out})),
             cameras=cameras_of(manifest, shape["width"] / shape["height"]) or None,
             context_frames=trained_contexts(settings.conditional_frame_probs or [1], shape["num_frames"]),
             extras=dict.fromkeys(manifest.get("extras", ()), "whole") | manifest.get("aligned", {}) or None,

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from cosmos25.data.windows import RATE_SPREAD
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.trainer_types import ROBOT_KINDS, Record
 
 logger = logging.getLogger(__name__)
@@ -22,12 +22,16 @@ def check_blend(manifests: Mapping[str, Record]) -> None:
 
     for kind in ROBOT_KINDS:
         if found := differences(lambda each: f"{each[kind]['size']} numbers" if kind in each else f"no {kind}"):  # noqa: B023
-            fail(f"datasets with different {kind} cannot be blended ({found}): give all the same columns of one robot")
+            raise InputError(
+                f"datasets with different {kind} cannot be blended ({found}): give all the same columns of one robot"
+            )
     if len({str(each["extra_names"]) for each in manifests.values() if each.get("extra_names")}) > 1:
-        fail(f"the aligned columns differ ({differences(lambda each: each.get('extra_names'))}): give them one order")
+        raise InputError(
+            f"the aligned columns differ ({differences(lambda each: each.get('extra_names'))}): give them one order"
+        )
     tiles = [_tiles(manifest) for manifest in manifests.values() if "cameras" in manifest]
     if any(len(each) != len(tiles[0]) or (each != tiles[0] and set(each) == set(tiles[0])) for each in tiles):
-        fail(
+        raise InputError(
             f"the datasets' cameras lie differently ({differences(_tiles)}): give them the same --camera, in one order"
         )
 
@@ -41,10 +45,14 @@ def check_blend(manifests: Mapping[str, Record]) -> None:
         return
     if not is_one_rate:
         common = math.gcd(*(round(rate * each["frame_skip"]) for rate, each in zip(rates, actions, strict=True)))
-        fail(f"an action lasts longer in one dataset than in another ({found}): encode them all with --fps {common}")
+        raise InputError(
+            f"an action lasts longer in one dataset than in another ({found}): encode them all with --fps {common}"
+        )
     if len({"state" in str(each["columns"]) for each in actions}) > 1:
         found = differences(lambda each: each["actions"]["columns"])
-        fail(f"one dataset's actions are commands and another's are states ({found}): give them one --action_column")
+        raise InputError(
+            f"one dataset's actions are commands and another's are states ({found}): give them one --action_column"
+        )
 
 
 def _tiles(manifest: Record) -> list[str]:

@@ -23,7 +23,7 @@ from cosmos25.data.cache.summary import Summary
 from cosmos25.data.cache_marks import MANIFEST, is_cache, is_cache_manifest
 from cosmos25.data.flags import RAW_DATA_DEFAULTS
 from cosmos25.data.sources.hub_tree import list_file_of
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.model.clip_shape import SHAPE_COLUMNS, check_clip_shape
 from cosmos25.ranks import on_each_machine
 from cosmos25.storage.hub import failing_with
@@ -127,7 +127,7 @@ def is_whole(cache: Path, trained_on: list[str]) -> bool:
 def find_sources(settings: Settings) -> list[Source]:
     """Each of --dataset_name, with nothing large fetched and nothing encoded."""
     if not settings.dataset_name:
-        fail("--dataset_name is missing: pass a cache, or raw data with --height, --width and --num_frames")
+        raise InputError("--dataset_name is missing: pass a cache, or raw data with --height, --width and --num_frames")
     sources = [find_source(number, name, settings) for number, name in enumerate(settings.dataset_name)]
     typed = set(raw_data_flags(settings))
     if not all(source.is_local_cache for source in sources):
@@ -135,10 +135,14 @@ def find_sources(settings: Settings) -> list[Source]:
     if raw := [source.name for source in sources if source.is_raw]:
         shape = {side: getattr(settings, side) for side in SHAPE_COLUMNS}
         if None in shape.values():
-            fail(f"{raw[0]} is raw data, not a cache: add --height, --width and --num_frames, or preprocess it")
+            raise InputError(
+                f"{raw[0]} is raw data, not a cache: add --height, --width and --num_frames, or preprocess it"
+            )
         check_clip_shape(**shape)
     elif typed and not any(source.is_local_cache and Path(source.name) != source.folder for source in sources):
-        fail(f"--{min(typed)} is for raw data, and a cache is already encoded: drop it, or pass it to preprocess.py")
+        raise InputError(
+            f"--{min(typed)} is for raw data, and a cache is already encoded: drop it, or pass it to preprocess.py"
+        )
     return sources
 
 
@@ -146,7 +150,7 @@ def fetch_cache(name: str, revision: str | None, files: str) -> tuple[Path, str]
     """The folder and the commit of these files of a cache on the Hub, OWNER/REPO[@SUBFOLDER]. None for raw data."""
     repo, _, subfolder = name.partition("@")
     if repo.count("/") != 1 or ".." in Path(subfolder).parts:
-        fail(MISSING.format(name))
+        raise InputError(MISSING.format(name))
     prefix = f"{subfolder.strip('/')}/".lstrip("/")
     options: Record = {"repo_type": "dataset", "revision": revision}
     with failing_with(MISSING.format(name)), suppress(RemoteEntryNotFoundError):  # raw data needs no manifest
@@ -167,15 +171,17 @@ def read_manifest(folder: Path) -> Record:
 
 def check_index(folder: Path) -> None:
     if not (manifest := read_manifest(folder)):
-        fail(f"the cache {folder} is damaged, or unfinished: run preprocess.py on it again")
+        raise InputError(f"the cache {folder} is damaged, or unfinished: run preprocess.py on it again")
     index = manifest.get("index")
     for file in map(str, index.values() if isinstance(index, dict) else ()):
         if Path(file).anchor or ".." in Path(file).parts:
-            fail(f"the cache {folder} names an index outside its folder, {file!r}: run preprocess.py on its data")
+            raise InputError(
+                f"the cache {folder} names an index outside its folder, {file!r}: run preprocess.py on its data"
+            )
         try:
             pyarrow.parquet.read_metadata(folder / file)
         except (OSError, ValueError) as error:
-            fail(f"the cache {folder} is damaged: run preprocess.py on it again ({error})")
+            raise InputError(f"the cache {folder} is damaged: run preprocess.py on it again ({error})") from error
 
 
 def may_have_actions(settings: Settings) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from cosmos25.data.cache.checking import damaged_files
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.evaluation.split import hold_out
 from cosmos25.model.clip_shape import SHAPE_COLUMNS, check_clip_shape, count_tokens
 from cosmos25.model.files import fingerprint, read_projection
@@ -29,7 +29,7 @@ def check_files(caches: Sequence[Cache]) -> None:
         for rows in filter(None, (cache.rows, cache.held_out)):
             if damaged := on_main(damaged_files, cache.folder, rows):
                 more = f" and {len(damaged) - 5} more" * (len(damaged) > 5)
-                fail(
+                raise InputError(
                     f"the cache {cache.name} is damaged ({'; '.join(damaged[:5])}{more}): run preprocess.py on it again"
                 )
 
@@ -41,7 +41,9 @@ def check_fingerprints(caches: Sequence[Cache], model_dir: Path) -> None:
             if ours is None:
                 logger.info(f"This model's {part} is not on disk, so the cache is not compared with it")
             elif made_with not in (None, ours):
-                fail(f"the cache {cache.name} was made for other weights (its {part} differs): preprocess it again")
+                raise InputError(
+                    f"the cache {cache.name} was made for other weights (its {part} differs): preprocess it again"
+                )
 
 
 def match_caches(caches: Sequence[Cache], model_dir: Path) -> None:
@@ -56,16 +58,18 @@ def match_caches(caches: Sequence[Cache], model_dir: Path) -> None:
 def select_clips(caches: Sequence[Cache], settings: Settings) -> None:
     """Narrow each cache's `rows` to what is trained on, and set its `held_out`."""
     if len({cache.manifest["text_features"] for cache in caches}) > 1:
-        fail("some caches hold raw text features and some projected ones: preprocess them all the same way")
+        raise InputError("some caches hold raw text features and some projected ones: preprocess them all the same way")
     if (
         len({frozenset([*cache.manifest.get("extras", ()), *cache.manifest.get("aligned", ())]) for cache in caches})
         > 1
     ):
-        fail("the caches hold different extra columns: give them all the same --extra_column and --aligned_column")
+        raise InputError(
+            "the caches hold different extra columns: give them all the same --extra_column and --aligned_column"
+        )
     by_episode = held_out_by(settings) == "episode"
     for flag in SHAPE_COLUMNS:
         if (asked := getattr(settings, flag)) and not any(asked in cache.rows.unique(flag) for cache in caches):
-            fail(f"no clip in the cache has --{flag} {asked}: drop the flag, or preprocess again")
+            raise InputError(f"no clip in the cache has --{flag} {asked}: drop the flag, or preprocess again")
     for number, cache in enumerate(caches):
         if settings.eval_fraction == 0:
             cache.held_out = None
@@ -104,7 +108,7 @@ def largest_shape(caches: Sequence[Cache], settings: Settings) -> tuple[int, int
     row: Mapping = largest_clip(caches)[1] if caches else vars(settings)
     frames, height, width = (row[side] for side in SHAPE_COLUMNS)
     if None in (frames, height, width):
-        fail("--dry_run needs data or a shape: pass --dataset_name, or --height, --width and --num_frames")
+        raise InputError("--dry_run needs data or a shape: pass --dataset_name, or --height, --width and --num_frames")
     check_clip_shape(height, width, frames)
     return frames, height, width
 

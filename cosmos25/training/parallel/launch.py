@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from accelerate.utils import parse_flag_from_env
 
 from cosmos25.cli import device as devices
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.trainer_types import Record, Settings
 
 logger = logging.getLogger(__name__)
@@ -48,16 +48,20 @@ def check_launch(settings: Settings, accelerator: Accelerator) -> None:
     logger.info(devices.describe_device(accelerator.device, str(settings.mixed_precision)))
     for engine in ("DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"):
         if parse_flag_from_env(f"ACCELERATE_USE_{engine}"):
-            fail(f"the trainers cannot apply {engine.lower()}: launch with a file from accelerate_configs/")
+            raise InputError(f"the trainers cannot apply {engine.lower()}: launch with a file from accelerate_configs/")
     if os.getenv("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no":
-        fail("take dynamo out of the launcher's config, and pass --compile on instead")
+        raise InputError("take dynamo out of the launcher's config, and pass --compile on instead")
     if accelerator.gradient_accumulation_steps != 1:
-        fail("take accumulation out of the launcher's config, and pass --gradient_accumulation_steps to the trainer")
+        raise InputError(
+            "take accumulation out of the launcher's config, and pass --gradient_accumulation_steps to the trainer"
+        )
     # Asked for several CPU processes, the launcher exports these two and then starts one.
     if accelerator.num_processes == 1 and {"MASTER_ADDR", "KMP_BLOCKTIME"} <= os.environ.keys():
-        fail("MULTI_CPU starts one process: launch accelerate_configs/ddp.yaml with ACCELERATE_USE_CPU=true instead")
+        raise InputError(
+            "MULTI_CPU starts one process: launch accelerate_configs/ddp.yaml with ACCELERATE_USE_CPU=true instead"
+        )
     if accelerator.num_processes % settings.context_parallel_size:
-        fail(
+        raise InputError(
             f"--context_parallel_size {settings.context_parallel_size} does not divide the number of processes,"
             f" {accelerator.num_processes}: launch a multiple of it"
         )
@@ -67,12 +71,14 @@ def check_launch(settings: Settings, accelerator: Accelerator) -> None:
 
 def check_fsdp(settings: Settings, num_processes: int) -> None:
     if num_processes == 1:
-        fail("FSDP2 needs at least two processes: use accelerate_configs/single_gpu.yaml for one")
+        raise InputError("FSDP2 needs at least two processes: use accelerate_configs/single_gpu.yaml for one")
     for name, supported in FSDP_SETTINGS.items():
         if (asked := os.getenv(name, supported)).lower() != supported:
-            fail(f"{name.lower()} is {asked}, and only {supported} can be applied: see accelerate_configs/fsdp2.yaml")
+            raise InputError(
+                f"{name.lower()} is {asked}, and only {supported} can be applied: see accelerate_configs/fsdp2.yaml"
+            )
     for flag in ("use_paged_adam", "float8_base"):
         if getattr(settings, flag):
-            fail(f"--{flag} does not work under FSDP2, which saves that memory by sharding: drop the flag")
+            raise InputError(f"--{flag} does not work under FSDP2, which saves that memory by sharding: drop the flag")
     if settings.use_8bit_adam and not importlib.util.find_spec("torchao"):
-        fail("--use_8bit_adam under FSDP2 needs torchao: run `pip install torchao`")
+        raise InputError("--use_8bit_adam under FSDP2 needs torchao: run `pip install torchao`")

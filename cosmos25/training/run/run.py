@@ -1,8 +1,5 @@
 """`Run`, the one object that joins a trainer to the package. `PlainRun`, in each trainer, has the same members."""
 
-import cosmos25.cli.libraries  # noqa: F401
-
-# isort: split
 import logging
 import time
 from argparse import Namespace
@@ -23,7 +20,7 @@ from tqdm.contrib.logging import tqdm_logging_redirect
 
 from cosmos25.generation.denoiser import wiring
 from cosmos25.model.files import locate_model, stored_tensors
-from cosmos25.ranks import is_main, on_each_machine, on_main, together
+from cosmos25.ranks import is_main, on_each_machine, on_main, sync_errors
 from cosmos25.trainer_types import Batch, Line, Method, Settings
 from cosmos25.training import actions, flags, opening, optimizers, schedules, trial_pass, tuning
 from cosmos25.training.checkpoints import integrity, ownership, repository, run_record, saving, starting_weights
@@ -48,7 +45,7 @@ class Run:
     def make_nvidia_schedule(args: Namespace, total_steps: int) -> schedules.Schedule:
         return schedules.make_nvidia_schedule(Settings(vars(args)), total_steps)
 
-    @together()
+    @sync_errors()
     def __init__(self, args: Namespace, accelerator: Accelerator, method: Method, plumbing: dict) -> None:
         self._args = args
         self._accelerator = accelerator
@@ -59,7 +56,7 @@ class Run:
         launch.check_launch(self._settings, accelerator)
         self.checkpoint = on_main(ownership.find_checkpoint, self._settings, self._plumbing.choose_checkpoints)
 
-    @together()
+    @sync_errors()
     def open_data(self) -> None:
         """Open the data, and settle the flags. A dry run ends here, and has then printed what the run would cost."""
         settings, device = self._settings, self._accelerator.device
@@ -71,7 +68,7 @@ class Run:
         )
         vars(self._args).update(self._settings.flags)
 
-    @together()
+    @sync_errors()
     def load_transformer(self, dtype: torch.dtype) -> CosmosTransformer3DModel:
         """Fetch all that is large and check it. Validation prompts are encoded while the GPU is still empty."""
         settings, plumbing = self._settings, self._plumbing
@@ -149,7 +146,7 @@ class Run:
 
     def load_step(self, step: int) -> list[Batch]:
         self._started = time.perf_counter()
-        with together() if self._supervisor.next_load_may_fail else nullcontext():
+        with sync_errors() if self._supervisor.next_load_may_fail else nullcontext():
             self._batches, self._clips = self._load(step)
         return self._batches
 

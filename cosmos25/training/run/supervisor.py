@@ -13,7 +13,7 @@ import torch
 from accelerate import Accelerator
 from diffusers import CosmosTransformer3DModel
 
-from cosmos25.errors import fail
+from cosmos25.errors import InputError
 from cosmos25.evaluation.history import History
 from cosmos25.evaluation.monitor import Monitor
 from cosmos25.generation.denoiser import is_shipped
@@ -120,7 +120,7 @@ class Supervisor:
         try:
             save(self.step)
             logger.warning(f"Step {self.step} is saved, so the run can resume once the error below is put right")
-        except SystemExit as failure:
+        except InputError as failure:
             logger.warning(f"Step {self.step} could not be saved before stopping ({failure})")
 
     # ---- A step
@@ -161,7 +161,7 @@ class Supervisor:
         if self.profiler:
             self.profiler.step()
         if self.skipped_in_a_row >= self.settings.max_nonfinite_steps:
-            fail(f"{self.skipped_in_a_row} steps in a row were not finite. {NOT_FINITE_ADVICE}")
+            raise InputError(f"{self.skipped_in_a_row} steps in a row were not finite. {NOT_FINITE_ADVICE}")
 
     def _log(self, line: Line | None) -> None:
         if line and self.is_main:
@@ -196,7 +196,7 @@ class Supervisor:
             self.accelerator.wait_for_everyone()  # the first rank to exit makes the launcher end the others
             raise SystemExit(REQUEUE_STATUS)
         if self.step and not self.has_applied_any:
-            fail(f"no step of the run was finite, so nothing was trained. {NOT_FINITE_ADVICE}")
+            raise InputError(f"no step of the run was finite, so nothing was trained. {NOT_FINITE_ADVICE}")
         if self.skipped_in_a_row > 1:
             logger.warning(
                 f"The last {self.skipped_in_a_row} steps were not finite: these weights have probably diverged"
