@@ -62,9 +62,9 @@ class TrainingInfo:
     state_columns: list[str] | None = None
     rewards: Normalizer | None = None
     reward_column: str | None = None
-    held_out: tuple[float, ...] | None = (
-        None  # the `split_hash` each held-out episode, which does not give its name away
-    )
+    held_out: tuple[float, ...] | None = None  # each held-out episode's `split_hash`, which does not give its name away
+    flow_shift: float | None = None
+    input_modules: list[str] | None = None  # those that an edit added, and that shaped the network's input in training
 
     @property
     def shape(self) -> dict[str, int]:

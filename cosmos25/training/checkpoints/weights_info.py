@@ -34,6 +34,7 @@ class WeightsInfo:
             base_model=base if base == "miniature" or not Path(base).exists() else None,
             revision=settings.revision,
             conditional_frame_timestep=settings.conditional_frame_timestep,
+            flow_shift=settings.flow_shift,
             fps=manifest["fps"],
             framing=manifest.get("framing"),
             trigger_word=" ".join(trigger_words) or None,
