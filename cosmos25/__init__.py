@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 
 __all__ = ["InputError", "WorldEnv", "WorldModel", "make_env", "start_script"]
 LAZY_IMPORTS = {
-    "Run": "cosmos25.training.run.run",
     "WorldModel": "cosmos25.generation.world_model",
     "WorldEnv": "cosmos25.generation.environment",
     "make_env": "cosmos25.generation.environment",

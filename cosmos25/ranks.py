@@ -20,6 +20,10 @@ Item = TypeVar("Item")
 TIMEOUT = timedelta(days=7)
 
 
+class ConnectionLostError(InputError):
+    """The other ranks cannot be reached, so nothing more can be done together."""
+
+
 def join_processes() -> PartialState:
     # Unless told that it is on CPUs, PartialState leaves each launched process believing that it is alone.
     return PartialState(cpu=parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available())
@@ -57,6 +61,18 @@ def gathered(items: Iterable[Item]) -> list[Item]:
     return list(chain(*shares))
 
 
+def largest(*values: float) -> list[float]:
+    """Each value's maximum over the ranks. It is cheap enough for every step, but is no part of `sync_errors`."""
+    if not dist.is_initialized():
+        return list(values)
+    maxima = torch.tensor(values, dtype=torch.float64)
+    try:
+        dist.all_reduce(maxima, dist.ReduceOp.MAX, group=_gloo_group(dist.group.WORLD))
+    except RuntimeError as error:
+        raise ConnectionLostError(_connection_lost(error)) from error
+    return maxima.tolist()
+
+
 @contextmanager
 def sync_errors() -> Iterator[None]:
     """All ranks leave this block the same way: an InputError on any is raised on all, so all may catch it alike.
@@ -74,7 +90,7 @@ def _broadcasting_errors() -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if dist.is_initialized() and not isinstance(error, SyncedError):
+        if dist.is_initialized() and not isinstance(error, SyncedError | ConnectionLostError):
             _all_gather("", error)
         raise
 
@@ -85,9 +101,7 @@ def _all_gather(stage: str, result: object) -> list:
     try:
         dist.all_gather_object(received, (stage, result), group=_gloo_group(dist.group.WORLD))
     except RuntimeError as error:
-        if isinstance(result, InputError):
-            raise SyncedError(str(result)) from error
-        raise SyncedError(f"another process has ended, and its log says why ({error})") from error
+        raise ConnectionLostError(str(result) if isinstance(result, InputError) else _connection_lost(error)) from error
     stages, results = zip(*received, strict=True)
     for rank, other in enumerate(results):
         if isinstance(other, InputError):
@@ -97,6 +111,10 @@ def _all_gather(stage: str, result: object) -> list:
             f"the processes are out of step, at {set(stages)}: give all the same files and flags", is_main()
         )
     return list(results)
+
+
+def _connection_lost(error: RuntimeError) -> str:
+    return f"another process has ended, and its log says why ({error})"
 
 
 def our_part(items: Sequence[Item]) -> Sequence[Item]:

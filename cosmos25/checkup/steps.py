@@ -16,9 +16,9 @@ from cosmos25.errors import InputError
 from cosmos25.model.clip_shape import Shape, shape_name
 from cosmos25.model.released_configs import released_config
 from cosmos25.tuned import RecomputePlan, apply_tuned_forward, compile_problem
-from cosmos25.tuned.comparison import without_tf32
 from cosmos25.tuned.cost_model import CostModel, Workload
 from cosmos25.tuned.planner import CHUNKED, FULL, FULL_OFFLOADED, NONE, OFFLOADED, SELECTIVE
+from cosmos25.tuned.probing import without_tf32
 
 BF16 = choose_precision(DEVICE, None) == "bf16"
 SIZE = "2B" if ON_GPU else "narrow"

@@ -35,6 +35,8 @@ positive_float = Range(float, math.ulp(0), LARGEST_FLOAT, "a positive number up 
 non_negative_float = Range(float, 0, LARGEST_FLOAT, "0 or a positive number up to 1e37")
 probability = Range(float, 0, 1)
 below_one = Range(float, 0, math.nextafter(1, 0), "a number from 0 to below 1")
+lora_rank = Range(int, 1, 2**13 - 1)
+ema_rate = Range(float, 1e-6, 0.288)  # At the top, the average is nearly a plain mean over the whole run.
 random_seed = Range(int, 0, 2**64 - 1, "a whole number from 0 to 2**64 - 1")
 timestep_or_sigma = Range(float, -LARGEST_FLOAT, 1000, "a timestep, such as 0.0001, or negative for sigma")
 

@@ -1,6 +1,7 @@
 """The scripts' argument parser. Its help shows each default, and its errors are one message without the usage."""
 
 import argparse
+import copy
 import difflib
 import re
 import sys
@@ -20,12 +21,13 @@ class HelpFormatter(argparse.RawDescriptionHelpFormatter):
         value_type = action.type.number_type if isinstance(action.type, Range) else action.type
         return PLACEHOLDERS.get(value_type, "TEXT")
 
-    def _get_help_string(self, action: argparse.Action) -> str:
-        text = action.help or ""
+    def _format_action(self, action: argparse.Action) -> str:
         has_default = action.nargs != 0 and action.default not in (None, [], {})
         if has_default and len(str(action.default)) <= LONGEST_SHOWN_DEFAULT:
-            return f"{text.removesuffix('.')} (default: %(default)s)."
-        return text
+            sentence = (action.help or "").removesuffix(".")
+            action = copy.copy(action)
+            action.help = f"{sentence} (default: %(default)s).".strip()
+        return super()._format_action(action)
 
 
 class Parser(argparse.ArgumentParser):

@@ -1,15 +1,13 @@
 """Find the file or the folder that --weights or --init_lora names, on disk or on the Hub."""
 
 import glob
-import json
 import logging
-import math
 import posixpath
-from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub as hub
 
+from cosmos25 import migrations
 from cosmos25.convert.training_info import (
     BEST_FILE,
     CAPTION_FILE,
@@ -17,10 +15,11 @@ from cosmos25.convert.training_info import (
     INFO_FILE,
     LORA_FILE,
     TrainingInfo,
-    released_info,
 )
 from cosmos25.errors import InputError
 from cosmos25.model.files import check_hub_id, read_json
+from cosmos25.records.checkpoint_info import checkpoints_in
+from cosmos25.records.run_info import METRICS_FILE
 from cosmos25.storage.hub import failing_with
 
 logger = logging.getLogger(__name__)
@@ -38,7 +37,7 @@ def locate_weights(name: str, use_ema: bool) -> Path:
         return path
     checkpoints = checkpoints_in(path)
     newest = max(checkpoints, default=0)
-    finished = _finished_steps(path) if checkpoints else None
+    finished = TrainingInfo.read(path).step if checkpoints else None
     if finished is not None and finished < newest:  # the run was lengthened, and has not finished again
         logger.warning(f"The weights in {name} are of step {finished}, and {checkpoints[newest]} is newer")
     if (path / "ema").is_dir():
@@ -61,16 +60,13 @@ def locate_weights(name: str, use_ema: bool) -> Path:
     raise InputError(f"{name} holds none of {', '.join(ENTRIES)}: name a run, a checkpoint, or the file itself")
 
 
-def checkpoints_in(run: Path) -> dict[int, Path]:
-    found = {path.name.partition("-")[2]: path for path in run.glob("checkpoint-*")}
-    return {int(step): path for step, path in found.items() if step.isdecimal()}
-
-
 def best_checkpoint(run: Path) -> Path:
     """The folder whose weights had the lowest held-out loss: what RUN/best means."""
-    step = (
-        read_json(run / BEST_FILE).get("step") if (run / BEST_FILE).exists() else _best_step_in(run / "metrics.jsonl")
-    )
+    step = None
+    if (run / BEST_FILE).exists():
+        step = read_json(run / BEST_FILE).get("step")
+    elif (run / METRICS_FILE).is_file():
+        step = migrations.best_step((run / METRICS_FILE).read_bytes())
     if not isinstance(step, int):
         raise InputError(
             f"{run} has no best step, as it measured no held-out loss: name the run itself, or one of its checkpoints"
@@ -78,26 +74,11 @@ def best_checkpoint(run: Path) -> Path:
     logger.info(f"The lowest held-out loss in {run} was at step {step}")
     if checkpoint := checkpoints_in(run).get(step):
         return checkpoint
-    if step != _finished_steps(run):
+    if step != TrainingInfo.read(run).step:
         raise InputError(
             f"the best step of {run} is {step}, but checkpoint-{step} is no longer there: name another checkpoint"
         )
     return run
-
-
-def _best_step_in(metrics: Path) -> int | None:
-    """For a run of version 0.1.0, which wrote no best.json. Of equal losses, the earliest."""
-    losses = []
-    for line in metrics.read_bytes().splitlines() if metrics.is_file() else ():
-        with suppress(ValueError, KeyError, TypeError):  # a training step, or a line that a kill cut short
-            row = json.loads(line)
-            if row["step"] and math.isfinite(row["eval_loss"]):
-                losses.append((row["eval_loss"], row["step"]))
-    return min(losses)[1] if losses else None
-
-
-def _finished_steps(run: Path) -> int | None:
-    return TrainingInfo.read(run).step or released_info(run, run).step
 
 
 def _download(name: str, use_ema: bool) -> Path:

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -10,9 +11,12 @@ import yaml
 from huggingface_hub import ModelCard
 from pydantic import JsonValue, TypeAdapter, ValidationError
 
+from cosmos25 import migrations
 from cosmos25.errors import InputError
 from cosmos25.model.actions import Normalizer
 from cosmos25.model.files import CAPTION_FILE, EXTRA_FILE, INFO_FILE, read_json
+from cosmos25.records.checkpoint_info import CheckpointInfo
+from cosmos25.records.run_info import RUN_FILE, RunInfo
 from cosmos25.storage.outputs import write_file
 
 __all__ = ["CAPTION_FILE", "EXTRA_FILE"]
@@ -121,9 +125,17 @@ class TrainingInfo:
 
     @classmethod
     def read(cls, folder: Path) -> "TrainingInfo":
-        """Nothing is known of a folder without the file. Keys from a later version are passed over."""
+        """Of the weights in this folder. Keys from a later version are passed over."""
         path = folder / INFO_FILE
         content = read_json(path) if path.exists() else {}
+        run = run_folder_of(folder)
+        run_info = RunInfo.load(run)
+        settings = run_info.settings if run_info else {}
+        with suppress(InputError):
+            settings = CheckpointInfo.load(folder).settings
+        flags = run_info.flags if run_info else {}
+        card = _read_card(run / "README.md")
+        content = migrations.upgrade_training_info(content, settings, flags, card, is_final=folder.absolute() == run)
         try:
             return TypeAdapter(cls).validate_json(json.dumps(content), strict=True)
         except ValidationError as error:
@@ -133,60 +145,33 @@ class TrainingInfo:
             ) from error
 
 
-def recorded_info(path: Path) -> TrainingInfo:
-    """Of weights that may lie under checkpoint-N/ema/. Here, `base_model` may be a local folder too."""
-    run = folder = path.absolute().parent
+def run_folder_of(folder: Path) -> Path:
+    """Weights may lie under checkpoint-N/ema/."""
+    run = folder.absolute()
     while re.fullmatch(r"ema|checkpoint-\d+", run.name):
         run = run.parent
-    info = TrainingInfo.read(folder)
-    if info == TrainingInfo():
-        info = released_info(folder, run)
+    return run
+
+
+def recorded_info(path: Path) -> TrainingInfo:
+    """Of a file or a folder of weights, with what only their run's folder knows, such as a local base model."""
+    info = TrainingInfo.read(path.absolute().parent)
+    run = run_folder_of(path.absolute().parent)
     # An import brings a whole pipeline. Its adapter belongs on that, and a world model then needs no other.
     is_import = (run / "model_index.json").is_file() and any(run.glob("vae/*.safetensors"))
     if is_import and (path.name == LORA_FILE or info.actions or not info.base_model):
         return replace(info, base_model=str(run), revision=None, base_fingerprint=None)
-    if (run / "run.json").is_file():  # the only file that names a local base
-        try:
-            flags = read_json(run / "run.json")["flags"]
-            name, revision = flags["pretrained_model_name_or_path"], flags["revision"]
-        except (KeyError, TypeError) as error:
-            raise InputError(
-                f"{run / 'run.json'} is damaged ({error!r}): remove it, and pass --pretrained_model_name_or_path"
-            ) from error
-        if info.trainer_flags:
-            info = replace(info, trainer_flags=flags | info.trainer_flags)
-        return replace(info, base_model=name, revision=revision or info.revision)
-    return info
-
-
-def released_info(folder: Path, run: Path) -> TrainingInfo:
-    """Version 0.1.0 wrote no training_info.json. Its facts are in run.json, in checkpoint.json, or in the card's text.
-
-    `folder` holds the weights, and is `run` or lies within it.
-    """
-    card = _read_card(run / "README.md")
-    sections: dict[str, dict] = {}
-    for file in filter(Path.is_file, (run / "run.json", folder / "checkpoint.json")):
-        sections |= {key: value for key, value in read_json(file).items() if isinstance(value, dict)}
-    settings = sections.get("settings", {})
-    flags = sections.get("flags", {})
-    base_model = card.data.get("base_model")
-    base_model = base_model[0] if isinstance(base_model, list) and base_model else base_model
-
-    def in_card(pattern: str) -> str | None:
-        return next(iter(re.findall(pattern, card.text, re.MULTILINE)), None)
-
-    fingerprint = in_card(r'"pretrained_model_name_or_path": "([0-9a-f]{32})"')
-    timestep = in_card(r'"conditional_frame_timestep": (-?\d+(?:\.\d+)?(?:e-?\d+)?)')
-    steps = in_card(r'^  "steps": (\d+)') if folder == run else None
-    return TrainingInfo(
-        base_model=base_model if isinstance(base_model, str) else None,
-        revision=in_card(r"revision='([^']+)'"),
-        base_fingerprint=settings.get("pretrained_model_name_or_path", fingerprint),
-        conditional_frame_timestep=settings.get("conditional_frame_timestep", timestep and float(timestep)),
-        step=int(steps) if steps else None,
-        **{name: flags.get(name) for name in ("height", "width", "num_frames", "trigger_word")},
-    )
+    if not (run / RUN_FILE).is_file():
+        return info
+    run_info = RunInfo.load(run)
+    if not run_info or "pretrained_model_name_or_path" not in run_info.flags:
+        raise InputError(f"{run / RUN_FILE} is damaged: remove it, and pass --pretrained_model_name_or_path")
+    flags = run_info.flags
+    if info.trainer_flags:
+        info = replace(info, trainer_flags=flags | info.trainer_flags)
+    if revision := flags.get("revision"):
+        info = replace(info, revision=str(revision))
+    return replace(info, base_model=str(flags["pretrained_model_name_or_path"]))
 
 
 def _read_card(path: Path) -> ModelCard:

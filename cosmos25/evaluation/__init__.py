@@ -1,1 +1,1 @@
-"""Does a run learn? Held-out loss, validation videos, trackers and report.html. `monitor.Monitor` is the way in."""
+"""Does a model learn? The held-out loss, validation videos, scores, verdicts, trackers and pages."""

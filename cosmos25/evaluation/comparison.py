@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from cosmos25.convert.locating import checkpoints_in
 from cosmos25.convert.weights import Weights
 from cosmos25.errors import InputError
 from cosmos25.evaluation.charts import Series, horizon_charts, lay_out, render, titles_of
@@ -23,7 +22,7 @@ from cosmos25.evaluation.verdicts import (
     on_predictions,
 )
 from cosmos25.model.files import read_json
-from cosmos25.trainer_types import Record
+from cosmos25.records.checkpoint_info import checkpoints_in
 
 TRUTH = "truth"
 # Fewer steps are as good if they lose no more than this, even when one standard error is added to what they lose.
@@ -43,7 +42,7 @@ class Model:
         return next((folder for folder in folders if (folder / "run.json").is_file()), None)
 
     @property
-    def record(self) -> Record:
+    def record(self) -> dict:
         return read_json(self.run / "run.json") if self.run else {}
 
     @property
@@ -55,11 +54,11 @@ class Model:
         return str(self.run / "cache") if has_cache and not Path(names[0]).exists() else names[0]
 
     @property
-    def settings(self) -> Record:
+    def settings(self) -> dict:
         """Of the flags that an edit added, only numbers: any other may be a key."""
         flags = self.record.get("added_flags", {})
         added = {name: value for name, value in flags.items() if isinstance(value, int | float)}
-        own: Record = {"step": self.weights.info.step, "trigger_word": self.weights.info.trigger_word}
+        own: dict = {"step": self.weights.info.step, "trigger_word": self.weights.info.trigger_word}
         own["lora_scale"] = self.weights.sources[0].lora_scale
         return own | self.weights.info.shape | self.record.get("settings", {}) | added
 

@@ -12,9 +12,10 @@ from diffusers import AutoencoderKLWan
 from safetensors.torch import load_file
 
 from cosmos25.data.cache.held_out import episode_id, split_hash
+from cosmos25.data.cache.manifest import Manifest
+from cosmos25.data.cache.reader import Row
 from cosmos25.data.cache.truth import read_truth, truth_file
 from cosmos25.generation.rollout import decode_latents
-from cosmos25.trainer_types import Record, Row
 
 
 class CachedEpisode(NamedTuple):
@@ -46,17 +47,17 @@ class CachedEpisode(NamedTuple):
         return numbers
 
 
-def episodes_in(folder: Path, manifest: Record, rows: Dataset, most_windows: int) -> Iterator[list[CachedEpisode]]:
+def episodes_in(folder: Path, manifest: Manifest, rows: Dataset, most_windows: int) -> Iterator[list[CachedEpisode]]:
     """Each episode's cameras, in the order in which episodes are held out and preprocessing keeps true frames."""
     positions: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for position, source in enumerate(rows["source"]):
         positions[episode_id(source)][source].append(position)
-    if "actions" not in manifest or manifest.get("aligned"):  # Aligned extras are cached only for their own window.
+    if not manifest.actions or manifest.aligned:  # Aligned extras are cached only for their own window.
         most_windows = 1
 
     def chain(view: list[Row]) -> CachedEpisode:
         first = next((row for row in view if (folder / truth_file(row["latent_file"])).is_file()), view[0])
-        windows, seconds = [first], (first["num_frames"] - 1) / manifest["fps"]
+        windows, seconds = [first], (first["num_frames"] - 1) / manifest.fps
         for row in view:
             if math.isclose(row["start_seconds"] - windows[-1]["start_seconds"], seconds, abs_tol=1e-3):
                 windows.append(row)

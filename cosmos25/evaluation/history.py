@@ -8,10 +8,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from cosmos25.trainer_types import Line
-
+Metrics = dict[str, float]  # a line of metrics.jsonl
 SIGMA_KEY, DATASET_KEY = "eval_loss_by_sigma/", "eval_loss_by_dataset/"
-TERM_KEY, SHUFFLED_KEY = "eval_loss/", "eval_loss_shuffled_actions"
+SHUFFLED_KEY = "eval_loss_shuffled_actions"
 GAP_KEY, GAP_ERROR_KEY = "eval_action_gap", "eval_action_gap_standard_error"
 FEW_CLIPS = 8
 CURVES = ("step", "loss", "lr", "grad_norm", "step_seconds")
@@ -27,7 +26,7 @@ class Video(NamedTuple):
 
 class History:
     def __init__(self) -> None:
-        self.evaluations: list[Line] = []
+        self.evaluations: list[Metrics] = []
         self.curves: dict[str, array[float]] = defaultdict(lambda: array("d"))
         self.clip_losses: dict[int, list[float]] = {}  # by step
         self.since = 0  # Losses up to this step, if it is not 0, measured something else than later ones.
@@ -40,7 +39,8 @@ class History:
     @classmethod
     def parse(cls, metrics: bytes) -> "History":
         history = cls()
-        for text in metrics[: metrics.rfind(b"}") + 1].splitlines():  # A kill may have cut the last line short.
+        whole_lines = metrics[: metrics.rfind(b"}") + 1]  # A kill may have cut the last line short.
+        for text in whole_lines.splitlines():
             line = {key: math.nan if value is None else value for key, value in json.loads(text).items()}
             if "eval_loss" in line:
                 history.evaluations.append(line)
@@ -49,7 +49,7 @@ class History:
                 history.add_step(line)
         return history
 
-    def add_step(self, line: Line) -> None:
+    def add_step(self, line: Metrics) -> None:
         for key in [*CURVES, *(key for key in line if key.startswith("loss/"))]:
             self.curves[key].append(line.get(key, math.nan))
 
@@ -58,20 +58,32 @@ class History:
         return int(self.curves["step"][-1]) if self.curves["step"] else 0
 
     @property
-    def comparable(self) -> list[Line]:
+    def comparable(self) -> list[Metrics]:
         """The evaluations that measured the same thing as the latest."""
         return [line for line in self.evaluations if line["step"] > self.since or not self.since]
 
     @property
-    def start(self) -> Line | None:
+    def start(self) -> Metrics | None:
         """The evaluation before any training."""
         return next((line for line in self.comparable if line["step"] == 0), None)
 
     @property
-    def best(self) -> Line | None:
+    def best(self) -> Metrics | None:
         """The best evaluation of trained weights; the earliest, if several are equal."""
         trained = (line for line in self.evaluations if line["step"] > self.since and math.isfinite(line["eval_loss"]))
         return min(trained, key=lambda line: line["eval_loss"], default=None)
+
+    @property
+    def best_step(self) -> int | None:
+        return int(self.best["step"]) if self.best else None
+
+    @property
+    def clips_measured(self) -> int | None:
+        return int(self.evaluations[-1]["eval_clips"]) if self.evaluations else None
+
+    @property
+    def has_applied_a_step(self) -> bool:
+        return any(map(math.isfinite, self.curves["grad_norm"]))
 
     @property
     def has_learnt(self) -> bool:
@@ -104,21 +116,21 @@ class History:
         headline = f"{found}: {comparison} the {start['eval_loss']:.4f} of the {start_name}."
         return f"{headline} {self._uncertainty(best)}".strip()
 
-    def _uncertainty(self, best: Line) -> str:
+    def _uncertainty(self, best: Metrics) -> str:
         """Both steps saw the same clips and noise, so the error comes from each clip's own change."""
         count = best.get("eval_clips", 0)
         if count == 1:
             return "That is one clip, so its uncertainty is unknown: raise --eval_fraction and --max_eval_samples."
         before, after = self.clip_losses.get(0), self.clip_losses.get(int(best["step"]))
         if not before or not after:
-            return f"That is measured on {count} clips." * bool(count)
+            return f"That is measured on {count} clips." if count else ""
         ratio = sum(after) / sum(before)
         residuals = [new - ratio * old for old, new in zip(before, after, strict=True)]
         error = statistics.stdev(residuals) / math.sqrt(count) / statistics.mean(before)
-        caution = ", too few to rely on" * (count < FEW_CLIPS)
+        caution = ", too few to rely on" if count < FEW_CLIPS else ""
         return f"The standard error is {100 * error:.1f} percentage points, from {count} clips{caution}."
 
-    def table(self) -> tuple[list[Line], list[tuple[str, list[float]]]]:
+    def table(self) -> tuple[list[Metrics], list[tuple[str, list[float]]]]:
         """The first, the best and the last evaluation, and a row of their losses for each noise level and dataset."""
         lines = list({line["step"]: line for line in [self.start, self.best, *self.comparable[-1:]] if line}.values())
         keys = [key for line in lines[-1:] for key in line if key.startswith("eval_loss")]

@@ -1,5 +1,6 @@
 """Share evaluation between processes, and leave the run as it was."""
 
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
@@ -9,32 +10,30 @@ from accelerate import Accelerator
 from diffusers import CosmosTransformer3DModel
 from torch.distributed.fsdp import FSDPModule
 
-from cosmos25.trainer_types import Settings
-
 Job = TypeVar("Job")
 
 
-def in_lockstep(settings: Settings) -> bool:
+def is_model_parallel(args: Namespace) -> bool:
     """Whether ranks talk to each other inside a forward pass."""
-    return settings.fsdp or settings.context_parallel_size > 1
+    return args.fsdp or args.context_parallel_size > 1
 
 
-def our_share(jobs: Sequence[Job], settings: Settings, accelerator: Accelerator) -> Iterator[tuple[Job, bool]]:
+def our_share(jobs: Sequence[Job], args: Namespace, accelerator: Accelerator) -> Iterator[tuple[Job, bool]]:
     """Yield (job, whether this rank's result counts).
 
-    The ranks of a context-parallel group get the same jobs. In lockstep no rank may sit out a forward pass, so those
-    without a job in the last round repeat one.
+    The ranks of a context-parallel group get the same jobs. Where the model is split, no rank may sit out a forward
+    pass, so those without a job in the last round repeat one.
     """
-    group, place = divmod(accelerator.process_index, settings.context_parallel_size)
-    for first in range(0, len(jobs), settings.data_parallel_size):
+    group, place = divmod(accelerator.process_index, args.context_parallel_size)
+    for first in range(0, len(jobs), args.data_parallel_size):
         if first + group < len(jobs):
             yield jobs[first + group], place == 0
-        elif in_lockstep(settings):
+        elif is_model_parallel(args):
             yield jobs[first], False
 
 
 @contextmanager
-def undisturbed(transformer: CosmosTransformer3DModel, device: torch.device) -> Iterator[None]:
+def eval_mode(transformer: CosmosTransformer3DModel, device: torch.device) -> Iterator[None]:
     """Evaluation mode without gradients. Afterwards modes, random generators and shards are as they were."""
     modes = [(module, module.training) for module in transformer.modules()]
     transformer.eval()

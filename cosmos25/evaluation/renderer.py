@@ -2,6 +2,7 @@
 
 import logging
 import re
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
@@ -11,14 +12,13 @@ from diffusers import CosmosTransformer3DModel
 
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.errors import InputError
-from cosmos25.evaluation.ranks import in_lockstep, our_share, reshard
+from cosmos25.evaluation.ranks import is_model_parallel, our_share, reshard
 from cosmos25.generation.denoiser import Denoiser, Trainer
 from cosmos25.generation.guardrail import Guardrail, load_safety_checker
 from cosmos25.generation.pipeline import build_pipeline
 from cosmos25.model.encoders import release_memory
 from cosmos25.model.files import locate_model
 from cosmos25.ranks import gathered, on_each_machine
-from cosmos25.trainer_types import Settings
 
 logger = logging.getLogger(__name__)
 OUR_FILES = re.compile(r"[0-9a-f]{8}(-compared)?\.mp4|episode-\d+\.mp4|rollouts\.json")
@@ -36,9 +36,9 @@ class SharedDenoiser(Denoiser):
     """One whose ranks may have to make every pass together."""
 
     def __init__(self, transformer: CosmosTransformer3DModel, renderer: "Renderer") -> None:
-        dtype = torch.bfloat16 if renderer.settings.mixed_precision == "bf16" else torch.float32
+        dtype = torch.bfloat16 if renderer.args.mixed_precision == "bf16" else torch.float32
         super().__init__(transformer, renderer.accelerator.device, dtype, renderer.trainer)
-        self.in_lockstep = in_lockstep(renderer.settings)
+        self.is_model_parallel = is_model_parallel(renderer.args)
 
     def forward(self, *args: torch.Tensor, **inputs: torch.Tensor) -> tuple[torch.Tensor]:
         if not self.are_all_well(is_well=True):
@@ -46,24 +46,26 @@ class SharedDenoiser(Denoiser):
         try:
             return super().forward(*args, **inputs)
         except RuntimeError as error:
-            if self.in_lockstep:
+            if self.is_model_parallel:
                 raise RanksOutOfStep(error) from error
             raise
 
     def are_all_well(self, *, is_well: bool) -> bool:
         """Whether every rank is still at work. One that has dropped out would leave the others waiting for ever."""
-        return all(gathered([is_well])) if self.in_lockstep else is_well
+        return all(gathered([is_well])) if self.is_model_parallel else is_well
 
 
 class Renderer:
     """The VAE and the guardrail, which rest in host memory between validations, and the folder for what is made."""
 
-    def __init__(self, settings: Settings, accelerator: Accelerator, trainer: Trainer, info: TrainingInfo) -> None:
-        self.settings, self.accelerator = settings, accelerator
+    def __init__(self, args: Namespace, accelerator: Accelerator, trainer: Trainer, info: TrainingInfo) -> None:
+        self.args, self.accelerator = args, accelerator
         self.trainer, self.info = trainer, info
-        self.folder = settings.output_dir / "validation"
-        model_dir = on_each_machine(locate_model, *settings.model, ["vae", "scheduler"])
-        self.guardrail = Guardrail(load_safety_checker(model_dir, settings.safety_checker), accelerator.device)
+        self.folder = args.output_dir / "validation"
+        model_dir = on_each_machine(
+            locate_model, args.pretrained_model_name_or_path, args.revision, ["vae", "scheduler"]
+        )
+        self.guardrail = Guardrail(load_safety_checker(model_dir, args.safety_checker), accelerator.device)
         self.pipeline = build_pipeline(model_dir, None, self.guardrail, tiling=True)
         is_hidden = not accelerator.is_main_process or None
         self.pipeline.set_progress_bar_config(desc="validation", leave=False, disable=is_hidden)
@@ -83,7 +85,7 @@ class Renderer:
         self.pipeline.transformer = SharedDenoiser(transformer, self)
         problems = []
         for alike in groups:
-            for job, counts in our_share(alike, self.settings, self.accelerator):
+            for job, counts in our_share(alike, self.args, self.accelerator):
                 if problem := self._attempt(step, make, job, counts):
                     problems.append(f"the validation video of {names[job]!r} failed: {problem}")
                     reshard(transformer)

@@ -12,6 +12,7 @@ from diffusers import AutoencoderKLWan
 
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.data.cache.held_out import episode_id, split_hash
+from cosmos25.data.cache.manifest import Manifest
 from cosmos25.data.sources.layouts import read_dataset
 from cosmos25.errors import InputError
 from cosmos25.evaluation.episodes import CachedEpisode, episodes_in
@@ -67,7 +68,7 @@ class Replays:
                 f"the cache {folder} was not made as these models' was: pass the raw dataset as --dataset_name"
             )
         windows = math.ceil((self.given - 1 + self.horizon) / (rows[0]["num_frames"] - 1))
-        return list(itertools.chain(*episodes_in(folder, self.manifest, rows, windows)))
+        return list(itertools.chain(*episodes_in(folder, Manifest.load(folder), rows, windows)))
 
     def plans(self, info: TrainingInfo, vae: AutoencoderKLWan) -> Iterator[tuple[plans.Plan, bool]]:
         """Each with whether its truth is the video's own. One at a time, since there may be thousands."""

@@ -2,14 +2,16 @@
 
 import logging
 import math
+from argparse import Namespace
 from pathlib import Path
+from typing import cast
 
 from cosmos25.evaluation.charts import Chart, Series, horizon_charts, lay_out, render
 from cosmos25.evaluation.history import SIGMA_KEY, History, Video, label_of
 from cosmos25.evaluation.scores import Scores
 from cosmos25.evaluation.verdicts import Verdict
+from cosmos25.records.run_info import RunInfo
 from cosmos25.storage.outputs import atomic_write, claim
-from cosmos25.trainer_types import Record, Settings
 
 logger = logging.getLogger(__name__)
 TRAINING_CURVES = {
@@ -28,33 +30,37 @@ SHOWN_FLAGS = """learning_rate lr_scheduler lr_warmup_steps global_batch_size ma
 
 class Report:
     def __init__(
-        self, settings: Settings, history: History, start_name: str, record: Record, trigger_word: str | None
+        self, args: Namespace, history: History, start_name: str, run_info: RunInfo, trigger_word: str | None
     ) -> None:
-        self.settings, self.history, self.start_name, self.changes = settings, history, start_name, record["changes"]
-        flags = record["flags"] | {"trigger_word": trigger_word}
-        numbers = [name for name, value in record["added_flags"].items() if isinstance(value, int | float)]
-        self.shown = {"model": Path(settings.pretrained_model_name_or_path).name}
-        self.shown["data"] = ", ".join(Path(name).name for name in settings.dataset_name)
-        self.shown["training clips"] = str(sum(record["settings"]["clips"]))
+        self.args = args
+        self.history = history
+        self.start_name = start_name
+        self.changes = run_info.changes
+        flags = run_info.flags | {"trigger_word": trigger_word}
+        numbers = [name for name, value in run_info.added_flags.items() if isinstance(value, int | float)]
+        self.shown = {"model": Path(args.pretrained_model_name_or_path).name}
+        self.shown["data"] = ", ".join(Path(name).name for name in args.dataset_name)
+        self.shown["training clips"] = str(sum(cast(list[int], run_info.settings["clips"])))
         for name in ["trigger_word", *SHOWN_FLAGS.split(), *numbers]:
             if flags.get(name) is not None:
                 self.shown[name] = str(flags[name])
-        self.path = settings.output_dir / "report.html"
+        self.path = args.output_dir / "report.html"
         claim(self.path)
 
     def write(self, verdicts: list[Verdict], videos: dict[int, list[Video]], scored_step: int, scores: Scores) -> None:
         """A failure costs no training."""
-        history, start_name = self.history, self.start_name
+        history = self.history
+        start_name = self.start_name
         videos = {step: found for step, found in sorted(videos.items(), reverse=True) if found}
-        best_step = history.best["step"] if history.best else history.last_step
+        best_step = history.best_step or history.last_step
         open_step = min(videos.keys() - {0} or videos, key=lambda step: abs(step - best_step), default=None)
         lines, rows = history.table()
         page = render(
             "report",
             verdicts=verdicts,
             scored_step=scored_step,
-            name=self.settings.output_dir.resolve().name,
-            settings=self.settings,
+            name=self.args.output_dir.resolve().name,
+            args=self.args,
             shown=self.shown,
             changes=self.changes,
             history=history,

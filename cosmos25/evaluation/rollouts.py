@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from diffusers import CosmosTransformer3DModel
 
+from cosmos25.data.cache.reader import Cache
 from cosmos25.data.cache.truth import CHAINED_WINDOWS
 from cosmos25.evaluation.episodes import CachedEpisode, episode_name, episodes_in
 from cosmos25.evaluation.history import Video
@@ -23,7 +24,6 @@ from cosmos25.generation.video_folder import slug_of
 from cosmos25.ranks import gathered, on_main
 from cosmos25.storage.outputs import write_file
 from cosmos25.storage.video_writer import write_mp4
-from cosmos25.trainer_types import Cache, Line
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def choose_episodes(caches: Sequence[Cache], count: int, longer_than: int) -> li
 
 class Rollouts:
     def __init__(self, renderer: Renderer, caches: Sequence[Cache], count: int) -> None:
-        self.renderer, self.settings, self.info = renderer, renderer.settings, renderer.info
+        self.renderer, self.args, self.info = renderer, renderer.args, renderer.info
         # A world model gets its whole context, as it does in all but the first chunk of an episode.
         self.given = (max if self.info.actions else min)(self.info.contexts or [1])
         self.episodes = choose_episodes(caches, count, self.given)
@@ -74,7 +74,7 @@ class Rollouts:
             if (shown := self.renderer.guardrail.check_video(np.concatenate([truth, predicted], axis=2))) is None:
                 logger.error(f"Step {step}: the safety checker blocked the prediction of episode {self.names[number]}")
             else:
-                write_mp4(self._path(step, self.files[number]), shown, cache.manifest["fps"])
+                write_mp4(self._path(step, self.files[number]), shown, cache.manifest.fps)
 
         lengths = [len(episode.windows) for _, episode in self.episodes]
         groups = [[n for n, length in enumerate(lengths) if length == alike] for alike in sorted(set(lengths))]
@@ -94,15 +94,15 @@ class Rollouts:
             pipeline.scheduler,
             text,
             windows[0]["num_frames"],
-            self.settings.num_inference_steps,
-            self.settings.conditional_frame_timestep,
-            self.settings.guidance_scale,
+            self.args.num_inference_steps,
+            self.args.conditional_frame_timestep,
+            self.args.guidance_scale,
             negative_text=cache.null_text.to(text.dtype).expand_as(text),  # which needs no text encoder
             contexts=self.info.contexts or [1],
         )
         extras = [cache.read_extra(row) for row in windows]
         actions = None
-        if cache.actions:
+        if cache.normalizers:
             actions = torch.cat([extra.pop("actions") for extra in extras])[None, len(first_frames) - 1 :]
         state = torch.from_numpy(states[:1]) if self.info.states and states is not None else None
         return rollout.advance(rollout.begin([first_frames], 0, [Extras(extras[0])], state), actions)
@@ -117,9 +117,9 @@ class Rollouts:
     def scores(self, step: int) -> Scores:
         return json.loads(self._path(step, "rollouts.json").read_bytes()) if self.is_made(step) else {}
 
-    def line(self, step: int) -> Line:
+    def mean_scores(self, step: int) -> dict[str, float]:
         scores = {name: each for name, each in self.scores(step).items() if not name.endswith((MARGIN, "episodes"))}
-        return {"step": step} | {f"rollout/{name}": float(np.mean(each)) for name, each in scores.items()}
+        return {f"rollout/{name}": float(np.mean(each)) for name, each in scores.items()}
 
     def _path(self, step: int, name: str) -> Path:
         return self.renderer.folder / f"step-{step}" / name

@@ -6,38 +6,37 @@ import json
 import logging
 import os
 import secrets
-import sys
-from collections.abc import Iterator
+from argparse import Namespace
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import av
 from accelerate.tracking import TensorBoardTracker, WandBTracker
 
 from cosmos25.errors import InputError
-from cosmos25.evaluation.history import Video
-from cosmos25.trainer_types import Line, Record, Settings
+from cosmos25.evaluation.history import Metrics, Video
+from cosmos25.records.run_info import RunInfo, Settings
 
 logger = logging.getLogger(__name__)
 GIF_SIDE = 640
 
 
-def tracked_flags(record: Record) -> Record:
+def tracked_flags(run_info: RunInfo) -> Settings:
     """Of the flags that an edit added, only numbers leave this machine: a text could be a key or a path."""
-    private = {name for name, value in record["added_flags"].items() if not isinstance(value, int | float)}
-    return {name: value for name, value in record["flags"].items() if name not in private}
+    private = {name for name, value in run_info.added_flags.items() if not isinstance(value, int | float)}
+    return {name: value for name, value in run_info.flags.items() if name not in private}
 
 
 class Wandb(WandBTracker):
-    def __init__(self, settings: Settings, done: int, flags: Record) -> None:
+    def __init__(self, args: Namespace, first_step: int, flags: Settings) -> None:
         import wandb
 
-        id_file = settings.output_dir / "wandb_run_id"
-        run_id = id_file.read_text().strip() if done and id_file.exists() else os.getenv("WANDB_RUN_ID")
+        id_file = args.output_dir / "wandb_run_id"
+        run_id = id_file.read_text().strip() if first_step and id_file.exists() else os.getenv("WANDB_RUN_ID")
         super().__init__(
             os.getenv("WANDB_PROJECT", "cosmos25"),
-            name=os.getenv("WANDB_NAME", settings.output_dir.resolve().name),
-            dir=os.getenv("WANDB_DIR", settings.output_dir),
+            name=os.getenv("WANDB_NAME", args.output_dir.resolve().name),
+            dir=os.getenv("WANDB_DIR", args.output_dir),
             id=run_id or secrets.token_hex(6),
             resume=None if os.getenv("WANDB_MODE") == "offline" else "allow",  # offline, `wandb sync` joins by id
             # By default it waits for ever for a server that is down, and the run would never be published.
@@ -49,7 +48,7 @@ class Wandb(WandBTracker):
         # wandb's own step may never go back, and a resumed run repeats the steps since its checkpoint.
         self.run.define_metric("*", step_metric="step")
 
-    def log_line(self, line: Line) -> None:
+    def log_metrics(self, line: Metrics) -> None:
         self.log(line)
 
     def log_videos(self, step: int, videos: list[Video]) -> None:
@@ -58,18 +57,18 @@ class Wandb(WandBTracker):
         media = {f"validation/{v.number}": wandb.Video(str(v.path), caption=v.prompt, format="mp4") for v in videos}
         self.run.log({"step": step} | media)
 
-    def finish(self) -> None:
-        self.run.finish(exit_code=int(sys.exc_info()[0] is not None))  # the trainer also closes us on its way down
+    def close(self, has_failed: bool) -> None:
+        self.run.finish(exit_code=int(has_failed))
 
 
 class TensorBoard(TensorBoardTracker):
-    def __init__(self, settings: Settings, done: int, flags: Record) -> None:
+    def __init__(self, args: Namespace, first_step: int, flags: Settings) -> None:
         # Purging hides what an earlier attempt logged after its last checkpoint.
-        super().__init__("tensorboard", settings.output_dir, purge_step=done + 1 if done else 0)
+        super().__init__("tensorboard", args.output_dir, purge_step=first_step + 1 if first_step else 0)
         self.start()
-        self.log({"flags": _as_code(json.dumps(flags, indent=2))}, done)
+        self.log({"flags": _as_code(json.dumps(flags, indent=2))}, first_step)
 
-    def log_line(self, line: Line) -> None:
+    def log_metrics(self, line: Metrics) -> None:
         self.log({key: value for key, value in line.items() if key != "step"}, line["step"])
 
     def log_videos(self, step: int, videos: list[Video]) -> None:
@@ -88,6 +87,9 @@ class TensorBoard(TensorBoardTracker):
             summary = Summary(value=[Summary.Value(tag=f"validation/{video.number}", image=image)])
             self.writer._get_file_writer().add_summary(summary, step)
             self.writer.add_text(f"validation_prompt/{video.number}", _as_code(video.prompt), step)
+
+    def close(self, has_failed: bool) -> None:
+        self.finish()
 
 
 def _as_code(text: str) -> str:
@@ -113,16 +115,25 @@ def tracker_names(report_to: str) -> list[str]:
 
 
 class Trackers:
-    def __init__(self, settings: Settings, done: int, record: Record) -> None:
-        self.working: Record = {}
-        for name in tracker_names(settings.report_to):
+    def __init__(self, args: Namespace, first_step: int, run_info: RunInfo) -> None:
+        self.working: dict[str, Wandb | TensorBoard] = {}
+        for name in tracker_names(args.report_to):
             with self._dropped_on_failure(name):
-                self.working[name] = KINDS[name](settings, done, tracked_flags(record))
+                self.working[name] = KINDS[name](args, first_step, tracked_flags(run_info))
 
-    def send(self, method: str, *arguments: Any) -> None:
+    def log_metrics(self, line: Metrics) -> None:
+        self._for_each(lambda tracker: tracker.log_metrics(line))
+
+    def log_videos(self, step: int, videos: list[Video]) -> None:
+        self._for_each(lambda tracker: tracker.log_videos(step, videos))
+
+    def finish(self, has_failed: bool) -> None:
+        self._for_each(lambda tracker: tracker.close(has_failed))
+
+    def _for_each(self, send: Callable[[Wandb | TensorBoard], None]) -> None:
         for name, tracker in list(self.working.items()):
             with self._dropped_on_failure(name):
-                getattr(tracker, method)(*arguments)
+                send(tracker)
 
     @contextmanager
     def _dropped_on_failure(self, name: str) -> Iterator[None]:

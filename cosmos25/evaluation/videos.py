@@ -13,10 +13,11 @@ import xxhash
 from diffusers import CosmosTransformer3DModel
 from safetensors.torch import load_file, save
 
+from cosmos25.data.cache.reader import Cache
 from cosmos25.data.samples import ClipError
 from cosmos25.evaluation.held_out import shape_of
 from cosmos25.evaluation.history import Video
-from cosmos25.evaluation.ranks import in_lockstep
+from cosmos25.evaluation.ranks import is_model_parallel
 from cosmos25.evaluation.renderer import Renderer
 from cosmos25.generation.extras import Extras
 from cosmos25.generation.pipeline import DEFAULT_NEGATIVE_PROMPT, encode_texts, render
@@ -26,16 +27,15 @@ from cosmos25.model.files import locate_model
 from cosmos25.ranks import on_main
 from cosmos25.storage.outputs import write_file
 from cosmos25.storage.video_writer import write_mp4
-from cosmos25.trainer_types import Cache
 
 logger = logging.getLogger(__name__)
 
 
 class ValidationVideos:
     def __init__(self, renderer: Renderer, caches: Sequence[Cache]) -> None:
-        self.renderer, self.settings, self.manifest = renderer, renderer.settings, caches[0].manifest
-        sampling = {key: getattr(self.settings, key) for key in ("num_inference_steps", "guidance_scale")}
-        entries = read_entries(self.settings.validation_prompt, self.settings.validation_file)
+        self.renderer, self.args, self.manifest = renderer, renderer.args, caches[0].manifest
+        sampling = {key: getattr(self.args, key) for key in ("num_inference_steps", "guidance_scale")}
+        entries = read_entries(self.args.validation_prompt, self.args.validation_file)
         info = renderer.info
         entries = [entry | {"prompt": info.with_trigger_word(entry["prompt"])} for entry in entries]
         requests = (make_request(entry, info.shape | sampling | {"fps": info.fps}, info) for entry in entries)
@@ -53,8 +53,10 @@ class ValidationVideos:
         files = {prompt: self._text_file(prompt) for prompt in [*prompts, *map(negative_prompt, self.requests)]}
         texts = {prompt: load_file(path)["text"] for prompt, path in files.items() if path.exists()}
         if missing := [prompt for prompt in files if prompt not in texts]:
-            encoder_dir = locate_model(*self.settings.model, ["tokenizer", "text_encoder"])
-            project = self.manifest["text_features"] != "raw"
+            encoder_dir = locate_model(
+                self.args.pretrained_model_name_or_path, self.args.revision, ["tokenizer", "text_encoder"]
+            )
+            project = self.manifest.text_features != "raw"
             texts.update(encode_texts(encoder_dir, missing, self.renderer.accelerator.device, project=project))
         return texts
 
@@ -73,7 +75,7 @@ class ValidationVideos:
         def make_one(number: int, counts: bool) -> None:
             request = self.requests[number]
             texts = self.texts[request.prompt], self.texts[negative_prompt(request)]
-            frames = render(self.renderer.pipeline, request, *texts, self.settings.conditional_frame_timestep)
+            frames = render(self.renderer.pipeline, request, *texts, self.args.conditional_frame_timestep)
             if counts and frames is None:
                 logger.error(f"Step {step}: the safety checker blocked the video of {request.prompt!r}")
             elif counts and frames is not None:
@@ -111,7 +113,7 @@ class ValidationVideos:
         groups = collections.defaultdict(list)
         for number, request in enumerate(self.requests):
             passes = request.num_inference_steps, request.guidance_scale > 1
-            groups[passes if in_lockstep(self.settings) else None].append(number)
+            groups[passes if is_model_parallel(self.args) else None].append(number)
         return list(groups.values())
 
     def _path(self, step: int, number: int, suffix: str = "") -> Path:
@@ -119,7 +121,7 @@ class ValidationVideos:
         return self.renderer.folder / f"step-{step}" / f"{self.names[number]}{suffix}.mp4"
 
     def _text_file(self, prompt: str) -> Path:
-        key = [prompt, self.manifest["text_features"], sorted(self.manifest["fingerprints"].items())]
+        key = [prompt, self.manifest.text_features, sorted(self.manifest.fingerprints.items())]
         return self.renderer.folder / "prompts" / f"{xxhash.xxh3_64_hexdigest(ascii(key).encode())}.safetensors"
 
 

@@ -1,11 +1,9 @@
 """The transformer as a sampler calls it, by way of the trainer's own `predict_velocity`."""
 
-import inspect
 import logging
-import re
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
@@ -13,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import xxhash
 from diffusers import CosmosTransformer3DModel
 from torch import Tensor, nn
 
@@ -21,10 +18,8 @@ from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.errors import InputError
 from cosmos25.generation.extras import Given
 from cosmos25.model.outcome_head import HEAD
-from cosmos25.trainer_types import Settings
 
 logger = logging.getLogger(__name__)
-SHIPPED = ["4b1d0cc3"]  # the hash of each release's `predict_velocity`
 
 
 class Trainer(NamedTuple):
@@ -49,7 +44,7 @@ def import_trainer(path: Path, info: TrainingInfo) -> tuple[Trainer, Callable]:
     flags = vars(trainer.args)
     for flag, value in (info.trainer_flags or {}).items():
         flags[flag] = Path(str(value)) if isinstance(flags.get(flag), Path) else value
-    if unknown := Settings(flags).added_flags.keys() - (info.trainer_flags or {}).keys():
+    if unknown := flags.keys() - trainer.args.resume_rules.keys() - (info.trainer_flags or {}).keys():
         logger.warning(f"The weights do not record {', '.join(sorted(unknown))}, so {path} gives the defaults")
     return trainer, add_modules
 
@@ -110,20 +105,3 @@ class Denoiser(nn.Module):
             yield
         finally:
             self.transformer.register_to_config(use_crossattn_projection=before)
-
-
-def is_shipped(predict_velocity: Callable[..., Tensor]) -> bool:
-    """Whatever its comments and its layout."""
-    code = re.sub(r'#.*|""".*"""|[\s,]', "", inspect.getsource(predict_velocity))
-    return xxhash.xxh32_hexdigest(code.encode()) in SHIPPED
-
-
-def wiring(transformer: nn.Module) -> set[tuple]:
-    """What decides a prediction, besides the weights. A module that is only attached leaves the rest as it is."""
-    found: set[tuple] = {(name, parameter.shape) for name, parameter in transformer.named_parameters()}
-    for name, module in transformer.named_modules():
-        code = type(module), vars(module).get("forward"), type(getattr(module, "processor", None))
-        length = isinstance(module, Sized) and len(module)
-        numbers = tuple(value for value in vars(module).values() if type(value) in (int, float))
-        found.add((name, code, length, numbers, *module._forward_pre_hooks, *module._forward_hooks))
-    return found

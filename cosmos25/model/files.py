@@ -1,7 +1,4 @@
-"""Find a model's files on disk or on the Hub, and tell one set of weights from another.
-
-The trainers must run without this package, so they carry the last two functions too. A test keeps them equal.
-"""
+"""Find a model's files on disk or on the Hub, and tell one set of weights from another."""
 
 import argparse
 import hashlib
@@ -116,10 +113,10 @@ def clean_frame_timestep(
 ) -> tuple[float, str | None]:
     """The timestep that a model expects for its clean frames and, where that is a guess, a sentence to log."""
     size, revision = released_size(model_name), default_revision(model_name, revision)
+    if size == "14B" or revision == PRE_TRAINED:
+        return SIGMA, None
     if model_name == "miniature" or (size, revision) == ("2B", POST_TRAINED):
         return NEARLY_ZERO, None
-    if size == "14B" or (size and revision == PRE_TRAINED):
-        return SIGMA, None
     info = None if size else locate_model(model_name, revision, parts=()) / INFO_FILE
     recorded = read_json(info).get("conditional_frame_timestep") if info and info.exists() else None
     if isinstance(recorded, int | float):

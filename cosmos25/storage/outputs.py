@@ -8,6 +8,7 @@ import logging
 import math
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from cosmos25.errors import InputError
 
 logger = logging.getLogger(__name__)
 MARKS = ".made-by-cosmos25"
+SCRATCH = ".saving"
 
 
 def is_replaceable(path: Path) -> bool:
@@ -86,6 +88,32 @@ def atomic_write(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_entries(folder: Path) -> Iterator[Path]:
+    """A scratch folder, whose entries move into `folder` once all of them are safely on disk."""
+    scratch = folder / SCRATCH
+    for leftover in scratch, *folder.glob(".discarded-*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+    try:
+        scratch.mkdir(parents=True)
+        yield scratch
+        for path in filter(Path.is_file, scratch.rglob("*")):
+            with path.open("rb+") as file:
+                os.fsync(file)
+        for entry in list(scratch.iterdir()):
+            discard_folder(folder / entry.name)
+            entry.replace(folder / entry.name)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def discard_folder(path: Path) -> None:
+    """Rename, then delete, so that a kill never leaves half a folder under its real name."""
+    if path.is_dir():
+        hidden = path.with_name(f".discarded-{time.time_ns()}")
+        shutil.rmtree(path.rename(hidden), ignore_errors=True)
 
 
 def write_file(path: Path, data: bytes, *, durable: bool = False) -> None:

@@ -2,74 +2,92 @@
 
 import logging
 import math
+from collections.abc import Sequence
 
 import torch
 from diffusers import CosmosTransformer3DModel
 
 from cosmos25 import tuned
+from cosmos25.data.cache.reader import Cache
 from cosmos25.data.cache.summary import advice_on_waste
 from cosmos25.errors import InputError
-from cosmos25.model.files import download_bytes, locate_model
+from cosmos25.model.files import download_bytes
 from cosmos25.ranks import on_main
 from cosmos25.storage.outputs import free_bytes, size_text
-from cosmos25.trainer_types import Cache, Settings
-from cosmos25.training.clips.caches import PlannedCache, Source
-from cosmos25.training.clips.selection import check_files, check_fingerprints
-from cosmos25.training.tuning import describe_workload, optimizer_bytes
+from cosmos25.training.base_model import locate_configs
+from cosmos25.training.data.sources import DatasetSource, samples_seen
+from cosmos25.training.data.training_data import check_files, check_fingerprints
+from cosmos25.training.defaults import CHECKPOINTING_STEPS
+from cosmos25.training.flags import Args
+from cosmos25.training.optimizers import optimizer_bytes
+from cosmos25.training.placement import describe_workload
+from cosmos25.training.run import Run
 
 logger = logging.getLogger(__name__)
+FP32_BYTES = 4
 
 
 def print_cost(
-    transformer: CosmosTransformer3DModel, sources: list[Source], caches: list[Cache], settings: Settings
+    run: Run, transformer: CosmosTransformer3DModel, sources: Sequence[DatasetSource], caches: Sequence[Cache]
 ) -> None:
     """For each GPU of the launch, as if every clip had the largest shape. Files that are here are checked first."""
-    local = [cache for source, cache in zip(sources, caches, strict=True) if source.is_local_cache]
-    check_files(local)
-    try:
-        model_dir = locate_model(*settings.model, parts=())
-    except InputError as refusal:  # A dry run is often made on a laptop that is not logged in.
-        logger.warning(f"On this machine the real run would stop with this {refusal}")
-    else:
-        check_fingerprints(local, model_dir)
-
-    summaries = [cache.summary for cache in caches if isinstance(cache, PlannedCache)]
-    parts = ["transformer"]
-    if summaries or settings.validation_prompt or settings.validation_file:
-        parts += ["vae", "text_encoder", "tokenizer"]
-    elif settings.validation_episodes or (caches and "actions" in caches[0].manifest):
-        parts += ["vae"]
+    args = run.args
+    check_local_caches(args, [cache for source, cache in zip(sources, caches, strict=True) if source.is_local_cache])
+    plans = [source.plan for source in sources if source.plan]
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    workload = describe_workload(caches, settings, device)
-    lines = [
-        *map(str, summaries),
-        *filter(None, (advice_on_waste(each, len(each.new_clips), settings.samples_seen) for each in summaries)),
-        tuned.describe_cost(transformer, **workload),
-        f"Download, counted: {size_text(download_bytes(*settings.model, parts))} of model weights.",
-    ]
-    if steps := settings.max_train_steps:
-        shape, mode = workload["shape"], workload["mode"]
-        flops = tuned.step_flops(transformer, shape=shape, batch_size=settings.train_batch_size, mode=mode)
-        a_step = flops * settings.gradient_accumulation_steps / settings.context_parallel_size
-        lines.append(describe_disk(transformer, settings, steps, sum(each.new_bytes() for each in summaries)))
-        lines.append(tuned.describe_hours(a_step, steps, bf16=workload["bf16"]))
+    workload = describe_workload(run, caches, device)
+    parts = model_parts(args, caches, encodes_data=bool(plans))
+    download = download_bytes(args.pretrained_model_name_or_path, args.revision, parts)
+
+    lines = [str(plan) for plan in plans]
+    lines += [advice_on_waste(plan, len(plan.new_clips), samples_seen(args)) or "" for plan in plans]
+    lines.append(tuned.describe_cost(transformer, **workload))
+    lines.append(f"Download, counted: {size_text(download)} of model weights.")
+    if args.max_train_steps:
+        pass_flops = tuned.step_flops(
+            transformer, shape=workload["shape"], batch_size=args.train_batch_size, mode=workload["mode"]
+        )
+        step_flops = pass_flops * args.gradient_accumulation_steps / args.context_parallel_size
+        lines.append(describe_disk(run, transformer, sum(plan.new_bytes() for plan in plans)))
+        lines.append(tuned.describe_hours(step_flops, args.max_train_steps, bf16=workload["bf16"]))
     if not sources:
         lines.append("No data was checked, since there is no --dataset_name.")
-    on_main(print, "\n".join(lines))
+    on_main(print, "\n".join(filter(None, lines)))
 
 
-def describe_disk(transformer: CosmosTransformer3DModel, settings: Settings, steps: int, cache_bytes: int) -> str:
+def check_local_caches(args: Args, caches: Sequence[Cache]) -> None:
+    check_files(caches)
+    try:
+        model_dir = locate_configs(args)
+    except InputError as error:  # A dry run is often made on a laptop that is not logged in.
+        logger.warning(f"On this machine the real run would stop with this error: {error}")
+    else:
+        check_fingerprints(caches, model_dir)
+
+
+def model_parts(args: Args, caches: Sequence[Cache], encodes_data: bool) -> list[str]:
+    if encodes_data or args.validation_prompt or args.validation_file:
+        return ["transformer", "vae", "text_encoder", "tokenizer"]
+    if args.validation_episodes or any(cache.manifest.actions for cache in caches):
+        return ["transformer", "vae"]
+    return ["transformer"]
+
+
+def describe_disk(run: Run, transformer: CosmosTransformer3DModel, cache_bytes: int) -> str:
+    args = run.args
     trained = sum(parameter.numel() for parameter in transformer.parameters() if parameter.requires_grad)
-    saved = trained if settings.is_lora else transformer.num_parameters()
-    weights = 4 * saved * (2 if settings.use_ema else 1)
-    checkpoint = weights + optimizer_bytes(settings) * trained
-    due = math.ceil(steps / settings.checkpointing_steps)
+    saved = trained if run.kind == "lora" else transformer.num_parameters()
+    weights = FP32_BYTES * saved * (2 if run.uses_ema else 1)
+    checkpoint = weights + optimizer_bytes(args) * trained
+    due = math.ceil(args.max_train_steps / (args.checkpointing_steps or CHECKPOINTING_STEPS))
     # The best may be kept besides, and a new checkpoint is written before an old one is deleted.
-    count = min(due + 1, (settings.checkpoints_total_limit or due) + 2)
+    count = min(due + 1, (args.checkpoints_total_limit or due) + 2)
     total = cache_bytes + count * checkpoint + weights
-    free = free_bytes(settings.output_dir)
+    free = free_bytes(args.output_dir)
     line = (
         f"Disk, counted: up to {size_text(total)}, with {size_text(free)} free. That is {size_text(cache_bytes)} of new"
         f" cache, {count} checkpoints of {size_text(checkpoint)} and {size_text(weights)} of final weights."
     )
-    return line + " It may not fit: pass --checkpoints_total_limit, or another --output_dir." * (total > free)
+    if total > free:
+        line += " It may not fit: pass --checkpoints_total_limit, or another --output_dir."
+    return line

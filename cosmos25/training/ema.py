@@ -7,17 +7,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cosmos25.errors import InputError
 from cosmos25.model.files import stored_tensors
-from cosmos25.training.parallel.sharding import local_part, shard_of
-
-WIDEST_RATE = 12**-0.5  # a plain mean over the whole run
+from cosmos25.training.sharding import as_sharded, local_part, shard_of
 
 
 def exponent_for(rate: float) -> float:
     """The exponent whose averaging profile has a standard deviation of `rate` times the run so far."""
-    if not 0 < rate < WIDEST_RATE:
-        raise InputError(f"--ema_rate must be above 0 and below {WIDEST_RATE:.3f}, not {rate}; NVIDIA uses 0.1")
     return float(np.roots([1, 7, 16 - rate**-2, 12 - rate**-2]).real.max())
 
 
@@ -28,17 +23,22 @@ class PowerEMA:
         self.exponent = exponent_for(rate)
         folders = [checkpoint / "ema" / "transformer", checkpoint / "ema"] if checkpoint else []
         saved = {name: tensor for folder in folders for name, tensor in stored_tensors(folder)}
-        self.pairs = []
+        self.pairs: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         for name, weight in transformer.named_parameters():
             if weight.requires_grad:
                 start = shard_of(saved[name], weight) if checkpoint else local_part(weight)
-                self.pairs.append((weight, start.to("cpu" if on_host else weight.device, copy=True)))
+                self.pairs[name] = weight, start.to("cpu" if on_host else weight.device, copy=True)
 
     def update(self, step: int) -> None:
-        """After optimiser step `step`, counted from 1. The first update copies the weights."""
+        """After optimizer step `step`, counted from 1. The first update copies the weights."""
         beta = (1 - 1 / step) ** (self.exponent + 1)
-        for weight, average in self.pairs:
+        for weight, average in self.pairs.values():
             average.lerp_(local_part(weight).to(average.device), 1 - beta)
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Sharded as the weights are. An average on the host visits the GPU one tensor at a time."""
+        for name, (weight, average) in self.pairs.items():
+            yield name, as_sharded(average, weight)
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
@@ -49,7 +49,7 @@ class PowerEMA:
             self._swap()
 
     def _swap(self) -> None:
-        for weight, average in self.pairs:
+        for weight, average in self.pairs.values():
             plain = local_part(weight).clone()
             local_part(weight).copy_(average)
             average.copy_(plain)

@@ -1,78 +1,73 @@
-"""Checks on the model before step 1, so that a run that cannot fit, learn or be saved stops at once."""
+"""A pass on the largest clips before step 1, so that a run that cannot fit, learn or be saved stops at once."""
 
-from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
-from accelerate import Accelerator
-from diffusers import CosmosTransformer3DModel
+from torch import nn
 from torch.optim import Optimizer
 
 from cosmos25.errors import InputError
+from cosmos25.model.clip_shape import shape_name
 from cosmos25.ranks import sync_errors
-from cosmos25.trainer_types import Batch, Cache, Loss, Settings
-from cosmos25.training.clips.selection import largest_clip
-from cosmos25.training.parallel.sharding import local_part
-from cosmos25.training.tuning import optimizer_bytes
+from cosmos25.training.data.training_data import TrainingData
+from cosmos25.training.optimizer_wrappers import parameters_of
+from cosmos25.training.optimizers import optimizer_bytes
+from cosmos25.training.placement import largest_shape
+from cosmos25.training.run import Run
+from cosmos25.training.sharding import local_part
 
 
-def check_projection_trains(model: CosmosTransformer3DModel, raw_text: bool) -> None:
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad and "crossattn_proj" in name and not raw_text:
-            raise InputError(
-                f"{name} gets no gradient. The text projection trains only on a cache made with --raw_text"
-            )
-
-
-def try_largest_clip(
-    model: torch.nn.Module,
-    optimizer: Optimizer,
-    caches: Sequence[Cache],
-    args: Namespace,
-    accelerator: Accelerator,
-    load_batch: Callable[..., Batch],
-    accumulate_gradients: Callable[..., Loss],
+def try_largest_batch(
+    run: Run, data: TrainingData, model: nn.Module, optimizer: Optimizer, accumulate_gradients: Callable[..., object]
 ) -> None:
-    settings = Settings(vars(args))
-    cache, row = largest_clip(caches)
-    check_projection_trains(model, cache.manifest["text_features"] == "raw")
-    clips = [(index, cache, row | {"step": 1, "index": index}) for index in range(settings.train_batch_size)]
+    """The model is left as it was."""
+    args = run.args
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    optimised = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-    if left_out := [name for name, parameter in trained.items() if parameter not in optimised]:
-        raise InputError(
-            f"{left_out[0]} is trainable, but the optimiser does not have it: attach it earlier, or freeze it"
-        )
-    if optimised - set(model.parameters()):
-        raise InputError(
-            "the optimiser has a parameter that is not the transformer's, and would never be saved: attach it there"
-        )
-    is_state_to_come = accelerator.device.type == "cuda" and not optimizer.state and not settings.use_paged_adam
-    sizes = [optimizer_bytes(settings) * local_part(weight).numel() for weight in trained.values() if is_state_to_come]
+    check_optimizer_has(optimizer, trained)
+    if set(parameters_of(optimizer)) - set(model.parameters()):
+        raise InputError("the optimizer has a parameter that would never be saved: attach it to the transformer")
     buffers = {buffer: buffer.clone() for buffer in model.buffers()}  # An added batch norm would count this pass.
+    with sync_errors():
+        micro_batches = [data.largest_batch(args.train_batch_size)]
     try:
-        # The optimiser allocates its state only in step 1, so stand-ins hold the room.
-        ballast = [torch.empty(size, dtype=torch.uint8, device=accelerator.device) for size in sizes]
-        with sync_errors():
-            batches = [load_batch(clips, args)]
-        accumulate_gradients(model, batches, args, accelerator)
+        reserved = reserve_optimizer_memory(run, optimizer)
+        accumulate_gradients(model, micro_batches, args, run.accelerator)
         if idle := [name for name, parameter in trained.items() if parameter.grad is None]:
             raise InputError(f"{idle[0]} gets no gradient: use it in the loss, or freeze it")
-        if settings.gradient_accumulation_steps > 1 or accelerator.num_processes > 1:  # again, beside the gradients
-            accumulate_gradients(model, batches, args, accelerator)
-        del ballast
+        if args.gradient_accumulation_steps > 1 or run.accelerator.num_processes > 1:  # again, beside the gradients
+            accumulate_gradients(model, micro_batches, args, run.accelerator)
+        del reserved
     except torch.OutOfMemoryError as error:
         raise InputError(
-            f"the largest clips ({row['num_frames']}x{row['height']}x{row['width']}) do not fit in GPU memory. Try a"
+            f"the largest clips ({shape_name(largest_shape(args, data.caches))}) do not fit in GPU memory. Try a"
             " lower --gpu_memory_gib or --train_batch_size, --gradient_checkpointing full, --use_8bit_adam, smaller"
             f" clips, or several GPUs with accelerate_configs/fsdp2.yaml and --context_parallel_size. ({error})"
         ) from error
     except RuntimeError as error:
-        if settings.fsdp and "DTensor" in str(error):
+        if args.fsdp and "DTensor" in str(error):
             raise InputError(
                 f"under FSDP2 a parameter can be used only inside its module's forward: move it into one ({error})"
             ) from error
         raise
     for buffer, before in buffers.items():
         buffer.copy_(before)
-    model.zero_grad(set_to_none=not hasattr(model, "no_sync"))  # DDP's gradients must stay views of its buckets
+    is_ddp = isinstance(model, nn.parallel.DistributedDataParallel)
+    model.zero_grad(set_to_none=not is_ddp)  # DDP's gradients must stay views of its buckets.
+
+
+def check_optimizer_has(optimizer: Optimizer, trained: dict[str, nn.Parameter]) -> None:
+    optimized = set(parameters_of(optimizer))
+    for name, parameter in trained.items():
+        if parameter not in optimized:
+            raise InputError(
+                f"{name} is trainable, but the optimizer does not have it: attach it earlier, or freeze it"
+            )
+
+
+def reserve_optimizer_memory(run: Run, optimizer: Optimizer) -> list[torch.Tensor]:
+    """The optimizer allocates its state only in its first step, so these tensors hold the room."""
+    device = run.accelerator.device
+    if device.type != "cuda" or optimizer.state or run.args.use_paged_adam:
+        return []
+    sizes = [optimizer_bytes(run.args) * local_part(weight).numel() for weight in parameters_of(optimizer)]
+    return [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]

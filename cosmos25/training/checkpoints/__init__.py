@@ -1,1 +1,1 @@
-"""A run's files: its record, its checkpoints and its Hub repository."""
+"""A run's files: the output folder, its checkpoints, and the record that makes a resumed run the same run."""

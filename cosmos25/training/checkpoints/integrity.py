@@ -1,93 +1,51 @@
-"""Keep a run's files sound: weights read back, and whole checkpoints told from damaged ones."""
+"""Tell a whole checkpoint from a damaged one."""
 
-import json
-import logging
-import time
 import zipfile
-from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
-import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 
-from cosmos25.convert.locating import checkpoints_in
-from cosmos25.errors import InputError
-from cosmos25.model.files import stored_tensors
-from cosmos25.storage.outputs import write_file
+from cosmos25.records.checkpoint_info import CHECKPOINT_FILE, CheckpointInfo, DamagedCheckpointError
+from cosmos25.records.run_info import METRICS_FILE
 
-logger = logging.getLogger(__name__)
+UNCHECKED_FILES = (CHECKPOINT_FILE, METRICS_FILE)  # One holds the checksums, and the other is deleted in time.
 
 
-def check_written(folder: Path, weights: dict[str, torch.Tensor]) -> None:
-    stored = dict(stored_tensors(folder))
-    if not all(key in stored and torch.equal(stored[key], weights[key]) for key in weights):
-        raise InputError(
-            f"the weights in {folder} do not read back as they were written: they are not finite, or the disk is bad"
-        )
-
-
-def checksums(folder: Path) -> dict[str, str]:
+def checksums(checkpoint: Path) -> dict[str, str]:
     sums = {}
-    for path in filter(Path.is_file, folder.rglob("[!.]*")):
+    for path in filter(Path.is_file, checkpoint.rglob("[!.]*")):
+        name = path.relative_to(checkpoint).as_posix()
+        if name in UNCHECKED_FILES:
+            continue
         digest = xxhash.xxh3_64()
         with path.open("rb") as file:
             while block := file.read(2**22):
                 digest.update(block)
-        sums[path.relative_to(folder).as_posix()] = digest.hexdigest()
+        sums[name] = digest.hexdigest()
     return sums
 
 
-def cut_short(checkpoint: Path) -> list[str]:
-    """Safetensors and zip files both know their own length."""
-    for path in (weights := list(checkpoint.rglob("[!.]*.safetensors"))):
-        safe_open(path, "pt")
-    is_there = {"the weights": bool(weights), "optimizer.pt": zipfile.is_zipfile(checkpoint / "optimizer.pt")}
-    return [name for name, whole in is_there.items() if not whole]
-
-
-def is_whole(checkpoint: Path) -> bool:
-    """Logs what is wrong with one that is not."""
+def load_verified(checkpoint: Path) -> CheckpointInfo:
+    info = CheckpointInfo.load(checkpoint)
     try:
-        contents = json.loads((checkpoint / "checkpoint.json").read_bytes())
-        if "files" in contents:
-            problem = ", ".join(name for name, _ in contents["files"].items() - checksums(checkpoint).items())
-        else:  # a trainer that runs without this package writes no checksums
-            problem = ", ".join(cut_short(checkpoint))
-        if missing := {"format_version", "step", "settings"} - contents.keys():
-            problem = f"checkpoint.json has no {min(missing)}"
-    except (OSError, ValueError, AttributeError, TypeError, SafetensorError) as error:
-        problem = repr(error)
-    if problem:
-        logger.warning(f"{checkpoint} is damaged ({problem})")
-    return not problem
+        if info.files is None:
+            damaged = truncated_files(checkpoint)
+        else:
+            damaged = [name for name, _ in info.files.items() - checksums(checkpoint).items()]
+    except (OSError, SafetensorError) as error:
+        damaged = [repr(error)]
+    damaged = [name for name in damaged if name not in UNCHECKED_FILES]
+    if damaged:
+        raise DamagedCheckpointError(f"{checkpoint} is damaged ({', '.join(damaged)})")
+    return info
 
 
-def newest_whole(checkpoints: Sequence[Path]) -> Path:
-    whole = next(filter(is_whole, reversed(checkpoints)), None)
-    if whole:
-        return whole
-    raise InputError(
-        "no whole checkpoint is there: name another with --resume_from_checkpoint, or use a new --output_dir"
-    )
-
-
-def set_aside_later(output: Path, step: int, reason: str) -> None:
-    """A run that goes back to `step` keeps later checkpoints under names that neither resuming nor pruning looks at."""
-    for number, later in checkpoints_in(output).items():
-        if number > step:
-            if reason == "abandoned":  # The run's own file is about to tell another story.
-                with suppress(OSError, ValueError):
-                    write_file(later / "metrics.jsonl", metrics_of(later))
-            kept = later.rename(later.with_name(f"{reason}-{time.time_ns()}-{later.name}"))
-            logger.warning(f"The run resumes from step {step}, so {later.name} is now {kept}")
-
-
-def metrics_of(checkpoint: Path) -> bytes:
-    """metrics.jsonl up to a checkpoint. An older one has no copy, since the run's own file begins with those lines."""
-    count = json.loads((checkpoint / "checkpoint.json").read_bytes()).get("metrics_lines")
-    for file in (checkpoint / "metrics.jsonl", checkpoint.absolute().parent / "metrics.jsonl"):
-        if file.is_file():
-            return b"".join(file.read_bytes().splitlines(keepends=True)[:count])
-    return b""
+def truncated_files(checkpoint: Path) -> list[str]:
+    """For a checkpoint without checksums. Safetensors and zip files both know their own length."""
+    weights = list(checkpoint.rglob("[!.]*.safetensors"))
+    for path in weights:
+        safe_open(path, "pt")
+    if not weights:
+        return ["the weights"]
+    return [] if zipfile.is_zipfile(checkpoint / "optimizer.pt") else ["optimizer.pt"]

@@ -4,7 +4,7 @@ Accelerate's `prepare` would turn it into DDP without a word on a CPU, and round
 """
 
 import logging
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from accelerate import Accelerator
@@ -14,6 +14,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from cosmos25.model.actions import EMBEDDERS
+from cosmos25.ranks import is_main
 
 logger = logging.getLogger(__name__)
 STOCK_CHILDREN = ("patch_embed", "time_embed", "transformer_blocks", "norm_out", "proj_out", "crossattn_proj")
@@ -27,7 +28,7 @@ def shard_model(
     compute_dtype = torch.bfloat16 if accelerator.mixed_precision == "bf16" else torch.float32
     policy = MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     # Frozen and bypassed when the cache is projected: as part of the root it would be gathered in every pass.
-    units: list[Any] = [
+    units: list = [
         *transformer.transformer_blocks,
         transformer.crossattn_proj,
         *added_modules(transformer),
@@ -64,3 +65,26 @@ def shard_of(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     rows = -(-len(whole) // like.device_mesh.size())
     start = rows * like.device_mesh.get_local_rank()
     return whole[start : start + rows]
+
+
+def copy_into(parameter: torch.Tensor, whole: torch.Tensor) -> None:
+    local_part(parameter).copy_(shard_of(whole, parameter))
+
+
+def as_sharded(local: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a tensor that is sharded as the parameter `like` is."""
+    if not isinstance(like, DTensor):
+        return local
+    return DTensor.from_local(
+        local.to(like.device), like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
+
+
+def gather_on_main(tensors: Iterable[tuple[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    """Whole and on the CPU for the main rank, and none for the others. Sharded ones need every rank to call it."""
+    gathered = {}
+    for name, tensor in tensors:
+        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        if is_main():
+            gathered[name] = whole.detach().cpu()
+    return gathered

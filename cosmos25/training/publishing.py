@@ -1,8 +1,7 @@
-"""The Hub repository that a run pushes to."""
+"""Write the model card, and push to the Hub."""
 
 import logging
 import shlex
-from collections.abc import Callable
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -11,8 +10,9 @@ from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, INFO_FILE, 
 from cosmos25.errors import InputError
 from cosmos25.storage import hub as hub_errors
 from cosmos25.storage.outputs import MARKS, write_unless_edited
-from cosmos25.trainer_types import Record, Settings
-from cosmos25.training.checkpoints.run_record import flags_before_resuming
+from cosmos25.training.flags import Args
+from cosmos25.training.model_card import NOTICE, model_card
+from cosmos25.training.run import Run, TrainState
 
 logger = logging.getLogger(__name__)
 
@@ -20,43 +20,45 @@ logger = logging.getLogger(__name__)
 ADVICE = "cannot push to {}: check --hub_model_id, and run `hf auth login` with a write token"
 
 
-def check_login(settings: Settings) -> None:
+def check_login(run: Run) -> None:
     """What can be known without creating the repository."""
-    name = settings.hub_model_id or settings.output_dir.resolve().name
+    args = run.args
+    name = args.hub_model_id or args.output_dir.resolve().name
     with hub_errors.failing_with(ADVICE.format(name)):
         user = hub.whoami()["name"]
         repo = name if "/" in name else f"{user}/{name}"
         if hub.repo_exists(repo):
             hub.auth_check(repo, write=True)
-            check_repository(repo, settings)
+            check_repository(repo, run)
 
 
-def create_repository(settings: Settings) -> str:
+def create_repository(args: Args) -> str:
     """Before step 1, so that a refusal costs no training. Call `check_login` first. Returns its full id."""
-    name = settings.hub_model_id or settings.output_dir.resolve().name
+    name = args.hub_model_id or args.output_dir.resolve().name
     with hub_errors.failing_with(ADVICE.format(name)):
-        return hub.create_repo(name, private=not settings.hub_public, exist_ok=True).repo_id
+        return hub.create_repo(name, private=not args.hub_public, exist_ok=True).repo_id
 
 
-def check_repository(repo: str, settings: Settings) -> None:
+def check_repository(repo: str, run: Run) -> None:
     """Neither go public, nor replace a model unasked, nor ever replace the card of something else."""
+    args = run.args
     info = hub.model_info(repo)
-    if info.private is False and not settings.hub_public:
+    if info.private is False and not args.hub_public:
         raise InputError(f"{repo} is public: pass --hub_public to push there, or another --hub_model_id")
     files = [file.rfilename for file in info.siblings or [] if file.rfilename != ".gitattributes"]
     weights = [file for file in files if file.startswith((LORA_FILE, "transformer/"))]
-    if other := [file for file in weights if not file.startswith(settings.trained)]:
+    if other := [file for file in weights if not file.startswith(run.weights_name)]:
         raise InputError(
             f"{repo} holds another kind of weights ({other[0]}), which loaders could take: name another --hub_model_id"
         )
-    is_own = repo == flags_before_resuming(settings).get("hub_model_id")
+    is_own = run.is_resuming and run.previous and repo == run.previous.flags.get("hub_model_id")
     if is_own and "Notice" in files:
         return
     if "Notice" not in files and "README.md" in files and has_text(repo):
         raise InputError(
             f"{repo} has a README.md that no trainer wrote, which a push would replace: name another --hub_model_id"
         )
-    if files and not settings.hub_model_id and not is_own:
+    if files and not args.hub_model_id and not is_own:
         contents = "a model" if "Notice" in files else f"other files, such as {files[0]}"
         raise InputError(f"{repo} already holds {contents}: name it with --hub_model_id to push there, or name another")
 
@@ -81,37 +83,42 @@ def is_edited_on_hub(repo: str, card: Path) -> bool:
     return True
 
 
-def weight_files(settings: Settings, folders: list[str]) -> list[str]:
-    names = [f"{settings.trained}*", EXTRA_FILE, INFO_FILE, CAPTION_FILE]
+def weight_files(run: Run, folders: list[str]) -> list[str]:
+    names = [f"{run.weights_name}*", EXTRA_FILE, INFO_FILE, CAPTION_FILE]
     return [folder + name for folder in folders for name in names]
 
 
-def push_checkpoint(step: int, settings: Settings) -> None:
-    """The weights, without the optimiser's state. A failure costs no training."""
-    files = weight_files(settings, [f"checkpoint-{step}/", f"checkpoint-{step}/ema/"])
-    repo = str(settings.hub_model_id)
+def push_checkpoint(run: Run, step: int) -> None:
+    """The weights, without the optimizer's state. A failure costs no training."""
+    files = weight_files(run, [f"checkpoint-{step}/", f"checkpoint-{step}/ema/"])
+    args = run.args
+    repo = args.hub_model_id
     try:
-        hub.upload_folder(repo_id=repo, folder_path=settings.output_dir, allow_patterns=files, delete_patterns=files)
+        hub.upload_folder(repo_id=repo, folder_path=args.output_dir, allow_patterns=files, delete_patterns=files)
     except (*hub_errors.HUB_ERRORS, ValueError) as error:
         logger.warning(f"checkpoint-{step} is on disk, but could not be pushed ({error})")
 
 
-def publish(model_card: Callable, results: str, widgets: list[Record], recorded: Record, settings: Settings) -> None:
-    """Write the trainer's model card and NVIDIA's notice beside the weights, and push if asked."""
-    output, repo, base = settings.output_dir, str(settings.hub_model_id), settings.pretrained_model_name_or_path
-    on_hub = base != "miniature" and not Path(base).exists()  # a local path is nobody else's business
-    texts = model_card(results, recorded, base if on_hub else None, widgets or None)
+def publish(run: Run, state: TrainState) -> None:
+    """Write the model card and NVIDIA's notice beside the weights, and push if asked."""
+    run.accelerator.end_training()
+    if not run.accelerator.is_main_process:
+        return
+    args = run.args
+    output = args.output_dir
+    repo = args.hub_model_id
+    texts = {"README.md": model_card(run, state), "Notice": NOTICE}
     files = list(texts)
-    if settings.push_to_hub and is_edited_on_hub(repo, output / "README.md"):
+    if args.push_to_hub and is_edited_on_hub(repo, output / "README.md"):
         files.remove("README.md")
     for name, text in texts.items():
         write_unless_edited(output / name, text)
-    logger.info(f"Saved {output / settings.trained}")
-    if not settings.push_to_hub:
+    logger.info(f"Saved {output / run.weights_name}")
+    if not args.push_to_hub:
         return
-    stale = weight_files(settings, ["", "ema/"])  # or an earlier push's shards and average would linger
-    files += stale if settings.use_ema else weight_files(settings, [""])
-    files += [widget["output"]["url"] for widget in widgets]
+    stale = weight_files(run, ["", "ema/"])  # or an earlier push's shards and average would linger
+    files += stale if run.uses_ema else weight_files(run, [""])
+    files += [video.path.relative_to(output).as_posix() for video in state.videos.get(state.step, [])]
     try:
         hub.upload_folder(repo_id=repo, folder_path=output, allow_patterns=files, delete_patterns=stale)
     except (*hub_errors.HUB_ERRORS, ValueError) as error:

@@ -1,0 +1,103 @@
+"""Bring what earlier releases stored into today's form. No other module knows of releases.
+
+Each function takes a file's content, and leaves that of a current file as it is.
+"""
+
+import json
+import math
+import re
+from contextlib import suppress
+
+from huggingface_hub import ModelCard
+
+WEIGHTS_AND_METRICS = ["metrics.jsonl", "pytorch_lora_weights.safetensors", "transformer", "extra_weights.safetensors"]
+
+
+def upgrade_run_settings(content: dict) -> dict:
+    """For run.json and checkpoint.json, which both hold a run's settings and their changes."""
+    # Up to e3b3607 there were no states or rewards, and b888e7b held out single videos.
+    settings = {"outcomes": [], "held_out_by": "video"} | content["settings"]
+    if "dataset_name" in settings:
+        settings["dataset_name"] = _index_files(settings["dataset_name"])
+    changes = []
+    for change in content.get("changes", []):
+        if change["setting"] == "dataset_name":
+            change = change | {"was": _index_files(change["was"]), "now": _index_files(change["now"])}
+        changes.append(change)
+    return content | {"settings": settings, "changes": changes}
+
+
+def _index_files(described: list[str]) -> list[str]:
+    """Up to 8cb0f3b, each dataset was described as "6 clips of index/train-….parquet"."""
+    return [re.sub(r"^\d+ clips of ", "", each) for each in described]
+
+
+def upgrade_training_info(content: dict, settings: dict, flags: dict, card: ModelCard, is_final: bool) -> dict:
+    """Fill training_info.json from the run's settings and flags or, on the Hub, from its model card.
+
+    b888e7b wrote no such file, and up to 8cb0f3b it lacked the flow shift. `is_final` is false for a checkpoint.
+    """
+    settings = _settings_on_card(card) | settings
+    if content:
+        return {"flow_shift": settings.get("flow_shift")} | content
+    base_model = card.data.get("base_model")
+    if isinstance(base_model, list):
+        base_model = next(iter(base_model), None)
+    revision = re.search(r"revision='([^']+)'", card.text)
+    return {
+        "base_model": base_model if isinstance(base_model, str) else None,
+        "revision": revision[1] if revision else None,
+        "base_fingerprint": settings.get("pretrained_model_name_or_path"),
+        "conditional_frame_timestep": settings.get("conditional_frame_timestep"),
+        "flow_shift": settings.get("flow_shift"),
+        "step": settings.get("steps") if is_final else None,
+        **{name: flags.get(name) for name in ("height", "width", "num_frames", "trigger_word")},
+    }
+
+
+def _settings_on_card(card: ModelCard) -> dict:
+    """Key by key, since the card may have been edited."""
+    number = r"-?\d+(?:\.\d+)?(?:e-?\d+)?"
+    patterns = {
+        "pretrained_model_name_or_path": r'"[0-9a-f]{32}"',
+        "conditional_frame_timestep": number,
+        "flow_shift": number,
+        "steps": r"\d+",
+    }
+    found = {name: re.search(rf'(?m)^  "{name}": ({value})', card.text) for name, value in patterns.items()}
+    return {name: json.loads(match[1]) for name, match in found.items() if match}
+
+
+def best_step(metrics: bytes) -> int | None:
+    """b888e7b wrote no best.json. Of equal losses, the earliest is the best."""
+    losses = []
+    for line in metrics.splitlines():
+        with suppress(ValueError, KeyError, TypeError):  # a training step, or a line that a kill cut short
+            row = json.loads(line)
+            if row["step"] and math.isfinite(row["eval_loss"]):
+                losses.append((row["eval_loss"], row["step"]))
+    return min(losses)[1] if losses else None
+
+
+def unmarked_outputs(run: dict | None, entries: set[str]) -> set[str]:
+    """Those of a run folder's entries that the run made without marking them. `run` is its run.json.
+
+    b888e7b kept no marks, and up to 8cb0f3b neither did a trainer that ran without the package.
+    """
+    made = set()
+    if any(re.fullmatch(r"checkpoint-\d+", name) for name in entries):
+        made.update(WEIGHTS_AND_METRICS)
+    if run is None:
+        return made & entries
+    made.update(["run.json", "metrics.jsonl"])
+    has_marks = run["script"] and ".made-by-cosmos25" in entries
+    if run["versions"] and not has_marks:
+        made.update(["report.html", "training_info.json", "caption_features.safetensors", "best.json"])
+        flags = run["flags"]
+        if flags.get("use_ema"):
+            made.add("ema")
+        if flags.get("profile"):
+            made.add("trace.json")
+        if flags.get("validation_prompt") or flags.get("validation_file"):
+            made.add("validation")
+    return made & entries

@@ -1,0 +1,237 @@
+"""Measure whether the run learns: the held-out loss, and validation videos."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+from diffusers import CosmosTransformer3DModel
+from torch import Tensor
+
+from cosmos25.data.cache.reader import Cache
+from cosmos25.errors import InputError
+from cosmos25.evaluation.held_out import HeldOutLoss, choose_clips
+from cosmos25.evaluation.history import History
+from cosmos25.evaluation.loss_terms import Loss
+from cosmos25.evaluation.ranks import eval_mode, is_model_parallel
+from cosmos25.evaluation.renderer import Renderer
+from cosmos25.evaluation.rollouts import Rollouts
+from cosmos25.evaluation.verdicts import on_actions
+from cosmos25.evaluation.videos import ValidationVideos
+from cosmos25.generation.denoiser import Trainer
+from cosmos25.generation.guardrail import find_checker
+from cosmos25.generation.prompts import make_request, read_entries
+from cosmos25.ranks import on_main, sync_errors
+from cosmos25.records.checkpoint_info import HeldOutInfo
+from cosmos25.storage.outputs import check_replaceable, claim
+from cosmos25.training.checkpoints.settings import resume_rule
+from cosmos25.training.data.training_data import TrainingData
+from cosmos25.training.flags import NEW_BEST, Args
+from cosmos25.training.metrics_logger import MetricsLogger, announce
+from cosmos25.training.run import Run, TrainState
+
+logger = logging.getLogger(__name__)
+DEFAULT_EPISODES = 2
+
+
+class Validator:
+    """Every rank calls each method. Make it before the transformer loads: it may need the GPU to encode prompts."""
+
+    @sync_errors()
+    def __init__(
+        self,
+        run: Run,
+        data: TrainingData,
+        flow_matching_loss: Callable[..., Loss],
+        predict_velocity: Callable[..., Tensor],
+    ) -> None:
+        self.run = run
+        self.args = args = run.args
+        self.caches = data.caches
+        self.recorded = run.checkpoint_info.held_out if run.checkpoint_info else HeldOutInfo()
+        check_validation_data(args, self.caches)
+        clips = choose_clips(self.caches, args, History.parse(run.metrics).clips_measured, self.recorded.clips)
+        self.held_out = HeldOutLoss(clips, self.caches, args, run.accelerator, data.load_sample, flow_matching_loss)
+
+        self.renderer: Renderer | None = None
+        self.videos: ValidationVideos | None = None
+        self.rollouts: Rollouts | None = None
+        try:
+            self._prepare_videos(predict_velocity)
+        except InputError as error:
+            if args.validation_episodes or has_prompts(args):
+                raise
+            self.renderer = None  # Nobody asked for the rollouts, so their needs must not stop the run.
+            self.rollouts = None
+            logger.warning(f"Held-out episodes are not rolled out, because of this error: {error}")
+
+    def resume(self, state: TrainState) -> None:
+        """Decide which of the earlier held-out losses can be compared with those to come."""
+        history = state.history
+        recorded = self.recorded
+        state.held_out = HeldOutInfo(self.held_out.seeds, self.held_out.fingerprint)
+        has_same_files = recorded.fingerprint in (None, state.held_out.fingerprint)
+        has_same_clips = has_same_files and bool(recorded.clips) and recorded.clips == state.held_out.clips
+        history.since = recorded.since
+        if has_same_clips:
+            history.clip_losses = dict(recorded.losses)
+
+        changes = self.run.info.changes
+        history.last_change = max((change.step for change in changes), default=0)
+        changed = {change.setting for change in changes if change.step == state.step}
+        may_have_other_clips = recorded.clips or changed & {"dataset_name", "held_out_clips"}
+        alters_the_loss = any(resume_rule(self.args, setting) == NEW_BEST for setting in changed)
+        if alters_the_loss or (may_have_other_clips and not has_same_clips):
+            history.since = state.step
+            logger.warning(f"The held-out loss now measures something else, so the best is sought after {state.step}")
+        state.stops_early = self._has_lost_patience(state)
+        if state.stops_early:
+            logger.warning("This run has stopped early and takes no more steps: raise --early_stopping_patience")
+
+    def start(self, transformer: CosmosTransformer3DModel, state: TrainState, metrics_logger: MetricsLogger) -> None:
+        """Before the first step: measure where the run starts, or make up for what a stopped run left out."""
+        if self.renderer:
+            on_main(self._open_folder, state)
+        self.evaluate(transformer, state, metrics_logger)
+        state.needs_checkpoint = False  # No step has been taken since the last one.
+        self.make_videos(transformer, state, metrics_logger)
+
+    def evaluate(self, transformer: CosmosTransformer3DModel, state: TrainState, metrics_logger: MetricsLogger) -> None:
+        """Measure the held-out loss, if it is due."""
+        history = state.history
+        if is_model_parallel(self.args) and self._videos_are_due(state):
+            state.needs_checkpoint = True  # A failure in them would end all ranks.
+        is_due = state.step % self.args.eval_steps == 0 or state.step == self.args.max_train_steps
+        is_known = any(line["step"] == state.step for line in history.evaluations[-1:])
+        if not self.held_out.clips or not is_due or is_known:
+            return
+
+        started = time.perf_counter()
+        with self._evaluating(transformer, state):
+            line, history.clip_losses[state.step] = self.held_out.measure(transformer, state.step)
+        line["eval_seconds"] = time.perf_counter() - started
+        if history.since:
+            line["eval_since"] = history.since
+        history.evaluations.append(line)
+        metrics_logger.log_evaluation(line)
+
+        is_best = state.step == history.best_step and not history.evaluations_since_best
+        logger.info(
+            f"Step {state.step}: held-out loss {line['eval_loss']:.4f}{' (the best so far)' if is_best else ''}"
+        )
+        if verdict := on_actions(history):
+            announce(verdict)
+        if self._has_lost_patience(state):
+            logger.info(f"Stopping early: no gain in {history.evaluations_since_best} evaluations")
+            state.stops_early = True
+            state.needs_checkpoint = True
+
+    def make_videos(
+        self, transformer: CosmosTransformer3DModel, state: TrainState, metrics_logger: MetricsLogger
+    ) -> None:
+        """If they are due, and the run did not make them before it was resumed."""
+        if not self._videos_are_due(state) and not state.stops_early:
+            return
+        for maker in (self.videos, self.rollouts):
+            if maker is None or on_main(maker.is_made, state.step):
+                continue
+            with self._evaluating(transformer, state):
+                maker.make(state.step, transformer)
+            self._list_results(state, state.step)
+            scores = maker.mean_scores(state.step) if isinstance(maker, Rollouts) else {}
+            metrics_logger.log_videos(state.step, maker.at(state.step), scores)
+
+    @sync_errors()
+    def _prepare_videos(self, predict_velocity: Callable[..., Tensor]) -> None:
+        run = self.run
+        args = self.args
+        episodes = episodes_wanted(args, self.caches)
+        if not episodes and not has_prompts(args):
+            return
+        find_checker(args.pretrained_model_name_or_path, args.safety_checker)  # before any download
+        if not run.is_resuming:
+            on_main(check_replaceable, args.output_dir, ["validation"])
+        self.renderer = Renderer(args, run.accelerator, Trainer(args, predict_velocity), run.training_info)
+        if has_prompts(args):
+            self.videos = ValidationVideos(self.renderer, self.caches)
+        if episodes:
+            self.rollouts = Rollouts(self.renderer, self.caches, episodes)
+
+    def _open_folder(self, state: TrainState) -> None:
+        assert self.renderer
+        claim(self.renderer.folder)
+        self.renderer.forget_after(state.step, self.rollouts.files if self.rollouts else ())
+        if self.videos:
+            self.videos.begin(state.step)
+        for step in self.renderer.steps():
+            self._list_results(state, step)
+
+    def _list_results(self, state: TrainState, step: int) -> None:
+        makers = [maker for maker in (self.videos, self.rollouts) if maker]
+        state.videos[step] = [video for maker in makers for video in maker.at(step)]
+        if self.rollouts and self.rollouts.is_made(step):
+            state.rollout_scores[step] = self.rollouts.scores(step)
+
+    @contextmanager
+    def _evaluating(self, transformer: CosmosTransformer3DModel, state: TrainState) -> Iterator[None]:
+        """With an EMA, its weights are the ones that are evaluated."""
+        weights = state.ema.swapped_in() if state.ema else nullcontext()
+        with weights, eval_mode(transformer, self.run.accelerator.device):
+            yield
+
+    def _videos_are_due(self, state: TrainState) -> bool:
+        interval = self.args.validation_steps or self.args.checkpointing_steps
+        return bool(self.renderer) and (state.step % interval == 0 or state.step == self.args.max_train_steps)
+
+    def _has_lost_patience(self, state: TrainState) -> bool:
+        patience = self.args.early_stopping_patience
+        return patience is not None and state.history.evaluations_since_best >= patience
+
+
+def has_prompts(args: Args) -> bool:
+    return bool(args.validation_prompt or args.validation_file)
+
+
+def episodes_wanted(args: Args, caches: Sequence[Cache]) -> int:
+    if args.validation_episodes is not None:
+        return args.validation_episodes
+    if not any(cache.held_out for cache in caches):
+        return 0
+    if caches[0].manifest.actions:
+        return DEFAULT_EPISODES
+    if any(args.conditional_frame_probs[1:]):
+        logger.info("--validation_episodes 2 would compare predictions from a first frame with the true future")
+    return 0
+
+
+def check_validation_flags(args: Args) -> None:
+    """Refuse what cannot work, before any data or model is touched."""
+    if has_prompts(args):
+        # Sizes that the file leaves open come from the data later; these stand in so that the rest is checked now.
+        defaults = {"height": 16, "width": 16, "num_frames": 9, "num_inference_steps": 1, "guidance_scale": 1.0}
+        for entry in read_entries(args.validation_prompt, args.validation_file):
+            make_request(entry, defaults)
+    if has_prompts(args) or args.validation_episodes:
+        find_checker(args.pretrained_model_name_or_path, args.safety_checker)
+
+
+def check_validation_data(args: Args, caches: Sequence[Cache]) -> None:
+    """Refuse what cannot work on this data. It reads only the index."""
+    has_actions = caches[0].manifest.actions is not None
+    if not any(cache.held_out for cache in caches):
+        for flag in ("early_stopping_patience", "validation_episodes"):
+            if getattr(args, flag):
+                raise InputError(f"--{flag} needs held-out clips, and there are none: raise --eval_fraction")
+        lacks = "no held-out loss, no best step"
+        if has_actions:
+            lacks += ", no comparison with a still frame and no check that the model uses its actions"
+        logger.warning(
+            f"Nothing is held out, so the report cannot say whether the run learns: it will have {lacks}."
+            " With two videos or more, --eval_fraction 0.1 holds some out"
+        )
+    if has_actions and has_prompts(args):
+        raise InputError("a model with actions makes no video from a prompt alone: use --validation_episodes instead")
+    if args.validation_steps and not (has_actions or has_prompts(args) or args.validation_episodes):
+        raise InputError(
+            "--validation_steps has nothing to do: add --validation_prompt, --validation_file or --validation_episodes"
+        )
