@@ -261,7 +261,7 @@ def main(args: Args) -> None:
             if 0 < args.max_grad_norm < metrics["grad_norm"]:
                 clip_grads_with_norm_(parameters, args.max_grad_norm, grad_norm)
 
-            is_finite = training.check_finite(run, state, step, metrics, losses)
+            is_finite = training.check_finite(state, step, metrics, losses)
             with state.taking_step():
                 if is_finite:
                     optimizer.step()
@@ -270,6 +270,7 @@ def main(args: Args) -> None:
                 # DDP would allocate a second set of gradients.
                 optimizer.zero_grad(set_to_none=not isinstance(model, DistributedDataParallel))
                 logger.log_step(step, metrics, learning_rate=optimizer.param_groups[0]["lr"])
+            training.stop_if_diverged(run, state)
 
             validator.evaluate(transformer, state, logger)  # the held-out loss
             checkpointer.save_if_due(state)

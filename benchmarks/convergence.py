@@ -7,7 +7,6 @@ Every run is the real LoRA trainer. Finished runs are kept in --work_dir, so the
 
 import argparse
 import contextlib
-import inspect
 import json
 import logging
 import math
@@ -34,7 +33,8 @@ from benchmarks import convergence_ideas as ideas
 from cosmos25.checkup.measuring import table
 from cosmos25.model import shapes
 from cosmos25.storage.video_writer import write_mp4
-from cosmos25.training.run.supervisor import Supervisor
+from cosmos25.training import Checkpointer, MetricsLogger, MicroBatch, Validator
+from cosmos25.training.run import TrainState
 from cosmos25.tuned import step_flops
 
 SEEDS = (0, 1, 2)
@@ -100,14 +100,12 @@ class FlopMeter:
 
     def __init__(self, pass_flops: dict[tuple[int, ...], int]) -> None:
         self.pass_flops, self.total = pass_flops, 0
-        self.stock_accumulate, self.stock_optimizer = (
-            trainer.accumulate_gradients,
-            inspect.unwrap(trainer.make_optimizer),
-        )
+        self.stock_accumulate = trainer.accumulate_gradients
+        self.stock_optimizer = trainer.make_optimizer
 
-    def accumulate_gradients(self, model: Any, batches: list[Any], *others: Any) -> Any:
+    def accumulate_gradients(self, model: Any, batches: list[MicroBatch], *others: Any) -> Any:
         for batch in batches:
-            key = tuple(batch["latents"].shape)
+            key = tuple(batch.batch["latents"].shape)
             size, _, frames, height, width = key
             if key not in self.pass_flops:
                 shape = (4 * frames - 3, 8 * height, 8 * width)
@@ -115,8 +113,8 @@ class FlopMeter:
             self.total += self.pass_flops[key]
         return self.stock_accumulate(model, batches, *others)
 
-    def make_optimizer(self, model: Any, checkpoint: Any, args: Any) -> Any:
-        optimizer: Any = self.stock_optimizer(model, checkpoint, args)
+    def make_optimizer(self, model: Any, args: Any) -> Any:
+        optimizer: Any = self.stock_optimizer(model, args)
 
         def first_step() -> None:
             del optimizer.step
@@ -130,11 +128,11 @@ class FlopMeter:
 
 def train(idea: Idea, flags: list[str], pass_flops: dict[tuple[int, ...], int]) -> dict[str, Any]:
     """One run that saves nothing and is evaluated once, at its end. Returns that evaluation and the run's FLOPs."""
-    stock_evaluate = Supervisor.evaluate_if_due
+    stock_evaluate = Validator.evaluate
 
-    def evaluate_at_end(run: Supervisor, step: int) -> None:
-        if step == run.settings.max_train_steps:
-            stock_evaluate(run, step)
+    def evaluate_at_end(validator: Validator, transformer: Any, state: TrainState, logger: MetricsLogger) -> None:
+        if state.step == validator.args.max_train_steps:
+            stock_evaluate(validator, transformer, state, logger)
 
     with contextlib.ExitStack() as stack:
         output = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -148,10 +146,9 @@ def train(idea: Idea, flags: list[str], pass_flops: dict[tuple[int, ...], int]) 
             replace(**edit(trainer))
         meter = FlopMeter(pass_flops)
         replace(accumulate_gradients=meter.accumulate_gradients, make_optimizer=meter.make_optimizer)
-        replace(save_adapter=lambda *_: {})
-        stack.enter_context(mock.patch("cosmos25.training.checkpoints.saving.save_checkpoint"))
-        stack.enter_context(mock.patch("cosmos25.training.trial_pass.try_largest_clip"))
-        stack.enter_context(mock.patch.object(Supervisor, "evaluate_if_due", evaluate_at_end))
+        stack.enter_context(mock.patch.object(Checkpointer, "save"))
+        stack.enter_context(mock.patch("cosmos25.training.try_largest_batch"))
+        stack.enter_context(mock.patch.object(Validator, "evaluate", evaluate_at_end))
         words = [*COMMON_FLAGS.split(), *flags, *idea.flags.split(), "--output_dir", str(output)]
         trainer.main(trainer.parse_args(words))
         evaluation = json.loads((output / "metrics.jsonl").read_text().splitlines()[-1])

@@ -1,6 +1,5 @@
 """Ways to the same held-out loss with less work, each as an edit of the LoRA trainer: new functions for its own."""
 
-import inspect
 import math
 import statistics
 from collections.abc import Callable
@@ -56,10 +55,10 @@ def stratified_sigmas(trainer: Any) -> dict[str, Callable[..., Any]]:
 
 def lora_plus(trainer: Any) -> dict[str, Callable[..., Any]]:
     """Hayou et al., LoRA+ (2024): B learns 16 times as fast as A. Other weights lie midway, at the learning rate."""
-    stock = inspect.unwrap(trainer.make_optimizer)
+    stock = trainer.make_optimizer
 
-    def make_optimizer(model: Any, checkpoint: Any, args: Any) -> Any:
-        optimizer = stock(model, checkpoint, args)
+    def make_optimizer(model: Any, args: Any) -> Any:
+        optimizer = stock(model, args)
         (whole,) = optimizer.param_groups
         optimizer.param_groups.clear()
         powers = {each: (".lora_B." in name) - (".lora_A." in name) for name, each in model.named_parameters()}
@@ -76,10 +75,10 @@ def muon(trainer: Any) -> dict[str, Callable[..., Any]]:
 
     It needs torch 2.9.
     """
-    stock = inspect.unwrap(trainer.make_optimizer)
+    stock = trainer.make_optimizer
 
-    def make_optimizer(model: Any, checkpoint: Any, args: Any) -> Any:
-        adamw = stock(model, checkpoint, args)
+    def make_optimizer(model: Any, args: Any) -> Any:
+        adamw = stock(model, args)
         matrices = {each for name, each in model.named_parameters() if ".lora_" in name}
         groups = [{"params": [each for each in group["params"] if each in matrices]} for group in adamw.param_groups]
         inner = torch.optim.Muon(groups, weight_decay=args.adam_weight_decay, adjust_lr_fn="match_rms_adamw")

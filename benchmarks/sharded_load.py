@@ -10,13 +10,15 @@ import argparse
 import threading
 import time
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
+from diffusers import CosmosTransformer3DModel
 
 import train_cosmos25_t2w as trainer
-from cosmos25.training.parallel.sharding import local_part, shard_model
+from cosmos25.model.files import stored_tensors
+from cosmos25.training import make_accelerator
+from cosmos25.training.sharding import local_part, shard_model
 
 GIB = 2**30
 
@@ -29,7 +31,7 @@ def own_memory() -> int:
 
 def main(model_dir: Path) -> None:
     args = trainer.parse_args([])
-    accelerator, readings = trainer.make_accelerator(args), [own_memory()]
+    accelerator, readings = make_accelerator(args), [own_memory()]
 
     def keep_reading() -> None:
         while True:
@@ -37,8 +39,9 @@ def main(model_dir: Path) -> None:
             time.sleep(0.01)
 
     threading.Thread(target=keep_reading, daemon=True).start()
-    projected: Any = argparse.Namespace(manifest={"text_features": "projected"})
-    transformer = trainer.load_transformer(model_dir / "transformer", torch.float32, [projected], args)
+    folder = model_dir / "transformer"
+    stored_dtype = dict(stored_tensors(folder))["proj_out.weight"].dtype  # as the trainers load it under FSDP2
+    transformer = CosmosTransformer3DModel.from_pretrained(folder, torch_dtype=stored_dtype)
     loaded = own_memory() - readings[0]
     trainer.unfreeze(transformer, args)
     shard_model(transformer, torch.float32, accelerator)

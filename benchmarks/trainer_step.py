@@ -10,6 +10,7 @@ import shutil
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -25,6 +26,9 @@ from cosmos25.checkup.measuring import cpu_time
 from cosmos25.checkup.steps import NARROW
 from cosmos25.model import shapes
 from cosmos25.model.files import MINIATURE_DIR
+from cosmos25.training import MicroBatch, TrainingData, loss_terms
+from cosmos25.training.data.training_data import Step
+from cosmos25.training.run import TrainState
 
 STEPS, WARM_UP = 110, 10
 
@@ -49,7 +53,7 @@ class PlainLoop:
         self.optimizer = torch.optim.AdamW(self.trained, fused=True)
 
     def step(self, batch: trainer.Batch) -> float:
-        loss = trainer.sum_terms(trainer.flow_matching_loss(self.model, batch, self.args)).mean()
+        loss = loss_terms(self.model, trainer.flow_matching_loss(self.model, batch, self.args), batch)["loss"].mean()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.trained, 1.0)
         self.optimizer.step()
@@ -63,19 +67,24 @@ def main(folder: Path) -> None:
     flags = f"--height 32 --width 32 --num_frames 5 --rank 4 --compile on --eval_fraction 0 --max_train_steps {STEPS}"
     paths = {"pretrained_model_name_or_path": "model", "dataset_name": "clips", "output_dir": "run"}
     args = trainer.parse_args([*flags.split(), *(f"--{k}={folder / v}" for k, v in paths.items()), *sys.argv[1:]])
-    plain, load_step = PlainLoop(folder / "model", args), trainer.Run.load_step
+    plain = PlainLoop(folder / "model", args)
+    trainer_steps = TrainingData.steps
     marks: list[float] = []
-    batches: list[trainer.Batch] = []
 
-    def take_turns(run: trainer.Run, step: int) -> list[trainer.Batch]:
-        marks.append(cpu_time())
-        for batch in batches:
-            plain.step(batch)
-        marks.append(cpu_time())
-        batches[:] = load_step(run, step)
-        return batches
+    def take_turns(data: TrainingData, state: TrainState) -> Iterator[Step]:
+        batches: list[MicroBatch] = []
+        steps = trainer_steps(data, state)
+        while True:
+            marks.append(cpu_time())
+            for micro_batch in batches:
+                plain.step(micro_batch.batch)
+            marks.append(cpu_time())
+            if not (step := next(steps, None)):
+                return
+            batches = step.micro_batches
+            yield step
 
-    with mock.patch.object(trainer.Run, "load_step", take_turns):
+    with mock.patch.object(TrainingData, "steps", take_turns):
         trainer.main(args)
     spans = [1000 * (later - earlier) for earlier, later in zip(marks, marks[1:], strict=False)][2 * WARM_UP :]
     for name, times in (("plain, compiled", spans[::2]), ("the trainer", spans[1::2])):

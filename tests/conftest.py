@@ -47,6 +47,15 @@ def pytest_unconfigure():
     shutil.rmtree(SCRATCH, ignore_errors=True)
 
 
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    """Accelerate keeps its state for the whole process."""
+    yield
+    from runs import reset_accelerate
+
+    reset_accelerate()
+
+
 @pytest.fixture(scope="session")
 def device(request):
     import torch

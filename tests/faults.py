@@ -31,7 +31,7 @@ def is_last_rank():
 
 
 def in_step(step, batch, args):
-    return batch.get("first_index", -1) // args.global_batch_size == step - 1
+    return torch.is_grad_enabled() and batch["step"][0] == step and (args.output_dir / "run.json").exists()
 
 
 def signal_in_step(number, step, trainer, inherited=signal.SIG_DFL):
@@ -79,7 +79,7 @@ def kill_at_file_operation(count, trainer):
 
 def kill_soon(steps, trainer):
     """SIGKILL from a timer, `steps` step times into this start's third step; at the latest in its fifth."""
-    measure, seen = trainer.average_losses, []
+    measure, seen = trainer.training.gather_metrics, []
 
     def wrapped(*arguments):
         seen.append(time.monotonic())
@@ -89,7 +89,7 @@ def kill_soon(steps, trainer):
             os.kill(os.getpid(), signal.SIGKILL)
         return measure(*arguments)
 
-    trainer.average_losses = wrapped
+    trainer.training.gather_metrics = wrapped
 
 
 def report_parallelism(trainer):
@@ -151,14 +151,14 @@ def fail_inside_later_videos(trainer):
 
 
 def crash_while_loading_step(step, trainer):
-    load = trainer.load_step
+    load = trainer.load_sample
 
-    def damaged(asked, **others):
-        if asked == step and is_last_rank():
+    def damaged(cache, row, rng, args):
+        if row["step"] == step and "sigma" not in row and is_last_rank() and (args.output_dir / "run.json").exists():
             raise InputError("a cache file has gone")
-        return load(asked, **others)
+        return load(cache, row, rng, args)
 
-    trainer.load_step = damaged
+    trainer.load_sample = damaged
 
 
 def refuse_on_the_last_rank(target, spared_calls, trainer):
@@ -177,7 +177,8 @@ def refuse_on_the_last_rank(target, spared_calls, trainer):
 
 def part_ways(trainer):
     from cosmos25 import ranks
+    from cosmos25.training import validator
 
     if is_last_rank():
-        read = trainer.read_cache
-        trainer.read_cache = lambda *given: ranks.on_main(int) or read(*given)
+        check = validator.check_validation_data
+        validator.check_validation_data = lambda *given: ranks.on_main(int) or check(*given)

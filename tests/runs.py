@@ -11,6 +11,7 @@ from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from accelerate.state import AcceleratorState, GradientState
 from safetensors.torch import load_file
@@ -32,7 +33,6 @@ FORKS.set_forkserver_preload(
         FULL,
         "bitsandbytes",
         "torchao.optim",
-        "cosmos25.evaluation.videos",
     ]
 )
 
@@ -57,6 +57,23 @@ def train(name, data, output, *flags):
     finally:
         reset_accelerate()
     return output
+
+
+def open_data(*flags):
+    """A LoRA run's `args` and `TrainingData`, as its `main` makes them."""
+    trainer = importlib.import_module(LORA)
+    args = trainer.parse_args(words("--mixed_precision no --dataset_name", *flags))
+
+    class Opened(Exception):
+        pass
+
+    def stop(run, data, *method):
+        raise Opened(data)
+
+    reset_accelerate()
+    with mock.patch("cosmos25.training.Validator", stop), pytest.raises(Opened) as opened:
+        trainer.main(args)
+    return args, opened.value.args[0]
 
 
 def free_port():

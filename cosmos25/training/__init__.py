@@ -20,7 +20,7 @@ from cosmos25.training.checkpoints.checkpointer import Checkpointer
 from cosmos25.training.trial_pass import try_largest_batch
 from cosmos25.training.metrics_logger import MetricsLogger
 from cosmos25.evaluation.loss_terms import Loss, loss_terms
-from cosmos25.training.step import check_finite, gather_metrics, gradient_norm
+from cosmos25.training.step import check_finite, gather_metrics, gradient_norm, stop_if_diverged
 from cosmos25.training.publishing import publish
 
 __all__ = [
@@ -61,5 +61,6 @@ __all__ = [
     "record_modules_in_prediction",
     "resolve_defaults",
     "start_run",
+    "stop_if_diverged",
     "try_largest_batch",
 ]

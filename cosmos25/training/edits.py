@@ -15,11 +15,13 @@ from cosmos25.convert.weights import empty_transformer
 from cosmos25.data.cache.reader import Batch
 from cosmos25.evaluation.ranks import eval_mode
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT, PIXELS_PER_LATENT
+from cosmos25.model.files import NEARLY_ZERO
 from cosmos25.model.outcome_head import ROBOT_MODULES, add_robot_modules
 from cosmos25.ranks import largest, sync_errors
 from cosmos25.training.checkpoints.settings import as_json
 from cosmos25.training.data.selection import largest_clip
 from cosmos25.training.data.training_data import TrainingData
+from cosmos25.training.flags import Args
 from cosmos25.training.run import Run
 from cosmos25.training.sharding import STOCK_CHILDREN, local_part
 from cosmos25.tuned.probing import random_weights, restoring_modules, same_random_draws, without_tf32
@@ -27,18 +29,21 @@ from cosmos25.tuned.probing import random_weights, restoring_modules, same_rando
 logger = logging.getLogger(__name__)
 TOLERANCE = 1e-5  # Two spellings of one computation differ by a tenth of this in fp32.
 FRAMES, SIDE, TEXT_TOKENS = 2, 4, 4  # of the small input, in latents
+LATENT_SPREAD = 2  # wide enough for a clamp to show
+PROBES = [(1.0, False), (0.5, True), (0.01, True)]  # sigma, and whether the first frame is clean
+Inputs = tuple[Tensor, Tensor, Batch]  # the noisy latents, their timesteps and the batch
 
 
 class Caller(nn.Module):
-    """Lets `functional_call` run any function of a transformer on other weights."""
+    """Lets `functional_call` run a function like `predict_velocity` on other weights."""
 
-    def __init__(self, transformer: nn.Module, function: Callable[[nn.Module], Tensor]) -> None:
+    def __init__(self, transformer: nn.Module, function: Callable[..., Tensor]) -> None:
         super().__init__()
         self.transformer = transformer
         self.function = function
 
-    def forward(self) -> Tensor:
-        return self.function(self.transformer)
+    def forward(self, inputs: list[Inputs], args: Args) -> Tensor:
+        return torch.cat([self.function(self.transformer, *each, args) for each in inputs])
 
 
 def record_edited_prediction(
@@ -47,20 +52,22 @@ def record_edited_prediction(
     """Compare `predict_velocity` with the stock model on the same weights. Call it before the model is placed."""
     device = run.accelerator.device
     with sync_errors():
-        noisy, timestep, batch = send_to_device(small_input(run, data), device)
+        inputs = [small_input(run, data, sigma, has_clean_frame) for sigma, has_clean_frame in PROBES]
+    inputs = send_to_device(inputs, device)
     args = copy.copy(run.args)
     args.mixed_precision = "no"
     weights = random_weights(transformer, device)
 
-    def predict(model: nn.Module, function: Callable[[nn.Module], Tensor]) -> Tensor:
+    def predict(model: nn.Module, function: Callable[..., Tensor]) -> Tensor:
         names = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
         own_weights = {f"transformer.{name}": weights[name] for name in names}
         with restoring_modules(model), same_random_draws(device), without_tf32(), torch.no_grad():
-            return torch.func.functional_call(Caller(model.eval(), function), own_weights, tie_weights=False)
+            caller = Caller(model.eval(), function)
+            return torch.func.functional_call(caller, own_weights, (inputs, args), tie_weights=False)
 
     try:
-        ours = predict(transformer, lambda model: predict_velocity(model, noisy, timestep, batch, args))
-        stock = predict(stock_twin(run, data, transformer), lambda model: predict_stock(model, noisy, timestep, batch))
+        ours = predict(transformer, predict_velocity)
+        stock = predict(stock_twin(run, data, transformer), predict_stock)
         is_edited = not (ours - stock).norm() <= TOLERANCE * stock.norm()
     except Exception as error:  # noqa: BLE001  # A user's code may fail in any way, and the stock model's does not.
         logger.info(f"The edited model does not run on a small input ({type(error).__name__}: {error})")
@@ -70,21 +77,21 @@ def record_edited_prediction(
         logger.info("The prediction is edited, so generate.py and WorldModel will need this file as --trainer")
 
 
-def small_input(run: Run, data: TrainingData) -> tuple[Tensor, Tensor, Batch]:
-    """Noisy latents whose first frame is clean, their timesteps, and a real batch that is cut to fit them."""
+def small_input(run: Run, data: TrainingData, sigma: float, has_clean_frame: bool) -> Inputs:
+    """A real batch, cut down to a corner of its clip."""
     cache, row = largest_clip(data.caches)
-    latents = cache.read(row["latent_file"])["latents"]
-    noisy = latents[None, :, :FRAMES, :SIDE, :SIDE].float()
-    frames = noisy.shape[2]
-    clean = (torch.arange(frames) < frames - 1).view(1, 1, frames, 1, 1)
-    timestep = torch.where(clean, 0.1, 0.7)
+    frames = min(FRAMES, (row["num_frames"] - 1) // FRAMES_PER_LATENT + 1)
+    channels = len(cache.read(row["latent_file"])["latents"])
+    noisy = LATENT_SPREAD * torch.randn(1, channels, frames, SIDE, SIDE, generator=torch.Generator().manual_seed(0))
+    clean = (torch.arange(frames) < min(has_clean_frame, frames - 1)).view(1, 1, frames, 1, 1)
+    timestep = torch.where(clean, NEARLY_ZERO, sigma)
 
     batch = data.largest_batch(1, step=run.args.max_train_steps).batch
     extra = dict(batch.get("extra", {}))
     if "actions" in extra:
         extra["actions"] = extra["actions"][:, : (frames - 1) * FRAMES_PER_LATENT]
     text = cache.read(row["text_files"][0])["text"][None, :TEXT_TOKENS].float()
-    return noisy, timestep, batch | {"text": text, "clean": clean, "sigma": torch.tensor([0.7]), "extra": extra}
+    return noisy, timestep, batch | {"text": text, "clean": clean, "sigma": torch.tensor([sigma]), "extra": extra}
 
 
 def stock_twin(run: Run, data: TrainingData, transformer: CosmosTransformer3DModel) -> CosmosTransformer3DModel:
@@ -98,7 +105,7 @@ def stock_twin(run: Run, data: TrainingData, transformer: CosmosTransformer3DMod
     return twin
 
 
-def predict_stock(model: nn.Module, noisy: Tensor, timestep: Tensor, batch: Batch) -> Tensor:
+def predict_stock(model: nn.Module, noisy: Tensor, timestep: Tensor, batch: Batch, args: Args) -> Tensor:
     height, width = noisy.shape[-2:]
     inputs = {
         "hidden_states": noisy,

@@ -25,7 +25,7 @@ from cosmos25.training.defaults import resolve_defaults
 from cosmos25.training.launch import check_launch
 from cosmos25.training.placement import check_projection_is_frozen, describe_workload, shard_count, uses_float8
 from cosmos25.training.run import Run
-from cosmos25.training.validator import check_validation_data, check_validation_flags
+from cosmos25.training.validator import check_validation_data, check_validation_flags, check_validation_steps
 
 MakeTrainable = Callable[..., None]  # the trainer's `add_adapter` or `unfreeze`
 
@@ -39,6 +39,8 @@ def preflight(run: Run, make_trainable: MakeTrainable) -> list[DatasetSource]:
     if args.push_to_hub:
         on_main(publishing.check_login, run)
     sources = [] if args.dry_run and not args.dataset_name else on_each_machine(find_sources, run)
+    has_actions = any(args.action_column if source.is_raw else source.manifest(args).actions for source in sources)
+    check_validation_steps(args, has_actions)
 
     model_name = args.pretrained_model_name_or_path
     is_model_here = model_name == "miniature" or Path(model_name).is_dir()

@@ -35,8 +35,8 @@ def gather_metrics(run: Run, losses: Losses, grad_norm: Tensor) -> Metrics:
     return {name: share * value for name, value in zip(names, values, strict=True)} | {"grad_norm": norm}
 
 
-def check_finite(run: Run, state: TrainState, step: Step, metrics: Metrics, losses: Losses) -> bool:
-    """Whether the step may be applied. Too many in a row that may not stop the run."""
+def check_finite(state: TrainState, step: Step, metrics: Metrics, losses: Losses) -> bool:
+    """Whether the step may be applied."""
     if step.number == 1 and metrics["grad_norm"] == 0:
         raise InputError("the first step has no gradient, so nothing can be learnt: check the loss and what is trained")
     if math.isfinite(metrics["loss"] + metrics["grad_norm"]):
@@ -44,9 +44,12 @@ def check_finite(run: Run, state: TrainState, step: Step, metrics: Metrics, loss
         return True
     state.skipped_in_a_row += 1
     logger.error(f"Step {step.number} is not applied: {describe_fault(step, losses)}")
+    return False
+
+
+def stop_if_diverged(run: Run, state: TrainState) -> None:
     if state.skipped_in_a_row >= run.args.max_nonfinite_steps:
         raise InputError(f"{state.skipped_in_a_row} steps in a row were not finite. {NOT_FINITE_ADVICE}")
-    return False
 
 
 def describe_fault(step: Step, losses: Losses) -> str:

@@ -215,6 +215,13 @@ def check_validation_flags(args: Args) -> None:
         find_checker(args.pretrained_model_name_or_path, args.safety_checker)
 
 
+def check_validation_steps(args: Args, has_actions: bool) -> None:
+    if args.validation_steps and not (has_actions or has_prompts(args) or args.validation_episodes):
+        raise InputError(
+            "--validation_steps has nothing to do: add --validation_prompt, --validation_file or --validation_episodes"
+        )
+
+
 def check_validation_data(args: Args, caches: Sequence[Cache]) -> None:
     """Refuse what cannot work on this data. It reads only the index."""
     has_actions = caches[0].manifest.actions is not None
@@ -231,7 +238,3 @@ def check_validation_data(args: Args, caches: Sequence[Cache]) -> None:
         )
     if has_actions and has_prompts(args):
         raise InputError("a model with actions makes no video from a prompt alone: use --validation_episodes instead")
-    if args.validation_steps and not (has_actions or has_prompts(args) or args.validation_episodes):
-        raise InputError(
-            "--validation_steps has nothing to do: add --validation_prompt, --validation_file or --validation_episodes"
-        )

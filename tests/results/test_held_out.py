@@ -76,7 +76,7 @@ def test_evaluation_changes_the_run_by_no_bit(yellow_cache, tmp_path, precision,
     often = ["--eval_steps", 1, "--max_eval_samples", 1, "--validation_prompt", PROMPT, "--validation_steps", 1]
     watched = train(yellow_cache, tmp_path / "watched", *common, *often, *RECORDER, "--num_inference_steps", 1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("cosmos25.evaluation.monitor.Monitor._loss_is_due", lambda self, step: False)
+        patch.setattr("cosmos25.training.Validator.evaluate", lambda *_: None)
         alone = train(yellow_cache, tmp_path / "alone", *common)
     assert (len(evaluations(watched)), len(evaluations(alone))) == (3, 0)
     torch.testing.assert_close(load_file(watched / LORA), load_file(alone / LORA), rtol=0, atol=0)
@@ -100,12 +100,12 @@ def test_a_run_that_learnt_nothing_says_so(tmp_path):
     assert "at step 2: no better than the 0.5000" in History.read(tmp_path / "metrics.jsonl").verdict("base model")
 
 
-def choose(steps, batch, used_so_far=None, asked=None):
+def choose(steps, batch, count_so_far=None, asked=None):
     windows = [(f"{video}.mp4", float(start)) for video in range(300) for start in range(3)]
     held_out = datasets.Dataset.from_list([{"source": source, "start_seconds": start} for source, start in windows])
-    flags = {"eval_steps": None, "checkpointing_steps": 500, "max_eval_samples": asked}
+    flags = {"eval_steps": 500, "resume_with_changes": False, "max_eval_samples": asked}
     args = argparse.Namespace(**flags, max_train_steps=steps, global_batch_size=batch)
-    return choose_clips([SimpleNamespace(held_out=held_out)], args, used_so_far)
+    return choose_clips([SimpleNamespace(held_out=held_out)], args, count_so_far)
 
 
 @pytest.mark.parametrize(("steps", "batch"), [(100, 1), (501, 1), (2000, 1), (2000, 8), (50_000, 256)])
@@ -121,27 +121,33 @@ def test_by_default_it_costs_under_a_twentieth_of_the_run_or_measures_eight_clip
 
 def test_a_run_that_is_made_longer_keeps_its_clips():
     first = choose(500, 1)
-    assert choose(50_000, 1, used_so_far=len(first)) == first != choose(50_000, 1)
+    assert choose(50_000, 1, count_so_far=len(first)) == first != choose(50_000, 1)
     with pytest.raises(InputError, match=f"measured on {len(first)} clips"):
-        choose(500, 1, used_so_far=len(first), asked=99)
+        choose(500, 1, count_so_far=len(first), asked=99)
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--report_to", "wandb,comet"], "unknown --report_to comet"),
-        (["--validation_steps", 5], "add --validation_prompt"),
         (["--validation_prompt", " "], "empty"),
         (["--validation_file", "absent.txt"], "absent.txt"),
         (["--validation_prompt", "a", "--safety_checker", "absent:Checker"], "cannot import the safety checker"),
         (["--validation_prompt", "a", "--safety_checker", "json:JSONDecoder"], "check_text_safety"),
-        (["--eval_fraction", 1], "nothing to train on"),
-        (["--eval_fraction", 0, "--early_stopping_patience", 2], "drop one"),
+        (["--eval_fraction", 1], "--eval_fraction"),
+        (["--eval_fraction", 0, "--early_stopping_patience", 2], "--early_stopping_patience"),
     ],
 )
 def test_bad_flags_are_refused_before_the_data_is_opened(tmp_path, flags, message):
     with pytest.raises(InputError, match=message):
         train(tmp_path / "no-data", tmp_path / "run", *flags)
+
+
+def test_validation_steps_without_videos_are_refused_before_anything_is_encoded(yellow_cache, tmp_path):
+    shape = "--height", 32, "--width", 32, "--num_frames", 9
+    with pytest.raises(InputError, match="--validation_steps"):
+        train(yellow_cache.with_name("clips"), tmp_path / "run", *shape, "--validation_steps", 5)
+    assert not (tmp_path / "run").exists()
 
 
 def test_early_stopping_without_held_out_clips_is_refused(yellow_cache, tmp_path):

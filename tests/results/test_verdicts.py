@@ -10,9 +10,9 @@ from cosmos25.convert.training_info import Camera, TrainingInfo
 from cosmos25.evaluation import verdicts
 from cosmos25.evaluation.comparison import Column, on_steps
 from cosmos25.evaluation.history import History
-from cosmos25.evaluation.model_card import verdicts_section
 from cosmos25.evaluation.scores import average, score_frames, score_outcomes
 from cosmos25.model.actions import Normalizer
+from cosmos25.training.model_card import verdicts_section
 
 
 def on_actions(gap, error, clips):

@@ -6,9 +6,6 @@ import sys
 import time
 from pathlib import Path
 
-import cosmos25.cli.libraries  # noqa: F401
-
-# isort: split
 import numpy as np
 from accelerate import Accelerator
 from diffusers import AutoencoderKLWan

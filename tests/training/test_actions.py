@@ -58,7 +58,7 @@ def test_the_defaults_are_those_for_actions_unless_typed(robot, world, tmp_path,
     assert [flags[name] for name in names] == [[0, 1, 0], -1, 0, 1]
     run = train(LORA, robot, tmp_path / "run", "--max_train_steps 1 --cfg_dropout=0.2")
     assert json.loads((run / "run.json").read_text())["flags"]["cfg_dropout"] == 0.2
-    assert "The data has actions" in caplog.text and "What you typed wins: --cfg_dropout" in caplog.text
+    assert "The data has actions" in caplog.text and "--cfg_dropout 0.2" in caplog.text
 
 
 def test_the_statistics_are_the_training_clips_and_travel_with_the_weights(robot, world):

@@ -18,7 +18,7 @@ NVIDIA = "--pretrained_model_name_or_path nvidia/Cosmos-Predict2.5-2B"
     ("flags", "message"),
     [
         ("--dataset_name nowhere", "no dataset 'nowhere'"),
-        ("--lora_layers to_x", "matches no linear layer"),
+        ("--lora_layers to_x", "--lora_layers 'to_x'"),
         ("--lora_layers crossattn_proj.0", "--raw_text"),
         ("--validation_file absent.txt", "absent.txt"),
         (f"--validation_prompt a {NVIDIA}", "requires a guardrail"),

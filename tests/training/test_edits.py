@@ -4,6 +4,7 @@ import importlib
 import json
 import shutil
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -23,9 +24,11 @@ from runs import (
     start,
     train,
     weights,
+    words,
 )
 from safetensors.torch import load_file
 
+import export
 from cosmos25 import InputError
 from cosmos25.model.files import MINIATURE_DIR
 
@@ -43,12 +46,12 @@ def documented(title):
 
 @pytest.fixture
 def edit(tmp_path, monkeypatch):
-    """Write an edited copy of a trainer, and return its module's name. With `alone`, it finds no package."""
+    """Write an edited copy of a trainer, and return its module's name."""
     monkeypatch.syspath_prepend(tmp_path)
 
-    def write(name, *changes, alone=False):
+    def write(name, *changes):
         source = (ROOT / f"{name}.py").read_text()
-        for old, new in [*changes, *[('find_spec("cosmos25")', 'find_spec("absent")')] * alone]:
+        for old, new in changes:
             assert source.count(old) == 1, old
             source = source.replace(old, new)
         module = f"edited_{len(list(tmp_path.glob('edited_*.py')))}"
@@ -76,12 +79,11 @@ def test_a_masked_loss(edit, clips, cache, tmp_path):
 
 
 @BOTH
-@pytest.mark.parametrize("alone", [False, True], ids=["package", "alone"])
-def test_an_added_head_is_trained_logged_saved_and_resumed(edit, cache, tmp_path, name, alone, repeatable):
-    mine = edit(name, *documented(HEAD), alone=alone)
-    flags = TWO_STEPS, ["--pretrained_model_name_or_path", MINIATURE_DIR], "" if alone else "--eval_fraction 0.3"
+def test_an_added_head_is_trained_logged_saved_and_resumed(edit, cache, tmp_path, name, repeatable):
+    mine = edit(name, *documented(HEAD))
+    flags = TWO_STEPS, ["--pretrained_model_name_or_path", MINIATURE_DIR], "--eval_fraction 0.3"
     run = train(mine, cache, tmp_path / "run", *flags)
-    for prefix in ["loss"] if alone else ["loss", "eval_loss"]:
+    for prefix in ["loss", "eval_loss"]:
         terms = np.array([column(run, f"{prefix}/flow"), column(run, f"{prefix}/sigma")])
         assert (terms > 0).all() and terms.sum(axis=0) == pytest.approx(column(run, prefix), rel=1e-5)
     first, last = (load_file(run / folder / "extra_weights.safetensors") for folder in ("checkpoint-1", "."))
@@ -149,23 +151,12 @@ GROWING = '''class Growing(torch.optim.SGD):
 def make_optimizer('''
 
 
-@pytest.mark.parametrize("alone", [False, True], ids=["package", "alone"])
-def test_state_in_a_parameter_group_resumes(edit, cache, tmp_path, alone, repeatable):
-    mine = edit(LORA, ("def make_optimizer(", GROWING), (ADAMW, "Growing(parameters, 0.1)"), alone=alone)
-    flags = TWO_STEPS, ["--pretrained_model_name_or_path", MINIATURE_DIR]
+def test_state_in_a_parameter_group_resumes(edit, cache, tmp_path, repeatable):
+    mine = edit(LORA, ("def make_optimizer(", GROWING), (ADAMW, "Growing(parameters, 0.1)"))
+    flags = (TWO_STEPS,)
     run = train(mine, cache, tmp_path / "run", *flags)
     assert torch.load(run / "checkpoint-2/optimizer_groups.pt")[0]["d"] == 9
     assert_resumes_exactly(mine, cache, run, *flags)
-
-
-@pytest.mark.parametrize("alone", [False, True], ids=["package", "alone"])
-@pytest.mark.parametrize("line", ["if run.is_stopping: break", "run.end_stpe(metrics)"])
-def test_a_misspelt_member_of_the_run_is_an_error(edit, cache, tmp_path, alone, line):
-    load = "            batches = run.load_step(step)\n"
-    mine = edit(LORA, (load, f"{load}            {line}\n"), alone=alone)
-    with pytest.raises(AttributeError, match="is_stopping|end_stpe"):
-        train(mine, cache, tmp_path / "run", ["--pretrained_model_name_or_path", MINIATURE_DIR])
-    assert not list(tmp_path.rglob("*.safetensors"))
 
 
 def test_a_lora_is_known_as_one_whatever_its_flags_are_called(edit, cache, tmp_path):
@@ -177,13 +168,6 @@ def test_a_lora_is_known_as_one_whatever_its_flags_are_called(edit, cache, tmp_p
     assert "load_lora_weights" in card and "subfolder" not in card
 
 
-def test_an_edit_to_the_plumbing_takes_effect(edit, cache, tmp_path):
-    logged = ("json.dumps(as_json)", 'json.dumps(as_json | {"mine": 7})')
-    mine = edit(LORA, logged, ('TAGS = ["cosmos",', 'TAGS = ["my-tag",'))
-    run = train(mine, cache, tmp_path / "run", "--max_train_steps 1 --eval_fraction 0.3")
-    assert column(run, "mine") == [7] * 3 and "- my-tag" in (run / "README.md").read_text()
-
-
 def test_a_sigma_for_each_frame_keeps_its_shape_in_the_held_out_loss(edit, cache, tmp_path):
     drawn = ("torch.tensor(sigma, dtype=torch.float32)", "torch.from_numpy(rng.random(frames, np.float32))")
     used = ("view(-1, 1, 1, 1, 1)", "view(len(latents), 1, latents.shape[2], 1, 1)")
@@ -193,13 +177,55 @@ def test_a_sigma_for_each_frame_keeps_its_shape_in_the_held_out_loss(edit, cache
     assert column(by_frame, "loss") != column(plain, "loss") and len(column(by_frame, "eval_loss")) == 2
 
 
-def test_a_lone_trainer_refuses_a_cache_of_other_weights(edit, cache, tmp_path):
-    other = shutil.copytree(cache, tmp_path / "other")
-    manifest = json.loads((other / "manifest.json").read_text())
-    manifest["fingerprints"]["projection"] = "0" * 32
-    (other / "manifest.json").write_text(json.dumps(manifest))
-    with pytest.raises(InputError, match="made for other weights"):
-        train(edit(LORA, alone=True), other, tmp_path / "run", ["--pretrained_model_name_or_path", MINIATURE_DIR])
+def test_every_key_of_a_batch_is_the_users(edit, cache, tmp_path):
+    keys = '        "latents": latents,\n        "weight": 0.25,\n        "first_index": 3,\n        "seed": 2,\n'
+    weighted = LOSS.rstrip() + ' * batch["weight"].float() * (batch["first_index"] - batch["seed"])\n'
+    mine = edit(LORA, ('        "latents": latents,\n', keys), (LOSS, weighted))
+    run, plain = (train(name, cache, tmp_path / name, "--max_train_steps 1") for name in (mine, LORA))
+    assert column(run, "loss") == pytest.approx([0.25 * column(plain, "loss")[0]])
+
+
+DOCSTRING = 'what the stock pipeline gives it."""\n'
+PREDICTION = "    return model(**inputs, return_dict=False)[0]\n"
+BLOCK = "    transformer.transformer_blocks[1]"
+SAME_PREDICTION = {
+    "a longer docstring": (DOCSTRING, DOCSTRING.replace('"""', '\n\n    More.\n    """')),
+    "a log": (PREDICTION, f'    print(batch["source"], batch["step"], noisy.std())\n{PREDICTION}'),
+    "another spelling": (PREDICTION, "    return model(**inputs).sample\n"),
+    "a hook that reads": (ATTACH, f"{ATTACH}{BLOCK}.register_forward_hook(lambda *given: print(len(given)))\n"),
+    "noise in training": (PREDICTION, f'    inputs["timestep"] = timestep + 0.01 * model.training\n{PREDICTION}'),
+}
+OTHER_PREDICTION = {
+    "a scaled output": (PREDICTION, PREDICTION.replace("return ", "return 1.001 * ")),
+    "another mask": (PREDICTION, f'    inputs["condition_mask"] = 0 * inputs["condition_mask"]\n{PREDICTION}'),
+    "a hook that writes": (ATTACH, f"{ATTACH}{BLOCK}.ff.register_forward_hook(lambda *given: given[2] * 0.9)\n"),
+    "a hook on an adapter that is still zero": (
+        ATTACH,
+        f"{ATTACH}{BLOCK}.attn1.to_v.lora_B.default.register_forward_hook(lambda *given: given[2] * 2)\n",
+    ),
+    "another activation": (ATTACH, f"{ATTACH}{BLOCK}.ff.net[0].approximate = 'tanh'\n"),
+}
+
+
+@pytest.mark.parametrize("change", [*SAME_PREDICTION, *OTHER_PREDICTION])
+def test_weights_need_their_trainer_only_if_it_predicts_otherwise(edit, cache, tmp_path, change):
+    mine = edit(LORA, (SAME_PREDICTION | OTHER_PREDICTION)[change])
+    run = train(mine, cache, tmp_path / "run", "--max_train_steps 1 --rank 2")
+    flags = words("--format comfyui --weights", run, "--output_dir", tmp_path / "exported")
+    with pytest.raises(InputError, match="trainer") if change in OTHER_PREDICTION else nullcontext():
+        export.main(export.parse_args(flags))
+    assert (tmp_path / "exported").exists() == (change in SAME_PREDICTION)
+
+
+def test_a_module_that_the_loss_applies_to_the_input_is_recorded_and_a_head_is_not(edit, cache, tmp_path, caplog):
+    attach, head_loss = documented(HEAD)
+    gain = (attach[0], f"{attach[1]}    transformer.gain = torch.nn.Linear(1, 1)\n")
+    use = ("    velocity = predict", "    noisy = noisy * model.gain(sigma)\n    velocity = predict")
+    run = train(edit(LORA, gain, use, head_loss), cache, tmp_path / "run", "--max_train_steps 1")
+    info = json.loads((run / "training_info.json").read_text())
+    assert info["input_modules"] == ["gain"] and info["trainer_flags"]
+    assert any("gain" in record.message and record.levelname == "WARNING" for record in caplog.records)
+    assert all(tensor.isfinite().all() for tensor in weights(run).values())
 
 
 def test_hooks_give_the_stock_forwards_losses(edit, cache, tmp_path):
@@ -214,26 +240,26 @@ def test_hooks_give_the_stock_forwards_losses(edit, cache, tmp_path):
     assert column(hooked, "loss") != pytest.approx(column(train(LORA, cache, tmp_path / "plain", flags), "loss"), 0.01)
 
 
-@pytest.mark.parametrize("alone", [False, True], ids=["package", "alone"])
-def test_an_added_flag_takes_any_value_is_recorded_and_is_never_published(edit, cache, tmp_path, hub, alone, caplog):
+def test_an_added_flag_takes_any_value_is_recorded_and_is_never_published(edit, cache, tmp_path, hub, caplog):
     seed = '    add("--seed",'
-    added = '    add("--api_key")\n    add("--offset", type=float, default=0.0)\n    add("--fps", type=int)\n'
-    mine = edit(LORA, (seed, added + seed), alone=alone)
-    flags = "--api_key SECRET --offset -3 --fps 0 --push_to_hub", ["--pretrained_model_name_or_path", MINIATURE_DIR]
+    added = (
+        '    add("--api_key")\n    add("--offset", type=float, default=0.0)\n    add("--token", on_resume=CONFIRM)\n'
+    )
+    mine = edit(LORA, (seed, added + seed))
+    flags = ("--api_key SECRET --offset -3 --token SECRET --push_to_hub",)
     run = train(mine, cache, tmp_path / "run", *flags, "--max_train_steps 1")
     recorded = json.loads((run / "run.json").read_text())["flags"]
-    assert (recorded["api_key"], recorded["offset"], recorded["fps"]) == ("SECRET", -3, 0)
+    assert (recorded["api_key"], recorded["offset"], recorded["token"]) == ("SECRET", -3, "SECRET")
     repo = hub.repos["model", "tester/run"]
     assert not any(b"SECRET" in (repo.folder / file).read_bytes() for file in repo.files())
 
-    changed = edit(LORA, (seed, added + seed), ("# ---- 1. The method", "# Mine.\n# ---- 1. The method"), alone=alone)
+    changed = edit(LORA, (seed, added + seed), ("def main(", "# Mine.\ndef main("))
     train(changed, cache, run, *flags, "--max_train_steps 2 --resume_from_checkpoint latest")
-    assert "This trainer's file has changed" in caplog.text
+    assert all(path.name in caplog.text for path in run.glob("trainer-*.py"))
     sources = {(tmp_path / f"{name}.py").read_text() for name in (mine, changed)}
     assert {path.read_text() for path in run.glob("trainer-*.py")} == sources
-    if not alone:
-        with pytest.raises(InputError, match="offset was -3.0, is 1.0"):
-            train(changed, cache, run, *flags, "--max_train_steps 3 --resume_from_checkpoint latest --offset 1")
+    with pytest.raises(InputError, match="offset was -3.0, is 1.0"):
+        train(changed, cache, run, *flags, "--max_train_steps 3 --resume_from_checkpoint latest --offset 1")
 
 
 @pytest.mark.parametrize(
@@ -275,7 +301,7 @@ def test_an_optimisers_flag_can_change_on_resuming_but_not_its_class(edit, cache
     files = run / "checkpoint-1", run / "checkpoint-2", other / "checkpoint-2"
     first, half, quarter = (torch.load(file / "optimizer.pt")[1]["momentum_buffer"] for file in files)
     torch.testing.assert_close(half - quarter, 0.25 * first, rtol=1e-3, atol=1e-4 * first.abs().max().item())
-    with pytest.raises(InputError, match="had another optimiser"):
+    with pytest.raises(InputError, match="another optimizer"):
         train(LORA, cache, tmp_path / "adam", *resume)
 
 
@@ -306,12 +332,12 @@ def attached_late(head):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "layout"),
-    [(LORA, "ddp"), (LORA, "late"), (LORA, "alone"), (LORA, "fsdp2"), (FULL, "ddp"), (FULL, "fsdp2")],
+    [(LORA, "ddp"), (LORA, "late"), (LORA, "fsdp2"), (FULL, "ddp"), (FULL, "fsdp2")],
 )
 def test_a_head_and_groups_give_one_run_on_two_ranks_and_resume_there(edit, cache, tmp_path, name, layout):
     head = attached_late(documented(HEAD)) if layout == "late" else documented(HEAD)
-    mine = edit(name, *head, *documented(GROUPS if name == LORA else "Another optimiser"), alone=layout == "alone")
-    flags = TWO_STEPS, "--adam_epsilon 1e-4", ["--pretrained_model_name_or_path", MINIATURE_DIR]
+    mine = edit(name, *head, *documented(GROUPS if name == LORA else "Another optimiser"))
+    flags = TWO_STEPS, "--adam_epsilon 1e-4"
     options = {"ranks": 2, "environment": FSDP if layout == "fsdp2" else None}
     finish(start(mine, cache, one := tmp_path / "one", *flags, "--train_batch_size 2"))
     finish(start(mine, cache, two := tmp_path / "two", *flags, **options))

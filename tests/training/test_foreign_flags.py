@@ -1,6 +1,5 @@
 """Commands from other trainers, and misspelt flags."""
 
-import argparse
 import importlib
 import random
 import re
@@ -12,9 +11,10 @@ from diffusers.optimization import get_scheduler
 from runs import FULL, LORA, ROOT, reset_accelerate, words
 
 from cosmos25 import InputError
-from cosmos25.cli.foreign_flags import ROWS, TABLE, explain_unknown_flags, in_our_words
+from cosmos25.cli.parser import Parser
 from cosmos25.model import shapes
-from cosmos25.training.flags import read_flags
+from cosmos25.training import diffusers_flags
+from cosmos25.training.schedules import schedule_for
 
 PAGE = (ROOT / "docs" / "switching.md").read_text()
 
@@ -50,14 +50,14 @@ def test_the_cosmos_examples_command_trains_and_resumes(tmp_path, capsys):
         assert {path.name for path in output.glob("checkpoint-*")} == {f"checkpoint-{step}" for step in saved}
     assert "3 checkpoints of" in capsys.readouterr().out  # with room for the best
     recorded = (output / "run.args").read_text()
-    assert "--rank 4" in recorded and not any(ROWS[word].is_accepted for word in recorded.split() if word in ROWS)
+    assert "--rank 4" in recorded and "--lora_rank" not in recorded and "--allow_tf32" not in recorded
 
 
 def test_flags_that_mean_the_same_are_translated_and_named(cache, caplog):
     theirs = "--lora_rank=4 --allow_tf32 --cfg_dropout_prob 0.3 --local_rank -1 --dataloader_num_workers=2"
     args = parse(theirs, "--weight_decay 0.01 --train_data_dir", cache)
     ours = words("--rank=4 --cfg_dropout 0.3 --adam_weight_decay 0.01 --dataset_name", cache)
-    assert args.typed_words == ours and vars(args) == vars(parse(ours))
+    assert args.words == ours and vars(args) == vars(parse(ours))
     assert "--lora_rank is read as --rank" in caplog.text and "--allow_tf32 is not needed" in caplog.text
 
 
@@ -74,7 +74,7 @@ def test_argument_files_are_translated_and_values_are_not(tmp_path):
 def test_the_examples_raw_data_gets_the_examples_shape(clips, caplog):
     args = parse("--height 432 --width=768 --train_data_dir", clips)
     assert (args.num_frames, args.height, args.width) == (93, 432, 768)
-    assert args.typed_words[-2:] == ["--num_frames", "93"] and "the clips have --num_frames 93." in caplog.text
+    assert args.words[-2:] == ["--num_frames", "93"] and "the clips have --num_frames 93." in caplog.text
     assert parse("--dataset_name", clips).num_frames is None
 
 
@@ -84,7 +84,7 @@ def test_the_named_flags_give_the_examples_defaults(cache, caplog):
     args = parse(shlex.split(flags))
     assert args.conditional_frame_probs == [0, 0.5, 0.5] and args.adam_weight_decay == 0.001
     assert args.learning_rate == pytest.approx(2**-14.5, rel=1e-4)
-    ours = importlib.import_module(LORA).make_schedule(args, 50)
+    ours = schedule_for(args, 50, 1)
     optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
     (linear,) = get_scheduler("linear", optimizer, num_warmup_steps=1000, num_training_steps=100_000).lr_lambdas
     for step in (0, 1, 999, 1000, 30_000, 100_000, 200_000):  # The example scales Diffusers' line from 0.5 to 0.2.
@@ -95,25 +95,12 @@ def test_the_named_flags_give_the_examples_defaults(cache, caplog):
     assert "other defaults" not in caplog.text
 
 
-def test_all_other_flags_are_explained_at_once_and_no_value_is_shown():
-    theirs = [flag for flag, row in ROWS.items() if not row.is_accepted and row not in TABLE["The other trainer"]]
+def test_all_unknown_flags_are_named_at_once_and_no_value_is_shown():
+    theirs = ["--hub_token", "--instance_prompt", "--use_ema"]
     message = refusal([word for flag in theirs for word in (flag, "hf_secret", f"{flag}=hf_secret")])
-    assert message.splitlines()[1:] == [f"  {flag}: {ROWS[flag].advice}" for flag in theirs]
-    assert "hf_secret" not in message and all(ROWS[flag].advice for flag in theirs)
-
-
-def test_the_table_names_only_flags_that_exist():
-    scripts = {LORA: "", FULL: "", "preprocess": "--dataset_name x", "generate": ""}
-    ours = {f"--{name}" for script, flags in scripts.items() for name in vars(parse(flags, script=script))}
-    assert {flag for row in ROWS.values() for flag in re.findall(r"--\w+", row.advice)} <= ours
-    assert len(ROWS) == sum(len(row.theirs.split()) for rows in TABLE.values() for row in rows)
-
-
-def test_a_flag_of_the_other_trainer_says_so():
-    assert "Only the LoRA trainer" in refusal("--lora_rank 4", script=FULL)
-    assert "Only the full trainer" in refusal("--use_ema")
-    lora, full = ({f"--{name}" for name in vars(parse(script=script))} for script in (LORA, FULL))
-    assert lora ^ full == {flag for row in TABLE["The other trainer"] for flag in row.theirs.split()}
+    assert [line.split(":")[0].strip() for line in message.splitlines()[1:]] == theirs
+    assert "hf_secret" not in message
+    assert "--lora_rank" in refusal("--lora_rank 4", script=FULL)
 
 
 @pytest.mark.parametrize(
@@ -121,8 +108,7 @@ def test_a_flag_of_the_other_trainer_says_so():
     [
         ("--learning-rate", "Did you mean --learning_rate?"),
         ("--batch_size", "Did you mean --train_batch_size?"),
-        ("--lora_rnak", "Did you mean --rank?"),
-        ("--Max-Num-Frames", "Use --num_frames."),
+        ("--Num-Frames", "Did you mean --num_frames?"),
         ("--epochs", "Did you mean --num_train_epochs"),
         ("--banana", "--help lists the flags"),
     ],
@@ -133,7 +119,7 @@ def test_a_misspelt_flag(typed, hint):
 
 def test_a_missing_letter_is_found_in_any_long_flag():
     rng = random.Random(0)
-    ours = [f"--{name}" for name in vars(parse()) if len(name) > 8 and name not in ("typed_words", "shadowed_flags")]
+    ours = [f"--{name}" for name in vars(parse()) if len(name) > 8]
     places = {flag: rng.randrange(2, len(flag) - 1) for flag in ours}
     typos = {flag[:place] + flag[place + 1 :]: flag for flag, place in places.items()}
     assert refusal(list(typos)).splitlines()[1:] == [f"  {typo}: Did you mean {flag}?" for typo, flag in typos.items()]
@@ -145,35 +131,21 @@ def test_a_trainers_own_flag_wins_over_the_table(caplog):
     for flag in ("--optimizer", "--weight_decay", "--train_data_dir", "--allow_tf32"):
         parser.add_argument(flag)
     typed = words("--optimizer lion --weight_decay 3 --train_data_dir mine --allow_tf32 yes")
-    args = read_flags(parser, typed, trainer.proportions)
+    args = parser.parse(typed)
     assert (args.optimizer, args.weight_decay, args.adam_weight_decay, args.allow_tf32) == ("lion", "3", 1e-4, "yes")
-    assert args.typed_words == typed and args.dataset_name == [] and not caplog.text
+    assert args.words == typed and args.dataset_name == [] and not caplog.text
 
 
 def test_only_the_first_rank_logs(monkeypatch, caplog):
     monkeypatch.setenv("RANK", "1")
-    assert in_our_words(argparse.ArgumentParser(), ["--allow_tf32"]) == [] and not caplog.text
+    assert diffusers_flags.translate(["--allow_tf32"], own_flags=[]) == [] and not caplog.text
 
 
-def test_another_script_gets_the_hints_that_fit_it():
-    parser = argparse.ArgumentParser()
+def test_another_script_takes_abbreviations_and_suggests_its_own_flags():
+    parser = Parser("A script.")
     parser.add_argument("--dataset_name", required=True)
-    explain_unknown_flags(parser)
-    assert parser.parse_args(["--dataset", "abbreviated"]).dataset_name == "abbreviated"
-    with pytest.raises(InputError, match=r"(?s)dir: Use --dataset_name.*mean --dataset_name\?.*--max_iter: --help"):
-        parser.parse_args(words("--train_data_dir x --datset_name x --max_iter 3"))
-    with pytest.raises(InputError, match="^0$"):
-        parser.parse_args(["--banana", "--help"])
-
-
-def test_the_page_has_the_codes_table():
-    found = {}
-    for heading, text in re.findall(r"^### (.*)\n([^#]*)", PAGE.replace("`", ""), re.MULTILINE):
-        found[heading] = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.strip().splitlines()[2:]]
-    assert found == {
-        heading: [
-            [", ".join(row.theirs.split()), row.ours or "", "yes" * row.is_accepted, row.note.replace("`", "")]
-            for row in rows
-        ]
-        for heading, rows in TABLE.items()
-    }
+    assert parser.parse(["--dataset", "abbreviated"]).dataset_name == "abbreviated"
+    with pytest.raises(InputError, match=r"(?s)mean --dataset_name\?.*--max_iter"):
+        parser.parse(words("--datset_name x --max_iter 3"))
+    with pytest.raises(SystemExit, match="^0$"):
+        parser.parse(["--banana", "--help"])

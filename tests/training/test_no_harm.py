@@ -113,7 +113,7 @@ def test_a_cache_cannot_point_outside_its_folder(cache, tmp_path, place):
         outside = pa.array([str(cache / file) for file in index[place].to_pylist()])
         index = index.set_column(index.column_names.index(place), place, outside)
         pq.write_table(index, copy / manifest["index"]["train"])
-    with pytest.raises(InputError, match="outside its folder|leaves the cache's folder"):
+    with pytest.raises(InputError, match="outside it|leaves the cache's folder"):
         train(LORA, copy, tmp_path / "run")
 
 

@@ -19,17 +19,15 @@ def refusing(target, spared_calls=0):
 @pytest.mark.parametrize(
     ("target", "spared_calls"),
     [
-        slow("cosmos25.training.parallel.launch:check_launch", 0),
-        ("read_cache", 0),
-        slow("cosmos25.training.clips.selection:match_caches", 0),
-        slow("load_transformer", 0),
-        slow("cosmos25.training.tuning:check_stock_layers", 0),
-        slow("load_batch", 0),
-        slow("load_step", 0),
-        slow("load_step", 1),
+        slow("cosmos25.training.preflight:check_launch", 0),
+        ("cosmos25.training.data.training_data:check_fingerprints", 0),
+        slow("cosmos25.training.base_model:read_projection", 0),
+        slow("cosmos25.training.placement:check_stock_layers", 0),
+        slow("load_sample", 0),  # in the checks on the model
+        slow("load_sample", 1),
     ],
 )
-def test_a_refusal_before_a_pass_is_told_once_by_the_main_rank(cache, tmp_path, target, spared_calls):
+def test_an_error_before_a_pass_is_told_once_by_the_main_rank(cache, tmp_path, target, spared_calls):
     main, other = finish(start(LORA, cache, tmp_path / "run", RUN, **refusing(target, spared_calls)), 1)
     assert f"{CAUSE} (on process 1)" in main and CAUSE not in other and "Traceback" not in main + other
 
@@ -39,20 +37,20 @@ def test_a_refusal_before_a_pass_is_told_once_by_the_main_rank(cache, tmp_path, 
     ("target", "spared_calls", "environment"),
     [
         ("add_modules", 0, None),
-        ("resume_optimizer", 0, None),
+        ("make_optimizer", 0, None),
         ("flow_matching_loss", 2, None),  # after the trial pass: in the held-out loss
         ("flow_matching_loss", 2, FSDP),
-        ("clip_gradients", 1, None),
-        ("save_adapter", 0, FSDP),
+        ("cosmos25.training:gradient_norm", 1, None),
+        ("cosmos25.training.checkpoints.checkpointer:tensors_to_save", 0, FSDP),
     ],
 )
-def test_a_refusal_anywhere_else_ends_all_ranks(cache, tmp_path, target, spared_calls, environment):
+def test_an_error_anywhere_else_ends_all_ranks(cache, tmp_path, target, spared_calls, environment):
     ranks = start(LORA, cache, tmp_path / "run", RUN, environment=environment, **refusing(target, spared_calls))
     assert CAUSE in finish(ranks, 1)[1]
 
 
 @pytest.mark.slow
-def test_a_refusal_while_raw_data_is_encoded_is_told_by_the_main_rank(clips, tmp_path):
+def test_an_error_while_raw_data_is_encoded_is_told_by_the_main_rank(clips, tmp_path):
     ranks = start(LORA, clips, tmp_path / "run", RUN, SHAPE, **refusing("cosmos25.model.encoders:load_vae"))
     assert f"{CAUSE} (on process 1)" in finish(ranks, 1)[0]
 
@@ -71,4 +69,4 @@ def test_a_guardrail_that_one_rank_lacks_is_lacked_by_all(tmp_path, asked):
 @pytest.mark.slow
 def test_ranks_that_take_different_paths_are_stopped(cache, tmp_path):
     main, _ = finish(start(LORA, cache, tmp_path / "run", RUN, ranks=2, prepare=faults.part_ways), 1)
-    assert "have parted ways" in main
+    assert "out of step" in main

@@ -5,17 +5,19 @@ from statistics import NormalDist
 
 import numpy as np
 import pytest
+import runs
 import torch
-from runs import words
+from diffusers import CosmosTransformer3DModel
 
 import train_cosmos25_t2w_lora as trainer
 from cosmos25.data.frames.video import read_clip
 from cosmos25.model.files import MINIATURE_DIR
+from cosmos25.training.data.training_data import Draw
 
 
 def open_data(folder, *flags):
-    args = trainer.parse_args(words("--dataset_name", folder, "--max_train_steps 1 --mixed_precision no", *flags))
-    return args, trainer.open_data(args)[1][0]
+    args, data = runs.open_data(folder, *flags)
+    return args, data.caches[0]
 
 
 def batch_of(cache, args, seed=0):
@@ -33,7 +35,9 @@ def record_calls(transformer):
 @pytest.mark.parametrize("clean_frames", [0, 1, 2])
 def test_every_input_is_what_the_stock_pipeline_gives(clips, cache, load_pipeline, clean_frames, revision):
     probs = ",".join("1" if count == clean_frames else "0" for count in range(3))
-    args, opened = open_data(cache, "--cfg_dropout 0 --conditional_frame_probs", probs, "--revision", revision)
+    args, opened = open_data(
+        cache, "--cfg_dropout 0 --conditional_frame_probs", probs, f"--revision diffusers/base/{revision}"
+    )
     batch, row, pipeline = batch_of(opened, args), opened.rows[0], load_pipeline()
     pixels = read_clip(clips / row["source"], height=32, width=32, num_frames=9)
     video = pipeline.video_processor.preprocess_video(pixels / np.float32(255), 32, 32)
@@ -53,7 +57,8 @@ def test_every_input_is_what_the_stock_pipeline_gives(clips, cache, load_pipelin
         **{"height": 32, "width": 32, "num_frames": 9, "num_inference_steps": 1, "guidance_scale": 1},
     )
     (theirs, velocity), *_ = stock_calls
-    transformer = trainer.load_transformer(MINIATURE_DIR / "transformer", torch.float32, [opened], no_fsdp(args))
+    transformer = CosmosTransformer3DModel.from_pretrained(MINIATURE_DIR / "transformer")
+    transformer.register_to_config(use_crossattn_projection=False)
     calls = record_calls(transformer)
     loss = trainer.flow_matching_loss(transformer, batch, args)
 
@@ -64,11 +69,6 @@ def test_every_input_is_what_the_stock_pipeline_gives(clips, cache, load_pipelin
     torch.testing.assert_close(ours["timestep"], theirs["timestep"], rtol=0, atol=0)
     squared = (velocity - (batch["noise"] - stock_latents))[:, :, clean_frames:] ** 2
     torch.testing.assert_close(loss[0], squared.sum() / velocity.numel(), rtol=1e-3, atol=0)
-
-
-def no_fsdp(args):
-    args.fsdp = False
-    return args
 
 
 def test_a_dropped_caption_is_zeros_before_the_projection(cache, raw_text_cache, load_pipeline):
@@ -97,9 +97,10 @@ def test_the_high_sigma_option_moves_its_share_to_the_top():
 
 
 def test_dropout_conditioning_and_caption_are_drawn_afresh_for_one_clip(cache):
-    args, opened = open_data(cache, "--conditional_frame_probs 0.5,0.25,0.25")
+    _, data = runs.open_data(cache, "--conditional_frame_probs 0.5,0.25,0.25")
+    opened = data.caches[0]
     row = opened.rows[0] | {"text_files": [opened.rows[0]["text_files"][0], opened.rows[1]["text_files"][0]]}
-    samples = trainer.load_batch([(index, opened, row) for index in range(1000)], args)
+    samples = data.load_batch([Draw(index, opened, row) for index in range(1000)], step=1).batch
     texts, counts = samples["text"][:, 100].unique(dim=0, return_counts=True)
     assert (counts.sort().values / 1000).tolist() == pytest.approx([0.2, 0.4, 0.4], abs=0.04)
     assert torch.equal(texts[counts.argmin()], opened.null_text)

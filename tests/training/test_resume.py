@@ -7,6 +7,7 @@ import shutil
 import signal
 from functools import partial
 
+import datasets
 import faults
 import pytest
 import torch
@@ -16,14 +17,15 @@ from safetensors.torch import load_file, save_file
 import train_cosmos25_t2w_lora as trainer
 from cosmos25 import InputError
 from cosmos25.convert.locating import locate_weights
-from cosmos25.training.checkpoints.integrity import checksums, is_whole
+from cosmos25.records.checkpoint_info import checkpoints_in
+from cosmos25.training.checkpoints.integrity import checksums, load_verified
 
 SHORT = "--max_train_steps 6 --checkpointing_steps 2 --rank 4 --lora_dropout 0.1"
 LATEST = "--resume_from_checkpoint latest"
 
 
 def checkpoints(run):
-    return list(trainer.list_checkpoints(run))
+    return list(checkpoints_in(run))
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +55,7 @@ def test_twelve_kills_at_random_moments_change_nothing(cache, bucket_cache, tmp_
             processes = start(name, data, run, flags, prepare=partial(faults.kill_soon, rng.uniform(0, 1.5)))
         finish(processes, -signal.SIGKILL)
         died_saving += (run / ".saving").exists() or any(run.glob(".discarded-*"))
-        assert all(is_whole(path) for path in trainer.list_checkpoints(run).values())
+        assert all(load_verified(path) for path in checkpoints_in(run).values())
     assert died_saving >= 4 and 0 < max(checkpoints(run)) < steps
     finish(start(name, data, run, flags))
     assert_identical(run, reference)
@@ -89,7 +91,7 @@ def test_an_error_saves_the_last_good_step_first(cache, tmp_path, unbroken, faul
 def test_an_error_on_another_rank_saves_the_last_good_step_too(cache, tmp_path, fault, environment):
     options = {"ranks": 2, "environment": environment, "prepare": partial(fault, 4)}
     finish(start(LORA, cache, run := tmp_path / "run", SHORT, **options), 1)
-    assert checkpoints(run) == [2, 3] and is_whole(run / "checkpoint-3")
+    assert checkpoints(run) == [2, 3] and load_verified(run / "checkpoint-3")
 
 
 def test_a_run_that_applied_no_step_fails(cache, tmp_path, monkeypatch):
@@ -173,7 +175,7 @@ def test_a_full_disk_loses_nothing(cache, tmp_path, unbroken, limit):
 def test_resuming_as_another_run_names_what_differs(cache, bucket_cache, tmp_path, unbroken):
     run = shutil.copytree(unbroken, tmp_path / "run")
     for data, flags, message in [
-        (bucket_cache, "", "dataset_name was .'8 clips.* is .'7 clips"),
+        (bucket_cache, "", "clips was .8., is .7.; dataset_name was"),
         (cache, "--train_batch_size 2", "global_batch_size was 1, is 2"),
         (cache, "--learning_rate 0.5 --use_dora", "learning_rate was 0.001, is 0.5; use_dora was False"),
         (cache, "--max_train_steps 4", "past the run's end"),
@@ -213,7 +215,7 @@ def test_a_checkpoint_is_a_versioned_adapter_without_the_base(cache, tmp_path, u
 def poisoned(cache, tmp_path):
     """A cache in which 00003.mp4 has values whose square overflows. A NaN would be found before step 1."""
     folder = shutil.copytree(cache, tmp_path / "poisoned")
-    rows = trainer.datasets.load_dataset(str(folder), split="train")
+    rows = datasets.load_dataset(str(folder), split="train")
     file = folder / next(row["latent_file"] for row in rows if row["source"] == "00003.mp4")
     save_file({"latents": load_file(file)["latents"] * 1e30}, file)
     return folder
@@ -237,7 +239,7 @@ def test_a_run_of_bad_gradients_stops_with_the_last_good_checkpoint_intact(cache
 
     def diverging(model, batch, args):
         losses = loss(model, batch, args)
-        if batch["first_index"] >= 2:
+        if batch["step"] > 2:
             losses.register_hook(lambda gradient: gradient * torch.inf)
         return losses
 
@@ -245,7 +247,7 @@ def test_a_run_of_bad_gradients_stops_with_the_last_good_checkpoint_intact(cache
     with pytest.raises(InputError, match="5 steps in a row"):
         train(LORA, cache, run := tmp_path / "run", SHORT, "--max_train_steps 50 --checkpoints_total_limit 1")
     assert [norm is None for norm in column(run, "grad_norm")] == [False] * 2 + [True] * 5
-    assert is_whole(run / "checkpoint-2")
+    assert load_verified(run / "checkpoint-2")
 
 
 def test_other_held_out_clips_are_noticed_under_a_cap(cache, tmp_path):
@@ -287,6 +289,7 @@ def test_damage_is_found_in_a_checkpoint_without_checksums(tmp_path, unbroken, f
     contents = json.loads((checkpoint / "checkpoint.json").read_text())
     del contents["files"]
     (checkpoint / "checkpoint.json").write_text(json.dumps(contents))
-    assert is_whole(checkpoint)
+    assert load_verified(checkpoint)
     (checkpoint / file).write_bytes((checkpoint / file).read_bytes()[:-50])
-    assert not is_whole(checkpoint)
+    with pytest.raises(InputError, match="damaged"):
+        load_verified(checkpoint)

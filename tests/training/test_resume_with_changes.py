@@ -14,6 +14,7 @@ from cosmos25 import InputError
 from cosmos25.convert.locating import locate_weights
 from cosmos25.evaluation.history import History
 from cosmos25.model import shapes
+from cosmos25.records.checkpoint_info import checkpoints_in
 
 LATEST = "--resume_from_checkpoint latest"
 
@@ -152,7 +153,7 @@ def test_of_the_checkpoints_for_a_lower_loss_only_the_best_stays(cache, tmp_path
     run = train(
         LORA, cache, tmp_path / "run", flags, "--validation_prompt a --num_inference_steps 1 --validation_steps 5"
     )
-    assert list(trainer.list_checkpoints(run)) == [3, 5, 6, 7]
+    assert list(checkpoints_in(run)) == [3, 5, 6, 7]
     with pytest.raises(InputError, match="names weights, not a model.*export.py"):
         train(LORA, cache, tmp_path / "other", "--pretrained_model_name_or_path", run / "best")
     assert locate_weights(f"{run}/best", use_ema=False).parent.name == "checkpoint-5"

@@ -5,46 +5,42 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
-from runs import LORA, column, train, words
+import torch
+from runs import LORA, column, open_data, train
 
-import train_cosmos25_t2w_lora as trainer
-from cosmos25.training.clips.selection import epoch_size, locate_in_blend
-
-
-def open_data(*flags):
-    args = trainer.parse_args(words("--dataset_name", *flags))
-    args.global_batch_size = 1
-    return args, trainer.open_data(args)[1]
+from cosmos25.training.data.blends import epoch_size, locate_in_blend
 
 
-def sources(args, caches, count):
-    return [trainer.pick_clip(index, caches, args)[1]["source"] for index in range(count)]
+def sources(data, count):
+    return [data.draw(index).row["source"] for index in range(count)]
 
 
 def test_each_epoch_has_every_clip_once_in_a_new_order(bucket_cache):
-    args, caches = open_data(bucket_cache)
-    drawn = sources(args, caches, 21)
+    _, data = open_data(bucket_cache)
+    drawn = sources(data, 21)
     epochs = [drawn[:7], drawn[7:14], drawn[14:]]
-    assert all(sorted(epoch) == sorted(caches[0].rows["source"]) for epoch in epochs)
+    assert all(sorted(epoch) == sorted(data.caches[0].rows["source"]) for epoch in epochs)
     assert len(set(map(tuple, epochs))) == 3
-    assert sources(*open_data(bucket_cache, "--seed 1"), 21) != drawn
+    assert sources(open_data(bucket_cache, "--seed 1")[1], 21) != drawn
 
 
 def test_any_split_of_a_global_batch_gives_the_same_samples(bucket_cache):
-    args, caches = open_data(bucket_cache)
+    args, data = open_data(bucket_cache)
     rng, seen = random.Random(0), {}
     for _ in range(25):
         args.train_batch_size, args.data_parallel_size, accumulation = (rng.randint(1, 3) for _ in range(3))
         size = args.global_batch_size = args.train_batch_size * args.data_parallel_size * accumulation
         step = rng.randint(1, 3)
-        ranks = [SimpleNamespace(process_index=n) for n in range(args.data_parallel_size)]
-        loaded = [trainer.load_step(step, caches, args, rank)[0] for rank in ranks]
+        loaded = []
+        for rank in range(args.data_parallel_size):
+            data.accelerator = SimpleNamespace(process_index=rank, device=torch.device("cpu"))
+            loaded.append(data.load_step(step).micro_batches)
         assert len({len(batches) for batches in loaded}) == 1
-        batches = [batch for batches in loaded for batch in batches if batch["weight"]]
+        batches = [each.batch for batches in loaded for each in batches if each.weight]
         assert max(len(batch["source"]) for batch in batches) <= args.train_batch_size
         samples = [pair for batch in batches for pair in zip(batch["source"], batch["sigma"].tolist(), strict=True)]
         for index in set(wanted := range((step - 1) * size, step * size)) - seen.keys():
-            alone = trainer.load_batch([(index, *trainer.pick_clip(index, caches, args))], args)
+            alone = data.load_batch([data.draw(index)], step).batch
             seen[index] = alone["source"][0], alone["sigma"].item()
         assert sorted(samples) == sorted(seen[index] for index in wanted)
 
@@ -69,9 +65,9 @@ def test_a_blend_keeps_its_shares_and_ends_where_a_count_says(seed):
 
 
 def test_a_cap_keeps_the_same_clips_in_every_epoch(cache, bucket_cache):
-    args, caches = open_data(cache, bucket_cache, "--max_train_samples 3 100")
+    args, data = open_data(cache, bucket_cache, "--max_train_samples 3 100")
     assert args.max_train_steps == 10
-    assert set(Counter(sources(args, caches, 30)).values()) == {3}
+    assert set(Counter(sources(data, 30)).values()) == {3}
 
 
 def test_a_blended_run_logs_each_real_share(cache, bucket_cache, tmp_path):

@@ -10,6 +10,7 @@ from runs import FULL, LORA, ROOT, column, train, weights, words
 import train_cosmos25_t2w as trainer
 from cosmos25 import InputError
 from cosmos25.training.ema import exponent_for
+from cosmos25.training.schedules import schedule_for
 
 CYCLES = {
     "warm_up_steps": [10, 4],
@@ -51,14 +52,14 @@ def parse(*flags):
 def test_worked_values_for_a_run_of_100_steps_of_10_samples(flags, options, worked):
     args = parse("--lr_scheduler", flags, ["--lr_scheduler_kwargs", json.dumps(options)])
     args.global_batch_size = 10
-    schedule = trainer.make_schedule(args, 100)
+    schedule = schedule_for(args, 100, getattr(args, "global_batch_size", 1))
     assert {step: schedule(step) for step in worked} == pytest.approx(worked, abs=1e-6)
 
 
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("cosin", "{}", "choose from .*cosine.*tero_poly"),
+        ("cosin", "{}", "--lr_scheduler .*cosine.*tero_poly"),
         ("cosine", '{"f_max": 1}', "takes nothing"),
         ("cosine", "[1]", "takes nothing"),
         ("polynomial", '{"power": "two"}', "cannot make"),
@@ -89,7 +90,9 @@ def test_a_bad_schedule_is_refused_with_the_flags(name, options, message):
 def test_recipes(recipe, beta1, decay, rates):
     args = parse([f"@{ROOT}/recipes/{recipe}.args"])
     assert (args.adam_beta1, args.adam_beta2, args.adam_weight_decay) == (beta1, 0.999, decay)
-    assert {n: args.learning_rate * trainer.make_schedule(args, 100)(n) for n in rates} == pytest.approx(rates)
+    assert {
+        n: args.learning_rate * schedule_for(args, 100, getattr(args, "global_batch_size", 1))(n) for n in rates
+    } == pytest.approx(rates)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

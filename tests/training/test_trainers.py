@@ -2,7 +2,6 @@
 
 import ast
 import importlib
-import inspect
 import json
 import re
 import shutil
@@ -15,17 +14,28 @@ from diffusers import CosmosTransformer3DModel
 from diffusers.loaders import CosmosLoraLoaderMixin
 from diffusers.utils import convert_state_dict_to_diffusers
 from peft import LoraConfig, get_peft_model
-from runs import FULL, LORA, ROOT, SHAPE, assert_equivalent, assert_identical, column, command, train, weights, words
+from runs import (
+    FULL,
+    LORA,
+    ROOT,
+    SHAPE,
+    assert_equivalent,
+    assert_identical,
+    column,
+    command,
+    open_data,
+    train,
+    weights,
+    words,
+)
 from safetensors.torch import load_file, save_file
 
-import cosmos25
 import export
 import train_cosmos25_t2w_lora
 from cosmos25 import InputError, tuned
-from cosmos25.model.files import MINIATURE_DIR, fingerprint
+from cosmos25.model.files import MINIATURE_DIR
 from cosmos25.model.released_configs import released_config
-from cosmos25.trainer_types import Settings
-from cosmos25.training import tuning
+from cosmos25.training import placement
 
 BASE = load_file(MINIATURE_DIR / "transformer" / "diffusion_pytorch_model.safetensors")
 
@@ -39,29 +49,6 @@ def definitions(path):
 def test_functions_of_one_name_are_identical():
     lora, full = definitions(f"{LORA}.py"), definitions(f"{FULL}.py")
     assert {name for name in lora.keys() & full.keys() if lora[name] != full[name]} == {"parse_args", "main"}
-    assert definitions("cosmos25/errors.py")["fail"] == lora["fail"]
-
-
-def test_a_lone_trainer_hashes_the_projection_as_the_package_does():
-    transformer = CosmosTransformer3DModel.from_pretrained(MINIATURE_DIR / "transformer")
-    found = train_cosmos25_t2w_lora.fingerprint_projection(transformer.crossattn_proj)
-    assert found == fingerprint(MINIATURE_DIR, "projection")
-
-
-def test_the_plain_run_has_the_members_of_the_run(cache, tmp_path):
-    trainer = train_cosmos25_t2w_lora
-    members = [{name for name in vars(kind) if name[0] != "_"} for kind in (cosmos25.Run, trainer.PlainRun)]
-    used = set(re.findall(r"\b[Rr]un\.(?!json)(\w+)", (ROOT / f"{LORA}.py").read_text()))
-    assert members[0] == members[1] == used - {"checkpoint"} and len(used) <= 14
-    for name in members[0] - {"parse_flags"} | {"__init__"}:
-        ours, plain = (inspect.signature(getattr(kind, name)).parameters for kind in (cosmos25.Run, trainer.PlainRun))
-        assert list(ours) == list(plain), name
-
-
-@pytest.mark.parametrize("name", [LORA, FULL])
-def test_the_plumbing_never_calls_the_package(name):
-    plumbing = (ROOT / f"{name}.py").read_text().split("# ---- 2.")[1].split("# ---- 3.")[0]
-    assert not {"cosmos25", "Run", "run"} & {getattr(node, "id", "") for node in ast.walk(ast.parse(f"#{plumbing}"))}
 
 
 def test_the_package_imports_no_script():
@@ -71,8 +58,8 @@ def test_the_package_imports_no_script():
 
 
 def test_imports_run_one_way():
-    layers = ["storage", "cli", "model", "data", "tuned", "convert", "generation", "evaluation", "training"]
-    layers += ["checkup", "compatibility"]
+    layers = ["storage", "cli", "model", "records", "data", "tuned", "convert", "generation", "evaluation"]
+    layers += ["training", "checkup"]
     for path in (ROOT / "cosmos25").glob("*/**/*.py"):
         own = layers.index(path.relative_to(ROOT).parts[1])
         used = re.findall(r"^\s*(?:from|import) cosmos25(?:\.| import )(\w+)", path.read_text(), re.MULTILINE)
@@ -92,13 +79,8 @@ def predict(transformer, text):
 @pytest.fixture
 def trained(monkeypatch):
     """The model in memory at the end of each LoRA run."""
-    models, save = [], train_cosmos25_t2w_lora.save_adapter
-
-    def keep(folder, transformer, accelerator):
-        models.append(transformer)
-        return save(folder, transformer, accelerator)
-
-    monkeypatch.setattr(train_cosmos25_t2w_lora, "save_adapter", keep)
+    models = []
+    monkeypatch.setattr(train_cosmos25_t2w_lora, "add_modules", lambda transformer, args: models.append(transformer))
     return models
 
 
@@ -248,9 +230,9 @@ def test_a_machine_without_a_compiler_trains_unless_compiling_was_typed(cache, t
     monkeypatch.setattr(tuned, "compile_problem", lambda device: "no C compiler")
     with pytest.raises(InputError, match="no C compiler.* --compile off"):
         train(LORA, cache, tmp_path / "run", "--compile on")
-    settings, gpu = Settings(vars(train_cosmos25_t2w_lora.parse_args([]))), torch.device("cuda")
-    assert tuning.wants_compile(settings, gpu)
-    assert not tuning.can_compile(settings, gpu) and "Steps will be slower" in caplog.text
+    args, gpu = train_cosmos25_t2w_lora.parse_args([]), torch.device("cuda")
+    assert placement.wants_compile(args, gpu)
+    assert not placement.can_compile(args, gpu) and "Steps will be slower" in caplog.text
 
 
 @pytest.mark.parametrize("flag", ["--float8_base", "--use_paged_adam"])
@@ -287,7 +269,7 @@ def test_the_released_config_has_the_published_parameter_count():
 
 @pytest.mark.parametrize("script", [LORA, FULL, "preprocess", "generate", "compare", "export", "quickstart"])
 def test_help_gives_each_default(script, capsys):
-    with pytest.raises(InputError, match="0"):
+    with pytest.raises(SystemExit, match="0"):
         importlib.import_module(script).parse_args(["--help"])
     shown = {"preprocess": "in this precision (default: fp32)", "generate": "--num_inference_steps N (default: 36)"}
     shown |= {"export": "the trained one (default: 1.0)", "quickstart": "--max_train_steps N (default: 200)"}
@@ -296,48 +278,16 @@ def test_help_gives_each_default(script, capsys):
     assert shown.get(script, "--adam_beta2 X (default: 0.999)") in text and "default: None" not in text
 
 
-ALONE = """
-import runpy, sys
-from accelerate.state import AcceleratorState
-sys.modules["cosmos25"] = None  # now neither found nor importable
-script, common, *runs = sys.argv[1:]
-for flags in runs:
-    sys.argv = [script, *common.split("|"), *flags.split()]
-    try:
-        runpy.run_path(script, run_name="__main__")
-    except InputError as error:
-        print(error)
-"""
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "optimizer"), [(LORA, "--adam_beta1=0.9"), (FULL, "--use_8bit_adam")])
-def test_a_trainer_copied_alone_trains_resumes_saves_and_pushes(clips, cache, tmp_path, hub, name, optimizer):
-    (folder := tmp_path / "empty").mkdir()
-    shutil.copy(ROOT / f"{name}.py", folder / "mine.py")
-    common = f"--pretrained_model_name_or_path|{MINIATURE_DIR}|--dataset_name|{cache}|--mixed_precision|no"
-    common += f"|--checkpointing_steps|2|--learning_rate|1e-3|{optimizer}"
-    runs = ["--max_train_steps 3", "--max_train_steps 4 --resume_from_checkpoint latest --push_to_hub"]
-    refused = ["--forward tuned", "--eval_fraction 0.1", "--validation_prompt x", "--lr_scheduler tero_poly"]
-    refused += ["--context_parallel_size 2", f"--output_dir other --dataset_name {clips}"]
-    refused += ["--height 64", "--pretrained_model_name_or_path miniature"]
-    bad = {
-        "--max_train_steps 9 --output_dir diverging --learning_rate 1e30": "step 2 is not finite",
-        "--max_train_steps 9 --resume_from_checkpoint latest --seed 1": "its seed was 0",
-        "--max_grad_norm -1": "--max_grad_norm must be from 0",
-        "--cfg_dropout 20": "--cfg_dropout must be from 0 to 1",
-    }
-    output = command([sys.executable, "-c", ALONE, "mine.py", common, *runs, *bad, *refused], cwd=folder)
-    assert output.count("Without the cosmos25 package") == 4 and "Training steps 4 to 4" in output
-    assert all(message in output for message in bad.values())
-    assert (
-        output.count("needs the cosmos25 package: run `pip install")
-        == output.count("error:") - len(bad)
-        == len(refused)
-    )
-    assert '"steps": 4' in (hub.repos["model", "tester/run"].folder / "README.md").read_text()
-    with_package = train(name, cache, tmp_path / "run", "--max_train_steps 4 --forward stock", optimizer)
-    torch.testing.assert_close(weights(hub.repos["model", "tester/run"].folder), weights(with_package))
+@pytest.mark.parametrize("name", [LORA, FULL])
+def test_a_copy_runs_from_any_folder_and_says_bad_input_in_one_line(cache, tmp_path, name):
+    shutil.copy(ROOT / f"{name}.py", tmp_path / "mine.py")
+    run = [sys.executable, "mine.py", "--dataset_name", cache, "--max_train_steps=1"]
+    options = {"cwd": tmp_path, "environment": {"PYTHONPATH": str(ROOT)}}
+    command(run, **options)
+    assert weights(tmp_path / "outputs/run")
+    output = command(run, status=1, **options)
+    assert output.splitlines()[-1].startswith("error: outputs/run") and "Traceback" not in output
 
 
 @pytest.mark.slow
@@ -347,9 +297,8 @@ def test_real_clips_under_the_launcher_lower_the_loss(shared_clips, tmp_path, lo
     flags = "--forward tuned --compile off --max_train_steps 20 --train_batch_size 3 --learning_rate 1e-3"
     command(*launch, "--dataset_name", shared_clips / "real", SHAPE, "--output_dir", tmp_path, flags)
     pipeline, trainer = load_pipeline(), train_cosmos25_t2w_lora
-    args = trainer.parse_args(["--dataset_name", str(tmp_path / "cache"), "--max_train_steps=1", "--seed=99"])
-    cache = trainer.open_data(args)[1][0]
-    fixed = trainer.load_batch([(n, cache, cache.rows[n % 3]) for n in range(48)], args)
+    args, data = open_data(tmp_path / "cache", "--seed 99")
+    fixed = data.load_batch([data.draw(index) for index in range(48)], step=1).batch
 
     def loss(transformer):
         transformer.register_to_config(use_crossattn_projection=False)
