@@ -97,7 +97,7 @@ def _as_code(text: str) -> str:
     return "\n".join(f"    {line}" for line in text.splitlines())
 
 
-KINDS = {"wandb": Wandb, "tensorboard": TensorBoard}
+KINDS: dict[str, type[Wandb] | type[TensorBoard]] = {"wandb": Wandb, "tensorboard": TensorBoard}
 
 
 def tracker_names(report_to: str) -> list[str]:

@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from argparse import Namespace
+from argparse import Action, Namespace
 from collections.abc import Callable, Sequence
 from enum import Enum
 from pathlib import Path
@@ -28,7 +28,7 @@ from cosmos25.model.files import default_revision
 from cosmos25.training import diffusers_flags
 from cosmos25.training.schedules import check_schedule
 
-AddFlag = Callable[..., None]
+AddFlag = Callable[..., Action]
 batch_size = Range(int, 1, 2**16 - 1)
 
 
@@ -65,10 +65,11 @@ class TrainerParser(Parser):
         """Returns the group's `add_argument`, which also takes `on_resume`."""
         group = self.add_argument_group(title, description)
 
-        def add(*names: str, on_resume: OnResume | None = on_resume, **options: object) -> None:
+        def add(*names: str, on_resume: OnResume | None = on_resume, **options: object) -> Action:
             action = group.add_argument(*names, **options)  # type: ignore[arg-type]
             if on_resume:
                 self.resume_rules[action.dest] = on_resume
+            return action
 
         return add
 

@@ -103,10 +103,10 @@ def choose_plan(
     if _generous_bound(costs) <= budget.usable:
         plan = next(_candidates(mode, costs.num_blocks))
         return replace(plan, remark=f"ample room in {budget.free / GIB:.1f} GiB")
-    plan = fastest_fitting(costs, mode, budget)
-    if plan is None:
+    fitting = fastest_fitting(costs, mode, budget)
+    if fitting is None:
         raise InputError(_does_not_fit(costs, mode, budget))
-    return plan
+    return fitting
 
 
 def describe_cost(

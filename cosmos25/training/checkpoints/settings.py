@@ -138,7 +138,7 @@ def check_changes(run: Run, settings: Mapping[str, object]) -> list[Change]:
 
 
 def library_versions() -> dict[str, str]:
-    versions = {}
+    versions: dict[str, str] = {}
     for name in LIBRARIES.split():
         for distribution in importlib.metadata.distributions(name=name):
             versions.setdefault(name, distribution.version)
