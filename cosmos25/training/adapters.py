@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import torch
 import xxhash
 from diffusers import CosmosTransformer3DModel
 from peft import LoraConfig, get_peft_model_state_dict
@@ -71,7 +72,7 @@ def names_the_layers(lora_layers: str, layers: list[str]) -> bool:
 def load_adapter_weights(transformer: CosmosTransformer3DModel, weights: dict[str, Tensor]) -> None:
     """Into the adapter that the model has, whether or not it is sharded."""
     weights = {name.removeprefix("transformer."): tensor for name, tensor in weights.items()}
-    parameters = get_peft_model_state_dict(transformer, state_dict=dict(transformer.named_parameters()))
+    parameters = adapter_parameters(transformer)
     saved_shapes = {(name, tensor.shape) for name, tensor in weights.items()}
     own_shapes = {(name, parameter.shape) for name, parameter in parameters.items()}
     if differing := sorted({name for name, _ in saved_shapes ^ own_shapes}):
@@ -80,6 +81,15 @@ def load_adapter_weights(transformer: CosmosTransformer3DModel, weights: dict[st
         )
     for name, parameter in parameters.items():
         copy_into(parameter, weights[name])
+
+
+def adapter_parameters(transformer: CosmosTransformer3DModel) -> dict[str, Tensor]:
+    """By their names in a saved adapter. Given sharded parameters, PEFT would return copies, so it gets stand-ins."""
+    parameters = dict(transformer.named_parameters())
+    stand_ins = {name: torch.empty(parameter.shape, device="meta") for name, parameter in parameters.items()}
+    own_names = {stand_in: name for name, stand_in in stand_ins.items()}
+    saved = get_peft_model_state_dict(transformer, state_dict=stand_ins)
+    return {name: parameters[own_names[stand_in]] for name, stand_in in saved.items()}
 
 
 def starting_adapter_fingerprint(run: Run) -> str | None:
