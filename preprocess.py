@@ -8,6 +8,7 @@ docs/data.md describes the layouts, and docs/footage.md how clips are made from 
 """
 
 import argparse
+import dataclasses
 import io
 import logging
 import sys
@@ -20,20 +21,18 @@ import cosmos25
 if __name__ == "__main__":
     cosmos25.start_script()  # before the libraries, since it names those that are too old
 
+from accelerate import PartialState
+
 from cosmos25.cli.device import check_device, device_name
+from cosmos25.cli.flag_types import Range
 from cosmos25.cli.parser import Parser
-from cosmos25.data.cache.build import build_cache, check_usable, update_cache
+from cosmos25.data.cache.builder import CacheBuilder
 from cosmos25.data.cache.folder import REPORT
 from cosmos25.data.cache.hub_push import check_cache_repo, create_cache_repo, push_cache
-from cosmos25.data.cache.plan import options_from_flags
+from cosmos25.data.cache.options import CacheOptions
+from cosmos25.data.cache.summary import Summary, summarize
 from cosmos25.data.clip import Bucket
-from cosmos25.data.flags import (
-    add_encoding_flags,
-    add_reading_flags,
-    add_subset_flags,
-    add_window_flags,
-    check_clip_flags,
-)
+from cosmos25.data.flags import add_encoding_flags, add_reading_flags, add_window_flags, check_clip_flags
 from cosmos25.errors import InputError
 from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE, check_clip_shape
 from cosmos25.model.files import add_model_flags, is_miniature, locate_model
@@ -48,7 +47,6 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("data").add_argument
     add("--dataset_name", required=True, help="Read this folder, file or Hub id. name@data_dir takes a subfolder.")
     add_reading_flags(add)
-    add_subset_flags(add)
 
     add = parser.add_argument_group("clips").add_argument
     add("--height", type=int, help="It is a multiple of 16. The default is 704, or 32 for the miniature.")
@@ -59,7 +57,11 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
     add = parser.add_argument_group("encoding").add_argument
     add_encoding_flags(add)
-    add("--num_workers", type=int, help="Decode N files ahead of the VAE. The default is one for each core, up to 8.")
+    add(
+        "--num_workers",
+        type=Range(int, 0, 256),
+        help="Decode N files ahead of the VAE. The default is one for each core, up to 8.",
+    )
 
     add = parser.add_argument_group("output").add_argument
     add("--output_dir", type=Path, help="Write the cache here. Only --dry_run can do without it.")
@@ -85,12 +87,15 @@ def check_flags(args: argparse.Namespace) -> None:
 
 
 def choose_buckets(args: argparse.Namespace) -> list[Bucket]:
-    given = {side: getattr(args, side) for side in Bucket._fields if getattr(args, side) is not None}
+    sides = {side: getattr(args, side) for side in Bucket._fields}
+    given = {side: size for side, size in sides.items() if size is not None}
     if args.buckets:
         if given:
             raise InputError(f"--buckets gives every shape in full: drop --{next(iter(given))}")
-        return [Bucket.parse(text) for word in args.buckets for text in word.split(",") if text]
-    shape, model = TRAINED_SHAPE, args.pretrained_model_name_or_path
+        texts = ",".join(args.buckets).split(",")
+        return [Bucket.parse(text) for text in texts if text]
+    shape = TRAINED_SHAPE
+    model = args.pretrained_model_name_or_path
     if len(given) < len(shape):
         check_clip_shape(**shape | given)  # Before anything is downloaded.
         parts = [] if args.dry_run else ["vae"]
@@ -99,41 +104,62 @@ def choose_buckets(args: argparse.Namespace) -> list[Bucket]:
     return [Bucket(**shape | given)]
 
 
-def choose_repository(args: argparse.Namespace, folder: Path) -> str:
+def choose_repository(args: argparse.Namespace) -> str:
     # Many folders are called "cache", so a repository of that name may hold another.
-    only_from = None if args.hub_dataset_id else folder
-    repo_id = args.hub_dataset_id or folder.resolve().name
+    only_from = None if args.hub_dataset_id else args.output_dir
+    repo_id = args.hub_dataset_id or args.output_dir.resolve().name
     return check_cache_repo(repo_id, private=not args.hub_public, only_from=only_from)
+
+
+def cache_options(args: argparse.Namespace) -> CacheOptions:
+    output_dir = args.output_dir or Path(tempfile.gettempdir(), uuid.uuid4().hex)  # A dry run then sees an empty cache.
+    return dataclasses.replace(
+        CacheOptions.from_args(args, args.dataset_name, output_dir, choose_buckets(args)),
+        num_workers=args.num_workers,
+        strict=args.strict,
+        prune=args.prune,
+        push_to_hub=args.push_to_hub,
+    )
+
+
+def print_summary(summary: Summary) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names and captions may not fit the terminal's encoding.
+    print(summary.text)
+
+
+def dry_run(args: argparse.Namespace, processes: PartialState) -> None:
+    plan = CacheBuilder(cache_options(args)).preview(decode=True)
+    processes.destroy_process_group()
+    if processes.is_main_process:
+        print_summary(summarize(plan))
+        plan.check_usable()
+
+
+def build(args: argparse.Namespace, processes: PartialState) -> None:
+    check_device(processes.device, args.pretrained_model_name_or_path)
+    options = cache_options(args)
+    repo_id = on_main(choose_repository, args) if args.push_to_hub else None
+    if processes.is_main_process:
+        print(f"Encoding on {device_name(processes.device)}, with the VAE in {args.vae_dtype}", file=sys.stderr)
+    summary = CacheBuilder(options).build()
+    processes.destroy_process_group()
+    if not processes.is_main_process:
+        return
+    print_summary(summary)
+    print(f"The cache is in {args.output_dir}. See what the model will see in {args.output_dir / REPORT}")
+    if repo_id:
+        push_cache(args.output_dir, create_cache_repo(repo_id, private=not args.hub_public))
+        print(f"Pushed. Train from it with --dataset_name {repo_id}")
 
 
 def main(args: argparse.Namespace) -> None:
     logging.basicConfig(format="%(message)s")
     check_flags(args)
-    processes = join_processes()
-    if not args.dry_run:
-        check_device(processes.device, args.pretrained_model_name_or_path)
-    output_dir = args.output_dir or Path(tempfile.gettempdir(), uuid.uuid4().hex)  # A dry run then sees an empty cache.
-    dataset, options = options_from_flags(vars(args) | {"buckets": choose_buckets(args), "output_dir": output_dir})
-    is_pushing = args.push_to_hub and not args.dry_run
-    repo_id = on_main(choose_repository, args, output_dir) if is_pushing else None
-    if processes.is_main_process and not args.dry_run:
-        print(f"Encoding on {device_name(processes.device)}, with the VAE in {args.vae_dtype}", file=sys.stderr)
-
-    summary = build_cache(dataset, options) if args.dry_run else None
-    text = str(summary or update_cache(dataset, options).text)
-    processes.destroy_process_group()
-    if not processes.is_main_process:
-        return
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Names and captions may not fit the terminal's encoding.
-    print(text)
-    if summary:
-        check_usable(summary.clips, summary.skipped, strict=args.strict)
-        return
-    print(f"The cache is in {args.output_dir}. See what the model will see in {args.output_dir / REPORT}")
-    if repo_id:
-        push_cache(args.output_dir, create_cache_repo(repo_id, private=not args.hub_public))
-        print(f"Pushed. Train from it with --dataset_name {repo_id}")
+    if args.dry_run:
+        dry_run(args, join_processes())
+    else:
+        build(args, join_processes())
 
 
 if __name__ == "__main__":

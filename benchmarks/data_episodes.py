@@ -56,7 +56,9 @@ def measure(dataset: Path, cache: Path | None) -> str:
     """Without a cache, it only lists. The time is after imports, and the memory is the whole process's."""
     import torch
 
-    from cosmos25.data.cache.build import cache_for_training
+    from cosmos25.data.cache.builder import CacheBuilder
+    from cosmos25.data.cache.options import CacheOptions
+    from cosmos25.data.clip import Bucket
     from cosmos25.data.samples import DatasetOptions
     from cosmos25.data.sources.layouts import read_dataset
 
@@ -65,12 +67,12 @@ def measure(dataset: Path, cache: Path | None) -> str:
     began, cpu_began = time.perf_counter(), time.process_time()
     with (
         mock.patch("cosmos25.data.cache.encoding.read_clips", lambda clips, _: ((clip, pixels) for clip in clips)),
-        mock.patch("cosmos25.data.cache.encoding.look_of", lambda _: ""),
+        mock.patch("cosmos25.data.cache.encoding.static_kind", lambda _: ""),
         mock.patch("cosmos25.model.encoders.encode_clips", lambda _, clips: [latents] * len(clips)),
     ):
         if cache:
-            shape = {"num_frames": NUM_FRAMES, "height": SIDE, "width": SIDE}
-            cache_for_training(str(dataset), cache, model="miniature", action_column=["action"], **shape)
+            buckets = [Bucket(NUM_FRAMES, SIDE, SIDE)]
+            CacheBuilder(CacheOptions(**vars(options), output_dir=cache, buckets=buckets)).build()
             result = f"{pq.read_metadata(next(cache.glob('index/train-*'))).num_rows:,} clips"
         else:
             result = f"{len(read_dataset(options).samples):,} episodes"

@@ -21,8 +21,8 @@ import imageio_ffmpeg
 from cosmos25.data.clip import Bucket, read_clips
 from cosmos25.data.frames.shots import find_shots
 from cosmos25.data.frames.video import probe
-from cosmos25.data.samples import WHOLE_VIDEO, Sample
-from cosmos25.data.windows import Cutter, Inspected
+from cosmos25.data.samples import Sample, View
+from cosmos25.data.windows import Cutter
 
 BUCKET, FPS = Bucket(93, 32, 48), 16.0
 LONGEST_SOUGHT = 200  # Seeking for each window takes the square of the length.
@@ -57,9 +57,9 @@ def decode_only(path: Path) -> None:
 
 
 def time_windows(path: Path, seconds: int) -> str:
-    sample = Sample(path.name, path, ("",))
-    cutter = Cutter({path: Inspected("", probe(path))}, [BUCKET], FPS, max_windows=None, window_stride=None)
-    clips = cutter.clips_of(sample, cutter.views_of(sample), WHOLE_VIDEO)
+    sample = Sample(path.name, (View(path),))
+    cutter = Cutter({path: probe(path)}, [BUCKET], FPS)
+    clips = cutter.clips_of(sample, cutter.views_of(sample))
     once = cpu_seconds(lambda: sum(1 for _ in read_clips(clips, threads=0)))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
     line = f"{len(clips):4} windows: {once:6.2f} s, peak {peak:.0f} MB"
@@ -70,10 +70,10 @@ def time_windows(path: Path, seconds: int) -> str:
 
 
 def time_shots(path: Path) -> str:
-    facts = probe(path)
-    ours, plain = (facts.seconds_in() / cpu_seconds(partial(work, path)) for work in (find_shots, decode_only))
-    megabits = 8e-6 * path.stat().st_size / facts.seconds_in()
-    about = f"{path.name}, {facts.width:.0f}x{facts.height:.0f}, {megabits:.1f} Mbit/s"
+    info = probe(path)
+    ours, plain = (info.seconds_in() / cpu_seconds(partial(work, path)) for work in (find_shots, decode_only))
+    megabits = 8e-6 * path.stat().st_size / info.seconds_in()
+    about = f"{path.name}, {info.width:.0f}x{info.height:.0f}, {megabits:.1f} Mbit/s"
     return f"{about}: shots are found at {ours:.1f}x real time; decoding alone runs at {plain:.1f}x"
 
 

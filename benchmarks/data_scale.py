@@ -41,16 +41,17 @@ def peak_megabytes() -> float:
 
 def measure(clips: Path, cache: Path) -> str:
     """Seconds, seconds of CPU, and the rise of peak memory, all after imports."""
-    from cosmos25.data.cache.build import build_cache
-    from cosmos25.data.cache.plan import CacheOptions
+    from cosmos25.data.cache.builder import CacheBuilder
+    from cosmos25.data.cache.options import CacheOptions
     from cosmos25.data.clip import Bucket
-    from cosmos25.data.samples import DatasetOptions
 
-    options = CacheOptions(cache, "miniature", None, [Bucket(NUM_FRAMES, SIDE, SIDE)])
+    options = CacheOptions(str(clips), output_dir=cache, buckets=[Bucket(NUM_FRAMES, SIDE, SIDE)])
+    cached = len(list(cache.glob("latents/*/*")))
     memory, began, cpu_began = peak_megabytes(), time.perf_counter(), time.process_time()
-    summary = build_cache(DatasetOptions(str(clips)), options)
+    CacheBuilder(options).build()
     times = f"{time.perf_counter() - began:7.1f} s {time.process_time() - cpu_began:7.1f} s of CPU"
-    return f"{len(summary.new_clips):>7} encoded {times} {peak_megabytes() - memory:5.0f} MB"
+    encoded = len(list(cache.glob("latents/*/*"))) - cached
+    return f"{encoded:>7} encoded {times} {peak_megabytes() - memory:5.0f} MB"
 
 
 def main(args: argparse.Namespace) -> None:

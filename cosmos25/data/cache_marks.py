@@ -18,6 +18,8 @@ def is_cache_manifest(content: bytes) -> bool:
 def is_cache(folder: Path) -> bool:
     """True too for a cache that is unfinished or has a damaged manifest: its state folder tells it."""
     try:
-        return (folder / STATE_FOLDER).is_dir() or is_cache_manifest((folder / MANIFEST).read_bytes())
+        if (folder / STATE_FOLDER).is_dir():
+            return True
+        return is_cache_manifest((folder / MANIFEST).read_bytes())
     except OSError:
         return False

@@ -4,27 +4,23 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 import transformers
 from safetensors import SafetensorError
 
+from cosmos25.data.frames.video import evenly_spaced
 from cosmos25.errors import InputError
 from cosmos25.model import encoders
-from cosmos25.model.files import locate_model
 from cosmos25.storage.hub import failing_with
 
-PIPELINE = "pipeline"
-DEFAULT_PROMPT = (
-    "Describe this video in one plain paragraph: the scene and what is in it, how things move, and how the camera"
-    " moves. Use no lists or headings, and say only what can be seen."
-)
-FRAMES_A_SECOND, MOST_FRAMES = 2, 16
+FRAMES_PER_SECOND = 2
+MAX_FRAMES = 16
 MAX_NEW_TOKENS = 320  # About 240 words, which leaves room in the text encoder's 512 tokens.
 REPETITION_PENALTY = 1.1  # Small models that choose greedily otherwise go round in circles.
-QWEN_VIDEO_TOKEN, QWEN_END_TOKEN = "<|video_pad|>", "<|im_end|>"
+QWEN_VIDEO_TOKEN = "<|video_pad|>"
+QWEN_END_TOKEN = "<|im_end|>"
 QWEN_TEMPLATE = (
     "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\n"
     "<|vision_start|><|video_pad|><|vision_end|>{{ messages[0].content[-1].text }}<|im_end|>\n"
@@ -33,71 +29,74 @@ QWEN_TEMPLATE = (
 
 
 class Captioner:
-    def __init__(self, name: str, pipeline_name: str, revision: str | None, device: torch.device) -> None:
-        self.name, self.device = name, device
-        pipeline = pipeline_around(name)
-        if name in (PIPELINE, pipeline_name):
-            pipeline = locate_model(pipeline_name, revision, ["tokenizer", "text_encoder"])
-        with _loading(name), encoders.loading_in_every_process():
-            self.processor = None if pipeline else load_processor(name)
-            model, report = transformers.AutoModelForImageTextToText.from_pretrained(
-                pipeline / "text_encoder" if pipeline else name, dtype="auto", output_loading_info=True
-            )
-        if missing := sorted(report["missing_keys"]):
-            raise InputError(
-                f"--caption_model {name} cannot see or write: {len(missing)} tensors of its vision tower or its head"
-                f" are not in its files ({missing[0]}). Pass a whole model, such as nvidia/Cosmos-Reason1-7B"
-            )
+    def __init__(self, name: str, pipeline: Path | None, device: torch.device) -> None:
+        """With the folder of a `pipeline`, the model is its text encoder."""
+        self.device = device
         self.settings: dict[str, object] = {"do_sample": False, "repetition_penalty": REPETITION_PENALTY}
         if pipeline:
+            model = _load_model(name, pipeline / "text_encoder")
             self.processor = _qwen_processor(name, pipeline, model.config.vision_config)
             self.settings["eos_token_id"] = self.processor.tokenizer.convert_tokens_to_ids(QWEN_END_TOKEN)
-        with _naming_memory():
+        else:
+            self.processor = load_processor(name)
+            model = _load_model(name, name)
+        with _catch_out_of_memory():
             self.model = model.to(device)
 
     @torch.no_grad()
     def describe(self, clip: np.ndarray, fps: float, prompt: str) -> str:
-        processor: Any = self.processor
-        count = min(MOST_FRAMES, max(2, round(FRAMES_A_SECOND * len(clip) / fps)))
-        picked = np.linspace(0, len(clip) - 1, count).round().astype(int).tolist()
-        about = {"total_num_frames": len(clip), "fps": fps, "duration": len(clip) / fps, "frames_indices": picked}
-        chat = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": prompt}]}]
-        text = processor.apply_chat_template(chat, add_generation_prompt=True)
-        start = processor.tokenizer.bos_token
-        inputs = processor(
+        seconds = len(clip) / fps
+        count = np.clip(round(FRAMES_PER_SECOND * seconds), 2, MAX_FRAMES)
+        indices = evenly_spaced(len(clip), count)
+        metadata = {"total_num_frames": len(clip), "fps": fps, "duration": seconds, "frames_indices": indices}
+        content = [{"type": "video"}, {"type": "text", "text": prompt}]
+        text = self.processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+        bos_token = self.processor.tokenizer.bos_token
+        has_bos_token = bos_token and text.startswith(bos_token)
+        inputs = self.processor(
             text=[text],
-            videos=[clip[picked]],
-            video_metadata=[about],
+            videos=[clip[indices]],
+            video_metadata=[metadata],
             do_sample_frames=False,
-            add_special_tokens=not (start and text.startswith(start)),
+            add_special_tokens=not has_bos_token,
             return_tensors="pt",
         ).to(self.device, self.model.dtype)
-        with _naming_memory():
+        with _catch_out_of_memory():
             tokens = self.model.generate(**inputs, **self.settings, max_new_tokens=MAX_NEW_TOKENS)[0]
-        answer = tokens if self.model.config.is_encoder_decoder else tokens[inputs["input_ids"].shape[1] :]
-        return one_paragraph(processor.decode(answer, skip_special_tokens=True), was_cut=len(answer) >= MAX_NEW_TOKENS)
+        if not self.model.config.is_encoder_decoder:
+            tokens = tokens[inputs["input_ids"].shape[1] :]
+        answer = self.processor.decode(tokens, skip_special_tokens=True)
+        return one_paragraph(answer, was_cut=len(tokens) >= MAX_NEW_TOKENS)
 
 
 def one_paragraph(answer: str, *, was_cut: bool) -> str:
     """Without a reasoning model's thoughts, and without a last sentence that was cut off."""
-    text = " ".join(re.sub(r"(?s)^.*</think>|</?answer>", "", answer).split())
-    return text[: text.rfind(". ") + 1] if was_cut and ". " in text else text
-
-
-def pipeline_around(name: str) -> Path | None:
-    """The folder of a pipeline, if the name is that or its text encoder's."""
-    path = Path(name)
-    if path.name == "text_encoder" and (path.parent / "tokenizer").is_dir():
-        return path.parent
-    return path if (path / "text_encoder").is_dir() else None
+    words = re.sub(r"(?s)^.*</think>|</?answer>", "", answer).split()
+    text = " ".join(words)
+    if was_cut and ". " in text:
+        return text[: text.rfind(". ") + 1]
+    return text
 
 
 def load_processor(name: str) -> "transformers.ProcessorMixin":
-    with _loading(name):
+    with _catch_load_errors(name):
         processor = transformers.AutoProcessor.from_pretrained(name)
     if getattr(processor, "video_processor", None) is None:
-        raise InputError(f"--caption_model {name} does not take videos: pass a video-language model, or {PIPELINE}")
+        raise InputError(f"--caption_model {name} does not take videos: pass a video-language model, or pipeline")
     return processor
+
+
+def _load_model(name: str, location: str | Path) -> "transformers.PreTrainedModel":
+    with _catch_load_errors(name), encoders.loading_in_every_process():
+        model, report = transformers.AutoModelForImageTextToText.from_pretrained(
+            location, dtype="auto", output_loading_info=True
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"--caption_model {name} is incomplete: {len(missing)} tensors of its vision tower or its head"
+            f" are not in its files ({missing[0]}). Pass a whole model, such as nvidia/Cosmos-Reason1-7B"
+        )
+    return model
 
 
 def _qwen_processor(
@@ -106,9 +105,7 @@ def _qwen_processor(
     """Cosmos-Reason1 is a Qwen2.5-VL, but the pipeline uses only its text side and comes without a processor."""
     tokenizer = encoders.load_tokenizer(pipeline)
     if QWEN_VIDEO_TOKEN not in tokenizer.get_vocab():
-        raise InputError(
-            f"--caption_model {name} cannot see: its tokenizer has no token for video. Pass a video-language model"
-        )
+        raise InputError(f"--caption_model {name} has no token for video: pass a video-language model")
     patches = {
         "patch_size": vision.patch_size,
         "temporal_patch_size": vision.temporal_patch_size,
@@ -123,7 +120,7 @@ def _qwen_processor(
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _catch_load_errors(name: str) -> Iterator[None]:
     with failing_with(f"cannot load --caption_model {name}: check the spelling; for a gated one run `hf auth login`."):
         try:
             yield
@@ -135,7 +132,7 @@ def _loading(name: str) -> Iterator[None]:
 
 
 @contextmanager
-def _naming_memory() -> Iterator[None]:
+def _catch_out_of_memory() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:

@@ -5,14 +5,14 @@ import re
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
-from itertools import compress
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from cosmos25.data.frames.video import EPSILON, SEGMENT_SLACK, ClipReader
-from cosmos25.data.samples import ClipError, Media, Sample, Segment
+from cosmos25.data.samples import ClipError, Sample, View
+from cosmos25.data.sources.arrays import read_values
 from cosmos25.data.threads import interleave_ahead
 from cosmos25.errors import InputError
 
@@ -29,36 +29,26 @@ class Bucket(NamedTuple):
     def parse(cls, text: str) -> "Bucket":
         sides = re.fullmatch(r"(\d{1,9})[x×](\d{1,9})[x×](\d{1,9})", text.strip().lower())
         if sides is None:
-            raise InputError(f"the bucket {text!r} is not FRAMESxHEIGHTxWIDTH, such as 93x480x832")
+            raise InputError(f"--buckets {text!r} is not FRAMESxHEIGHTxWIDTH, such as 93x480x832")
         return cls(*map(int, sides.groups()))
 
 
-class View(NamedTuple):
-    """What one camera gives to a clip."""
-
-    media: Media
-    segment: Segment  # No frame outside it is taken.
-    aspect: float  # The width of its pictures over their height.
-    times: np.ndarray = np.empty(0)  # Of each frame of the sample. Filled only where frames have to be counted.
-    file_times: np.ndarray = np.empty(0)  # Likewise, of each frame of its file.
-
-    def frames_in_segment(self) -> range:
-        return range(*np.searchsorted(self.times, np.subtract(self.segment, SEGMENT_SLACK)))
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class Clip:
     sample: Sample
+    source: str  # The sample's, and its shot if it has several.
+    captions: tuple[str, ...]  # those of its own frames
+    views: tuple[View, ...]  # The windows of one segment share this tuple. The first view leads the others.
     bucket: Bucket
     fps: float
     start_seconds: float
+    frames: range | None  # the sample's frames that it takes, when they go by index and not by time
+    aspect: float  # of a camera's pictures: their width over their height
+    resize: bool  # whole, in place of cropping
     pixels_key: str
-    views: tuple[View, ...] = field(compare=False)
-    frames: range | None  # The sample's frames that it takes, when they go by index and not by time.
-    stretch: bool  # Resized whole, not cropped.
-    content: str  # Stands for the footage that it shows, whatever its size and its file's name.
-    aligned: dict[str, "Clip"] = field(default_factory=dict)  # The same frames of each aligned video.
-    extra_file: str | None = None
+    footage_key: str  # It stands for what the clip shows, whatever its size and its file's name.
+    aligned: dict[str, "Clip"] = field(default_factory=dict)  # the same frames of each aligned video
+    extra_key: str | None = None  # of its arrays, if it has extra data
     extra_text: str = "{}"
     extra_bytes: int = 0
 
@@ -66,40 +56,64 @@ class Clip:
     def seconds(self) -> float:
         return self.bucket.num_frames / self.fps
 
-    def frame_numbers(self) -> np.ndarray:
-        """Which of the sample's frames it shows."""
-        if self.frames is not None:
-            return np.array(self.frames)
-        lead = self.views[0]
-        inside = lead.frames_in_segment()
-        times = lead.times[inside.start : inside.stop]
-        return inside.start + np.searchsorted((times[:-1] + times[1:]) / 2 + EPSILON, self._even_ticks())
+    @property
+    def episode_id(self) -> str:
+        """A shot can be held out alone, unless it belongs to a robot's episode."""
+        return self.sample.episode or self.source
 
-    def captioned(self) -> "Clip":
-        """With only the captions of its own frames."""
-        if (mask := self.sample.caption_mask) is None:
-            return self
-        is_own = map(any, mask.take(self.frame_numbers(), axis=0, mode="clip").T)
-        return replace(self, sample=replace(self.sample, captions=tuple(compress(self.sample.captions, is_own))))
+    def read(self) -> np.ndarray:
+        """uint8 [frames, height, width, 3]."""
+        (pixels,) = _read_in_order([self])
+        if isinstance(pixels, ClipError):
+            raise pixels
+        return pixels
+
+    def read_extras(self) -> dict[str, np.ndarray | str]:
+        """Aligned videos come as pixels."""
+        extras = self.cut_values(read_values(self.sample))
+        return extras | {name: video.read() for name, video in self.aligned.items()}
+
+    def robot_arrays(self) -> dict[str, np.ndarray]:
+        """A state for each frame, and all that is done and earned between each frame and the next."""
+        arrays = {}
+        for kind, (rows, _) in self.sample.robot.items():
+            if kind == "states":
+                arrays[kind] = self.cut(rows, "state")
+            elif kind == "actions":
+                arrays[kind] = self._between_frames(rows)
+            else:
+                # Where the only reward is on the last row, which leads to no frame, the last frame gets it.
+                has_last_row = len(rows) == len(self.views[0].times)
+                if has_last_row and not rows[:-1].any():
+                    rows = rows[1:]
+                arrays[kind] = self._between_frames(rows).sum(axis=1, keepdims=True)
+        return arrays
+
+    def cut_values(self, values: Mapping[str, np.ndarray | str]) -> dict[str, np.ndarray | str]:
+        """Its part of the sample's values, which the sample's clips need not each read again."""
+        own = dict(values)
+        for name, value in values.items():
+            if name in self.sample.per_frame:
+                own[name] = self.cut(np.atleast_1d(value), name)
+        return own
 
     def cut(self, rows: np.ndarray, name: str) -> np.ndarray:
         """Its own, of a row for each frame of the sample or else of the sample's whole file."""
         lead = self.views[0]
+        own_times = lead.times[self.frame_numbers()]
         for times in (lead.times, lead.file_times):
             if len(rows) == len(times):
-                return rows[np.searchsorted(times, lead.times[self.frame_numbers()])]
+                return rows[np.searchsorted(times, own_times)]
         raise ClipError(f"it has {len(lead.times)} frames, but its {name} has {len(rows)}")
 
-    def extras(self, values: Mapping[str, np.ndarray | str]) -> dict[str, np.ndarray | str]:
-        """`values` are the sample's extras, which its clips need not each read again."""
-        return {
-            name: self.cut(np.atleast_1d(value), name) if name in self.sample.per_frame else value
-            for name, value in values.items()
-        }
-
-    def read_extras(self) -> dict[str, np.ndarray | str]:
-        """Aligned videos are uint8 [frames, height, width, 3]."""
-        return self.extras(self.sample.extras) | {name: video.read() for name, video in self.aligned.items()}
+    def frame_numbers(self) -> np.ndarray:
+        """Which of the sample's frames it shows."""
+        if self.frames is not None:
+            return np.array(self.frames)
+        inside = frames_in_segment(self.views[0])
+        times = self.views[0].times[inside.start : inside.stop]
+        midpoints = (times[:-1] + times[1:]) / 2
+        return inside.start + np.searchsorted(midpoints + EPSILON, self._even_ticks())
 
     def ticks(self, view: View) -> np.ndarray:
         """The times of a camera's frames. The others follow the first one's frames, and so stay in step."""
@@ -107,71 +121,30 @@ class Clip:
             return view.times[self.frames]
         if len(self.views) == 1:
             return self._even_ticks()
-        lead = self.views[0].times
-        return lead[self.frame_numbers()] - lead[0] + view.times[0]
-
-    def robot_arrays(self) -> dict[str, np.ndarray]:
-        """A state for each frame, and all that is done and earned between each frame and the next."""
-        arrays = {}
-        for kind, (rows, _) in self.sample.robot.items():
-            numbers = self.frame_numbers()
-            if kind == "states":
-                arrays[kind] = self.cut(rows, "state")
-                continue
-            if kind == "rewards" and len(rows) == len(self.views[0].times) and not rows[:-1].any():
-                rows = rows[1:]  # The only reward is on the last row, which leads to no frame: the last frame gets it.
-            between = rows[numbers[0] : numbers[-1]].reshape(len(numbers) - 1, -1)
-            arrays[kind] = between.sum(axis=1, keepdims=True) if kind == "rewards" else between
-        return arrays
-
-    def read(self) -> np.ndarray:
-        (pixels,) = read_in_turn([self])
-        if isinstance(pixels, ClipError):
-            raise pixels
-        return pixels
+        lead_times = self.views[0].times
+        return lead_times[self.frame_numbers()] - lead_times[0] + view.times[0]
 
     def _even_ticks(self) -> np.ndarray:
         return self.start_seconds + np.arange(self.bucket.num_frames) / self.fps
+
+    def _between_frames(self, rows: np.ndarray) -> np.ndarray:
+        numbers = self.frame_numbers()
+        return rows[numbers[0] : numbers[-1]].reshape(len(numbers) - 1, -1)
+
+
+def frames_in_segment(view: View) -> range:
+    ends = np.subtract(view.segment, SEGMENT_SLACK)
+    return range(*np.searchsorted(view.times, ends))
 
 
 def read_clips(clips: Sequence[Clip], threads: int) -> Iterator[tuple[Clip, np.ndarray | ClipError]]:
     """Decode ahead of the reader, each file once and in a thread of its own. The order is not that of `clips`."""
     by_file = defaultdict(list)
     for clip in clips:
-        by_file[clip.bucket, tuple(view.media for view in clip.views)].append(clip)
+        files = tuple(view.media for view in clip.views)
+        by_file[clip.bucket, files].append(clip)
     jobs = [sorted(job, key=lambda clip: clip.start_seconds) for job in by_file.values()]
-    return interleave_ahead(read_in_turn, jobs, threads)
-
-
-def read_in_turn(clips: Sequence[Clip]) -> Generator[np.ndarray | ClipError, None, None]:
-    """The pixels of clips that share their files and their size, or why there are none."""
-    cameras, (_, height, width) = clips[0].views, clips[0].bucket
-    rows, columns = tile_grid(len(cameras), cameras[0].aspect, width / height)
-    with ExitStack() as held:
-        readers = [
-            held.enter_context(
-                closing(ClipReader(view.media, height // rows, width // columns, stretch=clips[0].stretch))
-            )
-            for view in cameras
-        ]
-        for clip in clips:
-            try:
-                asked = zip(readers, clip.views, strict=True)
-                tiles = [reader.read(clip.ticks(view), clip.fps, view.segment) for reader, view in asked]
-            except ClipError as error:
-                yield ClipError(str(error))  # Without the traceback, which would keep the decoder alive.
-            else:
-                yield tiles[0] if len(tiles) == 1 else _tiled(tiles, columns, clip.bucket)
-
-
-def _tiled(tiles: list[np.ndarray], columns: int, bucket: Bucket) -> np.ndarray:
-    """In reading order. What the grid leaves over is black."""
-    pixels = np.zeros((*bucket, 3), np.uint8)
-    _, height, width, _ = tiles[0].shape
-    for cell, tile in enumerate(tiles):
-        top, left = cell // columns * height, cell % columns * width
-        pixels[:, top : top + height, left : left + width] = tile
-    return pixels
+    return interleave_ahead(_read_in_order, jobs, threads)
 
 
 def tile_grid(count: int, picture_aspect: float, frame_aspect: float) -> tuple[int, int]:
@@ -180,6 +153,43 @@ def tile_grid(count: int, picture_aspect: float, frame_aspect: float) -> tuple[i
     def cost(grid: tuple[int, int]) -> float:
         rows, columns = grid
         distortion = abs(math.log(frame_aspect * rows / columns / picture_aspect))
-        return round(distortion + math.log(rows * columns / count), 9)
+        emptiness = math.log(rows * columns / count)
+        return round(distortion + emptiness, 9)
 
-    return min(((math.ceil(count / columns), columns) for columns in range(count, 0, -1)), key=cost)
+    grids = [(math.ceil(count / columns), columns) for columns in range(count, 0, -1)]
+    return min(grids, key=cost)
+
+
+def _read_in_order(clips: Sequence[Clip]) -> Generator[np.ndarray | ClipError, None, None]:
+    """The pixels of clips that share their files and their size, or why there are none."""
+    first = clips[0]
+    _, height, width = first.bucket
+    rows, columns = tile_grid(len(first.views), first.aspect, width / height)
+    with ExitStack() as stack:
+        readers = []
+        for view in first.views:
+            reader = ClipReader(view.media, height // rows, width // columns, resize=first.resize)
+            readers.append(stack.enter_context(closing(reader)))
+        for clip in clips:
+            try:
+                tiles = [
+                    reader.read(clip.ticks(view), clip.fps, view.segment)
+                    for reader, view in zip(readers, clip.views, strict=True)
+                ]
+            except ClipError as error:
+                yield ClipError.from_error(error)
+            else:
+                yield _join_tiles(tiles, columns, clip.bucket)
+
+
+def _join_tiles(tiles: list[np.ndarray], columns: int, bucket: Bucket) -> np.ndarray:
+    """In reading order. What the grid leaves over is black."""
+    if len(tiles) == 1:
+        return tiles[0]
+    pixels = np.zeros((*bucket, 3), np.uint8)
+    _, height, width, _ = tiles[0].shape
+    for cell, tile in enumerate(tiles):
+        top = cell // columns * height
+        left = cell % columns * width
+        pixels[:, top : top + height, left : left + width] = tile
+    return pixels

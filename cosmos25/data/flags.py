@@ -2,18 +2,12 @@
 
 import argparse
 from collections.abc import Callable, Mapping
-from typing import Any
 
+from cosmos25.cli.flag_types import Range, non_negative_int, positive_int
 from cosmos25.errors import InputError
 
 AddArgument = Callable[..., argparse.Action]
-RANGES = {
-    "max_samples": (1, 10**12),
-    "max_windows": (0, 10**12),
-    "window_stride": (1, 10**12),
-    "num_workers": (0, 256),
-    "fps": (0.001, 1000),
-}
+frame_rate = Range(float, 0.001, 1000)
 
 
 def add_reading_flags(add: AddArgument) -> None:
@@ -32,48 +26,50 @@ def add_reading_flags(add: AddArgument) -> None:
     add("--default_caption", help="Give this caption to videos whose own is missing or empty.")
     add("--caption_model", help="Caption each clip that has none with this model. `pipeline` is the model's own.")
     add("--trigger_word", help="Put this word before every caption.")
+    add("--max_samples", type=positive_int, help="Read only the first N videos or episodes of each split.")
     add("--shuffle_seed", type=int, help="Let --max_samples take a random subset, which follows from this seed.")
 
 
-def add_subset_flags(add: AddArgument) -> None:
-    """Apart from the others, since copies of the released preprocess.py have this one of their own."""
-    add("--max_samples", type=int, help="Read only the first N videos or episodes of each split.")
-
-
 def add_window_flags(add: AddArgument) -> None:
-    add("--fps", type=float, help="Pick frames at this rate. The default is 16, or with actions the dataset's own.")
-    add("--max_windows", type=int, help="Take N clips from a video or shot, or all for 0: 1 unless there are actions.")
-    add("--window_stride", type=int, help="Start a clip every N frames. By default the clips lie end to end.")
+    add(
+        "--fps", type=frame_rate, help="Pick frames at this rate. The default is 16, or with actions the dataset's own."
+    )
+    add(
+        "--max_windows",
+        type=non_negative_int,
+        help="Take N clips from a video or shot, or all for 0: 1 unless there are actions.",
+    )
+    add("--window_stride", type=positive_int, help="Start a clip every N frames. By default the clips lie end to end.")
 
 
 def add_encoding_flags(add: AddArgument) -> None:
     add("--split_scenes", action="store_true", help="Cut videos into shots, and keep every clip inside one.")
-    add("--drop_static", action="store_true", help="Leave out black and frozen stretches.")
+    add("--drop_static", action="store_true", help="Leave out black and frozen segments.")
     add("--caption_prompt", help="Ask --caption_model this, in place of a paragraph on scene, motion and camera.")
     add("--raw_text", action="store_true", help="Store text before the projection, to train it too (100x the disk).")
     add("--vae_tiling", action="store_true", help="Encode in tiles, for a GPU with little memory.")
     add("--vae_dtype", choices=["fp32", "bf16"], default="fp32", help="Run the VAE in this precision.")
 
 
-def check_clip_flags(flags: Mapping[str, Any]) -> None:
-    for flag, (least, most) in RANGES.items():
-        if (value := flags.get(flag)) is not None and not least <= value <= most:
-            raise InputError(f"--{flag} must be at least {least} and at most {most:,}, not {value}")
-    if flags.get("caption_prompt") and not flags.get("caption_model"):
+def check_clip_flags(flags: Mapping[str, object]) -> None:
+    """Refuse a flag that lacks another one."""
+    if flags["caption_prompt"] and not flags["caption_model"]:
         raise InputError("--caption_prompt is a request to a model: pass --caption_model too")
-    if flags.get("shuffle_seed") is not None and not flags.get("max_samples"):
+    if flags["shuffle_seed"] is not None and not flags["max_samples"]:
         raise InputError("--shuffle_seed chooses a subset: pass its size as --max_samples")
-    if (flags.get("state_column") or flags.get("reward_column")) and not flags.get("action_column"):
+    has_actions = bool(flags["action_column"])
+    if (flags["state_column"] or flags["reward_column"]) and not has_actions:
         raise InputError("a state and a reward are predicted from actions: pass --action_column too")
-    is_single = flags.get("max_windows") == 1 or (flags.get("max_windows") is None and not flags.get("action_column"))
-    if flags.get("window_stride") and is_single:
+    has_one_window = flags["max_windows"] == 1 or (flags["max_windows"] is None and not has_actions)
+    if flags["window_stride"] and has_one_window:
         raise InputError("--window_stride needs several windows: pass --max_windows too (0 takes all)")
 
 
 def _raw_data_defaults() -> dict[str, object]:
     parser = argparse.ArgumentParser()
-    for add_flags in (add_reading_flags, add_subset_flags, add_encoding_flags, add_window_flags):
-        add_flags(parser.add_argument)
+    add_reading_flags(parser.add_argument)
+    add_encoding_flags(parser.add_argument)
+    add_window_flags(parser.add_argument)
     return vars(parser.parse_args([]))
 
 

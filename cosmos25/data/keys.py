@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from pathlib import Path
 
 # Raise it with any change to the pixels or the features that a file gives, so that older entries are made anew.
@@ -9,9 +10,21 @@ RECIPE_VERSION = 1
 
 
 def content_key(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+    text = json.dumps(parts, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def file_stamp(path: Path | str) -> list[int]:
+    """What changes with a file, or nothing if it is not there."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return []
+    # The change time, because `cp -p` and `rsync -t` can replace a file and keep its size and modification time.
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def public_name(model: str) -> str:
     """A Hub id, or of a folder only the last part: a cache may be pushed."""
-    return Path(model).resolve().name if Path(model).is_dir() else model
+    folder = Path(model)
+    return folder.resolve().name if folder.is_dir() else model

@@ -15,11 +15,18 @@ Result = TypeVar("Result")
 
 def map_ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[tuple[Item, Result]]:
     """Each item with its result, in order."""
-    return interleave_ahead(lambda job: (work(item) for item in job), ([item] for item in items), threads)
+
+    def work_on_job(job: Sequence[Item]) -> Generator[Result, None, None]:
+        yield from map(work, job)
+
+    jobs = ([item] for item in items)
+    return interleave_ahead(work_on_job, jobs, threads)
 
 
 def interleave_ahead(
-    work: Callable[[Sequence[Item]], Generator[Result, None, None]], jobs: Iterable[Sequence[Item]], threads: int
+    work: Callable[[Sequence[Item]], Generator[Result, None, None]],
+    jobs: Iterable[Sequence[Item]],
+    threads: int,
 ) -> Iterator[tuple[Item, Result]]:
     """`work` yields a result for each item of a job. Several jobs run at once, each one result ahead of the reader."""
     if threads == 0:
@@ -31,17 +38,21 @@ def interleave_ahead(
     with ThreadPoolExecutor(threads) as pool:
 
         def advance(items: deque[Item], results: Generator) -> None:
-            running.append((items, results, pool.submit(next, results)))
+            future = pool.submit(next, results)
+            running.append((items, results, future))
 
-        for job in islice(waiting, threads):
-            advance(deque(job), work(job))
+        def start_jobs(count: int) -> None:
+            for job in islice(waiting, count):
+                advance(deque(job), work(job))
+
+        start_jobs(threads)
         while running:
             items, results, future = running.popleft()
-            done = items.popleft(), future.result()
+            item = items.popleft()
+            result = future.result()
             if items:
                 advance(items, results)
             else:
                 results.close()
-                for job in islice(waiting, 1):
-                    advance(deque(job), work(job))
-            yield done
+                start_jobs(1)
+            yield item, result

@@ -1,50 +1,25 @@
 """Read text and JSON files however they were saved."""
 
 import json
-import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
 
 import chardet
 
-logger = logging.getLogger(__name__)
+from cosmos25.storage.file_warnings import warn
 
 LFS_POINTER = b"version https://git-lfs"
-RICH_TEXT = (b"{\\rtf", b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-")  # RTF, Office's two formats, and PDF.
+RICH_TEXT = (b"{\\rtf", b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-")  # RTF, Office's two formats, and PDF
 MAX_JSON_DEPTH = 64
 JSON_STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}]')
-
-# A cell of a user's table, or a piece of their JSON. Only looking at it tells its type.
-Cell = Any
-
-_remarks: ContextVar[dict[str, list[str]]] = ContextVar("remarks")
 
 
 class FormatError(Exception):
     """A file cannot be understood. The message names the file, the place and the cause."""
 
-
-@contextmanager
-def collected_remarks() -> Iterator[dict[str, list[str]]]:
-    """Collect each remark with the files that it is made of, since a dataset may have thousands that are alike."""
-    found: dict[str, list[str]] = {}
-    token = _remarks.set(found)
-    try:
-        yield found
-    finally:
-        _remarks.reset(token)
-
-
-def remark(name: str, text: str) -> None:
-    """Say what was assumed in reading a file. Outside `collected_remarks`, that is a warning."""
-    if (found := _remarks.get(None)) is None:
-        logger.warning("%s: %s", text, name)
-    else:
-        found.setdefault(text, []).append(name)
+    def __init__(self, message: str, *, is_transient: bool = False) -> None:
+        super().__init__(message)
+        self.is_transient = is_transient  # The system failed to read it, so the same file may do another time.
 
 
 def read_text(path: Path, name: str, max_bytes: int | None = None) -> str:
@@ -58,7 +33,7 @@ def read_bytes(path: Path, name: str, max_bytes: int | None = None) -> bytes:
             raise FormatError(f"{name} is past the limit of {max_bytes:,} bytes")
         return path.read_bytes()
     except OSError as error:
-        raise FormatError(f"{name} cannot be read ({error.strerror})") from error
+        raise FormatError(f"{name} cannot be read ({error.strerror})", is_transient=True) from error
 
 
 def check_real_file(path: Path, name: str) -> None:
@@ -69,7 +44,7 @@ def check_real_file(path: Path, name: str) -> None:
         with path.open("rb") as file:
             head = file.read(len(LFS_POINTER))
     except OSError as error:
-        raise FormatError(f"{name} cannot be read ({error.strerror})") from error
+        raise FormatError(f"{name} cannot be read ({error.strerror})", is_transient=True) from error
     if head == LFS_POINTER:
         raise FormatError(f"{name} is a Git LFS pointer, not the file itself: run `git lfs pull`")
 
@@ -85,23 +60,26 @@ def decode_text(data: bytes, name: str) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise FormatError(f"{name}, line {line}: the encoding is mixed or unknown; save it as UTF-8") from error
-    # Files joined with `cat` have marks in the middle; DOS tools end a file with Ctrl-Z.
-    text = re.sub(r"\r{0,2}\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a\0")
-    if (position := text.find("\0")) >= 0:
-        raise FormatError(f"{name}, line {_line_at(text, position)}: binary data where text is expected")
+    text = re.sub(r"\r{0,2}\n|\r", "\n", text)
+    text = text.replace("\ufeff", "")  # Files joined with `cat` have byte order marks in the middle.
+    text = text.rstrip("\x1a\0")  # DOS tools end a file with Ctrl-Z.
+    if "\0" in text:
+        line = 1 + text.count("\n", 0, text.index("\0"))
+        raise FormatError(f"{name}, line {line}: binary data where text is expected")
     if not data.isascii() and not encoding.lower().startswith("utf"):
-        remark(name, f"Not Unicode, and read as {encoding} (if that is wrong, save as UTF-8)")
+        warn(f"Not Unicode, and read as {encoding} (if that is wrong, save as UTF-8)", name)
     return text
 
 
-def parse_json(text: str, name: str, first_line: int = 1) -> Cell:
+def parse_json(text: str, name: str, first_line: int = 1) -> object:
     """Numbers stay as they were typed, so that a caption 1.50 is not 1.5. NaN, which pandas writes, is None."""
 
-    def unique_keys(pairs: list[tuple[str, Cell]]) -> dict[str, Cell]:
-        found: dict[str, Cell] = {}
+    def unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        found: dict[str, object] = {}
         for key, value in pairs:
             if found.setdefault(key, value) != value:
-                line = first_line + _line_at(text, max(0, text.rfind(json.dumps(key, ensure_ascii=False)))) - 1
+                position = text.rfind(json.dumps(key, ensure_ascii=False))
+                line = first_line + text.count("\n", 0, max(0, position))
                 raise FormatError(f"{name}, by line {line}: one object has two values for {key!r}; keep one")
         return found
 
@@ -116,11 +94,11 @@ def parse_json(text: str, name: str, first_line: int = 1) -> Cell:
             strict=False,
         )
     except json.JSONDecodeError as error:
-        place = f"line {first_line + error.lineno - 1}, column {error.colno}"
-        raise FormatError(f"{name}, {place}: not valid JSON ({error.msg})") from error
+        line = first_line + error.lineno - 1
+        raise FormatError(f"{name}, line {line}, column {error.colno}: not valid JSON ({error.msg})") from error
 
 
-def parse_json_lines(text: str, name: str) -> list[tuple[int, Cell]]:
+def parse_json_lines(text: str, name: str) -> list[tuple[int, object]]:
     """(line number, value) for each line that is not blank."""
     lines = enumerate(text.split("\n"), start=1)
     return [(number, parse_json(line, name, number)) for number, line in lines if line.strip()]
@@ -132,11 +110,10 @@ def _check_depth(text: str, name: str, first_line: int) -> None:
     depth = 0
     for token in JSON_STRING_OR_BRACKET.finditer(text):
         first = text[token.start()]
-        depth += (first in "[{") - (first in "]}")
+        if first in "[{":
+            depth += 1
+        elif first in "]}":
+            depth -= 1
         if depth > MAX_JSON_DEPTH:
-            line = first_line + _line_at(text, token.start()) - 1
+            line = first_line + text.count("\n", 0, token.start())
             raise FormatError(f"{name}, line {line}: JSON nested past the limit of {MAX_JSON_DEPTH} levels")
-
-
-def _line_at(text: str, position: int) -> int:
-    return text.count("\n", 0, position) + 1

@@ -94,3 +94,12 @@ def captions(name, **options):
     found = listing(name, **options)
     assert not found.skipped
     return {sample.source: list(sample.captions) for sample in found.samples}
+
+
+def mentions(message, *words):
+    """Whether it has these files, flags and numbers, however the sentence goes."""
+    return all(word in str(message) for word in words)
+
+
+def notes_with(found, *words):
+    return [note for note in found.notes if mentions(note, *words)]

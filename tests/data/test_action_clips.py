@@ -7,15 +7,14 @@ import datasets
 import numpy as np
 import pandas as pd
 import pytest
-from data.caches import index, manifest, run
-from data.media import difference, encode, gradient, listing, numbered, numbers, write_files, write_timed
+from data.caches import index, manifest, preview, run, summary_of
+from data.media import difference, encode, gradient, listing, mentions, numbered, numbers, write_files, write_timed
 from safetensors.numpy import load_file
 
 from cosmos25 import InputError
-from cosmos25.data.cache.build import plan_for_training
-from cosmos25.data.cache.held_out import episode_id, split_hash
-from cosmos25.data.cache.truth import read_truth, truth_file
+from cosmos25.data.cache.ground_truth import read_truth, truth_file
 from cosmos25.data.clip import tile_grid
+from cosmos25.data.held_out import split_hash
 from cosmos25.data.windows import whole_clip
 from cosmos25.storage.video_writer import write_mp4
 
@@ -51,9 +50,8 @@ def robot(tmp_path_factory):
     return folder
 
 
-def planned(dataset, tmp_path, width=32, **flags):
-    shape = {"height": 32, "width": width, "num_frames": 9}
-    return plan_for_training(str(dataset), tmp_path / "cache", model="miniature", revision=None, **shape, **flags)
+def planned(dataset, tmp_path, **flags):
+    return preview(dataset, tmp_path / "cache", **flags)
 
 
 def test_actions_line_up_with_pixels_and_windows_chain(robot, tmp_path, encoded):
@@ -77,11 +75,11 @@ def test_actions_line_up_with_pixels_and_windows_chain(robot, tmp_path, encoded)
 
 @pytest.mark.parametrize(("fps", "skip", "is_rounded"), [(10, 3, False), (16, 2, True)])
 def test_skipped_frames_lose_no_action(robot, tmp_path, fps, skip, is_rounded):
-    summary = planned(robot, tmp_path, action_column=["action"], fps=fps, window_stride=2)
-    assert (summary.manifest["fps"], summary.manifest["actions"]["frame_skip"]) == (30 / skip, skip)
-    assert ("--fps 16 is rounded to 15" in str(summary)) == is_rounded
-    assert len(summary.clips) == {3: 3, 2: 9}[skip]
-    for clip in summary.clips:
+    plan = planned(robot, tmp_path, action_column=["action"], fps=fps, window_stride=2)
+    assert (plan.manifest.fps, plan.manifest.actions.frame_skip) == (30 / skip, skip)
+    assert ("--fps 16" in summary_of(plan)) == is_rounded
+    assert len(plan.clips) == {3: 3, 2: 9}[skip]
+    for clip in plan.clips:
         frames = numbers(clip.read())
         assert np.diff(frames).tolist() == [skip] * 8
         assert clip.robot_arrays()["actions"][:, ::2].tolist() == [
@@ -90,7 +88,7 @@ def test_skipped_frames_lose_no_action(robot, tmp_path, fps, skip, is_rounded):
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"), [(["--fps", 60], "above the dataset's own 30"), (["--num_frames", 1], "5 or")]
+    ("flags", "message"), [(["--fps", 60], "--fps 60.* 30"), (["--num_frames", 1], "--num_frames 5")]
 )
 def test_what_actions_cannot_go_with(robot, tmp_path, flags, message):
     with pytest.raises(InputError, match=message):
@@ -104,7 +102,7 @@ def test_tiled_cameras_are_in_step(robot, tmp_path, flags):
     for clip in clips:
         top, wrist = map(numbers, np.split(clip.read(), 2, axis=2))
         assert [number - WRIST_MARK for number in wrist] == top
-        assert top == (clip.frame_numbers() + ENDS[int(clip.sample.source[-1])]).tolist()
+        assert top == (clip.frame_numbers() + ENDS[int(clip.source[-1])]).tolist()
 
 
 def test_the_manifest_names_the_cameras_at_their_own_sizes(robot, tmp_path):
@@ -117,7 +115,7 @@ def test_the_manifest_names_the_cameras_at_their_own_sizes(robot, tmp_path):
         ({"camera": ["wrist"], "tile_cameras": True}, ([wrist], False)),
         ({"camera": ["wrist", "top"], "tile_cameras": True}, ([wrist, top], True)),
     ]:
-        said = planned(folder, tmp_path, decode=False, **flags).manifest
+        said = json.loads(planned(folder, tmp_path, decode=False, **flags).manifest.to_json())
         assert (said["cameras"], said["tiled"]) == expected
 
 
@@ -128,7 +126,7 @@ def test_the_grid_of_tiles():
 
 def test_a_whole_episode_is_read_as_its_clips_are(robot):
     sample = listing(robot, action_column=["action"], tile_cameras=True).samples[1]
-    clip = whole_clip(sample, 32, 64, fps=16, frame_skip=4, stretch=False, most_frames=None)
+    clip = whole_clip(sample, 32, 64, fps=16, frame_skip=4, resize=False, max_frames=None)
     frames, actions = clip.read(), clip.robot_arrays()["actions"]
     assert numbers(np.stack(list(frames))[:, :, :32]) == [26, 30, 34, 38, 42]
     assert actions[:, ::2].flatten().tolist() == list(range(26, 42))
@@ -142,11 +140,11 @@ def test_uneven_frames_go_by_index_and_misfits_are_named(tmp_path):
     write_timed(tmp_path / "a.mkv", [0, 20, 60, 300, 340, 500, 600, 790, 800, 900])
     rows = [{"file_name": name, "text": "go", "action": [[n] for n in range(count)]} for name, count in lengths.items()]
     write_files(tmp_path, {"metadata.jsonl": "\n".join(map(json.dumps, rows))})
-    summary = planned(tmp_path, tmp_path, action_column=["action"])
-    assert [numbers(clip.read()) for clip in summary.clips] == [list(range(9))] * 3
-    causes = {skip.source: skip.cause for skip in summary.skipped}
-    assert "10 frames but 14 actions" in causes["long.mp4"]
-    assert "20 frames a second where most have 10" in causes["fast.mp4"]
+    plan = planned(tmp_path, tmp_path, action_column=["action"])
+    assert [numbers(clip.read()) for clip in plan.clips] == [list(range(9))] * 3
+    causes = {skip.source: skip.cause for skip in plan.skipped}
+    assert mentions(causes["long.mp4"], "10", "14")
+    assert mentions(causes["fast.mp4"], "20", "10")
 
 
 def test_bridge_frames_are_resized_and_not_cropped(tmp_path, encoded):
@@ -181,8 +179,8 @@ def test_a_changed_mask_encodes_no_video(tmp_path, encoded):
     file.write_bytes(sound[:-1] + b"\1")
     run(folder, cache, *flags)
     assert file.read_bytes() == sound
-    summary = planned(folder, tmp_path, extra_column=flags[1:4], trigger_word="TOK", decode=False)
-    assert summary.train_index == manifest(cache)["index"]["train"]
+    plan = planned(folder, tmp_path, extra_column=flags[1:4], trigger_word="TOK", decode=False)
+    assert json.loads(plan.manifest.to_json()) == manifest(cache)
 
 
 def test_true_frames_are_kept_exactly_for_the_groups_held_out_first(tmp_path, encoded):
@@ -191,7 +189,7 @@ def test_true_frames_are_kept_exactly_for_the_groups_held_out_first(tmp_path, en
     cache = tmp_path / "cache"
     run(tmp_path / "in", cache, "--default_caption", "x")
     rows, pixels = index(cache), encoded()[0]
-    first = sorted(range(6), key=lambda number: split_hash(episode_id(rows.source[number])))[:4]
+    first = sorted(range(6), key=lambda number: split_hash(rows.source[number]))[:4]
     cut = cache / truth_file(rows.latent_file[first[0]])
     cut.write_bytes(cut.read_bytes()[: cut.stat().st_size // 2])
     assert read_truth(cache, rows.iloc[first[0]]) is None

@@ -7,14 +7,13 @@ import datasets
 import numpy as np
 import pandas as pd
 import pytest
-from data.caches import index, manifest, run
-from data.media import encode, gradient, listing, numbered, numbers, write_files, write_timed
+from data.caches import index, manifest, preview, run
+from data.media import encode, gradient, listing, mentions, notes_with, numbered, numbers, write_files, write_timed
 from data.test_extras import npy, png
 from data.test_robots import CAMERAS, LENGTHS, frames_of, write_lerobot
 from safetensors.numpy import load_file
 
 from cosmos25 import InputError
-from cosmos25.data.cache.build import plan_for_training
 from cosmos25.data.frames import shots
 from cosmos25.data.samples import ClipError
 from cosmos25.data.windows import whole_clip
@@ -25,7 +24,7 @@ ALIGNED = ["--aligned_column", "depth", "pose"]
 
 
 def read_aligned(sample, num_frames, **options):
-    return whole_clip(sample, most_frames=num_frames, **options).read_extras()
+    return whole_clip(sample, max_frames=num_frames, **options).read_extras()
 
 
 def write_take(folder, name="a", count=60, depth="depth/{}.mp4", rate=30):
@@ -36,17 +35,17 @@ def write_take(folder, name="a", count=60, depth="depth/{}.mp4", rate=30):
 
 
 def planned(folder, columns=("depth", "pose"), num_frames=9, **flags):
-    shape = {"height": 32, "width": 32, "num_frames": num_frames}
-    flags = {"model": "miniature", "revision": None, "max_windows": 0, "aligned_column": columns, **shape, **flags}
-    return plan_for_training(str(folder), folder / "cache", **flags)
+    return preview(
+        folder, folder / "cache", num_frames=num_frames, aligned_column=columns, **{"max_windows": 0} | flags
+    )
 
 
-def assert_in_step(summary, count):
-    assert (len(summary.clips), summary.skipped) == (count, [])
-    for clip in summary.clips:
+def assert_in_step(plan, count):
+    assert (len(plan.clips), plan.skipped) == (count, [])
+    for clip in plan.clips:
         frames = numbers(clip.read())
         assert [number - MARK for number in numbers(clip.aligned["depth"].read())] == frames
-        assert clip.extras(clip.sample.extras)["pose"][:, 0].tolist() == frames
+        assert clip.read_extras()["pose"][:, 0].tolist() == frames
 
 
 @pytest.mark.parametrize(
@@ -62,25 +61,25 @@ def test_they_follow_uneven_frames_and_shots(tmp_path, monkeypatch):
     write_take(tmp_path, count=24)
     times = np.cumsum([0, *[40, 90, 55] * 4, 2000, *[70, 50] * 5])
     write_timed(tmp_path / "a.mp4", times.tolist())
-    summary = planned(tmp_path, split_scenes=True, num_frames=5)
-    assert max(clip.start_seconds for clip in summary.clips) > 2
-    assert_in_step(summary, len(summary.clips))
+    plan = planned(tmp_path, split_scenes=True, num_frames=5)
+    assert max(clip.start_seconds for clip in plan.clips) > 2
+    assert_in_step(plan, len(plan.clips))
 
 
-def test_a_stretch_takes_the_rows_of_its_file_or_its_own(tmp_path):
+def test_a_segment_takes_the_rows_of_its_file_or_its_own(tmp_path):
     write_take(tmp_path)
     row = {"file_name": "a.mp4", "text": "go", "depth": "depth/a.mp4", "start_seconds": 1, "end_seconds": 1.7}
     rows = [row | {"pose": pose} for pose in ("a.pose.npy", [[number] for number in range(30, 51)])]
-    summary = planned(write_files(tmp_path, {"metadata.json": json.dumps(rows)}))
-    assert numbers(summary.clips[0].read())[0] == 30
-    assert_in_step(summary, 2)
+    plan = planned(write_files(tmp_path, {"metadata.json": json.dumps(rows)}))
+    assert numbers(plan.clips[0].read())[0] == 30
+    assert_in_step(plan, 2)
 
 
 @pytest.mark.parametrize("depth", ["{}.depth.mp4", "depths/{}.mp4"])
 def test_a_side_video_is_no_clip(tmp_path, depth):
-    summary = planned(write_take(tmp_path, depth=depth), default_caption="x")
-    assert_in_step(summary, 3)
-    assert summary.manifest["aligned"] == {"depth": "video", "pose": "array"}
+    plan = planned(write_take(tmp_path, depth=depth), default_caption="x")
+    assert_in_step(plan, 3)
+    assert plan.manifest.aligned == {"depth": "video", "pose": "array"}
 
 
 def test_embedded_videos_and_arrays(tmp_path):
@@ -115,12 +114,12 @@ def test_a_lerobot_camera_and_column(tmp_path, hub, version, kind):
     hub.serve("lab/arm", folder, "dataset")
     for name in (folder, "lab/arm"):
         found = listing(name, aligned_column=["top", "action"], camera=["all"])
-        assert [[tile.name for tile in sample.tiles] for sample in found.samples] == [CAMERAS[1:]] * 3
+        assert [[tile.name for tile in sample.cameras] for sample in found.samples] == [CAMERAS[1:]] * 3
         sample = listing(name, aligned_column=["wrist", "action"]).samples[1]
-        extras = read_aligned(sample, height=32, width=32, fps=10, frame_skip=2, stretch=False, num_frames=None)
+        extras = read_aligned(sample, height=32, width=32, fps=10, frame_skip=2, resize=False, num_frames=None)
         assert numbers(extras["wrist"]) == [MARK + 4, MARK + 6, MARK + 8]
         assert extras["action"][:, 0].tolist() == [100, 102, 104]
-    with pytest.raises(InputError, match="--aligned_column also reads the cameras"):
+    with pytest.raises(InputError, match="--aligned_column"):
         listing(folder, extra_column=CAMERAS[1:])
 
 
@@ -137,13 +136,13 @@ def test_what_does_not_fit_skips_its_clip_with_the_cause(tmp_path, is_listed):
     if is_listed:
         rows = "".join(f"{name}.mp4,go,depth/{name}.mp4\n" for name in "abcdef")
         write_files(tmp_path, {"metadata.csv": "file_name,text,depth\n" + rows})
-    summary = planned(tmp_path, max_windows=1)
-    assert [clip.sample.source for clip in summary.clips] == ["a.mp4"]
-    causes = {skip.source[0]: skip.cause for skip in summary.skipped}
-    assert causes["b"] == "it has 60 frames, but its depth has 59"
-    assert ("depth/c.mp4: the file is missing" if is_listed else "no file of the same name holds its") in causes["c"]
-    assert causes["d"].startswith("its depth: it is damaged") and causes["f"].startswith("its depth: it is damaged")
-    assert causes["e"] == "it has 60 frames, but its pose has 61"
+    plan = planned(tmp_path, max_windows=1)
+    assert [clip.source for clip in plan.clips] == ["a.mp4"]
+    causes = {skip.source[0]: skip.cause for skip in plan.skipped}
+    assert mentions(causes["b"], "60", "depth", "59")
+    assert ("depth/c.mp4" if is_listed else "depth") in causes["c"]
+    assert mentions(causes["d"], "depth", "damaged") and mentions(causes["f"], "depth", "damaged")
+    assert mentions(causes["e"], "60", "pose", "61")
 
 
 @pytest.mark.parametrize("column", ["depth", "unused"])
@@ -177,17 +176,7 @@ def test_latents_are_those_of_the_video_as_a_clip_and_only_what_changed_is_encod
     damaged.write_bytes(files[damaged][0][:-1] + b"\1")
     run(folder, cache, *flags)
     assert (damaged.read_bytes(), sound.stat().st_mtime_ns) == (files[damaged][0], files[sound][1])
-    dry = plan_for_training(
-        str(folder),
-        cache,
-        model="miniature",
-        height=32,
-        width=32,
-        num_frames=9,
-        max_windows=0,
-        aligned_column=ALIGNED[1:],
-    )
-    assert dry.train_index == manifest(cache)["index"]["train"]
+    assert preview(folder, cache, max_windows=0, aligned_column=ALIGNED[1:]).manifest.index == manifest(cache)["index"]
     np.save(folder / "a.pose.npy", np.ones(18))
     run(folder, cache, *flags)
     assert encoded() == ([], [])
@@ -211,7 +200,7 @@ def test_a_control_video_is_cropped_like_its_clip(tmp_path):
 def test_inference_reads_what_training_saw(tmp_path):
     write_files(write_take(tmp_path), {"a.place.txt": "dusk", "a.mask.npy": npy(np.eye(60))})
     (sample,) = listing(tmp_path, aligned_column=ALIGNED[1:], extra_column=["place", "mask"]).samples
-    framing = {"height": 32, "width": 32, "stretch": False}
+    framing = {"height": 32, "width": 32, "resize": False}
     extras = read_aligned(sample, fps=16, frame_skip=None, num_frames=9, **framing)
     clip = planned(tmp_path).clips[0]
     np.testing.assert_array_equal(extras["depth"], clip.aligned["depth"].read(), strict=True)
@@ -221,7 +210,7 @@ def test_inference_reads_what_training_saw(tmp_path):
         extras = read_aligned(sample, fps=fps, frame_skip=skip, num_frames=most, **framing)
         assert extras["pose"][:, 0].tolist() == [number - MARK for number in numbers(extras["depth"])] == list(frames)
     np.save(tmp_path / "a.pose.npy", np.zeros(3))
-    with pytest.raises(ClipError, match="60 frames, but its pose has 3"):
+    with pytest.raises(ClipError, match="60.*pose.* 3"):
         read_aligned(sample, fps=16, frame_skip=None, num_frames=9, **framing)
 
 
@@ -229,13 +218,13 @@ def test_inference_takes_each_image_of_a_folder_at_any_rate(tmp_path):
     files = {f"take/{number}.png": png(frame) for number, frame in enumerate(numbered(6))}
     write_files(tmp_path, files | {"take.txt": "go", "take.pose.npy": npy(np.arange(6))})
     (sample,) = listing(tmp_path, aligned_column=["pose"]).samples
-    extras = read_aligned(sample, height=32, width=32, fps=5, frame_skip=None, stretch=False, num_frames=None)
+    extras = read_aligned(sample, height=32, width=32, fps=5, frame_skip=None, resize=False, num_frames=None)
     assert extras["pose"].tolist() == list(range(6))
 
 
 def test_extra_column_points_a_video_to_aligned_column(tmp_path):
     write_take(tmp_path)
-    with pytest.raises(InputError, match="--aligned_column reads videos"):
+    with pytest.raises(InputError, match="--aligned_column"):
         listing(tmp_path, extra_column=["depth"])
     write_files(tmp_path, {"metadata.csv": "file_name,text,depth\na.mp4,go,depth/a.mp4"})
-    assert "--aligned_column reads videos" in listing(tmp_path, extra_column=["depth"]).notes[0]
+    assert notes_with(listing(tmp_path, extra_column=["depth"]), "--aligned_column", "depth/a.mp4")

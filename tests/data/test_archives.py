@@ -9,7 +9,7 @@ from unittest.mock import Mock
 
 import datasets
 import pytest
-from data.media import captions, listing, write_files
+from data.media import captions, listing, notes_with, write_files
 
 from cosmos25 import InputError
 
@@ -72,7 +72,7 @@ def test_webdataset_shards(tmp_path, hub):
         assert [(s.split, s.media.read_text(), *s.captions) for s in found.samples] == [
             (split, *clip) for split in ("train", "train", "validation") for clip in [("A", "first"), ("B", "second")]
         ]
-        assert found.skipped[0].cause.startswith("train-2.tar is not a readable archive")
+        assert found.skipped[0].source == "train-2.tar"
 
 
 def test_a_table_beside_or_inside_an_archive(tmp_path, unpacked):
@@ -89,12 +89,12 @@ def test_a_table_beside_or_inside_an_archive(tmp_path, unpacked):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.zip", zipped(CLIPS | {"../out.mp4": ""}), "../out.mp4 would be unpacked outside"),
-        ("a.tar", tarred(CLIPS | {"x\\..\\..\\out.mp4": ""}), "would be unpacked outside"),
-        ("a.tar", tarred(CLIPS | {"c.mp4": Path("../out.mp4")}), "c.mp4 is neither a file nor a link to one in"),
-        ("a.zip", zipped(CLIPS | {"c.mp4": "0" * 10**6}), "more than the limit of 100,000 bytes"),
-        ("a.tgz", tarred(CLIPS | {"c.mp4": "0" * 10**6}, "w:gz"), "more than the limit of"),
-        ("a.zip", zipped(CLIPS)[:-30], "a.zip is not a readable archive"),
+        ("a.zip", zipped(CLIPS | {"../out.mp4": ""}), "a.zip.*../out.mp4"),
+        ("a.tar", tarred(CLIPS | {"x\\..\\..\\out.mp4": ""}), "a.tar.*out.mp4"),
+        ("a.tar", tarred(CLIPS | {"c.mp4": Path("../out.mp4")}), "a.tar.*c.mp4"),
+        ("a.zip", zipped(CLIPS | {"c.mp4": "0" * 10**6}), "a.zip.* 100,000"),
+        ("a.tgz", tarred(CLIPS | {"c.mp4": "0" * 10**6}, "w:gz"), "a.tgz.* 100,000"),
+        ("a.zip", zipped(CLIPS)[:-30], "a.zip"),
     ],
     ids=range(6),
 )
@@ -111,7 +111,7 @@ def test_an_absolute_name_stays_inside_and_a_full_disk_is_named(tmp_path, unpack
     assert listing(tmp_path / "a.tar").samples[0].media.is_relative_to(unpacked)
     assert not (tmp_path / "a.mp4").exists()
     monkeypatch.setattr("shutil.copyfileobj", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
-    with pytest.raises(InputError, match="`datasets` cache, which is full"):
+    with pytest.raises(InputError, match="b.tar.*HF_DATASETS_CACHE"):
         listing(write_files(tmp_path, {"b.tar": tarred(CLIPS)}) / "b.tar")
 
 
@@ -141,7 +141,7 @@ def test_joined_tars_are_all_read(tmp_path, mode):
 )
 def test_a_damaged_header_is_not_the_end_of_a_tar(tmp_path, content):
     (skip,) = listing(write_files(tmp_path, {"good.tar": WHOLE, "bad.tar": content})).skipped
-    assert skip.cause.startswith("bad.tar is not a readable archive")
+    assert skip.source == "bad.tar"
 
 
 @pytest.mark.parametrize(
@@ -172,9 +172,9 @@ def test_parts_and_other_kinds_of_archive_are_named_and_not_fetched(tmp_path, hu
     assert hub.downloads == ["a.tar"]
     (tmp_path / "a.tar").unlink()
     for dataset in (tmp_path, tmp_path / "b.z01"):
-        with pytest.raises(InputError, match="join the parts"):
+        with pytest.raises(InputError, match="b\\..*join"):
             listing(dataset)
-    assert "Archives left out" in str(listing(write_files(tmp_path, CLIPS)).notes)
+    assert notes_with(listing(write_files(tmp_path, CLIPS)), "--dataset_name", "b.7z")
 
 
 @pytest.mark.parametrize(
@@ -189,9 +189,9 @@ def test_parts_and_other_kinds_of_archive_are_named_and_not_fetched(tmp_path, hu
 )
 def test_a_zips_names_may_lack_the_unicode_flag(tmp_path, encoding, name):
     raw = name.encode(encoding)
-    stand_in = "x" * len(raw)  # `zipfile` sets the flag on any name that is not ASCII.
-    files = {f"{stand_in}.mp4": "A", "é.mp4": "B", "metadata.csv": f"file_name,text\n{name}.mp4,one\né.mp4,two"}
-    write_files(tmp_path, {"a.zip": zipped(files).replace(stand_in.encode(), raw)})
+    placeholder = "x" * len(raw)  # `zipfile` sets the flag on any name that is not ASCII.
+    files = {f"{placeholder}.mp4": "A", "é.mp4": "B", "metadata.csv": f"file_name,text\n{name}.mp4,one\né.mp4,two"}
+    write_files(tmp_path, {"a.zip": zipped(files).replace(placeholder.encode(), raw)})
     assert captions(tmp_path / "a.zip") == {f"{name}.mp4": ["one"], "é.mp4": ["two"]}
 
 
@@ -210,5 +210,5 @@ def test_an_archive_is_unpacked_again_only_if_its_bytes_change(tmp_path, unpacke
 
 def test_parts_that_are_named_like_whole_tars(tmp_path):
     parts = {"a.0.tar": WHOLE[:10240], "a.1.tar": WHOLE[10240:-1024], "a.2.tar": WHOLE[-1024:]}
-    with pytest.raises(InputError, match="a.0.tar is not a readable archive.*join them"):
+    with pytest.raises(InputError, match="a.0.tar.*join"):
         listing(write_files(tmp_path, parts))

@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 from cosmos25 import InputError
 from cosmos25.data import captioner
-from cosmos25.data.cache.captioning import unapplied_corrections
+from cosmos25.data.cache.caption_table import unapplied_corrections
 from cosmos25.model import encoders
 from cosmos25.model.files import MINIATURE_DIR
 from cosmos25.storage.video_writer import write_mp4
@@ -114,9 +114,9 @@ def test_corrections_are_counted_until_they_are_taken_even_without_the_model(
     assert unapplied_corrections(cache) == 1
     train(LORA, cache, tmp_path / "run", "--dry_run")
     assert f"1 corrections in {cache}'s captions.csv are not trained on" in caplog.text
-    correct(1, "Mended.")
+    correct(1, "Fixed.")
     run(clips, cache, *flags, "--default_caption", "Any.")
-    assert index(cache).caption.tolist() == ["TOK Any.", "TOK Mended.", "TOK Any.", "TOK Its own."]
+    assert index(cache).caption.tolist() == ["TOK Any.", "TOK Fixed.", "TOK Any.", "TOK Its own."]
     assert "1 corrected captions in captions.csv come before the default" in capsys.readouterr().out
     assert unapplied_corrections(cache) == 0 and "caption_model" not in manifest(cache)
 
@@ -131,7 +131,7 @@ def test_corrections_are_counted_until_they_are_taken_even_without_the_model(
 
 @pytest.mark.slow
 def test_counting_corrections_imports_no_model_library():
-    check = "import sys, cosmos25.data.cache.captioning; assert not {'transformers', 'diffusers'} & set(sys.modules)"
+    check = "import sys, cosmos25.data.cache.caption_table; assert not {'transformers', 'diffusers'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], cwd=Path(__file__).parents[2], check=True)
 
 
@@ -146,7 +146,7 @@ def test_a_kill_loses_no_caption_and_the_captioner_is_alone(seeing, clips, tmp_p
         alive.append(sum(type(thing) is encoders.Qwen2_5_VLForConditionalGeneration for thing in gc.get_objects()))
         return load_vae(*args, **kwargs)
 
-    with monkeypatch.context() as patch, pytest.raises(InputError, match="killed"):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="killed"):
         patch.setattr(captioner.Captioner, "describe", die_at_the_third)
         run(clips, tmp_path / "cache", *flags)
     gc.collect()
@@ -161,7 +161,7 @@ def test_a_kill_loses_no_caption_and_the_captioner_is_alone(seeing, clips, tmp_p
 def test_a_text_encoder_without_its_tower_or_head_is_refused(seeing, clips, tmp_path, lost):
     path = shutil.copytree(seeing, tmp_path / "blind") / "text_encoder/model.safetensors"
     save_file({key: value.clone() for key, value in load_file(path).items() if lost not in key}, path, {"format": "pt"})
-    with pytest.raises(InputError, match=f"vision tower or its head.*{lost}"):
+    with pytest.raises(InputError, match=f"--caption_model.*{lost}"):
         run(clips, tmp_path / "cache", "--caption_model", path.parent)
     assert not (tmp_path / "cache").exists()
 
@@ -169,10 +169,10 @@ def test_a_text_encoder_without_its_tower_or_head_is_refused(seeing, clips, tmp_
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--caption_model", "pipeline"], "no token for video"),
-        (["--caption_model", "lab/typo", "--dry_run"], "check the spelling"),
+        (["--caption_model", "pipeline"], "--caption_model pipeline"),
+        (["--caption_model", "lab/typo", "--dry_run"], "--caption_model lab/typo"),
         (["--caption_model", MINIATURE_DIR / "tokenizer"], "--caption_model .*tokenizer"),
-        (["--caption_prompt", "What?"], "pass --caption_model too"),
+        (["--caption_prompt", "What?"], "--caption_prompt.*--caption_model"),
     ],
 )
 def test_what_cannot_caption_is_refused(clips, tmp_path, hub, flags, message):

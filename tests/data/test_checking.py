@@ -11,9 +11,9 @@ from data.media import write_files
 from safetensors.torch import load_file, save_file
 
 from cosmos25.data.cache.checking import damaged_files
-from cosmos25.data.cache.held_out import episode_id, split_hash
+from cosmos25.data.cache.index import episode_ids
 from cosmos25.data.cache_marks import is_cache
-from cosmos25.evaluation.split import places_of
+from cosmos25.data.held_out import split_hash
 
 RELEASED = Path(__file__).parents[1] / "release/b888e7b/cache"
 
@@ -58,8 +58,15 @@ def test_a_path_that_leaves_the_folder_is_always_found(cache, name):
     assert damaged_files(cache, rows, seconds=-1) == [f"{name}: the path leaves the cache's folder"]
 
 
-def test_groups_and_their_places():
+def test_an_index_without_episodes_has_them_in_its_sources():
     cameras = ["videos/top/episode_000012.mp4", "videos/wrist/file-000.mp4#episode_000012"]
-    assert set(map(episode_id, cameras)) == {"episode_000012"}
-    names = ["a.mp4", "a.mp4#shot_2", "é/episode_12.mp4"]
-    assert [split_hash(episode_id(name)) for name in names] == places_of(pa.chunked_array([names])).tolist()
+    others = ["a.mp4", "a.mp4#shot_2", "é/episode_12.mp4"]
+    assert episode_ids(pa.table({"source": cameras + others})) == ["episode_000012"] * 2 + others
+
+
+def test_the_order_of_holding_out_is_that_of_the_releases():
+    assert [split_hash(name) for name in ("episode_000012", "a.mp4#shot_2", "é/episode_12.mp4")] == [
+        0.08589595648610682,
+        0.5817113059404357,
+        0.12961944328381414,
+    ]

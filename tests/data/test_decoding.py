@@ -79,7 +79,7 @@ def test_interlaced_video_equals_ffmpegs_deinterlacing(tmp_path):
     clip = read_clip(path, height=64, width=64, num_frames=24)
     assert difference(clip, expected) < 0.3 < difference(clip, combed) / 3
     assert np.array_equal(read_clip(path, height=64, width=64, num_frames=5, start_seconds=0.5), clip[8:13])
-    assert probe(path).is_reworked
+    assert probe(path).is_filtered
 
 
 @pytest.mark.parametrize(
@@ -149,6 +149,6 @@ def test_a_sequence_of_images_is_a_video(tmp_path):
         read_clip(ImageSequence(files), **SMALL, num_frames=5)
 
 
-def test_stretching_crops_nothing(tmp_path):
+def test_resizing_crops_nothing(tmp_path):
     path = encode(tmp_path / "a.mkv", gradient(1, 48, 96), "-c:v", "ffv1")
-    assert difference(read_clip(path, **SMALL, num_frames=1, stretch=True), gradient(1, 32, 32)) < 2
+    assert difference(read_clip(path, **SMALL, num_frames=1, resize=True), gradient(1, 32, 32)) < 2

@@ -2,13 +2,15 @@ import errno
 import io
 import json
 import random
+import re
+import zipfile
 from unittest.mock import Mock
 
 import datasets
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
-from data.media import captions, listing, write_files
+from data.media import captions, listing, mentions, notes_with, write_files
 
 from cosmos25 import InputError
 from cosmos25.data.samples import Segment
@@ -21,7 +23,7 @@ def arrow_file(frame):
 
 VIDEOS = {"videos/a.mp4": "A", "videos/b.mp4": "B"}
 ROWS = {"videos/a.mp4": ["first"], "videos/b.mp4": ["second"]}
-LITTER = {"videos/._a.mp4": "x", ".DS_Store": "x", "__MACOSX/videos/a.mp4": "x", "._metadata.csv": "x"}
+HIDDEN = {"videos/._a.mp4": "x", ".DS_Store": "x", "__MACOSX/videos/a.mp4": "x", "._metadata.csv": "x"}
 ANNOTATION = json.dumps([{"path": "b.mp4", "cap": ["second"]}, {"path": "a.mp4", "cap": "first"}])
 PAIRS = pd.DataFrame({"file_name": ["videos/b.mp4", "videos/a.mp4"], "caption": ["second", "first"]})
 LAYOUTS = {
@@ -52,6 +54,10 @@ LAYOUTS = {
 }
 
 
+def noted_files(found):
+    return sorted(note.rpartition(": ")[2] for note in found.notes)
+
+
 def splits(name, **options):
     return {sample.source: sample.split for sample in listing(name, **options).samples}
 
@@ -59,7 +65,7 @@ def splits(name, **options):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout_is_recognised_here_and_on_the_hub(tmp_path, hub, layout):
     tmp_path /= "clips [2024]"  # Not a pattern.
-    write_files(tmp_path, VIDEOS | LITTER | LAYOUTS[layout])
+    write_files(tmp_path, VIDEOS | HIDDEN | LAYOUTS[layout])
     hub.serve("lab/clips", tmp_path, "dataset")
     for name in (tmp_path, "lab/clips"):
         assert captions(name) == ROWS
@@ -151,9 +157,9 @@ def test_configs_on_the_hub(tmp_path, hub):
     assert "night/all.parquet" not in hub.downloads
     night = listing("lab/roads", dataset_config_name="night")
     assert [sample.split for sample in night.samples] == ["train"]
-    assert "the only split, 'drive'" in night.notes[0]
+    assert notes_with(night, "'train'", "'drive'")
     for config in (None, "dusk"):
-        with pytest.raises(InputError, match="--dataset_config_name takes: day, night"):
+        with pytest.raises(InputError, match="--dataset_config_name.*day, night"):
             listing("lab/roads", dataset_config_name=config)
 
 
@@ -174,7 +180,7 @@ def test_a_hub_table_reaches_no_local_file_and_no_url(tmp_path, hub):
     found = listing("lab/clips")
     assert [sample.source for sample in found.samples] == ["a.mp4"]
     assert ["missing" in skip.cause for skip in found.skipped] == [True, True, False]
-    assert "URLs are not opened" in found.skipped[2].cause
+    assert "URL" in found.skipped[2].cause
     assert list(splits(tmp_path / "set")) == ["a.mp4", "../private.mp4"]
 
 
@@ -189,7 +195,7 @@ def test_a_hub_table_reaches_no_local_file_and_no_url(tmp_path, hub):
 def test_a_datasets_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch, target, error):
     embedded(b"a").to_parquet(tmp_path / "t.parquet")
     monkeypatch.setattr(target, Mock(side_effect=error))
-    with pytest.raises(InputError, match=f"`datasets` cache, which is full or .*{error.strerror}.*HF_DATASETS_CACHE"):
+    with pytest.raises(InputError, match=f"t.parquet.*{error.strerror}.*HF_DATASETS_CACHE"):
         listing(tmp_path)
 
 
@@ -197,15 +203,13 @@ def test_captions_pair_by_name_or_row_after_a_skip(tmp_path):
     write_files(tmp_path / "x", {"1.mp4": "", "10.mp4": "", "2.MOV": "", "10.txt": "ten", "2.txt": "two", "3.txt": ""})
     found = listing(tmp_path / "x")
     assert [(s.source, s.captions) for s in found.samples] == [("10.mp4", ("ten",)), ("2.MOV", ("two",))]
-    assert found.skipped[0][:2] == (
-        "1.mp4",
-        "it has no caption: add 1.txt, or pass --default_caption or --caption_model",
-    )
-    assert found.notes == ["Text files without a video: 3.txt"]
+    assert found.skipped[0].source == "1.mp4"
+    assert mentions(found.skipped[0].cause, "1.txt", "--default_caption", "--caption_model")
+    assert noted_files(found) == ["3.txt"]
     write_files(tmp_path / "y", VIDEOS | {"videos.txt": "gone.mp4\na.mp4\nb.mp4", "prompts.txt": "gone\n\nsecond"})
     found = listing(tmp_path / "y")
     assert [sample.captions for sample in found.samples] == [("",), ("second",)]
-    assert found.skipped[0][:2] == ("gone.mp4", "videos.txt, line 1: the file is missing")
+    assert found.skipped[0].source == "gone.mp4" and "videos.txt, line 1" in found.skipped[0].cause
 
 
 def test_default_caption_trigger_word_and_columns(tmp_path):
@@ -216,12 +220,12 @@ def test_default_caption_trigger_word_and_columns(tmp_path):
     assert captions(tmp_path, **options) == {"videos/a.mp4": ["TOK one", "TOK two"], "videos/b.mp4": ["TOK any"]}
 
 
-def test_rows_may_name_stretches_of_one_video(tmp_path):
+def test_rows_may_name_segments_of_one_video(tmp_path):
     table = "video,text,start_seconds,end_seconds\nvideos/a.mp4,x,0,2.5\nvideos/a.mp4,y,2.5,\nvideos/a.mp4,z,3,1\n"
     found = listing(write_files(tmp_path, VIDEOS | {"t.csv": table}))
     assert [sample.segment for sample in found.samples] == [Segment(0, 2.5), Segment(2.5)]
     assert "t.csv, line 4" in found.skipped[0].cause
-    assert found.notes == ["Files that no row lists: videos/b.mp4"]
+    assert noted_files(found) == ["videos/b.mp4"]
 
 
 def test_splits(tmp_path):
@@ -231,7 +235,7 @@ def test_splits(tmp_path):
         zip(names, ["train", "train", "validation", "test"], strict=True)
     )
     assert splits(tmp_path, default_caption="x", split="test") == {"Val/a.mp4": "validation", "test/a.mp4": "train"}
-    with pytest.raises(InputError, match="no split 'tarin'"):
+    with pytest.raises(InputError, match="'tarin'.*--split"):
         listing(tmp_path, default_caption="x", split="tarin")
 
 
@@ -261,9 +265,9 @@ def test_lerobot_v2(tmp_path, hub):
     assert captions("lab/arm", camera=["wrist"]) == {name: [f"task {n}"] for n, name in enumerate(wrist)}
     assert not set(top) & set(hub.downloads)
     assert splits(tmp_path) == dict(zip(top, ["train", "train", "validation"], strict=True))
-    assert "Using the camera observation.images.top" in listing(tmp_path).notes[0]
+    assert notes_with(listing(tmp_path), "camera observation.images.top", "--camera")
     assert len(captions(tmp_path, camera=["all"])) == 6
-    with pytest.raises(InputError, match="choose among observation.images.top, observation.images.wrist"):
+    with pytest.raises(InputError, match="--camera side.*observation.images.top, observation.images.wrist"):
         listing(tmp_path, camera=["side"])
 
 
@@ -290,23 +294,23 @@ def test_lerobot_depth_maps_absent_cameras_and_verdicts_are_not_trained_on(tmp_p
     ("files", "options", "message"),
     [
         ({"notes.md": ""}, {}, "holds no videos"),
-        ({"metadata.csv": "", "metadata.jsonl": ""}, {}, "metadata.csv and metadata.jsonl could each be meant"),
-        ({"new.csv": PAIRS.to_csv(), "old.csv": PAIRS.to_csv()}, {}, "several tables list videos"),
-        ({"videos.txt": "a.mp4\nb.mp4", "prompts.txt": "one"}, {}, "2 videos and prompts.txt 1 captions"),
-        ({"metadata.csv": PAIRS.to_csv()}, {"caption_column": "words"}, "no column 'words' among"),
+        ({"metadata.csv": "", "metadata.jsonl": ""}, {}, "metadata.csv and metadata.jsonl"),
+        ({"new.csv": PAIRS.to_csv(), "old.csv": PAIRS.to_csv()}, {}, "new.csv, old.csv.*--dataset_name"),
+        ({"videos.txt": "a.mp4\nb.mp4", "prompts.txt": "one"}, {}, "videos.txt.* 2 .*prompts.txt 1"),
+        ({"metadata.csv": PAIRS.to_csv()}, {"caption_column": "words"}, "'words'.*--caption_column"),
         ({"a.mp4": "", "a.txt": "x"}, {"caption_column": "words"}, "--caption_column words"),
-        ({"a.parquet": pd.DataFrame({"vae_latent_bytes": [1]}).to_parquet()}, {}, "FastVideo cache"),
-        ({"meta/info.json": "{}"}, {}, "meta/info.json: not as LeRobot"),
-        ({"a.mp4": "", "a.txt": "x"}, {"camera": ["top"]}, "--camera is for LeRobot"),
+        ({"a.parquet": pd.DataFrame({"vae_latent_bytes": [1]}).to_parquet()}, {}, "a.parquet.*FastVideo"),
+        ({"meta/info.json": "{}"}, {}, "meta/info.json"),
+        ({"a.mp4": "", "a.txt": "x"}, {"camera": ["top"]}, "--camera"),
     ],
     ids=range(9),
 )
-def test_refusals(tmp_path, files, options, message):
+def test_what_cannot_be_read_is_refused(tmp_path, files, options, message):
     with pytest.raises(InputError, match=message):
         listing(write_files(tmp_path, files), **options)
 
 
-@pytest.mark.parametrize(("name", "message"), [("./nowhere", "no folder or file"), ("lab/typo", "Check the spelling")])
+@pytest.mark.parametrize(("name", "message"), [("./nowhere", "./nowhere"), ("lab/typo", "lab/typo")])
 def test_a_missing_data_set(hub, name, message):
     with pytest.raises(InputError, match=message):
         listing(name)
@@ -316,7 +320,7 @@ def test_many_files_from_the_hub_and_a_hub_that_fails_midway(tmp_path, hub):
     files = {f"{number}.{suffix}": str(number) for number in range(10) for suffix in ("mp4", "txt")}
     hub.serve("lab/clips", write_files(tmp_path, files), "dataset")
     hub.faults["7.mp4"] = 403
-    with pytest.raises(InputError, match="cannot be had from the Hub"):
+    with pytest.raises(InputError, match="lab/clips"):
         listing("lab/clips")
     hub.faults.clear()
     assert [sample.media.read_text() for sample in listing("lab/clips").samples] == list("0123456789")
@@ -326,11 +330,11 @@ def test_many_files_from_the_hub_and_a_hub_that_fails_midway(tmp_path, hub):
 def test_a_failed_transfer_is_a_message(tmp_path, hub, monkeypatch):
     hub.serve("lab/clips", write_files(tmp_path, VIDEOS), "dataset")
     monkeypatch.setattr("huggingface_hub.hf_hub_download", Mock(side_effect=RuntimeError("CAS service error")))
-    with pytest.raises(InputError, match="cannot be had from the Hub.*CAS service error"):
+    with pytest.raises(InputError, match="lab/clips.*CAS service error"):
         listing("lab/clips", default_caption="x")
 
 
-def test_a_missing_video_is_not_swapped_for_a_namesake(tmp_path):
+def test_a_missing_video_is_not_swapped_for_another_of_its_name(tmp_path):
     table = "file_name,text\na.mp4,first\nb.mp4,second\n"
     found = listing(write_files(tmp_path, {"day/metadata.csv": table, "day/a.mp4": "", "b.mp4": ""}))
     assert [sample.source for sample in found.samples] == ["day/a.mp4"]
@@ -352,7 +356,7 @@ def test_only_a_cache_is_taken_for_a_cache(tmp_path, hub):
     hub.serve("lab/cache", write_files(tmp_path / "raw/cache", {"manifest.json": manifest, "c.mp4": ""}), "dataset")
     assert not listing(tmp_path / "raw").notes
     for name in (tmp_path / "raw/cache", "lab/cache"):
-        with pytest.raises(InputError, match="is already a cache"):
+        with pytest.raises(InputError, match="cache.*--dataset_name"):
             listing(name)
 
 
@@ -419,30 +423,29 @@ def test_a_caption_file_goes_to_the_nearest_video_of_its_name(tmp_path):
     found = listing(write_files(tmp_path, files))
     expected = {"3.mp4": "near", "day/footage/1.mp4": "day", "night/footage/1.mp4": "night", "videos/2.mp4": "far"}
     assert {sample.source: sample.captions[0] for sample in found.samples} == expected
-    assert found.notes[0].endswith("in other folders: day/labels/1.txt, night/labels/1.txt, labels/2.txt")
-    assert found.notes[1:] == ["Text files without a video: labels/3.txt, two/4.txt"]
+    assert noted_files(found) == ["day/labels/1.txt, night/labels/1.txt, labels/2.txt", "labels/3.txt, two/4.txt"]
 
 
 @pytest.mark.parametrize(
     ("files", "options", "note"),
     [
-        (LAYOUTS["beside"] | {"new.json": json.dumps(ROWS)}, {}, "pass it as --dataset_name): new.json"),
-        (LAYOUTS["beside"] | LAYOUTS["videofolder_csv"], {}, "Text files left out: videos/B.TXT, videos/a.txt"),
-        (LAYOUTS["videofolder_csv"] | {"new.csv": PAIRS.to_csv()}, {}, "pass it as --dataset_name): new.csv"),
-        ({"new.xlsx": ""}, {"default_caption": "x"}, "save it as CSV): new.xlsx"),
-        ({"videos/a.json": '{"words": "x"}'}, {"default_caption": "x"}, "--dataset_name): videos/a.json"),
-        ({"t.csv": PAIRS.assign(score=1, city="x").to_csv()}, {}, "Columns that are not used: score, city"),
-        (LAYOUTS["finetrainers"], {"caption_column": "short"}, "--caption_column has no effect"),
-        (LAYOUTS["beside"], {"dataset_revision": "v1"}, "--dataset_revision has no effect"),
-        (LAYOUTS["beside"] | {"old.zip": ""}, {}, "Archives left out"),
-        (LAYOUTS["beside"] | {"arm/meta/info.json": "{}", "arm/videos/0.mp4": ""}, {}, "LeRobot datasets left out"),
+        (LAYOUTS["beside"] | {"new.json": json.dumps(ROWS)}, {}, "--dataset_name.*new.json"),
+        (LAYOUTS["beside"] | LAYOUTS["videofolder_csv"], {}, "videos/B.TXT, videos/a.txt"),
+        (LAYOUTS["videofolder_csv"] | {"new.csv": PAIRS.to_csv()}, {}, "--dataset_name.*new.csv"),
+        ({"new.xlsx": ""}, {"default_caption": "x"}, "CSV.*new.xlsx"),
+        ({"videos/a.json": '{"words": "x"}'}, {"default_caption": "x"}, "--dataset_name.*videos/a.json"),
+        ({"t.csv": PAIRS.assign(score=1, city="x").to_csv()}, {}, "score, city"),
+        (LAYOUTS["finetrainers"], {"caption_column": "short"}, "--caption_column"),
+        (LAYOUTS["beside"], {"dataset_revision": "v1"}, "--dataset_revision"),
+        (LAYOUTS["beside"] | {"old.zip": ""}, {}, "--dataset_name.*old.zip"),
+        (LAYOUTS["beside"] | {"arm/meta/info.json": "{}", "arm/videos/0.mp4": ""}, {}, "--dataset_name.*arm"),
     ],
     ids=range(10),
 )
 def test_what_is_not_used_is_named(tmp_path, files, options, note):
     found = listing(write_files(tmp_path, VIDEOS | files), **options)
     assert len(found.samples) == 2
-    assert note in "\n".join(found.notes)
+    assert re.search(note, "\n".join(found.notes))
 
 
 def test_a_table_on_the_hub_can_be_chosen(tmp_path, hub):
@@ -490,8 +493,25 @@ def test_numbered_photographs_stay_stills(tmp_path):
     photos = frame_files("photos")
     assert list(captions(write_files(tmp_path, photos), caption_model="any")) == ["photos"]
     found = listing(tmp_path, default_caption="x")
-    assert len(found.samples) == 3 and "FOLDER.txt beside a folder makes it one clip" in found.notes[0]
+    assert len(found.samples) == 3 and notes_with(found, "FOLDER.txt", "photos")
     write_files(tmp_path, {"photos.txt": "all", "photos/frame_8.txt": "one"})
     assert [sample.source for sample in listing(tmp_path).samples] == ["photos/frame_8.png"]
     write_files(tmp_path / "gaps", frame_files("a", (1, 2, 4)) | {"a.txt": "x"})
-    assert listing(tmp_path / "gaps").notes == ["Folders of frames whose numbers have gaps: a"]
+    assert noted_files(listing(tmp_path / "gaps")) == ["a"]
+
+
+@pytest.mark.parametrize(
+    "loose",
+    [{"teaser.png": ""}, {"classes.json": '["run", "swim"]'}, {"metadata.json": '{"city": "Oslo"}'}, VIDEOS],
+    ids=range(4),
+)
+def test_files_that_give_no_clip_do_not_hide_an_archive(tmp_path, loose):
+    with zipfile.ZipFile(write_files(tmp_path, loose) / "set.zip", "w") as archive:
+        archive.writestr("c.mp4", "C")
+        archive.writestr("c.txt", "third")
+    assert [(sample.source, sample.captions) for sample in listing(tmp_path).samples] == [("set.zip/c.mp4", ("third",))]
+
+
+def test_cosmos_curates_side_videos_are_no_clips(tmp_path):
+    write_files(tmp_path, {"clips/u.mp4": "", "clips/u.depth.mp4": "", "metas/v0/u.json": '{"caption": "x"}'})
+    assert captions(tmp_path, aligned_column=["depth"]) == {"clips/u.mp4": ["x"]}

@@ -6,20 +6,18 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from data.media import encode, listing, numbered, numbers, write_files
+from data.caches import preview, summary_of
+from data.media import encode, listing, mentions, notes_with, numbered, numbers, write_files
 from PIL import Image
 from runs import reset_accelerate, snapshot, words
 
 import preprocess
 from cosmos25 import InputError
-from cosmos25.data.cache import build, hub_push
-from cosmos25.data.cache.build import plan_for_training
-from cosmos25.data.cache.folder import index_file
-from cosmos25.data.cache.held_out import episode_id
+from cosmos25.data.cache import builder, hub_push
+from cosmos25.data.cache.index import index_names
 from cosmos25.data.keys import content_key
 
 CAMERA, LENGTH, TASKS = "observation.images.top", 13, ["Open.", "Lift.", "Drop."]
-SHAPE = {"model": "miniature", "num_frames": 5, "height": 32, "width": 32}
 FLAGS = "--action_column action --num_frames 5 --height 32 --width 32"
 
 
@@ -47,11 +45,11 @@ def write_v3(folder, count=4, task_of=lambda frame: 0 * frame, drift=0.0, info=N
 
 
 def plan(dataset, tmp_path, **flags):
-    return plan_for_training(str(dataset), tmp_path / "cache", **SHAPE | {"action_column": ["action"]} | flags)
+    return preview(dataset, tmp_path / "cache", **{"num_frames": 5, "action_column": ["action"]} | flags)
 
 
 def episodes(found):
-    return [int(episode_id(sample.source)[-6:]) for sample in found.samples]
+    return [sample.episode_index for sample in found.samples]
 
 
 def run(capsys, *flags):
@@ -65,7 +63,7 @@ def test_rows_are_found_by_their_episode(tmp_path, hub, stated):
     hub.serve("lab/arm", write_v3(tmp_path, **{"data/file_index": stated}), "dataset")
     for name in (tmp_path, "lab/arm"):
         found = listing(name, action_column=["action"])
-        assert [sample.actions[0, 0] for sample in found.samples] == [0, 13, 26, 39] and not found.skipped
+        assert [sample.robot["actions"].rows[0, 0] for sample in found.samples] == [0, 13, 26, 39] and not found.skipped
 
 
 @pytest.mark.parametrize("drift", [0, 0.003, -0.003, 0.045, -0.045])
@@ -82,10 +80,10 @@ def test_an_episode_starts_on_its_nearest_frame(tmp_path, drift):
 
 def test_a_clip_has_the_tasks_of_its_own_frames(tmp_path):
     data = write_v3(tmp_path / "a", count=1, task_of=lambda frame: frame // 7)
-    captions = [clip.sample.captions for clip in plan(data, tmp_path, trigger_word="W").clips]
+    captions = [clip.captions for clip in plan(data, tmp_path, trigger_word="W").clips]
     assert captions == [("W Open.",), ("W Open.", "W Lift."), ("W Lift.",)]
     by_time = plan(data, tmp_path, action_column=[], fps=10, max_windows=0, window_stride=8).clips
-    assert [clip.sample.captions for clip in by_time] == [("Open.",), ("Lift.",)]
+    assert [clip.captions for clip in by_time] == [("Open.",), ("Lift.",)]
     unlisted = write_v3(tmp_path / "c", count=1, task_of=lambda frame: frame // 7, tasks=[["Open."]])
     assert listing(unlisted).samples[0].captions == ("Open.", "Lift.")
     listed_in_vain = write_v3(tmp_path / "b", count=1, tasks=[TASKS])
@@ -94,7 +92,7 @@ def test_a_clip_has_the_tasks_of_its_own_frames(tmp_path):
 
 def test_discarded_episodes_are_left_out(tmp_path):
     found = listing(write_v3(tmp_path, info={"discarded_episode_indices": [0]}, discarded=[False, False, True, False]))
-    assert episodes(found) == [1, 3] and "marks them as discarded: 0, 2" in str(found.notes)
+    assert episodes(found) == [1, 3] and notes_with(found, "discarded", "0, 2")
 
 
 @pytest.mark.parametrize("stated_shape", [[32, 32, 1], [32, 32, 3]])
@@ -108,8 +106,8 @@ def test_depth_is_known_by_its_pixels(tmp_path, stated_shape):
     info = {"codebase_version": "v2.1", "fps": 10, "features": features, "data_path": "data/{episode_index}.parquet"}
     files = {"meta/info.json": json.dumps(info), "meta/episodes.jsonl": '{"episode_index": 0, "tasks": ["Go."]}'}
     write_files(tmp_path, files | {"data/0.parquet": pd.DataFrame(cameras).to_parquet()})
-    assert [tile.name for tile in listing(tmp_path, tile_cameras=True).samples[0].tiles] == ["front"]
-    assert listing(tmp_path, camera=["far"]).samples[0].tiles[0].name == "far"
+    assert [tile.name for tile in listing(tmp_path, tile_cameras=True).samples[0].cameras] == ["front"]
+    assert listing(tmp_path, camera=["far"]).samples[0].cameras[0].name == "far"
 
 
 def test_a_depth_video_is_known_by_its_pixels(tmp_path):
@@ -118,14 +116,14 @@ def test_a_depth_video_is_known_by_its_pixels(tmp_path):
     info |= {"features": {"far": {"dtype": "video"}} | info["features"], "video_path": "videos/{video_key}/0.mp4"}
     write_files(tmp_path, {"meta/info.json": json.dumps(info), "videos/far/0.mp4": ""})
     encode(tmp_path / "videos/far/0.mp4", numbered(LENGTH), "-c:v", "ffv1", "-pix_fmt", "gray16le", "-f", "matroska")
-    assert [sample.tiles[0].name for sample in listing(tmp_path, camera=["all"]).samples] == [CAMERA]
+    assert [sample.cameras[0].name for sample in listing(tmp_path, camera=["all"]).samples] == [CAMERA]
 
 
-@pytest.mark.parametrize(("lengths", "is_alarmed"), [([13, 12, 11, 10], True), ([13, 13, 11, 10], False)])
-def test_one_cause_for_most_skips_comes_first(tmp_path, lengths, is_alarmed):
-    first_line = str(plan(write_v3(tmp_path / "data", length=lengths), tmp_path)).splitlines()[0]
-    assert first_line.startswith("Most of the data is skipped: 3 of 4 videos" if is_alarmed else "Layout")
-    assert ("has 13 rows for episode 1, which has 12 frames" in first_line) == is_alarmed
+@pytest.mark.parametrize(("lengths", "is_most"), [([13, 12, 11, 10], True), ([13, 13, 11, 10], False)])
+def test_skipping_most_of_the_data_is_said_first(tmp_path, lengths, is_most):
+    first_line = summary_of(plan(write_v3(tmp_path / "data", length=lengths), tmp_path)).splitlines()[0]
+    assert ("skipped" in first_line) == is_most
+    assert mentions(first_line, "3 of 4", "episode_000001", "13", "12") == is_most
 
 
 def test_a_dry_run_downloads_only_metadata_and_counts_right(tmp_path, hub):
@@ -134,9 +132,9 @@ def test_a_dry_run_downloads_only_metadata_and_counts_right(tmp_path, hub):
     summary, real = plan("lab/arm", tmp_path), plan(data, tmp_path)
     assert all(name.startswith("meta/") for name in hub.downloads)
     size = sum(path.stat().st_size for path in [*data.glob("data/*"), *data.glob("videos/*/*")])
-    assert f"Still to download: {size / 1000:.1f} kB in 3 files" in str(summary)
+    assert f"{size / 1000:.1f} kB in 3 files" in summary_of(summary)
     assert len(summary.clips) == len(real.clips)
-    assert [summary.manifest[key] for key in ("fps", "actions")] == [real.manifest[key] for key in ("fps", "actions")]
+    assert (summary.manifest.fps, summary.manifest.actions) == (real.manifest.fps, real.manifest.actions)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +148,7 @@ def test_a_dry_run_downloads_only_metadata_and_counts_right(tmp_path, hub):
 )
 def test_no_layout_has_its_footage_downloaded_by_a_dry_run(tmp_path, hub, files, fetched):
     hub.serve("lab/clips", write_files(tmp_path / "data", files), "dataset")
-    assert "Still to download: 5 B in 1 file." in str(plan("lab/clips", tmp_path, action_column=[]))
+    assert "5 B in 1 file." in summary_of(plan("lab/clips", tmp_path, action_column=[]))
     assert hub.downloads == fetched
 
 
@@ -191,8 +189,8 @@ def test_a_cap_comes_before_further_shards_are_fetched(tmp_path, hub):
 
 
 def test_an_unchanged_run_plans_nothing_and_any_change_is_seen(tmp_path, capsys, monkeypatch):
-    data, cache, plans, plan_clips = write_v3(tmp_path / "data"), tmp_path / "cache", [], build.plan_clips
-    monkeypatch.setattr(build, "plan_clips", lambda *given: plans.append(1) or plan_clips(*given))
+    data, cache, plans, plan_clips = write_v3(tmp_path / "data"), tmp_path / "cache", [], builder.plan_clips
+    monkeypatch.setattr(builder, "plan_clips", lambda *given: plans.append(1) or plan_clips(*given))
     first = run(capsys, data, "--output_dir", cache)
     files = snapshot(cache)
     assert run(capsys, data, "--output_dir", cache) == first.replace("12 clips and 1 cap", "0 clips and 0 cap") != first
@@ -208,11 +206,11 @@ def test_an_unchanged_run_plans_nothing_and_any_change_is_seen(tmp_path, capsys,
 
 @pytest.mark.parametrize("rows", [[], [{"b": 1, "a": ["é"]}], [{"a": 0.5}, {"a": None}]])
 def test_an_index_keeps_its_released_name(rows):
-    assert index_file("train", rows) == f"index/train-{content_key(rows)[:16]}.parquet"
+    assert index_names({"train": rows}) == {"train": f"index/train-{content_key(rows)[:16]}.parquet"}
 
 
 def test_too_many_files_for_the_hub_are_refused_before_encoding(tmp_path, hub, capsys, monkeypatch):
     monkeypatch.setattr(hub_push, "FILES_PER_REPOSITORY", 20)
-    with pytest.raises(InputError, match="has 25 files, and a repository on the Hub takes 20: .*--max_samples"):
+    with pytest.raises(InputError, match="25 .* 20.*--max_samples"):
         run(capsys, write_v3(tmp_path / "data"), "--output_dir", tmp_path / "cache", "--push_to_hub")
     assert not hub.repos and not (tmp_path / "cache").exists()

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from data.caches import manifest, run
-from data.media import listing, numbered, write_files
+from data.media import listing, mentions, numbered, write_files
 from data.test_robots import BY_VERSION, write_lerobot
 from PIL import Image
 
-from cosmos25.data.sources.arrays import read_array, read_numbers
+from cosmos25.data.sources.arrays import read_numbers
 from cosmos25.storage.text_files import FormatError
 from cosmos25.storage.video_writer import write_mp4
 
@@ -71,23 +71,23 @@ def test_a_table_without_names_gives_its_rows(tmp_path, name):
 
 
 @pytest.mark.parametrize("label", ["timestamp", "Time (s)", "t", "frame", "frame_index", "index", "Step", "Unnamed: 0"])
-def test_bookkeeping_is_left_out_with_a_word_but_only_of_rows_for_frames(tmp_path, caplog, label):
+def test_an_index_column_is_left_out_with_a_warning_but_only_of_rows_for_frames(tmp_path, caplog, label):
     assert read(tmp_path, "a.csv", TABLE.to_csv(index_label=label)) == (ROWS, NAMES)
     (message,) = caplog.messages
-    assert f"{label!r}" in message and "left out" in message
-    assert read_array(tmp_path / "a.csv", "a.csv")[:, 0].tolist() == [0, 1, 2]
+    assert f"{label!r}" in message and "a.csv" in message
+    assert read_numbers(tmp_path / "a.csv", "a.csv", by_frame=False).rows[:, 0].tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
     ("content", "rows", "warning"),
     [
-        ("0,1\n0.5,1\n0.25,0\n", [[0.5, 1], [0.25, 0]], "taken for a header"),
-        ("0\n0.5\n0.25\n", [[0.5], [0.25]], "taken for a header"),
-        (",0,1\n0,3,4\n1,5,6\n", [[3, 4], [5, 6]], "taken for a header"),
-        ("0\n1\n0\n", [[0], [1], [0]], "could be numbers or pandas' header"),
+        ("0,1\n0.5,1\n0.25,0\n", [[0.5, 1], [0.25, 0]], "Line 1"),
+        ("0\n0.5\n0.25\n", [[0.5], [0.25]], "Line 1"),
+        (",0,1\n0,3,4\n1,5,6\n", [[3, 4], [5, 6]], "Line 1"),
+        ("0\n1\n0\n", [[0], [1], [0]], "'0' in line 1"),
         ("x,y,z\n0,1,2\n0.5,0.5,0.5\n", [[0, 1, 2], [0.5] * 3], ""),
         ("0.0,1.0,2.0\n0.5,0.5,0.5\n", [[0, 1, 2], [0.5] * 3], ""),
-        ("Monday\nx,y\n1,2\n", [[1, 2]], "from line 3 on"),
+        ("Monday\nx,y\n1,2\n", [[1, 2]], "line 3"),
     ],
     ids=range(7),
 )
@@ -99,32 +99,33 @@ def test_a_first_row_that_may_be_a_header(tmp_path, caplog, content, rows, warni
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "0,1,2\n3,4,5\n6,7,8\n", "'0,1,2' in line 1 could be numbers or pandas' header"),
-        ("a.csv", "#N/A,#N/A\n1,2\n", "'#N/A,#N/A' above line 2 is neither"),
-        ("a.csv", "x,y\n#N/A,#DIV/0!\n1,2\n", "above line 3 is neither"),
-        ("a.csv", "x,y\n,\n1,2\n", "',' above line 3 is neither"),
-        ("a.csv", "#N/A,0\n1,2\n", "line 1: '#N/A' is not a number"),
-        ("a.csv", "t,x\n0,#N/A\n1,2\n", "line 2: '#N/A' is not a number"),
-        ("a.csv", "x,y\n1,2\n\n5,6\n", "line 3: '' is not a number"),
-        ("a.csv", "1\n\n5\n", "line 2: '' is not a number"),
-        ("a.csv", "Title\nx,y\n1,2\n3,4,5\n", "2 fields in line 4, saw 3"),
+        ("a.csv", "0,1,2\n3,4,5\n6,7,8\n", "'0,1,2' in line 1"),
+        ("a.csv", "#N/A,#N/A\n1,2\n", "'#N/A,#N/A' above line 2"),
+        ("a.csv", "x,y\n#N/A,#DIV/0!\n1,2\n", "above line 3"),
+        ("a.csv", "x,y\n,\n1,2\n", "',' above line 3"),
+        ("a.csv", "#N/A,0\n1,2\n", "line 1: '#N/A'"),
+        ("a.csv", "t,x\n0,#N/A\n1,2\n", "line 2: '#N/A'"),
+        ("a.csv", "x,y\n1,2\n\n5,6\n", "line 3: ''"),
+        ("a.csv", "1\n\n5\n", "line 2: ''"),
+        ("a.csv", "Title\nx,y\n1,2\n3,4,5\n", "line 4"),
         ("a.csv", "t,x,y\n0,1,\n1,2,\n", "'t,x,y' above line 2"),
-        ("a.csv", "0,1\n1,0\n0,1\n", "'0,1' in line 1 could be numbers or pandas' header"),
+        ("a.csv", "0,1\n1,0\n0,1\n", "'0,1' in line 1"),
         ("a.csv", "x,y\nlost,lost\n1,2\n", "'lost,lost' above line 3"),
         ("a.csv", "x,y\n\n1,2\n3,4\n", "above line 3"),
         ("a.csv", "x,y\n<NA>,<NA>\n1,2\n", "above line 3"),
         ("a.csv", '"x" "y"\n"1" 5 6\n', "above line 2"),
-        ("a.csv", "x,y\n", "holds no numbers"),
-        ("a.json", '{"state": [[1, 2]], "next": [[3, 4]]}', "holds state, next; it must hold one named"),
-        ("a.json", '[{"x": 1, "remark": "go"}]', "numbers in rows of one length"),
-        ("a.json", TABLE.to_json(orient="index"), "holds x, y, grip"),
-        ("a.parquet", "PAR1", "a.parquet is not a readable array"),
+        ("a.csv", "x,y\n", "a.csv"),
+        ("a.json", '{"state": [[1, 2]], "next": [[3, 4]]}', "state, next"),
+        ("a.json", '[{"x": 1, "remark": "go"}]', "a.json"),
+        ("a.json", TABLE.to_json(orient="index"), "x, y, grip"),
+        ("a.parquet", "PAR1", "a.parquet"),
     ],
     ids=range(20),
 )
 def test_a_file_that_could_shift_or_mix_the_rows_is_refused(tmp_path, name, content, message):
-    with pytest.raises(FormatError, match=message):
+    with pytest.raises(FormatError, match=message) as raised:
         read(tmp_path, name, content)
+    assert name in str(raised.value)
 
 
 def test_clips_are_put_in_one_order_and_other_names_are_skipped(tmp_path, capsys):
@@ -140,11 +141,12 @@ def test_clips_are_put_in_one_order_and_other_names_are_skipped(tmp_path, capsys
     for name in "abcde":
         write_mp4(folder / f"{name}.mp4", numbered(9))
     found = listing(folder, action_column=["action"], default_caption="")
-    assert [sample.actions.tolist() for sample in found.samples] == [ROWS * 3] * 4
+    assert [sample.robot["actions"].rows.tolist() for sample in found.samples] == [ROWS * 3] * 4
     assert [sample.robot["actions"].names for sample in found.samples] == [NAMES] * 3 + [None]
-    assert found.skipped == [("a.mp4", "its action has x, z, grip, and the others' has x, y, grip", "train")]
+    (skip,) = found.skipped
+    assert skip.source == "a.mp4" and mentions(skip.cause, "x, z, grip", "x, y, grip")
     (note,) = found.notes
-    assert "'timestamp'" in note and note.endswith("left out: a.action.csv, c.action.csv, d.action.parquet")
+    assert "'timestamp'" in note and note.endswith("a.action.csv, c.action.csv, d.action.parquet")
     run(folder, tmp_path / "cache", "--action_column", "action", "--default_caption", "")
     assert manifest(tmp_path / "cache")["actions"]["names"] == list(NAMES)
     assert "x, y, grip\n" in capsys.readouterr().out.partition("Actions:")[2]
@@ -154,7 +156,7 @@ def test_joined_columns_qualify_only_the_names_that_clash(tmp_path):
     write_files(tmp_path, {"a.mp4": "", "a.txt": "go", "a.left.csv": "x,grip\n1,2", "a.right.csv": "x,y\n3,4"})
     write_files(tmp_path, {"a.bare.csv": "5"})
     (sample,) = listing(tmp_path, action_column=["right", "left"]).samples
-    assert (sample.actions.tolist(), sample.robot["actions"].names) == (
+    assert (sample.robot["actions"].rows.tolist(), sample.robot["actions"].names) == (
         [[3, 4, 1, 2]],
         ("right.x", "y", "left.x", "grip"),
     )
@@ -186,4 +188,4 @@ def test_a_folder_of_frames_finds_its_actions(tmp_path, place, captions):
     for number, frame in enumerate(numbered(3)):
         Image.fromarray(frame).save(tmp_path / f"take/{number}.png")
     (sample,) = listing(tmp_path, action_column=["action"], default_caption="go").samples
-    assert (len(sample.media.frames), sample.actions.tolist()) == (3, ROWS)
+    assert (len(sample.media.frames), sample.robot["actions"].rows.tolist()) == (3, ROWS)

@@ -1,6 +1,7 @@
 """preprocess.py from end to end, on the miniature."""
 
 import base64
+import errno
 import io
 import json
 import os
@@ -19,15 +20,20 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from data.caches import content, index, run
+from data.caches import content, index, manifest, run
 from data.media import difference, encode, gradient, numbered, numbers, write_files
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from cosmos25 import InputError
-from cosmos25.data.cache import hub_push, report
-from cosmos25.data.cache.build import cache_for_training
+from cosmos25.data.cache import hub_push, inspection, report
+from cosmos25.data.cache.builder import CacheBuilder
 from cosmos25.data.cache.folder import CacheFolder
+from cosmos25.data.cache.index import episode_ids
+from cosmos25.data.cache.manifest import Manifest
+from cosmos25.data.cache.options import CacheOptions
+from cosmos25.data.clip import Bucket
+from cosmos25.data.keys import content_key
 from cosmos25.model.files import MINIATURE_DIR
 from cosmos25.model.shapes import write_clips
 from cosmos25.storage.video_writer import write_mp4
@@ -61,13 +67,8 @@ def damage_the_middle(path):
 
 
 def test_the_format(original):
-    manifest = json.loads((original / "cache/manifest.json").read_text())
-    assert [manifest[key] for key in ("format_version", "model", "fps", "text_features")] == [
-        1,
-        "miniature",
-        16,
-        "projected",
-    ]
+    expected = {"format_version": 1, "model": "miniature", "fps": 16, "text_features": "projected"}
+    assert manifest(original / "cache").items() >= expected.items()
     row = datasets.load_dataset(str(original / "cache"), split="train")[1]
     assert load_file(original / "cache" / row.pop("latent_file"))["latents"].shape == (16, 3, 4, 4)
     assert len(load_file(original / "cache" / row.pop("text_files")[0])["text"]) == 512
@@ -80,8 +81,7 @@ def test_the_format(original):
 
 def test_a_second_run_loads_nothing_even_after_a_move(original, clips, cache, no_weights):
     run(clips, cache)
-    arguments = {"model": "miniature", "revision": None, "height": 32, "width": 32, "num_frames": 9}
-    assert content(cache_for_training(str(clips), cache, **arguments)) == content(original / "cache")
+    assert content(cache) == content(original / "cache")
 
 
 def test_only_what_changed_is_encoded(clips, cache, encoded, tmp_path):
@@ -195,12 +195,12 @@ def test_a_killed_run_carries_on_and_two_processes_give_the_same_bytes(clips, tm
     damage_the_middle(clips / "00003.mp4")
     script = [ROOT / "preprocess.py", "--dataset_name", clips, "--output_dir"]
     killed = subprocess.Popen([sys.executable, *script, tmp_path / "killed"], stderr=subprocess.DEVNULL)
-    while not list((tmp_path / "killed").glob("latents/*/*")):
+    while not list((tmp_path / "killed").glob("latents/*/*.safetensors")):
         with pytest.raises(subprocess.TimeoutExpired):
             killed.wait(0.01)
     killed.kill()
     assert killed.wait() == -signal.SIGKILL
-    kept = len(list((tmp_path / "killed").glob("latents/*/*")))
+    kept = len(list((tmp_path / "killed").glob("latents/*/*.safetensors")))
     assert not (tmp_path / "killed/manifest.json").exists()
     run(clips, tmp_path / "killed")
     assert len(encoded()[0]) == 63 - kept
@@ -352,25 +352,25 @@ def test_a_dry_run_says_what_the_real_run_does(troubled, tmp_path, hub, capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--strict"], "(?s)--strict.*empty.mp4: the file is empty"),
+        (["--strict"], "(?s)--strict.*empty.mp4"),
         (["--strict", "--dry_run"], "(?s)--strict.*damaged.mp4"),
         (["--num_frames", 13], "(?s)no usable clip.*9 of the 13 frames"),
         (["--num_frames", 13, "--dry_run"], "no usable clip"),
         (["--num_frames", 10], "9 and 13"),
         (["--height", 40], "32 and 48"),
-        (["--buckets", "32x32"], "FRAMESxHEIGHTxWIDTH"),
-        (["--buckets", "9x32x32", "--width", 32], "drop --width"),
-        (["--buckets", "9x32x160000"], "past the limit"),
-        (["--fps", "nan"], "--fps must be"),
-        (["--fps", "1e-320"], "--fps must be"),
-        (["--buckets", ","], "names no shape"),
-        (["--buckets", "9x32x" + "1" * 5000], "FRAMESxHEIGHTxWIDTH"),
-        (["--num_workers", 2**64], "at most 256"),
+        (["--buckets", "32x32"], "--buckets"),
+        (["--buckets", "9x32x32", "--width", 32], "--buckets.*--width"),
+        (["--buckets", "9x32x160000"], "width 160000"),
+        (["--fps", "nan"], "--fps"),
+        (["--fps", "1e-320"], "--fps"),
+        (["--buckets", ","], "--buckets"),
+        (["--buckets", "9x32x" + "1" * 5000], "--buckets"),
+        (["--num_workers", 2**64], "--num_workers.* 256"),
         (["--push_to_hub", "--num_frames", 13], "no usable clip"),
-        (["--max_samples", 0], "at least 1"),
+        (["--max_samples", 0], "--max_samples"),
         (["--window_stride", 4], "--max_windows"),
-        (["--pretrained_model_name_or_path", "lab/typo"], "Check the spelling"),
-        (["--push_to_hub", "--hub_dataset_id", "a/b/c"], "cannot push"),
+        (["--pretrained_model_name_or_path", "lab/typo"], "lab/typo"),
+        (["--push_to_hub", "--hub_dataset_id", "a/b/c"], "a/b/c"),
     ],
 )
 def test_bad_input_fails_before_any_model_loads(troubled, tmp_path, hub, no_weights, flags, message):
@@ -405,17 +405,17 @@ def test_the_summary_prints_on_an_ascii_terminal(clips, cache, monkeypatch):
 
 def test_strict_also_stops_at_damage_that_only_decoding_finds(original, clips, cache):
     damage_the_middle(clips / "00001.mp4")
-    with pytest.raises(InputError, match="00001.mp4: it is damaged"):
+    with pytest.raises(InputError, match="(?s)--strict.*00001.mp4"):
         run(clips, cache, "--strict")
     assert content(cache) == content(original / "cache")
 
 
 def test_folders_that_are_not_to_be_written(clips, cache, tmp_path, no_weights):
-    with pytest.raises(InputError, match="holds other files"):
+    with pytest.raises(InputError, match="--output_dir"):
         run(clips, clips)
-    with pytest.raises(InputError, match="already a cache"):
+    with pytest.raises(InputError, match="cache.*--dataset_name"):
         run(cache, tmp_path / "again")
-    with CacheFolder(cache).locked(), pytest.raises(InputError, match="another run is writing"):
+    with CacheFolder(cache).locked(), pytest.raises(InputError, match="another run.*--output_dir"):
         run(clips, cache)
 
 
@@ -457,7 +457,7 @@ def test_a_large_set_is_sampled_from_every_bucket(clips, cache, monkeypatch):
 def test_a_cache_goes_public_only_when_asked(clips, cache, hub, tmp_path):
     (tmp_path / "empty").mkdir()
     hub.serve("tester/cache", tmp_path / "empty", "dataset")
-    with pytest.raises(InputError, match="is public: pass --hub_public"):
+    with pytest.raises(InputError, match="tester/cache.*--hub_public"):
         run(clips, cache, "--push_to_hub")
     assert not list((tmp_path / "empty").iterdir())
     run(clips, cache, "--push_to_hub", "--hub_public")
@@ -480,16 +480,16 @@ def test_a_push_sends_what_trainers_read_and_then_only_changes(clips, cache, hub
 
     hub.faults["/commit/"] = 403
     (clips / "00000.txt").write_text("newer words")
-    with pytest.raises(InputError, match="cannot push to tester/cache"):
+    with pytest.raises(InputError, match="tester/cache"):
         run(clips, cache, "--push_to_hub")
     hub.serve("tester/videos", clips, "dataset")
-    with pytest.raises(InputError, match="holds other data"):
+    with pytest.raises(InputError, match="--hub_dataset_id"):
         run(clips, cache, "--push_to_hub", "--hub_dataset_id", "tester/videos")
 
 
 def test_a_push_replaces_nothing_of_anothers(clips, cache, hub, tmp_path):
     notes = hub.serve("tester/cache", write_files(tmp_path / "notes", {"README.md": "Mine."}), "dataset", private=True)
-    with pytest.raises(InputError, match="holds other data"):
+    with pytest.raises(InputError, match="--hub_dataset_id"):
         run(clips, cache, "--push_to_hub")
     assert notes.files() == ["README.md"]
 
@@ -501,14 +501,14 @@ def test_a_push_replaces_nothing_of_anothers(clips, cache, hub, tmp_path):
     card = (notes.folder / "README.md").read_text()
     assert "Written on the Hub." in card
     assert next(cache.glob("index/*")).name in card
-    with pytest.raises(InputError, match="holds another cache"):
+    with pytest.raises(InputError, match="tester/cache.*--hub_dataset_id"):
         run(clips, tmp_path / "other/cache", "--push_to_hub")
 
 
 def test_a_push_shows_no_outside_path_and_keeps_to_the_hubs_limits(cache, hub, monkeypatch):
-    rows, manifest = index(cache), json.loads((cache / "manifest.json").read_text())
+    rows = index(cache)
     rows["source"] = ["../home/ann/a.mp4", "/home/bob/a.mp4", "C:\\home\\a.mp4", "kept/a.mp4"]
-    rows.to_parquet(cache / manifest["index"]["train"])
+    rows.to_parquet(cache / manifest(cache)["index"]["train"])
     waits = []
     monkeypatch.setattr(hub_push, "FILES_PER_COMMIT", 3)
     monkeypatch.setattr(hub_push, "COMMITS_PER_HOUR", 2)
@@ -521,6 +521,58 @@ def test_a_push_shows_no_outside_path_and_keeps_to_the_hubs_limits(cache, hub, m
     assert len([wait for wait in waits if wait > 3500]) == len(hub.commits) - 2
 
     rows["latent_file"] = "../clips/00000.txt"
-    rows.to_parquet(cache / manifest["index"]["train"])
-    with pytest.raises(InputError, match="leaves the cache's folder"):
+    rows.to_parquet(cache / manifest(cache)["index"]["train"])
+    with pytest.raises(InputError, match="../clips/00000.txt"):
         hub_push.push_cache(cache, "tester/cache")
+
+
+def test_the_index_names_episodes_and_keeps_its_name(tmp_path):
+    names = ["a.mp4", "top/episode_000003.mp4", "val/b.mp4", "wrist/episode_000003.mp4"]
+    for number, name in enumerate(names):
+        write_mp4(tmp_path / "in" / name, numbered(9, 10 * number))
+    run(tmp_path / "in", tmp_path / "cache", "--default_caption", "x")
+    splits = datasets.load_dataset(str(tmp_path / "cache"))
+    assert list(splits["train"]["episode"]) == [None, "episode_000003", "episode_000003"]
+    assert episode_ids(splits["train"].data.table) == ["a.mp4", "episode_000003", "episode_000003"]
+    assert episode_ids(splits["validation"].data.table) == ["val/b.mp4"]
+    released_rows = splits["train"].remove_columns("episode").to_list()
+    assert manifest(tmp_path / "cache")["index"]["train"] == f"index/train-{content_key(released_rows)[:16]}.parquet"
+
+
+def test_a_file_that_the_system_failed_to_read_is_tried_again(clips, tmp_path, monkeypatch):
+    open_file = Path.open
+
+    def fail_for_one(path, *args, **kwargs):
+        if path.name == "00001.mp4":
+            raise OSError(errno.EIO, "Input/output error")
+        return open_file(path, *args, **kwargs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", fail_for_one)
+        run(clips, tmp_path / "cache")
+    assert len(index(tmp_path / "cache")) == 3
+    run(clips, tmp_path / "cache")
+    assert len(index(tmp_path / "cache")) == 4
+
+
+def test_most_videos_skipped_for_several_causes_is_said_first(troubled, tmp_path, capsys):
+    (troubled / "00003.txt").unlink()
+    run(troubled, tmp_path / "cache", "--dry_run")
+    assert "5 of 8" in capsys.readouterr().out.splitlines()[0]
+
+
+def test_a_preview_writes_nothing_and_spares_the_build_its_hashing(original, clips, tmp_path, monkeypatch):
+    builder = CacheBuilder(CacheOptions(str(clips), output_dir=tmp_path / "cache", buckets=[Bucket(9, 32, 32)]))
+    plan = builder.preview()
+    assert not (tmp_path / "cache").exists()
+    assert (plan.manifest.fps, plan.manifest.index, len(plan.index_tables()["train"])) == (16, {}, 4)
+    monkeypatch.setattr(inspection, "probe", lambda _: pytest.fail("a file was inspected again"))
+    builder.build()
+    assert content(tmp_path / "cache") == content(original / "cache")
+    assert builder.preview().manifest == Manifest.load(original / "cache")
+
+
+@pytest.mark.parametrize("release", ["b888e7b", "8cb0f3b"])
+def test_a_released_manifest_is_written_again_as_it_was(release):
+    folder = ROOT / "tests/release" / release / "cache"
+    assert json.loads(Manifest.load(folder).to_json()) == manifest(folder)

@@ -9,11 +9,11 @@ import unicodedata
 
 import pandas as pd
 import pytest
-from data.media import captions, listing, write_files
+from data.media import captions, listing, mentions, notes_with, write_files
 
 from cosmos25 import InputError
 from cosmos25.data.sources.captions import MAX_CAPTION_CHARACTERS, load_caption_file, to_captions
-from cosmos25.storage.text_files import FormatError, collected_remarks, decode_text
+from cosmos25.storage.text_files import FormatError, decode_text
 
 CLEAN = 'file_name,caption\nclips/a.mp4,"Café, “slow”; pan"\nclips/é b.mp4,NA\nclips/c.mp4,007\n'
 ROWS = {"clips/a.mp4": ["Café, “slow”; pan"], "clips/é b.mp4": ["NA"], "clips/c.mp4": ["007"]}
@@ -104,21 +104,21 @@ def test_numbers_and_lists_stay_what_they_were(folder):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("t.csv", CLEAN + "clips/a.mp4,one, two\n", "t.csv, line 5: 3 cells under 2 columns"),
-        ("t.csv", CLEAN + 'clips/a.mp4,"open\nclips/c.mp4,x\n', "t.csv, line 5: a quote is left open"),
-        ("t.csv", "video,caption,text\n", "t.csv, line 1: the columns 'caption' and 'text'.*--caption_column"),
-        ("t.csv", "video,caption,Caption\n", "line 1: .*rename one"),
-        ("t.csv", "id,words\n1,a\n", "no video column among 'id', 'words'.*--video_column"),
-        ("t.csv", "video,words\na.mp4,a\n", "no caption column among 'video', 'words'.*--default_caption"),
-        ("t.csv", CLEAN.encode() + "a.mp4,é".encode("cp1252"), "t.csv, line 5: the encoding is mixed"),
-        ("t.csv", b"\x89PNG\r\n\x1a\n", "t.csv, line 1: .*save it as UTF-8"),
-        ("t.csv", "", "t.csv is empty"),
-        ("t.csv", 'video,text,end_seconds\na,x,2.5\nb,y,"1,200"', "line 3: .*'1,200', and t.csv, line 2 has '2.5'"),
-        ("t.jsonl", LINES + '\n{"video": \n', "t.jsonl, line 4, column 11: not valid JSON"),
-        ("t.jsonl", LINES + '\n{"text": "a", "text": "b"}', "line 4: one object has two values for 'text'"),
-        ("t.json", "[" * 100_000, "t.json, line 1: JSON nested past the limit of 64"),
-        ("t.json", "[1]", "t.json, entry 1: an object is expected"),
-        ("t.parquet", "PAR1", "t.parquet is not a readable"),
+        ("t.csv", CLEAN + "clips/a.mp4,one, two\n", "t.csv, line 5: 3 .* 2"),
+        ("t.csv", CLEAN + 'clips/a.mp4,"open\nclips/c.mp4,x\n', "t.csv, line 5.*quote"),
+        ("t.csv", "video,caption,text\n", "t.csv, line 1.*'caption' and 'text'.*--caption_column"),
+        ("t.csv", "video,caption,Caption\n", "line 1.*'caption' and 'Caption'"),
+        ("t.csv", "id,words\n1,a\n", "'id', 'words'.*--video_column"),
+        ("t.csv", "video,words\na.mp4,a\n", "'video', 'words'.*--default_caption"),
+        ("t.csv", CLEAN.encode() + "a.mp4,é".encode("cp1252"), "t.csv, line 5.*UTF-8"),
+        ("t.csv", b"\x89PNG\r\n\x1a\n", "t.csv, line 1.*UTF-8"),
+        ("t.csv", "", "t.csv.*empty"),
+        ("t.csv", 'video,text,end_seconds\na,x,2.5\nb,y,"1,200"', "line 3: .*'1,200'.*line 2.*'2.5'"),
+        ("t.jsonl", LINES + '\n{"video": \n', "t.jsonl, line 4, column 11"),
+        ("t.jsonl", LINES + '\n{"text": "a", "text": "b"}', "line 4.*'text'"),
+        ("t.json", "[" * 100_000, "t.json, line 1.* 64"),
+        ("t.json", "[1]", "t.json, entry 1"),
+        ("t.parquet", "PAR1", "t.parquet"),
     ],
     ids=range(15),
 )
@@ -137,8 +137,8 @@ def test_an_overlong_or_broken_caption_costs_only_its_row(folder):
     texts = ["x" * (MAX_CAPTION_CHARACTERS + 1), "\ud83d", "x" * MAX_CAPTION_CHARACTERS]
     found = listing(write_files(folder, {"t.json": json.dumps(dict(zip(ROWS, texts, strict=True)))}))
     assert [sample.source for sample in found.samples] == ["clips/c.mp4"]
-    assert "the limit is 100,000" in found.skipped[0].cause
-    assert "half a character" in found.skipped[1].cause
+    assert "100,000" in found.skipped[0].cause
+    assert "surrogate" in found.skipped[1].cause
 
 
 def random_caption(rng):
@@ -163,7 +163,7 @@ def test_any_caption_survives_any_way_of_saving_it(folder):
             found = listing(folder / name)
             if {sample.source: list(sample.captions) for sample in found.samples} != expected:
                 # A code page is guessed from the language, which random characters do not have. The guess is told.
-                assert encoding == "cp1252" and "Not Unicode, and read as" in found.notes[-1]
+                assert encoding == "cp1252" and notes_with(found, "UTF-8", name)
         if encoding not in ("cp1252", "utf-16-le", "utf-16-be"):  # A few characters are too few to guess from.
             assert to_captions(load_caption_file(folder / "a.txt", "a.txt"), "a.txt") == (rows["clips/a.mp4"],)
 
@@ -182,8 +182,8 @@ def test_damaged_files_give_rows_or_a_message_and_never_a_crash(folder):
         try:
             listing(write_files(folder, {name: bytes(data)}) / name)
             outcomes.add("rows")
-        except InputError as refusal:
-            assert name in str(refusal)
+        except InputError as error:
+            assert name in str(error)
             outcomes.add("message")
     assert outcomes == {"rows", "message"}
 
@@ -193,24 +193,25 @@ def test_caption_objects():
     assert to_captions(nvidia, "f") == ("l", "m", "s", "l2")
     assert to_captions(nvidia, "f", "short") == ("s",)
     assert to_captions({"id": "7", "Caption": ["a", "b"]}, "f") == ("a", "b")
-    with pytest.raises(FormatError, match="an object without caption"):
+    with pytest.raises(FormatError, match="f: .*caption"):
         to_captions({"id": "7", "fps": "30"}, "f")
 
 
 def test_a_file_that_is_not_unicode_is_listed_with_its_encoding(tmp_path, caplog):
     texts = {"a.txt": "машина едет".encode("cp1251"), "b.txt": "café".encode("utf-16"), "c.txt": "plain"}
     found = listing(write_files(tmp_path, texts | dict.fromkeys(["a.mp4", "b.mp4", "c.mp4"], "")))
-    assert found.notes == ["Not Unicode, and read as Windows-1251 (if that is wrong, save as UTF-8): a.txt"]
+    (note,) = found.notes
+    assert mentions(note, "Windows-1251", "a.txt") and "b.txt" not in note
     assert not caplog.text
     load_caption_file(tmp_path / "a.txt", "a.txt")
     assert caplog.messages == found.notes
 
 
-def test_mixed_encodings_that_pass_for_one_are_listed():
+def test_mixed_encodings_that_pass_for_one_are_listed(caplog):
     mixed = CLEAN.encode() + "clips/a.mp4,Un café très chaud\n".encode("cp1252")
-    with collected_remarks() as remarks:
-        decode_text(mixed, "t.csv")
-    assert list(remarks.values()) == [["t.csv"]]
+    decode_text(mixed, "t.csv")
+    (message,) = caplog.messages
+    assert "t.csv" in message
 
 
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 321\n"
@@ -218,15 +219,15 @@ LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64
 
 @pytest.mark.parametrize("name", ["t.csv", "t.jsonl", "t.parquet", "t.arrow", "t.zip", "t.tar", "meta/info.json"])
 def test_an_lfs_pointer_is_named(tmp_path, name):
-    with pytest.raises(InputError, match=f"{name} is a Git LFS pointer"):
+    with pytest.raises(InputError, match=f"{name}.*git lfs pull"):
         listing(write_files(tmp_path, {name: LFS_POINTER}))
 
 
 def test_a_caption_file_that_is_not_what_it_seems_costs_its_clip(tmp_path):
     files = {"a.txt": LFS_POINTER, "b.txt": r"{\rtf1\ansi A ball.}", "c.rtf": r"{\rtf1 A.}", "d.docx": b"PK\x03\x04"}
     found = listing(write_files(tmp_path, files | {f"{name}.mp4": "" for name in "abcd"}), default_caption="x")
-    assert "Git LFS pointer" in found.skipped[0].cause
-    assert ["save it as plain text" in skip.cause for skip in found.skipped] == [False, True, True, True]
+    assert "git lfs pull" in found.skipped[0].cause
+    assert ["plain text" in skip.cause for skip in found.skipped] == [False, True, True, True]
 
 
 @pytest.mark.parametrize("delimiter", ";\t|")

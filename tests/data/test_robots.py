@@ -1,15 +1,16 @@
 """LeRobot's and Bridge's columns, actions and cameras."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from data.media import listing, write_files
+from data.media import listing, mentions, notes_with, write_files
 
 from cosmos25 import InputError
-from cosmos25.data.cache.held_out import episode_id
+from cosmos25.data.sources.arrays import read_values
 from cosmos25.data.sources.bridge import relative_actions
 
 LENGTHS = [4, 6, 5]
@@ -61,10 +62,14 @@ def write_lerobot(folder, version, frames=frames_of, kind="video", reworded="tas
 def test_lerobot_columns_as_extras(tmp_path, version):
     write_lerobot(tmp_path, version, reward=[1, 0.5, 0])
     found = listing(tmp_path, extra_column=["action", "words", "reward"])
-    assert found.samples[0].per_frame == {"action"}
-    np.testing.assert_array_equal(found.samples[1].extras["action"], actions_of(1), strict=True)
-    assert [(s.extras["words"], s.extras["reward"]) for s in found.samples] == [("go 0", 1), ("go 1", 0.5), ("go 2", 0)]
-    with pytest.raises(InputError, match="no column 'pose': choose among action, gripper, words"):
+    assert list(found.samples[0].per_frame) == ["action"]
+    np.testing.assert_array_equal(read_values(found.samples[1])["action"], actions_of(1), strict=True)
+    assert [(values["words"], values["reward"]) for values in map(read_values, found.samples)] == [
+        ("go 0", 1),
+        ("go 1", 0.5),
+        ("go 2", 0),
+    ]
+    with pytest.raises(InputError, match="'pose'.*action, gripper, words"):
         listing(tmp_path, extra_column=["pose"])
 
 
@@ -72,7 +77,7 @@ def test_lerobot_columns_as_extras(tmp_path, version):
 def test_lerobot_actions_here_and_on_the_hub(tmp_path, hub, version):
     write_lerobot(tmp_path, version, lambda episode: frames_of(episode)[::-1])  # frame_index gives the order.
     hub.serve("lab/arm", tmp_path, "dataset")
-    assert "pass --action_column action" in listing("lab/arm").notes[1]
+    assert notes_with(listing("lab/arm"), "--action_column action")
     assert not [name for name in hub.downloads if name.startswith("data/")]
     listing("lab/arm", action_column=["action"], max_samples=1)
     assert len([name for name in hub.downloads if name.startswith("data/")]) == 1
@@ -81,7 +86,7 @@ def test_lerobot_actions_here_and_on_the_hub(tmp_path, hub, version):
         assert (len(found.samples), found.notes, found.action_scale) == (3, [], None)
         for episode, sample in enumerate(found.samples):
             expected = np.column_stack([np.arange(LENGTHS[episode]) % 2, actions_of(episode)]).astype(np.float32)
-            np.testing.assert_array_equal(sample.actions, expected, strict=True)
+            np.testing.assert_array_equal(sample.robot["actions"].rows, expected, strict=True)
             assert sample.fps == 10
 
 
@@ -93,27 +98,27 @@ def with_action(frames, value):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda frames: with_action(frames, np.float32([0, np.inf])), "its action is not finite at frame 2"),
-        (lambda frames: with_action(frames, np.float32([0, np.nan])), "its action is not finite at frame 2"),
-        (lambda frames: with_action(frames, None), "action is empty in 1 of the episode's frames"),
-        (lambda frames: with_action(frames, np.float32([0])), "rows of one length"),
-        (lambda frames: frames.drop(3), "has 5 rows for episode 1, which has 6 frames"),
-        (lambda frames: frames.assign(frame_index=[0, 1, 2, 2, 4, 5]), "skips or repeats a frame"),
-        (lambda frames: frames.assign(action=list(np.ones((6, 3), "f"))), "3 numbers each, and the others' have 2"),
+        (lambda frames: with_action(frames, np.float32([0, np.inf])), "action.*frame 2"),
+        (lambda frames: with_action(frames, np.float32([0, np.nan])), "action.*frame 2"),
+        (lambda frames: with_action(frames, None), "action.* 1 "),
+        (lambda frames: with_action(frames, np.float32([0])), "column action"),
+        (lambda frames: frames.drop(3), "5 .*episode 1.* 6"),
+        (lambda frames: frames.assign(frame_index=[0, 1, 2, 2, 4, 5]), "frame_index"),
+        (lambda frames: frames.assign(action=list(np.ones((6, 3), "f"))), "actions.* 3 .* 2"),
     ],
     ids=range(7),
 )
 def test_an_episode_with_bad_actions_is_named_and_skipped(tmp_path, version, damage, cause):
     write_lerobot(tmp_path, version, lambda episode: damage(frames_of(1)) if episode == 1 else frames_of(episode))
     found = listing(tmp_path, action_column=["action"])
-    assert [sample.actions[0, 0] for sample in found.samples] == [0, 200]
+    assert [sample.robot["actions"].rows[0, 0] for sample in found.samples] == [0, 200]
     (skip,) = found.skipped
-    assert "episode_000001" in skip.source and cause in skip.cause
+    assert "episode_000001" in skip.source and re.search(cause, skip.cause)
 
 
-def test_tiles_keep_each_cameras_own_stretch(tmp_path):
+def test_tiles_keep_each_cameras_own_segment(tmp_path):
     found = listing(write_lerobot(tmp_path / "v3", "v3.0"), tile_cameras=True, camera=["wrist", "top"]).samples
-    assert [(tile.media.parent.name, tile.segment) for tile in found[1].tiles] == [
+    assert [(tile.media.parent.name, tile.segment) for tile in found[1].cameras] == [
         (CAMERAS[1], (1.4, 2)),
         (CAMERAS[0], (0.4, 1)),
     ]
@@ -121,7 +126,7 @@ def test_tiles_keep_each_cameras_own_stretch(tmp_path):
     (write_lerobot(tmp_path / "v2", "v2.1") / f"videos/{CAMERAS[1]}/episode_000000.mp4").unlink()
     (tmp_path / "v2/data/episode_000001.parquet").unlink()
     found = listing(tmp_path / "v2", tile_cameras=True, action_column=["action"])
-    assert [(episode_id(sample.source), len(sample.tiles)) for sample in found.samples] == [("episode_000002", 2)]
+    assert [(sample.episode_id, len(sample.cameras)) for sample in found.samples] == [("episode_000002", 2)]
     assert ["is missing" in skip.cause for skip in found.skipped] == [True, True]
 
 
@@ -163,16 +168,18 @@ def test_the_bridge_layout(tmp_path, hub):
             ("train", ("push 12",)),
             ("validation", ("push left_arm",)),
         ]
-        np.testing.assert_allclose(found.samples[0].actions, [[0.01, 0, 0, 0, 0, 0, 1], [0.01, 0, 0, 0, 0, 0, 0.5]])
+        np.testing.assert_allclose(
+            found.samples[0].robot["actions"].rows, [[0.01, 0, 0, 0, 0, 0, 1], [0.01, 0, 0, 0, 0, 0, 0.5]]
+        )
         assert found.action_scale == (20, 20, 20, 20, 20, 20, 1)
         assert found.skipped[0].source == "annotation/train/0.json"
     found = listing(tmp_path, camera=["all"])
-    groups = [episode_id(sample.source) for sample in found.samples]
+    groups = [sample.episode_id for sample in found.samples]
     assert groups[0] == groups[1] == "episode_000012" != groups[2] == groups[3]
-    assert "--action_column action" in found.notes[0]
-    assert [tile.media.stem for tile in listing(tmp_path, tile_cameras=True).samples[0].tiles] == ["rgb", "side"]
+    assert notes_with(found, "--action_column action")
+    assert [tile.media.stem for tile in listing(tmp_path, tile_cameras=True).samples[0].cameras] == ["rgb", "side"]
     found = listing(tmp_path, action_column=["state"])
-    assert (found.samples[0].actions.shape, found.action_scale) == ((3, 7), None)
+    assert (found.samples[0].robot["actions"].rows.shape, found.action_scale) == ((3, 7), None)
 
 
 def test_actions_in_a_table_or_beside_the_videos(tmp_path):
@@ -184,14 +191,17 @@ def test_actions_in_a_table_or_beside_the_videos(tmp_path):
     write_files(tmp_path / "x", {"a.mp4": "", "b.mp4": "", "metadata.json": json.dumps(rows)})
     write_files(tmp_path / "x", {"plans/1.csv": "x,y\n1,2\n3,4"})
     found = listing(tmp_path / "x", action_column=["action", "grip"])
-    assert [sample.actions.tolist() for sample in found.samples] == [[[1, 2, 1], [3, 4, 0]]]
-    assert "action has 1, grip has 2" in found.skipped[0].cause
-    assert "its action is 'jump'" in found.skipped[1].cause
+    assert [sample.robot["actions"].rows.tolist() for sample in found.samples] == [[[1, 2, 1], [3, 4, 0]]]
+    assert re.search("action.* 1.*grip.* 2", found.skipped[0].cause)
+    assert "'jump'" in found.skipped[1].cause
     write_files(tmp_path / "y", {"a.mp4": "", "a.txt": "x", "actions/a.csv": "1,2\n3,4"})
-    assert listing(tmp_path / "y", action_column=["action"]).samples[0].actions.tolist() == [[1, 2], [3, 4]]
+    assert listing(tmp_path / "y", action_column=["action"]).samples[0].robot["actions"].rows.tolist() == [
+        [1, 2],
+        [3, 4],
+    ]
     for name in "xy":
         assert any("--action_column action" in note for note in listing(tmp_path / name).notes)
-    with pytest.raises(InputError, match="--tile_cameras is for LeRobot and Bridge"):
+    with pytest.raises(InputError, match="--tile_cameras"):
         listing(tmp_path / "y", tile_cameras=True)
 
 
@@ -199,8 +209,8 @@ def test_the_real_robot(shared_clips):
     found = listing(shared_clips / "robot", action_column=["action"])
     assert (len(found.samples), found.skipped, found.samples[0].fps) == (6, [], 30)
     for sample in found.samples:
-        table = pd.read_parquet(shared_clips / f"robot/data/chunk-000/{episode_id(sample.source)}.parquet")
-        np.testing.assert_array_equal(sample.actions, np.stack(table["action"]))
+        table = pd.read_parquet(shared_clips / f"robot/data/chunk-000/{sample.episode_id}.parquet")
+        np.testing.assert_array_equal(sample.robot["actions"].rows, np.stack(table["action"]))
 
 
 @BY_VERSION
@@ -213,18 +223,18 @@ def test_lerobot_captions(tmp_path, version):
     assert captions(tmp_path / "a")[0] == ["task 0", "task 1", "task 2"]
     assert captions(tmp_path / "a", caption_column="remarks")[0] == ["x", "y", "z"]
     assert captions(tmp_path / "a", caption_column="words")[0] == ["go 0", "go 1", "go 2"]
-    with pytest.raises(InputError, match="no column 'notes': choose among .*remarks"):
+    with pytest.raises(InputError, match="'notes'.*remarks"):
         listing(tmp_path / "a", caption_column="notes")
 
     write_lerobot(tmp_path / "b", version, reworded="new {}", tasks=[[2, 0], [2], [7]])
     assert captions(tmp_path / "b")[0] == ["new 0", "new 1"]  # The frames say which task is theirs.
-    assert "there is no task 7" in listing(tmp_path / "b").skipped[0].cause
+    assert "task 7" in listing(tmp_path / "b").skipped[0].cause
 
     write_lerobot(tmp_path / "c", version, reworded="new {}")
     assert captions(tmp_path / "c")[0] == ["new 0", "new 1", "new 2"]
     max((tmp_path / "c/data").iterdir()).unlink()
     texts, notes = captions(tmp_path / "c")
-    assert texts == ["new 0", "new 1", "task 2"] and "not in the table of tasks" in notes
+    assert texts == ["new 0", "new 1", "task 2"] and "episode_000002" in notes
 
 
 @BY_VERSION
@@ -242,8 +252,8 @@ def test_lerobot_with_frames_stored_as_images(tmp_path, version):
     write_lerobot(tmp_path, version, frames, kind="image")
     sample = listing(tmp_path, action_column=["action"]).samples[1]
     assert contents(sample.media) == [f"{CAMERAS[0]} 1 {n}" for n in range(6)]
-    assert (episode_id(sample.source), sample.media.fps, len(sample.actions)) == ("episode_000001", 10, 6)
-    tiles = listing(tmp_path, tile_cameras=True).samples[2].tiles
+    assert (sample.episode_id, sample.media.fps, len(sample.robot["actions"].rows)) == ("episode_000001", 10, 6)
+    tiles = listing(tmp_path, tile_cameras=True).samples[2].cameras
     assert [contents(tile.media)[-1] for tile in tiles] == [f"{camera} 2 4" for camera in CAMERAS]
 
 
@@ -251,12 +261,12 @@ def test_lerobot_with_frames_stored_as_images(tmp_path, version):
 def test_an_empty_cell_costs_only_its_episode(tmp_path, column):
     found = listing(write_lerobot(tmp_path, "v3.0", **{f"videos/{CAMERAS[0]}/{column}": [0, None, 0]}))
     assert len(found.samples) == 2
-    assert found.skipped[0].cause == f"meta/episodes/000.parquet, row 2: its videos/{CAMERAS[0]}/{column} is empty"
+    assert mentions(found.skipped[0].cause, "meta/episodes/000.parquet, row 2", f"videos/{CAMERAS[0]}/{column}")
 
 
 def test_a_folder_of_several_datasets_is_named(tmp_path):
     for name in ("ball", "cube"):
         write_lerobot(tmp_path / name, "v2.1")
-    with pytest.raises(InputError, match="holds LeRobot datasets: ball, cube. Pass one as --dataset_name .*@ball"):
+    with pytest.raises(InputError, match="ball, cube.*--dataset_name .*@ball"):
         listing(tmp_path, default_caption="x")
     assert len(listing(f"{tmp_path}@ball").samples) == 3

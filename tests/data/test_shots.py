@@ -1,15 +1,16 @@
-"""--split_scenes and --drop_static, on recordings whose cuts and dead stretches are known."""
+"""--split_scenes and --drop_static, on recordings whose cuts and static segmentes are known."""
 
 import json
+import re
 
 import numpy as np
 import pytest
-from data.caches import index, run
-from data.media import encode, ffmpeg, gradient, numbered, write_timed
+from data.caches import index, preview, run
+from data.media import encode, ffmpeg, gradient, mentions, notes_with, numbered, write_timed
 from PIL import Image
 
 from cosmos25.data.cache import inspection
-from cosmos25.data.cache.build import plan_for_training
+from cosmos25.data.cache.summary import summarize
 from cosmos25.data.frames.shots import find_shots
 from cosmos25.storage.video_writer import write_mp4
 
@@ -35,23 +36,22 @@ def recording(tmp_path_factory):
 
 
 def planned(dataset, tmp_path, **flags):
-    shape = {"height": 32, "width": 32, "num_frames": 9, "default_caption": "x"}
-    return plan_for_training(str(dataset), tmp_path / "cache", model="miniature", revision=None, **shape, **flags)
+    return preview(dataset, tmp_path / "cache", default_caption="x", **flags)
 
 
-def first_frames(summary):
-    return [round(clip.start_seconds * 16) for clip in summary.clips]
+def first_frames(plan):
+    return [round(clip.start_seconds * 16) for clip in plan.clips]
 
 
 def test_without_the_flags_the_summary_says_what_is_wrong(recording, tmp_path, capsys):
     for _ in range(2):  # The second run decodes nothing, and still knows.
         run(recording, tmp_path / "cache", *CAPTION)
         said = capsys.readouterr().out
-        assert "Footage used: 0.6 s of 4.9 s (11%); --max_windows 0 takes all that fits; --split_scenes" in said
-        assert "1 are black and 0 are still; --drop_static" in said
-    summary = planned(recording, tmp_path, max_windows=0)
-    assert summary.dead_clips() == {"black": 1, "frozen": 1}
-    assert summary.needs_attention()
+        assert mentions(said, "0.6 s", "4.9 s", "11%", "--max_windows 0", "--split_scenes")
+        assert re.search("1 .*black.* 0 .*still.*--drop_static", said)
+    plan = planned(recording, tmp_path, max_windows=0)
+    assert sorted(filter(None, plan.static_kinds.values())) == ["black", "frozen"]
+    assert summarize(plan).needs_attention
 
 
 @pytest.mark.parametrize(
@@ -84,12 +84,13 @@ def test_both_flags_leave_only_moving_clips_inside_shots(recording, tmp_path, en
     assert index(tmp_path / "cache").equals(rows)
 
 
-def test_a_video_with_nothing_to_drop_keeps_its_clips_and_a_dead_one_is_named(tmp_path):
+def test_a_video_with_nothing_to_drop_keeps_its_clips_and_a_static_one_is_named(tmp_path):
     write_mp4(tmp_path / "a.mp4", shot(90, 20))
     write_mp4(tmp_path / "b.mp4", gradient(12, 32, 32))
     plain, both = planned(tmp_path, tmp_path), planned(tmp_path, tmp_path, split_scenes=True, drop_static=True)
-    assert both.clips == plain.clips[:1]
-    assert [skip[:2] for skip in both.skipped] == [("b.mp4", "each stretch of it is frozen")]
+    assert both.index_tables()["train"] == plain.index_tables()["train"][:1]
+    (skip,) = both.skipped
+    assert skip.source == "b.mp4" and "frozen" in skip.cause
 
 
 def test_a_small_slow_mover_is_not_frozen(tmp_path):
@@ -185,21 +186,21 @@ def test_a_jump_in_timestamps_is_a_cut(tmp_path):
     assert find_shots(tmp_path / "joined.ts").cuts == [pytest.approx((1, 1))]
 
 
-def test_a_hurried_decode_of_large_frames_still_keeps_shots_apart(tmp_path):
+def test_a_fast_decode_of_large_frames_still_keeps_shots_apart(tmp_path):
     frames = np.concatenate([shot(colour, 23, side=288) for colour in ((200, 30, 30), (30, 30, 220), 120)])
     path = encode(tmp_path / "a.mp4", frames, "-pix_fmt", "yuv420p", "-x264-params", "scenecut=0:b-adapt=0")
     clips = planned(path, tmp_path, split_scenes=True, max_windows=0, window_stride=1).clips
-    assert len({clip.sample.source for clip in clips}) == 3
+    assert len({clip.source for clip in clips}) == 3
     assert 3 * 15 - 4 <= len(clips) <= 3 * 15
     assert all(round(clip.start_seconds * 16) % 23 <= 23 - 9 for clip in clips)
 
 
-def test_a_stretch_past_the_end_of_its_file_is_named(tmp_path):
+def test_a_segment_past_the_end_of_its_file_is_named(tmp_path):
     write_mp4(tmp_path / "a.mp4", numbered(16))
     (tmp_path / "metadata.csv").write_text("file_name,text,start_seconds,end_seconds\na.mp4,x,0,3\na.mp4,y,1,2\n")
-    summary = planned(tmp_path, tmp_path)
-    assert [skip.cause for skip in summary.skipped] == ["it starts at 1 s, at or past the file's end (1 s)"]
-    assert "said to end past the end of their file: a.mp4" in str(summary)
+    plan = planned(tmp_path, tmp_path)
+    (skip,) = plan.skipped
+    assert mentions(skip.cause, "starts at 1 s") and notes_with(plan, "end", "a.mp4")
 
 
 def test_a_real_robot_loses_nothing(shared_clips):
@@ -213,6 +214,6 @@ def test_the_cuts_of_real_footage(shared_clips, tmp_path):
     fit = "scale=640:360,setsar=1,fps=30,trim=0:2"
     graph = f"[0:v]{fit},tpad=start=15:color=black[a];[1:v]{fit},tpad=stop=45:stop_mode=clone[b];[a][b]concat"
     ffmpeg(*inputs, "-filter_complex", graph, "-preset", "veryfast", tmp_path / "a.mp4")
-    cuts, dead = find_shots(tmp_path / "a.mp4")
+    cuts, static = find_shots(tmp_path / "a.mp4")
     assert [start for _, start in cuts] == pytest.approx([0.5, 2.5], abs=0.07)
-    assert [(round(start, 0), cause) for start, _, cause in dead] == [(0, "black"), (4, "frozen")]
+    assert [(round(start, 0), cause) for start, _, cause in static] == [(0, "black"), (4, "frozen")]

@@ -1,1 +1,1 @@
-"""Planning, encoding, the index, the report and the Hub."""
+"""Samples in, a cache out. `builder.CacheBuilder` is the way in."""

@@ -3,13 +3,16 @@
 import logging
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from safetensors import SafetensorError, safe_open
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 logger = logging.getLogger(__name__)
 
@@ -21,24 +24,28 @@ SECONDS_TO_CHECK = 5.0
 OUTSIDE = "the path leaves the cache's folder"
 
 
-def damaged_files(folder: Path, rows: Any, seconds: float = SECONDS_TO_CHECK) -> list[str]:
-    """A line "name: cause" for each bad file that `rows`, a Dataset or an Arrow table, names.
+def damaged_files(folder: Path, rows: "pa.Table | Dataset", seconds: float = SECONDS_TO_CHECK) -> list[str]:
+    """A line "name: cause" for each bad file that `rows` names.
 
     Every path is checked. Files are sampled, in random order, for `seconds` at most, so call it in one process.
     """
-    columns = files_by_column(rows if isinstance(rows, pa.Table) else rows.with_format("arrow")[:])
+    table = rows if isinstance(rows, pa.Table) else rows.with_format("arrow")[:]
+    columns = files_by_column(table)
     for names in columns.values():
-        if outside := names.filter(pc.match_substring_regex(names, LEAVES_FOLDER)).tolist():
-            return [f"{name}: {OUTSIDE}" for name in outside]
-    damaged, unchecked = set(), 0
+        outside = names.filter(pc.match_substring_regex(names, LEAVES_FOLDER))
+        if len(outside):
+            return [f"{name}: {OUTSIDE}" for name in outside.tolist()]
+    damaged = set()
+    unchecked = 0
     for column, names in columns.items():
         deadline = time.monotonic() + seconds / len(columns)
-        for done, position in enumerate(np.random.default_rng(0).permutation(len(names))):
+        order = np.random.default_rng(0).permutation(len(names))
+        for done, position in enumerate(order):
             if time.monotonic() > deadline:
                 unchecked += len(names) - done
                 break
             name = names[int(position)].as_py()
-            if cause := damage_of(folder / name, TENSOR_OF_COLUMN[column], whole=False):
+            if cause := damage_of(folder / name, TENSOR_OF_COLUMN[column], read_all=False):
                 damaged.add(f"{name}: {cause}")
     if unchecked:
         logger.info(f"To start quickly, {unchecked:,} files of {folder} were not checked. preprocess.py checks all")
@@ -53,8 +60,8 @@ def files_by_column(index: pa.Table) -> dict[str, pa.Array]:
     return {column: pc.unique(names).drop_null() for column, names in columns.items()}
 
 
-def damage_of(path: Path, tensor_name: str | None, *, whole: bool) -> str | None:
-    """Why the file cannot be used, if so. Unless `whole`, only its header and three blocks of values are read."""
+def damage_of(path: Path, tensor_name: str | None, *, read_all: bool) -> str | None:
+    """Why the file cannot be used, if so. Unless `read_all`, only its header and three blocks of values are read."""
     try:
         with safe_open(path, "pt") as file:
             if tensor_name is None:
@@ -66,11 +73,12 @@ def damage_of(path: Path, tensor_name: str | None, *, whole: bool) -> str | None
         return "it is cut short or damaged"
     size = min(BLOCK, len(values))
     blocks = values.unfold(0, size, max(size, 1))
-    if not whole:
+    if not read_all:
         blocks = blocks[[0, len(blocks) // 2]]
     last = values[-size:][None]
-    if not (blocks.isfinite().all() and last.isfinite().all()):
-        return "it holds NaN or infinity"
-    if not all(part.view(torch.uint8).any(dim=1).all() for part in (blocks, last)):
-        return "it has been overwritten with zeros"
+    for part in (blocks, last):
+        if not part.isfinite().all():
+            return "it holds NaN or infinity"
+        if not part.view(torch.uint8).any(dim=1).all():
+            return "it has been overwritten with zeros"
     return None

@@ -5,6 +5,7 @@ import logging
 import re
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -12,9 +13,11 @@ import pyarrow.parquet as pq
 from huggingface_hub.utils import validate_repo_id
 
 from cosmos25.data.cache.checking import LEAVES_FOLDER, OUTSIDE, files_by_column
-from cosmos25.data.cache.folder import CARD, MANIFEST, OWN_FILE, CacheFolder, card_for, index_files
-from cosmos25.data.cache.truth import truth_file
-from cosmos25.data.cache_marks import is_cache_manifest
+from cosmos25.data.cache.folder import CARD, OWN_FILE, CacheFolder, card_for
+from cosmos25.data.cache.ground_truth import truth_file
+from cosmos25.data.cache.index import IndexRow, index_files, index_names
+from cosmos25.data.cache.manifest import Manifest
+from cosmos25.data.cache_marks import MANIFEST, is_cache_manifest
 from cosmos25.data.keys import content_key
 from cosmos25.errors import InputError
 from cosmos25.storage.hub import failing_with
@@ -29,7 +32,7 @@ ADVICE = "cannot push to {}. Check the name, run `hf auth login` with a token th
 
 
 def check_cache_repo(repo_id: str, *, private: bool, only_from: Path | None = None) -> str:
-    """Return the repository's full id, and change nothing. Called before encoding, so that a refusal costs no hours.
+    """Return the repository's full id, and change nothing. Called before encoding, so that an error costs no hours.
 
     With `only_from`, a cache that is already there must have been pushed from that folder.
     """
@@ -37,7 +40,8 @@ def check_cache_repo(repo_id: str, *, private: bool, only_from: Path | None = No
         validate_repo_id(repo_id)
         user = hub.whoami()
         full_id = repo_id if "/" in repo_id else f"{user['name']}/{repo_id}"
-        if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
+        token = user.get("auth", {}).get("accessToken", {})
+        if token.get("role") == "read":
             raise InputError(ADVICE.format(full_id))
         if not hub.repo_exists(full_id, repo_type="dataset"):
             return full_id
@@ -75,31 +79,30 @@ def create_cache_repo(repo_id: str, *, private: bool) -> str:
 
 def push_cache(folder: Path, repo_id: str) -> None:
     """Upload the tensors that the repository lacks, then the index and the manifest: it is never seen half updated."""
-    cache = CacheFolder(folder)
-    manifest = cache.manifest()
-    _check_inside(folder, manifest["index"].values())
-    tables = {split: pq.ParquetFile(folder / name).read() for split, name in manifest["index"].items()}
-    tensors = {
-        name for table in tables.values() for names in files_by_column(table).values() for name in names.tolist()
-    }
+    manifest = Manifest.load(folder)
+    _check_inside(folder, manifest.index.values())
+    rows = {}
+    tensors: set[str] = set()
+    for split, name in manifest.index.items():
+        table = pq.ParquetFile(folder / name).read()
+        rows[split] = [_without_outside_path(row) for row in table.to_pylist()]
+        for names in files_by_column(table).values():
+            tensors.update(names.tolist())
+        truths = map(truth_file, table["latent_file"].to_pylist())
+        tensors.update(name for name in truths if (folder / name).is_file())
     _check_inside(folder, tensors)
-    truths = (truth_file(name) for name in tensors if name.startswith("latents/"))
-    tensors |= {name for name in truths if (folder / name).is_file()}
     check_file_count(len(tensors))
-    rows = {split: [_published(row) for row in table.to_pylist()] for split, table in tables.items()}
-    index, records = index_files(rows, manifest)
+    manifest = replace(manifest, index=index_names(rows))
+    records = index_files(rows, manifest.index) | {MANIFEST: manifest.to_json()}
 
     with failing_with(ADVICE.format(repo_id)):
         present = set(hub.list_repo_files(repo_id, repo_type="dataset"))
-        card = _download(repo_id, CARD) if CARD in present else b""
-        old_index = json.loads(_download(repo_id, MANIFEST)).get("index", {}) if MANIFEST in present else {}
-        if card in (b"", card_for(old_index, b"")):  # One that has been edited keeps its text.
-            card = cache.card()
-        records[CARD] = card_for(index, card, f"{repo_id}/{CARD}")
+        card = _edited_card(repo_id, present) or CacheFolder(folder).card()
+        records[CARD] = card_for(manifest.index, card, f"{repo_id}/{CARD}")
         # A name stands for its content, so a file that is there is not sent again.
         additions = [hub.CommitOperationAdd(name, folder / name) for name in sorted(tensors - present)]
         stale = sorted(filter(OWN_FILE.fullmatch, present - tensors - set(records)))
-        _commit_in_turn(
+        _commit_in_order(
             repo_id,
             ("Add latents and text features", additions),
             ("Update the index", [hub.CommitOperationAdd(name, data) for name, data in records.items()]),
@@ -107,11 +110,22 @@ def push_cache(folder: Path, repo_id: str) -> None:
         )
 
 
-def _commit_in_turn(repo_id: str, *stages: tuple[str, Sequence[hub.CommitOperation]]) -> None:
+def _edited_card(repo_id: str, present: set[str]) -> bytes | None:
+    """The repository's card, if it is not just what the last push wrote."""
+    if CARD not in present:
+        return None
+    card = _download(repo_id, CARD)
+    manifest = json.loads(_download(repo_id, MANIFEST)) if MANIFEST in present else {}
+    return None if card == card_for(manifest.get("index", {}), b"") else card
+
+
+def _commit_in_order(repo_id: str, *stages: tuple[str, Sequence[hub.CommitOperation]]) -> None:
     times: list[float] = []
     for message, operations in stages:
         for start in range(0, len(operations), FILES_PER_COMMIT):
-            wait = times[-COMMITS_PER_HOUR] + 3600 - time.monotonic() if len(times) >= COMMITS_PER_HOUR else 0
+            wait = 0.0
+            if len(times) >= COMMITS_PER_HOUR:
+                wait = times[-COMMITS_PER_HOUR] + 3600 - time.monotonic()
             if wait > 0:
                 logger.warning(f"Waiting {wait:.0f} s, to stay within the Hub's limit on commits in an hour")
                 time.sleep(wait)
@@ -121,18 +135,17 @@ def _commit_in_turn(repo_id: str, *stages: tuple[str, Sequence[hub.CommitOperati
 
 
 def _check_inside(folder: Path, names: Iterable[str]) -> None:
-    if outside := list(filter(re.compile(LEAVES_FOLDER).search, names)):
-        raise InputError(
-            f"{folder} is not pushed, because it names {outside[0]}: {OUTSIDE}. Run preprocess.py on it again"
-        )
+    for name in names:
+        if re.search(LEAVES_FOLDER, name):
+            raise InputError(f"{folder} is not pushed, as it names {name}: {OUTSIDE}. Run preprocess.py on it again")
 
 
-def _published(row: dict[str, str]) -> dict[str, str]:
+def _without_outside_path(row: IndexRow) -> IndexRow:
     """A video from outside the dataset keeps its name. A hash, which still tells it apart, replaces its folder."""
     if not re.search(LEAVES_FOLDER, row["source"]):
         return row
     folder, _, name = row["source"].replace("\\", "/").rpartition("/")
-    return row | {"source": f"outside-{content_key(folder)[:8]}/{name}"}
+    return {**row, "source": f"outside-{content_key(folder)[:8]}/{name}"}
 
 
 def _download(repo_id: str, name: str) -> bytes:

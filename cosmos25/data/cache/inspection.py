@@ -4,70 +4,92 @@ import hashlib
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field
 
-from cosmos25.data.cache.folder import INSPECTIONS, SHOTS, CacheFolder, file_stamp
+from cosmos25.data.cache.folder import SHOTS, VIDEO_INFOS, CacheFolder
 from cosmos25.data.frames.decoding import open_media
 from cosmos25.data.frames.shots import Shots, find_shots
-from cosmos25.data.frames.video import Facts, probe
-from cosmos25.data.keys import content_key
+from cosmos25.data.frames.video import VideoInfo, probe
+from cosmos25.data.keys import content_key, file_stamp
 from cosmos25.data.samples import ClipError, EmbeddedFile, ImageSequence, Media
 from cosmos25.data.threads import map_ahead
-from cosmos25.data.windows import Inspected
-from cosmos25.ranks import is_main, on_all, on_main, our_part, progress
+from cosmos25.ranks import on_all, on_main, our_part, progress
 
 SECONDS_BETWEEN_SAVES = 60
+Examine = Callable[[Media], tuple]
 
 
+@dataclass
+class Footage:
+    """What is known of a dataset's files."""
+
+    infos: dict[Media, VideoInfo] = field(default_factory=dict)
+    shots: dict[Media, Shots] = field(default_factory=dict)
+    errors: dict[Media, ClipError] = field(default_factory=dict)  # of those that cannot be used
+
+
+@dataclass
 class Inspector:
-    """Call its methods in every process. A file that cannot be used is left out of their results."""
+    """Call `inspect` in every process. They share the work."""
 
-    def __init__(self, cache: CacheFolder, threads: int) -> None:
-        self.cache, self.threads = cache, threads
-        self.failures: dict[Media, str] = {}  # Why each such file is left out.
+    cache: CacheFolder
+    threads: int
+    saves_progress: bool  # of a long inspection, though the cache is not locked yet
+    errors: dict[Media, ClipError] = field(default_factory=dict)
 
-    def inspect(self, files: Sequence[Media]) -> dict[Media, Inspected]:
-        stamps = dict(zip(files, on_main(lambda: [_stamp(media) for media in files]), strict=True))
-        found = self._remembered(_inspect, stamps, INSPECTIONS, "Inspecting")
-        return {media: Inspected(digest, Facts(*facts)) for media, (digest, facts) in found.items()}
+    def inspect(self, files: Sequence[Media], *, with_shots: bool) -> Footage:
+        footage = Footage(errors=self.errors)
+        stamps = on_main(lambda: [_stamp(media) for media in files])
+        keys = dict(zip(files, stamps, strict=True))
+        measured = self._find(_measure, keys, VIDEO_INFOS, "Inspecting")
+        for media, (digest, fields) in measured.items():
+            footage.infos[media] = VideoInfo(*fields)._replace(digest=digest)
+        if with_shots:
+            keys = {media: info.digest for media, info in footage.infos.items() if not info.is_still}
+            found = self._find(find_shots, keys, SHOTS, "Finding shots")
+            footage.shots = {media: Shots(*shots) for media, shots in found.items()}
+        return footage
 
-    def shots(self, files: Mapping[Media, Inspected]) -> dict[Media, Shots]:
-        digests = {media: each.digest for media, each in files.items() if not each.facts.is_still}
-        found = self._remembered(find_shots, digests, SHOTS, "Finding shots")
-        return {media: Shots(*(list(map(tuple, spans)) for spans in each)) for media, each in found.items()}
+    def _find(self, work: Examine, keys: Mapping[Media, str], record: str, label: str) -> dict[Media, Sequence]:
+        """What `work` gives for each file, as JSON holds it. It is done only where the record lacks the file's key."""
+        known = on_main(self.cache.read_record, record)
+        unknown = [media for media, key in keys.items() if key not in known]
+        ours = {media: keys[media] for media in our_part(unknown)}
+        results = on_all(self._work_through, work, ours, record, label)
+        new = {key: result for share in results for key, result in share.items()}
+        self.cache.update_record(record, _successes(new))
+        found = {}
+        for media, key in keys.items():
+            result = new.get(key) or known[key]
+            if isinstance(result, ClipError):
+                self.errors[media] = result
+            else:
+                found[media] = result
+        return found
 
-    def _remembered(
-        self, work: Callable[[Media], tuple], keys: Mapping[Media, str], record: str, label: str
-    ) -> dict[Media, Any]:
-        """What `work` gives for each file, as JSON holds it. It is done only where `record` lacks the file's key."""
-        found = on_main(self.cache.read_json, record)
-        unknown = [media for media, key in keys.items() if key not in found]
-
-        def attempt(media: Media) -> tuple | str:
+    def _work_through(
+        self, work: Examine, keys: Mapping[Media, str], record: str, label: str
+    ) -> dict[str, tuple | ClipError]:
+        def attempt(media: Media) -> tuple | ClipError:
             try:
                 return work(media)
             except ClipError as error:
-                return str(error)
+                return ClipError.from_error(error)
 
-        def do_share() -> dict[str, tuple | str]:
-            mine = our_part(unknown)
-            saved_at = time.monotonic()
-            for media, finding in progress(map_ahead(attempt, mine, self.threads), label, len(mine), "file"):
-                found[keys[media]] = finding
-                if is_main() and time.monotonic() - saved_at > SECONDS_BETWEEN_SAVES:
-                    self.cache.remember(record, successes())
-                    saved_at = time.monotonic()
-            return {keys[media]: found[keys[media]] for media in mine}
+        results = {}
+        saved_at = time.monotonic()
+        attempts = map_ahead(attempt, keys, self.threads)
+        for media, result in progress(attempts, label, len(keys), "file"):
+            results[keys[media]] = result
+            if self.saves_progress and time.monotonic() - saved_at > SECONDS_BETWEEN_SAVES:
+                self.cache.update_record(record, _successes(results))
+                self.cache.save_records()
+                saved_at = time.monotonic()
+        return results
 
-        def successes() -> dict[str, tuple]:
-            return {key: finding for key, finding in found.items() if not isinstance(finding, str)}
 
-        for share in on_all(do_share):
-            found |= share
-        if unknown:
-            self.cache.remember_when_locked(record, successes())
-        self.failures |= {media: found[key] for media, key in keys.items() if isinstance(found[key], str)}
-        return {media: found[key] for media, key in keys.items() if media not in self.failures}
+def _successes(results: Mapping[str, tuple | ClipError]) -> dict[str, tuple]:
+    return {key: result for key, result in results.items() if not isinstance(result, ClipError)}
 
 
 def _stamp(media: Media) -> str:
@@ -78,9 +100,10 @@ def _stamp(media: Media) -> str:
     return content_key(os.fspath(media), *file_stamp(media))
 
 
-def _inspect(media: Media) -> Inspected:
-    facts = probe(media)  # First, as it refuses what is not worth hashing.
-    return Inspected(_digest(media), facts)
+def _measure(media: Media) -> tuple[str, tuple]:
+    """The file's digest, and the other fields of its VideoInfo."""
+    info = probe(media)  # First, as it refuses what is not worth hashing.
+    return _digest(media), info[:-1]
 
 
 def _digest(media: Media) -> str:

@@ -1,6 +1,7 @@
 """A cache's manifest.json. docs/cache-format.md describes its keys."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -13,14 +14,14 @@ CACHE_FORMAT = 1
 ROBOT_KINDS = ("actions", "states", "rewards")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Columns:
     """Where a robot's actions, states or rewards were read from."""
 
     columns: list[str]
     size: int  # the numbers in one row
-    frame_skip: int  # the rows between two frames
     names: list[str] | None = None
+    frame_skip: int  # the rows between two frames
     scale: list[float] | None = None  # a fixed one, in place of the data's statistics
 
 
@@ -31,27 +32,29 @@ class CameraSize:
     width: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Manifest:
-    fps: int | float
-    text_features: str = "projected"
+    """The fields are in the order of the file's keys."""
+
     model: str | None = None
-    fingerprints: dict[str, str | None] = field(default_factory=dict)
-    index: dict[str, str] = field(default_factory=dict)
+    fps: int | float
     trigger_word: str | None = None
-    caption_model: str | None = None
     extras: list[str] = field(default_factory=list)
-    aligned: dict[str, str] = field(default_factory=dict)
-    extra_names: dict[str, list[str]] | None = None
     actions: Columns | None = None
     states: Columns | None = None
     rewards: Columns | None = None
-    framing: str | None = None
+    aligned: dict[str, str] = field(default_factory=dict)
+    extra_names: dict[str, list[str]] | None = None
     cameras: list[CameraSize] = field(default_factory=list)
     tiled: bool = False
     dataset_commit: str | None = None
-    corrections: list[str] | None = None
     is_guessed: bool = False  # by a dry run that has not seen the footage
+    framing: str | None = None
+    caption_model: str | None = None
+    corrections: list[str] | None = None
+    text_features: str = "projected"
+    fingerprints: dict[str, str | None] = field(default_factory=dict)
+    index: dict[str, str] = field(default_factory=dict)  # A preview lacks it if it cannot know every name yet.
 
     @property
     def robot_columns(self) -> dict[str, Columns]:
@@ -69,9 +72,23 @@ class Manifest:
             content = read_json(folder / MANIFEST)
         except InputError as error:
             raise InputError(f"{advice} ({error})") from error
-        if (version := content.get("format_version")) != CACHE_FORMAT:
+        version = content.get("format_version")
+        if version != CACHE_FORMAT:
             raise InputError(f"{folder} has cache format {version}, not {CACHE_FORMAT}: update cosmos25")
         try:
             return TypeAdapter(cls).validate_python(content)
         except ValidationError as error:
-            raise InputError(f"{advice} (its manifest's {error.errors()[0]['loc'][0]} cannot be read)") from error
+            key = error.errors()[0]["loc"][0]
+            raise InputError(f"{advice} (its manifest's {key} cannot be read)") from error
+
+    def to_json(self) -> bytes:
+        """What does not apply to this cache is left out."""
+        defaults = asdict(Manifest(fps=0))
+        del defaults["text_features"]
+        if self.cameras:
+            del defaults["tiled"]
+        content = {"format_version": CACHE_FORMAT, **asdict(self)}
+        for key, default in defaults.items():
+            if content[key] == default:
+                del content[key]
+        return json.dumps(content, indent=2).encode() + b"\n"

@@ -1,213 +1,132 @@
-"""Decide which clips a cache will hold."""
+"""What a cache holds, or would hold, and what was left out."""
 
-import math
-import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import numpy as np
+import pyarrow as pa
 
-from cosmos25.data.cache.extras import with_extra_files
-from cosmos25.data.cache.folder import CacheFolder
-from cosmos25.data.cache.inspection import Inspector
-from cosmos25.data.clip import Bucket, Clip
-from cosmos25.data.flags import check_clip_flags
-from cosmos25.data.frames.decoding import TRAINED_FPS
-from cosmos25.data.frames.video import Facts
-from cosmos25.data.samples import WHOLE_VIDEO, ClipError, DatasetOptions, ImageSequence, Listing, Media, Numbers, Skip
-from cosmos25.data.windows import Cutter, Dropped, Inspected, ShotCutter, choose_frame_skip, media_of, own_rate
+from cosmos25.data.cache.file_names import FileNames
+from cosmos25.data.cache.index import index_rows, index_table
+from cosmos25.data.cache.manifest import Manifest
+from cosmos25.data.cache.options import CacheOptions
+from cosmos25.data.clip import Clip
+from cosmos25.data.samples import ClipError, Skip
+from cosmos25.data.scenes import Dropped
 from cosmos25.errors import InputError
+from cosmos25.model.clip_shape import FRAMES_PER_LATENT, PIXELS_PER_LATENT, TEXT_TOKENS
+from cosmos25.model.files import read_json
 
-
-@dataclass(frozen=True)
-class CacheOptions:
-    """What to make of the data. Each field is a flag of preprocess.py."""
-
-    output_dir: Path
-    pretrained_model_name_or_path: str
-    revision: str | None
-    buckets: Sequence[Bucket]
-    fps: float | None = None  # 16, or with actions the dataset's own rate.
-    max_windows: int | None = 1  # None takes all.
-    window_stride: int | None = None
-    raw_text: bool = False
-    vae_dtype: str = "fp32"
-    vae_tiling: bool = False
-    num_workers: int | None = None
-    strict: bool = False
-    prune: bool = False
-    dry_run: bool = False
-    split_scenes: bool = False
-    drop_static: bool = False
-    caption_prompt: str | None = None
-    push_to_hub: bool = False
-
-    @property
-    def threads(self) -> int:
-        if self.num_workers is not None:
-            return self.num_workers
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return max(1, min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
-
-
-def options_from_flags(flags: Mapping[str, Any]) -> tuple[DatasetOptions, CacheOptions]:
-    """From flags as typed, of preprocess.py or of a trainer. One that is absent or None takes its default."""
-    check_clip_flags(flags)
-    given = {flag: value for flag, value in flags.items() if value is not None} | {"revision": flags.get("revision")}
-    given["max_windows"] = given.get("max_windows", 0 if given.get("action_column") else 1) or None
-
-    def values_for(options: type) -> dict[str, Any]:
-        return {each.name: given[each.name] for each in fields(options) if each.name in given}
-
-    return DatasetOptions(**values_for(DatasetOptions)), CacheOptions(**values_for(CacheOptions))
+LATENT_CHANNELS = 16
+RELEASED_RAW_TEXT_WIDTH = 100_352
+RELEASED_TEXT_WIDTH = 1024
+SKIPS_IN_AN_ERROR = 20
 
 
 @dataclass
-class ClipPlan:
+class CachePlan:
     options: CacheOptions
     layout: str
     notes: list[str]
+    manifest: Manifest
     clips: list[Clip]
     skipped: list[Skip]
+    replaced_skips: int  # So many of the first skips cost nothing, since --max_samples took others for them.
     dropped: list[Dropped]
-    footage_seconds: float  # Of all that could be read.
-    manifest: dict[str, Any]  # What it says of the clips: their rate, actions and extras.
-    replaced_skips: int
+    footage_seconds: float  # of all that could be read
 
-    def captions(self) -> dict[str, None]:
+    # The builder fills in the rest as it compares the plan with the model and the cache's folder.
+    names: FileNames = field(init=False)
+    caption_bytes: int = 0  # of one caption's features
+    new_clips: list[Clip] = field(default_factory=list)
+    new_aligned: list[Clip] = field(default_factory=list)
+    new_captions: list[str] = field(default_factory=list)
+    truncated: set[str] = field(default_factory=set)  # the captions that the text encoder cuts short
+    static_kinds: dict[str, str] = field(default_factory=dict)  # by a clip's pixels_key: black, frozen or neither
+    is_built: bool = False
+
+    def captions(self) -> list[str]:
         """Each once, in order."""
-        return dict.fromkeys(caption for clip in self.clips for caption in clip.sample.captions)
+        return list(dict.fromkeys(caption for clip in self.clips for caption in clip.captions))
 
     def aligned_clips(self) -> list[Clip]:
         return [video for clip in self.clips for video in clip.aligned.values()]
 
-    def skip(self, failures: Mapping[str, str]) -> None:
-        """Take out the clips that could not be decoded. `failures` has their causes, by their pixels' key."""
-        clips, self.clips = self.clips, []
-        for clip in clips:
-            where = f"the clip from {clip.start_seconds:g} s: " if clip.start_seconds else ""
-            videos = {where: clip} | {f"{where}its {name}: ": video for name, video in clip.aligned.items()}
-            causes = [
-                label + failures[video.pixels_key] for label, video in videos.items() if video.pixels_key in failures
-            ]
-            if causes:
-                self.skipped.append(Skip(clip.sample.source, causes[0], clip.sample.split))
+    def index_tables(self) -> dict[str, pa.Table]:
+        """By split, as the cache's index has them."""
+        return {split: index_table(rows) for split, rows in index_rows(self.clips, self.names).items()}
+
+    def uncaptioned_count(self) -> int:
+        """Only a preview leaves captions for a model to write."""
+        return sum(not clip.captions for clip in self.clips)
+
+    def new_caption_count(self) -> int:
+        return len(self.new_captions) + self.uncaptioned_count()
+
+    def new_bytes(self) -> int:
+        """The disk that it takes beyond what the cache held."""
+        clip_bytes = sum(latent_bytes(clip) + clip.extra_bytes for clip in self.new_clips)
+        return clip_bytes + self.new_caption_count() * self.caption_bytes
+
+    def skip_clips(self, errors: Mapping[str, ClipError]) -> None:
+        """Take out the clips that could not be decoded. `errors` are by their pixels_key."""
+        if not errors:
+            return
+        kept = []
+        for clip in self.clips:
+            if error := _error_of(clip, errors):
+                self.skipped.append(Skip.from_error(error, clip.source, clip.sample.split))
             else:
-                self.clips.append(clip)
+                kept.append(clip)
+        self.clips = kept
+        self.new_clips = [clip for clip in self.new_clips if clip.pixels_key not in errors]
+        captions = set(self.captions())
+        self.new_captions = [caption for caption in self.new_captions if caption in captions]
+
+    def check_usable(self) -> None:
+        lines = [skip_line(skip) for skip in self.skipped[:SKIPS_IN_AN_ERROR]]
+        if len(self.skipped) > len(lines):
+            lines.append(f"and {len(self.skipped) - len(lines):,} more; preprocess.py --dry_run lists them all")
+        if not any(clip.sample.split == "train" for clip in self.clips):
+            raise InputError("\n".join([f"{self.options.dataset_name} has no usable clip to train on.", *lines]))
+        if self.options.strict and self.skipped:
+            raise InputError("\n".join(["--strict allows no clip to be skipped. Fix or remove:", *lines]))
 
 
-def plan_clips(listing: Listing, dataset: DatasetOptions, options: CacheOptions, cache: CacheFolder) -> ClipPlan:
-    """It writes nothing, unless inspecting takes so long that its findings are worth keeping from a kill."""
-    inspector = Inspector(cache, options.threads)
-    if listing.is_here:
-        files = inspector.inspect(media_of(listing.samples, options.fps))
-    else:
-        files = _stand_in_for_footage(listing, options)
-    cutter = _cutter(files, listing, dataset, options)
-    shots = inspector.shots(files) if listing.is_here and (options.split_scenes or options.drop_static) else {}
-    shot_cutter = ShotCutter(cutter, shots, options.split_scenes, options.drop_static)
-
-    clips, cut_short = [], []
-    dropped: list[Dropped] = []
-    skipped, seconds = listing.skipped, 0.0
-    for sample in listing.samples:
-        try:
-            for tile in sample.videos:
-                if cause := inspector.failures.get(tile.media):
-                    raise ClipError(cause if tile.media == sample.media else f"its {tile.name}: {cause}")
-            facts = files[sample.media].facts
-            seconds += facts.seconds_in(sample.segment)
-            windows = map(cutter.with_aligned_videos, shot_cutter.clips_of(sample, dropped))
-            clips += list(with_extra_files(windows) if dataset.value_columns and listing.is_here else windows)
-            if facts.seconds_in() + 2 * facts.last_duration < sample.segment.end < math.inf:
-                cut_short.append(sample.source)
-        except ClipError as error:
-            skipped.append(Skip(sample.source, str(error), sample.split))
-    listing.note_files(cut_short, "Stretches that are said to end past the end of their file")
-    manifest = _describe(clips, cutter, listing, dataset)
-    return ClipPlan(
-        options, listing.layout, listing.notes, clips, skipped, dropped, seconds, manifest, listing.replaced_skips
-    )
+def latent_bytes(clip: Clip) -> int:
+    """Those of an aligned video are kept twice: on their own, and in the clip's file of extra data."""
+    num_frames, height, width = clip.bucket
+    latent_frames = (num_frames - 1) // FRAMES_PER_LATENT + 1
+    values = LATENT_CHANNELS * latent_frames * height * width // PIXELS_PER_LATENT**2
+    copies = 1 + 2 * len(clip.aligned)
+    return 4 * values * copies
 
 
-def _stand_in_for_footage(listing: Listing, options: CacheOptions) -> dict[Media, Inspected]:
-    """Give each sample a blank video of its stated length, or else just long enough for a clip."""
-    frames, height, width = options.buckets[0]
-    counted = "by the stated lengths" if all(each.length for each in listing.samples) else "as one for each video"
-    listing.notes.append(f"Clips are counted {counted}, and all as new. No footage is checked")
-    files: dict[Media, Inspected] = {}
-    for sample in listing.samples:
-        count = sample.length or frames
-        rate = sample.fps = (sample.length and sample.fps) or options.fps or TRAINED_FPS
-        sample.media, sample.segment, sample.tiles, sample.aligned_videos = ImageSequence((), rate), WHOLE_VIDEO, (), ()
-        sample.robot = {
-            kind: Numbers(np.broadcast_to(rows[0], (count, rows.shape[1])), names)
-            for kind, (rows, names) in sample.robot.items()
-        }
-        facts = Facts(height, width, (count - 1) / rate, 1 / rate, frame_count=count)
-        files[sample.media] = Inspected(sample.source, facts)
-    return files
+def caption_bytes(model_dir: Path | None, *, raw: bool) -> int:
+    """Without a folder, those of NVIDIA's models."""
+    if model_dir is None:
+        return 2 * TEXT_TOKENS * (RELEASED_RAW_TEXT_WIDTH if raw else RELEASED_TEXT_WIDTH)
+    transformer = read_json(model_dir / "transformer/config.json")
+    encoder = read_json(model_dir / "text_encoder/config.json")
+    width = transformer["crossattn_proj_in_channels" if raw else "encoder_hidden_states_channels"]
+    dtype = encoder.get("dtype") or encoder.get("torch_dtype")
+    return (4 if dtype == "float32" else 2) * TEXT_TOKENS * width
 
 
-def _cutter(files: dict[Media, Inspected], listing: Listing, dataset: DatasetOptions, options: CacheOptions) -> Cutter:
-    fps, frame_skip = float(options.fps or TRAINED_FPS), None
-    if dataset.action_column:
-        for kind in dataset.robot_columns.keys() & {*dataset.extra_column, *dataset.aligned_column}:
-            raise InputError(
-                f"the cache keeps --{kind[:-1]}_column under the name {kind}, so no other column can have it too"
-            )
-        if any(bucket.num_frames == 1 for bucket in options.buckets):
-            raise InputError(
-                "an action leads from one frame to the next: pass --num_frames 5 or more with --action_column"
-            )
-        rates = [own_rate(sample, files[sample.media].facts) for sample in listing.samples if sample.media in files]
-        fps, frame_skip = choose_frame_skip([rate for rate in rates if rate] or [fps], options.fps, listing.notes)
-    return Cutter(
-        files,
-        options.buckets,
-        fps,
-        options.max_windows,
-        options.window_stride,
-        frame_skip,
-        stretch=listing.action_scale is not None,  # NVIDIA's recipe for Bridge resizes, and does not crop.
-    )
+def skip_line(skip: Skip) -> str:
+    return printable(f"{skip.source}: {skip.cause}")
 
 
-def _describe(clips: list[Clip], cutter: Cutter, listing: Listing, dataset: DatasetOptions) -> dict[str, object]:
-    description: dict[str, object] = {"fps": int(cutter.fps) if cutter.fps.is_integer() else cutter.fps}
-    if trigger_word := (dataset.trigger_word or "").strip():
-        description["trigger_word"] = trigger_word
-    if dataset.extra_column:
-        description["extras"] = list(dataset.extra_column)
-    samples = [clip.sample for clip in clips]
-    for kind, columns in dataset.robot_columns.items() if samples else ():
-        description[kind] = {
-            "columns": list(columns),
-            "size": samples[0].robot[kind].rows.shape[1],
-            "names": next((list(names) for sample in samples if (names := sample.robot[kind].names)), None),
-            "frame_skip": cutter.frame_skip if kind == "actions" else 1,
-            "scale": list(listing.action_scale) if listing.action_scale and kind == "actions" else None,
-        }
-    if len({frozenset(clip.aligned) for clip in clips}) > 1:
-        raise InputError(
-            "an --aligned_column holds videos for some clips and arrays for others: give all clips one kind"
-        )
-    carried = [*dataset.extra_column, *dataset.aligned_column]
-    if clips and (per_frame := [name for name in carried if name in samples[0].per_frame]):
-        description["aligned"] = dict.fromkeys(per_frame, "array") | dict.fromkeys(clips[0].aligned, "video")
-        description["extra_names"] = samples[0].extra_names
-    if cameras := {tile.name: cutter.files[tile.media].facts for sample in samples for tile in sample.tiles}:
-        description["cameras"] = [
-            {"name": name, "height": round(facts.height), "width": round(facts.width)}
-            for name, facts in cameras.items()
-        ]
-        description["tiled"] = len(samples[0].tiles) > 1
-    if listing.commit:
-        description["dataset_commit"] = listing.commit
-    if not listing.is_here and not all(sample.length for sample in samples):
-        description["is_guessed"] = True
-    if cutter.stretch:
-        description["framing"] = "resize"
-    return description
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name or a caption cannot steer the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _error_of(clip: Clip, errors: Mapping[str, ClipError]) -> ClipError | None:
+    where = f"the clip from {clip.start_seconds:g} s: " if clip.start_seconds else ""
+    if clip.pixels_key in errors:
+        return ClipError.from_error(errors[clip.pixels_key], where)
+    for name, video in clip.aligned.items():
+        if video.pixels_key in errors:
+            return ClipError.from_error(errors[video.pixels_key], f"{where}its {name}: ")
+    return None

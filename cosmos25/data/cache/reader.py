@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from cosmos25.data.cache.index import IndexRow
 from cosmos25.data.cache.manifest import Manifest
 from cosmos25.errors import InputError
 from cosmos25.model.actions import Normalizer
@@ -20,19 +21,9 @@ from cosmos25.model.actions import Normalizer
 Batch = dict[str, Any]  # what a trainer's `load_sample` returns, to which an edit may add anything
 
 
-class Row(TypedDict, total=False):
-    """A row of a cache's index, and the last three entries that a run adds. See docs/cache-format.md."""
+class Row(IndexRow, total=False):
+    """A row of a cache's index, with what a run adds."""
 
-    source: str
-    caption: str
-    start_seconds: float
-    num_frames: int
-    height: int
-    width: int
-    latent_file: str
-    text_files: list[str]
-    extra_file: str
-    extra_text: str
     step: int
     index: int
     sigma: float

@@ -1,210 +1,181 @@
 """Say what a run made, or would make."""
 
-import json
 import math
-import re
-from collections import Counter, defaultdict
-from dataclasses import dataclass
-from pathlib import Path
+from collections import Counter
+from typing import NamedTuple
 
-from cosmos25.data.cache.plan import ClipPlan
+from cosmos25.data.cache.plan import CachePlan, latent_bytes, printable, skip_line
 from cosmos25.data.clip import Bucket, Clip
 from cosmos25.data.frames.shots import BLACK, FROZEN
-from cosmos25.model.clip_shape import FRAMES_PER_LATENT, TEXT_TOKENS
-from cosmos25.storage.outputs import size_text
+from cosmos25.model.clip_shape import TEXT_TOKENS
+from cosmos25.storage.outputs import free_bytes, size_text
 
-LATENT_CHANNELS, VAE_SHRINK = 16, 8
-RELEASED_TEXT_WIDTHS = {True: 100_352, False: 1024}  # raw, and projected
 NAMES_SHOWN = 20
+CAPTION_CHARACTERS_SHOWN = 80
 SMALL_SHARE = 0.25
-PARTICULARS = re.compile(r"\S*(\d|/|\.\w|'\w*')\S*")  # numbers and names, in which skips of one cause differ
 
 
-@dataclass
-class Summary(ClipPlan):
-    new_clips: list[Clip]
-    new_videos: list[Clip]  # aligned ones
-    new_captions: list[str]
-    truncated: set[str]
-    looks: dict[str, str]  # By a clip's pixels' key: black, frozen or neither.
-    text_bytes: int  # Of one caption's features.
-    free_bytes: int
-    train_index: str | None = None  # The index's file for the train split, if it can be known yet.
+class Summary(NamedTuple):
+    text: str
+    skip_warning: str | None  # its first line, if most of the dataset is skipped
+    needs_attention: bool
 
-    @property
-    def empty(self) -> set[str]:
-        """What an empty caption has become: nothing, or the trigger word alone."""
-        return {"", self.manifest.get("trigger_word", "")}
+
+class PlanDescription:
+    """What the summary and the report say of a plan."""
+
+    def __init__(self, plan: CachePlan) -> None:
+        self.plan = plan
+        self.empty_captions = {"", plan.manifest.trigger_word or ""}
+        self.seconds_used = _seconds_covered(plan.clips)
+        kinds = (plan.static_kinds.get(clip.pixels_key) for clip in plan.clips)
+        self.kind_counts = Counter(kind for kind in kinds if kind is not None)
+        self.static_count = self.kind_counts[BLACK] + self.kind_counts[FROZEN]
+
+    def summary(self) -> Summary:
+        plan = self.plan
+        warning = self.skip_warning()
+        lines = [warning] if warning else []
+        lines += [f"Layout: {plan.layout}", *self.notes(), f"Clips: {len(plan.clips):,}"]
+        lines += [f"  {split:<10} {bucket!s:>12} {count:>9,}" for split, bucket, count in self.bucket_counts()]
+        lines.append(f"Skipped: {len(plan.skipped):,}")
+        lines += [f"  {skip_line(skip)}" for skip in plan.skipped]
+        if plan.dropped:
+            lines += _section("Segments left out", [": ".join(row) for row in self.dropped_rows()])
+        repeated = [f"{count:,} videos: {_shortened(text)}" for text, count in self.repeated_captions().most_common()]
+        lines += _section("Videos with an empty caption", self.sources_with(self.empty_captions))
+        lines += _section("Repeated captions", repeated)
+        lines += _section(f"Videos with a caption cut at {TEXT_TOKENS} tokens", self.sources_with(plan.truncated))
+        if plan.new_aligned:
+            lines.append(f"New clips of aligned videos: {len(plan.new_aligned):,}")
+        lines.append(self.disk_line())
+        verb = "Encoded" if plan.is_built else "Would encode"
+        lines.append(f"{verb} {len(plan.new_clips):,} clips and {plan.new_caption_count():,} captions")
+        needs_attention = plan.skipped or self.static_count or self.seconds_used < plan.footage_seconds / 2
+        return Summary("\n".join(map(printable, lines)), warning, bool(needs_attention))
+
+    def skip_warning(self) -> str | None:
+        kept = {clip.source for clip in self.plan.clips}
+        skips = self.plan.skipped[self.plan.replaced_skips :]
+        lost = {skip.source: skip for skip in skips if skip.source not in kept}
+        if len(lost) <= len(kept):
+            return None
+        example = skip_line(lost[min(lost)])
+        return f"Most of the data is skipped: {len(lost):,} of {len(lost) + len(kept):,} videos, such as {example}"
+
+    def notes(self) -> list[str]:
+        return [*self.plan.notes, *self._robot_lines(), *self._footage_lines()]
 
     def bucket_counts(self) -> list[tuple[str, Bucket, int]]:
-        counts = Counter((clip.sample.split, clip.bucket) for clip in self.clips)
-        order = sorted(counts, key=lambda key: (key[0] != "train", key))
-        return [(split, bucket, counts[split, bucket]) for split, bucket in order]
+        counts = Counter((clip.sample.split, clip.bucket) for clip in self.plan.clips)
+        rows = [(split, bucket, count) for (split, bucket), count in sorted(counts.items())]
+        return sorted(rows, key=lambda row: row[0] != "train")
 
-    def new_bytes(self) -> int:
-        """The disk that this run takes, or would take, beyond what the cache held."""
-        return bytes_needed(self.new_clips, self.new_caption_count(), self.text_bytes)
+    def dropped_rows(self) -> list[tuple[str, str]]:
+        return [(f"{source}, {start:.2f} to {end:.2f} s", cause) for source, start, end, cause in self.plan.dropped]
 
-    def new_caption_count(self) -> int:
-        return len(self.new_captions) + self.uncaptioned_count()
-
-    def uncaptioned_count(self) -> int:
-        """Only a dry run leaves captions for a model to write."""
-        return sum(not clip.sample.captions for clip in self.clips)
-
-    def repeated(self) -> Counter[str]:
+    def repeated_captions(self) -> Counter[str]:
         """Captions that several videos share, with the number of videos. Windows of one video do not count."""
-        videos = {(clip.sample.source, clip.sample.segment, clip.sample.captions) for clip in self.clips}
-        counts = Counter(caption for *_, captions in sorted(videos) for caption in captions)
-        return Counter({caption: count for caption, count in counts.items() if count > 1 and caption not in self.empty})
+        videos = {(clip.source, clip.sample.segment, clip.captions) for clip in self.plan.clips}
+        counts = Counter(caption for _, _, captions in sorted(videos) for caption in captions)
+        return Counter({text: count for text, count in counts.items() if count > 1 and text not in self.empty_captions})
 
     def sources_with(self, captions: set[str]) -> list[str]:
-        samples = (clip.sample for clip in self.clips)
-        return list(dict.fromkeys(sample.source for sample in samples if captions.intersection(sample.captions)))
+        sources = (clip.source for clip in self.plan.clips if captions.intersection(clip.captions))
+        return list(dict.fromkeys(sources))
 
     def disk_line(self) -> str:
-        latents = sum({clip.pixels_key: latent_bytes(clip) for clip in self.clips}.values())
-        text = (len(self.captions()) + self.uncaptioned_count()) * self.text_bytes
-        extra = sum({clip.extra_file: clip.extra_bytes for clip in self.clips}.values())
-        parts = [f"{size_text(latents)} of latents", f"{size_text(text)} of text"]
-        parts += [f"{size_text(extra)} of extra data"] if extra else []
-        line = f"Disk: {size_text(latents + text + extra)} ({', '.join(parts)})"
-        if self.options.dry_run:
-            line += f"; {size_text(self.new_bytes())} needed for what is new, {size_text(self.free_bytes)} free"
+        plan = self.plan
+        sizes = {
+            "latents": sum({clip.pixels_key: latent_bytes(clip) for clip in plan.clips}.values()),
+            "text": (len(plan.captions()) + plan.uncaptioned_count()) * plan.caption_bytes,
+            "extra data": sum({clip.extra_key: clip.extra_bytes for clip in plan.clips}.values()),
+        }
+        parts = ", ".join(f"{size_text(size)} of {what}" for what, size in sizes.items() if size)
+        line = f"Disk: {size_text(sum(sizes.values()))} ({parts or 'nothing'})"
+        if not plan.is_built:
+            free = free_bytes(plan.options.output_dir)
+            line += f"; {size_text(plan.new_bytes())} needed for what is new, {size_text(free)} free"
         return line
 
-    def action_lines(self) -> list[str]:
-        if not (actions := self.manifest.get("actions")) or "is_guessed" in self.manifest:
+    def _robot_lines(self) -> list[str]:
+        manifest = self.plan.manifest
+        actions = manifest.actions
+        if not actions or manifest.is_guessed:
             return []
-        rate, skip = self.manifest["fps"], actions["frame_skip"]
+        names = ", ".join(actions.names) if actions.names else "none, so they go by position"
+        others = {kind: found for kind, found in manifest.robot_columns.items() if kind != "actions"}
         return [
-            f"Actions: {actions['size']} numbers each, {skip} between one frame and the next, at {rate:g} fps",
-            f"Their names: {', '.join(actions['names'] or ['none, so they go by position'])}",
-            *(
-                f"Also {kind}: {self.manifest[kind]['columns']}"
-                for kind in ("states", "rewards")
-                if kind in self.manifest
-            ),
+            f"Actions: {actions.size} numbers each, {actions.frame_skip} between one frame and the next,"
+            f" at {manifest.fps:g} fps",
+            f"Their names: {names}",
+            *(f"Also {kind}: {found.columns}" for kind, found in others.items()),
         ]
 
-    def dead_clips(self) -> Counter[str]:
-        return Counter(look for clip in self.clips if (look := self.looks.get(clip.pixels_key)))
-
-    def footage_advice(self) -> str:
-        advice = ""
-        if self.options.max_windows and seconds_covered(self.clips) <= self.footage_seconds / 2:
-            advice += "; --max_windows 0 takes all that fits"
-        has_windows = len({id(clip.views) for clip in self.clips}) < len(self.clips)
-        if (advice or has_windows) and not self.options.split_scenes and "actions" not in self.manifest:
-            advice += "; --split_scenes keeps each clip inside one shot"
-        return advice
-
-    def footage_lines(self) -> list[str]:
+    def _footage_lines(self) -> list[str]:
         lines = []
-        if self.footage_seconds:
-            used = min(seconds_covered(self.clips), self.footage_seconds)
-            share = f"{used:,.1f} s of {self.footage_seconds:,.1f} s ({used / self.footage_seconds:.0%})"
-            lines.append(f"Footage used: {share}{self.footage_advice()}")
-        if dead := self.dead_clips():
-            known = sum(clip.pixels_key in self.looks for clip in self.clips)
+        if total := self.plan.footage_seconds:
+            used = min(self.seconds_used, total)
+            share = f"Footage used: {used:,.1f} s of {total:,.1f} s ({used / total:.0%})"
+            lines.append("; ".join([share, *self._footage_advice()]))
+        if self.static_count:
+            counts = self.kind_counts
             lines.append(
-                f"Of {known:,} clips looked at, {dead[BLACK]:,} are black and {dead[FROZEN]:,} are still;"
-                " --drop_static leaves out black stretches, and frozen ones of a second or more"
+                f"Of {counts.total():,} clips decoded, {counts[BLACK]:,} are black and {counts[FROZEN]:,} are still;"
+                " --drop_static leaves out black segments, and frozen ones of a second or more"
             )
         return lines
 
-    def alarm(self) -> str | None:
-        """A sentence, if most of the dataset is skipped for one cause."""
-        skips = {skip.source: skip for skip in self.skipped[self.replaced_skips :]}
-        kept = {clip.sample.source for clip in self.clips}
-        by_cause = defaultdict(list)
-        for source in sorted(skips.keys() - kept):
-            by_cause[PARTICULARS.sub("", skips[source].cause)].append(skips[source])
-        alike, total = max(by_cause.values(), key=len, default=[]), len(kept | skips.keys())
-        if 2 * len(alike) <= total:
-            return None
-        source, cause, _ = alike[0]
-        return printable(f"Most of the data is skipped: {len(alike):,} of {total:,} videos, such as {source}: {cause}")
-
-    def needs_attention(self) -> bool:
-        return bool(self.skipped or self.dead_clips() or seconds_covered(self.clips) < self.footage_seconds / 2)
-
-    def dropped_rows(self) -> list[tuple[str, str]]:
-        return [(f"{source}, {start:.2f} to {end:.2f} s", cause) for source, start, end, cause in self.dropped]
-
-    def __str__(self) -> str:
-        lines = [
-            *filter(None, [self.alarm()]),
-            f"Layout: {self.layout}",
-            *self.notes,
-            *self.action_lines(),
-            *self.footage_lines(),
-            f"Clips: {len(self.clips):,}",
-        ]
-        lines += [f"  {split:<10} {bucket!s:>12} {count:>9,}" for split, bucket, count in self.bucket_counts()]
-        lines += [f"Skipped: {len(self.skipped):,}", *(f"  {source}: {cause}" for source, cause, _ in self.skipped)]
-        lines += _section("Stretches left out", [": ".join(row) for row in self.dropped_rows()]) if self.dropped else []
-        repeated = [f"{count:,} videos: {_shortened(caption)}" for caption, count in self.repeated().most_common()]
-        lines += _section("Videos with an empty caption", self.sources_with(self.empty))
-        lines += _section("Repeated captions", repeated)
-        lines += _section(f"Videos with a caption cut at {TEXT_TOKENS} tokens", self.sources_with(self.truncated))
-        lines += [f"New clips of aligned videos: {len(self.new_videos):,}"] if self.new_videos else []
-        verb = "Would encode" if self.options.dry_run else "Encoded"
-        lines += [self.disk_line(), f"{verb} {len(self.new_clips):,} clips and {self.new_caption_count():,} captions"]
-        return "\n".join(map(printable, lines))
+    def _footage_advice(self) -> list[str]:
+        plan = self.plan
+        advice = []
+        if plan.options.window_limit and self.seconds_used <= plan.footage_seconds / 2:
+            advice.append("--max_windows 0 takes all that fits")
+        has_windows = len({clip.sample for clip in plan.clips}) < len(plan.clips)
+        if (advice or has_windows) and not plan.options.split_scenes and not plan.manifest.actions:
+            advice.append("--split_scenes keeps each clip inside one shot")
+        return advice
 
 
-def advice_on_waste(plan: ClipPlan, new_count: int, samples_seen: int) -> str | None:
+def summarize(plan: CachePlan) -> Summary:
+    return PlanDescription(plan).summary()
+
+
+def advice_on_waste(plan: CachePlan, samples_seen: int) -> str | None:
+    """For a run that will take `samples_seen` clips in all; 0 if that is not known."""
+    new_count = len(plan.new_clips)
     if not 0 < samples_seen < SMALL_SHARE * new_count:
         return None
-    videos = math.ceil(len({clip.sample.source for clip in plan.clips}) * samples_seen / len(plan.clips))
+    videos = len({clip.source for clip in plan.clips})
+    enough = math.ceil(videos * samples_seen / len(plan.clips))
     return (
         f"The run will see only {samples_seen:,} of the {new_count:,} clips that are to be encoded."
-        f" --max_samples {videos} --shuffle_seed 0 encodes about as many as it sees"
+        f" --max_samples {enough} --shuffle_seed 0 encodes about as many as it sees"
     )
 
 
-def seconds_covered(clips: list[Clip]) -> float:
+def _seconds_covered(clips: list[Clip]) -> float:
     """Where windows overlap, the footage counts once."""
     total = 0.0
-    for before, clip in zip([None, *clips], clips, strict=False):
-        step = clip.start_seconds - before.start_seconds if before and before.views is clip.views else math.inf
-        total += min(clip.seconds, step) if clip.bucket.num_frames > 1 else 0
+    previous = None
+    for clip in clips:
+        if previous and previous.views is clip.views:
+            total += min(clip.seconds, clip.start_seconds - previous.start_seconds)
+        elif clip.bucket.num_frames > 1:
+            total += clip.seconds
+        previous = clip if clip.bucket.num_frames > 1 else None
     return total
 
 
-def latent_bytes(clip: Clip) -> int:
-    """Those of an aligned video are kept twice: on their own, and in the clip's file of extra data."""
-    num_frames, height, width = clip.bucket
-    frames = (num_frames - 1) // FRAMES_PER_LATENT + 1
-    return 4 * LATENT_CHANNELS * frames * height * width // VAE_SHRINK**2 * (1 + 2 * len(clip.aligned))
-
-
-def caption_bytes(model_dir: Path | None, *, raw: bool) -> int:
-    """Without a folder, those of NVIDIA's models."""
-    if model_dir is None:
-        return TEXT_TOKENS * RELEASED_TEXT_WIDTHS[raw] * 2
-    transformer, encoder = (
-        json.loads((model_dir / part / "config.json").read_bytes()) for part in ("transformer", "text_encoder")
-    )
-    width = transformer["crossattn_proj_in_channels" if raw else "encoder_hidden_states_channels"]
-    dtype = encoder.get("dtype") or encoder.get("torch_dtype") or "bfloat16"
-    return TEXT_TOKENS * width * (4 if dtype == "float32" else 2)
-
-
-def bytes_needed(clips: list[Clip], caption_count: int, text_bytes: int) -> int:
-    return sum(latent_bytes(clip) + clip.extra_bytes for clip in clips) + caption_count * text_bytes
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that a name or a caption cannot steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def _shortened(caption: str) -> str:
-    return caption if len(caption) <= 80 else caption[:79] + "…"
+    if len(caption) <= CAPTION_CHARACTERS_SHOWN:
+        return caption
+    return caption[: CAPTION_CHARACTERS_SHOWN - 1] + "…"
 
 
 def _section(title: str, entries: list[str]) -> list[str]:
-    more = [f"  and {len(entries) - NAMES_SHOWN:,} more"] if len(entries) > NAMES_SHOWN else []
-    return [f"{title}: {len(entries):,}", *(f"  {entry}" for entry in entries[:NAMES_SHOWN]), *more]
+    lines = [f"{title}: {len(entries):,}"]
+    lines += [f"  {entry}" for entry in entries[:NAMES_SHOWN]]
+    if len(entries) > NAMES_SHOWN:
+        lines.append(f"  and {len(entries) - NAMES_SHOWN:,} more")
+    return lines

@@ -1,1 +1,1 @@
-"""A file in, pixels out: decoding, colour and framing."""
+"""A file in, pixels out: decoding, color and framing."""

@@ -1,13 +1,16 @@
 """Open a video, an image or a sequence of images as frames with their times."""
 
 import io
+import math
 import stat
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from itertools import chain, groupby
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, Generic, TypeVar, cast
 
 import av
 import numpy as np
@@ -15,8 +18,9 @@ from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
 from PIL import Image
 
 from cosmos25.data.frames import pictures
-from cosmos25.data.frames.pictures import HDR_CURVES, IS_OLD_PYAV, REFORMAT, RESIZE, Framing, check_frame_size
+from cosmos25.data.frames.pictures import ACCURATE_BICUBIC, HDR_CURVES, IS_OLD_PYAV, REFORMAT, Framing, check_frame_size
 from cosmos25.data.samples import ClipError, EmbeddedFile, ImageSequence, Media
+from cosmos25.storage.text_files import LFS_POINTER
 
 # FFmpeg gets an open file, may use no protocol, and knows only containers that hold their own frames and timestamps.
 # So no name is taken for a URL, and no content for a playlist.
@@ -24,7 +28,7 @@ OPEN_OPTIONS = {
     "format_whitelist": "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,asf,ogg,mxf,ivf,nut,yuv4mpegpipe,gif",
     "protocol_whitelist": "none",
 }
-# Below this size, starting the decoder's threads takes longer than decoding, and so there is no need to hurry either.
+# Below this size, starting the decoder's threads takes longer than decoding, and a fast decode saves little.
 LARGE_PIXELS = 256 * 256
 # Files of these formats can be joined end to end, and the clock then starts again.
 JOINABLE = ("mpegts", "mpeg")
@@ -32,12 +36,14 @@ JOINABLE = ("mpegts", "mpeg")
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 ANY_METADATA: dict = {"metadata_errors": "replace"} if av.__version__ < "19" else {}  # From 19 on, none is refused.
 TRAINED_FPS = 16.0
+FrameT = TypeVar("FrameT")  # what `to_pixels` takes: a video's decoded frame, or an image's number
 
 
-class Timed(NamedTuple):
+@dataclass(slots=True)
+class Timed(Generic[FrameT]):
     seconds: float
     duration: float
-    frame: Any  # What its source's `render` takes: a video's decoded frame, or an image's number.
+    frame: FrameT
 
 
 @contextmanager
@@ -55,37 +61,37 @@ def open_media(media: Path | EmbeddedFile) -> Iterator[BinaryIO]:
     except FileNotFoundError as error:
         raise ClipError("the file is missing") from error
     except OSError as error:
-        raise ClipError(f"it cannot be read ({error.strerror})") from error
+        raise ClipError(f"it cannot be read ({error.strerror})", is_transient=True) from error
 
 
 @contextmanager
-def open_frames(
-    media: Media, *, fps: float = TRAINED_FPS, threaded: bool = False, hurried: bool = False
-) -> Iterator["Video | Images"]:
-    """`fps` is for images that state no rate. `hurried` leaves out what large frames need only to look right."""
+def open_decoder(
+    media: Media, *, fps: float = TRAINED_FPS, threaded: bool = False, fast_decode: bool = False
+) -> Iterator["VideoDecoder | ImageDecoder"]:
+    """`fps` is for images that state no rate. `fast_decode` leaves out what large frames need only to look right."""
     if isinstance(media, ImageSequence):
-        yield Images(media.frames, media.fps or fps)
+        yield ImageDecoder(media.frames, media.fps or fps)
         return
     with open_media(media) as file:
         if _holds_still(file):
-            yield Images((media,), fps, is_still=True)
+            yield ImageDecoder((media,), fps, is_still=True)
             return
-        with naming_damage(), closing(Video(file, threaded, hurried)) as video:
+        with catch_decoding_errors(), closing(VideoDecoder(file, threaded, fast_decode)) as video:
             yield video
 
 
 def holds_depth(media: Media) -> bool:
     """Whether its pixels are one number of more than 8 bits, which no ordinary camera records."""
-    with open_frames(media) as source:
-        if isinstance(source, Video):
-            first, *others = source.first.frame.format.components
+    with open_decoder(media) as decoder:
+        if isinstance(decoder, VideoDecoder):
+            first, *others = decoder.first.frame.format.components
             return not others and first.bits > 8
-    with open_media(source.files[0]) as file, Image.open(file) as image:
+    with open_media(decoder.files[0]) as file, Image.open(file) as image:
         return image.mode.startswith(("I", "F"))
 
 
 @contextmanager
-def naming_damage() -> Iterator[None]:
+def catch_decoding_errors() -> Iterator[None]:
     try:
         yield
     except av.FFmpegError as error:
@@ -97,33 +103,38 @@ def _holds_still(file: BinaryIO) -> bool:
     file.seek(0)
     if not head:
         raise ClipError("the file is empty")
-    if head.startswith(b"version https://git-lfs"):
+    if head.startswith(LFS_POINTER):
         raise ClipError("it is a Git LFS pointer, not the video: run `git lfs pull`")
     return pictures.is_still(head)
 
 
-class Images:
-    """One image for each frame. A frame is its number: an image is opened only when it is rendered."""
+class ImageDecoder:
+    """One image for each frame. A frame is its number: an image is opened only for its pixels."""
 
-    is_reworked = False
+    is_filtered = False
     restarts: Iterable[float] = ()
 
     def __init__(self, files: tuple[Path | EmbeddedFile, ...], fps: float, *, is_still: bool = False) -> None:
-        self.files, self.fps, self.is_still = files, fps, is_still
+        self.files = files
+        self.fps = fps
+        self.is_still = is_still
 
     def shown_size(self) -> tuple[float, float]:
         image = self._open(0)
         return image.height, image.width
 
     def scan(self) -> tuple[list[float], float]:
-        return [number / self.fps for number in range(len(self.files))], 1 / self.fps
+        times = [number / self.fps for number in range(len(self.files))]
+        return times, 1 / self.fps
 
-    def frames_from(self, seconds: float, *, allow_damage: bool = False) -> Iterator[Timed]:
-        numbers = range(min(max(0, int(seconds * self.fps)), len(self.files) - 1), len(self.files))
-        return (Timed(number / self.fps, 1 / self.fps, number) for number in numbers)
+    def frames_from(self, seconds: float, *, allow_damage: bool = False) -> Iterator[Timed[int]]:
+        count = len(self.files)
+        first = np.clip(int(seconds * self.fps), 0, count - 1)
+        for number in range(first, count):
+            yield Timed(number / self.fps, 1 / self.fps, number)
 
-    def render(self, number: int, height: int, width: int, *, stretch: bool) -> np.ndarray:
-        return pictures.fit_still(self._open(number), height, width, stretch=stretch)
+    def to_pixels(self, number: int, height: int, width: int, *, resize: bool) -> np.ndarray:
+        return pictures.fit_still(self._open(number), height, width, resize=resize)
 
     def _open(self, number: int) -> Image.Image:
         media = self.files[number]
@@ -134,16 +145,19 @@ class Images:
         except ClipError as error:
             if self.is_still:
                 raise
-            raise ClipError(f"frame {media.name if isinstance(media, Path) else number}: {error}") from error
+            label = media.name if isinstance(media, Path) else number
+            raise ClipError.from_error(error, f"frame {label}: ") from error
 
 
-class Video:
+class VideoDecoder:
     """The main video stream of an open file, decoded up to its first frame, from which all times count."""
 
     is_still = False
 
-    def __init__(self, file: BinaryIO, threaded: bool, hurried: bool) -> None:
-        self.file, self.threaded, self.hurried = file, threaded, hurried
+    def __init__(self, file: BinaryIO, threaded: bool, fast_decode: bool) -> None:
+        self.file = file
+        self.threaded = threaded
+        self.fast_decode = fast_decode
         # One for each matrix, because an old PyAV's never returns to BT.601.
         self.scalers: dict = defaultdict(VideoReformatter)
         self.curves: set[int] = set()  # The transfer curves met so far.
@@ -152,7 +166,7 @@ class Video:
         pixel_aspect = float(self.stream.sample_aspect_ratio or 1)
         matrix = self.first.frame.side_data.get("DISPLAYMATRIX")
         self.framing = Framing.from_display_matrix(bytes(matrix), pixel_aspect) if matrix else Framing(pixel_aspect)
-        self.is_interlaced = bool(self.first.frame.interlaced_frame) and not hurried
+        self.is_interlaced = bool(self.first.frame.interlaced_frame) and not fast_decode
 
     def _open(self) -> None:
         self.file.seek(0)
@@ -171,7 +185,8 @@ class Video:
         self.decoder = self._decoder()
         self.durations: dict[float, float] = {}  # By the time of each packet seen.
         self.restarts: list[float] = []
-        self.shift, self.last_dts = 0, float("-inf")
+        self.shift = 0
+        self.last_dts = -math.inf
 
         decoded = self._decode()
         first = next(decoded, None)
@@ -184,7 +199,7 @@ class Video:
         self.container.close()
 
     @property
-    def is_reworked(self) -> bool:
+    def is_filtered(self) -> bool:
         """Whether its pixels are deinterlaced or laid on white. A GIF's transparency is decoded as white."""
         is_transparent = self.container.format.name != "gif" and pictures.on_white(self.first.frame) is not None
         return self.is_interlaced or is_transparent
@@ -196,7 +211,8 @@ class Video:
         """The time of each frame and the duration of the last, found without decoding. Call it before any seek."""
         for _ in self._packets():
             pass
-        self.unread, self.is_scanned = None, True
+        self.unread = None
+        self.is_scanned = True
         if not self.durations:
             return [0.0], 0.0
         origin = min(self.durations) if self.by_decoding_time else self.first.seconds
@@ -206,11 +222,12 @@ class Video:
     def frames_from(self, seconds: float, *, allow_damage: bool = False) -> Iterator[Timed]:
         """The frames from one at or before `seconds` to the end."""
         # A frame is deinterlaced with its neighbours, and must not depend on where decoding began.
-        frames = self._reach(seconds - 2 * self.usual_duration if self.is_interlaced else seconds)
-        checked = self._from_zero(frames, allow_damage)
-        return deinterlaced(checked) if self.is_interlaced else checked
+        if self.is_interlaced:
+            seconds -= 2 * self.usual_duration
+        frames = self._from_zero(self._reach(seconds), allow_damage)
+        return _deinterlaced(frames) if self.is_interlaced else frames
 
-    def render(self, frame: av.VideoFrame, height: int, width: int, *, stretch: bool) -> np.ndarray:
+    def to_pixels(self, frame: av.VideoFrame, height: int, width: int, *, resize: bool) -> np.ndarray:
         """The frame as the model sees it: uint8 [height, width, 3]."""
         # An old PyAV gives only the decoder's tags, so those must hold for every frame.
         if IS_OLD_PYAV and len(self.curves) > 1 and self.curves & HDR_CURVES:
@@ -218,13 +235,17 @@ class Video:
                 "it is tagged as HDR only frame by frame, which this PyAV cannot read: use PyAV 17 or newer for it"
             )
         tagged = self.decoder if IS_OLD_PYAV else frame
-        transfer, primaries = tagged.color_trc, tagged.color_primaries
+        transfer = tagged.color_trc
+        primaries = tagged.color_primaries
         is_hdr = transfer in HDR_CURVES
-        size = self.framing.cover_size(frame.height, frame.width, height, width, stretch=stretch)
-        # At its own size a frame takes swscale's default path, and so equals what ffmpeg and other loaders give.
-        is_plain = size == (frame.height, frame.width) and not is_hdr
-        interpolation = Interpolation.AREA if self.hurried else Interpolation.BICUBIC if is_plain else RESIZE
-        if len(frame.format.components) < 3:  # Grey is always in full range, which an old PyAV must be told.
+        size = self.framing.cover_size(frame.height, frame.width, height, width, resize=resize)
+        if self.fast_decode:
+            interpolation = Interpolation.AREA
+        elif size == (frame.height, frame.width) and not is_hdr:
+            interpolation = Interpolation.BICUBIC  # swscale's default path, which gives what ffmpeg and others give
+        else:
+            interpolation = ACCURATE_BICUBIC
+        if len(frame.format.components) < 3:  # Gray is always in full range, which an old PyAV must be told.
             frame.color_range = ColorRange.JPEG
         if frame.colorspace in pictures.RARE_MATRICES:
             frame = pictures.from_rare_matrix(frame, size, interpolation, transfer)
@@ -242,16 +263,16 @@ class Video:
         return pictures.tone_map(picture, transfer, primaries) if is_hdr else picture
 
     def _decoder(self) -> av.VideoCodecContext:
-        decoder: Any = self.stream.codec_context
-        has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in self.stream.metadata.items())
-        if has_alpha and decoder.name in ALPHA_DECODERS:
-            tagged, decoder = decoder, av.CodecContext.create(ALPHA_DECODERS[decoder.name], "r")
+        decoder = self.stream.codec_context
+        metadata = {key.lower(): value for key, value in self.stream.metadata.items()}
+        if metadata.get("alpha_mode") == "1" and decoder.name in ALPHA_DECODERS:
+            decoder = cast(av.VideoCodecContext, av.CodecContext.create(ALPHA_DECODERS[decoder.name], "r"))
             for tag in ("colorspace", "color_range", "color_trc", "color_primaries"):
-                setattr(decoder, tag, getattr(tagged, tag))
+                setattr(decoder, tag, getattr(self.stream.codec_context, tag))
         is_large = self.stream.width * self.stream.height > LARGE_PIXELS
         decoder.thread_type = "AUTO"
         decoder.thread_count = 0 if self.threaded and is_large else 1
-        if self.hurried and is_large and not self.by_decoding_time:
+        if self.fast_decode and is_large and not self.by_decoding_time:
             decoder.options = {"skip_loop_filter": "all", "skip_frame": "noref", "flags2": "+fast"}
         return decoder
 
@@ -273,7 +294,8 @@ class Video:
             self.close()
             self._open()
             self.restarts = restarts
-        frames, self.unread = self.unread or iter(()), None
+        frames = self.unread or iter(())
+        self.unread = None
         return frames
 
     def _seek(self, seconds: float) -> Iterator[Timed]:
@@ -283,7 +305,7 @@ class Video:
         while True:
             self.container.seek(int((target - margin) / self.time_base), stream=self.stream)
             self.decoder.flush_buffers()
-            self.last_dts = float("-inf")
+            self.last_dts = -math.inf
             frames = self._decode()
             landed = next(frames, None)
             if landed is not None and landed.seconds <= target:
@@ -340,30 +362,31 @@ def _main_stream(container: av.container.InputContainer) -> av.VideoStream:
     streams = [stream for stream in streams if stream.codec_context is not None]
     if not streams:
         raise ClipError("its codec is not one that PyAV decodes")
-    return max(streams, key=lambda s: (bool(s.disposition & disposition.default), s.width * s.height))
+    defaults = [stream for stream in streams if stream.disposition & disposition.default]
+    return max(defaults or streams, key=lambda stream: stream.width * stream.height)
 
 
-def filter_graph(like: av.VideoFrame, *filters: tuple[str, str]) -> av.filter.Graph:
-    """A chain of (name, options) to push frames of this kind into, and to pull the results from."""
+def _deinterlacer(like: av.VideoFrame) -> av.filter.Graph:
     graph = av.filter.Graph()
     picture = f"video_size={like.width}x{like.height}:pix_fmt={like.format.name}"
     tags = f"colorspace={int(like.colorspace)}:range={int(like.color_range)}"
     source = graph.add("buffer", f"{picture}:{tags}:time_base={like.time_base or 1}")
-    graph.link_nodes(source, *(graph.add(*each) for each in filters), graph.add("buffersink")).configure()
+    bwdif = graph.add("bwdif", "mode=send_frame:deint=interlaced")
+    graph.link_nodes(source, bwdif, graph.add("buffersink")).configure()
     return graph
 
 
-def deinterlaced(frames: Iterable[Timed]) -> Iterator[Timed]:
+def _deinterlaced(frames: Iterable[Timed]) -> Iterator[Timed]:
     """One whole frame for each pair of fields, at the time of the first."""
-    for _, alike in groupby(frames, lambda timed: (timed.frame.width, timed.frame.height, timed.frame.format.name)):
+    for _, alike in groupby(frames, attrgetter("frame.width", "frame.height", "frame.format.name")):
         graph = None
         waiting: deque[Timed] = deque()
         for timed in alike:
-            graph = graph or filter_graph(timed.frame, ("bwdif", "mode=send_frame:deint=interlaced"))
+            graph = graph or _deinterlacer(timed.frame)
             graph.push(timed.frame)
             waiting.append(timed)
             if len(waiting) > 1:  # The filter gives a frame once it has seen the next.
-                yield waiting.popleft()._replace(frame=graph.pull())
+                yield replace(waiting.popleft(), frame=graph.pull())
         if graph:
             graph.push(None)
-            yield waiting.popleft()._replace(frame=graph.pull())
+            yield replace(waiting.popleft(), frame=graph.pull())

@@ -1,4 +1,4 @@
-"""A stored picture as the model sees it: upright, in 8-bit SDR RGB, scaled to cover and cropped at the centre."""
+"""A stored picture as the model sees it: upright, in 8-bit SDR RGB, scaled to cover and cropped at the center."""
 
 import io
 from functools import cache
@@ -18,7 +18,7 @@ MAX_FRAME_PIXELS = 8_192 * 8_192
 STILL_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "AVIF")
 STILL_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"BM", b"II*\0", b"MM\0*")
 # Pillow reports damage in all of these ways.
-DAMAGE = (OSError, SyntaxError, ValueError, EOFError, ImageCms.PyCMSError)
+PILLOW_ERRORS = (OSError, SyntaxError, ValueError, EOFError, ImageCms.PyCMSError)
 REFERENCE_WHITE_NITS = 203.0  # ITU-R BT.2408
 PEAK_NITS = 1000.0
 KNEE = 0.3  # Light below this share of the reference white passes unchanged.
@@ -30,11 +30,16 @@ BT2020_TO_BT709 = np.array(
 )
 P3_TO_BT709 = np.array([[1.2249, -0.2249, 0.0], [-0.0421, 1.0421, 0.0], [-0.0196, -0.0786, 1.0983]], np.float32)
 
-# The numbers of primaries, transfer curves and colour matrices in ITU-T H.273.
+# The numbers of primaries, transfer curves and color matrices in ITU-T H.273.
 TO_BT709 = {1: np.eye(3, dtype=np.float32), 12: P3_TO_BT709}  # BT.709 itself, and Display P3
-PQ, HLG = 16, 18
+PQ = 16
+HLG = 18
 HDR_CURVES = {PQ, HLG}
-UNTAGGED, RESERVED, YCGCO, CONSTANT_LUMINANCE, ICTCP = 2, 3, 8, 10, 14
+UNTAGGED = 2
+RESERVED = 3
+YCGCO = 8
+CONSTANT_LUMINANCE = 10
+ICTCP = 14
 RARE_MATRICES = {RESERVED, YCGCO, *range(CONSTANT_LUMINANCE, 256)}
 YCGCO_TO_RGB = np.array([[1, -1, 1], [1, 1, 0], [1, -1, -1]])
 BT601_TO_RGB = np.array([[1, 0, 1.402], [1, -0.3441, -0.7141], [1, 1.772, 0]])
@@ -44,9 +49,11 @@ LMS_TO_ICTCP = {  # By whether the curve is HLG.
     True: np.array([[2048, 2048, 0], [3625, -7465, 3840], [9500, -9212, -288]]) / 4096,
 }
 
-ACCURATE_RND, FULL_CHR_H_INT = 0x40000, 0x2000  # swscale's flags, which PyAV names only from version 18
+# swscale's flags, which PyAV names only from version 18
+ACCURATE_RND = 0x40000
+FULL_CHR_H_INT = 0x2000
 # swscale widens its kernel with the ratio, so shrinking is antialiased.
-RESIZE = Interpolation.BICUBIC | ACCURATE_RND | FULL_CHR_H_INT
+ACCURATE_BICUBIC = Interpolation.BICUBIC | ACCURATE_RND | FULL_CHR_H_INT
 IS_OLD_PYAV = not hasattr(VideoFrame, "color_trc")  # Below version 17. LeRobot needs 15.
 # An old PyAV scales on one thread anyway. It takes every matrix for BT.601 unless the result's is said to differ.
 REFORMAT: dict = {"dst_colorspace": RESERVED} if IS_OLD_PYAV else {"threads": 1}
@@ -80,17 +87,20 @@ class Framing(NamedTuple):
         return size[::-1] if self.transposed else size
 
     def cover_size(
-        self, stored_height: int, stored_width: int, height: int, width: int, *, stretch: bool = False
+        self, stored_height: int, stored_width: int, height: int, width: int, *, resize: bool = False
     ) -> tuple[int, int]:
         """The (height, width) to scale the stored picture to, so that once upright it just covers the wanted size.
 
-        With `stretch` it takes exactly that size, and nothing is cropped.
+        With `resize` it takes exactly that size, and nothing is cropped.
         """
-        if stretch:
+        if resize:
             return (width, height) if self.transposed else (height, width)
         shown_height, shown_width = self.shown_size(stored_height, stored_width)
         scale = max(height / shown_height, width / shown_width)
-        size = (max(height, round(shown_height * scale)), max(width, round(shown_width * scale)))
+        size = (
+            max(height, round(shown_height * scale)),
+            max(width, round(shown_width * scale)),
+        )
         if max(size) > MAX_FRAME_SIDE:
             raise ClipError(f"its frames, {shown_width:.0f}x{shown_height:.0f}, are too narrow for {width}x{height}")
         return size[::-1] if self.transposed else size
@@ -98,8 +108,12 @@ class Framing(NamedTuple):
     def upright_crop(self, picture: np.ndarray, height: int, width: int) -> np.ndarray:
         if self.transposed:
             picture = picture.swapaxes(0, 1)
-        picture = picture[:: -1 if self.flip_rows else 1, :: -1 if self.flip_columns else 1]
-        top, left = (picture.shape[0] - height) // 2, (picture.shape[1] - width) // 2
+        if self.flip_rows:
+            picture = picture[::-1]
+        if self.flip_columns:
+            picture = picture[:, ::-1]
+        top = (picture.shape[0] - height) // 2
+        left = (picture.shape[1] - width) // 2
         return picture[top : top + height, left : left + width]
 
 
@@ -120,25 +134,27 @@ def open_still(file: BinaryIO) -> Image.Image:
         raise ClipError(f"the image is past the limit of {MAX_FRAME_PIXELS:,} pixels") from error
     except UnidentifiedImageError as error:
         raise ClipError("the image is damaged") from error
-    except DAMAGE as error:
+    except PILLOW_ERRORS as error:
         raise ClipError(f"the image is damaged ({error})") from error
 
 
-def fit_still(image: Image.Image, height: int, width: int, *, stretch: bool = False) -> np.ndarray:
+def fit_still(image: Image.Image, height: int, width: int, *, resize: bool = False) -> np.ndarray:
     framing = Framing()
-    cover_height, cover_width = framing.cover_size(image.height, image.width, height, width, stretch=stretch)
+    cover_height, cover_width = framing.cover_size(image.height, image.width, height, width, resize=resize)
     scaled = image.resize((cover_width, cover_height), Image.Resampling.BICUBIC)
     return framing.upright_crop(np.asarray(scaled), height, width)
 
 
 def _to_srgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16"):  # Pillow's own conversion clips at 255.
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
-    profile = image.info.get("icc_profile")
+        high_bytes = (np.asarray(image) >> 8).astype(np.uint8)
+        return Image.fromarray(high_bytes).convert("RGB")
+    profile = image.info.get("icc_profile") or b""
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
-    # Bytes 16 to 20 of a profile name the colour space that it describes.
-    if profile and image.mode in ("RGB", "CMYK") and profile[16:20].strip() == image.mode.encode():
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+    profile_mode = profile[16:20].strip()  # the color space that it describes
+    if image.mode in ("RGB", "CMYK") and profile_mode == image.mode.encode():
         srgb = ImageCms.createProfile("sRGB")
         image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
     return image.convert("RGB")
@@ -146,26 +162,28 @@ def _to_srgb(image: Image.Image) -> Image.Image:
 
 def on_white(frame: VideoFrame) -> VideoFrame | None:
     """A frame that has transparent pixels, laid on white as stills are. None for any other."""
-    if frame.colorspace in RARE_MATRICES or not any(component.is_alpha for component in frame.format.components):
+    has_alpha = any(component.is_alpha for component in frame.format.components)
+    if not has_alpha or frame.colorspace in RARE_MATRICES:
         return None
     pixels = frame.to_ndarray(
         format="rgba",
         src_color_range=frame.color_range,
         # Before this version, the fast path to RGBA overruns its buffer or leaves columns unwritten at some widths.
-        interpolation=RESIZE if av.__version__ < "18.1.1" else None,
+        interpolation=ACCURATE_BICUBIC if av.__version__ < "18.1.1" else None,
         **REFORMAT,
     )
     if pixels[..., 3].min() == 255:
         return None
     opacity = pixels[..., 3:] / np.float32(255)
-    return VideoFrame.from_ndarray((pixels[..., :3] * opacity + 255 * (1 - opacity) + 0.5).astype(np.uint8), "rgb24")
+    blended = pixels[..., :3] * opacity + 255 * (1 - opacity)
+    return VideoFrame.from_ndarray((blended + 0.5).astype(np.uint8), "rgb24")
 
 
 def from_rare_matrix(frame: VideoFrame, size: tuple[int, int], interpolation: int, transfer: int) -> VideoFrame:
     """swscale refuses these matrices. Told that it is a common one, it still scales the three planes."""
     matrix = frame.colorspace
     if matrix not in (RESERVED, YCGCO, CONSTANT_LUMINANCE, ICTCP):
-        raise ClipError(f"its colour matrix, number {matrix} of H.273, is not supported: convert it to BT.709")
+        raise ClipError(f"its color matrix, number {matrix} of H.273, is not supported: convert it to BT.709")
     frame.colorspace = UNTAGGED
     try:
         codes = frame.reformat(
@@ -181,7 +199,8 @@ def from_rare_matrix(frame: VideoFrame, size: tuple[int, int], interpolation: in
     finally:
         frame.colorspace = matrix
     signal = codes / np.float32(65535) - np.array([0, 0.5, 0.5], np.float32)
-    return VideoFrame.from_ndarray(_to_16_bits(_rare_to_rgb(signal, matrix, transfer)), "rgb48le")
+    rgb = _rare_to_rgb(signal, matrix, transfer)
+    return VideoFrame.from_ndarray(_to_16_bits(rgb), "rgb48le")
 
 
 def _to_16_bits(signal: np.ndarray) -> np.ndarray:
@@ -191,17 +210,24 @@ def _to_16_bits(signal: np.ndarray) -> np.ndarray:
 def _rare_to_rgb(signal: np.ndarray, matrix: int, transfer: int) -> np.ndarray:
     """By ITU-T H.273. Two of the matrices mix linear light, so they pass through the transfer curve and back."""
     curve = _light_table(transfer)
+
+    def to_light(signal: np.ndarray) -> np.ndarray:
+        return curve[_to_16_bits(signal)]
+
+    def from_light(light: np.ndarray) -> np.ndarray:
+        return np.searchsorted(curve, light.astype(np.float32)) / 65535
+
     if matrix == CONSTANT_LUMINANCE:
         luma, blue, red = np.moveaxis(signal, -1, 0)
         blue = luma + blue * np.where(blue <= 0, 1.9404, 1.5816)
         red = luma + red * np.where(red <= 0, 1.7184, 0.9936)
         red_share, green_share, blue_share = BT2020_LUMINANCE
-        luminance, red_light, blue_light = (curve[_to_16_bits(plane)] for plane in (luma, red, blue))
-        green = (luminance - red_share * red_light - blue_share * blue_light) / green_share
-        return np.stack([red, np.searchsorted(curve, green.astype(np.float32)) / 65535, blue], axis=-1)
+        green_light = (to_light(luma) - red_share * to_light(red) - blue_share * to_light(blue)) / green_share
+        return np.stack([red, from_light(green_light), blue], axis=-1)
     if matrix == ICTCP:
-        cones = curve[_to_16_bits(signal @ np.linalg.inv(LMS_TO_ICTCP[transfer == HLG]).T)]
-        return np.searchsorted(curve, (cones @ np.linalg.inv(BT2020_TO_LMS).T).astype(np.float32)) / 65535
+        to_lms = np.linalg.inv(LMS_TO_ICTCP[transfer == HLG])
+        cones = to_light(signal @ to_lms.T)
+        return from_light(cones @ np.linalg.inv(BT2020_TO_LMS).T)
     return signal @ (YCGCO_TO_RGB if matrix == YCGCO else BT601_TO_RGB).T
 
 
@@ -213,7 +239,8 @@ def tone_map(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
         light *= (light @ BT2020_LUMINANCE)[..., None] ** 0.2 * (PEAK_NITS / REFERENCE_WHITE_NITS)
     light = np.maximum(light @ TO_BT709.get(primaries, BT2020_TO_BT709).T, 0)
     # One gain for all three channels keeps the hue.
-    brightest = np.maximum(np.maximum(light[..., 0], light[..., 1]), np.maximum(light[..., 2], KNEE))
+    red, green, blue = np.moveaxis(light, -1, 0)
+    brightest = np.maximum(np.maximum(red, green), np.maximum(blue, KNEE))
     light *= (_roll_off(brightest) / brightest)[..., None]
     return (np.minimum(light, 1) ** (1 / DISPLAY_GAMMA) * 255 + 0.5).astype(np.uint8)
 
@@ -232,8 +259,10 @@ def _light_table(transfer: int) -> np.ndarray:
         root = code ** (32 / 2523)
         nits = 10_000 * (np.maximum(root - 107 / 128, 0) / (2413 / 128 - 2392 / 128 * root)) ** (8192 / 1305)
         light = nits / REFERENCE_WHITE_NITS
-    elif transfer != HLG:  # The camera's curve of BT.709 and BT.2020.
-        light = np.where(code < 0.081243, code / 4.5, ((code + 0.099297) / 1.099297) ** (1 / 0.45))
-    else:
-        light = np.where(code <= 0.5, code**2 / 3, (np.exp((code - 0.55991073) / 0.17883277) + 0.28466892) / 12)
+    elif transfer == HLG:
+        bright = (np.exp((code - 0.55991073) / 0.17883277) + 0.28466892) / 12
+        light = np.where(code <= 0.5, code**2 / 3, bright)
+    else:  # the camera's curve of BT.709 and BT.2020
+        bright = ((code + 0.099297) / 1.099297) ** (1 / 0.45)
+        light = np.where(code < 0.081243, code / 4.5, bright)
     return light.astype(np.float32)

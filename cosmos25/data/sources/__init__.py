@@ -1,1 +1,1 @@
-"""A layout in, samples out: tables, caption files and robot datasets."""
+"""A dataset in, samples out. `layouts.read_dataset` is the way in."""

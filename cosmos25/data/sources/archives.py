@@ -21,31 +21,31 @@ import chardet
 from filelock import FileLock
 from huggingface_hub.utils.sha import sha_fileobj
 
-from cosmos25.data.keys import content_key
+from cosmos25.data.keys import content_key, file_stamp
 from cosmos25.data.samples import Skip
 from cosmos25.data.sources.file_tree import (
     VIDEO_SUFFIXES,
     FileTree,
     is_archive,
-    is_litter,
+    is_hidden_file,
     is_media,
     suffix_of,
     with_suffix,
 )
 from cosmos25.data.sources.splits import split_of_table
-from cosmos25.data.sources.tables import cache_error
-from cosmos25.errors import InputError
+from cosmos25.data.sources.table_files import datasets_cache_error
+from cosmos25.storage.file_warnings import collect_warnings, warn
 from cosmos25.storage.outputs import atomic_write
-from cosmos25.storage.text_files import FormatError, check_real_file, collected_remarks, remark
+from cosmos25.storage.text_files import FormatError, check_real_file
 
 # An archive may unpack to so many times its own size. Videos hardly shrink at all.
 MAX_UNPACKED_RATIO = 100
 UNPACKED_BYTES_ALWAYS_ALLOWED = 2**30
-REMARKS = ".remarks"  # What was doubtful in an archive is kept among its files, and said at every run.
+WARNINGS_FILE = ".remarks"  # An archive's warnings are kept among its files, and repeated at every run.
 DISK_BLOCK = 4096  # Even an empty file takes room.
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM)
 # RuntimeError is how a password, or a method of compression that Python lacks, is reported.
-DAMAGED = (
+READ_ERRORS = (
     *(OSError, EOFError, ValueError, RuntimeError),
     *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
 )
@@ -85,7 +85,8 @@ def add_archives(tree: FileTree, archives: Sequence[str], cap: int | None) -> tu
     """Show each archive as a folder of the tree. Return their files, and the damaged. A split stops at `cap` videos."""
     if cap is None:
         tree.fetch(filter(is_archive, archives))
-    paths, damaged = {}, []
+    paths = {}
+    damaged = []
     videos: Counter[str] = Counter()
     for archive in archives:
         split = split_of_table(archive) or "train"
@@ -94,7 +95,7 @@ def add_archives(tree: FileTree, archives: Sequence[str], cap: int | None) -> tu
         try:
             content = FileTree(unpack(tree, archive))
         except FormatError as error:
-            damaged.append(Skip(archive, str(error), split))
+            damaged.append(Skip.from_error(error, archive, split))
             continue
         paths.update({f"{archive}/{name}": content.path(name) for name in content.files})
         videos[split] += len(with_suffix(content.files, VIDEO_SUFFIXES))
@@ -119,13 +120,13 @@ def unpack(tree: FileTree, name: str) -> Path:
         folder = _folder_for(archive, Path(datasets.config.HF_DATASETS_CACHE, "cosmos25"))
         if not folder.is_dir():
             with FileLock(folder.with_suffix(".lock")):
-                if not folder.is_dir():
-                    _unpack_whole(archive, name, folder)
-        for text in (folder / REMARKS).read_text().splitlines():
-            remark(name, text)
-    except DAMAGED as error:
+                if not folder.is_dir():  # Another process may have unpacked it meanwhile.
+                    _unpack_atomically(archive, name, folder)
+        for text in (folder / WARNINGS_FILE).read_text().splitlines():
+            warn(text, name)
+    except READ_ERRORS as error:
         if getattr(error, "errno", None) in DISK_ERRORS:
-            raise InputError(str(cache_error(name, error))) from error
+            raise datasets_cache_error(name, error) from error
         raise FormatError(
             f"{name} is not a readable archive ({' '.join(str(error).split())}): get it again or, if it is one of"
             " several parts, join them"
@@ -135,8 +136,7 @@ def unpack(tree: FileTree, name: str) -> Path:
 
 def _folder_for(archive: Path, cache: Path) -> Path:
     """It is named after the archive's hash, which is remembered until the file is touched."""
-    status = archive.stat()
-    stamp = content_key(str(archive.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    stamp = content_key(str(archive.resolve()), *file_stamp(archive))
     record = cache / "hashes" / stamp
     if not record.exists():
         with archive.open("rb") as file, atomic_write(record) as draft:
@@ -144,7 +144,7 @@ def _folder_for(archive: Path, cache: Path) -> Path:
     return cache / record.read_text()
 
 
-def _unpack_whole(archive: Path, name: str, folder: Path) -> None:
+def _unpack_atomically(archive: Path, name: str, folder: Path) -> None:
     partial = folder.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
@@ -152,18 +152,18 @@ def _unpack_whole(archive: Path, name: str, folder: Path) -> None:
     read = _zip_members if suffix_of(name) == ".zip" else _tar_members
     total = 0
     try:
-        with collected_remarks() as remarks, closing(read(archive, name)) as members:
+        with collect_warnings() as warnings, closing(read(archive, name)) as members:
             for member, size, content in members:
                 total += max(size, DISK_BLOCK)
                 if total > limit:
                     raise FormatError(f"{name} unpacks to more than the limit of {limit:,} bytes: unpack it yourself")
                 target = partial.joinpath(*_parts_inside(member, name))
                 target.parent.mkdir(parents=True, exist_ok=True)
-                if target.exists() and not is_litter(target.name):
-                    remark(name, "Archives with several files of one name, of which only the last is read")
+                if target.exists() and not is_hidden_file(target.name):
+                    warn("Archives with several files of one name, of which only the last is read", name)
                 with content, target.open("wb") as file:
                     shutil.copyfileobj(content, file)
-        (partial / REMARKS).write_text("\n".join(remarks))
+        (partial / WARNINGS_FILE).write_text("\n".join(warnings))
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -174,7 +174,7 @@ def _zip_members(archive: Path, name: str) -> Members:
         entries = zipped.infolist()
         # A zip is read from its end. The four bytes are the mark of one that might have been split.
         if entries and min(entry.header_offset for entry in entries) > 4:
-            remark(name, "Zips that begin with other data, which is left out (keep zips apart, not joined)")
+            warn("Zips that begin with other data, which is left out (keep zips apart, not joined)", name)
         # Without the flag, names are in the code page of the system that wrote them, which `zipfile` takes for cp437.
         unflagged = {
             entry: entry.filename.encode("cp437")
@@ -214,7 +214,7 @@ def _tar_members(archive: Path, name: str) -> Members:
         gaps.append(tar.offset - end)
     is_zeroed = max(gaps) >= MAX_TAR_PADDING or (end and _ends_in_zeros(archive, member))
     if is_zeroed or gaps[-1] < tarfile.BLOCKSIZE:
-        remark(name, "Archives that may have lost files, as their end is missing or zeroed (get them again)")
+        warn("Archives that may have lost files, as their end is missing or zeroed (get them again)", name)
 
 
 def _ends_in_zeros(archive: Path, member: tarfile.TarInfo) -> bool:

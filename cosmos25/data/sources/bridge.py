@@ -3,56 +3,103 @@
 import posixpath
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
-from cosmos25.data.samples import Skip, Tile
-from cosmos25.data.sources.arrays import Value, lone_value, to_array
-from cosmos25.data.sources.cameras import add_episode, choose_cameras
+from cosmos25.data.samples import Sample, Skip, Value, View
+from cosmos25.data.sources.arrays import to_array, to_single_value
+from cosmos25.data.sources.cameras import choose_cameras, join_cameras
 from cosmos25.data.sources.captions import to_captions
-from cosmos25.data.sources.file_tree import FileTree
-from cosmos25.data.sources.rows import Reader, Row
-from cosmos25.data.sources.splits import split_name
-from cosmos25.storage.text_files import Cell, FormatError, parse_json
+from cosmos25.data.sources.reader import Reader, SampleOrSkip, warn_of_unread_actions
+from cosmos25.data.sources.splits import episode_name, episode_of_path, split_name
+from cosmos25.storage.text_files import FormatError, parse_json
 
-ANNOTATION = re.compile(r"(?P<root>(?:.*/)?)annotations?/(?P<split>[^/]+)/(?P<episode>[^/]+)\.json")
-ACTION, STATE, GRIPPER = "action", "state", "continuous_gripper_state"
-# Enough to get past a few damaged files, when telling whether this is the layout.
-FILES_TRIED = 5
-Episode = dict[str, Cell]
+ANNOTATION_PATH = re.compile(r"(?P<root>(?:.*/)?)annotations?/(?P<split>[^/]+)/(?P<episode>[^/]+)\.json")
+ACTION = "action"
+STATE = "state"
+GRIPPER = "continuous_gripper_state"
+FILES_TRIED = 5  # enough to get past a few damaged files, when telling whether this is the layout
+Annotation = dict[str, object]
 
 
-def add_bridge(reader: Reader, files: Sequence[str]) -> bool:
-    """False if the files are not of this layout."""
-    tree, options = reader.tree, reader.options
-    annotations = {name: found for name in files if (found := ANNOTATION.fullmatch(name))}
-    first = _first_episode(tree, list(annotations)[:FILES_TRIED])
-    if first is None:
-        return False
-    reader.layout = "Bridge"
-    listed = list(_video_paths(first))
-    cameras = choose_cameras(reader, listed, listed, listed[0])
-    keys = [*first, *([ACTION] if STATE in first and ACTION not in first else [])]
-    for column in filter(None, [*options.value_columns, options.caption_column]):
-        if column not in keys:
-            raise FormatError(f"the annotations have no key {column!r}: choose among {', '.join(keys)}")
-    if list(options.action_column) == [ACTION]:
-        from cosmos25.model.actions import BRIDGE_SCALE  # It imports torch, which listing otherwise does without.
+class BridgeReader(Reader):
+    layout = "Bridge"
+    has_cameras = True
+    warns_of_unused_files = False
 
-        reader.action_scale = BRIDGE_SCALE
-    if not options.action_column and STATE in first:
-        reader.note_unread_actions([ACTION])
+    @cached_property
+    def paths(self) -> dict[str, re.Match[str]]:
+        matches = filter(None, map(ANNOTATION_PATH.fullmatch, self.folder.files))
+        return {match[0]: match for match in matches}
 
-    tree.used.update(annotations)
-    splits = {name: split_name(annotation["split"]) for name, annotation in annotations.items()}
-    tree.fetch(reader.likely_taken(splits))
-    for name in reader.until_full(splits):
-        with reader.skipping(Row(name, split=splits[name])):
-            episode = _read_episode(tree, name)
-            add_episode(reader, [_camera_row(reader, annotations[name], episode, camera) for camera in cameras])
-    return True
+    @cached_property
+    def first(self) -> Annotation:
+        """The first annotation that can be read, if any can."""
+        for name in islice(self.paths, FILES_TRIED):
+            with suppress(FormatError):
+                return self._load(name)
+        return {}
+
+    def fits(self) -> bool:
+        return bool(self.first)
+
+    def read(self) -> Iterator[SampleOrSkip]:
+        listed = list(_video_paths(self.first))
+        cameras = choose_cameras(self.options, listed, listed, listed[0])
+        self._check_columns()
+        if list(self.options.action_column) == [ACTION]:
+            from cosmos25.model.actions import BRIDGE_SCALE  # It imports torch, which listing otherwise does without.
+
+            self.action_scale = BRIDGE_SCALE
+        elif not self.options.action_column and STATE in self.first:
+            warn_of_unread_actions([ACTION])
+        splits = {name: split_name(path["split"]) for name, path in self.paths.items()}
+
+        def read_episode(name: str) -> Sequence[SampleOrSkip]:
+            try:
+                annotation = self._load(name)
+                entries = [self._camera_entry(name, annotation, camera, splits[name]) for camera in cameras]
+            except FormatError as error:
+                return [Skip.from_error(error, name, splits[name])]
+            return join_cameras(entries, self.options)
+
+        self.tree.fetch(self.likely_read(splits))
+        return self.read_each(splits, read_episode)
+
+    def _check_columns(self) -> None:
+        keys = list(self.first)
+        if STATE in keys and ACTION not in keys:
+            keys.append(ACTION)
+        for column in [*self.options.value_columns, self.options.caption_column]:
+            if column and column not in keys:
+                raise FormatError(f"the annotations have no key {column!r}: choose among {', '.join(keys)}")
+
+    def _load(self, name: str) -> Annotation:
+        annotation = parse_json(self.tree.read_text(name), name)
+        if not isinstance(annotation, dict) or not _video_paths(annotation):
+            raise FormatError(f"{name} has no `videos` with a video_path")
+        return annotation
+
+    def _camera_entry(self, name: str, annotation: Annotation, camera: str, split: str) -> SampleOrSkip:
+        path = self.paths[name]
+        episode = episode_name(_episode_index(path["episode"]))
+        written = _video_paths(annotation).get(camera)
+        video = written and self.tree.find(written, [posixpath.dirname(path["root"])])
+        if not video:
+            missing = written or f"camera {camera}"
+            return Skip(f"{missing}#{episode}", f"{name}: the file is missing", split)
+        return Sample(
+            source=f"{video}#{episode}",
+            cameras=(View(self.tree.path(video), name=camera),),
+            captions=to_captions(annotation.get(self.options.caption_column or "texts"), name),
+            split=split,
+            episode=episode_of_path(video) or episode,
+            values={column: _value(annotation, column, name) for column in self.options.value_columns},
+        )
 
 
 def relative_actions(states: np.ndarray, gripper: np.ndarray) -> np.ndarray:
@@ -63,48 +110,31 @@ def relative_actions(states: np.ndarray, gripper: np.ndarray) -> np.ndarray:
     return np.column_stack([moves, _angles(inverses @ rotations[1:]), gripper[1:]])
 
 
-def _first_episode(tree: FileTree, names: list[str]) -> Episode | None:
-    for name in names:
-        with suppress(FormatError):
-            return _read_episode(tree, name)
-    return None
+def _episode_index(label: str) -> int:
+    if re.fullmatch("[0-9]{1,6}", label):
+        return int(label)
+    return zlib.crc32(ascii(label).encode()) % 10**6
 
 
-def _read_episode(tree: FileTree, name: str) -> Episode:
-    episode = parse_json(tree.read_text(name), name)
-    if not isinstance(episode, dict) or not _video_paths(episode):
-        raise FormatError(f"{name} has no `videos` with a video_path")
-    return episode
-
-
-def _video_paths(episode: Episode) -> dict[str, str]:
+def _video_paths(annotation: Annotation) -> dict[str, str]:
     """By camera: its name, or its position in a list."""
-    videos = episode.get("videos")
-    cameras = enumerate(videos) if isinstance(videos, list) else videos.items() if isinstance(videos, dict) else ()
-    paths = {str(camera): video.get("video_path") for camera, video in cameras if isinstance(video, dict)}
+    videos = annotation.get("videos")
+    if isinstance(videos, list):
+        videos = dict(enumerate(videos))
+    if not isinstance(videos, dict):
+        return {}
+    paths = {str(camera): video.get("video_path") for camera, video in videos.items() if isinstance(video, dict)}
     return {camera: path for camera, path in paths.items() if isinstance(path, str)}
 
 
-def _camera_row(reader: Reader, annotation: re.Match[str], episode: Episode, camera: str) -> Row | Skip:
-    place, split, label = annotation[0], split_name(annotation["split"]), annotation["episode"]
-    number = int(label) if re.fullmatch("[0-9]{1,6}", label) else zlib.crc32(ascii(label).encode()) % 10**6
-    tag = f"#episode_{number:06}"  # It keeps an episode's cameras on one side of the held-out split.
-    written = _video_paths(episode).get(camera)
-    name = written and reader.tree.find(written, [posixpath.dirname(annotation["root"])])
-    if not name:
-        return Skip((written or f"camera {camera}") + tag, f"{place}: the file is missing", split)
-    captions = to_captions(episode.get(reader.options.caption_column or "texts"), place)
-    values = {column: _value(episode, column, place) for column in reader.options.value_columns}
-    path = reader.tree.path(name)
-    return Row(name + tag, path, captions, split, tiles=(Tile(path, name=camera),), values=values)
-
-
-def _value(episode: Episode, column: str, place: str) -> Value:
+def _value(annotation: Annotation, column: str, place: str) -> Value:
     """As in NVIDIA's loader, the action is worked out from the states, and the file's own is not used."""
     if column != ACTION:
-        return lone_value(episode.get(column), f"{place}: {column}")
-    states, gripper = (to_array(episode.get(key), f"{place}, {key}", np.float64) for key in (STATE, GRIPPER))
-    if states.ndim != 2 or states.shape[1] < 6 or not gripper.ndim or gripper.size != len(states):
+        return to_single_value(annotation.get(column), f"{place}: {column}")
+    states = to_array(annotation.get(STATE), f"{place}, {STATE}", np.float64)
+    gripper = to_array(annotation.get(GRIPPER), f"{place}, {GRIPPER}", np.float64)
+    has_poses = states.ndim == 2 and states.shape[1] >= 6
+    if not has_poses or not gripper.ndim or gripper.size != len(states):
         raise FormatError(f"{place}: each frame needs six numbers in `{STATE}` and one in `{GRIPPER}`")
     return relative_actions(states, gripper.reshape(-1)).astype(np.float32)
 
@@ -113,7 +143,8 @@ def _rotations(angles: np.ndarray) -> np.ndarray:
     """Rz(yaw) Ry(pitch) Rx(roll), for each row of roll, pitch and yaw."""
     rotations = np.eye(3)
     for axis in range(3):
-        one, other = (axis + 1) % 3, (axis + 2) % 3
+        one = (axis + 1) % 3
+        other = (axis + 2) % 3
         turn = np.tile(np.eye(3), (len(angles), 1, 1))
         turn[:, one, one] = turn[:, other, other] = np.cos(angles[:, axis])
         turn[:, other, one] = np.sin(angles[:, axis])
@@ -127,6 +158,8 @@ def _angles(rotations: np.ndarray) -> np.ndarray:
     level = np.hypot(rotations[:, 0, 0], rotations[:, 1, 0])
     is_locked = level < 1e-6
     usual_roll = np.arctan2(rotations[:, 2, 1], rotations[:, 2, 2])
-    roll = np.where(is_locked, np.arctan2(-rotations[:, 1, 2], rotations[:, 1, 1]), usual_roll)
+    locked_roll = np.arctan2(-rotations[:, 1, 2], rotations[:, 1, 1])
+    roll = np.where(is_locked, locked_roll, usual_roll)
+    pitch = np.arctan2(-rotations[:, 2, 0], level)
     yaw = np.where(is_locked, 0, np.arctan2(rotations[:, 1, 0], rotations[:, 0, 0]))
-    return np.column_stack([roll, np.arctan2(-rotations[:, 2, 0], level), yaw])
+    return np.column_stack([roll, pitch, yaw])

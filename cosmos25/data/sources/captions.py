@@ -7,7 +7,7 @@ import unicodedata
 from pathlib import Path
 
 from cosmos25.data.sources.tables import caption_ranks, find_column, fold
-from cosmos25.storage.text_files import Cell, FormatError, parse_json, read_text
+from cosmos25.storage.text_files import FormatError, parse_json, read_text
 
 # Far above what real datasets hold.
 MAX_CAPTION_CHARACTERS = 100_000
@@ -24,7 +24,7 @@ class NoCaption(FormatError):
     """An object has no caption among its keys, or says that its captioner failed."""
 
 
-def load_caption_file(path: Path, name: str) -> Cell:
+def load_caption_file(path: Path, name: str) -> object:
     """A .json file may hold several captions. Any other file is one caption, however many lines it has."""
     text = read_text(path, name, MAX_CAPTION_FILE_BYTES)
     if not name.lower().endswith(".json") or not text.strip():
@@ -34,9 +34,14 @@ def load_caption_file(path: Path, name: str) -> Cell:
     return parse_json(f"{{{text}}}" if is_bare else text, name)
 
 
-def to_captions(value: Cell, place: str, key: str | None = None) -> tuple[str, ...]:
+def to_captions(value: object, place: str, key: str | None = None) -> tuple[str, ...]:
     """The distinct captions in a string, a list, or an object such as {"caption": ...} or {model: {"long": ...}}."""
-    return tuple(dict.fromkeys(filter(None, (clean_caption(text, place) for text in _texts(value, place, key)))))
+    captions = dict.fromkeys(clean_caption(text, place) for text in _texts(value, place, key))
+    return tuple(filter(None, captions))
+
+
+def with_trigger_word(caption: str, trigger_word: str) -> str:
+    return f"{trigger_word} {caption}".strip()
 
 
 def split_list_cell(cell: str) -> str | list[str]:
@@ -58,7 +63,7 @@ def clean_caption(text: str, place: str) -> str:
     return unicodedata.normalize("NFC", text).strip()
 
 
-def _texts(value: Cell, place: str, key: str | None) -> list[str]:
+def _texts(value: object, place: str, key: str | None) -> list[str]:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return []
     if isinstance(value, str | int | float) and not isinstance(value, bool):
@@ -67,7 +72,8 @@ def _texts(value: Cell, place: str, key: str | None) -> list[str]:
         return [text for item in value for text in _texts(item, place, key)]
     if not isinstance(value, dict):
         raise FormatError(f"{place}: a value of type {type(value).__name__} where a caption is expected")
-    if (status := value.get("caption_status")) not in USABLE_STATUSES:
+    status = value.get("caption_status")
+    if status not in USABLE_STATUSES:
         raise NoCaption(f"{place}: its caption_status is {status!r}")
     if entries := _caption_entries(value, place, key):
         return _texts(entries, place, key)
@@ -75,16 +81,16 @@ def _texts(value: Cell, place: str, key: str | None) -> list[str]:
     raise NoCaption(f"{place}: an object without {wanted} where a caption is expected")
 
 
-def _caption_entries(entry: dict[str, Cell], place: str, key: str | None) -> list[Cell]:
+def _caption_entries(entry: dict[str, object], place: str, key: str | None) -> list[object]:
     """The values of an object that are captions, looking into the objects within it if it has none of its own."""
     position = find_column(list(entry), caption_ranks(key), place, "--caption_column")
     if position is not None:
         return [list(entry.values())[position]]
     by_name = {fold(name): value for name, value in entry.items() if not isinstance(value, bool)}
-    if key is None and (lengths := [by_name[length] for length in NVIDIA_LENGTHS if length in by_name]):
-        return lengths
+    by_length = [by_name[length] for length in NVIDIA_LENGTHS if length in by_name]
     # Cosmos-Curate names each caption after its model, as in qwen_caption. Its has_caption is a boolean.
-    if key is None and (by_model := [value for name, value in by_name.items() if name.endswith("caption")]):
-        return by_model
+    by_model = [value for name, value in by_name.items() if name.endswith("caption")]
+    if key is None and (by_length or by_model):
+        return by_length or by_model
     inner = (value for value in entry.values() if isinstance(value, dict))
     return [found for value in inner for found in _caption_entries(value, place, key)]

@@ -20,8 +20,9 @@ IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".a
 UNREADABLE_SUFFIXES = {".heic", ".heif", ".h264", ".h265", ".hevc", ".m3u8"}
 MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES | UNREADABLE_SUFFIXES
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
-LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
+SYSTEM_FILES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
 RUN_FILES = ("run.json", "metrics.jsonl")
+MAX_DEPTH = 64  # A path with more folders is no real one.
 
 
 def fold_name(name: str) -> str:
@@ -32,6 +33,10 @@ def fold_name(name: str) -> str:
 def suffix_of(name: str) -> str:
     stem, dot, suffix = name.rpartition("/")[2].rpartition(".")  # Asked of every file, and splitext is slow.
     return (dot + suffix).strip().lower() if stem.strip(".") else ""
+
+
+def without_suffix(name: str) -> str:
+    return posixpath.splitext(name)[0]
 
 
 def with_suffix(names: Iterable[str], suffixes: Container[str]) -> list[str]:
@@ -46,8 +51,8 @@ def is_archive(name: str) -> bool:
     return name.lower().endswith(ARCHIVE_SUFFIXES)
 
 
-def is_litter(name: str) -> bool:
-    return name.startswith((".", "~$")) or name.lower() in LITTER
+def is_hidden_file(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in SYSTEM_FILES
 
 
 class FileTree:
@@ -60,8 +65,7 @@ class FileTree:
         self.root = root
         self.commit = commit  # Of the repository on the Hub that it comes from.
         self.is_dataset = is_dataset  # Otherwise it is only the folder that a file was named in.
-        self.used: set[str] = set()  # The files, other than videos, that a layout has made use of, or named.
-        self.indexes: dict = {}  # What others have worked out from `files`.
+        self.sizes: dict[str, int] = {}  # of the files that can be fetched
         self._added: dict[str, Path] = {}
         self._added_children: dict[str, set[str]] = defaultdict(set)
         self._folded: dict[str, dict[str, list[str]]] = {}
@@ -82,7 +86,6 @@ class FileTree:
                 name, child = posixpath.split(name)
                 self._added_children[name].add(child)
         self._folded.clear()
-        self.indexes.clear()
 
     def fetch(self, names: Iterable[str]) -> None:
         """Make sure that these files are on disk, as local ones are."""
@@ -100,9 +103,10 @@ class FileTree:
 
     def find(self, written: str, folders: Iterable[str] = ("",)) -> str | None:
         """The file that a written path means, tried from each of the folders in turn."""
-        spellings = dict.fromkeys([written, written.strip().strip('"').replace("\\", "/")])
+        cleaned = written.strip().strip('"').replace("\\", "/")
+        spellings = dict.fromkeys([written, cleaned])
         names = [posixpath.normpath(posixpath.join(folder, spelling)) for folder in folders for spelling in spellings]
-        exact = next((name for name in names if self.exists(name)), None)
+        exact = next(filter(self.exists, names), None)
         found = exact or next(filter(None, map(self._match_loosely, names)), None)
         if found and found.startswith(("/", "../")):
             return os.path.relpath(self.root / found, self.root)
@@ -114,8 +118,9 @@ class FileTree:
 
     def exists(self, name: str) -> bool:
         folder, child = posixpath.split(name)
-        is_added = child in self._added_children.get(folder, ())
-        return is_added or (self.is_local and os.path.lexists(os.path.join(self.root, name)))
+        if child in self._added_children.get(folder, ()):
+            return True
+        return self.is_local and os.path.lexists(os.path.join(self.root, name))
 
     def children(self, folder: str) -> list[str]:
         try:
@@ -127,8 +132,7 @@ class FileTree:
     def _match_loosely(self, name: str) -> str | None:
         folder, last = posixpath.split(name)
         if folder and last and not self.exists(folder):
-            # Past this depth the path is no real one, and not worth the recursion.
-            found = self._match_loosely(folder) if folder.count("/") < 64 else None
+            found = self._match_loosely(folder) if folder.count("/") < MAX_DEPTH else None
             if found is None:
                 return None
             folder = found
@@ -153,10 +157,11 @@ class FileTree:
                 return
             raise FormatError(f"the folder {self.path(folder)} cannot be read ({error.strerror})") from error
         for entry in entries:
-            if is_litter(entry.name) or entry.name == "lost+found":
+            if is_hidden_file(entry.name) or entry.name == "lost+found":
                 continue
             name = posixpath.join(folder, entry.name)
-            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+            is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+            if is_folder:
                 yield from self._walk(name, ancestors | {real})
             else:
                 yield name

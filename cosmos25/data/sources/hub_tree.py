@@ -12,7 +12,7 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import disable_progress_bars
 from tqdm.contrib.concurrent import thread_map
 
-from cosmos25.data.sources.file_tree import FileTree, is_litter
+from cosmos25.data.sources.file_tree import FileTree, is_hidden_file
 from cosmos25.storage.hub import failing_with
 from cosmos25.storage.outputs import size_text, write_file
 
@@ -22,7 +22,7 @@ ADVICE = (
     " get access and run `hf auth login`."
 )
 DOWNLOAD_THREADS = 8
-BYTES_WORTH_A_WORD = 10**9
+LARGE_DOWNLOAD_BYTES = 10**9
 
 
 class HubTree(FileTree):
@@ -31,12 +31,14 @@ class HubTree(FileTree):
     is_local = False  # No path in its tables can reach the rest of this machine.
 
     def __init__(self, repo_id: str, revision: str | None, data_dir: str, metadata_only: bool = False) -> None:
-        self.repo_id, self.metadata_only = repo_id, metadata_only
+        self.repo_id = repo_id
+        self.metadata_only = metadata_only
         commit = revision
         with failing_with(ADVICE.format(repo_id)):
             if not list_file_of(repo_id, revision).is_file():
                 commit = hub.dataset_info(repo_id, revision=revision).sha
-            if not (list_file := list_file_of(repo_id, commit)).is_file():
+            list_file = list_file_of(repo_id, commit)
+            if not list_file.is_file():
                 entries = hub.list_repo_tree(repo_id, repo_type="dataset", revision=commit, recursive=True)
                 sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
                 write_file(list_file, json.dumps(sizes).encode(), durable=True)
@@ -48,16 +50,18 @@ class HubTree(FileTree):
             if name.startswith(self.prefix)
         }
         self.files = []
-        self.add_files({name: self.root / name for name in self.sizes if not any(map(is_litter, name.split("/")))})
+        visible = [name for name in self.sizes if not any(map(is_hidden_file, name.split("/")))]
+        self.add_files({name: self.root / name for name in visible})
 
     def absent(self, names: Iterable[str]) -> dict[str, int]:
         listed = sorted(self.sizes.keys() & set(names))
         return {name: self.sizes[name] for name in listed if not self.path(name).exists()}
 
     def fetch(self, names: Iterable[str]) -> None:
-        if not (absent := self.absent(names)):
+        absent = self.absent(names)
+        if not absent:
             return
-        if sum(absent.values()) > BYTES_WORTH_A_WORD:
+        if sum(absent.values()) > LARGE_DOWNLOAD_BYTES:
             logger.warning(f"Downloading {describe_files(absent)} of {self.repo_id}; --max_samples takes less")
         # A few files may be large, and keep their own bars. Many get one bar between them.
         own_bars = nullcontext() if len(absent) <= DOWNLOAD_THREADS else disable_progress_bars()
@@ -83,4 +87,5 @@ def list_file_of(repo_id: str, commit: str | None) -> Path:
 
 
 def describe_files(sizes: dict[str, int]) -> str:
-    return f"{size_text(sum(sizes.values()))} in {len(sizes):,} file{'s' * (len(sizes) > 1)}"
+    files = "1 file" if len(sizes) == 1 else f"{len(sizes):,} files"
+    return f"{size_text(sum(sizes.values()))} in {files}"

@@ -1,169 +1,140 @@
 """Layouts in which a caption file shares its video's name: beside it, in metas/, or anywhere else in the dataset."""
 
 import posixpath
-from collections import defaultdict
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 
-from cosmos25.data.samples import DatasetOptions, ImageSequence
+from cosmos25.data.samples import ImageSequence, Sample, Skip
 from cosmos25.data.sources.captions import NoCaption, load_caption_file
-from cosmos25.data.sources.file_tree import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_media, suffix_of, with_suffix
-from cosmos25.data.sources.matching import (
-    ROLE,
-    PathEnds,
-    folders_of,
-    frame_folders,
-    frame_steps,
-    parts_of,
-    shared_folders,
+from cosmos25.data.sources.file_tree import (
+    IMAGE_SUFFIXES,
+    VIDEO_SUFFIXES,
+    is_media,
+    suffix_of,
+    with_suffix,
+    without_suffix,
 )
-from cosmos25.data.sources.rows import Reader, Row
+from cosmos25.data.sources.frame_folders import frame_folders, frame_steps
+from cosmos25.data.sources.pairing import CAPTION_FOLDERS, CAPTION_SUFFIXES, Pairs, pair_captions
+from cosmos25.data.sources.paths import parts_of
+from cosmos25.data.sources.reader import Reader, SampleOrSkip, video_sample
+from cosmos25.data.sources.spans import mark_shared_videos, with_captions
 from cosmos25.data.sources.splits import split_of_folder
-from cosmos25.data.sources.stretches import Captioned, captioned_stretches, set_stretch
-from cosmos25.data.sources.tables import CAPTION_COLUMNS, fold
+from cosmos25.storage.file_warnings import warn, warn_if_any
 from cosmos25.storage.text_files import FormatError
 
-# The last two are listed only so that they are refused by name.
-CAPTION_SUFFIXES = (".txt", ".caption", ".json", ".rtf", ".docx")
-MEDIA_FOLDERS = ("videos", "images", "clips")
-CAPTION_FOLDERS = ("metas", "captions")
-Pairs = dict[str, list[str]]
+CURATE_METADATA = re.compile(r"((?:.*/)?)metas/v0/[^/]+\.json")
 
 
-def pair_files(files: Sequence[str], options: DatasetOptions) -> Pairs:
-    """For each video, image or folder of frames, the caption files that could be its own; two are ambiguous."""
-    media = list(filter(is_media, files))
-    caption_files = with_suffix(files, CAPTION_SUFFIXES)
-    pairs = _pair(media, caption_files, options)
-    # Numbered images with captions of their own are stills.
-    folders = {folder: frames for folder, frames in frame_folders(media).items() if not _are_stills(frames, pairs)}
-    if not folders:
-        return pairs
-    frames = {frame for folder in folders.values() for frame in folder}
-    pairs = _pair([name for name in media if name not in frames] + list(folders), caption_files, options)
-    inside = defaultdict(list)
-    for name in caption_files:
-        folder, stem = posixpath.split(posixpath.splitext(name)[0])
-        if stem == posixpath.basename(folder) or any(fold(stem) in names for names in CAPTION_COLUMNS):
-            inside[folder].append(name)
-    for folder, images in folders.items():
-        pairs[folder] = pairs[folder] or _best(folder, inside[folder], options)
-        # Photographs are numbered too. A default caption makes stills of them, unless they have actions.
-        are_photographs = options.default_caption is not None and not options.action_column
-        if not pairs[folder] and (are_photographs or frame_steps(images) != {1}):
-            del pairs[folder]
-            pairs.update({image: [] for image in images})
-    return dict(sorted(pairs.items()))
+class CaptionFileReader(Reader):
+    layout = "videos with caption files"
 
+    def fits(self) -> bool:
+        return any(map(is_media, self.folder.main_files))
 
-def is_near(video: str, caption_file: str) -> bool:
-    """Whether a caption file lies where such files usually do: beside its video, or in a folder of captions."""
-    ours, theirs = folders_of(video), folders_of(caption_file)
-    if ours == theirs or (ours == theirs[:-1] and theirs[-1] in CAPTION_FOLDERS):
-        return True
-    swapped = [(one, other) for one, other in zip(ours, theirs, strict=False) if one != other]
-    is_usual = all(one in MEDIA_FOLDERS and other in CAPTION_FOLDERS for one, other in swapped)
-    return len(ours) == len(theirs) and is_usual
+    def read(self) -> Iterator[SampleOrSkip]:
+        folder = self.folder
+        yield from self.read_pairs(folder.main_files, folder.pairs)
+        videos = filter(is_media, folder.pairs)
+        far = [name for video in videos for name in folder.pairs[video] if name not in folder.near_captions]
+        warn_if_any("Captions taken from files of the same name in other folders", far)
 
+    def read_pairs(self, files: Sequence[str], pairs: Pairs) -> Iterator[SampleOrSkip]:
+        caption_files = set().union(*pairs.values())
+        orphans = [name for name in with_suffix(files, [".txt"]) if name not in caption_files]
+        self.folder.used.update(filter(is_media, files), caption_files, orphans)
+        frames = frame_folders(files)
+        video_stems = set(map(_stem, with_suffix(pairs, VIDEO_SUFFIXES)))
+        splits = {name: split_of_folder(name) or "train" for name in pairs}
 
-def add_pairs(reader: Reader, files: Sequence[str], pairs: Pairs) -> None:
-    tree = reader.tree
-    folders = frame_folders(files)
-    used = {caption_file for found in pairs.values() for caption_file in found}
-    splits = {name: split_of_folder(name) or "train" for name in pairs}
-    # Files of values are matched among all the videos, so with those every video is listed.
-    lists_all = bool(reader.options.value_columns)
-    wanted = splits if lists_all else reader.until_full(splits)
-    tree.fetch(used if lists_all else (file for name in reader.likely_taken(splits) for file in pairs[name]))
-    tree.used.update(used)
-    video_stems = set(map(_stem, with_suffix(pairs, VIDEO_SUFFIXES)))
-    previews = []
-    for name in wanted:
-        if (name in folders or suffix_of(name) in IMAGE_SUFFIXES) and _stem(name) in video_stems:
-            previews.append(name)
-            continue
-        media = ImageSequence(tuple(map(tree.path, folders[name]))) if name in folders else tree.path(name)
-        row = Row(name, split=splits[name])
-        with reader.skipping(row):
-            captioned = _captions(reader, row, pairs[name])
-            for captions, stretch in captioned:
-                reader.rows.append(Row(name, media, captions, row.split))
-                set_stretch(reader.rows[-1], stretch, is_only_one=len(captioned) == 1)
+        def read_video(name: str) -> list[SampleOrSkip]:
+            is_picture = name in frames or suffix_of(name) in IMAGE_SUFFIXES
+            if is_picture and _stem(name) in video_stems:
+                warn("Images left out as previews of the videos that they are named after", name)
+                return []
+            paths = tuple(map(self.tree.path, frames.get(name, ())))
+            media = ImageSequence(paths) if paths else self.tree.path(name)
+            try:
+                return self._with_captions(video_sample(name, media, splits[name]), pairs[name])
+            except FormatError as error:
+                return [Skip.from_error(error, name, splits[name])]
 
-    reader.note_files(previews, "Images left out as previews of the videos that they are named after")
-    far = [found[0] for name, found in pairs.items() if found and name not in folders and not is_near(name, found[0])]
-    if reader.layout != "Cosmos-Curate":
-        reader.note_files(far, "Captions taken from files of the same name in other folders")
-    orphans = [name for name in files if suffix_of(name) == ".txt" and name not in used]
-    reader.note_files(orphans, "Text files without a video")
-    tree.used.update(orphans)
-    uneven = [folder for folder, frames in folders.items() if folder in pairs and len(frame_steps(frames)) > 1]
-    reader.note_files(uneven, "Folders of frames whose numbers have gaps")
-    stills = [folder for folder, frames in folders.items() if pairs.get(frames[0]) == []]
-    reader.note_files(stills, "Numbered images taken as stills (FOLDER.txt beside a folder makes it one clip)")
+        if self.options.value_columns:  # Their files are matched among all the videos, so every one is listed.
+            self.tree.fetch(caption_files)
+            for name in pairs:
+                yield from read_video(name)
+        else:
+            self.tree.fetch(file for name in self.likely_read(splits) for file in pairs[name])
+            yield from self.read_each(splits, read_video)
 
+        warn_if_any("Text files without a video", orphans)
+        for name, images in frames.items():
+            if name in pairs and len(frame_steps(images)) > 1:
+                warn("Folders of frames whose numbers have gaps", name)
+            if pairs.get(images[0]) == []:
+                warn("Numbered images taken as stills (FOLDER.txt beside a folder makes it one clip)", name)
 
-def _pair(videos: list[str], caption_files: list[str], options: DatasetOptions) -> Pairs:
-    index = PathEnds(videos)
-    candidates = defaultdict(list)
-    for name in caption_files:
-        stem = posixpath.splitext(name)[0]
-        owners = index.find_nearest(stem) or index.find_nearest(ROLE.sub("", stem))
-        for owner in [owner for owner in owners if is_near(owner, name)] or _in_one_folder(owners):
-            candidates[owner].append(name)
-    return {video: _best(video, candidates[video], options) for video in videos}
-
-
-def _in_one_folder(videos: list[str]) -> list[str]:
-    """Of videos/1.mp4 and depth/1.mp4 the first is meant. Between other folders there is no telling."""
-    videos = [name for name in videos if set(parts_of(name)) & set(MEDIA_FOLDERS)] or videos
-    return videos if len(set(map(posixpath.dirname, videos))) == 1 else []
-
-
-def _best(video: str, caption_files: list[str], options: DatasetOptions) -> list[str]:
-    if len(caption_files) < 2:
-        return caption_files
-
-    def rank(name: str) -> tuple[float, ...]:
-        stem = posixpath.splitext(name)[0]
-        return (
-            0 if is_near(video, name) else 1 / (1 + shared_folders(video, name)),
-            is_media(stem) and posixpath.dirname(name) != posixpath.dirname(video),  # metas/a.mp4.txt is unusual.
-            bool(options.caption_column) and suffix_of(name) != ".json",  # Only JSON has keys.
-            CAPTION_SUFFIXES.index(suffix_of(name)),
-            stem != video,
-            stem != posixpath.splitext(video)[0],
-            folders_of(name) != folders_of(video),
-            name.count("/") > video.count("/"),
-            "metas" not in parts_of(name),
-        )
-
-    best = min(map(rank, caption_files))
-    return [name for name in caption_files if rank(name) == best]
-
-
-def _are_stills(images: list[str], pairs: Pairs) -> bool:
-    has_near_caption = any(is_near(image, name) for image in images for name in pairs[image])
-    return has_near_caption or 2 * sum(bool(pairs[image]) for image in images) > len(images)
-
-
-def _captions(reader: Reader, row: Row, found: list[str]) -> list[Captioned]:
-    options = reader.options
-    if len(found) > 1:
-        raise FormatError(f"{' and '.join(found)} could each be its caption; remove one")
-    if found:
-        (file,) = found
+    def _with_captions(self, sample: Sample, caption_files: list[str]) -> list[SampleOrSkip]:
+        options = self.options
+        if len(caption_files) > 1:
+            raise FormatError(f"{' and '.join(caption_files)} could each be its caption; remove one")
+        if not caption_files:
+            if options.needs_captions:
+                stem = without_suffix(posixpath.basename(sample.source))
+                raise FormatError(f"it has no caption: add {stem}.txt, or pass --default_caption or --caption_model")
+            return [sample]
+        (name,) = caption_files
+        content = load_caption_file(self.tree.local(name), name)
         try:
-            cell = load_caption_file(reader.tree.local(file), file)
-            return captioned_stretches(reader, row, cell, file, options.caption_column)
+            entries = with_captions(sample, content, name, options, options.caption_column)
         except NoCaption:
             if options.needs_captions or options.caption_column:
                 raise
-            reader.tree.used.discard(file)  # It is about something else, and so is named as left out.
-    elif options.needs_captions:
-        expected = posixpath.splitext(posixpath.basename(row.source))[0] + ".txt"
-        raise FormatError(f"it has no caption: add {expected}, or pass --default_caption or --caption_model")
-    return [((), None)]
+            self.folder.used.discard(name)  # It is about something else, and so is named as left out.
+            return [sample]
+        if len(entries) > 1:
+            mark_shared_videos(entries)
+        return entries
+
+
+class OneVideoReader(CaptionFileReader):
+    layout = "one video"
+    ignored_flags = ("video_column",)
+
+    def fits(self) -> bool:
+        return is_media(self.folder.named_file)
+
+    def read(self) -> Iterator[SampleOrSkip]:
+        video = self.folder.named_file
+        nearby = [f"{folder}/{child}" for folder in CAPTION_FOLDERS for child in self.tree.children(folder)]
+        nearby += self.tree.children("")
+        pairs = pair_captions([video, *with_suffix(nearby, CAPTION_SUFFIXES)], self.options)
+        return self.read_pairs([video], pairs)
+
+
+class CurateReader(CaptionFileReader):
+    """Beside clips/, Cosmos-Curate writes the clips that it rejected, previews, and copies in other layouts."""
+
+    layout = "Cosmos-Curate"
+    ignored_flags = ("video_column",)
+    warns_of_unused_files = False
+
+    @cached_property
+    def files(self) -> list[str]:
+        roots = {found[1] for found in map(CURATE_METADATA.fullmatch, self.folder.files) if found}
+        folders = tuple(root + folder for root in roots for folder in ("clips/", "metas/v0/"))
+        return [name for name in self.folder.main_files if name.startswith(folders)]
+
+    def fits(self) -> bool:
+        return any(map(is_media, self.files))
+
+    def read(self) -> Iterator[SampleOrSkip]:
+        yield from self.read_pairs(self.files, pair_captions(self.files, self.options))
+        others = set(filter(is_media, self.folder.main_files)) - set(self.files)
+        folders = {posixpath.dirname(name) or name for name in others}
+        warn_if_any("Videos and images left out for not being in clips/", sorted(folders))
 
 
 def _stem(name: str) -> tuple[str, ...]:
-    return parts_of(posixpath.splitext(name)[0] if is_media(name) else name)
+    return parts_of(without_suffix(name) if is_media(name) else name)

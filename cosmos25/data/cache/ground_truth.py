@@ -5,16 +5,16 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import cast
 
 import av
 import numpy as np
 
-from cosmos25.data.cache.held_out import episode_id, split_hash
 from cosmos25.data.clip import Clip
 from cosmos25.data.frames.decoding import OPEN_OPTIONS
+from cosmos25.data.held_out import split_hash
 
-GROUPS = 4
+EPISODES = 4
 CHAINED_WINDOWS = 3
 
 
@@ -23,13 +23,17 @@ def truth_file(latent_file: str) -> str:
     return f"truth/{PurePosixPath(latent_file).stem}.mkv"
 
 
-def read_truth(cache_folder: Path, row: Mapping[str, Any]) -> np.ndarray | None:
-    """uint8 [frames, height, width, 3] for a row of the index, or None if the cache does not hold it whole."""
-    path = cache_folder / truth_file(row["latent_file"])
+def read_truth(cache_folder: Path, row: Mapping[str, object]) -> np.ndarray | None:
+    """uint8 [frames, height, width, 3] for a row of the index, or None if the cache does not hold them all."""
+    path = cache_folder / truth_file(str(row["latent_file"]))
+    return read_lossless_video(path, cast(int, row["num_frames"]))
+
+
+def read_lossless_video(path: Path, num_frames: int) -> np.ndarray | None:
     try:
         with path.open("rb") as file, av.open(file, "r", container_options=OPEN_OPTIONS) as container:
             decoded = list(container.decode(video=0))
-            if len(decoded) != row["num_frames"] or any(frame.is_corrupt for frame in decoded):
+            if len(decoded) != num_frames or any(frame.is_corrupt for frame in decoded):
                 return None
             return np.stack([frame.to_ndarray(format="rgb24") for frame in decoded])
     except (OSError, ValueError, IndexError, av.FFmpegError):
@@ -37,22 +41,26 @@ def read_truth(cache_folder: Path, row: Mapping[str, Any]) -> np.ndarray | None:
 
 
 def choose_truth(clips: Sequence[Clip]) -> list[Clip]:
-    """Each camera's first clip, in the groups that are held out first. With actions, also those that follow it."""
+    """Each camera's first clip, in the episodes that are held out first. With actions, also those that follow it."""
     splits = {clip.sample.split for clip in clips}
     split = next((name for name in ("validation", "test") if name in splits), "train")
-    groups: dict[str, dict[str, list[Clip]]] = defaultdict(dict)
+    episodes: dict[str, dict[str, list[Clip]]] = defaultdict(lambda: defaultdict(list))
     for clip in clips:
         if clip.sample.split == split and clip.bucket.num_frames > 1:
-            groups[episode_id(clip.sample.source)].setdefault(clip.sample.source, []).append(clip)
-    views = (view for group in sorted(groups, key=split_hash)[:GROUPS] for view in groups[group].values())
-    return [clip for view in views for clip in _chain(view)]
+            episodes[clip.episode_id][clip.source].append(clip)
+    chosen = []
+    for episode_id in sorted(episodes, key=split_hash)[:EPISODES]:
+        for windows in episodes[episode_id].values():
+            chosen += _chain(windows)
+    return chosen
 
 
 def _chain(clips: list[Clip]) -> list[Clip]:
     chain = clips[:1]
     for clip in clips:
         last = chain[-1]
-        if clip.frames and last.frames and clip.frames[0] == last.frames[-1] and clip.views is last.views:
+        starts_on_last_frame = clip.frames and last.frames and clip.frames[0] == last.frames[-1]
+        if starts_on_last_frame and clip.views is last.views:
             chain.append(clip)
     return chain[:CHAINED_WINDOWS]
 
@@ -61,7 +69,8 @@ def lossless_video(pixels: np.ndarray, fps: float) -> bytes:
     file = io.BytesIO()
     with av.open(file, "w", format="matroska", container_options={"fflags": "+bitexact"}) as container:
         rate = Fraction(fps).limit_denominator(1001)
-        stream: Any = container.add_stream("ffv1", rate=rate, options={"level": "3", "slicecrc": "1"})
+        options = {"level": "3", "slicecrc": "1"}
+        stream = cast(av.VideoStream, container.add_stream("ffv1", rate=rate, options=options))
         stream.height, stream.width = pixels.shape[1:3]
         stream.pix_fmt = "bgr0"
         for frame in pixels:

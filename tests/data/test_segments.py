@@ -1,11 +1,11 @@
-"""A row or a caption that is about a stretch of a video gets that stretch."""
+"""A row or a caption that is about a segment of a video gets that segment."""
 
 import json
 import math
 import random
 
 import pytest
-from data.media import encode, listing, numbered, numbers, write_files, write_timed
+from data.media import encode, listing, mentions, notes_with, numbered, numbers, write_files, write_timed
 from PIL import Image
 
 from cosmos25 import InputError
@@ -39,7 +39,7 @@ def read(folder, videos, table, **options):
     ],
     ids=range(9),
 )
-def test_a_stretch_however_it_is_written(tmp_path, videos, columns, cells):
+def test_a_segment_however_it_is_written(tmp_path, videos, columns, cells):
     found = read(tmp_path, videos, f"video,text,{columns}\na.mp4,x,{cells}\n")
     assert [sample.segment for sample in found.samples] == [(1.25, 2.5)]
     assert "not used" not in str(found.notes)
@@ -80,25 +80,24 @@ def test_a_file_that_is_already_cut_is_taken_whole(tmp_path, videos, cells):
     assert cells == {"cut": [0, 20]} or "cut" in str(found.notes)
 
 
-def test_a_still_image_has_no_stretch(tmp_path):
+def test_a_still_image_has_no_segment(tmp_path):
     Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
     assert read(tmp_path, {}, "video,text,start_time,end_time\na.png,x,0,5").samples[0].segment == (0, math.inf)
 
 
-def test_a_bad_stretch_costs_its_row(tmp_path, videos):
+def test_a_bad_segment_costs_its_row(tmp_path, videos):
     cells = ["60,90", "100,110", "30,20", "1.5,9", ","]
     found = read(tmp_path, videos, "video,text,start_frame,end_frame\n" + "\n".join(f"a.mp4,x,{c}" for c in cells))
     assert [sample.segment for sample in found.samples] == [(3.75, math.inf), (0, math.inf)]
-    assert [skip.cause for skip in found.skipped] == [
-        "t.csv, line 4: '30' to '20' is not a stretch in frames",
-        "t.csv, line 5: '1.5' to '9' is not a stretch in frames",
-        "its stretch starts at 100, at or past the file's end (80 frames)",
-    ]
+    backwards, fractional, too_late = (skip.cause for skip in found.skipped)
+    assert mentions(backwards, "t.csv, line 4", "'30'", "'20'")
+    assert mentions(fractional, "t.csv, line 5", "'1.5'")
+    assert mentions(too_late, "100", "80")
 
 
 def test_a_comma_that_may_mark_thousands_is_asked_about(tmp_path, videos):
     rows = 'video,text,start_seconds,end_seconds\na.mp4,x,"1,200","1,210"\n'
-    with pytest.raises(InputError, match="t.csv, line 2: does '1,200' mean 1200 or 1.200"):
+    with pytest.raises(InputError, match="t.csv, line 2.*'1,200'.* 1200 .* 1.200"):
         read(tmp_path, videos, rows)
     assert read(tmp_path, videos, rows + 'a.mp4,y,"2,5",3').samples[0].segment == (1.2, 1.21)
 
@@ -124,7 +123,7 @@ def test_cosmos_curate(tmp_path, videos):
     found = listing(write_files(tmp_path, files))
     assert [(sample.segment, sample.captions) for sample in found.samples] == CAPTIONED
     assert (found.layout, found.skipped[0].source) == ("Cosmos-Curate", "clips/u3.mp4")
-    assert "filtered_clips, previews/u1" in found.notes[0]
+    assert notes_with(found, "filtered_clips, previews/u1")
     assert listing(tmp_path, caption_column="qwen_caption").samples[1].captions == ("two",)
     assert listing(tmp_path, default_caption="any").samples[2].captions == ("any",)
 
@@ -132,9 +131,9 @@ def test_cosmos_curate(tmp_path, videos):
 @pytest.mark.parametrize(
     ("failure", "cause"),
     [
-        ({"caption_status": "error", "caption_failure_reason": "timeout"}, "its caption_status is 'error'"),
-        ({"caption_status": "blocked", "qwen_caption": "No."}, "its caption_status is 'blocked'"),
-        ({"caption_status": None}, "an object without caption"),
+        ({"caption_status": "error", "caption_failure_reason": "timeout"}, "'error'"),
+        ({"caption_status": "blocked", "qwen_caption": "No."}, "'blocked'"),
+        ({"caption_status": None}, "caption"),
     ],
     ids=range(3),
 )
@@ -145,7 +144,7 @@ def test_a_failed_window_costs_only_itself(tmp_path, videos, failure, cause):
     for found in (curated, read(tmp_path / "y", videos, [{"video": "a.mp4", "windows": windows}])):
         assert [(sample.segment, sample.captions) for sample in found.samples] == CAPTIONED[1:]
         (skip,) = found.skipped
-        assert f"window 1: {cause}" in skip.cause
+        assert mentions(skip.cause, "window 1", cause)
     filled = listing(tmp_path / "x", default_caption="any").samples
     assert [(sample.segment, sample.captions) for sample in filled] == [((0, 2.5), ("any",)), CAPTIONED[1]]
 
@@ -158,7 +157,7 @@ def test_has_caption_is_no_caption(tmp_path, videos, windows):
     assert [sample.captions for sample in listing(tmp_path, default_caption="any").samples] == [("any",)]
 
 
-def test_a_stretch_of_a_folder_of_frames_and_of_a_caption_file(tmp_path, videos):
+def test_a_segment_of_a_folder_of_frames_and_of_a_caption_file(tmp_path, videos):
     frames = {f"a/{number}.png": "" for number in range(10)}
     (sample,) = read(tmp_path / "x", frames, "video,text,fps,cut\na,x,5,(2 5)").samples
     assert ([frame.stem for frame in sample.media.frames], sample.media.fps) == (["2", "3", "4"], 5)

@@ -1,0 +1,98 @@
+"""Line up the samples' numbers: in one order by their names, and of one size."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from cosmos25.data.samples import DatasetOptions, Listing, Numbers, Sample, Value, ValueFile, View
+from cosmos25.data.sources.arrays import NAMED_SUFFIXES, holds_footage, read_numbers, read_value, with_names
+from cosmos25.data.sources.file_tree import suffix_of
+from cosmos25.storage.text_files import FormatError
+
+
+def open_value_files(sample: Sample, options: DatasetOptions) -> None:
+    """A table is read now, for its names, and a video becomes an aligned one. Arrays may be large, and wait."""
+    for column in options.frame_columns:
+        value = sample.values.get(column)
+        if not isinstance(value, ValueFile):
+            continue
+        if suffix_of(value.name) in NAMED_SUFFIXES:
+            sample.values[column] = read_numbers(value.file, value.name, column)
+        elif column in options.aligned_column and holds_footage(value):
+            sample.aligned_videos += (View(value.file, name=column),)
+
+
+def finish_values(listing: Listing, options: DatasetOptions) -> None:
+    """Make each sample's `robot`, and leave in its `values` only what the cache carries by name."""
+    orders = {column: _usual_names(listing.samples, column) for column in options.frame_columns}
+    extra_names = {column: list(orders[column]) for column in options.aligned_column if orders[column]}
+
+    def finish(sample: Sample) -> None:
+        for column, names in orders.items():
+            _reorder(sample.values, column, names)
+        sample.robot = {kind: _join(sample.values, columns) for kind, columns in options.robot_columns.items()}
+        videos = [view.name for view in sample.aligned_videos]
+        sample.values = {column: sample.values[column] for column in options.carried_columns if column not in videos}
+        sample.per_frame = (*sample.per_frame, *options.aligned_column)
+        sample.extra_names = extra_names
+
+    listing.apply(finish)
+    for kind in options.robot_columns:  # One model takes actions and states of one size: that of most samples.
+        sizes = [sample.robot[kind].rows.shape[1] for sample in listing.samples]
+        usual = 1 if kind == "rewards" else statistics.mode(sizes or [0])
+        listing.apply(partial(_check_size, kind=kind, usual=usual))
+
+
+def _names_of(value: Value | None) -> tuple[str, ...]:
+    return value.names if isinstance(value, Numbers) and value.names else ()
+
+
+def _usual_names(samples: Sequence[Sample], column: str) -> tuple[str, ...]:
+    """The names that most samples have, in the order that most of those have."""
+    orders = [_names_of(sample.values.get(column)) for sample in samples]
+    orders = list(filter(None, orders)) or [()]
+    usual = statistics.mode(map(frozenset, orders))
+    return statistics.mode(names for names in orders if set(names) == usual)
+
+
+def _reorder(values: dict[str, Value], column: str, usual: tuple[str, ...]) -> None:
+    """Numbers without names go by their position."""
+    names = _names_of(values.get(column))
+    if not names or names == usual:
+        return
+    if set(names) != set(usual):
+        raise FormatError(f"its {column} has {', '.join(names)}, and the others' has {', '.join(usual)}")
+    rows = read_value(values[column], column)
+    positions = [names.index(name) for name in usual]
+    values[column] = Numbers(np.take(rows, positions, axis=1), usual)
+
+
+def _join(values: Mapping[str, Value], columns: Sequence[str]) -> Numbers:
+    """float32 [steps, size]: the columns side by side. A name that several have follows that of its column."""
+    parts = [_as_rows(read_value(values[column], column), column) for column in columns]
+    if len(set(map(len, parts))) > 1:
+        counts = ", ".join(f"{column} has {len(part)}" for column, part in zip(columns, parts, strict=True))
+        raise FormatError(f"its columns differ in length: {counts}")
+    pairs = [(column, name) for column in columns for name in _names_of(values[column])]
+    plain = [name for _, name in pairs]
+    names = [f"{column}.{name}" if plain.count(name) > 1 else name for column, name in pairs]
+    return with_names(np.hstack(parts), names)
+
+
+def _as_rows(value: np.ndarray | str, column: str) -> np.ndarray:
+    if isinstance(value, str) or not value.ndim or not value.size:
+        raise FormatError(f"its {column} is {str(value)[:40]!r}, where numbers for each frame are expected")
+    with np.errstate(over="ignore"):  # What overflows is named below.
+        rows = value.reshape(len(value), -1).astype(np.float32)
+    is_finite = np.isfinite(rows).all(axis=1)
+    if not is_finite.all():
+        raise FormatError(f"its {column} is not finite at frame {is_finite.argmin()}")
+    return rows
+
+
+def _check_size(sample: Sample, kind: str, usual: int) -> None:
+    size = sample.robot[kind].rows.shape[1]
+    if size != usual:
+        raise FormatError(f"its {kind} have {size} numbers each, and the others' have {usual}")
