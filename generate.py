@@ -28,7 +28,7 @@ from cosmos25.cli.device import check_device, choose_device, choose_precision, d
 from cosmos25.cli.parser import Parser
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.convert.weights import Weights, add_weights_flags, load_weights, open_weights
-from cosmos25.data.cache.held_out import episode_id
+from cosmos25.data.migrations_to_merge import episode_id_from_source as episode_id
 from cosmos25.data.samples import DatasetOptions
 from cosmos25.errors import InputError
 from cosmos25.generation.cameras import by_camera

@@ -79,7 +79,7 @@ class TrainingInfo:
     @property
     def framing_options(self) -> dict:
         """For the functions that read pictures."""
-        return {"height": self.height, "width": self.width, "stretch": self.framing == "resize" or bool(self.tiles)}
+        return {"height": self.height, "width": self.width, "resize": self.framing == "resize" or bool(self.tiles)}
 
     @property
     def specs(self) -> dict[str, Normalizer]:

@@ -11,10 +11,11 @@ from datasets import Dataset
 from diffusers import AutoencoderKLWan
 from safetensors.torch import load_file
 
-from cosmos25.data.cache.held_out import episode_id, split_hash
+from cosmos25.data.cache.ground_truth import read_truth, truth_file
 from cosmos25.data.cache.manifest import Manifest
 from cosmos25.data.cache.reader import Row
-from cosmos25.data.cache.truth import read_truth, truth_file
+from cosmos25.data.held_out import split_hash
+from cosmos25.data.migrations_to_merge import episode_id_from_source as episode_id
 from cosmos25.generation.rollout import decode_latents
 
 

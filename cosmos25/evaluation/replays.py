@@ -11,8 +11,9 @@ import datasets
 from diffusers import AutoencoderKLWan
 
 from cosmos25.convert.training_info import TrainingInfo
-from cosmos25.data.cache.held_out import episode_id, split_hash
 from cosmos25.data.cache.manifest import Manifest
+from cosmos25.data.held_out import split_hash
+from cosmos25.data.migrations_to_merge import episode_id_from_source as episode_id
 from cosmos25.data.sources.layouts import read_dataset
 from cosmos25.errors import InputError
 from cosmos25.evaluation.episodes import CachedEpisode, episodes_in

@@ -11,8 +11,8 @@ import pandas as pd
 import torch
 from diffusers import CosmosTransformer3DModel
 
+from cosmos25.data.cache.ground_truth import CHAINED_WINDOWS
 from cosmos25.data.cache.reader import Cache
-from cosmos25.data.cache.truth import CHAINED_WINDOWS
 from cosmos25.evaluation.episodes import CachedEpisode, episode_name, episodes_in
 from cosmos25.evaluation.history import Video
 from cosmos25.evaluation.renderer import Renderer

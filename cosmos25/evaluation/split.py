@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cosmos25.data.cache.held_out import episode_id, split_hash
+from cosmos25.data.held_out import split_hash
+from cosmos25.data.migrations_to_merge import episode_id_from_source as episode_id
 
 logger = logging.getLogger(__name__)
 DEFAULT_FRACTION = 0.03

@@ -52,15 +52,15 @@ def unstack(views: Views) -> list:
 
 def framed(view: View, info: TrainingInfo) -> np.ndarray:
     """At the trained size, framed as the training clips were."""
-    height, width, stretch = info.framing_options.values()
+    height, width, resize = info.framing_options.values()
     if not isinstance(view, Mapping):
         image = as_image(view)
         _check_whole(image.size, info)
-        return fit_still(image, height, width, stretch=stretch)
+        return fit_still(image, height, width, resize=resize)
     frame = np.zeros((height, width, 3), np.uint8)
     for name, camera in cameras_of(view, info).items():
         tile = tile_of(frame, camera, info)
-        tile[:] = fit_still(as_image(view[name]), *tile.shape[:2], stretch=stretch)
+        tile[:] = fit_still(as_image(view[name]), *tile.shape[:2], resize=resize)
     return frame
 
 
@@ -129,13 +129,13 @@ def by_camera(video: np.ndarray, first: Mapping[str, Picture], info: TrainingInf
     """The inverse of `framed`, for [frames, height, width, 3]. What a crop cut off stays as it is in `first`."""
     videos = {}
     for name, camera in cameras_of(first, info).items():
-        still = fit_still(as_image(first[name]), camera.height, camera.width, stretch=True)
+        still = fit_still(as_image(first[name]), camera.height, camera.width, resize=True)
         videos[name] = np.repeat(still[None], len(video), axis=0)
         tiles = tile_of(video, camera, info)
         size = camera.height, camera.width
-        if not info.framing_options["stretch"]:
+        if not info.framing_options["resize"]:
             scale = min(np.divide(size, tiles.shape[1:3]))
             size = round(tiles.shape[1] * scale), round(tiles.shape[2] * scale)
         for picture, tile in zip(videos[name], tiles, strict=True):
-            Framing().upright_crop(picture, *size)[:] = fit_still(Image.fromarray(tile), *size, stretch=True)
+            Framing().upright_crop(picture, *size)[:] = fit_still(Image.fromarray(tile), *size, resize=True)
     return videos

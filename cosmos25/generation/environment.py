@@ -14,8 +14,8 @@ import torch
 from gymnasium.spaces import Box, Dict
 
 from cosmos25.convert.training_info import Camera
-from cosmos25.data.cache.held_out import episode_id
 from cosmos25.data.frames.video import read_clip
+from cosmos25.data.migrations_to_merge import episode_id_from_source as episode_id
 from cosmos25.data.samples import Sample
 from cosmos25.data.sources.layouts import read_dataset
 from cosmos25.errors import InputError
@@ -164,7 +164,7 @@ class WorldEnv(gym.Env):
         plan = plans.plan_from_sample(sample, self.info, most_frames=min(self.info.contexts, default=1) + 1)
         seconds = len(plan.history) / (self.info.fps or 16)
         pixels = {}
-        for camera, (media, segment, _) in zip(self.info.cameras or (), sample.cameras, strict=True):
+        for camera, (media, segment, *_) in zip(self.info.cameras or (), sample.cameras, strict=True):
             size: dict = self.info.framing_options | {"height": camera.height, "width": camera.width}
             clip = read_clip(media, num_frames=1, start_seconds=segment.start + seconds, **size)
             pixels[camera.short_name] = clip[0]

@@ -11,8 +11,9 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from cosmos25.convert.training_info import TrainingInfo
-from cosmos25.data.cache.held_out import episode_id, split_hash
 from cosmos25.data.clip import Clip
+from cosmos25.data.held_out import split_hash
+from cosmos25.data.migrations_to_merge import episode_id_from_source as episode_id
 from cosmos25.data.samples import ClipError, DatasetOptions, Names, Sample
 from cosmos25.data.sources.arrays import read_numbers
 from cosmos25.data.sources.layouts import read_dataset
@@ -98,7 +99,7 @@ def plan_from_sample(sample: Sample, info: TrainingInfo, most_frames: int | None
 
 def clip_of(sample: Sample, info: TrainingInfo, most_frames: int | None) -> Clip:
     skip = info.actions.frame_skip if info.actions else None
-    return whole_clip(sample, fps=info.fps or 16, frame_skip=skip, most_frames=most_frames, **info.framing_options)
+    return whole_clip(sample, fps=info.fps or 16, frame_skip=skip, max_frames=most_frames, **info.framing_options)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from diffusers import CosmosTransformer3DModel
 
 from cosmos25 import tuned
 from cosmos25.data.cache.reader import Cache
-from cosmos25.data.cache.summary import advice_on_waste
+from cosmos25.data.cache.summary import advice_on_waste, summarize
 from cosmos25.errors import InputError
 from cosmos25.model.files import download_bytes
 from cosmos25.ranks import on_main
@@ -39,8 +39,8 @@ def print_cost(
     parts = model_parts(args, caches, encodes_data=bool(plans))
     download = download_bytes(args.pretrained_model_name_or_path, args.revision, parts)
 
-    lines = [str(plan) for plan in plans]
-    lines += [advice_on_waste(plan, len(plan.new_clips), samples_seen(args)) or "" for plan in plans]
+    lines = [summarize(plan).text for plan in plans]
+    lines += [advice_on_waste(plan, samples_seen(args)) or "" for plan in plans]
     lines.append(tuned.describe_cost(transformer, **workload))
     lines.append(f"Download, counted: {size_text(download)} of model weights.")
     if args.max_train_steps:

@@ -20,7 +20,7 @@ from cosmos25.cli.flag_types import (
 )
 from cosmos25.cli.parser import Parser
 from cosmos25.data.cache_marks import is_cache
-from cosmos25.data.flags import add_encoding_flags, add_reading_flags, add_subset_flags, add_window_flags
+from cosmos25.data.flags import add_encoding_flags, add_reading_flags, add_window_flags
 from cosmos25.errors import InputError
 from cosmos25.evaluation.trackers import tracker_names
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
@@ -143,7 +143,6 @@ def add_data_flags(parser: TrainerParser) -> None:
     add("--width", type=positive_int, help="Make clips this wide, a multiple of 16.")
     add("--num_frames", type=positive_int, help="Make clips of this many frames, one more than a multiple of 4.")
     add_reading_flags(add)
-    add_subset_flags(add)
     add_window_flags(add)
     add_encoding_flags(add)
 

@@ -17,7 +17,7 @@ from safetensors import safe_open
 import cosmos25
 from cosmos25 import InputError
 from cosmos25.convert.training_info import INFO_FILE, Camera, TrainingInfo
-from cosmos25.data.cache.truth import read_truth
+from cosmos25.data.cache.ground_truth import read_truth
 from cosmos25.generation.cameras import by_camera, framed
 from cosmos25.generation.card_code import example_code
 from cosmos25.model import shapes

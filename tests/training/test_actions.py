@@ -79,7 +79,7 @@ def test_step_0_ignores_its_actions_and_both_mlps_then_train_whole(world):
 
 
 def test_a_rollout_is_what_the_saved_world_model_predicts(robot, world):
-    from cosmos25.data.cache.truth import read_truth
+    from cosmos25.data.cache.ground_truth import read_truth
 
     _, held_out = hold_out("", datasets.load_dataset(str(robot), split="train"), None, 0.2)
     assert len(held_out) == 2

@@ -10,7 +10,9 @@ from lerobot.datasets import dataset_tools
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from with_lerobot.recording import CAMERAS, REPO_ID, TASK, record
 
-from cosmos25.data.cache.build import plan_for_training
+from cosmos25.data.cache.builder import CacheBuilder
+from cosmos25.data.cache.options import CacheOptions
+from cosmos25.data.clip import Bucket
 
 CAMERA, (HEIGHT, WIDTH) = next(iter(CAMERAS.items()))
 
@@ -53,9 +55,8 @@ def shortened(recorded, folder):
 def test_clips_hold_what_lerobots_loader_gives(recorded, tmp_path, make):
     make(recorded, tmp_path / "data")
     theirs = load(tmp_path / "data", tolerance_s=0.01)
-    shape = {"num_frames": 9, "height": HEIGHT, "width": WIDTH}
-    flags = {"model": "miniature", "action_column": ["action"], "camera": [CAMERA], "decode": False}
-    ours = plan_for_training(str(tmp_path / "data"), tmp_path / "cache", **shape, **flags)
+    flags = {"buckets": [Bucket(9, HEIGHT, WIDTH)], "action_column": ["action"], "camera": [CAMERA]}
+    ours = CacheBuilder(CacheOptions(str(tmp_path / "data"), output_dir=tmp_path / "cache", **flags)).preview()
     episodes = theirs.meta.episodes
     starts = [
         first for each in episodes for first in range(each["dataset_from_index"], each["dataset_to_index"] - 8, 8)
@@ -67,4 +68,4 @@ def test_clips_hold_what_lerobots_loader_gives(recorded, tmp_path, make):
         pixels = clip.read()
         assert numbers(pixels[:, :, ::3]) == numbers(frames[:, :, ::3]) and difference(pixels, frames) < 1
         assert np.array_equal(clip.robot_arrays()["actions"], np.stack([row["action"] for row in rows[:-1]]))
-        assert set(clip.sample.captions) == {row["task"] for row in rows}
+        assert set(clip.captions) == {row["task"] for row in rows}

@@ -7,7 +7,7 @@ from runs import LORA, column, train
 from safetensors.numpy import load_file
 from with_lerobot.recording import CAMERAS, FPS, JOINTS, LENGTHS, PER_EPISODE, TASK, columns_of, frames_of
 
-from cosmos25.data.cache.truth import read_truth
+from cosmos25.data.cache.ground_truth import read_truth
 
 
 def test_a_dataset_that_lerobot_wrote_trains_with_its_own_actions_and_frames(recorded, tmp_path):

@@ -7,10 +7,11 @@ from pathlib import Path
 import pyarrow.compute as pc
 
 from cosmos25.convert.training_info import Camera, TrainingInfo
-from cosmos25.data.cache.held_out import episode_id, split_hash
 from cosmos25.data.cache.manifest import Manifest
 from cosmos25.data.cache.reader import Cache
 from cosmos25.data.clip import tile_grid
+from cosmos25.data.held_out import split_hash
+from cosmos25.data.migrations_to_merge import episode_id_from_source as episode_id
 from cosmos25.evaluation.held_out import usual_shape
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 from cosmos25.training.base_model import BaseModel

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from cosmos25.convert.training_info import TrainingInfo
-from cosmos25.data.cache.held_out import episode_id
 from cosmos25.data.cache.reader import Cache
+from cosmos25.data.migrations_to_merge import episode_id_from_source as episode_id
 from cosmos25.errors import InputError
 from cosmos25.model.actions import Normalizer, by_name
 from cosmos25.training.base_model import starting_folders

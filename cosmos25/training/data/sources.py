@@ -3,7 +3,6 @@
 import glob
 import logging
 import os
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,26 +12,29 @@ import huggingface_hub as hub
 import pyarrow.parquet
 from datasets import Dataset, config, load_dataset
 from huggingface_hub.errors import RemoteEntryNotFoundError
-from pydantic import TypeAdapter
 
-from cosmos25.data.cache.build import encode_for_training, plan_for_training
-from cosmos25.data.cache.captioning import unapplied_corrections
+from cosmos25.data.cache.builder import CacheBuilder
+from cosmos25.data.cache.caption_table import unapplied_corrections
 from cosmos25.data.cache.checking import damaged_files
-from cosmos25.data.cache.folder import LAST_RUN
+from cosmos25.data.cache.folder import REPORT
 from cosmos25.data.cache.manifest import Manifest
+from cosmos25.data.cache.options import CacheOptions
+from cosmos25.data.cache.plan import CachePlan
 from cosmos25.data.cache.reader import Cache
-from cosmos25.data.cache.summary import Summary
-from cosmos25.data.cache_marks import MANIFEST, is_cache, is_cache_manifest
+from cosmos25.data.cache_marks import MANIFEST, STATE_FOLDER, is_cache, is_cache_manifest
+from cosmos25.data.clip import Bucket
 from cosmos25.data.flags import RAW_DATA_DEFAULTS
+from cosmos25.data.migrations_to_merge import may_predate_readers
 from cosmos25.data.sources.hub_tree import list_file_of
 from cosmos25.errors import InputError
 from cosmos25.model.clip_shape import SHAPE_COLUMNS, check_clip_shape
-from cosmos25.ranks import on_all, on_each_machine, sync_errors
+from cosmos25.ranks import is_main, on_all, on_each_machine, sync_errors
 from cosmos25.storage.hub import failing_with
 from cosmos25.training.flags import Args
 from cosmos25.training.run import Run
 
 logger = logging.getLogger(__name__)
+PLANNED_COLUMNS = ["source", "start_seconds", *SHAPE_COLUMNS]  # The others name files that are not there yet.
 MISSING = "no dataset {!r}, on disk or on the Hub: check the spelling; for a private one run `hf auth login`."
 
 
@@ -45,7 +47,7 @@ class DatasetSource:
     is_raw: bool = False
     is_local_cache: bool = False
     revision: str | None = None  # on the Hub: the commit, once that is known
-    plan: Summary | None = None  # what raw data would become, in a dry run
+    plan: CachePlan | None = None  # what raw data would become, in a dry run
     warning: str | None = None  # of the summary of raw data
 
     @property
@@ -55,16 +57,16 @@ class DatasetSource:
         return {split: glob.escape(str(self.folder.absolute() / file)) for split, file in index.items()}
 
     def as_cache(self, splits: Mapping[str, Dataset]) -> Cache:
-        manifest = planned_manifest(self.plan) if self.plan else Manifest.load(self.folder)
+        manifest = self.plan.manifest if self.plan else Manifest.load(self.folder)
         held_out = splits.get("validation", splits.get("test"))
         return Cache(self.name, self.folder, manifest, splits["train"], held_out, self.revision, self.warning)
 
     def manifest(self, args: Args) -> Manifest:
-        return planned_manifest(self._plan(args, decode=False)) if self.is_raw else Manifest.load(self.folder)
+        return self._plan(args, decode=False).manifest if self.is_raw else Manifest.load(self.folder)
 
     def train_index(self, args: Args) -> str | None:
         """It stands for the training clips and their captions. That of raw data may be unknown until it is encoded."""
-        return self._plan(args, decode=False).train_index if self.is_raw else self.manifest(args).index.get("train")
+        return self.manifest(args).index.get("train")
 
     def with_plan(self, args: Args) -> "DatasetSource":
         return replace(self, plan=self._plan(args, decode=True)) if self.is_raw else self
@@ -73,26 +75,25 @@ class DatasetSource:
         """Its clips, without their files."""
         if not self.plan:
             return self.as_cache(load_dataset("parquet", data_files=self.index_files))
-        rows = defaultdict(list)
-        for clip in self.plan.clips:
-            row = {"source": clip.sample.source, "start_seconds": clip.start_seconds, **clip.bucket._asdict()}
-            rows[clip.sample.split].append(row)
-        return self.as_cache({split: Dataset.from_list(found) for split, found in rows.items()})
+        tables = self.plan.index_tables()
+        return self.as_cache({split: Dataset(table.select(PLANNED_COLUMNS)) for split, table in tables.items()})
 
     def encode(self, args: Args) -> "DatasetSource":
-        outcome = encode_for_training(self.name, self.folder, samples_seen(args), **self._options(args))
-        return replace(self, revision=Manifest.load(self.folder).dataset_commit, warning=outcome.alarm)
+        summary = self._builder(args).build(samples_seen(args))
+        if is_main():
+            level = logging.WARNING if summary.needs_attention else logging.INFO
+            logger.log(level, "%s\nSee what the model will see in %s", summary.text, self.folder / REPORT)
+        return replace(self, revision=Manifest.load(self.folder).dataset_commit, warning=summary.skip_warning)
 
-    def _plan(self, args: Args, decode: bool) -> Summary:
-        return plan_for_training(self.name, self.folder, decode=decode, fetch=not args.dry_run, **self._options(args))
+    def _plan(self, args: Args, decode: bool) -> CachePlan:
+        plan = self._builder(args).preview(download=not args.dry_run, decode=decode)
+        plan.check_usable()
+        return plan
 
-    def _options(self, args: Args) -> dict:
-        model = {"model": args.pretrained_model_name_or_path, "revision": args.revision}
-        return model | encoding_flags(vars(args)) | {"dataset_revision": self.revision}
-
-
-def planned_manifest(plan: Summary) -> Manifest:
-    return TypeAdapter(Manifest).validate_python(plan.manifest)
+    def _builder(self, args: Args) -> CacheBuilder:
+        bucket = Bucket(args.num_frames, args.height, args.width)
+        options = CacheOptions.from_args(args, self.name, self.folder, [bucket])
+        return CacheBuilder(replace(options, dataset_revision=self.revision))
 
 
 @sync_errors()
@@ -153,7 +154,8 @@ def find_source(run: Run, number: int, name: str) -> DatasetSource:
         if revision == earlier.flags.get("dataset_revision"):
             revision = earlier.dataset_commits.get(name, revision)
         # Local data is read again, unless an earlier release made the cache: it may have read the same data otherwise.
-        is_read_again = is_local and ((own_cache / LAST_RUN).exists() or args.resume_with_changes)
+        state_files = [path.name for path in own_cache.glob(f"{STATE_FOLDER}/*")]
+        is_read_again = is_local and (not may_predate_readers(state_files) or args.resume_with_changes)
         if not is_read_again and is_own_cache_current(run, number, own_cache):
             logger.info(f"Resuming on the run's own cache, without reading {name} again")
             return DatasetSource(name, own_cache, is_local_cache=True, revision=revision)
