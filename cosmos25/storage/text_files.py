@@ -60,7 +60,7 @@ def decode_text(data: bytes, name: str) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise FormatError(f"{name}, line {line}: the encoding is mixed or unknown; save it as UTF-8") from error
-    text = re.sub(r"\r{0,2}\n|\r", "\n", text)
+    text = re.sub(r"\r(\r?\n)?", "\n", text)
     text = text.replace("\ufeff", "")  # Files joined with `cat` have byte order marks in the middle.
     text = text.rstrip("\x1a\0")  # DOS tools end a file with Ctrl-Z.
     if "\0" in text:

@@ -55,7 +55,7 @@ class EpisodeRecord:
     place: str
     fields: dict[str, object]
 
-    @property
+    @cached_property
     def index(self) -> int:
         return int(self.number("episode_index"))
 
