@@ -9,7 +9,6 @@ docs/evaluation.md has the details.
 import argparse
 import itertools
 import logging
-import math
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -19,250 +18,201 @@ import cosmos25
 if __name__ == "__main__":
     cosmos25.start_script()  # before the libraries, since it names those that are too old
 
-import numpy as np
-import pandas as pd
-import torch
-
-from cosmos25.cli.device import check_device, choose_device, choose_precision, describe_device
+from cosmos25.cli.flag_types import positive_int
 from cosmos25.cli.parser import Parser
 from cosmos25.cli.walkthrough import start_afresh
-from cosmos25.convert.weights import load_weights
+from cosmos25.convert.flags import add_base_flags, finite_float
+from cosmos25.convert.loading import load_weights
+from cosmos25.convert.weights import share_bases
 from cosmos25.errors import InputError
-from cosmos25.evaluation.comparison import TRUTH, Column, Model, Videos, comparison_page, judge
-from cosmos25.evaluation.episodes import episode_name
-from cosmos25.evaluation.replays import Replays
-from cosmos25.evaluation.scores import score_frames, score_outcomes
-from cosmos25.generation.guardrail import BlockedError, Guardrail, find_checker, load_safety_checker
-from cosmos25.generation.pipeline import (
-    DEFAULT_NEGATIVE_PROMPT,
-    OFFLOADS,
-    check_trainer,
-    encode_texts,
-    failing_to_sample,
-    load_pipeline,
-    render,
-)
-from cosmos25.generation.playback import Playback
-from cosmos25.generation.prompts import MAX_STEPS, make_request, read_entries
-from cosmos25.generation.rollout import round_trip
-from cosmos25.generation.world_model import FEW_STEPS, SAMPLERS, WorldModel
-from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE
+from cosmos25.evaluation.compared_model import ComparedModel
+from cosmos25.evaluation.comparison import OUTPUTS, Column, Comparison
+from cosmos25.evaluation.comparison_page import write_page
+from cosmos25.evaluation.comparison_verdicts import on_comparison
+from cosmos25.evaluation.replays import ReplaySet
+from cosmos25.evaluation.scores import score_replay, vae_ceiling
+from cosmos25.generation import flags
+from cosmos25.generation.loading import Runtime, load_guardrail, load_sampler
+from cosmos25.generation.prompt_files import Entry
+from cosmos25.generation.prompts import Request, read_entries
+from cosmos25.generation.schedulers import FEW_STEPS, SAMPLERS, best_sampler
+from cosmos25.generation.video import encode_requests, sample_video
+from cosmos25.generation.world_model import WorldModel
+from cosmos25.model.clip_shape import DEFAULT_FPS
 from cosmos25.model.encoders import release_memory
-from cosmos25.model.files import add_model_flags, is_miniature
-from cosmos25.storage.outputs import check_replaceable, failing_to_write, write_file
-from cosmos25.storage.video_writer import write_mp4
+from cosmos25.storage.outputs import check_replaceable
 
 logger = logging.getLogger("cosmos25")
-PAGE, VIDEOS, SCORES = OUTPUTS = "comparison.html", "videos", "scores.csv"
-MOST_PROMPTS = 32  # The real encoder makes 103 MB of each.
+MAX_PROMPTS = 32  # All are encoded at once, and the real encoder makes 103 MB of each.
 SHOWN_EPISODES = 8
+
+
+def count_or_all(text: str) -> int | None:
+    return None if text == "all" else int(positive_int(text))
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = Parser(__doc__)
-    add_model_flags(parser)
-    parser.set_defaults(pretrained_model_name_or_path=None)
+    add_base_flags(parser)
+
     add = parser.add_argument_group("what to compare").add_argument
     add("--weights", nargs="+", action="extend", required=True, help="Name runs, checkpoints, files or Hub ids.")
-    add("--lora_scale", nargs="+", type=float, default=[1.0], help="Try each adapter at each of these strengths.")
-    add("--num_inference_steps", nargs="+", type=int, default=[36], help="Try each model at each of these.")
+    add("--lora_scale", nargs="+", type=finite_float, default=[1.0], help="Try each adapter at these strengths.")
+    add("--num_inference_steps", nargs="+", type=flags.step_count, default=[flags.DEFAULT_STEPS], help="Try each.")
     add("--base", action="store_true", help="Add the base model.")
     add("--use_ema", action="store_true", help="Take the moving averages.")
-    add("--trainer", type=Path, help="Run this edited trainer's code, for the weights that need it.")
-    add = parser.add_argument_group("videos from prompts", "They have the first --weights' trained shape.").add_argument
-    add("--prompt", nargs="+", action="extend", help="Give one or more prompts, each in quotes.")
-    add("--prompt_file", help="Read prompts from a file, which may also give each its shape and first frame.")
-    add("--image", type=Path, help="Start from this picture.")
-    add("--seed", nargs="+", type=int, default=[0], help="Make each video once for each seed.")
-    add("--guidance_scale", type=float, help="The default is 7, and for world models 1, which means no guidance.")
+
+    flags.add_prompt_flags(parser.add_argument_group("videos", "They have the first --weights' trained shape."))
+
     add = parser.add_argument_group("world models").add_argument
     add("--dataset_name", help="Replay episodes of this raw dataset or cache. The default is the first run's.")
-    add("--episodes", default="8", help="Replay this many held-out episodes, or all.")
+    add("--episodes", type=count_or_all, default=8, help="Replay this many held-out episodes, or all.")
     add("--any_episode", action="store_true", help="Do not keep to held-out ones: for a dataset that no model saw.")
-    add("--horizon", type=int, default=36, help="Predict this many frames of each episode.")
+    add("--horizon", type=positive_int, default=36, help="Predict this many frames of each episode.")
     add("--sampler", choices=SAMPLERS, help=f"The default is euler below {FEW_STEPS} steps, and otherwise stock.")
-    add = parser.add_argument_group("running").add_argument
-    add("--device", help="The default is cuda if there is a GPU.")
-    add("--mixed_precision", choices=["no", "bf16"], help="The default is bf16 on a GPU that has it.")
-    add("--offload", choices=OFFLOADS, default="none", help="Keep one model, or one block, on the GPU at a time.")
-    add("--safety_checker", help="Use this module:Class in place of NVIDIA's guardrail.")
+
+    flags.add_runtime_flags(parser)
+    add = parser.add_argument_group("output").add_argument
     add("--output_dir", type=Path, default="outputs/comparison", help="Write the page and its videos here.")
     return parser.parse(argv)
-
-
-def check_args(args: argparse.Namespace) -> None:
-    if not all(1 <= steps <= MAX_STEPS for steps in args.num_inference_steps) or args.horizon < 1:
-        raise InputError(f"--num_inference_steps must be from 1 to {MAX_STEPS}, and --horizon 1 or more")
-    if not all(0 <= seed < 2**64 for seed in args.seed) or not 0 <= (args.guidance_scale or 0) < math.inf:
-        raise InputError("a --seed is a whole number from 0 to 2**64 - 1, and --guidance_scale a number from 0 up")
-    if args.episodes != "all" and not (args.episodes.isdecimal() and int(args.episodes)):
-        raise InputError(f"--episodes takes a count from 1 up, or all, and not {args.episodes!r}")
-    check_replaceable(args.output_dir, OUTPUTS)
-
-
-def open_models(args: argparse.Namespace) -> list[Model]:
-    """No tensor is read yet. The models on one base will share one copy of it."""
-    models = []
-    for name, scale in dict.fromkeys(itertools.product(args.weights, args.lora_scale)):
-        base = args.pretrained_model_name_or_path, args.revision
-        weights = load_weights(name, *base, use_ema=args.use_ema, lora_scale=scale)
-        check_trainer(weights.info, args.trainer)
-        models.append(Model(name if args.lora_scale == [1] else f"{name} × {scale:g}", weights))
-    first = models[0].weights
-    if args.base:
-        weights = load_weights(None, first.base.name, first.base.revision)
-        if first.info.actions and not weights.info.actions:  # With these at zero, it is what training began with.
-            weights.embedders = {key: torch.zeros_like(tensor) for key, tensor in first.embedders.items()}
-            weights.info, weights.caption_features = replace(first.info, trainer_flags=None), None
-        models.insert(0, Model("the base model", weights))
-    if len({bool(model.weights.info.actions) for model in models}) > 1:
-        raise InputError("some of these --weights are world models and some are not: compare one kind at a time")
-    shared: dict = {}
-    for each in (model.weights.base for model in models):
-        each.shared = shared.setdefault((each.name, each.revision), {})
-    return models
-
-
-class Comparison:
-    def __init__(self, args: argparse.Namespace, models: list[Model], device: torch.device) -> None:
-        self.args, self.models, self.device = args, models, device
-        precision = choose_precision(device, args.mixed_precision)
-        logger.info(describe_device(device, precision))
-        self.dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-        self.first = next(model for model in models if model.weights.sources)
-        self.videos: Videos = {}
-        self.columns = []
-        counts = sorted(set(args.num_inference_steps))
-        for model, steps in itertools.product(models, counts):
-            label = f"{model.label}, {steps} step{'s' * (steps > 1)}" if len(counts) > 1 else model.label
-            self.columns.append(Column(label, model, steps))
-
-    def from_prompts(self) -> None:
-        args, base = self.args, self.first.weights.base
-        entries = read_entries(args.prompt, args.prompt_file)
-        if len(entries) > MOST_PROMPTS or args.dataset_name or args.sampler:
-            raise InputError(
-                f"models without actions are compared on up to {MOST_PROMPTS} prompts, with no dataset or sampler"
-            )
-        if not entries:
-            return start_afresh(args.output_dir, OUTPUTS)
-        info = self.first.weights.info
-        defaults: dict = (MINIATURE_SHAPE if is_miniature(base.locate("vae")) else TRAINED_SHAPE) | info.shape
-        defaults |= {"fps": info.fps or 16, "image_path": args.image, "num_inference_steps": 1}
-        defaults["guidance_scale"] = 7.0 if args.guidance_scale is None else args.guidance_scale
-        requests = [make_request({"seed": seed} | entry, defaults, info) for entry in entries for seed in args.seed]
-        prompts = {model.weights.info.with_trigger_word(each.prompt) for model in self.models for each in requests}
-        guardrail = Guardrail(load_safety_checker(base.locate(), args.safety_checker), self.device)
-        guardrail.check_prompts(sorted(prompts))
-        prompts |= {each.negative_prompt or DEFAULT_NEGATIVE_PROMPT for each in requests}
-        texts = dict(encode_texts(base.locate("tokenizer", "text_encoder"), list(prompts), self.device, project=False))
-        start_afresh(args.output_dir, OUTPUTS)
-        for model in self.models:
-            weights, timestep = model.weights, model.weights.base.timestep_of_clean_frames()
-            options = self.loading(model) | {"tiling": False, "forward": "auto"}
-            pipeline = load_pipeline(weights, guardrail, self.device, self.dtype, **options)
-            pipeline.set_progress_bar_config(leave=False, disable=None)
-            for (number, request), column in itertools.product(enumerate(requests, start=1), self.columns_of(model)):
-                text = texts[weights.info.with_trigger_word(request.prompt)]
-                negative = texts[request.negative_prompt or DEFAULT_NEGATIVE_PROMPT]
-                started = time.perf_counter()
-                frames = render(pipeline, replace(request, num_inference_steps=column.steps), text, negative, timestep)
-                column.seconds.append(time.perf_counter() - started)
-                self.show(f"{number}. {request.prompt} (seed {request.seed})", column.label, frames, request.fps)
-            del pipeline
-            release_memory()
-
-    def from_episodes(self) -> None:
-        args = self.args
-        if args.prompt or args.prompt_file or args.image or len(args.seed) > 1:
-            raise InputError(
-                "world models are compared on held-out episodes, with one --seed: drop the prompts and the image"
-            )
-        count = None if args.episodes == "all" else int(args.episodes)
-        infos = [model.weights.info for model in self.models]
-        replays = Replays(args.dataset_name or self.first.dataset, infos, count, args.horizon, args.any_episode)
-        start_afresh(args.output_dir, OUTPUTS)
-        for model in self.models:
-            options = self.loading(model) | {"safety_checker": args.safety_checker}
-            self.replay(WorldModel(model.weights, self.device, self.dtype, **options), replays, self.columns_of(model))
-            release_memory()
-        scores = {(column.label, source): table for column in self.columns for source, table in column.scores.items()}
-        if not scores:
-            raise InputError("the safety checker blocked every prediction")
-        write_file(args.output_dir / SCORES, pd.concat(scores, names=["model", "episode", "frame"]).to_csv().encode())
-
-    def replay(self, world: WorldModel, replays: Replays, columns: list[Column]) -> None:
-        args, info = self.args, world.info
-        if info.caption is None:
-            world.prepare(replays.captions)
-        for number, (plan, is_exact) in enumerate(replays.plans(info, world.vae)):
-            assert plan.truth is not None
-            row = f"{number + 1}. Episode {episode_name(plan.source)}: {plan.caption}"
-            ceiling = round_trip(world.vae, plan.truth[None], world.num_frames)[0] if is_exact else None
-            for column in columns:
-                options = {
-                    "prompt": plan.caption if info.caption is None else None,
-                    "seed": args.seed[0],
-                    "num_inference_steps": column.steps,
-                    "sampler": args.sampler or ("euler" if column.steps < FEW_STEPS else "stock"),
-                    "guidance_scale": args.guidance_scale or 1.0,
-                }
-                playback = Playback(world, plan, options)
-                started = time.perf_counter()
-                try:
-                    frames = np.stack(list(playback))
-                except BlockedError:
-                    logger.error(f"The safety checker blocked {column.label} on {plan.source}, so that has no score")
-                    continue
-                chunks = math.ceil(len(plan.actions) / playback.episode.rollout.chunk_frames)
-                column.seconds.append((time.perf_counter() - started) / chunks)
-                outcomes = np.concatenate(playback.tables) if playback.tables else np.zeros(0)
-                true = {"states": plan.states, "rewards": plan.rewards}
-                of_frames = score_frames(frames, plan.truth, info, plan.source, ceiling)
-                column.scores[plan.source] = of_frames.join(score_outcomes(outcomes, true, info))
-                if number < SHOWN_EPISODES:
-                    self.show(row, column.label, frames, info.fps or 16)
-            if number < SHOWN_EPISODES and TRUTH not in self.videos.get(row, ()):
-                self.show(row, TRUTH, world.guardrail.check_video(plan.truth), info.fps or 16)
-
-    def loading(self, model: Model) -> dict:
-        trainer = self.args.trainer if model.weights.info.trainer_flags else None
-        return {"offload": self.args.offload, "trainer": trainer}
-
-    def columns_of(self, model: Model) -> list[Column]:
-        logger.info(f"Running {model.label}")
-        return [column for column in self.columns if column.model is model]
-
-    def show(self, row: str, label: str, frames: np.ndarray | None, fps: float) -> None:
-        """Add a video to the grid, unless the guardrail has blocked it."""
-        files = self.videos.setdefault(row, {})
-        if frames is None:
-            return logger.error(f"The safety checker blocked the video of {label} for {row}")
-        column = [TRUTH, *(each.label for each in self.columns)].index(label)
-        files[label] = f"{VIDEOS}/row{row.partition('.')[0]}-column{column}.mp4"
-        with failing_to_write(self.args.output_dir):
-            write_mp4(self.args.output_dir / files[label], frames, fps)
 
 
 def main(args: argparse.Namespace) -> None:
     logging.basicConfig(format="%(message)s")
     logger.setLevel(logging.INFO)
-    check_args(args)
-    device = choose_device(args.device)
-    models = open_models(args)
-    comparison = Comparison(args, models, device)
-    weights = models[0].weights
-    if weights.info.actions or args.prompt or args.prompt_file:
-        check_device(device, weights.base.name, asked_for_cpu=args.device is not None)
-        find_checker(weights.base.name, args.safety_checker)  # before anything large is downloaded
-    with failing_to_sample():
-        (comparison.from_episodes if weights.info.actions else comparison.from_prompts)()
-    verdicts = judge(comparison.columns)
-    page = comparison_page(comparison.columns, comparison.videos, verdicts)
-    write_file(args.output_dir / PAGE, page.encode(errors="replace"))
+    check_replaceable(args.output_dir, OUTPUTS)
+    runtime = flags.runtime_from_flags(args)
+    comparison = Comparison(open_models(args), args.num_inference_steps, args.output_dir)
+
+    with flags.explaining_failures():
+        if comparison.first_trained.weights.info.actions:
+            compare_replays(comparison, args, runtime)
+        else:
+            compare_videos(comparison, args, runtime)
+
+    verdicts = on_comparison(comparison)
+    page = write_page(comparison, verdicts)
     for verdict in verdicts:
         logger.info(verdict.sentence)
-    logger.info(f"See {args.output_dir / PAGE}")
+    logger.info(f"See {page}")
+
+
+def open_models(args: argparse.Namespace) -> list[ComparedModel]:
+    """No tensor is read yet."""
+    models = []
+    for name, scale in dict.fromkeys(itertools.product(args.weights, args.lora_scale)):
+        base_model = args.pretrained_model_name_or_path
+        weights = load_weights(name, base_model, args.revision, use_ema=args.use_ema, lora_scale=scale)
+        label = name if args.lora_scale == [1] else f"{name} × {scale:g}"
+        models.append(ComparedModel(label, weights))
+    if args.base:
+        models.insert(0, ComparedModel.base_of(models[0].weights))
+    if len({bool(model.weights.info.actions) for model in models}) > 1:
+        raise InputError("some of these --weights are world models and some are not: compare one kind at a time")
+    share_bases(model.weights for model in models)
+    return models
+
+
+def runtime_for(model: ComparedModel, runtime: Runtime) -> Runtime:
+    """--trainer is only for the weights that need it."""
+    return runtime if model.weights.info.trainer_flags else replace(runtime, trainer=None)
+
+
+# ---- Videos from prompts
+
+
+def compare_videos(comparison: Comparison, args: argparse.Namespace, runtime: Runtime) -> None:
+    flags.refuse_flags(args, ["dataset_name", "sampler"], "is for world models, and these are none: drop it")
+    entries = flags.apply_flags(read_entries(args.prompt, args.prompt_file), args)
+    if len(entries) > MAX_PROMPTS:
+        raise InputError(f"--prompt and --prompt_file may give {MAX_PROMPTS} prompts, and these are {len(entries)}")
+    if not entries:  # Only the curves and the settings are compared.
+        start_afresh(comparison.folder, OUTPUTS)
+        return
+    runtime.check_can_run(*(model.weights for model in comparison.models))
+    flags.check_distilled(args, [model.weights.info for model in comparison.models])
+    requests = {column: list_requests(comparison, column, entries, args) for column in comparison.columns}
+
+    base = comparison.first_trained.weights.base
+    all_requests = list(itertools.chain(*requests.values()))
+    guardrail = load_guardrail(base, runtime)
+    guardrail.check_prompts(request.prompt for request in all_requests)
+    texts = encode_requests(all_requests, base, runtime)
+
+    start_afresh(comparison.folder, OUTPUTS)
+    for model in comparison.models:
+        logger.info(f"Running {model.label}")
+        sampler = load_sampler(model.weights, runtime_for(model, runtime), progress_label="denoising")
+        for column in comparison.columns_of(model):
+            for row, request in enumerate(requests[column]):
+                started = time.perf_counter()
+                frames = sample_video(sampler, request, texts, guardrail)
+                comparison.add_video(row, f"{request.prompt} (seed {request.seed})", column, frames, request.fps)
+                column.seconds.append(time.perf_counter() - started)
+        del sampler
+        release_memory()
+
+
+def list_requests(
+    comparison: Comparison, column: Column, entries: list[Entry], args: argparse.Namespace
+) -> list[Request]:
+    """All columns' have the same shape and first frames. Each model gets its own trigger word and sampling."""
+    if len(comparison.step_counts) > 1:  # They are what is compared, so they win over a prompt file's.
+        entries = [entry | Entry(num_inference_steps=column.steps) for entry in entries]
+    first = comparison.first_trained.weights
+    own = column.model.weights.info
+    info = replace(first.info, trigger_word=own.trigger_word, distilled=own.distilled)
+    return flags.make_requests(entries, args, column.steps, first.base, info, as_trained=True)
+
+
+# ---- World models
+
+
+def compare_replays(comparison: Comparison, args: argparse.Namespace, runtime: Runtime) -> None:
+    flags.refuse_flags(args, ["prompt", "prompt_file", "image"], "does not apply to held-out episodes: drop it")
+    if len(flags.seeds_of(args)) > 1:
+        raise InputError("world models are compared on held-out episodes, with one --seed: drop the others")
+    runtime.check_can_run(*(model.weights for model in comparison.models))
+    dataset = args.dataset_name or comparison.first_trained.dataset()
+    infos = [model.weights.info for model in comparison.models]
+    episodes = ReplaySet(dataset, infos, args.episodes, args.horizon, args.any_episode)
+
+    start_afresh(comparison.folder, OUTPUTS)
+    for model in comparison.models:
+        logger.info(f"Running {model.label}")
+        world = WorldModel(model.weights, runtime_for(model, runtime))
+        replay_all(world, episodes, comparison, comparison.columns_of(model), args)
+        del world
+        release_memory()
+    comparison.write_scores()
+
+
+def replay_all(
+    world: WorldModel, episodes: ReplaySet, comparison: Comparison, columns: list[Column], args: argparse.Namespace
+) -> None:
+    info = world.info
+    fps = info.fps or DEFAULT_FPS
+    (seed,) = flags.seeds_of(args)
+    if info.caption is None:
+        world.prepare(episodes.captions)
+
+    for row, trajectory in enumerate(episodes.trajectories(info, world.sampler.autoencoder)):
+        title = f"Episode {trajectory.id.number}: {trajectory.caption}"
+        ceiling = vae_ceiling(trajectory, world.sampler.autoencoder, world.num_frames)
+        if row < SHOWN_EPISODES and row not in comparison.rows:
+            comparison.add_video(row, title, None, world.guardrail.checked_frames(trajectory.truth), fps)
+        for column in columns:
+            replay = world.replay(
+                trajectory,
+                seed=seed,
+                num_inference_steps=column.steps,
+                guidance_scale=flags.world_model_guidance(args),
+                sampler=args.sampler or best_sampler(column.steps),
+            )
+            column.seconds.append(replay.seconds_a_chunk)
+            column.scores[trajectory.source] = score_replay(replay, info, ceiling)
+            if row < SHOWN_EPISODES:
+                comparison.add_video(row, title, column, world.guardrail.checked_frames(replay.video), fps)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ import torch
 
 from cosmos25.cli.parser import Parser
 from cosmos25.convert.export import FORMATS, export
-from cosmos25.convert.weights import add_weights_flags, open_weights
+from cosmos25.convert.flags import add_weights_flags, weights_from_flags
 
 logger = logging.getLogger("cosmos25")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -42,7 +42,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 def main(args: argparse.Namespace) -> None:
     logging.basicConfig(format="%(message)s")
     logger.setLevel(logging.INFO)
-    written = export(open_weights(args), args.format, args.output_dir, DTYPES.get(args.dtype))
+    weights = weights_from_flags(args)
+    written = export(weights, args.format, args.output_dir, DTYPES.get(args.dtype))
     logger.info(f"Saved {', '.join(map(str, written))}")
 
 

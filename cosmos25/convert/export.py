@@ -21,11 +21,11 @@ from cosmos25.convert.adapter import DOWN, UP, Adapter, Tensors
 from cosmos25.convert.locating import COMFYUI_FILE, NVIDIA_FILE
 from cosmos25.convert.names import native_layer
 from cosmos25.convert.reading import read_file
-from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, INFO_FILE, LORA_FILE, TrainingInfo
-from cosmos25.convert.weights import Weights, base_tensors, modules_of
+from cosmos25.convert.training_info import LORA_FILE, TrainingInfo
+from cosmos25.convert.weights import TransformerConfig, Weights, top_level_modules
 from cosmos25.errors import InputError
-from cosmos25.model.files import stored_tensors
-from cosmos25.model.outcome_head import HEAD
+from cosmos25.model.actions import EMBEDDERS
+from cosmos25.model.files import CAPTION_FILE, EXTRA_FILE, INFO_FILE, stored_tensors
 from cosmos25.storage.outputs import check_replaceable, failing_to_write
 
 logger = logging.getLogger(__name__)
@@ -66,12 +66,19 @@ def _planned_entries(weights: Weights, kind: str) -> list[str]:
             f"these weights predict through an edited trainer, which --format {kind} cannot run: use merged or"
             f" diffusers. If the edit leaves the prediction alone, remove trainer_flags from {INFO_FILE}"
         )
-    if kind in ("merged", "nvidia"):
-        return ["transformer" if kind == "merged" else NVIDIA_FILE]
+    if kind == "merged":
+        return ["transformer"]
+    if kind == "nvidia":
+        return [NVIDIA_FILE]
     if kind == "diffusers":
         pipeline = ["transformer", "model_index.json", *OTHER_PARTS] if _has_own_model(weights) else []
         return [LORA_FILE, *pipeline] if weights.adapter else pipeline
-    if weights.embedders:
+    _check_suits_comfyui(weights)
+    return [COMFYUI_FILE]
+
+
+def _check_suits_comfyui(weights: Weights) -> None:
+    if weights.robot_modules:
         raise InputError(
             "ComfyUI's format cannot hold the embedders of a world model's actions: use --format nvidia or diffusers"
         )
@@ -79,63 +86,65 @@ def _planned_entries(weights: Weights, kind: str) -> list[str]:
         raise InputError(
             f"--format comfyui takes a LoRA on {weights.base.name}, and these are whole weights: use --format nvidia"
         )
-    if weights.adapter.config.get("use_dora"):
+    if weights.adapter.is_dora:
         raise InputError(
             "ComfyUI normalises DoRA otherwise than PEFT, so it would load wrongly: merge it with --format nvidia"
         )
     if weights.unfrozen:
-        raise InputError(
-            f"a LoRA for ComfyUI cannot hold the trained {modules_of(weights.unfrozen)}: use --format nvidia"
-        )
-    return [COMFYUI_FILE]
+        modules = ", ".join(top_level_modules(weights.unfrozen))
+        raise InputError(f"a LoRA for ComfyUI cannot hold the trained {modules}: use --format nvidia")
 
 
 def _extra_weights(weights: Weights, kind: str) -> Tensors:
     """What the format cannot hold itself, and so goes into a file beside it."""
-    extra = weights.added | (weights.unfrozen if kind == "diffusers" else {})
-    extra |= {key: each for key, each in weights.embedders.items() if kind != "nvidia" or key.startswith(HEAD)}
-    if kind == "nvidia" and weights.embedders:
+    extra = weights.added | weights.robot_modules
+    if kind == "diffusers":
+        extra |= weights.unfrozen
+    if kind == "nvidia":
+        extra = {key: tensor for key, tensor in extra.items() if key not in _action_embedders(weights)}
+    if kind == "nvidia" and weights.robot_modules:
         logger.warning(
             f"Give this network (action - mean) / std, with the mean and std in {INFO_FILE}; 0 where std is 0"
         )
     if extra:
-        logger.warning(
-            f"The format cannot hold {modules_of(extra)}: that goes into {EXTRA_FILE}, which only cosmos25 reads"
-        )
+        modules = ", ".join(top_level_modules(extra))
+        logger.warning(f"The format cannot hold {modules}: that goes into {EXTRA_FILE}, which only cosmos25 reads")
     return extra
+
+
+def _action_embedders(weights: Weights) -> Tensors:
+    """NVIDIA's network has these, and no head for the state and the reward."""
+    return {key: tensor for key, tensor in weights.robot_modules.items() if key.startswith(EMBEDDERS)}
 
 
 def _has_own_model(weights: Weights) -> bool:
     """False for an adapter on the base, though NVIDIA's LoRA checkpoints carry a copy of it, in fp32 or bf16."""
     if not weights.own or not weights.adapter:
         return bool(weights.own)
-    base = base_tensors(weights.base)
+    base = weights.base.tensors()
     return not all(torch.equal(tensor.bfloat16(), base[key].bfloat16()) for key, tensor in weights.own.items())
 
 
 def _write(weights: Weights, kind: str, names: list[str], folder: Path, dtype: torch.dtype | None) -> None:
-    transformer = folder / "transformer"
-    merged_dtype = dtype or (torch.float32 if weights.adapter else None)
-    if kind == "nvidia":
-        embedders = {key: each for key, each in weights.embedders.items() if not key.startswith(HEAD)}
-        source = Merge(weights.tensors() | embedders, weights.adapter, merged_dtype)
-        _write_transformer(source, weights.config, transformer)
-        _repack_for_nvidia(transformer, folder / NVIDIA_FILE)
-        _compare(source, read_file(folder / NVIDIA_FILE)[0])
-        return
-    if weights.adapter and kind != "merged":
-        _write_adapter(weights.adapter, weights.info, folder / names[0], dtype)
-    if "transformer" in names:
-        source = Merge(weights.own, dtype=dtype)
-        if kind == "merged":
-            source = Merge(weights.tensors(), weights.adapter, merged_dtype)
-        _write_transformer(source, weights.config, transformer)
-        _compare(source, dict(stored_tensors(transformer)))
-    if "model_index.json" in names:
-        model_dir = weights.base.locate(*OTHER_PARTS)
-        shutil.copyfile(model_dir / "model_index.json", folder / "model_index.json")
-        for part in OTHER_PARTS:
-            shutil.copytree(model_dir / part, folder / part, copy_function=shutil.copyfile)
+    merged_dtype = torch.float32 if weights.adapter and not dtype else dtype
+    if kind == "merged":
+        _write_transformer(Merge(weights.tensors(), weights.adapter, merged_dtype), weights.config, folder)
+    elif kind == "nvidia":
+        tensors = weights.tensors() | _action_embedders(weights)
+        _write_for_nvidia(Merge(tensors, weights.adapter, merged_dtype), weights.config, folder)
+    else:
+        if weights.adapter:
+            _write_adapter(weights.adapter, weights.info, folder / names[0], dtype)
+        if "transformer" in names:
+            _write_pipeline(weights, folder, dtype)
+
+
+def _write_pipeline(weights: Weights, folder: Path, dtype: torch.dtype | None) -> None:
+    _write_transformer(Merge(weights.own, dtype=dtype), weights.config, folder)
+    model_dir = weights.base.locate(*OTHER_PARTS)
+    shutil.copyfile(model_dir / "model_index.json", folder / "model_index.json")
+    for part in OTHER_PARTS:
+        shutil.copytree(model_dir / part, folder / part, copy_function=shutil.copyfile)
 
 
 class Merge(NamedTuple):
@@ -149,7 +158,12 @@ class Merge(NamedTuple):
         return self.adapter.merged(key, self.tensors[key]) if self.adapter else self.tensors[key]
 
 
-def _write_transformer(source: Merge, config: dict[str, object], folder: Path) -> None:
+def _write_transformer(source: Merge, config: TransformerConfig, folder: Path) -> None:
+    _write_shards(source, config, folder / "transformer")
+    _compare(source, dict(stored_tensors(folder / "transformer")))
+
+
+def _write_shards(source: Merge, config: TransformerConfig, folder: Path) -> None:
     folder.mkdir()
     sizes = {key: tensor.to("meta", source.dtype) for key, tensor in source.tensors.items()}
     split = split_torch_state_dict_into_shards(sizes, filename_pattern=SHARD_NAME, max_shard_size=SHARD_BYTES)
@@ -164,20 +178,25 @@ def _write_transformer(source: Merge, config: dict[str, object], folder: Path) -
     (folder / "config.json").write_text(json.dumps(public, indent=2))
 
 
-def _repack_for_nvidia(transformer: Path, path: Path) -> None:
-    """`torch.save` wants every tensor at once, so it gets them mapped from disk."""
-    state = {f"net.{_native_key(key)}": tensor for key, tensor in stored_tensors(transformer)}
+def _write_for_nvidia(source: Merge, config: TransformerConfig, folder: Path) -> None:
+    """`torch.save` wants every tensor at once, so it gets them mapped from shards on disk."""
+    shards = folder / "transformer"
+    _write_shards(source, config, shards)
+    state = {f"net.{_native_key(key)}": tensor for key, tensor in stored_tensors(shards)}
     try:
-        torch.save(state, path)
+        torch.save(state, folder / NVIDIA_FILE)
     except RuntimeError as error:  # how torch reports a full disk
         raise OSError(str(error)) from error
     state.clear()
-    shutil.rmtree(transformer)
+    shutil.rmtree(shards)
+    written, _ = read_file(folder / NVIDIA_FILE)
+    _compare(source, written)
 
 
 def _native_key(key: str) -> str:
     layer, _, part = key.rpartition(".")
-    if not (native := native_layer(layer)):
+    native = native_layer(layer)
+    if not native:
         raise InputError(f"NVIDIA's Cosmos-Predict2.5 has no layer for {layer}")
     return f"{native}.{part}"
 
@@ -187,17 +206,7 @@ def _write_adapter(adapter: Adapter, info: TrainingInfo, path: Path, dtype: torc
     if path.name == LORA_FILE:
         CosmosLoraLoaderMixin.save_lora_weights(path.parent, tensors, transformer_lora_adapter_metadata=adapter.config)
     else:
-        state: Tensors = {}
-        for layer in adapter.layers:
-            name = f"diffusion_model.{native_layer(layer)}"
-            state |= {f"{name}.{part}": tensors[f"{layer}.{part}"] for part in (DOWN, UP)}
-            # ComfyUI divides alpha by the rank, whereas rsLoRA divides it by the root.
-            state[f"{name}.alpha"] = torch.tensor(adapter.strength(layer) * adapter.rank(layer))
-        described = {
-            "modelspec.description": info.describe_inputs(),
-            "modelspec.trigger_phrase": info.trigger_word or "",
-        }
-        save_file(state, path, {"format": "pt"} | described)
+        _save_for_comfyui(Adapter(tensors, adapter.config), info, path)
     _, written = read_file(path)
     _compare(Merge(tensors), written.tensors if written else {})
     for layer in adapter.layers:
@@ -205,10 +214,27 @@ def _write_adapter(adapter: Adapter, info: TrainingInfo, path: Path, dtype: torc
             raise InputError(f"the export does not read back: the strength of {layer} has changed")
 
 
+def _save_for_comfyui(adapter: Adapter, info: TrainingInfo, path: Path) -> None:
+    state = {}
+    for layer in adapter.layers:
+        name = f"diffusion_model.{native_layer(layer)}"
+        for part in (DOWN, UP):
+            state[f"{name}.{part}"] = adapter.tensors[f"{layer}.{part}"]
+        # ComfyUI divides alpha by the rank, whereas rsLoRA divides it by the root.
+        state[f"{name}.alpha"] = torch.tensor(adapter.strength(layer) * adapter.rank(layer))
+    header = {
+        "format": "pt",
+        "modelspec.description": info.describe_inputs(),
+        "modelspec.trigger_phrase": info.trigger_word or "",
+    }
+    save_file(state, path, header)
+
+
 def _compare(source: Merge, written: Tensors) -> None:
     if written.keys() != source.tensors.keys():
         raise InputError(f"the export does not read back: {min(written.keys() ^ source.tensors.keys())} is lost or new")
-    change = rounding = 0.0
+    change = 0.0  # This and the next are sums of squares.
+    rounding = 0.0
     for key, tensor in tqdm(written.items(), "reading back", leave=False, disable=None):
         exact = source.exact(key)
         if not tensor.isfinite().all():
@@ -234,7 +260,7 @@ def _write_companions(weights: Weights, extra: Tensors, scratch: Path, output_di
     info.write(scratch)
     if extra:
         save_file({key: tensor.contiguous() for key, tensor in extra.items()}, scratch / EXTRA_FILE)
-    elif (output_dir / EXTRA_FILE).exists() and not (weights.unfrozen or weights.added or weights.embedders):
+    elif (output_dir / EXTRA_FILE).exists() and not (weights.unfrozen or weights.added or weights.robot_modules):
         raise InputError(
             f"{output_dir / EXTRA_FILE} belongs to other weights, and would be loaded with these: {ELSEWHERE}"
         )
@@ -243,7 +269,8 @@ def _write_companions(weights: Weights, extra: Tensors, scratch: Path, output_di
     _card(info).save(scratch / "README.md")
     (scratch / "Notice").write_text(NOTICE)
     for file in list(scratch.iterdir()):
-        if not os.path.lexists(there := output_dir / file.name):
+        there = output_dir / file.name
+        if not os.path.lexists(there):
             continue
         if file.name not in ("README.md", "Notice") and not filecmp.cmp(file, there, shallow=False):
             if extra or info.actions:

@@ -48,7 +48,6 @@ def native_layer(layer: str) -> str | None:
 
 
 def renamed_layer(layer: str, names: dict[str, str]) -> str | None:
-    if number := BLOCK_NUMBER.search(layer):
-        name = names.get(BLOCK_NUMBER.sub("#", layer))
-        return name and name.replace("#", number[0])
-    return names.get(layer)
+    name = names.get(BLOCK_NUMBER.sub("#", layer))
+    number = BLOCK_NUMBER.search(layer)
+    return name.replace("#", number[0]) if name and number else name

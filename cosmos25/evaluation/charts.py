@@ -7,10 +7,15 @@ from typing import NamedTuple
 import jinja2
 import numpy as np
 
-from cosmos25.evaluation.scores import CEILING, FLOOR, STILL, Scores, describe, measures_in
+from cosmos25.evaluation.scores import CEILING, ERRORS, FLOOR, STILL, Scores, describe, measures_in
 
-LEFT, RIGHT, TOP, BOTTOM = 58, 464, 10, 214  # the plot's edges in a 480 by 250 picture
-MOST_POINTS = 200
+# The plot's edges, in a picture of 480 by 250.
+LEFT = 58
+RIGHT = 464
+TOP = 10
+BOTTOM = 214
+MAX_POINTS = 200
+COUNTED_AXES = ("step", "frames ahead")  # whose ticks are whole numbers
 PAGES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
 )
@@ -34,11 +39,13 @@ class Chart(NamedTuple):
 
 def lay_out(title: str, x_label: str, series: Sequence[Series]) -> Chart | None:
     """None when there is nothing to draw."""
-    drawn = {each.label: points for each in series if len(points := _thinned(each))}
+    thinned = {each.label: _thinned(each) for each in series}
+    drawn = {label: points for label, points in thinned.items() if len(points)}
     if not drawn:
         return None
     xs, ys = np.concatenate(list(drawn.values())).T
-    x_ticks, y_ticks = _ticks(xs, 1 if x_label in ("step", "frames ahead") else 0), _ticks(ys, 0)
+    x_ticks = _ticks(xs, least_spacing=1 if x_label in COUNTED_AXES else 0)
+    y_ticks = _ticks(ys, least_spacing=0)
 
     def across(x: float) -> float:
         return round(float(np.interp(x, x_ticks[[0, -1]], [LEFT, RIGHT])), 1)
@@ -47,7 +54,8 @@ def lay_out(title: str, x_label: str, series: Sequence[Series]) -> Chart | None:
         return round(float(np.interp(y, y_ticks[[0, -1]], [BOTTOM, TOP])), 1)
 
     lines = [(label, [(across(x), down(y)) for x, y in points]) for label, points in drawn.items()]
-    x_labels, y_labels = [(across(x), f"{x:.8g}") for x in x_ticks], [(down(y), f"{y:.5g}") for y in y_ticks]
+    x_labels = [(across(x), f"{x:.8g}") for x in x_ticks]
+    y_labels = [(down(y), f"{y:.5g}") for y in y_ticks]
     return Chart(title, x_label, x_labels, (x_ticks[0], x_ticks[-1]), y_labels, lines)
 
 
@@ -56,9 +64,10 @@ def titles_of(names: Collection[str]) -> dict[str, tuple[str, str]]:
     titles = {}
     for name in measures_in(names):
         subject, guess = describe(name)
-        kind = "Squared error, in standard deviations," if name.endswith("_error") else "PSNR, in dB,"
+        kind = "Squared error, in standard deviations," if name in ERRORS else "PSNR, in dB,"
         titles[name] = f"{kind} on {subject}", guess
-    titles |= {"ssim": ("SSIM", STILL), "sharpness": ("Sharpness of the parts that move, where the truth's is 1", "")}
+    titles["ssim"] = "SSIM", STILL
+    titles["sharpness"] = "Sharpness of the parts that move, where the truth's is 1", ""
     return {name: title for name, title in titles.items() if name in names}
 
 
@@ -68,7 +77,8 @@ def horizon_charts(models: Mapping[str, Scores]) -> list[Chart]:
     charts = []
     for name, (title, guess) in titles_of(first).items():
         curves = {label: scores.get(name) for label, scores in models.items()}
-        curves |= {guess: first.get(name + FLOOR), "the VAE's round trip": first.get(name + CEILING)}
+        curves[guess] = first.get(name + FLOOR)
+        curves["the VAE's round trip"] = first.get(name + CEILING)
         series = [Series(label, range(1, len(values) + 1), values) for label, values in curves.items() if values]
         charts.append(lay_out(title, "frames ahead", series))
     return list(filter(None, charts))
@@ -82,9 +92,9 @@ def _thinned(series: Series) -> np.ndarray:
     """The finite points, as [count, 2]; the means of neighbours where there are too many to draw."""
     points = np.column_stack([series.x, series.y])
     points = points[np.isfinite(points).all(axis=1)]
-    if len(points) <= MOST_POINTS:
+    if len(points) <= MAX_POINTS:
         return points
-    return np.stack([part.mean(axis=0) for part in np.array_split(points, MOST_POINTS)])
+    return np.stack([part.mean(axis=0) for part in np.array_split(points, MAX_POINTS)])
 
 
 def _ticks(values: np.ndarray, least_spacing: float) -> np.ndarray:
@@ -96,4 +106,5 @@ def _ticks(values: np.ndarray, least_spacing: float) -> np.ndarray:
     unit = 10.0 ** math.floor(math.log10(rough))
     spacing = unit * next(factor for factor in (1, 2, 5, 10, 20) if unit * factor >= rough)
     first = math.floor(low / spacing)
-    return spacing * np.arange(first, max(math.ceil(high / spacing), first + 1) + 1)
+    last = max(math.ceil(high / spacing), first + 1)
+    return spacing * np.arange(first, last + 1)

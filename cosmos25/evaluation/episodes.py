@@ -1,72 +1,150 @@
-"""Piece held-out episodes together from the windows of a cache."""
+"""Piece episodes together from the windows of a cache."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 from datasets import Dataset
-from diffusers import AutoencoderKLWan
 from safetensors.torch import load_file
 
-from cosmos25.data.cache.held_out import episode_id, split_hash
+from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.data.cache.truth import read_truth, truth_file
-from cosmos25.generation.rollout import decode_latents
-from cosmos25.trainer_types import Record, Row
+from cosmos25.generation.autoencoder import Autoencoder
+from cosmos25.generation.trajectory import EpisodeId, Trajectory
+from cosmos25.model.actions import Normalizer
 
 
-class CachedEpisode(NamedTuple):
+class Window(TypedDict):
+    """A row of a cache's index, as far as it matters here."""
+
+    source: str
+    caption: str
+    start_seconds: float
+    num_frames: int
+    latent_file: str
+    text_files: list[str]
+    extra_file: str
+
+
+class StoredNumbers(NamedTuple):
+    """How a cache holds its actions, its states or its rewards."""
+
+    names: list[str] | None
+    frame_skip: int
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    """All that replays need to know of a cache's manifest."""
+
+    name: str
     folder: Path
-    windows: list[Row]  # each begins on the frame that the one before ends on
+    fps: float
+    numbers: dict[str, StoredNumbers]  # by the kinds of `TrainingInfo.specs`
+    has_aligned_extras: bool
+
+    @classmethod
+    def from_manifest(cls, name: str, folder: Path, manifest: Mapping) -> "CacheLayout":
+        kinds = [kind for kind in ("actions", "states", "rewards") if kind in manifest]
+        numbers = {kind: StoredNumbers(manifest[kind].get("names"), manifest[kind]["frame_skip"]) for kind in kinds}
+        return cls(name, folder, manifest["fps"], numbers, bool(manifest.get("aligned")))
+
+
+@dataclass(frozen=True, eq=False)
+class CachedEpisode:
+    """An episode as one camera saw it, or several in tiles."""
+
+    id: EpisodeId
+    cache: CacheLayout
+    windows: list[Window]  # Each begins on the frame that the one before ends on.
 
     @property
     def source(self) -> str:
         return self.windows[0]["source"]
 
-    def frames(self, vae: AutoencoderKLWan) -> tuple[np.ndarray, bool]:
-        """The frames, and whether they are the video's own. Where the cache has none, its latents are decoded."""
-        stored = [read_truth(self.folder, row) for row in self.windows]
-        chunks = [chunk for chunk in stored if chunk is not None]
-        is_exact = len(chunks) == len(stored)
-        if not is_exact:
-            latents = (load_file(self.folder / row["latent_file"])["latents"] for row in self.windows)
-            chunks = [decode_latents(vae, each[None].float())[0] for each in latents]
-        return np.concatenate([chunks[0], *(chunk[1:] for chunk in chunks[1:])]), is_exact
+    @property
+    def caption(self) -> str:
+        return self.windows[0]["caption"]
 
-    def numbers(self, first_frame: int) -> dict[str, np.ndarray]:
-        """The raw actions, states and rewards that it has, from that frame on."""
-        files = [load_file(self.folder / row["extra_file"]) for row in self.windows if row.get("extra_file")]
+    @property
+    def window_frames(self) -> int:
+        return self.windows[0]["num_frames"]
+
+    def trajectory(
+        self, info: TrainingInfo, autoencoder: Autoencoder, num_given: int, horizon: int | None = None
+    ) -> Trajectory:
+        """Where the cache does not have the true frames, its latents are decoded."""
+        clips = [read_truth(self.cache.folder, window) for window in self.windows]
+        true_clips = [clip for clip in clips if clip is not None]
+        is_exact = len(true_clips) == len(clips)
+        frames = _join(true_clips if is_exact else self._decode(autoencoder), overlap=1)
+        if horizon:
+            frames = frames[: num_given + horizon]
+
         numbers = {}
-        for kind in files[0].keys() & {"actions", "states", "rewards"} if files else ():
-            shared = int(kind == "states")  # Neighbouring windows share a frame, and so its state.
-            parts = [files[0][kind], *(file[kind][shared:] for file in files[1:])]
-            numbers[kind] = np.concatenate(parts)[first_frame:]
-        return numbers
+        for kind, spec in info.specs.items():
+            overlap = 1 if kind == "states" else 0  # Neighbouring windows share a frame, and so its state.
+            numbers[kind] = _join(self._read_numbers(kind, spec), overlap)[: len(frames) - 1 + overlap]
+        return Trajectory(
+            self.id,
+            self.source,
+            self.caption,
+            frames,
+            num_given,
+            actions=numbers.get("actions"),
+            states=numbers.get("states"),
+            rewards=numbers.get("rewards"),
+            is_exact=is_exact,
+        )
+
+    def _decode(self, autoencoder: Autoencoder) -> list[np.ndarray]:
+        clips = []
+        for window in self.windows:
+            latents = load_file(self.cache.folder / window["latent_file"])["latents"]
+            clips.append(autoencoder.decode(latents[None].float())[0])
+        return clips
+
+    def _read_numbers(self, kind: str, spec: Normalizer) -> list[np.ndarray]:
+        names, frame_skip = self.cache.numbers[kind]
+        columns = spec.columns_in(names, frame_skip, self.cache.name)
+        files = [load_file(self.cache.folder / window["extra_file"]) for window in self.windows]
+        return [file[kind].numpy()[:, columns] for file in files]
 
 
-def episodes_in(folder: Path, manifest: Record, rows: Dataset, most_windows: int) -> Iterator[list[CachedEpisode]]:
+def _join(parts: list[np.ndarray], overlap: int) -> np.ndarray:
+    first, *others = parts
+    return np.concatenate([first, *(part[overlap:] for part in others)])
+
+
+def episodes_in(cache: CacheLayout, split: str, rows: Dataset, max_windows: int) -> Iterator[list[CachedEpisode]]:
     """Each episode's cameras, in the order in which episodes are held out and preprocessing keeps true frames."""
-    positions: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    positions: dict[str, list[int]] = defaultdict(list)
     for position, source in enumerate(rows["source"]):
-        positions[episode_id(source)][source].append(position)
-    if "actions" not in manifest or manifest.get("aligned"):  # Aligned extras are cached only for their own window.
-        most_windows = 1
+        positions[source].append(position)
+    sources: dict[EpisodeId, list[str]] = defaultdict(list)
+    for source in positions:
+        sources[EpisodeId.of(cache.name, split, source)].append(source)
+    if "actions" not in cache.numbers or cache.has_aligned_extras:  # Those are cached only for their own window.
+        max_windows = 1
 
-    def chain(view: list[Row]) -> CachedEpisode:
-        first = next((row for row in view if (folder / truth_file(row["latent_file"])).is_file()), view[0])
-        windows, seconds = [first], (first["num_frames"] - 1) / manifest["fps"]
-        for row in view:
-            if math.isclose(row["start_seconds"] - windows[-1]["start_seconds"], seconds, abs_tol=1e-3):
-                windows.append(row)
-        return CachedEpisode(folder, windows[:most_windows])
-
-    for group in sorted(positions, key=split_hash):
-        yield [chain([rows[position] for position in view]) for view in positions[group].values()]
+    for episode_id in sorted(sources, key=lambda episode_id: episode_id.split_hash):
+        views = []
+        for source in sources[episode_id]:
+            windows = _chain(cache, [rows[position] for position in positions[source]])
+            views.append(CachedEpisode(episode_id, cache, windows[:max_windows]))
+        yield views
 
 
-def episode_name(source: str) -> str:
-    """As --episode takes it: the dataset's own number, or the name of the file."""
-    name = PurePosixPath(episode_id(source)).stem.removeprefix("episode_")
-    return str(int(name)) if name.isdecimal() else name
+def _chain(cache: CacheLayout, windows: list[Window]) -> list[Window]:
+    """Those that follow on from each other, from the first that has its true frames."""
+    with_truth = (window for window in windows if (cache.folder / truth_file(window["latent_file"])).is_file())
+    chain = [next(with_truth, windows[0])]
+    seconds = (chain[0]["num_frames"] - 1) / cache.fps
+    for window in windows:
+        if math.isclose(window["start_seconds"] - chain[-1]["start_seconds"], seconds, abs_tol=1e-3):
+            chain.append(window)
+    return chain

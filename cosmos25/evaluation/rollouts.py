@@ -1,125 +1,156 @@
-"""Predict held-out videos from their first frames, and compare the prediction with what really followed."""
+"""Replay held-out episodes during a run, and compare each prediction with what really followed."""
 
 import itertools
 import json
 import logging
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
-import torch
 from diffusers import CosmosTransformer3DModel
 
 from cosmos25.data.cache.truth import CHAINED_WINDOWS
-from cosmos25.evaluation.episodes import CachedEpisode, episode_name, episodes_in
+from cosmos25.evaluation.episodes import CachedEpisode, CacheLayout, episodes_in
 from cosmos25.evaluation.history import Video
-from cosmos25.evaluation.renderer import Renderer
-from cosmos25.evaluation.scores import MARGIN, Scores, average, score_frames, score_outcomes
+from cosmos25.evaluation.sampling import ValidationSampler
+from cosmos25.evaluation.scores import MARGIN, Scores, average, score_replay, vae_ceiling
 from cosmos25.evaluation.verdicts import on_predictions
 from cosmos25.generation.extras import Extras
-from cosmos25.generation.rollout import Prediction, Rollout, round_trip
+from cosmos25.generation.guardrail import BlockedError
+from cosmos25.generation.replay import Replay, replay
+from cosmos25.generation.rollout_state import PromptFeatures
+from cosmos25.generation.sampler import Sampler, SamplingOptions
 from cosmos25.generation.video_folder import slug_of
 from cosmos25.ranks import gathered, on_main
 from cosmos25.storage.outputs import write_file
 from cosmos25.storage.video_writer import write_mp4
-from cosmos25.trainer_types import Cache, Line
+from cosmos25.trainer_types import Cache
 
 logger = logging.getLogger(__name__)
+SCORES_FILE = "rollouts.json"
 
 
-def choose_episodes(caches: Sequence[Cache], count: int, longer_than: int) -> list[tuple[Cache, CachedEpisode]]:
-    """From each dataset in turn, with all their cameras."""
-    queues = []
-    for cache in filter(lambda cache: cache.held_out, caches):
-        episodes = episodes_in(cache.folder, cache.manifest, cache.held_out, CHAINED_WINDOWS)
-        long_enough = (views for views in episodes if views[0].windows[0]["num_frames"] > longer_than)
-        queues.append([[(cache, view) for view in views] for views in itertools.islice(long_enough, count)])
-    in_turn = list(filter(None, itertools.chain(*itertools.zip_longest(*queues))))
-    return list(itertools.chain(*in_turn[:count]))
+class HeldOutEpisode(NamedTuple):
+    cache: Cache
+    episode: CachedEpisode
 
 
 class Rollouts:
-    def __init__(self, renderer: Renderer, caches: Sequence[Cache], count: int) -> None:
-        self.renderer, self.settings, self.info = renderer, renderer.settings, renderer.info
+    def __init__(self, validation: ValidationSampler, caches: Sequence[Cache], count: int) -> None:
+        self._validation = validation
+        self._info = validation.info
+        self._contexts = tuple(self._info.contexts or [1])
         # A world model gets its whole context, as it does in all but the first chunk of an episode.
-        self.given = (max if self.info.actions else min)(self.info.contexts or [1])
-        self.episodes = choose_episodes(caches, count, self.given)
-        self.names = [episode_name(episode.source) for _, episode in self.episodes]
-        self.files: list[str] = []
-        for stem in (f"episode-{slug_of(name)}" for name in self.names):  # Cameras and datasets may share a name.
-            alike = sum(file.startswith((f"{stem}.", f"{stem}_")) for file in self.files)
-            self.files.append(f"{stem}_{alike + 1}.mp4" if alike else f"{stem}.mp4")
-        self.captions = [episode.windows[0]["caption"] for _, episode in self.episodes]
-        on_main(renderer.guardrail.check_prompts, list(filter(None, self.captions)))
+        self._num_given = self._contexts[-1] if self._info.actions else self._contexts[0]
+        self._held_out = _choose_episodes(caches, count, self._num_given)
+        self._episodes = [episode for _, episode in self._held_out]
+        self.files = _file_names(self._episodes)
+        on_main(validation.guardrail.check_prompts, [each.caption for each in self._episodes if each.caption])
 
     def is_made(self, step: int) -> bool:
-        return self._path(step, "rollouts.json").exists()
+        return self._path(step, SCORES_FILE).exists()
 
     def make(self, step: int, transformer: CosmosTransformer3DModel) -> None:
-        scores, vae, first = [], self.renderer.pipeline.vae, self.given - 1
+        scores = []
 
-        def make_one(number: int, counts: bool) -> None:
-            cache, episode = self.episodes[number]
-            truth, is_exact = episode.frames(vae)
-            numbers = episode.numbers(first)
-            prediction = self._predict(cache, episode, truth[: self.given], numbers.get("states"))
-            predicted = np.concatenate([truth[: self.given], prediction.frames[0]])
-            truth = truth[: len(predicted)]
-            if not counts:
-                return
-            ceiling = round_trip(vae, truth[None], episode.windows[0]["num_frames"])[0, first:] if is_exact else None
-            of_frames = score_frames(predicted[first:], truth[first:], self.info, episode.source, ceiling)
-            scores.append(pd.concat([of_frames, score_outcomes(prediction.outcomes[0], numbers, self.info)], axis=1))
-            if (shown := self.renderer.guardrail.check_video(np.concatenate([truth, predicted], axis=2))) is None:
-                logger.error(f"Step {step}: the safety checker blocked the prediction of episode {self.names[number]}")
-            else:
-                write_mp4(self._path(step, self.files[number]), shown, cache.manifest["fps"])
+        def make_one(sampler: Sampler, number: int, is_counted: bool) -> None:
+            result = self._replay(sampler, *self._held_out[number])
+            if is_counted:
+                ceiling = vae_ceiling(result.trajectory, sampler.autoencoder, self._episodes[number].window_frames)
+                scores.append(score_replay(result, self._info, ceiling))
+                self._save_beside_truth(step, number, result)
 
-        lengths = [len(episode.windows) for _, episode in self.episodes]
-        groups = [[n for n, length in enumerate(lengths) if length == alike] for alike in sorted(set(lengths))]
-        self.renderer.share_out(step, transformer, groups, make_one, self.captions)
-        if (everyone := gathered(scores)) and self.renderer.accelerator.is_main_process:
-            write_file(self._path(step, "rollouts.json"), json.dumps(average(everyone), indent=2).encode())
-            logger.info(f"Step {step}: {next(on_predictions(self.scores(step))).sentence}")
-
-    def _predict(
-        self, cache: Cache, episode: CachedEpisode, first_frames: np.ndarray, states: np.ndarray | None
-    ) -> Prediction:
-        windows, pipeline = episode.windows, self.renderer.pipeline
-        text = cache.read(windows[0]["text_files"][0])["text"][None]
-        rollout = Rollout(
-            pipeline.transformer,
-            pipeline.vae,
-            pipeline.scheduler,
-            text,
-            windows[0]["num_frames"],
-            self.settings.num_inference_steps,
-            self.settings.conditional_frame_timestep,
-            self.settings.guidance_scale,
-            negative_text=cache.null_text.to(text.dtype).expand_as(text),  # which needs no text encoder
-            contexts=self.info.contexts or [1],
-        )
-        extras = [cache.read_extra(row) for row in windows]
-        actions = None
-        if cache.actions:
-            actions = torch.cat([extra.pop("actions") for extra in extras])[None, len(first_frames) - 1 :]
-        state = torch.from_numpy(states[:1]) if self.info.states and states is not None else None
-        return rollout.advance(rollout.begin([first_frames], 0, [Extras(extras[0])], state), actions)
+        captions = [episode.caption for episode in self._episodes]
+        self._validation.share_out(step, transformer, self._groups(), make_one, captions)
+        all_scores = gathered(scores)
+        if all_scores and self._validation.accelerator.is_main_process:
+            means = average(all_scores)
+            write_file(self._path(step, SCORES_FILE), json.dumps(means, indent=2).encode())
+            logger.info(f"Step {step}: {on_predictions(means)[0].sentence}")
 
     def at(self, step: int) -> list[Video]:
-        videos = (
-            Video(Path(file).stem, f"Episode {name}: {caption}", self._path(step, file), has_truth_beside_it=True)
-            for name, file, caption in zip(self.names, self.files, self.captions, strict=True)
-        )
-        return [video for video in videos if video.path.exists()]
+        videos = []
+        for episode, file in zip(self._episodes, self.files, strict=True):
+            path = self._path(step, file)
+            if path.exists():
+                title = f"Episode {episode.id.number}: {episode.caption}"
+                videos.append(Video(path.stem, title, path, has_truth_beside_it=True))
+        return videos
 
     def scores(self, step: int) -> Scores:
-        return json.loads(self._path(step, "rollouts.json").read_bytes()) if self.is_made(step) else {}
+        return json.loads(self._path(step, SCORES_FILE).read_bytes()) if self.is_made(step) else {}
 
-    def line(self, step: int) -> Line:
-        scores = {name: each for name, each in self.scores(step).items() if not name.endswith((MARGIN, "episodes"))}
-        return {"step": step} | {f"rollout/{name}": float(np.mean(each)) for name, each in scores.items()}
+    def line(self, step: int) -> dict[str, float]:
+        """For the trackers."""
+        line: dict[str, float] = {"step": step}
+        for name, by_frame in self.scores(step).items():
+            if name != "episodes" and not name.endswith(MARGIN):
+                line[f"rollout/{name}"] = float(np.mean(by_frame))
+        return line
+
+    def _replay(self, sampler: Sampler, cache: Cache, episode: CachedEpisode) -> Replay:
+        args = self._validation.args
+        window = episode.windows[0]
+        extra = cache.read_extra(window)  # type: ignore[arg-type]
+        extra.pop("actions", None)  # The sampler passes each chunk's own.
+        trajectory = episode.trajectory(self._info, sampler.autoencoder, self._num_given)
+        trajectory = replace(trajectory, extras=Extras(extra))
+
+        caption = cache.read(window["text_files"][0])["text"][None]
+        dropped_caption = cache.null_text.to(caption.dtype).expand_as(caption)  # which needs no text encoder
+        text = PromptFeatures(caption, negative=dropped_caption)
+        options = SamplingOptions(episode.window_frames, self._contexts, args.num_inference_steps, args.guidance_scale)
+        return replay(sampler, trajectory, self._info, options, text, seed=0)
+
+    def _save_beside_truth(self, step: int, number: int, result: Replay) -> None:
+        episode = self._episodes[number]
+        truth = result.trajectory.frames
+        predicted = np.concatenate([truth[: self._num_given], result.prediction.frames])
+        try:
+            video = self._validation.guardrail.check_video(np.concatenate([truth, predicted], axis=2))
+        except BlockedError:
+            logger.error(f"Step {step}: the safety checker blocked the prediction of episode {episode.id.number}")
+            return
+        write_mp4(self._path(step, self.files[number]), video, episode.cache.fps)
+
+    def _groups(self) -> list[list[int]]:
+        """Of episodes that take as many forward passes."""
+        groups = defaultdict(list)
+        for number, episode in enumerate(self._episodes):
+            groups[len(episode.windows), episode.window_frames].append(number)
+        return [groups[length] for length in sorted(groups)]
 
     def _path(self, step: int, name: str) -> Path:
-        return self.renderer.folder / f"step-{step}" / name
+        return self._validation.folder / f"step-{step}" / name
+
+
+def _choose_episodes(caches: Sequence[Cache], count: int, num_given: int) -> list[HeldOutEpisode]:
+    """From each dataset in turn, with all their cameras."""
+    by_cache = [_first_episodes(cache, count, num_given) for cache in caches if cache.held_out]
+    in_turn = [views for one_of_each in itertools.zip_longest(*by_cache) for views in one_of_each if views]
+    return [view for views in in_turn[:count] for view in views]
+
+
+def _first_episodes(cache: Cache, count: int, num_given: int) -> list[list[HeldOutEpisode]]:
+    layout = CacheLayout.from_manifest(cache.name, cache.folder, cache.manifest)
+    episodes = episodes_in(layout, _held_out_split(cache), cache.held_out, CHAINED_WINDOWS)
+    long_enough = (views for views in episodes if views[0].window_frames > num_given)
+    return [[HeldOutEpisode(cache, view) for view in views] for views in itertools.islice(long_enough, count)]
+
+
+def _held_out_split(cache: Cache) -> str:
+    """A dataset's own is used if it has one."""
+    return next((split for split in ("validation", "test") if split in cache.manifest["index"]), "train")
+
+
+def _file_names(episodes: Sequence[CachedEpisode]) -> list[str]:
+    names = []
+    uses: Counter[str] = Counter()  # Cameras and datasets may share a number.
+    for episode in episodes:
+        stem = f"episode-{slug_of(episode.id.number)}"
+        uses[stem] += 1
+        names.append(f"{stem}.mp4" if uses[stem] == 1 else f"{stem}_{uses[stem]}.mp4")
+    return names

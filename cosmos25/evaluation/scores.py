@@ -1,18 +1,26 @@
 """Score predicted episodes against the truth, frame by frame, beside the guesses that need no model."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from cosmos25.convert.training_info import TrainingInfo
+from cosmos25.evaluation.fidelity import psnr, ssim
+from cosmos25.generation.autoencoder import Autoencoder
 from cosmos25.generation.cameras import tile_of
-from cosmos25.generation.fidelity import psnr, ssim
+from cosmos25.generation.replay import Replay
+from cosmos25.generation.trajectory import Trajectory
+from cosmos25.model.actions import Normalizer
 
-# A measure's name alone is the prediction's score. With these endings it is the trivial guess's, the VAE's round
-# trip's, and the standard error of the prediction's lead over the trivial guess.
-FLOOR, CEILING, MARGIN = "_floor", "_ceiling", "_standard_error"
-MOVING, CAMERA = "psnr_moving", "psnr_camera_"
+# A measure's name alone is the prediction's score. These are the endings of the others.
+FLOOR = "_floor"  # the trivial guess's
+CEILING = "_ceiling"  # that of the VAE's round trip
+MARGIN = "_standard_error"  # of the prediction's lead over the trivial guess
+MOVING = "psnr_moving"
+CAMERA = "psnr_camera_"  # with the camera's name after it
+ERRORS = ("state_error", "reward_error")  # the measures on which lower is better
 LEAST_CHANGE = 24  # of 255 levels, in a pixel that moves: more than a codec's noise
 STILL = "a still frame"
 MEASURES = {  # what each is measured on, and its trivial guess
@@ -30,59 +38,85 @@ def measures_in(names: Collection[str]) -> list[str]:
 
 
 def describe(measure: str) -> tuple[str, str]:
+    """What it is measured on, and its trivial guess."""
     return MEASURES.get(measure, (f"the camera {measure.removeprefix(CAMERA)}", STILL))
 
 
+def vae_ceiling(trajectory: Trajectory, autoencoder: Autoencoder, num_frames: int) -> np.ndarray | None:
+    """The best that a replay's video could be. Frames that were themselves decoded have none."""
+    if not trajectory.is_exact:
+        return None
+    return autoencoder.round_trip(trajectory.frames, num_frames)[trajectory.start :]
+
+
+def score_replay(replay: Replay, info: TrainingInfo, ceiling: np.ndarray | None = None) -> pd.DataFrame:
+    """A row for each frame ahead, from 1 on, and a column for each score."""
+    trajectory = replay.trajectory
+    scores = score_frames(replay.video, trajectory.truth, info, trajectory.source, ceiling)
+    if info.states and trajectory.states is not None:
+        true_states = trajectory.states[trajectory.num_given :]
+        scores["state_error"] = _squared_error(replay.prediction.states, true_states, info.states)
+        scores["state_error" + FLOOR] = _squared_error(trajectory.states[trajectory.start], true_states, info.states)
+    if info.rewards and trajectory.rewards is not None:
+        true_rewards = trajectory.rewards[trajectory.start :]
+        scores["reward_error"] = _squared_error(replay.prediction.rewards[:, None], true_rewards, info.rewards)
+        scores["reward_error" + FLOOR] = _squared_error(info.rewards.mean, true_rewards, info.rewards)
+    return scores
+
+
+def _squared_error(guess: ArrayLike, truth: np.ndarray, spec: Normalizer) -> np.ndarray:
+    """For each frame, in training's standard deviations."""
+    error = spec.normalize(guess) - spec.normalize(truth)
+    return error.square().mean(dim=1).numpy()
+
+
 def score_frames(
-    predicted: np.ndarray, truth: np.ndarray, info: TrainingInfo, source: str, round_trip: np.ndarray | None = None
+    predicted: np.ndarray, truth: np.ndarray, info: TrainingInfo, source: str, ceiling: np.ndarray | None = None
 ) -> pd.DataFrame:
     """A row for each frame ahead. Every video begins with the last frame that the model was given."""
-    moves = (np.abs(truth.astype(np.int16) - truth[0]) > LEAST_CHANGE).any(axis=(0, -1))
-    regions = {"psnr": np.ones_like(moves), MOVING: moves}
-    cameras = info.tiles or [camera for camera in info.cameras or () if camera.name in source]
-    for camera in cameras if len(info.cameras or ()) > 1 else ():
-        regions[CAMERA + camera.short_name] = region = np.zeros_like(moves)
-        tile_of(region[..., None], camera, info)[:] = True
+    change = np.abs(truth.astype(np.int16) - truth[0])
+    moving = (change > LEAST_CHANGE).any(axis=(0, -1))
+    everywhere = np.ones_like(moving)
+    regions = {"psnr": everywhere, MOVING: moving} | _camera_regions(moving.shape, info, source)
+    videos = {"": predicted, FLOOR: truth[:1]}
+    if ceiling is not None:
+        videos[CEILING] = ceiling
 
-    where = moves if moves.any() else regions["psnr"]
-    scores = {"sharpness": edge_strength(predicted, where) / edge_strength(truth, where)}
-    for bound, video in {"": predicted, FLOOR: truth[:1], CEILING: round_trip}.items():
-        if video is not None:
-            scores["ssim" + bound] = ssim(video, truth)
-            for name, region in regions.items():
-                if region.any():
-                    scores[name + bound] = psnr(video[:, None, region], truth[:, None, region])
+    edges = moving if moving.any() else everywhere
+    scores = {"sharpness": _edge_strength(predicted, edges) / _edge_strength(truth, edges)}
+    for ending, video in videos.items():
+        scores["ssim" + ending] = ssim(video, truth)
+        for name, region in regions.items():
+            if region.any():
+                scores[name + ending] = psnr(video[:, None, region], truth[:, None, region])
     return pd.DataFrame(scores).iloc[1:]
 
 
-def edge_strength(video: np.ndarray, region: np.ndarray) -> np.ndarray:
+def _camera_regions(size: tuple[int, ...], info: TrainingInfo, source: str) -> dict[str, np.ndarray]:
+    """A mask for each camera that this video shows, if the model knows several."""
+    cameras = info.cameras or ()
+    if len(cameras) < 2:
+        return {}
+    regions = {}
+    for camera in info.tiles or [camera for camera in cameras if camera.name in source]:
+        region = np.zeros(size, bool)
+        tile_of(region[..., None], camera, info)[:] = True
+        regions[CAMERA + camera.short_name] = region
+    return regions
+
+
+def _edge_strength(video: np.ndarray, region: np.ndarray) -> np.ndarray:
     """The root mean square of each frame's gradient, in levels. Blur lowers it, though it raises PSNR."""
-    down, across = np.gradient(video.mean(axis=-1, dtype=np.float32), axis=(1, 2))
-    return np.sqrt((down**2 + across**2)[:, region].mean(axis=1)).clip(min=0.1)
+    gray = video.mean(axis=-1, dtype=np.float32)
+    down, across = np.gradient(gray, axis=(1, 2))
+    squared = down**2 + across**2
+    return np.sqrt(squared[:, region].mean(axis=1)).clip(min=0.1)
 
 
-def score_outcomes(outcomes: np.ndarray, true: Mapping, info: TrainingInfo) -> pd.DataFrame:
-    """Squared errors in training's standard deviations, from each new frame's state and then its reward.
-
-    The true states begin with the given frame's. The trivial guesses are that state, and training's mean reward.
-    """
-    guesses = {}
-    if info.states:
-        guesses["state_error"] = info.states, true["states"][1:], outcomes[:, : info.states.size], true["states"][:1]
-    if info.rewards:
-        guesses["reward_error"] = info.rewards, true["rewards"], outcomes[:, -1:], info.rewards.mean
-    scores = {}
-    for name, (spec, truth, predicted, trivial) in guesses.items():
-        for bound, guess in {"": predicted, FLOOR: trivial}.items():
-            error = spec.normalize(guess) - spec.normalize(truth[: len(outcomes)])
-            scores[name + bound] = error.square().mean(dim=1).numpy()
-    return pd.DataFrame(scores, index=range(1, len(outcomes) + 1))
-
-
-def average(episodes: list[pd.DataFrame]) -> Scores:
+def average(episodes: Sequence[pd.DataFrame]) -> Scores:
     """For each frame ahead, over the episodes that last so long. A ceiling counts only if all of them have one."""
     table = pd.concat(episodes)
-    if table.get("psnr" + CEILING, table["psnr"]).isna().any():
+    if not all("psnr" + CEILING in episode for episode in episodes):
         table = table.drop(columns=table.filter(like=CEILING))
     means = table.groupby(level=0).mean()
     for name in [name for name in table if name + FLOOR in table]:

@@ -1,1 +1,1 @@
-"""From prompts to videos, through the stock pipeline."""
+"""From prompts, pictures and actions to frames. Every path there goes through `sampler.Sampler`."""

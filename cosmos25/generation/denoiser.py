@@ -1,109 +1,115 @@
-"""The transformer as a sampler calls it, by way of the trainer's own `predict_velocity`."""
+"""One pass of the transformer as the sampler makes it, through a trainer's own `predict_velocity` if there is one."""
 
 import inspect
-import logging
 import re
-import sys
-from argparse import Namespace
-from collections.abc import Callable, Iterator, Sized
-from contextlib import contextmanager
-from importlib.machinery import SourceFileLoader
-from importlib.util import module_from_spec, spec_from_file_location
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 
 import torch
 import xxhash
 from diffusers import CosmosTransformer3DModel
 from torch import Tensor, nn
 
-from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.errors import InputError
-from cosmos25.generation.extras import Given
-from cosmos25.model.outcome_head import HEAD
-from cosmos25.trainer_types import Settings
+from cosmos25.generation.added_modules import AddedModules
+from cosmos25.generation.edited_trainer import PredictVelocity, Trainer
+from cosmos25.generation.extras import BatchExtras
+from cosmos25.generation.offloading import on_device
+from cosmos25.model.clip_shape import PIXELS_PER_LATENT
+from cosmos25.model.outcome_head import HEAD, OutcomeHead
 
-logger = logging.getLogger(__name__)
 SHIPPED = ["4b1d0cc3"]  # the hash of each release's `predict_velocity`
 
 
-class Trainer(NamedTuple):
-    """What a prediction needs of a trainer."""
+@dataclass(frozen=True, eq=False)
+class Conditioning:
+    """What stays the same through the steps of a batch of clips."""
 
-    args: Namespace
-    predict_velocity: Callable[..., Tensor] | None = None  # Earlier releases' trainers have none.
-
-
-def import_trainer(path: Path, info: TrainingInfo) -> tuple[Trainer, Callable]:
-    """The trainer with the run's flags, and its `add_modules`. This runs the file, so the user must have named it."""
-    loader = SourceFileLoader("edited_trainer", str(path))
-    module = sys.modules[loader.name] = module_from_spec(spec_from_file_location(loader.name, path, loader=loader))  # type: ignore[arg-type]
-    try:
-        loader.exec_module(module)
-        trainer, add_modules = Trainer(module.parse_args([]), module.predict_velocity), module.add_modules
-    except (OSError, ImportError, SyntaxError, AttributeError, InputError) as error:
-        raise InputError(
-            f"cannot use {path} ({error!r}): --trainer takes a copy of a trainer, with add_modules, predict_velocity"
-            " and a default for each flag. Put any modules of your own on PYTHONPATH"
-        ) from error
-    flags = vars(trainer.args)
-    for flag, value in (info.trainer_flags or {}).items():
-        flags[flag] = Path(str(value)) if isinstance(flags.get(flag), Path) else value
-    if unknown := Settings(flags).added_flags.keys() - (info.trainer_flags or {}).keys():
-        logger.warning(f"The weights do not record {', '.join(sorted(unknown))}, so {path} gives the defaults")
-    return trainer, add_modules
+    text: Tensor  # [batch, 512, width]
+    clean: Tensor  # bool [batch, 1, latent frames, 1, 1]
+    actions: Tensor | None  # normalised, [batch, frames - 1, width]
+    extra: Mapping[str, object]
 
 
-class Denoiser(nn.Module):
-    """Autocast stays in here: it would round the sampler and the VAE too."""
+@dataclass
+class Denoiser:
+    transformer: CosmosTransformer3DModel
+    device: torch.device
+    dtype: torch.dtype
+    trainer: Trainer | None = None
+    is_offloaded: bool = False  # The whole transformer is in host memory between chunks.
+    unchecked_modules: AddedModules | None = None
 
-    def __init__(
-        self,
-        transformer: CosmosTransformer3DModel,
-        device: torch.device,
-        dtype: torch.dtype,
-        trainer: Trainer | None = None,
-    ) -> None:
-        super().__init__()
-        self.transformer, self.config = transformer, transformer.config
-        self.device, self.dtype = device, dtype
-        self.trainer = trainer
-        self.tuning = getattr(transformer, "tuning", None)
-        self.outcome_head = getattr(transformer, HEAD, None)
-        self.extra: dict[str, object] = {}  # of the batch that is being sampled
+    @property
+    def outcome_head(self) -> OutcomeHead | None:
+        return getattr(self.transformer, HEAD, None)
+
+    def on_device(self) -> AbstractContextManager[None]:
+        """Make all passes inside this."""
+        return on_device(self.transformer, self.device) if self.is_offloaded else nullcontext()
 
     @torch.no_grad()
     def project(self, text: Tensor) -> Tensor:
-        """The text as training's batches held it."""
-        if not self._is_raw(text) or (self.trainer and getattr(self.trainer.args, "raw_text", False)):
+        """The text encoder's features as training's batches held them, in host memory."""
+        was_trained_on_raw_text = self.trainer and vars(self.trainer.args).get("raw_text")
+        if was_trained_on_raw_text or not self._is_raw(text):
             return text
         projection = self.transformer.crossattn_proj
-        return projection(text.to(projection[0].weight))
+        with on_device(projection, self.device):
+            return projection(text.to(projection[0].weight)).cpu()
 
-    def forward(self, encoder_hidden_states: Tensor, **inputs: Tensor) -> tuple[Tensor]:
-        text = encoder_hidden_states
-        autocast = torch.autocast(self.device.type, torch.bfloat16, bool(self.trainer) and self.dtype != torch.float32)
-        with self._taking(text), autocast:
-            if not self.trainer or not (predict_velocity := self.trainer.predict_velocity):
-                return self.transformer(encoder_hidden_states=text, **inputs)
-            clean = inputs["condition_mask"][..., :1, :1].bool()
-            timestep = inputs["timestep"].reshape(len(clean), 1, -1, 1, 1).expand_as(clean)
-            extra = Given(self.extra | {name: inputs[name] for name in inputs.keys() & {"actions"}})
-            batch = {"text": text, "clean": clean, "sigma": timestep[:, 0, -1, 0, 0], "extra": extra}
-            noisy = inputs["hidden_states"].float()
-            try:
-                return (predict_velocity(self.transformer, noisy, timestep, batch, self.trainer.args),)
-            except KeyError as error:
-                raise InputError(
-                    f"predict_velocity reads {error}, and sampling has only {list(batch)}, with {list(extra)}"
-                ) from error
+    def __call__(self, noisy: Tensor, timestep: Tensor, conditioning: Conditioning) -> Tensor:
+        """The velocity, in fp32. `timestep` has a value for each clip, or the shape of `conditioning.clean`."""
+        noisy = noisy.to(self.dtype)
+        with self._accepting(conditioning.text):
+            if self.trainer:
+                return self._predict_as_trainer(self.trainer, noisy, timestep, conditioning).float()
+            return self._predict_as_stock(noisy, timestep, conditioning).float()
+
+    def check_added_modules(self, noisy: Tensor, timestep: Tensor, conditioning: Conditioning) -> None:
+        """Once, on the inputs of the first pass. Call it outside `tuned.reusing_text`, as it changes weights."""
+        if self.unchecked_modules:
+            self.unchecked_modules.check_use(self.transformer, lambda: self(noisy, timestep, conditioning))
+            self.unchecked_modules = None
+
+    def _predict_as_stock(self, noisy: Tensor, timestep: Tensor, conditioning: Conditioning) -> Tensor:
+        height, width = noisy.shape[-2:]
+        inputs = {
+            "hidden_states": noisy,
+            "timestep": timestep,
+            "encoder_hidden_states": conditioning.text,
+            "condition_mask": conditioning.clean.expand_as(noisy[:, :1]).to(self.dtype),
+            "padding_mask": noisy.new_zeros(1, 1, PIXELS_PER_LATENT * height, PIXELS_PER_LATENT * width),
+        }
+        if conditioning.actions is not None:
+            inputs["actions"] = conditioning.actions
+        return self.transformer(**inputs, return_dict=False)[0]
+
+    def _predict_as_trainer(
+        self, trainer: Trainer, noisy: Tensor, timestep: Tensor, conditioning: Conditioning
+    ) -> Tensor:
+        clean = conditioning.clean
+        timestep = timestep.reshape(len(clean), 1, -1, 1, 1).expand_as(clean)
+        extra = BatchExtras(conditioning.extra)
+        if conditioning.actions is not None:
+            extra["actions"] = conditioning.actions
+        batch = {"text": conditioning.text, "clean": clean, "sigma": timestep[:, 0, -1, 0, 0], "extra": extra}
+        try:
+            # Only here, since autocast would round the scheduler and the VAE too.
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype != torch.float32):
+                return trainer.predict_velocity(self.transformer, noisy.float(), timestep, batch, trainer.args)
+        except KeyError as error:
+            raise InputError(
+                f"predict_velocity reads {error}, and sampling has only {list(batch)}, with {list(extra)}"
+            ) from error
 
     def _is_raw(self, text: Tensor) -> bool:
-        return text.shape[-1] == self.config.crossattn_proj_in_channels
+        return text.shape[-1] == self.transformer.config.crossattn_proj_in_channels
 
     @contextmanager
-    def _taking(self, text: Tensor) -> Iterator[None]:
-        """Only for a while, so that the transformer otherwise takes what it did."""
+    def _accepting(self, text: Tensor) -> Iterator[None]:
+        """Let the transformer take raw or projected text. Outside, it takes what it did before."""
         before = self.transformer.config.use_crossattn_projection
         self.transformer.register_to_config(use_crossattn_projection=self._is_raw(text))
         try:
@@ -112,7 +118,7 @@ class Denoiser(nn.Module):
             self.transformer.register_to_config(use_crossattn_projection=before)
 
 
-def is_shipped(predict_velocity: Callable[..., Tensor]) -> bool:
+def is_shipped(predict_velocity: PredictVelocity) -> bool:
     """Whatever its comments and its layout."""
     code = re.sub(r'#.*|""".*"""|[\s,]', "", inspect.getsource(predict_velocity))
     return xxhash.xxh32_hexdigest(code.encode()) in SHIPPED

@@ -7,7 +7,7 @@ import os
 import re
 import reprlib
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import TypedDict
 
 import yaml
 
@@ -16,10 +16,40 @@ from cosmos25.errors import InputError
 from cosmos25.storage.text_files import parse_json, parse_json_lines, read_text
 
 logger = logging.getLogger(__name__)
-Entry = dict[str, Any]
+
+
+class Entry(TypedDict, total=False):
+    """What a file or the flags say of one video."""
+
+    prompt: str
+    negative_prompt: str
+    name: str
+    height: int
+    width: int
+    num_frames: int
+    total_frames: int
+    fps: float
+    num_inference_steps: int
+    guidance_scale: float
+    seed: int
+    image_path: Path | dict[str, Path] | None  # A dict has a file for each camera.
+    video_path: Path | dict[str, Path] | None
+    video_frames: int  # how many of the video's last frames to continue from
+
+
+Fields = dict[str, object]  # an entry as the file has it, under our names
 MAX_FILE_BYTES = 16 * 2**20
-SMALLEST = {"height": 1, "width": 1, "num_frames": 1, "num_inference_steps": 1, "seed": 0, "guidance_scale": 0.0}
-KEYS = ("caption", "image_path", "video_path", *SMALLEST)
+KEYS = (
+    "caption",
+    "image_path",
+    "video_path",
+    "height",
+    "width",
+    "num_frames",
+    "num_inference_steps",
+    "seed",
+    "guidance_scale",
+)
 SYNONYMS = {
     "prompt": "caption",
     "image": "image_path",
@@ -43,6 +73,7 @@ MUSUBI_KEYS = {
 INFERENCE_TYPES = ("text2world", "image2world", "video2world")
 NVIDIA_FRAMES = 77  # its default for a video and for a chunk
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif")
+LARGEST_NUMBER = 2**53  # A float holds every whole number below it.
 
 
 def read_prompt_file(path: Path) -> list[Entry]:
@@ -53,34 +84,34 @@ def read_prompt_file(path: Path) -> list[Entry]:
     entries = []
     unused: set[str] = set()
     for place, item in items.items():
-        given = _given_keys(item, place)
-        entries.append(_take_entry(given, place, path))
-        for key in given.keys() - KEYS:  # other trainers' keys may stay, but a misspelt one is a mistake
+        fields = _fields_of(item, place)
+        entries.append(_take_entry(fields, place, path))
+        for key in fields.keys() - KEYS:  # Other trainers' keys may stay, but a misspelt one is a mistake.
             if meant := difflib.get_close_matches(key, KEYS, n=1, cutoff=0.8):
                 raise InputError(f"{place}: unknown key {key!r}. Did you mean {meant[0]!r}?")
-        unused |= given.keys()
+        unused |= fields.keys()
     if unused:
-        logger.warning(f"{path}: these keys have no effect here: {', '.join(map(repr, sorted(unused)))}")
+        names = ", ".join(repr(key) for key in sorted(unused))
+        logger.warning(f"{path}: these keys have no effect here: {names}")
     return entries
 
 
-def checked_prompt(prompt: Any, place: str) -> str:
+def checked_prompt(prompt: object, place: str) -> str:
     """Cleaned as captions are, so that a training caption is the same text here."""
-    if isinstance(prompt, str) and (cleaned := clean_caption(prompt, place)):
-        return cleaned
-    raise InputError(f"{place} is missing or empty, or is not text")
+    cleaned = clean_caption(prompt, place) if isinstance(prompt, str) else None
+    if not cleaned:
+        raise InputError(f"{place} is missing or empty, or is not text")
+    return cleaned
 
 
-def _read_items(path: Path) -> dict[str, Any]:
+def _read_items(path: Path) -> dict[str, object]:
     """What the file says for each video, by its place in the file."""
-    text, suffix = read_text(path, str(path), MAX_FILE_BYTES), path.suffix.lower()
+    text = read_text(path, str(path), MAX_FILE_BYTES)
+    suffix = path.suffix.lower()
     if suffix == ".jsonl":
         return {f"{path}, line {line}": item for line, item in parse_json_lines(text, str(path))}
     if suffix in (".yaml", ".yml"):
-        try:
-            return _listed_items(yaml.safe_load(text), path)
-        except (yaml.YAMLError, ValueError, RecursionError) as error:
-            raise InputError(f"{path} is not valid YAML ({' '.join(str(error).split())})") from error
+        return _listed_items(_parse_yaml(text, path), path)
     if suffix == ".json" or text.lstrip().startswith("{"):
         return _listed_items(parse_json(text, str(path)), path)
     if suffix in (".csv", ".tsv", ".toml", ".rtf"):
@@ -88,125 +119,165 @@ def _read_items(path: Path) -> dict[str, Any]:
     return _line_items(text, path)
 
 
-def _listed_items(content: Any, path: Path) -> dict[str, Any]:
+def _parse_yaml(text: str, path: Path) -> object:
+    try:
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        cause = " ".join(str(error).split())
+        raise InputError(f"{path} is not valid YAML ({cause})") from error
+
+
+def _listed_items(content: object, path: Path) -> dict[str, object]:
     """Keys beside the list hold for all its entries, as NVIDIA's inference_type does."""
-    shared, items = {}, content
+    shared = {}
+    items = content
     if isinstance(content, dict):
-        list_key = next((key for key in content if _folded(key) in ("data", "samples")), None)
-        items = content.pop(list_key) if list_key else [{}]
-        shared = content
+        shared = dict(content)
+        list_key = next((key for key in content if _normalize_key(key) in ("data", "samples")), None)
+        items = shared.pop(list_key) if list_key else [{}]
     if isinstance(items, dict):
         items = [{"name": name} | _as_object(item) for name, item in items.items()]
     if not isinstance(items, list):
         raise InputError(f'{path} must look like {{"data": [{{"caption": "..."}}]}}')
-    defaults = _given_keys(shared, str(path))
-    places = (f"{path}, entry {number}" for number in range(1, len(items) + 1))
-    return {place: defaults | _given_keys(item, place) for place, item in zip(places, items, strict=True)}
+    defaults = _fields_of(shared, str(path))
+    by_place = {f"{path}, entry {number}": item for number, item in enumerate(items, start=1)}
+    return {place: defaults | _fields_of(item, place) for place, item in by_place.items()}
 
 
-def _line_items(text: str, path: Path) -> dict[str, Any]:
-    places = {f"{path}, line {number}": line for number, line in enumerate(text.split("\n"), start=1)}
-    lines = {place: cleaned for place, line in places.items() if (cleaned := clean_caption(line, place))}
+def _line_items(text: str, path: Path) -> dict[str, object]:
+    lines = {}
+    for number, line in enumerate(text.split("\n"), start=1):
+        place = f"{path}, line {number}"
+        if cleaned := clean_caption(line, place):
+            lines[place] = cleaned
     comments = [place for place, line in lines.items() if line.startswith("#")]
-    if not any(option in MUSUBI_KEYS for line in lines.values() for option in MUSUBI_OPTION.findall(line)):
-        if comments:
-            logger.warning(f"{comments[0]} begins with #, and is taken as a prompt: remove it if it is a comment")
-        return lines
-    items = {}
-    for place, line in lines.items():
-        if not line.startswith("#"):
-            prompt, *options = map(str.strip, MUSUBI_OPTION.split(line))
-            keys = (MUSUBI_KEYS.get(option, f"--{option}") for option in options[::2])
-            items[place] = {"caption": prompt} | dict(zip(keys, options[1::2], strict=True))
-    return items
+    options = {option for line in lines.values() for option in MUSUBI_OPTION.findall(line)}
+    if options & MUSUBI_KEYS.keys():
+        return {place: _musubi_item(line) for place, line in lines.items() if not line.startswith("#")}
+    if comments:
+        logger.warning(f"{comments[0]} begins with #, and is taken as a prompt: remove it if it is a comment")
+    return dict(lines)
 
 
-def _folded(key: Any) -> str:
+def _musubi_item(line: str) -> Fields:
+    prompt, *words = (word.strip() for word in MUSUBI_OPTION.split(line))
+    item: Fields = {"caption": prompt}
+    for option, value in zip(words[::2], words[1::2], strict=True):
+        item[MUSUBI_KEYS.get(option, f"--{option}")] = value
+    return item
+
+
+def _normalize_key(key: object) -> str:
     return str(key).strip().lower()
 
 
-def _as_object(item: Any) -> dict[Any, Any]:
+def _as_object(item: object) -> dict:
     return item if isinstance(item, dict) else {"caption": item}
 
 
-def _given_keys(item: Any, place: str) -> Entry:
-    """The keys that have a value, under our names. A second name for one thing keeps its own, and stays unused."""
-    given = {_folded(key): value for key, value in _as_object(item).items() if value not in (None, "")}
+def _fields_of(item: object, place: str) -> Fields:
+    """The keys that have a value. A second name for one thing keeps its own, and stays unused."""
+    fields = {_normalize_key(key): value for key, value in _as_object(item).items() if value not in (None, "")}
     for synonym, key in SYNONYMS.items():
-        if synonym in given and key not in given:
-            given[key] = given.pop(synonym)
-    if given.get("resolution") == "none":  # NVIDIA's way to ask for the default
-        del given["resolution"]
-    if "resolution" in given and not given.keys() & {"height", "width"}:
-        resolution = given.pop("resolution")
+        if synonym in fields and key not in fields:
+            fields[key] = fields.pop(synonym)
+    if fields.get("resolution") == "none":  # NVIDIA's way to ask for the default
+        del fields["resolution"]
+    if "resolution" in fields and not fields.keys() & {"height", "width"}:
+        resolution = fields.pop("resolution")
         if not isinstance(resolution, str) or resolution.count(",") != 1:
             raise InputError(
                 f'{place}: resolution is {reprlib.repr(resolution)}, and must be "height,width", such as "704,1280"'
             )
-        given["height"], given["width"] = resolution.split(",")
-    return given
+        fields["height"], fields["width"] = resolution.split(",")
+    return fields
 
 
-def _take_entry(given: Entry, place: str, file: Path) -> Entry:
-    """Removes from `given` what it uses."""
-    if "prompt_path" in given and "caption" not in given:
-        prompt_file = _path(given.pop("prompt_path"), f"{place}: prompt_path", file)
-        given["caption"] = read_text(prompt_file, str(prompt_file), MAX_FILE_BYTES)
-    entry: Entry = {"prompt": checked_prompt(given.pop("caption", None), f'{place}: "caption"')}
-    if "negative_prompt" in given:
-        entry["negative_prompt"] = checked_prompt(given.pop("negative_prompt"), f"{place}: negative_prompt")
-    if isinstance(given.get("name"), str):
-        entry["name"] = given.pop("name")
-    if given.pop("enable_autoregressive", False) is True:  # NVIDIA's long videos, whose length is num_output_frames
-        given["total_frames"] = given.get("num_frames", NVIDIA_FRAMES)
-        given["num_frames"] = given.pop("chunk_size", NVIDIA_FRAMES)
-    if "total_frames" in given:
-        entry["total_frames"] = _number(given.pop("total_frames"), 1, f"{place}: total_frames")
-    for key in given.keys() & SMALLEST:
-        entry[key] = _number(given.pop(key), SMALLEST[key], f"{place}: {key}")
-    return entry | _take_start(given, place, file)
+def _take_entry(fields: Fields, place: str, file: Path) -> Entry:
+    """Like the other `_take` functions, it removes from `fields` what it uses."""
+    return _take_texts(fields, place, file) | _take_numbers(fields, place) | _take_start(fields, place, file)
 
 
-def _take_start(given: Entry, place: str, file: Path) -> Entry:
+def _take_texts(fields: Fields, place: str, file: Path) -> Entry:
+    if "prompt_path" in fields and "caption" not in fields:
+        prompt_file = _find_file(fields.pop("prompt_path"), f"{place}: prompt_path", file)
+        fields["caption"] = read_text(prompt_file, str(prompt_file), MAX_FILE_BYTES)
+    entry = Entry(prompt=checked_prompt(fields.pop("caption", None), f'{place}: "caption"'))
+    if "negative_prompt" in fields:
+        entry["negative_prompt"] = checked_prompt(fields.pop("negative_prompt"), f"{place}: negative_prompt")
+    if isinstance(fields.get("name"), str):
+        entry["name"] = str(fields.pop("name"))
+    return entry
+
+
+def _take_numbers(fields: Fields, place: str) -> Entry:
+    if fields.pop("enable_autoregressive", False) is True:  # NVIDIA's long videos, whose length is num_output_frames
+        fields["total_frames"] = fields.get("num_frames", NVIDIA_FRAMES)
+        fields["num_frames"] = fields.pop("chunk_size", NVIDIA_FRAMES)
+    entry = Entry()
+    for key in ("total_frames", "height", "width", "num_frames", "num_inference_steps"):
+        if key in fields:
+            entry[key] = _whole_number(fields.pop(key), 1, f"{place}: {key}")
+    if "seed" in fields:
+        entry["seed"] = _whole_number(fields.pop("seed"), 0, f"{place}: seed")
+    if "guidance_scale" in fields:
+        entry["guidance_scale"] = _non_negative_number(fields.pop("guidance_scale"), f"{place}: guidance_scale")
+    return entry
+
+
+def _take_start(fields: Fields, place: str, file: Path) -> Entry:
     """The picture or the video that an entry continues."""
-    kind = given.pop("inference_type", None)
+    kind = fields.pop("inference_type", None)
     if kind not in (None, *INFERENCE_TYPES):
         raise InputError(
             f"{place}: inference_type is {reprlib.repr(kind)}, and must be one of {', '.join(INFERENCE_TYPES)}"
         )
     if kind == "text2world":
-        return {"image_path": None}
+        return Entry(image_path=None)
     # FastVideo's files often name both: the video is then the truth to compare with, and the image its start.
-    key = next((key for key in ("input_path", "image_path", "video_path") if key in given), None)
+    key = next((key for key in ("input_path", "image_path", "video_path") if key in fields), None)
+    if not key and kind:
+        raise InputError(f"{place}: {kind} needs an input_path")
     if not key:
-        if kind:
-            raise InputError(f"{place}: {kind} needs an input_path")
-        return {}
-    path = _path(given.pop(key), f"{place}: {key}", file)
-    if key != "input_path":
-        return {key: path}
-    if path.suffix.lower() in IMAGE_SUFFIXES:
-        return {"image_path": path}
-    return {"video_path": path} | ({"video_frames": 1} if kind == "image2world" else {})
+        return Entry()
+
+    path = _find_file(fields.pop(key), f"{place}: {key}", file)
+    if key == "image_path" or (key == "input_path" and path.suffix.lower() in IMAGE_SUFFIXES):
+        return Entry(image_path=path)
+    if key == "input_path" and kind == "image2world":
+        return Entry(video_path=path, video_frames=1)
+    return Entry(video_path=path)
 
 
-def _number(text: Any, smallest: float, place: str) -> float:
+def _whole_number(value: object, smallest: int, place: str) -> int:
+    number = _as_float(value)
+    if not (smallest <= number < LARGEST_NUMBER and number.is_integer()):
+        raise InputError(f"{place} is {reprlib.repr(value)}, not a whole number from {smallest} up")
+    return int(number)
+
+
+def _non_negative_number(value: object, place: str) -> float:
+    number = _as_float(value)
+    if not 0 <= number < LARGEST_NUMBER:
+        raise InputError(f"{place} is {reprlib.repr(value)}, not a number from 0 up")
+    return number
+
+
+def _as_float(value: object) -> float:
+    """NaN for what is no number."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        return math.nan
     try:
-        number = float(text) if type(text) in (str, int, float) else math.nan
+        return float(value)
     except (ValueError, OverflowError):
-        number = math.nan
-    if not smallest <= number < 2**53 or (isinstance(smallest, int) and not number.is_integer()):
-        raise InputError(
-            f"{place} is {reprlib.repr(text)}, not a {'whole ' * isinstance(smallest, int)}number from {smallest:g} up"
-        )
-    return type(smallest)(number)
+        return math.nan
 
 
-def _path(name: Any, place: str, file: Path) -> Path:
+def _find_file(name: object, place: str, prompt_file: Path) -> Path:
     if not isinstance(name, str):
         raise InputError(f"{place} is not a file's name")
-    for folder in (file.parent, Path()):
+    for folder in (prompt_file.parent, Path()):
         for spelling in (name, PureWindowsPath(name.strip()).as_posix()):
             if os.path.isfile(folder / spelling):
                 return folder / spelling
-    raise InputError(f"{place} {name!r} is no file beside {file.name} or in the current folder")
+    raise InputError(f"{place} {name!r} is no file beside {prompt_file.name} or in the current folder")

@@ -2,26 +2,66 @@
 
 import itertools
 import json
+import logging
 import re
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-import av
 import numpy as np
 
 from cosmos25.convert.weights import Weights
-from cosmos25.data.samples import ClipError
-from cosmos25.generation.prompts import Request
+from cosmos25.errors import InputError
+from cosmos25.generation.guardrail import BlockedError
+from cosmos25.generation.video_files import read_mp4
 from cosmos25.storage.outputs import MARKS, check_replaceable, failing_to_write
 from cosmos25.storage.video_writer import write_mp4
 
+logger = logging.getLogger(__name__)
 INDEX = "videos.jsonl"
+MAX_SLUG_LENGTH = 40
 
 
-def check_video_folder(folder: Path) -> None:
-    check_replaceable(folder, [] if _lists_our_videos(folder / INDEX) else [INDEX])
+class VideoFolder:
+    def __init__(self, path: Path) -> None:
+        """Refuses a folder that cannot be written to. Nothing is written yet."""
+        check_replaceable(path, [] if _lists_our_videos(path / INDEX) else [INDEX])
+        self.path = path
+        self.num_blocked = 0
+
+    def reserve(self, words: str, seed: int) -> Path:
+        """A path for a video that no other has, or will get from a process that runs at the same time."""
+        numbers = (re.match(r"\d+(?=-)", path.name) for path in self.path.glob("*-seed*.mp4"))
+        highest = max((int(number[0]) for number in numbers if number), default=0)
+        with failing_to_write(self.path):
+            (self.path / MARKS).mkdir(parents=True, exist_ok=True)
+            for number in itertools.count(highest + 1):
+                with suppress(FileExistsError):
+                    (self.path / MARKS / f"video-{number}").touch(exist_ok=False)
+                    break
+        return self.path / f"{number:04}-{slug_of(words)}-seed{seed}.mp4"
+
+    @contextmanager
+    def adding(self, path: Path, settings: Mapping[str, object], weights: Weights) -> Iterator[None]:
+        """Write the video inside this. It is then listed or, if the guardrail blocks it, counted."""
+        try:
+            yield
+        except BlockedError:
+            logger.error(f"The safety checker blocked {path.name}")
+            self.num_blocked += 1
+            return
+        line = {
+            "file": path.name,
+            **settings,
+            "base_model": weights.base.name,
+            "revision": weights.base.revision,
+            "weights": [source.name for source in weights.sources],
+            "lora_scale": [source.lora_scale for source in weights.sources],
+            "trained_steps": [source.step for source in weights.sources],
+        }
+        index = self.path / INDEX
+        with failing_to_write(index), index.open("a") as file:
+            file.write(json.dumps(line) + "\n")  # in one write, so that no other process comes between
 
 
 def _lists_our_videos(index: Path) -> bool:
@@ -32,47 +72,25 @@ def _lists_our_videos(index: Path) -> bool:
     return False
 
 
-def reserve_name(folder: Path, words: str, seed: int) -> str:
-    """A name for a video that no other has, or will get from a process that runs at the same time."""
-    numbers = (re.match(r"\d+(?=-)", path.name) for path in folder.glob("*-seed*.mp4"))
-    highest = max((int(number[0]) for number in numbers if number), default=0)
-    with failing_to_write(folder):
-        (folder / MARKS).mkdir(parents=True, exist_ok=True)
-        for number in itertools.count(highest + 1):
-            with suppress(FileExistsError):
-                (folder / MARKS / f"video-{number}").touch(exist_ok=False)
-                break
-    return f"{number:04}-{slug_of(words)}-seed{seed}"
-
-
 def slug_of(words: str) -> str:
-    return re.sub(r"[^a-z0-9]+", "-", words.lower())[:40].strip("-")
+    return re.sub(r"[^a-z0-9]+", "-", words.lower())[:MAX_SLUG_LENGTH].strip("-")
 
 
-def list_video(path: Path, settings: dict[str, Any], weights: Weights) -> None:
-    model = {
-        "base_model": weights.base.name,
-        "revision": weights.base.revision,
-        "weights": [source.name for source in weights.sources],
-        "lora_scale": [source.lora_scale for source in weights.sources],
-        "trained_steps": [source.step for source in weights.sources],
-    }
-    index = path.with_name(INDEX)
-    with failing_to_write(index), index.open("a") as file:
-        file.write(
-            json.dumps({"file": path.name} | settings | model) + "\n"
-        )  # in one write, so that no other comes between
+def beside(path: Path, ending: str) -> Path:
+    """The path of a video that belongs with this one."""
+    return path.with_stem(f"{path.stem}-{ending}")
 
 
-def read_mp4(path: Path) -> Iterator[np.ndarray]:
-    """A file that `write_mp4` wrote, frame by frame, as it may be long."""
-    with av.open(str(path.absolute())) as container:
-        for frame in container.decode(video=0):
-            yield frame.to_ndarray(format="rgb24", dst_color_range="JPEG")  # or PyAV 15 takes BT.709 for BT.601
+def save_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
+    with failing_to_write(path):
+        write_mp4(path, frames, fps)
+    logger.info(f"Saved {path}")
 
 
-def write_side_by_side(path: Path, left: Path, right: Path, request: Request) -> None:
-    try:
-        write_mp4(path, map(np.hstack, zip(read_mp4(left), read_mp4(right), strict=True)), request.fps)
-    except (ValueError, EOFError, IndexError) as error:  # how PyAV and zip report a damaged or shortened file
-        raise ClipError(f"one of the two is damaged ({error})") from error
+def write_side_by_side(path: Path, left: Path, right: Path, fps: float) -> None:
+    pairs = zip(read_mp4(left), read_mp4(right), strict=True)
+    with failing_to_write(path):
+        try:
+            write_mp4(path, map(np.hstack, pairs), fps)
+        except (ValueError, EOFError, IndexError) as error:  # how PyAV and zip report a damaged or shortened file
+            raise InputError(f"cannot put {left} beside {right}, since one of the two is damaged ({error})") from error

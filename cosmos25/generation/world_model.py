@@ -1,48 +1,60 @@
 """A fine-tuned world model as a simulator: frames and actions in, the frames that follow out."""
 
-import math
-from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from cosmos25.cli.device import check_device, choose_device, choose_precision
+from cosmos25.convert.stacking import load_stacked
 from cosmos25.convert.training_info import TrainingInfo
-from cosmos25.convert.weights import Weights, load_stacked
+from cosmos25.convert.weights import Weights
 from cosmos25.errors import InputError
-from cosmos25.generation.cameras import Views, as_array, as_image, framed, is_several, one_camera_error, unstack
-from cosmos25.generation.denoiser import Denoiser
+from cosmos25.generation.cameras import (
+    Frame,
+    FrameArrays,
+    Frames,
+    as_array,
+    as_batch,
+    check_is_batch,
+    is_several,
+    to_model_frame,
+    unstack,
+)
 from cosmos25.generation.episode import Episode
-from cosmos25.generation.extras import Extras, read_extras
-from cosmos25.generation.guardrail import Guardrail, find_checker, load_safety_checker
-from cosmos25.generation.pipeline import DEFAULT_NEGATIVE_PROMPT, encode_texts, load_models
-from cosmos25.generation.prompts import MAX_STEPS
-from cosmos25.generation.rollout import Rollout
+from cosmos25.generation.extras import Extras
+from cosmos25.generation.loading import Runtime, load_guardrail, load_sampler
+from cosmos25.generation.number_files import read_extras
+from cosmos25.generation.replay import Replay, replay
+from cosmos25.generation.rollout_state import PromptFeatures, RolloutState
+from cosmos25.generation.sampler import SamplingOptions
+from cosmos25.generation.texts import DEFAULT_NEGATIVE_PROMPT, TEXT_ENCODER_PARTS, encode_texts
+from cosmos25.generation.trajectory import Trajectory
 from cosmos25.model.actions import Normalizer
 from cosmos25.model.clip_shape import check_clip_shape
-from cosmos25.model.encoders import speed_up_vae
 from cosmos25.model.files import INFO_FILE
 
-SAMPLERS = ("stock", "euler")
-FEW_STEPS = 16  # Below this, the stock sampler's idle last step is a large share of the work.
-EULER_SHIFT = 5.0  # as in training
 Prompts = str | Sequence[str] | None
+ExtraValues = Mapping[str, object] | Extras  # arrays or files by name, or what was read of them
 
 
 def check_world_model(info: TrainingInfo) -> Normalizer:
+    """Returns the description of its actions."""
     if info.actions is None:
         raise InputError("these weights were not trained on actions: name a run that was trained with --action_column")
     if len(info.shape) < 3:
         raise InputError(f"the {INFO_FILE} of these weights lacks the clips' height, width or num_frames: add it there")
     check_clip_shape(**info.shape)
-    if info.num_frames == 1:
-        raise InputError("a world model predicts 4 or more frames at a time, so num_frames must be 5 or more")
+    longest_context = max(info.contexts, default=1)
+    if info.shape["num_frames"] <= longest_context:
+        raise InputError(
+            f"a world model predicts 4 or more frames at a time, so num_frames must be {longest_context + 4} or more"
+        )
     return info.actions
 
 
@@ -53,51 +65,25 @@ class WorldModel:
     pictures, and so is the result then.
     """
 
-    def __init__(
-        self,
-        weights: Weights,
-        device: torch.device,
-        dtype: torch.dtype,
-        *,
-        safety_checker: str | None = None,
-        offload: bool | str = False,
-        vae_tiling: bool = False,
-        forward: str = "auto",
-        compile: str = "auto",
-        trainer: str | Path | None = None,
-        fast_vae: bool = False,
-    ) -> None:
-        if offload not in (False, True, None, "none", "model", "blocks"):
-            raise InputError(f"offload must be True or False, not {offload!r}")
-        self.info, self.device = weights.info, device
-        self.action_spec = check_world_model(weights.info)
-        self.height, self.width, self.num_frames = weights.info.shape.values()
+    def __init__(self, weights: Weights, runtime: Runtime) -> None:
+        self.info = weights.info
+        self.action_spec = check_world_model(self.info)
+        self.height = self.info.shape["height"]
+        self.width = self.info.shape["width"]
+        self.num_frames = self.info.shape["num_frames"]
+        self.device = runtime.device
+        self.guardrail = load_guardrail(weights.base, runtime)
+        self.sampler = load_sampler(weights, runtime)
+        self.transformer = self.sampler.denoiser.transformer
+        self.vae = self.sampler.autoencoder.vae
+
         self._base = weights.base
-        self._timestep = weights.base.timestep_of_clean_frames()
-        find_checker(self._base.name, safety_checker)  # before anything large is downloaded
-        checker = self._base.once("checker", lambda: load_safety_checker(self._base.locate("vae"), safety_checker))
-        self.guardrail = Guardrail(checker, device)
-        pipeline = load_models(
-            weights,
-            self.guardrail,
-            device,
-            dtype,
-            offload="blocks" if offload and offload != "none" else "none",
-            tiling=vae_tiling,
-            forward=forward,
-            compile=compile,
-            trainer=trainer,
-        )
-        self._denoiser = pipeline.transformer if trainer else Denoiser(pipeline.transformer, device, dtype)
-        self.transformer, self.vae, self.scheduler = self._denoiser.transformer, pipeline.vae, pipeline.scheduler
-        if fast_vae and dtype == torch.bfloat16:
-            speed_up_vae(self.vae)
+        self._contexts = tuple(self.info.contexts or [1])
+        self._checked_prompts = {""}  # An empty caption has nothing to check.
         # Each prompt's projected features. Models on one base share them, unless the projection may have been trained.
-        has_own_projection = weights.own or any("crossattn_proj" in key for key in weights.changed)
-        self._texts: dict[str, Tensor] = {} if has_own_projection else self._base.once("texts", dict)
+        self._texts: dict[str, Tensor] = {} if weights.has_own_projection else self._base.load_once("texts", dict)
         if self.info.caption is not None and weights.caption_features is not None:
-            self._texts[self.info.caption] = self._denoiser.project(weights.caption_features[None]).cpu()
-        self._checked_prompts = {""}  # an empty caption has nothing to check
+            self._texts[self.info.caption] = self.sampler.denoiser.project(weights.caption_features[None])
 
     @classmethod
     def from_pretrained(
@@ -109,34 +95,46 @@ class WorldModel:
         use_ema: bool = False,
         device: str | torch.device | None = None,
         mixed_precision: str | None = None,
-        **options: Any,
+        safety_checker: str | None = None,
+        offload: bool | str | None = False,
+        vae_tiling: bool = False,
+        fast_vae: bool = False,
+        forward: str = "auto",
+        compile: str = "auto",
+        trainer: str | Path | None = None,
     ) -> "WorldModel":
-        """`weights` is what generate.py takes as --weights. The `options` are the constructor's."""
-        if mixed_precision not in (None, "no", "bf16"):
-            raise InputError(f"mixed_precision must be 'no' or 'bf16', not {mixed_precision!r}")
-        names = list(map(str, weights if isinstance(weights, list | tuple) else [weights]))
-        opened = load_stacked(names, str(base_model) if base_model else None, revision, use_ema=use_ema)
-        chosen = choose_device(device)
-        check_device(chosen, opened.base.name, asked_for_cpu=device is not None)
-        dtype = torch.bfloat16 if choose_precision(chosen, mixed_precision) == "bf16" else torch.float32
-        return cls(opened, chosen, dtype, **options)
+        """The arguments mean what generate.py's flags do. `offload=True` is "blocks"."""
+        if not isinstance(offload, str):
+            offload = "blocks" if offload else "none"
+        runtime = replace(
+            Runtime.on(device, mixed_precision),
+            offload=offload,
+            vae_tiling=vae_tiling,
+            fast_vae=fast_vae,
+            forward=forward,
+            compile=compile,
+            trainer=Path(_as_name(trainer, "trainer")) if trainer else None,
+            safety_checker=safety_checker,
+        )
+        names = [_as_name(name, "weights") for name in (weights if isinstance(weights, list | tuple) else [weights])]
+        base_name = _as_name(base_model, "base_model") if base_model else None
+        opened = load_stacked(names, base_name, revision, use_ema=use_ema)
+        check_world_model(opened.info)
+        runtime.check_can_run(opened)
+        return cls(opened, runtime)
 
     @property
     def chunk_length(self) -> int:
         """The actions that one pass predicts: the best number to give `Episode.step`."""
-        return (self.num_frames - max(self.info.contexts, default=1)) * self.action_spec.frame_skip
-
-    def rollout(self, frames: Views, actions: ArrayLike, **options: Any) -> Views:
-        """The given frame, and one more for each action. The `options` are those of `start`."""
-        return self.start(frames, **options).play(actions, to_the_end=True)
+        return (self.num_frames - self._contexts[-1]) * self.action_spec.frame_skip
 
     def start(
         self,
-        frames: Views,
+        frames: Frames,
         *,
-        history: Views = None,
+        history: Frames | None = None,
         state: ArrayLike | None = None,
-        extra: Mapping[str, object] | Extras | list | None = None,
+        extra: ExtraValues | list[ExtraValues] | None = None,
         prompt: Prompts = None,
         seed: int | Sequence[int] = 0,
         num_inference_steps: int = 36,
@@ -145,80 +143,141 @@ class WorldModel:
         sampler: str = "stock",
     ) -> Episode:
         """Begin at these frames. With one seed, every clip gets the same noise, so that only the actions differ."""
-        if not isinstance(num_inference_steps, Integral) or not 1 <= num_inference_steps <= MAX_STEPS:
-            raise InputError(f"num_inference_steps must be 1 or more, up to {MAX_STEPS}")
-        if not isinstance(guidance_scale, Real) or not 0 <= guidance_scale < math.inf:
-            raise InputError(f"guidance_scale must be a number from 0 up, not {guidance_scale}")
-        if sampler not in SAMPLERS:
-            raise InputError(f"sampler must be one of {SAMPLERS}, not {sampler!r}")
+        options = SamplingOptions(self.num_frames, self._contexts, num_inference_steps, guidance_scale, sampler)
         is_batch = is_several(frames)
-        views = unstack(frames) if is_batch else [frames]
-        if isinstance(frames, list | tuple) and self._may_be_cameras(views):
-            raise one_camera_error(self.info)
-        pasts = [()] * len(views) if history is None else unstack(history) if is_batch else [history]
-        extras: list = extra if isinstance(extra, list) else [extra or {}] * len(views)
-        prompts = self._prompts(prompt)
-        if not views or len(prompts) not in (1, len(views)) or not len(views) == len(pasts) == len(extras):
-            raise InputError(
-                f"there are {len(prompts)} prompts for {len(views)} frames, {len(pasts)} histories and {len(extras)}"
-                " extras: pass one of each for each frame, or one prompt for all"
-            )
-        if unchecked := [each for each in prompts if each not in self._checked_prompts]:
-            self.guardrail.check_prompts(unchecked)
-            self._checked_prompts.update(unchecked)
-        self._encode([*prompts, negative_prompt] if guidance_scale > 1 else prompts)
-        scheduler = self.scheduler
-        if sampler == "euler":  # The stock one spends its last step at sigma 0.01, where it changes nothing.
-            scheduler = FlowMatchEulerDiscreteScheduler(num_train_timesteps=num_inference_steps)
-            scheduler.set_shift(EULER_SHIFT)  # Given to the constructor, it would be applied twice.
-        rollout = Rollout(
-            self._denoiser,
-            self.vae,
-            scheduler,
-            text=torch.cat([self._texts[each] for each in prompts]),
-            num_frames=self.num_frames,
-            num_inference_steps=num_inference_steps,
-            conditional_frame_timestep=self._timestep,
-            guidance_scale=guidance_scale,
-            negative_text=self._texts.get(negative_prompt),
-            contexts=self.info.contexts or [1],
-        )
-        clips = zip(pasts, views, strict=True)
-        videos = [np.stack([framed(each, self.info) for each in (*unstack(past), view)]) for past, view in clips]
-        extras = [each if isinstance(each, Extras) else read_extras(each, self.info) for each in extras]
-        tracks = rollout.begin(videos, seed, extras, None if state is None else self._states(state, len(views)))
-        return Episode(rollout, tracks, views, is_batch, self.info, self.guardrail)
+        batch = as_batch(frames, is_batch)
+        if not batch:
+            raise InputError("frames is an empty batch: pass a frame for each video")
+        if isinstance(frames, list | tuple):
+            check_is_batch(batch, self.info)
 
-    def _states(self, state: ArrayLike, count: int) -> Tensor:
-        if not (spec := self.info.states):
-            raise InputError("this model was trained without --state_column, so it takes no state")
-        states = torch.tensor(as_array(state)).float()
-        if list(states.shape) not in ([spec.size], [count, spec.size]) or not states.isfinite().all():
-            raise InputError(f"a state is {spec.size} finite numbers for each of {count} frames, not {states}")
-        spec.warn_if_far(states, "the state")
-        return states.expand(count, -1)
+        videos = self._videos_so_far(batch, history, is_batch)
+        seeds = _one_each(_seeds(seed), len(batch), "seed")
+        robot_states = self._robot_states(state, len(batch))
+        extras = _one_each(self._extras(extra), len(batch), "extra")
+        prompts = _one_each(self._prompts(prompt), len(batch), "prompt")
+        texts = self._text_features(prompts, negative_prompt, options)
 
-    def _may_be_cameras(self, views: list) -> bool:
-        """Rather than a batch of whole frames."""
-        if len(views) != len(self.info.tiles) or any(isinstance(view, Mapping) for view in views):
-            return False
-        whole = {(self.width, self.height)} - {(camera.width, camera.height) for camera in self.info.tiles}
-        return any(as_image(view).size not in whole for view in views)
+        rollouts = [
+            RolloutState.start(video, self._contexts, texts[row], seeds[row], extras[row], robot_states[row])
+            for row, video in enumerate(videos)
+        ]
+        return Episode(self.sampler, options, self.guardrail, self.info, rollouts, batch, is_batch)
 
-    def _prompts(self, prompt: Prompts) -> list[str]:
-        if prompt is not None:
-            return [self.info.with_trigger_word(each) for each in ([prompt] if isinstance(prompt, str) else prompt)]
-        if self.info.caption is None:
-            raise InputError("this model was trained on several captions, so it needs `prompt=`")
-        return [self.info.caption]
+    def rollout(self, frames: Frames, actions: ArrayLike, **options: object) -> FrameArrays:
+        """The given frame, and one more for each action. The `options` are those of `start`."""
+        episode = self.start(frames, **options)  # type: ignore[arg-type]
+        return episode.play(actions, to_the_end=True)
+
+    def replay(
+        self,
+        trajectory: Trajectory,
+        *,
+        prompt: str | None = None,
+        seed: int = 0,
+        num_inference_steps: int = 36,
+        guidance_scale: float = 1.0,
+        negative_prompt: str = DEFAULT_NEGATIVE_PROMPT,
+        sampler: str = "stock",
+    ) -> Replay:
+        """Predict a recorded episode. The result has not been through the guardrail."""
+        options = SamplingOptions(self.num_frames, self._contexts, num_inference_steps, guidance_scale, sampler)
+        if prompt is None and self.info.caption is None:
+            prompt = trajectory.caption
+        (text,) = self._text_features(self._prompts(prompt), negative_prompt, options)
+        self.action_spec.warn_if_far(torch.tensor(trajectory.actions), "the actions")
+        if self.info.states:
+            self.info.states.warn_if_far(torch.tensor(trajectory.start_state), "the state")
+        return replay(self.sampler, trajectory, self.info, options, text, seed)
 
     def prepare(self, prompts: Sequence[str]) -> None:
         """Encode prompts that later episodes will have, with one load of the text encoder."""
         self._encode(self._prompts(prompts))
 
+    def _videos_so_far(self, batch: list[Frame], history: Frames | None, is_batch: bool) -> list[np.ndarray]:
+        """Each frame with its history in front, as the model takes them."""
+        if history is None:
+            histories: list[list[Frame]] = [[] for _ in batch]
+        elif is_batch:
+            histories = [unstack(video) for video in unstack(history)]
+        else:
+            histories = [unstack(history)]
+        if len(histories) != len(batch):
+            raise InputError(f"history has {len(histories)} videos for {len(batch)} frames: pass one for each")
+        videos = []
+        for earlier, latest in zip(histories, batch, strict=True):
+            videos.append(np.stack([to_model_frame(frame, self.info) for frame in (*earlier, latest)]))
+        return videos
+
+    def _robot_states(self, state: ArrayLike | None, batch_size: int) -> Tensor:
+        spec = self.info.states
+        if state is None:
+            return torch.full((batch_size, spec.size if spec else 0), torch.nan)
+        if not spec:
+            raise InputError("this model was trained without --state_column, so it takes no state")
+        states = torch.from_numpy(as_array(state, "state", np.float32).copy())
+        if list(states.shape) not in ([spec.size], [batch_size, spec.size]) or not states.isfinite().all():
+            raise InputError(f"a state is {spec.size} finite numbers for each of {batch_size} frames, not {states}")
+        spec.warn_if_far(states, "the state")
+        return states.expand(batch_size, -1)
+
+    def _extras(self, extra: ExtraValues | list[ExtraValues] | None) -> list[Extras]:
+        extras = []
+        for values in extra if isinstance(extra, list) else [{} if extra is None else extra]:
+            if not isinstance(values, Mapping | Extras):
+                raise InputError(f"extra must be a dict of arrays or files, and not a {type(values).__name__}")
+            extras.append(values if isinstance(values, Extras) else read_extras(values, self.info))
+        return extras
+
+    def _prompts(self, prompt: Prompts) -> list[str]:
+        if prompt is not None:
+            prompts = list(prompt) if isinstance(prompt, Iterable) and not isinstance(prompt, str) else [prompt]
+            return [self.info.with_trigger_word(_as_text(each, "prompt")) for each in prompts]
+        if self.info.caption is None:
+            raise InputError("this model was trained on several captions, so it needs `prompt=`")
+        return [self.info.caption]
+
+    def _text_features(
+        self, prompts: list[str], negative_prompt: str, options: SamplingOptions
+    ) -> list[PromptFeatures]:
+        if unchecked := [prompt for prompt in prompts if prompt not in self._checked_prompts]:
+            self.guardrail.check_prompts(unchecked)
+            self._checked_prompts.update(unchecked)
+        if not options.is_guided:
+            self._encode(prompts)
+            return [PromptFeatures(self._texts[prompt]) for prompt in prompts]
+        self._encode([*prompts, _as_text(negative_prompt, "negative_prompt")])
+        return [PromptFeatures(self._texts[prompt], self._texts[negative_prompt]) for prompt in prompts]
+
     def _encode(self, prompts: list[str]) -> None:
         """The text encoder is loaded only if need be, and freed again."""
         if new := [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._texts]:
-            encoder_dir = self._base.locate("tokenizer", "text_encoder")
-            for prompt, text in encode_texts(encoder_dir, new, self.device, project=False):
-                self._texts[prompt] = self._denoiser.project(text).cpu()
+            encoder_dir = self._base.locate(*TEXT_ENCODER_PARTS)
+            for prompt, text in encode_texts(encoder_dir, new, self.device, project=False).items():
+                self._texts[prompt] = self.sampler.denoiser.project(text)
+
+
+def _as_name(value: object, argument: str) -> str:
+    if not isinstance(value, str | PathLike):
+        raise InputError(f"{argument} must be a name or a path, not {value!r}")
+    return str(value)
+
+
+def _as_text(value: object, argument: str) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{argument} must be text, not {value!r}")
+    return value
+
+
+def _seeds(seed: int | Sequence[int]) -> list[int]:
+    seeds = list(seed) if isinstance(seed, Iterable) else [seed]
+    if not all(isinstance(each, Integral) and -(2**63) <= int(each) < 2**64 for each in seeds):
+        raise InputError(f"a seed must be a whole number below 2**64, not {seed!r}")
+    return [int(each) for each in seeds]
+
+
+def _one_each(values: list, batch_size: int, argument: str) -> list:
+    """One value stands for the whole batch."""
+    if len(values) not in (1, batch_size):
+        raise InputError(f"{argument} has {len(values)} values for {batch_size} frames: pass one, or one for each")
+    return values * (batch_size // len(values))

@@ -18,14 +18,19 @@ from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 
 logger = logging.getLogger(__name__)
 FAR = 3  # A value is far outside a range once it is this many times the range's width away.
-EMBEDDERS = ("action_embedder_B_D", "action_embedder_B_3D")  # NVIDIA's names
+TIME_EMBEDDER = "action_embedder_B_D"  # These two names are NVIDIA's.
+MODULATION_EMBEDDER = "action_embedder_B_3D"
+EMBEDDERS = (TIME_EMBEDDER, MODULATION_EMBEDDER)
 BRIDGE_SCALE = (20.0, 20.0, 20.0, 20.0, 20.0, 20.0, 1.0)  # NVIDIA's factors on position, rotation and gripper
 ARGUMENTS = list(inspect.signature(CosmosTransformer3DModel.forward).parameters)[1:]
 
 
 @dataclasses.dataclass(frozen=True)
 class Normalizer:
-    """How raw actions become the network's input. A number whose `std` is 0 never moved in training, and is ignored."""
+    """How raw actions, states or rewards become the network's numbers.
+
+    A number whose `std` is 0 never moved in training, and is ignored.
+    """
 
     size: int  # of one raw action
     frame_skip: int  # the raw actions between two of the model's frames, which lie end to end
@@ -36,8 +41,9 @@ class Normalizer:
     high: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
-        lists = [self.mean, self.std, *filter(None, (self.names, self.low, self.high))]
-        if self.frame_skip < 1 or self.size < 1 or set(map(len, lists)) != {self.size}:
+        optional = [values for values in (self.names, self.low, self.high) if values]
+        lengths = {len(self.mean), len(self.std), *map(len, optional)}
+        if self.frame_skip < 1 or self.size < 1 or lengths != {self.size}:
             raise ValueError("actions need a mean and a std for each of their numbers, and a frame_skip from 1 up")
         if not all(map(math.isfinite, [*self.mean, *self.std])):
             raise ValueError("the actions' mean and std must be finite")
@@ -49,7 +55,9 @@ class Normalizer:
 
     @classmethod
     def from_scale(cls, scale: Sequence[float], frame_skip: int = 1) -> "Normalizer":
-        return cls(len(scale), frame_skip, (0.0,) * len(scale), tuple(1 / factor for factor in scale))
+        mean = (0.0,) * len(scale)
+        std = tuple(1 / factor for factor in scale)
+        return cls(len(scale), frame_skip, mean, std)
 
     @classmethod
     def from_statistics(
@@ -70,16 +78,30 @@ class Normalizer:
         if actions.shape[-1] not in (self.size, self.width):
             raise InputError(f"each action has {actions.shape[-1]} numbers, and this model's have {self.size}")
         if not actions.isfinite().all():
-            raise InputError(f"action {actions.isfinite().logical_not().nonzero()[0, -2] + 1} is not finite")
+            row = actions.isfinite().logical_not().nonzero()[0, -2]
+            raise InputError(f"action {row + 1} is not finite")
         return actions.unflatten(-1, (-1, self.size)).flatten(-3, -2)
 
     def by_frame(self, raw: ArrayLike) -> Tensor:
         """[..., frames, width]: a row for each of the model's frames."""
         actions = self.rows(raw)
-        count = actions.shape[-2]
-        frames = math.ceil(count / self.frame_skip)
-        held = torch.arange(frames * self.frame_skip).clamp(max=count - 1)  # the last fills an incomplete frame
-        return actions[..., held, :].unflatten(-2, (frames, self.frame_skip)).flatten(-2)
+        num_frames = math.ceil(actions.shape[-2] / self.frame_skip)
+        actions = hold_last(actions, num_frames * self.frame_skip)  # to fill an incomplete frame
+        return actions.unflatten(-2, (num_frames, self.frame_skip)).flatten(-2)
+
+    def from_table(self, rows: np.ndarray, names: Sequence[str] | None, place: str) -> np.ndarray:
+        """As `by_frame`, for rows [n, size] whose numbers may have names, and then any order."""
+        rows = by_name(rows, names, self.names, place)
+        try:
+            return self.by_frame(rows.astype(np.float32)).numpy()
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from error
+
+    def columns_in(self, names: Sequence[str] | None, frame_skip: int, place: str) -> np.ndarray:
+        """Where a frame's numbers are in a cache's row, which may have another order, and fewer actions to hold."""
+        order = by_name(np.arange(self.size), names, self.names, place)
+        held = np.arange(self.frame_skip) * frame_skip // self.frame_skip
+        return (self.size * held[:, None] + order).flatten()
 
     def normalize(self, raw: ArrayLike) -> Tensor:
         """[..., size] or [..., width] in raw units, to fp32 of the same shape."""
@@ -94,18 +116,30 @@ class Normalizer:
 
     def warn_if_far(self, raw: Tensor, place: str, reference: str = "training", far: float = FAR) -> bool:
         """Name a number that lies far outside the range, as it does in other units."""
-        mean, std = torch.tensor([self.mean, self.std])
-        low, high = torch.tensor([self.low, self.high]) if self.low else (mean - std, mean + std)
+        if self.low:
+            low, high = torch.tensor([self.low, self.high])
+        else:
+            mean, std = torch.tensor([self.mean, self.std])
+            low = mean - std
+            high = mean + std
         values = raw.reshape(-1, self.size)
-        excess = (values - values.clamp(low, high)).abs() - far * (high - low) - 1e-5 * high.abs()
-        if is_far := bool((excess > 0).any()):
-            row, number = divmod(int(excess.argmax()), self.size)
-            name = repr(self.names[number]) if self.names else f"number {number + 1}"
-            logger.warning(
-                f"In {place}, {name} reaches {values[row, number]:.4g}, far outside its range in {reference},"
-                f" {low[number]:.4g} to {high[number]:.4g}. Check the units, and the order of the numbers"
-            )
-        return is_far
+        distance = (values - values.clamp(low, high)).abs()
+        excess = distance - far * (high - low) - 1e-5 * high.abs()
+        if not (excess > 0).any():
+            return False
+        row, number = divmod(int(excess.argmax()), self.size)
+        name = repr(self.names[number]) if self.names else f"number {number + 1}"
+        logger.warning(
+            f"In {place}, {name} reaches {values[row, number]:.4g}, far outside its range in {reference},"
+            f" {low[number]:.4g} to {high[number]:.4g}. Check the units, and the order of the numbers"
+        )
+        return True
+
+
+def hold_last(actions: Tensor, length: int) -> Tensor:
+    """[..., n, size] with its last row repeated, up to so many rows."""
+    rows = torch.arange(length).clamp(max=actions.shape[-2] - 1)
+    return actions[..., rows, :]
 
 
 def by_name(rows: np.ndarray, names: Sequence[str] | None, expected: Sequence[str] | None, place: str) -> np.ndarray:
@@ -117,7 +151,7 @@ def by_name(rows: np.ndarray, names: Sequence[str] | None, expected: Sequence[st
             f"{place} has the names {list(names)}, where {list(expected)} are expected: rename them, or"
             " remove the names to go by position"
         )
-    return rows[..., list(map(names.index, expected))]
+    return rows[..., [names.index(name) for name in expected]]
 
 
 class ActionEmbedder(nn.Module):
@@ -131,7 +165,8 @@ class ActionEmbedder(nn.Module):
         nn.init.zeros_(self.fc2.bias)
 
     def forward(self, actions: Tensor) -> Tensor:
-        return self.fc2(F.gelu(self.fc1(actions.to(self.fc1.weight.dtype)), approximate="tanh"))
+        hidden = self.fc1(actions.to(self.fc1.weight.dtype))
+        return self.fc2(F.gelu(hidden, approximate="tanh"))
 
 
 class ActionHooks:
@@ -157,10 +192,10 @@ class ActionHooks:
         return (), inputs
 
     def add_before_norm(self, norm: nn.Module, args: tuple[Tensor]) -> Tensor:
-        return self._add(EMBEDDERS[0], args[0])
+        return self._add(TIME_EMBEDDER, args[0])
 
     def add_to_modulation(self, t_embedder: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
-        return self._add(EMBEDDERS[1], output)
+        return self._add(MODULATION_EMBEDDER, output)
 
     def forget_actions(self, *_: object) -> None:
         vars(self).pop("call", None)
@@ -190,7 +225,7 @@ def add_action_embedder(transformer: CosmosTransformer3DModel, action_width: int
 
 def action_width(transformer: CosmosTransformer3DModel) -> int:
     """The numbers that a model takes for each frame: 0 for one without actions."""
-    embedder = getattr(transformer, EMBEDDERS[0], None)
+    embedder = getattr(transformer, TIME_EMBEDDER, None)
     return 0 if embedder is None else embedder.fc1.in_features // FRAMES_PER_LATENT
 
 
@@ -198,6 +233,7 @@ def example_inputs(
     transformer: CosmosTransformer3DModel, batch: int, latent_frames: int, device: torch.device | str
 ) -> dict[str, Tensor]:
     """What a model needs beyond the stock arguments, to be counted or checked without data."""
-    if not (width := action_width(transformer)):
+    width = action_width(transformer)
+    if not width:
         return {}
     return {"actions": torch.zeros(batch, (latent_frames - 1) * FRAMES_PER_LATENT, width, device=device)}

@@ -11,7 +11,7 @@ SIGMAS = (1.0, 15 / 16, 5 / 6, 5 / 8)  # 1, 3/4, 1/2 and 1/4, with a shift of 5
 class DistilledScheduler:
     """Each step predicts the clean video, and mixes it again with the noise that the first step began with.
 
-    It has what the stock pipeline asks of a scheduler.
+    It has the interface of Diffusers' schedulers.
     """
 
     order = 1

@@ -19,6 +19,7 @@ from cosmos25.model.clip_shape import TEXT_TOKENS
 from cosmos25.model.files import read_projection
 
 SYSTEM_PROMPT = "You are a helpful assistant who will provide prompts to an image generator."
+PROMPTS_TOKENIZED_AT_A_TIME = 256
 
 
 def load_tokenizer(model_dir: Path) -> PreTrainedTokenizerBase:
@@ -26,8 +27,9 @@ def load_tokenizer(model_dir: Path) -> PreTrainedTokenizerBase:
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     # Saved as part of a processor, the template may lie in a file that only processors read.
-    if tokenizer.chat_template is None and (path := model_dir / "tokenizer/chat_template.json").exists():
-        tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
+    template_file = model_dir / "tokenizer" / "chat_template.json"
+    if tokenizer.chat_template is None and template_file.exists():
+        tokenizer.chat_template = json.loads(template_file.read_bytes())["chat_template"]
     return tokenizer
 
 
@@ -35,8 +37,9 @@ def _token_ids(
     tokenizer: PreTrainedTokenizerBase, prompts: Sequence[str], max_length: int, padding: str | bool
 ) -> list[list[int]]:
     system = {"role": "system", "content": [{"type": "text", "text": SYSTEM_PROMPT}]}
+    chats = [[system, {"role": "user", "content": [{"type": "text", "text": prompt}]}] for prompt in prompts]
     return tokenizer.apply_chat_template(
-        [[system, {"role": "user", "content": [{"type": "text", "text": prompt}]}] for prompt in prompts],
+        chats,
         tokenize=True,
         return_dict=False,
         add_generation_prompt=False,
@@ -54,8 +57,8 @@ def truncated_prompts(model_dir: Path, prompts: Sequence[str]) -> set[str]:
     # A token is at least a byte, so most prompts need no counting.
     long = [prompt for prompt in prompts if len(prompt.encode()) >= room]
     truncated: set[str] = set()
-    for start in range(0, len(long), 256):
-        batch = long[start : start + 256]
+    for start in range(0, len(long), PROMPTS_TOKENIZED_AT_A_TIME):
+        batch = long[start : start + PROMPTS_TOKENIZED_AT_A_TIME]
         token_ids = _token_ids(tokenizer, batch, TEXT_TOKENS + 1, padding=False)
         truncated.update(prompt for prompt, ids in zip(batch, token_ids, strict=True) if len(ids) > TEXT_TOKENS)
     return truncated
@@ -84,10 +87,14 @@ def encode_prompts(
 def _text_features(encoder: PreTrainedModel, token_ids: Tensor, projection: Sequence[Tensor]) -> Tensor:
     # No attention mask: the model was trained on all 512 positions, padding included.
     states = encoder(input_ids=token_ids, output_hidden_states=True, use_cache=False).hidden_states[1:]
-    features = torch.cat([(s - s.mean(-1, keepdim=True)) / (s.std(-1, keepdim=True) + 1e-8) for s in states], dim=-1)
+    features = torch.cat([_standardize(state) for state in states], dim=-1)
     if projection:
         features = F.gelu(F.linear(features, *projection))
     return features[0].cpu()
+
+
+def _standardize(state: Tensor) -> Tensor:
+    return (state - state.mean(-1, keepdim=True)) / (state.std(-1, keepdim=True) + 1e-8)
 
 
 def _load_language_model(model_dir: Path) -> PreTrainedModel:
@@ -137,9 +144,15 @@ def encode_clips(vae: AutoencoderKLWan, clips: np.ndarray) -> Tensor:
     pixels = torch.from_numpy(clips).to(vae.device).permute(0, 4, 1, 2, 3).contiguous()
     pixels = pixels.float().div_(255).mul_(2).sub_(1).to(vae.dtype)
     latents = vae.encode(pixels).latent_dist.mode().float().cpu()
+    mean, inverse_std = latent_statistics(vae, latents.device)
+    return (latents - mean) * inverse_std
+
+
+def latent_statistics(vae: AutoencoderKLWan, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each channel's mean, and 1 over its standard deviation, which is the form that the stock pipeline rounds."""
     mean = torch.tensor(vae.config.latents_mean).view(1, -1, 1, 1, 1)
     std = torch.tensor(vae.config.latents_std).view(1, -1, 1, 1, 1)
-    return (latents - mean) * (1.0 / std)
+    return mean.to(device), (1.0 / std).to(device)
 
 
 def release_memory() -> None:

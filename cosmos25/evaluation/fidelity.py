@@ -8,26 +8,36 @@ import torch.nn.functional as F
 
 PEAK = 255
 HIGHEST_PSNR = 100.0  # for equal frames, in place of infinity, which has no mean and no JSON
-WINDOW, WINDOW_SIGMA = 11, 1.5
-LUMINANCE_FLOOR, CONTRAST_FLOOR = (0.01 * PEAK) ** 2, (0.03 * PEAK) ** 2
+WINDOW = 11
+WINDOW_SIGMA = 1.5
+LUMINANCE_FLOOR = (0.01 * PEAK) ** 2
+CONTRAST_FLOOR = (0.03 * PEAK) ** 2
 
 
 def psnr(predicted: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """In decibels, for each frame."""
     error = np.square(predicted.astype(np.float32) - truth).mean(axis=(-3, -2, -1), dtype=np.float64)
-    return 10 * np.log10(PEAK**2 / np.maximum(error, PEAK**2 / 10 ** (HIGHEST_PSNR / 10)))
+    least_error = PEAK**2 / 10 ** (HIGHEST_PSNR / 10)
+    return 10 * np.log10(PEAK**2 / np.maximum(error, least_error))
 
 
 @partial(np.vectorize, signature="(h,w,c),(h,w,c)->()", otypes=[float])
 def ssim(predicted: np.ndarray, truth: np.ndarray) -> float:
     """For each frame, as Wang et al. (2004) define it, with their Gaussian window, averaged over the colours."""
-    x, y = (torch.from_numpy(frame.astype(np.float64)).permute(2, 0, 1)[:, None] for frame in (predicted, truth))
-    mean_x, mean_y = _local_mean(x), _local_mean(y)
+    x = _as_planes(predicted)
+    y = _as_planes(truth)
+    mean_x = _local_mean(x)
+    mean_y = _local_mean(y)
     variances = _local_mean(x * x + y * y) - mean_x**2 - mean_y**2
     covariance = _local_mean(x * y) - mean_x * mean_y
     luminance = (2 * mean_x * mean_y + LUMINANCE_FLOOR) / (mean_x**2 + mean_y**2 + LUMINANCE_FLOOR)
     structure = (2 * covariance + CONTRAST_FLOOR) / (variances + CONTRAST_FLOOR)
     return (luminance * structure).mean().item()
+
+
+def _as_planes(frame: np.ndarray) -> torch.Tensor:
+    """[3, 1, height, width]"""
+    return torch.from_numpy(frame.astype(np.float64)).permute(2, 0, 1)[:, None]
 
 
 def _local_mean(planes: torch.Tensor) -> torch.Tensor:

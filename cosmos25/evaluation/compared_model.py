@@ -1,0 +1,75 @@
+"""A model in a comparison, with what its run recorded."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from cosmos25.convert.loading import load_weights
+from cosmos25.convert.locating import checkpoints_in
+from cosmos25.convert.weights import Weights
+from cosmos25.errors import InputError
+from cosmos25.evaluation.history import History
+from cosmos25.model.files import read_json
+
+RUN_FILE = "run.json"
+
+
+@dataclass(eq=False)
+class ComparedModel:
+    label: str
+    weights: Weights
+
+    @classmethod
+    def base_of(cls, trained: Weights) -> "ComparedModel":
+        """What their training began with. For a world model that includes its own modules, at zero."""
+        weights = load_weights(None, trained.base.name, trained.base.revision)
+        if trained.info.actions and not weights.info.actions:
+            weights.robot_modules = {key: torch.zeros_like(tensor) for key, tensor in trained.robot_modules.items()}
+            weights.info = replace(trained.info, trainer_flags=None)
+        return cls("the base model", weights)
+
+    @property
+    def run(self) -> Path | None:
+        """The folder of the run that made it, if that is on this machine."""
+        for source in self.weights.sources:
+            path = Path(source.name)
+            named_parents = path.parents[: len(path.parts) - 1]
+            for folder in (path, *named_parents[:2]):  # as in RUN/checkpoint-1/FILE
+                if (folder / RUN_FILE).is_file():
+                    return folder
+        return None
+
+    def dataset(self) -> str:
+        """The first that its run trained on. Where that is not here, the run's own cache of it will do."""
+        names = read_json(self.run / RUN_FILE)["flags"]["dataset_name"] if self.run else None
+        if not (self.run and names):
+            raise InputError(f"{self.label} does not say what it was trained on: pass --dataset_name")
+        cache = self.run / "cache"
+        if not Path(names[0]).exists() and (cache / "manifest.json").is_file():
+            return str(cache)
+        return names[0]
+
+    def settings(self) -> dict[str, object]:
+        """Of the flags that an edit added, only numbers: any other may be a key."""
+        record = read_json(self.run / RUN_FILE) if self.run else {}
+        added_flags = record.get("added_flags", {})
+        info = self.weights.info
+        return {
+            "step": info.step,
+            "trigger_word": info.trigger_word,
+            "lora_scale": self.weights.sources[0].lora_scale,
+            **info.shape,
+            **record.get("settings", {}),
+            **{name: value for name, value in added_flags.items() if isinstance(value, int | float)},
+        }
+
+
+def read_history(run: Path) -> History:
+    """With each held-out clip's own losses, which the newest checkpoint keeps."""
+    history = History.read(run / "metrics.jsonl")
+    if checkpoints := checkpoints_in(run):
+        newest = read_json(checkpoints[max(checkpoints)] / "checkpoint.json")
+        losses = newest.get("held_out", {}).get("losses", {})
+        history.clip_losses = {int(step): by_clip for step, by_clip in losses.items()}
+    return history

@@ -1,0 +1,98 @@
+"""A recorded episode, whether it comes from a raw dataset or from a cache."""
+
+import re
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+import numpy as np
+
+from cosmos25.convert.training_info import TrainingInfo
+from cosmos25.data.cache.held_out import episode_id, split_hash
+from cosmos25.errors import InputError
+from cosmos25.generation.extras import NO_EXTRAS, Extras
+
+
+@dataclass(frozen=True)
+class EpisodeId:
+    """All cameras and windows of an episode share one."""
+
+    dataset: str
+    split: str
+    name: str  # such as episode_000007, or the video's path where the dataset numbers no episodes
+
+    @classmethod
+    def of(cls, dataset: str, split: str, source: str) -> "EpisodeId":
+        return cls(dataset, split, episode_id(source))
+
+    @property
+    def stem(self) -> str:
+        return PurePosixPath(self.name).stem
+
+    @property
+    def number(self) -> str:
+        """As --episode takes it: the dataset's own number, or else the name of the file."""
+        number = self.stem.removeprefix("episode_")
+        return str(int(number)) if number.isdecimal() else number
+
+    @property
+    def split_hash(self) -> float:
+        """The lowest are held out first."""
+        return split_hash(self.name)
+
+    def is_held_out(self, info: TrainingInfo) -> bool | None:
+        """None where the weights do not record it."""
+        return None if info.held_out is None else self.split_hash in info.held_out
+
+    def describe_split(self, info: TrainingInfo) -> str:
+        """Whether a replay of this episode is a fair test."""
+        if self.is_held_out(info) is None:
+            return f"These weights do not record whether they were trained on {self.name}"
+        if self.is_held_out(info):
+            return f"{self.name} was held out: the model was not trained on it"
+        return f"{self.name} was not held out: if this is its dataset, the model was trained on it"
+
+
+def is_named(source: str, wanted: str | int) -> bool:
+    """Whether a user means this video: by its episode's number, or by its file."""
+    path = PurePosixPath(source)
+    names = (source, path.name, path.stem, episode_id(source))
+    pattern = rf"(episode_)?0*{int(wanted)}" if str(wanted).isdecimal() else re.escape(str(wanted))
+    return any(re.fullmatch(pattern, name) for name in names)
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectory:
+    """An episode from its first frame on, at a model's size and rate. Numbers are raw, and in the model's order."""
+
+    id: EpisodeId
+    source: str  # the video, which tells an episode's cameras apart
+    caption: str
+    frames: np.ndarray  # uint8 [frames, height, width, 3]
+    num_given: int  # A replay starts from this many frames, and predicts the rest.
+    actions: np.ndarray | None = None  # [frames - 1, width]: row i leads from frame i to frame i + 1
+    states: np.ndarray | None = None  # [frames, size]
+    rewards: np.ndarray | None = None  # [frames - 1, 1]: what each row of the actions earned
+    extras: Extras = NO_EXTRAS
+    is_exact: bool = True  # Otherwise its frames were decoded from a cache's latents.
+
+    def __post_init__(self) -> None:
+        if len(self.frames) <= self.num_given:
+            raise InputError(f"{self.source} has only {len(self.frames)} frames, which the model needs to start")
+
+    @property
+    def start(self) -> int:
+        """The number of the last given frame."""
+        return self.num_given - 1
+
+    @property
+    def truth(self) -> np.ndarray:
+        """The last given frame, and those that are to be predicted."""
+        return self.frames[self.start :]
+
+    @property
+    def num_predicted(self) -> int:
+        return len(self.frames) - self.num_given
+
+    @property
+    def start_state(self) -> np.ndarray | None:
+        return None if self.states is None else self.states[self.start]
