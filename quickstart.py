@@ -2,7 +2,6 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 import cosmos25
 
@@ -15,17 +14,29 @@ import torch
 import transformers
 from PIL import Image
 
+from cosmos25.cli.flag_types import Range, positive_int
 from cosmos25.cli.parser import Parser
-from cosmos25.cli.walkthrough import as_typed, check_flags, run, start_afresh
+from cosmos25.cli.walkthrough import as_typed, run, start_afresh
 from cosmos25.generation.guardrail import MiniatureChecker
 from cosmos25.model import shapes
 from cosmos25.model.files import MINIATURE_DIR
-from cosmos25.storage.outputs import failing_to_write, mark_as_made
+from cosmos25.storage.outputs import failing_to_write
 from cosmos25.storage.video_writer import write_mp4
 
-NEW_COLOUR = "yellow"
+NEW_COLOR = "yellow"
 SHAPE: dict = {"height": shapes.SIDE, "width": shapes.SIDE, "num_frames": shapes.NUM_FRAMES}
-VIDEOS_A_PROMPT, ZOOM = 4, 4
+TRAINING: dict = {
+    "train_batch_size": 8,
+    "rank": 8,
+    "learning_rate": 2e-3,
+    "lr_scheduler": "cosine",
+    "eval_fraction": 0.1,
+    "eval_steps": 50,
+    "compile": "off",
+}
+NUM_CLIPS = 64
+VIDEOS_A_PROMPT = 4
+ZOOM = 4
 MADE = ("clips", "cache", "lora", "before.mp4", "before.gif", "after.mp4", "after.gif")
 REAL_COMMAND = """accelerate launch {launch} \\
     --pretrained_model_name_or_path nvidia/Cosmos-Predict2.5-2B \\
@@ -35,24 +46,16 @@ REAL_COMMAND = """accelerate launch {launch} \\
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = Parser(__doc__)
-    parser.add_argument("--output_dir", type=Path, default="outputs/quickstart", help="Everything is written here.")
-    parser.add_argument("--max_train_steps", type=int, default=200)
-    parser.add_argument("--seed", type=int, default=0, help="Seeds the clips, the training and the videos.")
+    add = parser.add_argument
+    add("--output_dir", type=Path, default="outputs/quickstart", help="Write everything here.")
+    add("--max_train_steps", type=positive_int, default=200, help="Train for this many steps.")
+    add("--seed", type=Range(int, 0, 2**32 - 1), default=0, help="Seed the clips, the training and the videos.")
     return parser.parse(argv)
 
 
-def clear(folder: Path) -> None:
-    """Remove an earlier quickstart's work, and nobody else's."""
-    if (marker := folder / ".quickstart").exists():  # how version 0.1.0 marked its folder
-        for name in MADE:
-            mark_as_made(folder / name)
-        marker.unlink()
-    start_afresh(folder, MADE)
-
-
-def sample(pipeline: Any, seed: int) -> np.ndarray:
+def sample(pipeline: diffusers.DiffusionPipeline, seed: int) -> np.ndarray:
     """uint8 clips of the new colour in every shape and motion."""
-    scenes = shapes.scenes(len(shapes.SHAPES) * len(shapes.MOTIONS), [NEW_COLOUR])
+    scenes = shapes.scenes(len(shapes.SHAPES) * len(shapes.MOTIONS), [NEW_COLOR])
     clips = pipeline(
         prompt=[shapes.caption(*scene) for scene in scenes for _ in range(VIDEOS_A_PROMPT)],
         generator=torch.Generator().manual_seed(seed),
@@ -76,23 +79,23 @@ def show(name: str, clips: np.ndarray, folder: Path) -> None:
     with failing_to_write(folder):
         write_mp4(folder / f"{name}.mp4", np.concatenate([video] * 6))  # one pass lasts only half a second
         first.save(folder / f"{name}.gif", save_all=True, append_images=others, duration=120, loop=0)
-    count = sum(shapes.judge(clip)[0] == NEW_COLOUR for clip in clips)
-    print(f"{name:>6}: {NEW_COLOUR} in {count} of {len(clips)} videos ({count / len(clips):.0%})  {folder / name}.mp4")
+    count = sum(shapes.judge(clip)[0] == NEW_COLOR for clip in clips)
+    print(f"{name:>6}: {NEW_COLOR} in {count} of {len(clips)} videos ({count / len(clips):.0%})  {folder / name}.mp4")
 
 
 def main(args: argparse.Namespace) -> None:
-    clips, cache, lora = (args.output_dir / name for name in ("clips", "cache", "lora"))
-    check_flags(args.max_train_steps, args.seed)
-    clear(args.output_dir)
-    print(f"The miniature knows {', '.join(shapes.COLOURS)}. Drawing {NEW_COLOUR} clips in {clips}")
+    clips = args.output_dir / "clips"
+    cache = args.output_dir / "cache"
+    lora = args.output_dir / "lora"
+    start_afresh(args.output_dir, MADE)
+    print(f"The miniature knows {', '.join(shapes.COLOURS)}. Drawing {NEW_COLOR} clips in {clips}")
     with failing_to_write(clips):
-        shapes.write_clips(clips, 64, args.seed, [NEW_COLOUR])
+        shapes.write_clips(clips, NUM_CLIPS, args.seed, [NEW_COLOR])
     run("preprocess.py", dataset_name=clips, output_dir=cache, **SHAPE)
-    training: dict = {"max_train_steps": args.max_train_steps, "train_batch_size": 8, "rank": 8, "learning_rate": 2e-3}
-    training |= {"lr_scheduler": "cosine", "eval_fraction": 0.1, "eval_steps": 50, "seed": args.seed}
-    run("train_cosmos25_t2w_lora.py", dataset_name=cache, output_dir=lora, compile="off", **training)
+    training = TRAINING | {"max_train_steps": args.max_train_steps, "seed": args.seed}
+    run("train_cosmos25_t2w_lora.py", dataset_name=cache, output_dir=lora, **training)
 
-    print(f"\nAsking the stock pipeline for {NEW_COLOUR} shapes, without and with the adapter", flush=True)
+    print(f"\nAsking the stock pipeline for {NEW_COLOR} shapes, without and with the adapter", flush=True)
     for library in (diffusers, transformers):
         library.utils.logging.set_verbosity_error()  # the miniature's checker is not of NVIDIA's class
         library.utils.logging.disable_progress_bar()

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import cosmos25
 
@@ -22,23 +23,39 @@ from accelerate.utils import patch_environment
 from PIL import Image, ImageDraw
 
 from cosmos25 import WorldModel, make_env
+from cosmos25.cli.flag_types import Range, positive_int
 from cosmos25.cli.parser import Parser
-from cosmos25.cli.walkthrough import as_typed, check_flags, run, start_afresh
+from cosmos25.cli.walkthrough import as_typed, run, start_afresh
 from cosmos25.errors import InputError
 from cosmos25.model import shapes
 from cosmos25.storage.outputs import failing_to_write
 from cosmos25.storage.video_writer import write_mp4
 
-MIDDLE, GOAL, PUSH = 16, np.array([19, 13]), 0.2
+MIDDLE = 16  # of the bowl, in pixels
+GOAL = np.array([19, 13])
+PUSH = 0.2  # the strongest, in pixels a frame
+HISTORY = 4  # the frames before the given one
+CHUNK = 8  # the new frames of one prediction
+LENGTH = 36  # the actions of an episode
+HOLD = 4  # Each push is held for this many frames.
+TRAINING_EPISODES = 256
+NEW_EPISODES = 16
 SHAPE: dict = {"height": shapes.SIDE, "width": shapes.SIDE, "num_frames": 13}
 COLUMNS: dict = {"action_column": "action", "state_column": "position", "reward_column": "reward"}
-HISTORY, CHUNK, LENGTH = 4, 8, 36  # frames before the given one, new frames of a pass, and actions of an episode
 FEW_STEPS: dict = {"num_inference_steps": 4, "sampler": "euler"}
-TRAINING: dict = {"train_batch_size": 8, "learning_rate": 2e-3, "lr_scheduler": "linear", "lr_warmup_steps": 30}
-TRAINING |= {"adam_beta2": 0.99, "flow_shift": 10, "compile": "off", "checkpointing_steps": 600}
-TRAINING["num_inference_steps"] = 10  # of the report's rollouts
-TRAINING_EPISODES, NEW_EPISODES = 256, 16
-POLICIES = {  # from the puck's last move to a push
+TRAINING: dict = {
+    "train_batch_size": 8,
+    "learning_rate": 2e-3,
+    "lr_scheduler": "linear",
+    "lr_warmup_steps": 30,
+    "adam_beta2": 0.99,
+    "flow_shift": 10,
+    "compile": "off",
+    "checkpointing_steps": 600,
+    "num_inference_steps": 10,  # of the report's rollouts
+}
+Policy = Callable[[np.ndarray], np.ndarray]
+POLICIES: dict[str, Policy] = {  # from the puck's last move to a push
     "brake, and lean to the goal": lambda moved: PUSH * (np.array([0.6, -0.6]) - moved / 3),
     "brake, and lean a little": lambda moved: PUSH * (np.array([0.3, -0.3]) - moved / 3),
     "brake": lambda moved: -PUSH * moved / 3,
@@ -58,24 +75,88 @@ accelerate launch {train} \\
     --height 256 --width 320 --num_frames 13 --max_train_steps 4000 --output_dir world"""
 
 
+class Returns(NamedTuple):
+    predicted: float
+    true: float
+
+
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = Parser(__doc__)
-    parser.add_argument("--output_dir", type=Path, default="outputs/quickstart-robot", help="Write everything here.")
-    parser.add_argument("--max_train_steps", type=int, default=1200, help="Train each model for this many steps.")
-    parser.add_argument("--seed", type=int, default=0, help="Seed the episodes, the training and the rollouts.")
+    add = parser.add_argument
+    add("--output_dir", type=Path, default="outputs/quickstart-robot", help="Write everything here.")
+    add("--max_train_steps", type=positive_int, default=1200, help="Train each model for this many steps.")
+    add("--seed", type=Range(int, 0, 2**32 - 1), default=0, help="Seed the episodes, the training and the rollouts.")
     return parser.parse(argv)
 
 
+def main(args: argparse.Namespace) -> None:
+    folder = args.output_dir
+    start_afresh(folder, MADE)
+    rng = np.random.default_rng(args.seed)
+    print(f"Drawing {TRAINING_EPISODES} episodes of a puck in a bowl, in {folder / 'episodes'}")
+    write_dataset(folder / "episodes", *random_episodes(TRAINING_EPISODES, rng))
+    run("preprocess.py", dataset_name=folder / "episodes", output_dir=folder / "cache", **COLUMNS, **SHAPE)
+    train_both_models(args)
+
+    print(f"\nTrying {NEW_EPISODES} new episodes against the true simulator", flush=True)
+    paths, actions = random_episodes(NEW_EPISODES, rng)
+    past = paths[:, : HISTORY + 1]
+    next_actions = actions[:, HISTORY : HISTORY + CHUNK]
+    model = WorldModel.from_pretrained(folder / "world")
+    predicted, errors = prediction_errors(model, past, next_actions)
+    _, errors_of_one_frame = prediction_errors(WorldModel.from_pretrained(folder / "one-frame"), past, next_actions)
+    needs_history = errors.max() < 0.5 < errors_of_one_frame.min()
+
+    returns = {name: returns_of(policy, model, past) for name, policy in POLICIES.items()}
+    for name, result in returns.items():
+        print(f"{name.capitalize()}: a return of {result.predicted:.0f} in the model, and truly {result.true:.0f}")
+    correlation = np.corrcoef(list(returns.values()), rowvar=False)[0, 1]
+    print(f"The returns correlate at {correlation:.2f}")
+
+    distances = distance(np.stack([plan_to_the_goal(model, path[None], rng) for path in past[:4]]))
+    at_first = distances[:, 0].mean()
+    at_last = distances[:, -CHUNK:].mean()
+    print(f"The planner brings the puck from {at_first:.1f} to {at_last:.1f} pixels from the goal")
+
+    (truth,) = film(paths[:1, HISTORY : HISTORY + CHUNK + 1])
+    with failing_to_write(folder):
+        film_strip(truth, predicted[0]).save(folder / "world-model.png")
+        plot_returns(returns).save(folder / "returns.png")
+        Image.fromarray(truth[0]).save(folder / "first.png")
+        np.savetxt(folder / "plan.csv", actions[0], fmt="%.3f", delimiter=",", header="right,down", comments="")
+    print(f"The truth lies above the prediction in {folder / 'world-model.png'}. See also {folder / 'returns.png'}\n")
+    if not (needs_history and correlation >= 0.9 and at_last < 3):
+        raise InputError("the model is not a good simulator yet: raise --max_train_steps")
+    scripts = {"generate": as_typed("generate.py"), "train": as_typed("train_cosmos25_t2w_lora.py")}
+    print(NEXT_COMMANDS.format(folder=shlex.quote(str(folder)), **scripts))
+
+
+def train_both_models(args: argparse.Namespace) -> None:
+    """One that sees motion and, for comparison, one that sees a single frame."""
+    folder = args.output_dir
+    flags = TRAINING | {"dataset_name": folder / "cache", "max_train_steps": args.max_train_steps, "seed": args.seed}
+    train = partial(run, "train_cosmos25_t2w.py", **flags)
+    with patch_environment(OMP_NUM_THREADS=1), ThreadPoolExecutor() as pool:  # a core each
+        one_frame = pool.submit(train, output_dir=folder / "one-frame", context_frames=1, quietly=True)
+        train(output_dir=folder / "world", context_frames=HISTORY + 1)
+        one_frame.result()
+
+
+# ---- The true simulator
+
+
 def slide(path: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    """The true simulator. It lengthens paths [count, frames, 2] by a frame for each of actions [count, n, 2]."""
+    """Lengthen paths [count, frames, 2] by a frame for each of actions [count, n, 2]."""
     for push in actions.swapaxes(0, 1):
-        velocity = 0.99 * (path[:, -1] - path[:, -2]) + push - 0.04 * (path[:, -1] - MIDDLE)
-        path = np.hstack([path, (path[:, -1] + velocity)[:, None]])
+        position = path[:, -1]
+        last_move = position - path[:, -2]
+        move = 0.99 * last_move + push - 0.04 * (position - MIDDLE)
+        path = np.hstack([path, (position + move)[:, None]])
     return path
 
 
 def random_actions(count: int, length: int, rng: np.random.Generator) -> np.ndarray:
-    return rng.uniform(-PUSH, PUSH, (count, length // 4, 2)).repeat(4, axis=1)
+    return rng.uniform(-PUSH, PUSH, (count, length // HOLD, 2)).repeat(HOLD, axis=1)
 
 
 def random_episodes(count: int, rng: np.random.Generator, length: int = LENGTH) -> tuple[np.ndarray, np.ndarray]:
@@ -83,7 +164,8 @@ def random_episodes(count: int, rng: np.random.Generator, length: int = LENGTH) 
     tries = 200 * count
     start = rng.uniform(8, 24, (tries, 1, 2))
     actions = random_actions(tries, length, rng)
-    paths = slide(np.hstack([start - rng.uniform(-1.5, 1.5, start.shape), start]), actions)[:, 1:]
+    before_start = start - rng.uniform(-1.5, 1.5, start.shape)
+    paths = slide(np.hstack([before_start, start]), actions)[:, 1:]
     in_view = np.abs(paths - MIDDLE).max(axis=(1, 2)) < 10
     return paths[in_view][:count], actions[in_view][:count]
 
@@ -97,13 +179,23 @@ def distance(points: np.ndarray, others: np.ndarray = GOAL) -> np.ndarray:
 
 
 def write_dataset(folder: Path, paths: np.ndarray, actions: np.ndarray) -> None:
+    lines = []
     with failing_to_write(folder):
-        lines = []
         for number, (video, path, pushes) in enumerate(zip(film(paths), paths, actions, strict=True)):
-            write_mp4(folder / f"{number:03}.mp4", video)
-            row = {"file_name": f"{number:03}.mp4", "text": "A red square.", "action": pushes.tolist()}
-            lines.append(json.dumps(row | {"position": path.tolist(), "reward": (-distance(path[1:])).tolist()}))
+            file_name = f"{number:03}.mp4"
+            write_mp4(folder / file_name, video)
+            row = {
+                "file_name": file_name,
+                "text": "A red square.",
+                "action": pushes.tolist(),
+                "position": path.tolist(),
+                "reward": (-distance(path[1:])).tolist(),
+            }
+            lines.append(json.dumps(row))
         (folder / "metadata.jsonl").write_text("\n".join(lines))
+
+
+# ---- The world model as a simulator
 
 
 def beginning(paths: np.ndarray) -> dict:
@@ -115,9 +207,11 @@ def beginning(paths: np.ndarray) -> dict:
 def prediction_errors(model: WorldModel, past: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The frames, and the last one's errors in picture and state, as shares of a still frame's."""
     episode = model.start(**beginning(past))
-    frames, truth = episode.play(actions), slide(past, actions)[:, -1]
-    guesses = shapes.centre_of(frames[:, -1]), np.asarray(episode.states)[:, -1], past[:, -1]
-    picture, state, still = (distance(guess, truth).mean() for guess in guesses)
+    frames = np.asarray(episode.play(actions))
+    truth = slide(past, actions)[:, -1]
+    picture = distance(shapes.centre_of(frames[:, -1]), truth).mean()
+    state = distance(np.asarray(episode.states)[:, -1], truth).mean()
+    still = distance(past[:, -1], truth).mean()
     print(
         f"With --context_frames {model.info.contexts[-1]}, after {CHUNK} actions: the picture is {picture:.1f}"
         f" pixels off and the state {state:.1f}, where a still frame is {still:.1f}"
@@ -125,90 +219,70 @@ def prediction_errors(model: WorldModel, past: np.ndarray, actions: np.ndarray) 
     return frames, np.array([picture, state]) / still
 
 
-def returns_of(policy: Callable, model: WorldModel, past: np.ndarray) -> tuple[float, float]:
-    """In the Gymnasium environment and in the true simulator. In both, the policy looks every four steps."""
-    envs = make_env(model, n_envs=len(past), predict_every=4, max_episode_steps=LENGTH)
-    starts = zip(film(past), past[:, -1], strict=True)
-    each = [{"observation": {"pixels": frames[-1], "agent_pos": at}, "history": frames[:-1]} for frames, at in starts]
-    envs.reset(seed=0, options={"each": each})
-    predicted, seen, true_path = 0.0, [past[:, 0], past[:, -1]], past
-    for _ in range(LENGTH // 4):
-        for push in [policy(seen[-1] - seen[-2]).clip(-PUSH, PUSH)] * 4:
+def returns_of(policy: Policy, model: WorldModel, past: np.ndarray) -> Returns:
+    return Returns(predicted_return(policy, model, past), true_return(policy, past))
+
+
+def predicted_return(policy: Policy, model: WorldModel, past: np.ndarray) -> float:
+    """In the Gymnasium environment."""
+    starts = []
+    for frames, position in zip(film(past), past[:, -1], strict=True):
+        starts.append({"observation": {"pixels": frames[-1], "agent_pos": position}, "history": frames[:-1]})
+    envs = make_env(model, n_envs=len(past), predict_every=HOLD, max_episode_steps=LENGTH)
+    envs.reset(seed=0, options={"each": starts})
+
+    total = 0.0
+    seen = [past[:, -1 - HOLD], past[:, -1]]  # the positions at which the policy has looked
+    for _ in range(LENGTH // HOLD):
+        push = policy(seen[-1] - seen[-2]).clip(-PUSH, PUSH)
+        for _ in range(HOLD):
             observation, rewards, *_ = envs.step(push)
-            predicted += rewards.mean()
+            total += rewards.mean()
         seen.append(observation["agent_pos"])
-        true_push = policy(true_path[:, -1] - true_path[:, -5]).clip(-PUSH, PUSH)
-        true_path = slide(true_path, true_push[:, None].repeat(4, axis=1))
-    return predicted, -distance(true_path[:, -LENGTH:]).sum(axis=1).mean()
+    return total
+
+
+def true_return(policy: Policy, path: np.ndarray) -> float:
+    for _ in range(LENGTH // HOLD):
+        push = policy(path[:, -1] - path[:, -1 - HOLD]).clip(-PUSH, PUSH)
+        path = slide(path, push[:, None].repeat(HOLD, axis=1))
+    return -distance(path[:, -LENGTH:]).sum(axis=1).mean()
 
 
 def plan_to_the_goal(model: WorldModel, path: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Try random plans in the model, take the start of the best in the true simulator, and look again."""
     for _ in range(16):
         plans = random_actions(48, CHUNK, rng)
-        rewards = np.asarray(model.start(**beginning(path)).score(plans).rewards)
-        best = plans[np.argsort(rewards.sum(axis=1))[-4:]].mean(axis=0)
-        path = slide(path, best[None, :4])
+        episode = model.start(**beginning(path))
+        returns = np.asarray(episode.score(plans).rewards).sum(axis=1)
+        best = plans[np.argsort(returns)[-4:]].mean(axis=0)
+        path = slide(path, best[None, :HOLD])
     return path[0]
 
 
-def draw_returns(returns: dict[str, tuple[float, float]]) -> Image.Image:
+# ---- Pictures
+
+
+def film_strip(above: np.ndarray, below: np.ndarray) -> Image.Image:
+    strip = np.vstack([np.hstack(list(above)), np.hstack(list(below))])
+    return Image.fromarray(strip.repeat(3, axis=0).repeat(3, axis=1))
+
+
+def plot_returns(returns: dict[str, Returns]) -> Image.Image:
+    lowest = np.min(list(returns.values())) - 10
+    highest = np.max(list(returns.values())) + 10
     picture = Image.new("RGB", (620, 420), "white")
     pen = ImageDraw.Draw(picture)
-    ends = np.min(list(returns.values())) - 10, np.max(list(returns.values())) + 10
     pen.line([(50, 10), (50, 370), (410, 370)], "black")
     pen.line([(50, 370), (410, 10)], "lightgrey")
-    pen.text((230, 400), f"true return, from {ends[0]:.0f} to {ends[1]:.0f}", "black", anchor="mm", font_size=15)
+    pen.text((230, 400), f"true return, from {lowest:.0f} to {highest:.0f}", "black", anchor="mm", font_size=15)
     pen.text((60, 10), "predicted return, on the same scale", "black", font_size=15)
-    for name, (predicted, true) in returns.items():
-        x, y = np.interp(true, ends, (50, 410)), np.interp(predicted, ends, (370, 10))
+    for name, result in returns.items():
+        x = np.interp(result.true, (lowest, highest), (50, 410))
+        y = np.interp(result.predicted, (lowest, highest), (370, 10))
         pen.circle((x, y), 5, "crimson")
         pen.text((x + 10, y), name, "black", anchor="lm", font_size=14)
     return picture
-
-
-def main(args: argparse.Namespace) -> None:
-    folder = args.output_dir
-    check_flags(args.max_train_steps, args.seed)
-    start_afresh(folder, MADE)
-    rng = np.random.default_rng(args.seed)
-    print(f"Drawing {TRAINING_EPISODES} episodes of a puck in a bowl, in {folder / 'episodes'}")
-    write_dataset(folder / "episodes", *random_episodes(TRAINING_EPISODES, rng))
-    run("preprocess.py", dataset_name=folder / "episodes", output_dir=folder / "cache", **COLUMNS, **SHAPE)
-    train = partial(run, "train_cosmos25_t2w.py", dataset_name=folder / "cache", **TRAINING)
-    train = partial(train, max_train_steps=args.max_train_steps, seed=args.seed)
-    with patch_environment(OMP_NUM_THREADS=1), ThreadPoolExecutor() as pool:  # a core each
-        for_comparison = pool.submit(train, output_dir=folder / "one-frame", context_frames=1, quietly=True)
-        train(output_dir=folder / "world", context_frames=HISTORY + 1)
-        for_comparison.result()
-
-    print(f"\nTrying {NEW_EPISODES} new episodes against the true simulator", flush=True)
-    paths, actions = random_episodes(NEW_EPISODES, rng)
-    past, ahead = paths[:, : HISTORY + 1], actions[:, HISTORY : HISTORY + CHUNK]
-    model = WorldModel.from_pretrained(folder / "world")
-    predicted, errors = prediction_errors(model, past, ahead)
-    _, errors_of_one_frame = prediction_errors(WorldModel.from_pretrained(folder / "one-frame"), past, ahead)
-    returns = {name: returns_of(policy, model, past) for name, policy in POLICIES.items()}
-    for name, (in_model, true) in returns.items():
-        print(f"{name.capitalize()}: a return of {in_model:.0f} in the model, and truly {true:.0f}")
-    correlation = np.corrcoef(list(returns.values()), rowvar=False)[0, 1]
-    print(f"The returns correlate at {correlation:.2f}")
-    planned = distance(np.stack([plan_to_the_goal(model, path[None], rng) for path in past[:4]]))
-    at_first, at_last = planned[:, 0].mean(), planned[:, -CHUNK:].mean()
-    print(f"The planner brings the puck from {at_first:.1f} to {at_last:.1f} pixels from the goal")
-
-    with failing_to_write(folder):
-        truth = film(paths[:1, HISTORY : HISTORY + CHUNK + 1])
-        strip = np.vstack([np.hstack(video[0]) for video in (truth, predicted)])
-        Image.fromarray(strip.repeat(3, axis=0).repeat(3, axis=1)).save(folder / "world-model.png")
-        draw_returns(returns).save(folder / "returns.png")
-        Image.fromarray(truth[0, 0]).save(folder / "first.png")
-        np.savetxt(folder / "plan.csv", actions[0], fmt="%.3f", delimiter=",", header="right,down", comments="")
-    print(f"The truth lies above the prediction in {folder / 'world-model.png'}. See also {folder / 'returns.png'}\n")
-    if not (errors.max() < 0.5 < errors_of_one_frame.min() and correlation >= 0.9 and at_last < 3):
-        raise InputError("the model is not a good simulator yet: raise --max_train_steps")
-    scripts = {"generate": as_typed("generate.py"), "train": as_typed("train_cosmos25_t2w_lora.py")}
-    print(NEXT_COMMANDS.format(folder=shlex.quote(str(folder)), **scripts))
 
 
 if __name__ == "__main__":

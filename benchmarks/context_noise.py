@@ -20,9 +20,12 @@ sys.path.insert(0, str(ROOT))
 
 import quickstart_robot as puck  # noqa: E402
 from cosmos25 import WorldModel  # noqa: E402
+from cosmos25.cli.commands import as_words  # noqa: E402
 from cosmos25.model import shapes  # noqa: E402
 
-SEEDS, EPISODES, HORIZONS = (0, 1, 2), 64, (8, 24, 64)
+SEEDS = (0, 1, 2)
+EPISODES = 64
+HORIZONS = (8, 24, 64)
 CLEAN = "    noisy = torch.where(clean, latents, noisy)\n"
 # As in Ctrl-World: a strength from 0 to 0.2 for each clip, of which the network is not told.
 NOISED = """    strength = 0.2 * torch.rand_like(sigma) * model.training
@@ -40,9 +43,8 @@ def train(folder: Path, variant: str, seed: int) -> Path:
     flags = puck.TRAINING | {"dataset_name": folder / "cache", "output_dir": output, "seed": seed}
     flags |= {"context_frames": 5, "max_train_steps": 1200, "validation_episodes": 0}
     flags["resume_from_checkpoint"] = "latest"
-    words = [str(word) for flag, value in flags.items() for word in (f"--{flag}", value)]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, script, *words], check=True, capture_output=True, env=environment)
+    subprocess.run([sys.executable, script, *as_words(**flags)], check=True, capture_output=True, env=environment)
     return output
 
 
@@ -57,7 +59,8 @@ def main(folder: Path) -> None:
     print("still frame", puck.distance(past[:, -1:], truth).mean(axis=0)[places].round(2))
     for run in runs:
         episode = WorldModel.from_pretrained(run).start(**puck.beginning(past), seed=range(len(paths)))
-        errors = puck.distance(shapes.centre_of(episode.step(actions[:, puck.HISTORY :])), truth)
+        frames = np.asarray(episode.step(actions[:, puck.HISTORY :]))
+        errors = puck.distance(shapes.centre_of(frames), truth)
         print(run.name, errors.mean(axis=0)[places].round(2), f"mean of all {errors.mean():.2f}")
 
 

@@ -34,17 +34,20 @@ from cosmos25.storage.video_writer import write_mp4
 from cosmos25.tuned.cost_model import Workload, fake_copy
 from cosmos25.tuned.op_counter import OpCounter
 
-EPISODES, JOINTS, STEPS = 8, 7, 4
+EPISODES = 8
+JOINTS = 7
+STEPS = 4
 FRAMES, HEIGHT, WIDTH = ROBOT_SHAPE
-OPTIONS = {"mixed_precision": "bf16", "safety_checker": "__main__:Unchecked"}
+OPTIONS: dict = {"mixed_precision": "bf16", "safety_checker": "__main__:Unchecked"}
 
 
 class Unchecked(MiniatureChecker):
-    """Random weights draw only noise."""
+    """Random weights make only noise."""
 
 
 def train_world(folder: Path, context_frames: int) -> Path:
-    base, robot = folder / "base", folder / "robot"
+    base = folder / "base"
+    robot = folder / "robot"
     shutil.copytree(MINIATURE_DIR, base, ignore=shutil.ignore_patterns("transformer", "vae"))
     text_width = CosmosTransformer3DModel.load_config(MINIATURE_DIR / "transformer")["crossattn_proj_in_channels"]
     config = released_config("2B") | {"num_layers": 28 if ON_GPU else 2, "crossattn_proj_in_channels": text_width}
@@ -62,7 +65,8 @@ def train_world(folder: Path, context_frames: int) -> Path:
 
 def count_passes(passes: int, is_tuned: bool) -> int:
     """Of the whole 2B model with a LoRA. Only the first pass computes the text's keys and values, if it is tuned."""
-    workload, flops = Workload(ROBOT_SHAPE, EPISODES), []
+    workload = Workload(ROBOT_SHAPE, EPISODES)
+    flops = []
     model = build_model("2B", torch.device("meta"))
     with FakeTensorMode(), torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         transformer = fake_copy(model, workload, len(model.transformer_blocks))
@@ -99,7 +103,8 @@ def measure(model: WorldModel, work: Callable[[], object]) -> list[str]:
 
 
 def main(args: argparse.Namespace, folder: Path) -> None:
-    world, rng = train_world(folder, args.context_frames), np.random.default_rng(0)
+    world = train_world(folder, args.context_frames)
+    rng = np.random.default_rng(0)
     frames = rng.integers(0, 256, (EPISODES, args.context_frames, HEIGHT, WIDTH, 3), np.uint8)
     actions = rng.normal(size=(EPISODES, FRAMES - args.context_frames, JOINTS))
     env = make_env(world, n_envs=EPISODES, num_inference_steps=STEPS, **OPTIONS)

@@ -12,12 +12,13 @@ import functools
 import statistics
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import diffusers
 import torch
+from diffusers import CosmosTransformer3DModel
 
 from benchmarks.step_bf16 import bf16_through_fp32, cpu_lacks_bf16
 from cosmos25.checkup.measuring import seconds, sharing_weights, table
@@ -25,14 +26,14 @@ from cosmos25.checkup.steps import ROBOT_SHAPE, VIDEO_SHAPE, build_model
 from cosmos25.cli.device import device_name
 from cosmos25.generation.guardrail import MiniatureChecker
 from cosmos25.model.actions import add_action_embedder, example_inputs
-from cosmos25.model.clip_shape import FRAMES_PER_LATENT, TEXT_TOKENS, shape_name
+from cosmos25.model.clip_shape import TEXT_TOKENS, count_latent_frames, shape_name
 from cosmos25.model.files import MINIATURE_DIR
 from cosmos25.tuned import reusing_text, tune_for_inference
 
 VARIANTS = ("stock", "stock compiled", "tuned", "tuned compiled")
 
 
-class Case(NamedTuple):
+class GenerationCase(NamedTuple):
     size: str
     blocks: int
     shape: tuple[int, int, int]
@@ -42,15 +43,17 @@ class Case(NamedTuple):
     action_size: int
 
 
-def cases(on_gpu: bool) -> dict[str, Case]:
-    blocks, shape, steps = (28, VIDEO_SHAPE, 36) if on_gpu else (2, ROBOT_SHAPE, 2)
+def cases(on_gpu: bool) -> dict[str, GenerationCase]:
+    video = GenerationCase("2B", 28, VIDEO_SHAPE, steps=36, guidance=7, text_tokens=TEXT_TOKENS, action_size=0)
     return {
-        "video": Case("2B", blocks, shape, steps, guidance=7, text_tokens=TEXT_TOKENS, action_size=0),
-        "rollout": Case("narrow", 28, (13, 32, 32), steps=36, guidance=1, text_tokens=16, action_size=7),
+        "video": video if on_gpu else video._replace(blocks=2, shape=ROBOT_SHAPE, steps=2),
+        "rollout": GenerationCase("narrow", 28, (13, 32, 32), steps=36, guidance=1, text_tokens=16, action_size=7),
     }
 
 
-def set_up(name: str, model: Any, extra_inputs: dict[str, torch.Tensor]) -> Any:
+def set_up(
+    name: str, model: CosmosTransformer3DModel, extra_inputs: dict[str, torch.Tensor]
+) -> CosmosTransformer3DModel:
     transformer = sharing_weights(model)
     if name.startswith("tuned"):
         assert tune_for_inference(transformer, compile="compiled" in name) is None
@@ -63,13 +66,13 @@ def set_up(name: str, model: Any, extra_inputs: dict[str, torch.Tensor]) -> Any:
     return transformer
 
 
-def compare(case: Case, device: torch.device, rounds: int) -> None:
+def compare(case: GenerationCase, device: torch.device, rounds: int) -> None:
     frames, height, width = case.shape
     model = build_model(case.size, device, lora=True, blocks=case.blocks)
     if case.action_size:
         add_action_embedder(model, case.action_size)
     torch.nn.Module.to(model.eval(), torch.bfloat16)
-    extra_inputs = example_inputs(model, 1, (frames - 1) // FRAMES_PER_LATENT + 1, device)
+    extra_inputs = example_inputs(model, 1, count_latent_frames(frames), device)
     transformers = {name: set_up(name, model, extra_inputs) for name in VARIANTS}
     # Of the miniature, only the scheduler and the VAE's config are used.
     parts = {"transformer": model, "text_encoder": None, "tokenizer": None, "safety_checker": MiniatureChecker()}
@@ -80,11 +83,11 @@ def compare(case: Case, device: torch.device, rounds: int) -> None:
     options |= {"num_inference_steps": case.steps, "guidance_scale": case.guidance}
 
     def denoise(name: str) -> torch.Tensor:
-        pipeline.transformer, generator = transformers[name], torch.Generator().manual_seed(0)
+        pipeline.transformer = transformers[name]
+        generator = torch.Generator().manual_seed(0)
         with reusing_text(pipeline.transformer):
-            return pipeline(
-                prompt_embeds=texts[0], negative_prompt_embeds=texts[1], generator=generator, **options
-            ).frames
+            output = pipeline(prompt_embeds=texts[0], negative_prompt_embeds=texts[1], generator=generator, **options)
+        return output.frames
 
     latents = {name: denoise(name) for name in VARIANTS}
     times: dict[str, list[float]] = {name: [] for name in VARIANTS}
@@ -95,14 +98,8 @@ def compare(case: Case, device: torch.device, rounds: int) -> None:
     for name, each in times.items():
         speed = statistics.median(times["stock"]) / statistics.median(each)
         distance = (latents[name] - latents["stock"]).norm() / latents["stock"].norm()
-        rows.append(
-            [
-                name,
-                f"{statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f})",
-                f"{speed:.2f}x",
-                f"{distance:.1e}",
-            ]
-        )
+        time = f"{statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f})"
+        rows.append([name, time, f"{speed:.2f}x", f"{distance:.1e}"])
     print(f"\n{shape_name(case.shape)}, {case.blocks} {case.size} blocks, {case.steps} steps, guidance {case.guidance}")
     print(table(["transformer", "seconds (range)", "speed", "latents' distance from stock"], rows), flush=True)
 
