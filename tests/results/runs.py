@@ -6,15 +6,19 @@ import av
 import numpy as np
 import torch
 from accelerate.state import AcceleratorState
+from diffusers import CosmosTransformer3DModel
+from diffusers.loaders import CosmosLoraLoaderMixin
+from peft import LoraConfig, get_peft_model_state_dict
 from PIL import Image
+from safetensors.torch import save_file
 
 import export as export_script
 import generate as generate_script
 import train_cosmos25_t2w
 import train_cosmos25_t2w_lora
-from cosmos25.generation.extras import Extras
 from cosmos25.generation.guardrail import MiniatureChecker, autograd_preserved
-from cosmos25.model.files import MINIATURE_DIR
+from cosmos25.model.actions import add_action_embedder
+from cosmos25.model.files import EXTRA_FILE, MINIATURE_DIR
 
 with autograd_preserved():
     from diffusers import Cosmos2_5_PredictBasePipeline
@@ -93,10 +97,25 @@ def decoded(path):
         return np.stack([frame.to_ndarray(format="rgb24", dst_color_range="JPEG") for frame in frames])
 
 
-def roll_out(rollout, first_frames, actions, seed=0):
-    """Each first frame, and the frames that a `Rollout` predicts from it."""
-    tracks = rollout.begin(list(first_frames[:, None]), seed, [Extras()] * len(first_frames))
-    return np.concatenate([first_frames[:, None], rollout.advance(tracks, actions).frames], axis=1)
+def save_world_model(folder, info, spread=0.02):
+    """Random weights, saved as a LoRA run saves them. Returns the model."""
+    torch.manual_seed(0)
+    model = CosmosTransformer3DModel.from_pretrained(MINIATURE_DIR / "transformer")
+    config = LoraConfig(r=2, lora_alpha=4, target_modules=["to_v"])
+    model.add_adapter(config)
+    add_action_embedder(model, info.actions.width)
+    for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+        parameter.data += spread * torch.randn_like(parameter)
+    adapter = get_peft_model_state_dict(model)
+    CosmosLoraLoaderMixin.save_lora_weights(folder, adapter, transformer_lora_adapter_metadata=config.to_dict())
+    save_file({key: each for key, each in model.state_dict().items() if "action" in key}, folder / EXTRA_FILE)
+    info.write(folder)
+    return model
+
+
+def warnings_in(caplog):
+    ours = [record for record in caplog.records if record.name.startswith("cosmos25")]
+    return [record.message for record in ours if record.levelname == "WARNING"]
 
 
 def gap(one, other):

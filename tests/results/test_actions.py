@@ -10,10 +10,10 @@ from diffusers.loaders.single_file_utils import convert_cosmos_transformer_check
 from safetensors.torch import load_file
 
 from cosmos25 import InputError
-from cosmos25.convert.training_info import INFO_FILE, TrainingInfo
+from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.convert.weights import empty_transformer
 from cosmos25.model.actions import BRIDGE_SCALE, Normalizer, add_action_embedder, example_inputs
-from cosmos25.model.files import MINIATURE_DIR
+from cosmos25.model.files import INFO_FILE, MINIATURE_DIR
 from cosmos25.model.released_configs import released_config
 
 REFERENCE = Path(os.getenv("COSMOS25_SAMPLE_CLIPS", Path(__file__).parents[3] / "shared" / "clips")).parent / "golden"
@@ -73,7 +73,7 @@ def test_a_copy_has_its_own_embedders_and_clean_frames_get_no_action(model):
     assert not torch.allclose(call(other, actions=changed), call(other, actions=actions), atol=1e-2)
     assert torch.equal(call(other, 2, actions=changed), call(other, 2, actions=actions))
     for wrong in ({}, {"actions": actions[:, :7]}):
-        with pytest.raises(ValueError, match=r"needs `actions=` of shape \[2, 8, 3\]"):
+        with pytest.raises(ValueError, match=r"actions=.*\[2, 8, 3\]"):
             call(model, **wrong)
 
 

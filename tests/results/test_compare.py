@@ -2,18 +2,23 @@
 
 import json
 import re
+import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
-from results.runs import PROMPT, RECORDER, gap, generate, train
+from diffusers import AutoencoderKLWan
+from results.runs import PROMPT, RECORDER, decoded, evaluations, gap, generate, train, warnings_in
 from robots import write_arm
+from transformers import Qwen2_5_VLForConditionalGeneration as TextEncoder
 
 import compare as compare_script
+import preprocess
 from cosmos25 import InputError
 from cosmos25.convert.training_info import TrainingInfo
-from cosmos25.generation import pipeline
-from cosmos25.generation.plans import is_held_out
+from cosmos25.convert.weights import Base
+from cosmos25.data.cache.held_out import split_hash
 
 ARM = ["--action_column", "action", "--state_column", "observation.state", "--reward_column", "next.reward"]
 ARM += ["--height", 32, "--width", 64, "--num_frames", 9, "--rank", 2, "--tile_cameras", "--context_frames", 5]
@@ -31,11 +36,15 @@ def world(tmp_path_factory):
     return train(data, data.with_name("world"), *ARM, "--eval_fraction", 0.5, "--validation_episodes", 1)
 
 
+def held_out_numbers(run):
+    return {number for number in range(6) if split_hash(f"episode_{number:06}") in TrainingInfo.read(run).held_out}
+
+
 def test_the_videos_are_generates_and_the_base_is_loaded_once(lora_run, tmp_path, recorder, monkeypatch):
     loads = []
-    for name in ("base_tensors", "load_vae", "encode_prompts"):
-        load = getattr(pipeline, name)
-        monkeypatch.setattr(pipeline, name, lambda *a, load=load, **k: loads.append(load) or load(*a, **k))
+    for owner, name in [(Base, "tensors"), (AutoencoderKLWan, "from_pretrained"), (TextEncoder, "from_pretrained")]:
+        load = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, load=load, **k: loads.append(load) or load(*a, **k))
     flags = "--prompt", PROMPT, "--seed", 3, *RECORDER
     page = compare(
         tmp_path / "out", "--weights", lora_run, lora_run / "checkpoint-1", "--lora_scale", 0.5, 1, "--base", *flags
@@ -52,11 +61,42 @@ def test_the_videos_are_generates_and_the_base_is_loaded_once(lora_run, tmp_path
     assert re.findall("<tr><th>(.*?)</th><td>", page.partition("Settings that differ")[2]) == ["step", "lora_scale"]
 
 
+def test_a_prompt_file_gives_what_it_gives_generate(lora_run, tmp_path):
+    entry = {"caption": PROMPT, "total_frames": 17, "num_inference_steps": 3, "guidance_scale": 2, "seed": 4}
+    (tmp_path / "long.json").write_text(json.dumps(entry))
+    flags = "--weights", lora_run, "--prompt_file", tmp_path / "long.json"
+    compare(tmp_path / "page", *flags)
+    generate(tmp_path, *flags)
+    (compared,) = map(decoded, tmp_path.glob("page/videos/*.mp4"))
+    (generated,) = map(decoded, tmp_path.glob("*.mp4"))
+    assert len(compared) == 17 and gap(compared, generated) == 0
+
+    compare(tmp_path / "page", *flags, "--num_inference_steps", 1, 3)
+    one_step, three_steps = map(decoded, sorted(tmp_path.glob("page/videos/*.mp4")))
+    assert gap(three_steps, generated) == 0 < gap(one_step, generated)
+
+
+@pytest.mark.parametrize("guidance", [[], ["--guidance_scale", 3]], ids=["default", "typed"])
+def test_distilled_weights_get_no_guidance_and_the_others_theirs(lora_run, full_run, tmp_path, recorder, guidance):
+    distilled = shutil.copytree(full_run / "transformer", tmp_path / "distilled/transformer").parent
+    replace(TrainingInfo.read(full_run), distilled=True).write(distilled)
+    flags = "--prompt", PROMPT, "--num_inference_steps", 5, *RECORDER
+    compare(tmp_path / "page", "--weights", distilled, lora_run, *flags, *guidance)
+    generate(tmp_path, "--weights", distilled, *flags, "--guidance_scale", 1)
+    generate(tmp_path, "--weights", lora_run, *flags, *guidance)
+    assert np.array_equal(recorder.videos[:2], recorder.videos[2:])
+    if guidance:
+        with pytest.raises(InputError, match="--guidance_scale"):
+            compare(tmp_path / "page", "--weights", distilled, *flags, *guidance)
+
+
 def test_without_prompts_runs_are_compared_by_their_curves(lora_run, full_run, tmp_path, caplog):
     page = compare(tmp_path, "--weights", lora_run, full_run)
     assert page.count("<polyline") == 2 and "<video" not in page and "<th>global_batch_size</th><td>1</td><td>3" in page
-    assert caplog.text.count("The best held-out loss is") == caplog.text.count("standard error is") == 2
-    assert "may measure different things" not in page
+    for run in (lora_run, full_run):
+        best = min(line["eval_loss"] for line in evaluations(run)[1:])
+        assert re.search(rf"{re.escape(str(run))}: .*{best:.4f}.*standard error", caplog.text)
+    assert page.count('class="verdict') == 2
 
 
 def test_users_text_stays_text_and_their_files_stay(lora_run, tmp_path):
@@ -75,13 +115,15 @@ def test_held_out_episodes_score_as_in_validation_from_the_dataset_or_the_cache(
     page = compare(tmp_path / "raw", *flags)
     compare(tmp_path / "cached", *flags, "--dataset_name", world / "cache")
     raw, cached = (pd.read_csv(tmp_path / name / "scores.csv", index_col=[1, 2]) for name in ("raw", "cached"))
-    info, episodes = TrainingInfo.read(world), raw.index.unique("episode")
-    assert len(episodes) == len(info.held_out) > 1 and all(is_held_out(episode, info) for episode in episodes)
+    episodes = raw.index.unique("episode")
+    numbers = [int(re.search(r"\d{6}", episode)[0]) for episode in episodes]
+    assert sorted(numbers) == sorted(held_out_numbers(world)) and len(numbers) > 1
     pd.testing.assert_frame_equal(raw, cached, atol=0.05)
     validated = json.loads((world / "validation/step-2/rollouts.json").read_text())
-    for name in ("psnr", "psnr_camera_wrist_floor", "state_error", "reward_error", "reward_error_floor"):
+    assert {"psnr_ceiling", "psnr_camera_wrist_floor", "state_error", "reward_error_floor"} < set(raw)
+    for name in raw.columns.drop("model"):
         assert raw.loc[episodes[0], name].tolist() == pytest.approx(validated[name], abs=0.05)
-    number = int(re.search(r"\d{6}", episodes[0])[0])
+    number = numbers[0]
     assert f"Episode {number}: Reach." in page and (world / f"validation/step-2/episode-{number}.mp4").exists()
     at_eight = raw["psnr"][:, 8]
     assert f"<td>{at_eight.mean():.3g} ± {at_eight.std() / np.sqrt(len(at_eight)):.2g}</td>" in page
@@ -93,29 +135,62 @@ def test_few_steps_are_well_placed_and_the_base_is_where_training_began(world, t
     scores = pd.read_csv(tmp_path / "scores.csv", index_col="model")
     assert abs(scores["psnr"][f"{world}, 1 step"].mean() - scores["psnr"][f"{world}, 2 steps"].mean()) > 0.05
     base = scores.loc["the base model, 1 step"]
-    assert base["state_error"].tolist() == base["state_error_floor"].tolist() and "4 episodes or more" in page
+    assert base["state_error"].tolist() == base["state_error_floor"].tolist()
+    assert len(re.findall('class="verdict doubt">[^<]*4 episodes', page)) == 2
 
 
-@pytest.mark.slow
-def test_a_replay_says_whether_its_episode_was_trained_on(world, tmp_path, caplog):
-    held = [is_held_out(f"episode_{number:06}", TrainingInfo.read(world)) for number in range(6)]
-    for number, words in [(held.index(True), "was held out"), (held.index(False), "was not held out")]:
-        flags = "--dataset_name", world.with_name("data"), "--episode", number, "--num_inference_steps", 1
-        generate(tmp_path, "--weights", world, *flags)
-        assert f"episode_{number:06} {words}" in caplog.text
+def test_generate_scores_a_replay_as_compare_does_and_says_whether_it_was_trained_on(world, tmp_path, caplog):
+    data = world.with_name("data")
+    held = held_out_numbers(world)
+    trained = min({0, 1, 2, 3, 4, 5} - held)
+    for number in (min(held), trained):
+        generate(tmp_path, "--weights", world, "--dataset_name", data, "--episode", number, "--num_inference_steps", 1)
+        assert any(f"episode_{number:06}" in message for message in warnings_in(caplog))
+    listed = [json.loads(line) for line in (tmp_path / "videos.jsonl").read_text().splitlines()]
+    assert [line["is_held_out"] for line in listed] == [True, False]
+
+    # With a context of one frame, both start from the first.
+    weights = shutil.copytree(world, tmp_path / "weights", ignore=shutil.ignore_patterns("checkpoint-*", "cache"))
+    replace(TrainingInfo.read(world), context_frames=(1,)).write(weights)
+    flags = "--weights", weights, "--dataset_name", data, "--num_inference_steps", 1, "--sampler", "euler"
+    compare(tmp_path / "page", *flags, "--episodes", 1)
+    scores = pd.read_csv(tmp_path / "page/scores.csv")
+    generate(tmp_path / "again", *flags, "--episode", scores["episode"][0])
+    listed = json.loads((tmp_path / "again/videos.jsonl").read_text())
+    assert [listed["psnr"], listed["ssim"]] == pytest.approx([scores["psnr"].mean(), scores["ssim"].mean()])
+
+
+def test_a_cache_with_its_numbers_in_another_order_scores_the_same(world, tmp_path):
+    swapped = write_arm(tmp_path / "data", order=(2, 0, 1), units=[1] * 6)
+    shape = "--height", 32, "--width", 64, "--num_frames", 9, "--tile_cameras"
+    flags = [*ARM[:6], *shape, "--dataset_name", swapped, "--output_dir", tmp_path / "cache"]
+    preprocess.main(preprocess.parse_args([str(flag) for flag in flags]))
+    for name, cache in {"same": world / "cache", "swapped": tmp_path / "cache"}.items():
+        compare(tmp_path / name, "--weights", world, "--dataset_name", cache, "--episodes", 1, "--horizon", 4)
+    pd.testing.assert_frame_equal(*(pd.read_csv(tmp_path / name / "scores.csv") for name in ("same", "swapped")))
+
+
+def test_a_blocked_prediction_is_scored_and_never_shown(world, tmp_path, recorder, monkeypatch):
+    monkeypatch.setattr(recorder, "check_video_safety", lambda self, frames: None)
+    page = compare(tmp_path, "--weights", world, "--episodes", 1, "--horizon", 4, *RECORDER)
+    assert "<video" not in page and not list(tmp_path.rglob("*.mp4"))
+    assert len(pd.read_csv(tmp_path / "scores.csv")) == 4
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("flags", "named"),
     [
-        (["--episodes", "some"], "a count from 1 up, or all"),
-        (["--prompt", "Reach."], "compared on held-out episodes"),
-        (["--num_inference_steps", 0], "from 1 to"),
-        (["--weights", "{lora}"], "one kind at a time"),
-        (["--dataset_name", "{cache}"], "not made as these models' was"),
+        (["--episodes", "some"], "--episodes"),
+        (["--episodes", 0], "--episodes"),
+        (["--horizon", 0], "--horizon"),
+        (["--prompt", "Reach."], "--prompt"),
+        (["--seed", 1, 2], "--seed"),
+        (["--num_inference_steps", 0], "--num_inference_steps"),
+        (["--weights", "{lora}"], "--weights"),
+        (["--dataset_name", "{cache}"], "cache.*--dataset_name"),
     ],
 )
-def test_bad_flags_are_named_before_anything_is_written(world, lora_run, yellow_cache, tmp_path, flags, message):
-    with pytest.raises(InputError, match=message):
+def test_bad_flags_are_named_before_anything_is_written(world, lora_run, yellow_cache, tmp_path, flags, named):
+    with pytest.raises(InputError, match=named):
         compare(tmp_path, "--weights", world, *(str(flag).format(lora=lora_run, cache=yellow_cache) for flag in flags))
     assert not list(tmp_path.iterdir())

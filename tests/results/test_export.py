@@ -14,7 +14,7 @@ from diffusers.loaders import CosmosLoraLoaderMixin
 from diffusers.loaders.single_file_utils import convert_cosmos_transformer_checkpoint_to_diffusers
 from diffusers.utils import convert_state_dict_to_diffusers
 from peft import LoraConfig, get_peft_model_state_dict
-from results.runs import LORA, PROMPT, evaluations, export, generate, train
+from results.runs import LORA, PROMPT, evaluations, export, generate, train, warnings_in
 from safetensors.torch import load_file, save_file
 from torch._subclasses import FakeTensorMode
 
@@ -23,8 +23,8 @@ from cosmos25.convert import export as exporter
 from cosmos25.convert.locating import locate_weights
 from cosmos25.convert.names import TO_NATIVE, native_layer
 from cosmos25.convert.reading import read_file
-from cosmos25.convert.training_info import EXTRA_FILE, INFO_FILE, TrainingInfo, recorded_info
-from cosmos25.model.files import MINIATURE_DIR
+from cosmos25.convert.training_info import TrainingInfo, recorded_info
+from cosmos25.model.files import EXTRA_FILE, INFO_FILE, MINIATURE_DIR
 
 ADAPTERS = {
     "alpha": {},
@@ -106,7 +106,7 @@ def test_a_scaled_merge_in_shards(lora_run, tmp_path, monkeypatch):
 def test_a_merge_in_bf16_says_what_rounding_costs(lora_run, tmp_path, caplog):
     (file,) = export(lora_run / "checkpoint-1", "merged", tmp_path, "--dtype", "bf16").glob("transformer/*.safetensors")
     assert {tensor.dtype for tensor in load_file(file).values()} == {torch.bfloat16}
-    assert "of the adapter's effect" in caplog.text
+    assert re.search(r"\d\.\d%", caplog.text)
 
 
 def test_model_pt_has_nvidias_names_and_the_adapters_effect(lora_run, tmp_path):
@@ -174,17 +174,17 @@ def test_the_alpha_may_be_in_the_header(tmp_path, caplog, key):
     assert strength_with(tmp_path, {key: "2"}) == strength_with(tmp_path, {key: "2.0"}, lora_alpha=2) == 0.5
     assert strength_with(tmp_path, {key: "2", "use_rslora": "True"}) == 1
     assert strength_with(tmp_path, {key: "2"}, {"transformer.proj_out.alpha": torch.tensor(8)}) == 2
-    assert "does not say" not in caplog.text
-    with pytest.raises(InputError, match="says its own alpha, 2"):
+    assert "--lora_alpha" not in caplog.text
+    with pytest.raises(InputError, match=" 2.*--lora_alpha"):
         strength_with(tmp_path, {key: "2"}, lora_alpha=3)
 
 
 def test_a_header_that_is_unclear_about_the_alpha(tmp_path, caplog):
-    with pytest.raises(InputError, match="several alphas"):
+    with pytest.raises(InputError, match=r"2\.0, 8\.0.*--lora_alpha"):
         strength_with(tmp_path, {"alpha": "2", "lora_alpha": "8"})
     assert strength_with(tmp_path, {"alpha": "2", "lora_alpha": "8"}, lora_alpha=8) == 2
     assert strength_with(tmp_path, {"ss_network_alpha": "None"}) == 1
-    assert "does not say its alpha" in caplog.text
+    assert "--lora_alpha" in caplog.text
 
 
 @pytest.mark.parametrize("dora", [False, True])
@@ -224,7 +224,7 @@ def test_a_native_lora_becomes_an_adapter_that_trains(lora_run, yellow_cache, na
             }
         state[key] = tensor * (1.1 if own_base and layer == "final_layer.linear" else 1)
     torch.save(state, tmp_path / "model.pt")
-    with pytest.raises(InputError, match="pass the lora_alpha of its training config"):
+    with pytest.raises(InputError, match="--lora_alpha"):
         export(tmp_path, "diffusers", tmp_path / "out")
     imported = export(tmp_path, "diffusers", tmp_path / "out", "--lora_alpha", 12)
     assert (imported / "transformer").exists() == own_base
@@ -257,17 +257,18 @@ class Trap:
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"net.crossattn_proj.0.weight": None}, r"crossattn_proj.0.weight is absent"),
-        ({"net.action_embedder.weight": torch.ones(1)}, "no place there, such as 'net.action_embedder.weight'"),
-        ({"net.final_layer.linear.weight": torch.ones(2, 2)}, r"proj_out.weight is \[2, 2\]"),
-        ({"net.blocks.0.mlp.layer1.lora_A.weight": torch.ones(2, 2)}, "lacks one of its two LoRA matrices"),
-        ({"config": Trap()}, "could run code"),
+        ({"net.crossattn_proj.0.weight": None}, "a.pt.*crossattn_proj.0.weight"),
+        ({"net.action_embedder.weight": torch.ones(1)}, "a.pt.*net.action_embedder.weight"),
+        ({"net.final_layer.linear.weight": torch.ones(2, 2)}, r"a.pt.*proj_out.weight.*\[2, 2\]"),
+        ({"net.blocks.0.mlp.layer1.lora_A.weight": torch.ones(2, 2)}, "a.pt.*transformer_blocks.0.ff"),
+        ({"config": Trap()}, "a.pt"),
     ],
 )
-def test_every_key_is_accounted_for(native_base, tmp_path, change, message):
+def test_every_key_is_accounted_for(native_base, tmp_path, capsys, change, message):
     torch.save({key: value for key, value in (native_base | change).items() if value is not None}, tmp_path / "a.pt")
     with pytest.raises(InputError, match=message):
         export(tmp_path / "a.pt", "merged", tmp_path / "out")
+    assert "code ran" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("kind", ["merged", "nvidia", "comfyui"])
@@ -276,7 +277,7 @@ def test_a_result_that_does_not_read_back_is_not_kept(lora_run, tmp_path, monkey
         save_file(tensors | {max(tensors): tensors[max(tensors)] + 1}, path, metadata)
 
     monkeypatch.setattr(exporter, "save_file", save_wrongly)
-    with pytest.raises(InputError, match="does not read back"):
+    with pytest.raises(InputError, match="transformer_blocks"):
         export(lora_run, kind, tmp_path)
     assert not list(tmp_path.iterdir())
 
@@ -286,20 +287,20 @@ def test_what_cannot_be_exported_is_refused(lora_run, full_run, tmp_path):
         with pytest.raises(InputError, match=message):
             export(weights, kind, folder, *flags)
 
-    refused("whole weights", full_run, "comfyui")
-    refused("already there", full_run, folder=full_run)
-    refused("no separate EMA", lora_run, "merged", "--use_ema")
-    refused("says its own alpha", lora_run, "merged", "--lora_alpha", 3)
+    refused("--format", full_run, "comfyui")
+    refused("transformer.*--output_dir", full_run, folder=full_run)
+    refused("--use_ema", lora_run, "merged", "--use_ema")
+    refused("--lora_alpha", lora_run, "merged", "--lora_alpha", 3)
     save_adapter(tmp_path / "dora", use_dora=True)
     refused("DoRA", tmp_path / "dora", "comfyui")
     shutil.copytree(lora_run / "checkpoint-1", tmp_path / "unfinished" / "checkpoint-1")
-    refused("has not finished.*checkpoint-1", tmp_path / "unfinished")
+    refused("unfinished.checkpoint-1", tmp_path / "unfinished")
     (tmp_path / "cut.safetensors").write_bytes((lora_run / LORA).read_bytes()[:-9])
-    refused("cannot read", tmp_path / "cut.safetensors")
+    refused("cut.safetensors", tmp_path / "cut.safetensors")
     save_file(
         {key: tensor * math.nan for key, tensor in load_file(lora_run / LORA).items()}, tmp_path / "nan.safetensors"
     )
-    refused("not finite", tmp_path / "nan.safetensors")
+    refused(r"transformer_blocks.*\.weight", tmp_path / "nan.safetensors")
 
 
 def test_a_run_knows_its_base_and_notices_another(lora_run, full_run, tmp_path, caplog):
@@ -309,7 +310,7 @@ def test_a_run_knows_its_base_and_notices_another(lora_run, full_run, tmp_path, 
     (run / "run.json").write_text(json.dumps(record))
     merged = export(run / "checkpoint-1", "merged", tmp_path / "merged")
     assert_same_function(load(merged), with_adapter(run / "checkpoint-1", base=full_run))
-    assert "is not the model that these weights were trained on" in caplog.text
+    assert any(str(full_run) in message for message in warnings_in(caplog))
     assert not any(
         str(full_run) in (merged / name).read_text() for name in ("README.md", INFO_FILE, "transformer/config.json")
     )
@@ -327,7 +328,7 @@ def test_a_local_base_is_found_from_elsewhere_and_missed_when_it_is_not_recorded
     for number, weights in enumerate([run, shutil.copytree(run / "checkpoint-2", tmp_path / "copied")]):
         caplog.clear()
         export(weights, "merged", tmp_path / f"wrong{number}")
-        assert "miniature is not the model that these weights were trained on" in caplog.text
+        assert any("miniature" in message for message in warnings_in(caplog))
 
 
 def test_a_card_that_is_there_stays(lora_run, tmp_path):
@@ -346,10 +347,10 @@ def test_extra_weights_are_applied_or_named_and_never_lost(tmp_path, caplog):
     )
     merged = export(export(tmp_path, "diffusers", tmp_path / "copy"), "merged", tmp_path / "merged")
     assert_same_function(load(merged), adapted)
-    assert load_file(merged / EXTRA_FILE).keys() == {"depth.bias"} and "cannot hold depth:" in caplog.text
+    assert load_file(merged / EXTRA_FILE).keys() == {"depth.bias"} and re.search(f"depth.*{EXTRA_FILE}", caplog.text)
     generate(tmp_path / "videos", "--weights", tmp_path, "--prompt", PROMPT, "--num_frames", 1)
-    assert "also trained depth," in caplog.text
-    with pytest.raises(InputError, match="cannot hold the trained proj_out"):
+    assert re.search("depth.*--trainer", caplog.text)
+    with pytest.raises(InputError, match="proj_out.*--format"):
         export(tmp_path, "comfyui", tmp_path / "comfy")
 
 
@@ -399,8 +400,9 @@ def test_an_adapter_that_changed_its_base_merges_and_trains_right(yellow_cache, 
 def test_an_adapter_that_cannot_be_repeated_is_refused_by_name(tmp_path, key, value, named):
     save_file({f"proj_out.lora_{m}.weight": torch.ones(2, 2) for m in "AB"}, tmp_path / "adapter_model.safetensors")
     (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 2, "lora_alpha": 2, key: value}))
-    with pytest.raises(InputError, match=named):
-        read_file(tmp_path / "adapter_model.safetensors")
+    with pytest.raises(InputError, match=named) as refusal:
+        export(tmp_path, "merged", tmp_path / "out")
+    assert not refusal.value.__cause__  # The file is sound, and is not reported as unreadable.
 
 
 def test_a_config_with_nvidias_names_is_converted_with_its_tensors(tmp_path):
@@ -424,7 +426,7 @@ def test_best_names_the_checkpoint_with_the_lowest_held_out_loss(tmp_path):
         metrics.write('{"step": 2, "eval_loss": 0.1}\n{"step": 3, "eval_loss": null}\n{"step": 5, "eval_lo')
     assert locate_weights(f"{run}/best", use_ema=False) == run / "checkpoint-2" / LORA
     (run / "best.json").write_text('{"step": 3}')
-    with pytest.raises(InputError, match="checkpoint-3 is no longer there"):
+    with pytest.raises(InputError, match="checkpoint-3"):
         export(run / "best", "merged", tmp_path / "out")
-    with pytest.raises(InputError, match="measured no held-out loss"):
+    with pytest.raises(InputError, match=re.escape(str(tmp_path))):
         export(tmp_path / "best", "merged", tmp_path / "out")

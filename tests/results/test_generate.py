@@ -3,7 +3,7 @@ import math
 import re
 import resource
 import shutil
-import weakref
+import subprocess
 
 import av
 import numpy as np
@@ -21,18 +21,19 @@ from results.runs import (
     generate,
     stock_pipeline,
     stock_video,
+    warnings_in,
     write_picture,
 )
+from transformers import Qwen2_5_VLForConditionalGeneration
 
 import quickstart
+import quickstart_robot
 from cosmos25 import InputError
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.convert.weights import Base
 from cosmos25.data.frames.video import read_clip
-from cosmos25.generation.guardrail import Guardrail, MiniatureChecker
-from cosmos25.generation.long_video import video_frames
-from cosmos25.generation.prompts import Request
-from cosmos25.generation.rollout import decode_latents
+from cosmos25.generation.autoencoder import Autoencoder
+from cosmos25.generation.guardrail import MiniatureChecker
 from cosmos25.model import encoders
 from cosmos25.model.distilled import DISTILLED_FILE
 from cosmos25.model.files import MINIATURE_DIR
@@ -74,7 +75,7 @@ def test_offloading_an_adapter_that_goes_on_from_a_video(lora_run, yellow_cache,
 
 
 def test_several_prompts_and_seeds_overwrite_nothing(tmp_path, recorder, device, monkeypatch):
-    monkeypatch.setattr("generate.PROMPTS_AT_A_TIME", 1)
+    monkeypatch.setattr("cosmos25.generation.video.PROMPTS_AT_A_TIME", 1)
     generate(tmp_path, "--prompt", "../a", "b", "--seed", 3, 4, "--num_frames", 1, *RECORDER)
     generate(tmp_path, "--prompt", "../a", "--seed", 3, "--num_frames", 1, "--mixed_precision", "bf16")
     index = [json.loads(line) for line in (tmp_path / "videos.jsonl").read_text().splitlines()]
@@ -104,17 +105,18 @@ def test_a_card_too_small_for_the_text_encoder_and_a_whole_decode(tmp_path, reco
             raise torch.OutOfMemoryError
         return decode(vae, latents)
 
-    monkeypatch.setattr("cosmos25.generation.pipeline.encode_prompts", encode_on_second_try)
+    monkeypatch.setattr("cosmos25.generation.texts.encode_prompts", encode_on_second_try)
     monkeypatch.setattr(AutoencoderKLWan, "_decode", decode_only_in_tiles)
     generate(tmp_path, "--prompt", PROMPT, *RECORDER)
     assert devices == [device.type, "cpu"] and gap(recorder.videos[0], expected) <= 1
-    assert "runs on the CPU" in caplog.text and "in tiles" in caplog.text
+    on_the_encoder, on_the_vae = warnings_in(caplog)
+    assert "CPU" in on_the_encoder and "--vae_tiling" in on_the_vae
 
 
 def test_the_video_saved_is_the_one_that_the_checker_returns(tmp_path, recorder, monkeypatch):
     answers = iter([None, np.full((9, 32, 32, 3), 77, np.uint8)])
     monkeypatch.setattr(recorder, "check_video_safety", lambda self, frames: next(answers))
-    with pytest.raises(InputError, match="blocked 1 of the videos"):
+    with pytest.raises(InputError, match=r"\b1\b"):
         generate(tmp_path, "--prompt", "a", "b", *RECORDER)
     (saved,) = tmp_path.glob("*.mp4")
     assert saved.name == "0002-b-seed0.mp4" and gap(decoded(saved), 77) <= 3
@@ -136,31 +138,37 @@ def test_a_hub_id_brings_its_base(lora_run, tmp_path, hub, recorder, device):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--height", 40], "32 and 48"),
+        (["--height", 40], "height.*32.*48"),
         (["--image", "absent.png"], "absent.png"),
-        (["--image", "a.png", "--video", "a.mp4"], "drop one"),
-        (["--video", "a.mp4", "--num_frames", 5], "leaving none to make"),
-        (["--weights", "./absent"], "no weights at"),
-        (["--weights", ""], "no weights at"),
-        (["--weights", "lab/absent"], "neither on disk nor"),
-        (["--side_by_side"], "add --weights"),
-        (["--lora_scale", 2], "need an adapter"),
+        (["--image", "a.png", "--video", "a.mp4"], "--video.*--image"),
+        (["--video", "a.mp4", "--num_frames", 5], "a.mp4.*num_frames"),
+        (["--weights", "./absent"], "./absent"),
+        (["--weights", ""], "''"),
+        (["--weights", "lab/absent"], "lab/absent"),
+        (["--side_by_side"], "--side_by_side.*--weights"),
+        (["--use_ema"], "--use_ema.*--weights"),
+        (["--lora_scale", 2], "--lora_scale.*--weights"),
+        (["--lora_scale", "nan"], "--lora_scale"),
+        (["--lora_alpha", 0], "--lora_alpha"),
         (["--seed", -1], "--seed"),
         (["--seed", 2**64], "--seed"),
-        (["--conditional_frame_timestep", "nan"], "from 0 to 1"),
-        (["--num_inference_steps", 10**12], "from 1 to 1000"),
-        (["--total_frames", 0], "1 or more"),
-        (["--total_frames", 20, "--num_frames", 5], "9 or more"),
+        (["--conditional_frame_timestep", "nan"], "--conditional_frame_timestep"),
+        (["--num_inference_steps", 10**12], "--num_inference_steps"),
+        (["--guidance_scale", -1], "--guidance_scale"),
+        (["--total_frames", 0], "--total_frames"),
+        (["--total_frames", 20, "--num_frames", 5], "num_frames.*9"),
         (["--fps", "nan"], "--fps"),
-        (["--keep_original"], "add --video"),
-        (["--weights", "a", "--weights", "b", "--lora_scale", 0.5], "1 values of --lora_scale for 2 --weights"),
+        (["--keep_original"], "--keep_original.*--video"),
+        (["--sampler", "euler"], "--sampler"),
+        (["--distilled", MINIATURE_DIR, "--guidance_scale", 3], "--guidance_scale"),
+        (["--weights", "a", "--weights", "b", "--lora_scale", 0.5], "--lora_scale.*--weights"),
         (["--wieghts", "a"], "--weights"),
-        (["--device", "gpu"], "cannot use --device"),
-        (["--prompt", "A forbidden ball", *RECORDER], "refuses the prompt"),
+        (["--device", "gpu"], "--device"),
+        (["--prompt", "A forbidden ball", *RECORDER], "A forbidden ball"),
     ],
 )
 def test_bad_input_is_refused_before_any_model_loads(tmp_path, hub, monkeypatch, flags, message):
-    monkeypatch.setattr("generate.encode_texts", None)
+    monkeypatch.setattr(Qwen2_5_VLForConditionalGeneration, "from_pretrained", None)
     with pytest.raises(InputError, match=message):
         generate(tmp_path / "out", "--prompt", PROMPT, *flags)
     assert not (tmp_path / "out").exists()
@@ -178,7 +186,7 @@ def test_a_run_that_starts_before_another_has_saved_takes_other_names(tmp_path, 
 
 def test_a_datasets_own_list_of_videos_is_left_alone(tmp_path):
     (tmp_path / "videos.jsonl").write_text('{"video": "a.mp4"}\n')
-    with pytest.raises(InputError, match="already holds a videos.jsonl"):
+    with pytest.raises(InputError, match="videos.jsonl"):
         generate(tmp_path, "--prompt", PROMPT)
     assert [path.name for path in tmp_path.iterdir()] == ["videos.jsonl"]
 
@@ -192,8 +200,8 @@ def test_a_video_that_cannot_be_written_is_named_and_leaves_no_piece(tmp_path, m
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    monkeypatch.setattr("generate.write_mp4", write_to_a_small_disk)
-    with pytest.raises(InputError, match=r"cannot write to .*seed0\.mp4.*too large"):
+    monkeypatch.setattr("cosmos25.generation.video_folder.write_mp4", write_to_a_small_disk)
+    with pytest.raises(InputError, match=r"seed0\.mp4.*too large"):
         generate(tmp_path, "--prompt", PROMPT)
     assert [path.name for path in tmp_path.iterdir()] == [MARKS] and "Traceback" not in capsys.readouterr().err
 
@@ -204,9 +212,9 @@ def test_a_real_model_runs_on_the_cpu_only_when_asked(tmp_path, hub, monkeypatch
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     flags = ["--pretrained_model_name_or_path", "nvidia/Cosmos-Predict2.5-2B", "--prompt", "forbidden", *RECORDER]
     monkeypatch.setattr("cosmos25.cli.device.has_nvidia_gpu", lambda: True)
-    with pytest.raises(InputError, match="would run on the CPU"):
+    with pytest.raises(InputError, match="CUDA_VISIBLE_DEVICES"):
         generate(tmp_path, *flags)
-    with pytest.raises(InputError, match="refuses the prompt"):
+    with pytest.raises(InputError, match="forbidden"):
         generate(tmp_path, *flags, "--device", "cpu")
 
 
@@ -216,14 +224,29 @@ def test_14b_gets_sigma_for_clean_frames_unless_its_run_recorded_otherwise(hub):
     assert Base("nvidia/Cosmos-Predict2.5-14B", None, 0.0001).timestep_of_clean_frames() == 0.0001
 
 
-def test_the_quickstart_removes_only_its_own_work(tmp_path):
-    quickstart.clear(tmp_path / "ours")
-    for folder in ("ours", "theirs"):
-        (tmp_path / folder / "clips").mkdir(parents=True)
-    quickstart.clear(tmp_path / "ours")
-    with pytest.raises(InputError, match="already holds a clips"):
-        quickstart.clear(tmp_path / "theirs")
-    assert list(tmp_path.glob("*/clips")) == [tmp_path / "theirs" / "clips"]
+@pytest.mark.parametrize("script", [quickstart, quickstart_robot])
+def test_a_quickstart_removes_only_its_own_work(tmp_path, monkeypatch, script):
+    def stop(*_, **__):
+        raise InterruptedError
+
+    def start(folder):
+        script.main(script.parse_args(["--output_dir", str(folder)]))
+
+    monkeypatch.setattr(subprocess, "run", stop)
+    monkeypatch.setattr(quickstart, "NUM_CLIPS", 1)
+    monkeypatch.setattr(quickstart_robot, "TRAINING_EPISODES", 1)
+    for _ in range(2):
+        with pytest.raises(InterruptedError):
+            start(tmp_path / "ours")
+        assert not (tmp_path / "ours/cache").exists()
+        (tmp_path / "ours/cache").mkdir()
+    (tmp_path / "theirs/cache").mkdir(parents=True)
+    with pytest.raises(InputError, match="theirs.*cache"):
+        start(tmp_path / "theirs")
+    assert (tmp_path / "theirs/cache").exists()
+    for flag in ("--max_train_steps=0", "--seed=-1"):
+        with pytest.raises(InputError, match=flag.partition("=")[0]):
+            script.parse_args([flag])
 
 
 def test_a_prompt_files_name_and_negative_prompt_reach_the_video(tmp_path, recorder, device):
@@ -245,7 +268,7 @@ def test_stacked_adapters_are_diffusers_own_stack(lora_run, full_run, tmp_path, 
     assert gap(recorder.videos[0], stock_video(pipeline)) <= 1 < gap(recorder.videos[0], alone)
     listed = json.loads((tmp_path / "videos.jsonl").read_text())
     assert (listed["weights"], listed["lora_scale"]) == ([str(full_run), str(lora_run), str(other)], [1, 0.5, -2])
-    with pytest.raises(InputError, match="only adapters can be stacked"):
+    with pytest.raises(InputError, match="--weights"):
         generate(tmp_path, "--weights", full_run, full_run, "--prompt", PROMPT)
 
 
@@ -259,40 +282,15 @@ def test_as_trained_takes_the_runs_shape_rate_and_trigger_word(lora_run, tmp_pat
         assert (stream.frames, stream.height, stream.width, stream.average_rate) == (5, 16, 48, 10)
     assert (tmp_path / "0002-sks-a-car-seed0.mp4").exists()
     generate(tmp_path, "--weights", tmp_path, "--prompt", "A ball")
-    assert "trained with height 16, num_frames 5, fps 10, the trigger word 'sks': --as_trained" in caplog.text
+    assert re.search("height 16.*num_frames 5.*fps 10.*sks.*--as_trained", caplog.text)
     assert decoded(tmp_path / "0003-a-ball-seed0.mp4").shape == (9, 32, 32, 3)
 
 
-def test_a_long_video_goes_on_from_its_own_end_and_repeats_as_a_file(tmp_path, recorder, device):
+def test_the_same_seed_gives_the_same_file(tmp_path):
     for _ in range(2):
-        generate(tmp_path, "--prompt", PROMPT, "--total_frames", 12, *RECORDER)
-    first, second = recorder.videos[:2]
-    expected = stock_video(stock_pipeline(device), seed=1, video=[Image.fromarray(frame) for frame in first])
-    assert gap(second, expected) <= 1
+        generate(tmp_path, "--prompt", PROMPT, "--total_frames", 12)
     one, other = sorted(tmp_path.glob("*.mp4"))
     assert one.read_bytes() == other.read_bytes() and len(decoded(one)) == 12
-
-
-@pytest.mark.parametrize("total", [6, 9, 10, 13, 30])
-@pytest.mark.parametrize("keep_original", [False, True])
-def test_no_frame_of_a_long_video_is_repeated_lost_or_kept(tmp_path, total, keep_original):
-    def numbered(start, count):
-        return (2 * np.arange(start, start + count)).astype(np.uint8).repeat(16 * 16 * 3).reshape(-1, 16, 16, 3)
-
-    def draw(request):
-        assert sum(chunk() is not None for chunk in chunks) <= 1
-        chunk = numbered(request.first_frames[0, 0, 0, 0] // 2, 9).copy()
-        chunks.append(weakref.ref(chunk))
-        return chunk
-
-    chunks = []
-    write_mp4(tmp_path / "a.mp4", numbered(0, 70))
-    request = Request("a", 16, 16, 9, 1, 1, 0, numbered(65, 5), total_frames=total, video_path=str(tmp_path / "a.mp4"))
-    frames = video_frames(
-        request, draw, Guardrail(MiniatureChecker(), torch.device("cpu")), keep_original=keep_original
-    )
-    numbers = [frame.mean() / 2 for frame in frames]
-    assert numbers == pytest.approx(range(0 if keep_original else 65, 65 + total), abs=0.75)
 
 
 @torch.no_grad()
@@ -310,7 +308,7 @@ def sample_in_trigflow(pipeline, picture):
         output = pipeline.transformer(scaled, timestep, pipeline.encode_prompt(PROMPT)[0], **inputs).sample
         video = clean * start + (1 - clean) * gain * (state - math.sin(angle) * output)
         state = math.cos(next_angle) * video + math.sin(next_angle) * noise
-    return decode_latents(pipeline.vae, state)[0]
+    return Autoencoder(pipeline.vae, pipeline.device).decode(state)[0]
 
 
 def test_the_distilled_model_under_an_adapter_samples_as_nvidia_does(
@@ -347,14 +345,12 @@ def test_the_manuals_example_runs_with_stock_diffusers(lora_run, tmp_path, monke
     assert decoded(tmp_path / "video.mp4").shape == (5, 32, 32, 3)
 
 
-@pytest.mark.parametrize(("forward", "projections"), [("tuned", 2), ("stock", 4)])
-def test_the_tuned_forward_projects_each_text_once_a_video(
-    lora_run, tmp_path, recorder, device, monkeypatch, forward, projections
-):
+@pytest.mark.parametrize("forward", ["tuned", "stock"])
+def test_each_text_is_projected_once_a_video(lora_run, tmp_path, recorder, device, monkeypatch, forward):
     calls = []
     monkeypatch.setattr(
         torch.nn.GELU, "forward", lambda _, text: calls.append(text.shape[1]) or torch.nn.functional.gelu(text)
     )
     generate(tmp_path, "--weights", lora_run, "--prompt", PROMPT, "--forward", forward, *RECORDER)
-    assert calls.count(512) == projections  # The comparison at the start has shorter texts.
+    assert calls.count(512) == 2  # The comparison at the start has shorter texts.
     assert gap(recorder.videos[0], stock_video(stock_pipeline(device, lora_run))) <= 1

@@ -4,15 +4,14 @@ import shutil
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import torch
-from results.runs import LORA, PROMPT, decoded, gap, generate, train
+from results.runs import LORA, PROMPT, RECORDER, decoded, gap, generate, train
 from safetensors.torch import load_file, save_file
 
 from cosmos25 import InputError
 from cosmos25.cli.commands import script_path
-from cosmos25.generation.guardrail import Guardrail, MiniatureChecker, load_safety_checker
+from cosmos25.generation.guardrail import MiniatureChecker, load_safety_checker
 from cosmos25.model.files import MINIATURE_DIR
 
 # The interface of cosmos_guardrail 0.3.2, whose weights are gated: `to` returns nothing, and the import ends autograd.
@@ -59,7 +58,7 @@ def test_a_missing_guardrail_is_an_error_at_start_up_only_when_videos_are_asked_
 
 def test_the_checker_that_passes_everything_serves_only_the_miniature(other_model):
     assert isinstance(load_safety_checker(MINIATURE_DIR, None), MiniatureChecker)
-    with pytest.raises(InputError, match="serves only the miniature"):
+    with pytest.raises(InputError, match="MiniatureChecker"):
         load_safety_checker(other_model, "cosmos25.generation.guardrail:MiniatureChecker")
 
 
@@ -72,10 +71,22 @@ def test_a_checkers_weights_that_were_saved_from_a_gpu_load_on_the_host(recorder
     assert torch.load is torch.serialization.load
 
 
-def test_a_checker_that_answers_true_is_not_taken_for_a_video(recorder, monkeypatch):
+def test_a_checker_that_answers_true_is_not_taken_for_a_video(recorder, monkeypatch, tmp_path):
     monkeypatch.setattr(recorder, "check_video_safety", lambda self, frames: True)
-    with pytest.raises(InputError, match="must return uint8 frames"):
-        Guardrail(recorder(), torch.device("cpu")).check_video(np.zeros((1, 16, 16, 3), np.uint8))
+    with pytest.raises(InputError, match="check_video_safety"):
+        generate(tmp_path, "--prompt", PROMPT, *RECORDER)
+
+
+def test_a_checker_in_the_current_folder_is_found_and_the_path_stays_as_it_was(tmp_path, monkeypatch):
+    (tmp_path / "checker_in_this_folder.py").write_text(STAND_IN)
+    monkeypatch.chdir(tmp_path)
+    path = [folder for folder in sys.path if folder]
+    monkeypatch.setattr(sys, "path", list(path))
+    generate(tmp_path, "--prompt", PROMPT, "--safety_checker", "checker_in_this_folder:CosmosSafetyChecker")
+    assert gap(decoded(next(tmp_path.glob("*.mp4"))), 77) <= 4
+    with pytest.raises(InputError, match="--safety_checker"):
+        generate(tmp_path, "--prompt", PROMPT, "--safety_checker", "absent:Checker")
+    assert sys.path == path and torch.is_grad_enabled()
 
 
 @pytest.mark.slow

@@ -5,8 +5,9 @@ import pytest
 from diffusers import CosmosTransformer3DModel
 
 from cosmos25 import InputError
+from cosmos25.convert.loading import load_weights
 from cosmos25.convert.training_info import TrainingInfo
-from cosmos25.convert.weights import empty_transformer, load_weights
+from cosmos25.convert.weights import empty_transformer
 from cosmos25.model.files import MINIATURE_DIR, clean_frame_timestep, download_bytes, locate_model
 from cosmos25.model.released_configs import POST_TRAINED, PRE_TRAINED, released_config
 
@@ -46,7 +47,7 @@ def test_nvidias_download_is_counted_without_a_login(hub, monkeypatch, size):
     assert download_bytes(f"nvidia/Cosmos-Predict2.5-{size}", None, ["transformer", "scheduler"]) == expected
 
 
-ONE_LINE = "^[^\n]*trains only Cosmos-Predict2.5, 2B and 14B[^\n]*$"
+ONE_LINE = "^[^\n]*Cosmos-Predict2.5, 2B and 14B[^\n]*$"
 
 
 @pytest.mark.parametrize("name", ["Cosmos3-Nano", "Cosmos-Predict2-2B-Video2World", "Cosmos-Transfer2.5-2B"])

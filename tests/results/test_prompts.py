@@ -4,9 +4,10 @@ import random
 import numpy as np
 import pytest
 import yaml
-from results.runs import write_picture
+from results.runs import generate, write_picture
 
 from cosmos25 import InputError
+from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.generation.prompts import make_request, read_entries
 from cosmos25.storage.video_writer import write_mp4
 
@@ -34,7 +35,7 @@ def test_an_entrys_settings_win_and_its_picture_is_found_beside_the_file(tmp_pat
     write_picture(tmp_path / "media" / "a.png")
     entry = {"caption": "a", "image_path": "media\\a.png", "video_path": "truth.mp4", "height": "16", "width": 48.0}
     (tmp_path / "v.json").write_text(json.dumps({"data": [entry | {"num_frames": None}]}))
-    request = make_request(*read_entries(None, tmp_path / "v.json"), DEFAULTS)
+    request = make_request(*read_entries(None, tmp_path / "v.json"), DEFAULTS, TrainingInfo())
     assert (request.height, request.width, request.num_frames, request.first_frames.shape) == (
         16,
         48,
@@ -46,22 +47,29 @@ def test_an_entrys_settings_win_and_its_picture_is_found_beside_the_file(tmp_pat
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"prompt": "a", "resolution": "720p"}', "height,width"),
-        ('{"prompt": "a", "inference_type": "video2world"}', "needs an input_path"),
-        ('{"data": []}', "holds no prompt"),
-        ('{"data": [{"caption": "a"},]}', "line 1, column"),
-        ('{"data": [{"caption": "a"}, {"height": 32}]}', 'entry 2: "caption" is missing'),
-        ('{"data": [{"caption": "a", "heigth": 32}]}', "Did you mean 'height'"),
-        ('{"data": [{"caption": "a", "height": 32.5}]}', "not a whole number"),
-        ('{"data": [{"caption": "a", "num_frames": 8}]}', "5 and 9"),
-        ('{"data": [{"caption": "a", "image_path": "absent.png"}]}', "'absent.png' is no file"),
-        ('{"data": [{"caption": "a", "video_path": "v.json"}]}', "cannot start a video from"),
+        ('{"prompt": "a", "resolution": "720p"}', "v.json.*resolution"),
+        ('{"prompt": "a", "inference_type": "video2world"}', "v.json.*input_path"),
+        ('{"data": []}', "v.json"),
+        ('{"data": [{"caption": "a"},]}', "v.json.*line 1"),
+        ('{"data": [{"caption": "a"}, {"height": 32}]}', "entry 2.*caption"),
+        ('{"data": [{"caption": "a", "heigth": 32}]}', "'heigth'.*'height'"),
+        ('{"data": [{"caption": "a", "height": 32.5}]}', "entry 1.*height"),
+        ('{"data": [{"caption": "a", "num_frames": 8}]}', "num_frames.*5.*9"),
+        ('{"data": [{"caption": "a", "image_path": "absent.png"}]}', "image_path.*absent.png"),
+        ('{"data": [{"caption": "a", "video_path": "v.json"}]}', "v.json"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_place(tmp_path, text, message):
     (tmp_path / "v.json").write_text(text)
     with pytest.raises(InputError, match=message):
-        [make_request(entry, DEFAULTS) for entry in read_entries(None, tmp_path / "v.json")]
+        generate(tmp_path / "out", "--prompt_file", tmp_path / "v.json")
+
+
+def test_a_yaml_file_of_the_wrong_form_is_not_called_invalid(tmp_path):
+    (tmp_path / "v.yaml").write_text("data: [{caption: a, resolution: 720p}]")
+    with pytest.raises(InputError, match="entry 1: resolution") as refusal:
+        generate(tmp_path / "out", "--prompt_file", tmp_path / "v.yaml")
+    assert "YAML" not in str(refusal.value)
 
 
 def test_any_json_gives_requests_or_one_message(tmp_path):
@@ -75,7 +83,12 @@ def test_any_json_gives_requests_or_one_message(tmp_path):
             json.dumps(rng.choice([entry, [entry], {"data": [entry]}, rng.choice(values)]))
         )
         try:
-            made += len({make_request(each, DEFAULTS).digest for each in read_entries(None, tmp_path / "v.json")})
+            made += len(
+                {
+                    make_request(each, DEFAULTS, TrainingInfo()).digest
+                    for each in read_entries(None, tmp_path / "v.json")
+                }
+            )
         except InputError as error:
             assert str(error)
     assert made > 20
@@ -87,9 +100,9 @@ def test_nvidias_keys_are_all_read(tmp_path, caplog, name, dump):
     entry = {"inference_type": "image2world", "name": "one", "prompt": "a", "input_path": "a.png", "seed": 3}
     entry |= {"num_output_frames": 13, "resolution": "16,48", "guidance": 1, "num_steps": 5, "negative_prompt": "blur"}
     (tmp_path / name).write_text(dump(entry))
-    request = make_request(*read_entries(None, tmp_path / name), DEFAULTS)
-    assert (request.name, request.seed, request.num_frames, request.guidance_scale) == ("one", 3, 13, 1)
-    assert (request.num_inference_steps, request.negative_prompt) == (5, "blur")
+    request = make_request(*read_entries(None, tmp_path / name), DEFAULTS, TrainingInfo())
+    assert (request.name, request.seed, request.num_frames, request.options.guidance_scale) == ("one", 3, 13, 1)
+    assert (request.options.num_inference_steps, request.negative_prompt) == (5, "blur")
     assert request.first_frames.shape == (1, 16, 48, 3) and not caplog.text
 
 
@@ -99,7 +112,7 @@ def test_nvidias_samples_share_the_keys_beside_them(tmp_path, kind, levels):
     (tmp_path / "a.txt").write_text("A ball\nrolls.\n")
     samples = {"one": {"prompt_path": "a.txt", "input_path": "a.mp4"}}
     (tmp_path / "v.json").write_text(json.dumps({"inference_type": kind, "samples": samples}))
-    request = make_request(*read_entries(None, tmp_path / "v.json"), DEFAULTS)
+    request = make_request(*read_entries(None, tmp_path / "v.json"), DEFAULTS, TrainingInfo())
     assert (request.name, request.prompt.split()) == ("one", ["A", "ball", "rolls."])
     assert request.first_frames.mean(axis=(1, 2, 3)) == pytest.approx(levels, abs=3)
 
@@ -107,8 +120,8 @@ def test_nvidias_samples_share_the_keys_beside_them(tmp_path, kind, levels):
 def test_a_key_that_is_not_used_is_named(tmp_path, caplog):
     entry = {"inference_type": "text2world", "caption": "a", "prompt": "b", "input_path": "a.png", "fps": 24}
     (tmp_path / "v.json").write_text(json.dumps({"notes": "mine", "data": [entry]}))
-    assert make_request(*read_entries(None, tmp_path / "v.json"), DEFAULTS).first_frames is None
-    assert "no effect here: 'fps', 'input_path', 'notes', 'prompt'" in caplog.text
+    assert not len(make_request(*read_entries(None, tmp_path / "v.json"), DEFAULTS, TrainingInfo()).first_frames)
+    assert "'fps', 'input_path', 'notes', 'prompt'" in caplog.text
 
 
 def test_musubis_comments_and_options_are_not_prompt_text(tmp_path, caplog):

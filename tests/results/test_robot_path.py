@@ -15,9 +15,10 @@ from safetensors.torch import load_file
 
 import quickstart_robot
 from cosmos25.cli.commands import script_path
-from cosmos25.convert.training_info import EXTRA_FILE, TrainingInfo
+from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.model import shapes
 from cosmos25.model.actions import BRIDGE_SCALE, Normalizer
+from cosmos25.model.files import EXTRA_FILE
 
 PAGE = (script_path("export.py").parent / "docs" / "world-models.md").read_text()
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import shutil
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -12,12 +14,12 @@ from gymnasium.utils.env_checker import check_env
 from results.runs import RECORDER, decoded, evaluations, export, gap, generate, train
 from robots import JOINTS, arm_actions, arm_frames, write_arm
 from safetensors.torch import load_file
+from transformers import Qwen2_5_VLForConditionalGeneration
 
 import cosmos25
 from cosmos25 import InputError
 from cosmos25.convert.training_info import TrainingInfo
-from cosmos25.generation import rollout, world_model
-from cosmos25.generation.cameras import framed
+from cosmos25.generation.cameras import to_model_frame
 from cosmos25.generation.card_code import env_code, example_code
 from cosmos25.storage.video_writer import write_mp4
 
@@ -56,6 +58,23 @@ def passes(model):
 
     with model.transformer.register_forward_pre_hook(note, with_kwargs=True):
         yield seen
+
+
+@pytest.fixture
+def vae_calls(model, monkeypatch):
+    """Each call's name, and the batch and the frames of its input."""
+    calls = []
+
+    def watch(name, method):
+        def watched(tensor):
+            calls.append((name, len(tensor), tensor.shape[2]))
+            return method(tensor)
+
+        monkeypatch.setattr(model.vae, name, watched)
+
+    watch("encode", model.vae.encode)
+    watch("decode", model.vae.decode)
+    return calls
 
 
 def test_the_cache_has_each_frames_state_and_the_sum_of_the_rewards_that_led_to_it(world):
@@ -106,10 +125,10 @@ def test_the_state_follows_from_the_last_state_and_the_actions_where_the_picture
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--context_frames", 4], "is 1, 5, 9"),
-        (["--context_frames", 9], "leaves nothing to predict in clips of 9"),
-        (["--context_frames", 5, "--conditional_frame_probs", "0,1,0"], "drop one"),
-        (["--reward_column", "action"], "its rewards have 3 numbers each"),
+        (["--context_frames", 4], "--context_frames"),
+        (["--context_frames", 9], "--context_frames"),
+        (["--context_frames", 5, "--conditional_frame_probs", "0,1,0"], "--conditional_frame_probs"),
+        (["--reward_column", "action"], "reward"),
     ],
 )
 def test_bad_flags_are_named(arm, tmp_path, flags, message, capsys):
@@ -119,7 +138,7 @@ def test_bad_flags_are_named(arm, tmp_path, flags, message, capsys):
 
 
 def test_a_state_needs_actions(arm, tmp_path):
-    with pytest.raises(InputError, match="pass --action_column too"):
+    with pytest.raises(InputError, match="--action_column"):
         train(arm, tmp_path / "run", *ARM[2:], *OUTCOMES)
 
 
@@ -134,18 +153,15 @@ def test_a_context_of_nine_frames_grows_from_one(arm, tmp_path):
 
 
 def test_history_is_carried_from_chunk_to_chunk(model, passes):
-    frame = framed(VIEW, model.info)
-    video = model.rollout(frame, ACTIONS[: 2 * CHUNK], **QUICK)
-    assert passes == [[1], [2]] and len(video) == 9
-    episode = model.start(video[4], history=video[:4], **QUICK)
-    episode.tracks = [dataclasses.replace(episode.tracks[0], noise=after_one_chunk(model))]
-    assert gap(episode.step(ACTIONS[CHUNK : 2 * CHUNK]), video[5:]) == 0
+    def note(module, args, inputs):
+        contexts.append(inputs["hidden_states"][:, :, :2])
 
-
-def after_one_chunk(model):
-    episode = model.start(VIEW, **QUICK)
-    episode.step(ACTIONS[:CHUNK])
-    return episode.tracks[0].noise
+    contexts = []
+    with model.transformer.register_forward_pre_hook(note, with_kwargs=True):
+        video = model.rollout(to_model_frame(VIEW, model.info), ACTIONS[: 2 * CHUNK], **QUICK)
+        model.rollout(video[4], ACTIONS[CHUNK : 2 * CHUNK], history=video[:4], **QUICK)
+    assert passes == [[1], [2], [2]] and len(video) == 9
+    assert torch.equal(contexts[1], contexts[2])
 
 
 def test_states_and_rewards_are_those_of_the_last_step(model):
@@ -158,10 +174,10 @@ def test_states_and_rewards_are_those_of_the_last_step(model):
     single.step(ACTIONS[:CHUNK])
     single.step(ACTIONS[CHUNK:12])
     assert single.states == pytest.approx(episode.states[0, 4:], abs=0.05)
-    with pytest.raises(ValueError, match="pass `state=`"):
+    with pytest.raises(InputError, match="state="):
         (stateless := model.start(VIEW, **QUICK)).step(ACTIONS[:2])
         _ = stateless.rewards
-    with pytest.raises(ValueError, match="a state is 3 finite numbers"):
+    with pytest.raises(InputError, match="state.*3"):
         model.start(VIEW, state=[1, 2])
 
 
@@ -174,7 +190,7 @@ def test_an_export_keeps_the_state_and_the_reward(world, model, tmp_path, kind):
     )
 
 
-def test_one_frame_goes_with_many_plans_and_scoring_decodes_no_last_chunk(model, monkeypatch):
+def test_one_frame_goes_with_many_plans_and_scoring_decodes_no_last_chunk(model, vae_calls):
     plans = np.stack([ACTIONS[:12], ACTIONS[12:24], ACTIONS[:12]])
     episode = model.start(VIEW, state=STATE, **QUICK)
     episode.step(ACTIONS[:3])
@@ -182,15 +198,10 @@ def test_one_frame_goes_with_many_plans_and_scoring_decodes_no_last_chunk(model,
     videos = fork.step(plans)["high"]
     assert videos.shape == (3, 6, 48, 64, 3) and gap(videos[0], videos[2]) == 0 and gap(videos[0], videos[1]) > 0
 
-    decodes = []
-    decode = rollout.decode_latents
-    monkeypatch.setattr(rollout, "decode_latents", lambda *each: decodes.append(1) or decode(*each))
+    vae_calls.clear()
     scores = episode.score(plans)
-    assert (
-        len(decodes) == 1
-        and np.array_equal(scores.rewards, fork.rewards)
-        and np.array_equal(scores.states, fork.states)
-    )
+    assert [name for name, *_ in vae_calls].count("decode") == 1
+    assert np.array_equal(scores.rewards, fork.rewards) and np.array_equal(scores.states, fork.states)
     assert gap(episode.step(plans[1])["high"], videos[1]) <= 2  # Neither has moved the episode itself.
 
 
@@ -204,9 +215,9 @@ def test_the_guardrail_visits_the_device_once_for_a_batch(world, recorder, monke
 
 
 def test_generate_streams_a_long_plan_with_its_states(world, model, tmp_path, recorder, capsys, monkeypatch):
-    monkeypatch.setattr("cosmos25.generation.playback.FRAMES_AT_A_TIME", 4)
+    monkeypatch.setattr("cosmos25.generation.rollout_files.FRAMES_AT_A_TIME", 4)
     video = np.stack(
-        [framed({name: arm_frames(1, n)[at] for n, name in enumerate(VIEW)}, model.info) for at in range(7)]
+        [to_model_frame({name: arm_frames(1, n)[at] for n, name in enumerate(VIEW)}, model.info) for at in range(7)]
     )
     write_mp4(tmp_path / "so far.mp4", video, fps=5)
     np.save(tmp_path / "plan.npy", ACTIONS[:20])
@@ -240,7 +251,7 @@ def test_episodes_start_from_the_dataset_and_held_out_ones_first(model, arm):
     assert info["source"] == "episode_000001" and not observation["agent_pos"].any()
     assert all(gap(observation["pixels"][name], VIEW[name]) <= 4 for name in VIEW)
     assert (env.task_description, env._max_episode_steps) == ("Reach.", 25)
-    with pytest.raises(ValueError, match="no episode 9"):
+    with pytest.raises(InputError, match="episode 9"):
         env.reset(options={"episode": 9})
 
 
@@ -287,7 +298,7 @@ def test_a_vector_is_one_batch_of_single_environments(model, arm, passes):
     actions = np.stack([ACTIONS[:12], ACTIONS[12:24], ACTIONS[6:18]], axis=1)
     steps = [envs.step(each) for each in actions]
     assert passes == [[1, 1, 1], [2, 2, 2]] and steps[9][3].all() and steps[10][4]["is_fresh"].all()
-    assert steps[7][0] in envs.observation_space and [env.steps for env in envs.envs] == [1, 1, 1]
+    assert steps[7][0] in envs.observation_space and not (steps[11][3].any() or steps[11][4]["is_fresh"].any())
     single = cosmos25.WorldEnv(model, dataset_name=arm, **options)
     single.reset(seed=8)
     observation, reward, *_ = [single.step(each) for each in actions[:10, 1]][-1]
@@ -308,12 +319,12 @@ def test_bad_calls_of_an_environment_are_named(model):
     env = cosmos25.WorldEnv(model)
     with pytest.raises(gym.error.ResetNeeded):
         env.step(ACTIONS[0])
-    with pytest.raises(ValueError, match="pass `dataset_name=`, or an observation"):
+    with pytest.raises(InputError, match="dataset_name"):
         env.reset()
-    with pytest.raises(ValueError, match="give the observation an agent_pos"):
+    with pytest.raises(InputError, match="agent_pos"):
         env.reset(options={"observation": {"pixels": VIEW}})
     env.reset(options=GIVEN)
-    with pytest.raises(ValueError, match="one action of 3 numbers"):
+    with pytest.raises(InputError, match=r"action.*\(3,\)"):
         env.step(ACTIONS[:2])
 
 
@@ -335,7 +346,7 @@ def test_a_vector_without_a_dataset_starts_again_from_each_given_observation(mod
     envs.reset(options={"each": [each[1]] * 2, "reset_mask": np.array([False, True])})
     assert envs.step(ACTIONS[:2])[3].all()
     assert np.array_equal(envs.step(ACTIONS[:2])[0]["agent_pos"], [STATE, -STATE])
-    with pytest.raises(ValueError, match="options for 1 episodes, and there are 2"):
+    with pytest.raises(InputError, match="each.*1.*2"):
         envs.reset(options={"each": each[:1]})
 
 
@@ -353,11 +364,11 @@ def test_each_episode_of_a_vector_keeps_its_own_sampling(model, passes):
 
 
 def test_a_refused_action_moves_no_episode(model):
-    envs = cosmos25.make_env(model, n_envs=2)
+    envs = cosmos25.make_env(model, n_envs=2, num_inference_steps=1, max_episode_steps=2)
     envs.reset(options=GIVEN)
-    with pytest.raises(ValueError, match="finite"):
+    with pytest.raises(InputError, match="nan"):
         envs.step(np.stack([ACTIONS[0], np.full(3, np.nan)]))
-    assert [env.steps for env in envs.envs] == [0, 0]
+    assert [envs.step(ACTIONS[:2])[3].tolist() for _ in range(2)] == [[False, False], [True, True]]
 
 
 def test_an_episode_that_ended_or_failed_needs_a_reset_and_leaves_nothing_behind(model):
@@ -374,26 +385,34 @@ def test_an_episode_that_ended_or_failed_needs_a_reset_and_leaves_nothing_behind
         env.step(ACTIONS[0])
 
 
-def test_an_option_that_would_have_no_effect_is_refused(model):
-    with pytest.raises(ValueError, match="predict_evry"):
-        cosmos25.make_env(model, predict_evry=1)
+@pytest.mark.parametrize(
+    "option", [{"predict_evry": 1}, {"predict_every": 0}, {"max_episode_steps": 1.5}, {"n_envs": 0}]
+)
+def test_an_option_that_cannot_apply_is_refused(model, option):
+    with pytest.raises(InputError, match=next(iter(option))):
+        cosmos25.make_env(model, **option)
 
 
-def test_prompts_are_encoded_in_blocks(model, arm, monkeypatch):
+def test_prompts_are_encoded_in_blocks(model, arm, tmp_path, monkeypatch):
+    data = shutil.copytree(arm, tmp_path / "data")
+    episodes = [{"episode_index": number, "length": 25, "tasks": [f"Task {number}."]} for number in range(4)]
+    (data / "meta/episodes.jsonl").write_text("\n".join(map(json.dumps, episodes)))
     monkeypatch.setattr("cosmos25.generation.environment.PROMPTS_AT_A_TIME", 2)
     monkeypatch.setattr(model, "info", dataclasses.replace(model.info, caption=None))
-    env = cosmos25.WorldEnv(model, dataset_name=arm)
-    env.samples = [dataclasses.replace(each, captions=[f"Task {number}."]) for number, each in enumerate(env.samples)]
-    loads, encode = [], world_model.encode_texts
-    monkeypatch.setattr(world_model, "encode_texts", lambda *a, **k: loads.append(a[1]) or encode(*a, **k))
+    load = mock.Mock(wraps=Qwen2_5_VLForConditionalGeneration.from_pretrained)
+    monkeypatch.setattr(Qwen2_5_VLForConditionalGeneration, "from_pretrained", load)
+    env = cosmos25.WorldEnv(model, dataset_name=data)
+    loads = []
     for _ in range(4):
-        env.reset()
-    assert loads == [["Task 0.", "Task 1."], ["Task 2.", "Task 3."]] and env.task == "Task 3."
+        _, info = env.reset()
+        assert env.task == f"Task {info['source'][-1]}."
+        loads.append(load.call_count)
+    assert loads == [1, 1, 2, 2]
 
 
 def test_refused_plans_leave_an_episode_single_and_taken_ones_make_a_whole_batch(model):
     episode = model.start(VIEW, state=STATE, **QUICK)
-    with pytest.raises(ValueError, match="each action has 2 numbers"):
+    with pytest.raises(InputError, match="action.*2.*3"):
         episode.step(np.zeros((2, 4, 2)))
     assert episode.step(ACTIONS[:0])["high"].shape == (0, 48, 64, 3)
     episode.step([ACTIONS[:1]] * 2)
@@ -401,23 +420,14 @@ def test_refused_plans_leave_an_episode_single_and_taken_ones_make_a_whole_batch
     assert episode.observation["high"].shape == (2, 48, 64, 3)
 
 
-@pytest.mark.parametrize(("steps", "sigmas"), [(1, [1]), (4, [1, 15 / 16, 5 / 6, 5 / 8])])
-def test_euler_takes_even_steps_in_trainings_own_time(model, steps, sigmas):
-    episode = model.start(VIEW, num_inference_steps=steps, sampler="euler")
-    episode.step(ACTIONS[:2])
-    assert episode.rollout.scheduler.sigmas.tolist() == pytest.approx([*sigmas, 0])
-
-
-def test_a_start_is_encoded_once_and_a_preview_decodes_only_its_own_frames(model, monkeypatch):
-    encoded, decoded_frames, encode, decode = [], [], rollout.encode_clips, rollout.decode_latents
-    monkeypatch.setattr(rollout, "encode_clips", lambda vae, clips: encoded.append(len(clips)) or encode(vae, clips))
-    monkeypatch.setattr(rollout, "decode_latents", lambda vae, z: decoded_frames.append(z.shape[2]) or decode(vae, z))
+def test_a_start_is_encoded_once_and_a_preview_decodes_only_its_own_frames(model, vae_calls):
     episode = model.start(VIEW, state=STATE, **QUICK)
     for _ in range(2):
         episode.score(np.stack([ACTIONS[:CHUNK]] * 3))
-    assert (encoded, decoded_frames) == ([1], [])
-    episode.step(ACTIONS[:2]), episode.step(ACTIONS[2:CHUNK]), episode.step(ACTIONS[:CHUNK])
-    assert (encoded, decoded_frames) == ([1, 1], [2, 2, 3])
+    assert vae_calls == [("encode", 1, 1)]
+    for actions in (ACTIONS[:2], ACTIONS[2:CHUNK], ACTIONS[:CHUNK]):
+        episode.step(actions)
+    assert vae_calls[1:] == [("decode", 1, 2), ("decode", 1, 2), ("encode", 1, 5), ("decode", 1, 3)]
 
 
 def test_only_the_environment_runs_the_vae_in_bf16(world):

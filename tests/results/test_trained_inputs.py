@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 
 import numpy as np
@@ -16,11 +17,12 @@ from safetensors import safe_open
 
 import cosmos25
 from cosmos25 import InputError
-from cosmos25.convert.training_info import INFO_FILE, Camera, TrainingInfo
+from cosmos25.convert.training_info import Camera, TrainingInfo
 from cosmos25.data.cache.truth import read_truth
-from cosmos25.generation.cameras import by_camera, framed
+from cosmos25.generation.cameras import to_cameras, to_model_frame
 from cosmos25.generation.card_code import example_code
 from cosmos25.model import shapes
+from cosmos25.model.files import INFO_FILE
 from cosmos25.storage.video_writer import write_mp4
 
 ARM = ["--action_column", "action", "--height", 32, "--width", 64, "--num_frames", 9, "--rank", 2]
@@ -77,13 +79,13 @@ def test_named_cameras_make_the_frame_that_training_saw(tiled, model):
     )
     episode = int(row["source"].partition("episode_")[2][:6])
     view = {name: arm_frames(episode, number)[round(10 * row["start_seconds"])] for number, name in enumerate(CAMERAS)}
-    assert gap(framed(dict(reversed(view.items())), model.info), read_truth(tiled / "cache", row)[0]) <= 4
+    assert gap(to_model_frame(dict(reversed(view.items())), model.info), read_truth(tiled / "cache", row)[0]) <= 4
 
 
 def test_cameras_come_out_by_name_at_their_own_sizes(model):
     videos = model.rollout(VIEW, ACTIONS[:4], **QUICK)
     assert {name: video.shape for name, video in videos.items()} == {"high": (3, 48, 64, 3), "wrist": (3, 24, 40, 3)}
-    whole = model.rollout(framed(VIEW, model.info), ACTIONS[:4], **QUICK)
+    whole = model.rollout(to_model_frame(VIEW, model.info), ACTIONS[:4], **QUICK)
     for video, half in zip(videos.values(), np.split(whole, 2, axis=2), strict=True):
         assert video.mean(axis=(1, 2)) == pytest.approx(half.mean(axis=(1, 2)), abs=2)
     stacked = {name: np.stack([picture] * 3) for name, picture in VIEW.items()}
@@ -98,15 +100,15 @@ def test_cameras_come_out_by_name_at_their_own_sizes(model):
     [list(VIEW.values()), VIEW["high"], VIEW["high"][::2, ::2], {"high": VIEW["high"]}, VIEW | {"side": VIEW["high"]}],
 )
 def test_a_model_of_two_cameras_takes_neither_one_nor_a_list(model, frames):
-    with pytest.raises(ValueError, match="high.*wrist"):
+    with pytest.raises(InputError, match="high.*wrist"):
         model.start(frames)
 
 
 def test_a_crop_goes_back_to_its_place_in_the_cameras_picture():
     info = TrainingInfo(height=32, width=32, cameras=(Camera("top", 64, 96),))
     picture = np.tile(2 * np.arange(96, dtype=np.uint8)[:, None], (64, 1, 3))
-    frame = framed({"top": picture}, info)
-    same, dark = by_camera(np.stack([frame, 0 * frame]), {"top": picture}, info)["top"]
+    frame = to_model_frame({"top": picture}, info)
+    same, dark = to_cameras(np.stack([frame, 0 * frame]), {"top": picture}, info)["top"]
     assert gap(same, picture) <= 2 and not dark[:, 16:80].any() and gap(dark[:, 80:], picture[:, 80:]) == 0
 
 
@@ -119,7 +121,7 @@ def test_the_cards_code_names_the_cameras(tiled, monkeypatch):
 def test_a_replay_takes_the_cameras_and_checks_the_rate(arm, tiled, model, tmp_path, recorder):
     generate(tmp_path, "--weights", tiled, "--dataset_name", arm, "--episode", 1, *RECORDER)
     (video,) = recorder.videos
-    assert gap(video[0], framed(VIEW, model.info)) <= 4 and len(video) == 13
+    assert gap(video[0], to_model_frame(VIEW, model.info)) <= 4 and len(video) == 13
     swapped = write_arm(tmp_path / "swapped", order=(2, 0, 1))
     generate(tmp_path, "--weights", tiled, "--dataset_name", swapped, "--episode", 1, *RECORDER)
     assert gap(*recorder.videos) == 0
@@ -127,9 +129,9 @@ def test_a_replay_takes_the_cameras_and_checks_the_rate(arm, tiled, model, tmp_p
         tmp_path, "--weights", tiled, "--dataset_name", arm, "--episode", 1, "--camera", "wrist", "high", *RECORDER
     )
     assert gap(*recorder.videos[1:]) == 0
-    with pytest.raises(InputError, match="together: drop --camera"):
+    with pytest.raises(InputError, match="--camera"):
         generate(tmp_path, "--weights", tiled, "--dataset_name", arm, "--camera", "high")
-    with pytest.raises(InputError, match="30 actions a second, and the model was trained on 10"):
+    with pytest.raises(InputError, match="episode_000000.* 30 .* 10"):
         generate(tmp_path, "--weights", tiled, "--dataset_name", write_arm(tmp_path / "fast", fps=30))
 
 
@@ -142,24 +144,24 @@ def test_a_plan_goes_by_its_names_and_is_checked_for_its_units(tiled, model, tmp
     plan = pd.DataFrame(ACTIONS[:6], columns=JOINTS)
     plan[["roll", "lift", "pan"]].to_csv("plan.csv")
     generate("out", *flags, *named)
-    assert gap(recorder.videos[0], model.rollout(framed(VIEW, model.info), ACTIONS[:6], **QUICK)) == 0
+    assert gap(recorder.videos[0], model.rollout(to_model_frame(VIEW, model.info), ACTIONS[:6], **QUICK)) == 0
     assert decoded(tmp_path / "out/0001-plan-seed0-wrist.mp4").shape == (4, 24, 40, 3)
-    assert gap(recorder.videos[0], model.rollout(framed(VIEW, model.info), plan[JOINTS[::-1]], **QUICK)) == 0
-    assert "far outside" not in caplog.text
+    assert gap(recorder.videos[0], model.rollout(to_model_frame(VIEW, model.info), plan[JOINTS[::-1]], **QUICK)) == 0
+    assert "roll" not in caplog.text
 
     plan.assign(roll=np.degrees(plan.roll)).to_csv("plan.csv")
     generate("out", *flags, *named)
-    assert "'roll' reaches -12" in caplog.text and "far outside its range in training, -2." in caplog.text
-    with pytest.raises(InputError, match="Name each picture"):
+    assert re.search(r"'roll'.* -12\d.* -2\.", caplog.text)
+    with pytest.raises(InputError, match="--image high="):
         generate("out", *flags, "high.png")
     plan.rename(columns={"pan": "yaw"}).to_csv("plan.csv")
-    with pytest.raises(InputError, match="has the names .*'yaw'"):
+    with pytest.raises(InputError, match="plan.csv.*'yaw'"):
         generate("out", *flags, *named)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_any_way_of_cutting_the_actions_keeps_time_and_ends_chunks_alike(model, seed):
-    frame, actions = framed(VIEW, model.info), arm_actions(0, 35)
+    frame, actions = to_model_frame(VIEW, model.info), arm_actions(0, 35)
     whole = model.start(frame, num_inference_steps=1).step(actions)
     cuts = np.sort(np.random.default_rng(seed).integers(0, 36, 3 + 3 * seed))
     episode = model.start(frame, num_inference_steps=1)
@@ -169,7 +171,7 @@ def test_any_way_of_cutting_the_actions_keeps_time_and_ends_chunks_alike(model, 
 
 
 def test_an_observation_is_a_copy_and_can_be_assigned(model):
-    frame = framed(VIEW, model.info)
+    frame = to_model_frame(VIEW, model.info)
     episode = model.start(frame, **QUICK)
     frames = episode.step(ACTIONS[:5])
     assert np.array_equal(episode.observation, frames[-1]) and not np.shares_memory(episode.observation, frames)
@@ -178,22 +180,10 @@ def test_an_observation_is_a_copy_and_can_be_assigned(model):
     assert np.array_equal(episode.step(ACTIONS[5:8]), model.start(255 - frame, **QUICK).step(ACTIONS[4:8]))
 
 
-def test_arguments_are_checked(tiled, model, lora_run, caplog):
-    for options, message in [
-        ({"seed": None}, "seed must be a whole number"),
-        ({"seed": 0.5}, "seed must be a whole number"),
-        ({"guidance_scale": float("nan")}, "guidance_scale must be"),
-        ({"guidance_scale": None}, "guidance_scale must be"),
-        ({"num_inference_steps": 2.0}, "num_inference_steps must be"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            model.start(VIEW, **options)
-    for options in ({"offload": "some"}, {"mixed_precision": "fp16"}):
-        with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
-            cosmos25.WorldModel.from_pretrained(tiled, **options)
+def test_an_adapter_on_a_world_model_leaves_its_inputs_alone(tiled, model, lora_run, caplog):
     caplog.set_level("INFO", "cosmos25")
     stacked = cosmos25.WorldModel.from_pretrained([tiled, lora_run], offload="none")
-    assert not hasattr(stacked.transformer, "_diffusers_hook") and "2 --weights are summed" in caplog.text
+    assert not hasattr(stacked.transformer, "_diffusers_hook") and "2 --weights" in caplog.text
     assert stacked.info.tiles == model.info.tiles and stacked.info.contexts == [1]
 
 
@@ -204,9 +194,9 @@ def test_a_model_of_two_clean_frames_always_gets_two(arm, tmp_path, passes, capl
     generate(tmp_path / "out", "--weights", run, "--dataset_name", arm)
     model, frames = cosmos25.WorldModel.from_pretrained(run), arm_frames(0, 0)
     video = model.rollout(frames[4], ACTIONS[:8], history=frames[:4], **QUICK)
-    assert set(passes) == {2} and model.chunk_length == 4 and "is repeated" not in caplog.text
+    assert set(passes) == {2} and model.chunk_length == 4 and "history=" not in caplog.text
 
-    assert gap(model.rollout(frames[4], ACTIONS[:8], **QUICK), video) > 0 and "the first one is repeated" in caplog.text
+    assert gap(model.rollout(frames[4], ACTIONS[:8], **QUICK), video) > 0 and "history=" in caplog.text
     assert set(passes) == {2}
 
 

@@ -47,6 +47,15 @@ def test_they_are_what_the_stock_pipeline_makes_of_the_saved_adapter(yellow_cach
     assert min(gap(base, tuned) for base, tuned in zip(expected[:3], expected[3:], strict=True)) > 5
 
 
+def test_a_long_one_is_generates(yellow_cache, tmp_path):
+    (tmp_path / "long.json").write_text(json.dumps({"caption": PROMPT, "total_frames": 13}))
+    run = train(yellow_cache, tmp_path / "run", "--validation_file", tmp_path / "long.json", "--max_train_steps", 1)
+    generate(tmp_path, "--prompt_file", tmp_path / "long.json")
+    (validated,) = map(decoded, run.glob("validation/step-0/*.mp4"))
+    (generated,) = map(decoded, tmp_path.glob("*.mp4"))
+    assert len(validated) == 13 and np.abs(validated.astype(int) - generated).mean() < 1
+
+
 @pytest.mark.slow
 def test_large_ones_are_decoded_in_tiles_and_raw_features_go_through_the_trained_projection(
     yellow_cache, tmp_path, recorder
@@ -79,7 +88,7 @@ def test_a_resumed_run_loads_no_text_encoder_and_forgets_undone_videos(yellow_ca
     prompt = "<script>alert(1)</script> {{ 7 * 7 }} é"
     flags = ["--validation_prompt", prompt, "--checkpointing_steps", 1]
     train(yellow_cache, tmp_path, *flags)
-    monkeypatch.setattr("cosmos25.generation.pipeline.encode_prompts", None)
+    monkeypatch.setattr("transformers.Qwen2_5_VLForConditionalGeneration.from_pretrained", None)
     more = ["--max_train_steps", 3, "--validation_steps", 3, "--resume_from_checkpoint", "checkpoint-1"]
     train(yellow_cache, tmp_path, *flags, *more)
     assert sorted(path.name for path in tmp_path.glob("validation/step-*")) == ["step-0", "step-1", "step-3"]
@@ -101,7 +110,7 @@ def test_a_failure_stops_the_run_before_step_1_and_never_after(
     flags = ["--validation_prompt", PROMPT, "--validation_steps", 1, *RECORDER]
     if good_videos:
         assert (train(yellow_cache, tmp_path, *flags) / LORA).exists()
-        assert caplog.text.count("no room. Training continues") == 2
+        assert caplog.text.count("no room") == 2
     else:
         with pytest.raises(InputError, match="no room"):
             train(yellow_cache, tmp_path, *flags)
@@ -109,9 +118,9 @@ def test_a_failure_stops_the_run_before_step_1_and_never_after(
 
 
 def test_what_the_checker_refuses_is_never_written(yellow_cache, tmp_path, recorder, monkeypatch, caplog):
-    with pytest.raises(InputError, match="refuses the prompt 'A forbidden ball'"):
+    with pytest.raises(InputError, match="A forbidden ball"):
         train(yellow_cache, tmp_path, "--validation_prompt", "A forbidden ball", *RECORDER)
     monkeypatch.setattr(recorder, "check_video_safety", lambda self, frames: None)
     train(yellow_cache, tmp_path, "--validation_prompt", PROMPT, *RECORDER)
-    assert "blocked the video" in caplog.text
+    assert any(record.levelname == "ERROR" and PROMPT in record.message for record in caplog.records)
     assert not list(tmp_path.rglob("*.mp4"))

@@ -1,6 +1,7 @@
 """What is said of a model follows from worked figures."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -8,67 +9,91 @@ import pytest
 
 from cosmos25.convert.training_info import Camera, TrainingInfo
 from cosmos25.evaluation import verdicts
-from cosmos25.evaluation.comparison import Column, on_steps
+from cosmos25.evaluation.comparison import Column
+from cosmos25.evaluation.comparison_verdicts import on_steps
+from cosmos25.evaluation.fidelity import psnr, ssim
 from cosmos25.evaluation.history import History
 from cosmos25.evaluation.model_card import verdicts_section
-from cosmos25.evaluation.scores import average, score_frames, score_outcomes
+from cosmos25.evaluation.scores import average, score_frames, score_replay
+from cosmos25.generation.prediction import Prediction
+from cosmos25.generation.replay import Replay
+from cosmos25.generation.trajectory import EpisodeId, Trajectory
 from cosmos25.model.actions import Normalizer
+
+BAD, UNSURE, GOOD = verdicts.Level
 
 
 def on_actions(gap, error, clips):
     line = {"step": 9, "eval_loss": 1.0, "eval_clips": clips, "eval_action_gap": gap}
     line |= {} if error is None else {"eval_action_gap_standard_error": error}
-    return verdicts.on_actions(History.parse(json.dumps(line).encode())).sentence
+    return verdicts.on_actions(History.parse(json.dumps(line).encode()))
+
+
+def numbers_in(verdict):
+    return [float(number) for number in re.findall(r"[-+]?\d+(?:\.\d+)?", verdict.sentence)]
 
 
 @pytest.mark.parametrize(
-    ("gap", "error", "clips", "words"),
+    ("gap", "error", "clips", "level"),
     [
-        (0.032, 0.02, 17, "cannot tell yet"),
-        (-0.017, 0.02, 17, "cannot tell yet"),
-        (0.5, None, 1, "cannot tell yet"),
-        (0.1, 0.02, 2, "cannot tell yet"),
-        (0.1, 0.02, 8, "uses its actions: another clip's actions change the held-out loss by +10.0%, with a standard"),
-        (0.004, 0.001, 8, "seems to ignore"),
-        (0.0, 0.0, 8, "seems to ignore"),
+        (0.032, 0.02, 17, UNSURE),
+        (-0.017, 0.02, 17, UNSURE),
+        (0.5, None, 1, UNSURE),
+        (0.1, 0.02, 2, UNSURE),
+        (0.1, 0.02, 8, GOOD),
+        (0.004, 0.001, 8, BAD),
+        (0.0, 0.0, 8, BAD),
     ],
 )
-def test_the_action_check(gap, error, clips, words):
-    assert words in on_actions(gap, error, clips)
+def test_the_action_check(gap, error, clips, level):
+    verdict = on_actions(gap, error, clips)
+    assert verdict.level == level
+    assert numbers_in(verdict) == pytest.approx([100 * gap] if error is None else [100 * gap, 100 * error, clips])
 
 
 @pytest.mark.parametrize("clips", [2, 3, 5, 8, 30])
 def test_noise_alone_is_seldom_taken_for_the_use_of_actions(clips):
     gaps = np.random.default_rng(clips).normal(0, 0.1, (1000, clips))
-    said = [on_actions(each.mean(), each.std(ddof=1) / clips**0.5, clips) for each in gaps]
-    assert sum("uses its actions" in sentence for sentence in said) < 20
+    levels = [on_actions(each.mean(), each.std(ddof=1) / clips**0.5, clips).level for each in gaps]
+    assert levels.count(GOOD) < 20
 
 
 def headline(*leads, ceiling=40.0):
     episodes = [
         pd.DataFrame({"psnr": 20 + np.array(lead), "psnr_floor": 20.0, "psnr_ceiling": ceiling}) for lead in leads
     ]
-    return next(verdicts.on_predictions(average(episodes)))
+    return verdicts.on_predictions(average(episodes))[0]
 
 
 @pytest.mark.parametrize(
-    ("leads", "news", "words"),
+    ("leads", "level", "frames_won"),
     [
-        ([[-9.0] * 8] * 2, verdicts.BAD, "no better than a still frame: over 8 frames ahead, it averages 11.0 dB"),
-        ([[3.0] * 6 + [-1] * 2] * 4, verdicts.GOOD, "beats a still frame up to 6 frames ahead"),
-        ([[-1.0] + [2] * 7], verdicts.GOOD, "from 2 to 8 frames ahead"),
-        ([[-9.0] * 4 + [1] * 4] * 2, verdicts.UNSURE, "only from 5 to 8 frames ahead, and is worse on average"),
-        ([[3.0] * 8, [-2.0] * 8], verdicts.UNSURE, "not clearly better"),
-        ([[-5.0, -5, 1, -5, -5]], verdicts.BAD, "no better"),
+        ([[-9.0] * 8] * 2, BAD, []),
+        ([[3.0] * 6 + [-1] * 2] * 4, GOOD, [6]),
+        ([[-2.0] + [2] * 7], GOOD, [2, 8]),
+        ([[-9.0] * 4 + [1] * 4] * 2, UNSURE, [5, 8]),
+        ([[3.0] * 8, [-2.0] * 8], UNSURE, []),
+        ([[-5.0, -5, 1, -5, -5]], BAD, []),
     ],
 )
-def test_the_headline(leads, news, words):
+def test_the_headline_gives_the_frames_won_the_horizon_both_means_and_the_episodes(leads, level, frames_won):
     verdict = headline(*leads)
-    assert verdict.news == news and words in verdict.sentence and "round trip" not in verdict.sentence
+    assert verdict.level == level and "VAE" not in verdict.sentence
+    assert numbers_in(verdict) == pytest.approx([*frames_won, len(leads[0]), 20 + np.mean(leads), 20, len(leads)])
 
 
 def test_a_still_frame_above_the_round_trip_is_explained():
-    assert "At 8 of those frames, a still frame is closer" in headline([-5.0] * 8, ceiling=18.0).sentence
+    verdict = headline([-5.0] * 8, ceiling=18.0)
+    assert "VAE" in verdict.sentence and numbers_in(verdict)[-1] == 8
+
+
+def test_psnr_and_ssim_are_scikit_images():
+    """The figures are from scikit-image 0.26, with gaussian_weights=True and use_sample_covariance=False."""
+    y, x, color = np.indices((24, 32, 3))
+    truth = ((7 * x + 3 * y * y + 40 * color) % 256).astype(np.uint8)
+    frames = np.stack([np.roll(truth, 1, axis=1), truth // 2, truth // 32 * 32, truth])
+    assert psnr(frames, truth) == pytest.approx([15.2242754, 10.7202511, 23.0052937, 100], abs=1e-6)
+    assert ssim(frames, truth) == pytest.approx([0.8396262, 0.6399508, 0.9831528, 1], abs=1e-6)
 
 
 def test_each_camera_and_the_parts_that_move_are_scored_apart():
@@ -82,8 +107,9 @@ def test_each_camera_and_the_parts_that_move_are_scored_apart():
     assert scores["psnr_camera_<b>*wrist"] == pytest.approx(10 * np.log10(25))
     assert scores["psnr"] == pytest.approx(10 * np.log10(50))
     assert scores["psnr_camera_high_floor"] == pytest.approx(10 * np.log10(16))
-    said = verdicts.bad_news_first(verdicts.on_predictions(average([score_frames(predicted, truth, info, "")])))
-    assert verdicts_section(said).startswith("On the camera &lt;b&gt;&#42;wrist, the model is no better")
+    said = verdicts.worst_first(verdicts.on_predictions(average([score_frames(predicted, truth, info, "")])))
+    assert said[0].level == BAD and "<b>*wrist" in said[0].sentence
+    assert "&lt;b&gt;&#42;wrist" in verdicts_section(said) and "<b>" not in verdicts_section(said)
 
 
 def test_blur_shows_in_the_sharpness():
@@ -94,8 +120,11 @@ def test_blur_shows_in_the_sharpness():
 
 def test_state_and_reward_are_held_against_the_last_state_and_the_mean():
     info = TrainingInfo(states=Normalizer(1, 1, (0.0,), (2.0,)), rewards=Normalizer(1, 1, (5.0,), (1.0,)))
+    frames = np.zeros((3, 16, 16, 3), np.uint8)
     true = {"states": np.array([[0.0], [2], [4]]), "rewards": np.array([[5.0], [8]])}
-    scores = score_outcomes(np.array([[2.0, 6], [3, 8]]), true, info).to_dict("list")
+    trajectory = Trajectory(EpisodeId("data", "train", "0.mp4"), "0.mp4", "", frames, num_given=1, **true)
+    prediction = Prediction(frames[1:], states=np.array([[2.0], [3]]), rewards=np.array([6.0, 8]))
+    scores = score_replay(Replay(trajectory, prediction, 0), info).filter(like="error").to_dict("list")
     expected = {"state_error": [0, 0.25], "state_error_floor": [1, 4], "reward_error": [1, 0]}
     assert scores == expected | {"reward_error_floor": [0, 9]}
 
@@ -108,13 +137,14 @@ def steps_column(steps, decibels, sharpness, episodes=8):
 
 def test_the_fewest_steps_must_be_as_close_and_as_sharp():
     columns = [steps_column(1, -2, 1), steps_column(2, 1, 0.8), steps_column(4, -0.2, 0.98), steps_column(36, 0, 1)]
-    assert "as good as 36 are 4: within 0.5 dB, and 5% of the sharpness, in 11% of" in on_steps(columns).sentence
-    assert "No fewer steps" in on_steps([*columns[:2], columns[-1]]).sentence
-    assert "4 episodes or more" in on_steps([steps_column(1, 0, 1, 3), steps_column(36, 0, 1, 3)]).sentence
+    assert on_steps(columns).level == GOOD and numbers_in(on_steps(columns)) == [36, 4, 0.5, 5, 11]
+    assert on_steps([*columns[:2], columns[-1]]).level == UNSURE
+    assert on_steps([steps_column(1, 0, 1, 4), steps_column(36, 0, 1, 4)]).level == GOOD
+    assert on_steps([steps_column(1, 0, 1, 3), steps_column(36, 0, 1, 3)]).level == UNSURE
 
 
-@pytest.mark.parametrize(("loss", "clips", "news"), [(0.5, 8, "GOOD"), (0.5, 1, "UNSURE"), (1.5, 8, "BAD")])
-def test_a_lower_loss_is_good_news_only_on_enough_clips(loss, clips, news):
+@pytest.mark.parametrize(("loss", "clips", "level"), [(0.5, 8, GOOD), (0.5, 1, UNSURE), (1.5, 8, BAD)])
+def test_a_lower_loss_is_good_only_on_enough_clips(loss, clips, level):
     lines = [{"step": step, "eval_loss": value, "eval_clips": clips} for step, value in enumerate([1.0, loss])]
     (verdict,) = verdicts.on_run(History.parse("\n".join(map(json.dumps, lines)).encode()), "base model", {}, False)
-    assert verdict.news == getattr(verdicts, news)
+    assert verdict.level == level

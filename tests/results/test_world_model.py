@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import json
 import re
 import shutil
@@ -7,22 +8,19 @@ import av
 import numpy as np
 import pytest
 import torch
-from diffusers import CosmosTransformer3DModel
-from diffusers.loaders import CosmosLoraLoaderMixin
-from peft import LoraConfig, get_peft_model_state_dict
 from PIL import Image
-from results.runs import PROMPT, RECORDER, decoded, export, gap, generate, roll_out, stock_pipeline
+from results.runs import PROMPT, RECORDER, decoded, export, gap, generate, save_world_model, stock_pipeline
 from safetensors.torch import load_file, save_file
+from transformers import Qwen2_5_VLForConditionalGeneration
 
 import cosmos25
 from cosmos25 import InputError
-from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, INFO_FILE, TrainingInfo
+from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.generation.card_code import example_code
 from cosmos25.generation.guardrail import BlockedError
-from cosmos25.generation.rollout import Rollout
 from cosmos25.model import shapes
-from cosmos25.model.actions import BRIDGE_SCALE, Normalizer, add_action_embedder
-from cosmos25.model.files import MINIATURE_DIR
+from cosmos25.model.actions import BRIDGE_SCALE, Normalizer
+from cosmos25.model.files import CAPTION_FILE, EXTRA_FILE, INFO_FILE, MINIATURE_DIR
 from cosmos25.storage.video_writer import write_mp4
 
 SPEC = Normalizer(2, 1, (100.0, 0.0), (10.0, 0.5))
@@ -32,41 +30,47 @@ ACTIONS = np.random.default_rng(0).normal(SPEC.mean, SPEC.std, (2, 11, 2))
 QUICK = {"num_inference_steps": 2}
 
 
-def save_world_model(folder, info=INFO):
-    """Random weights, saved as a LoRA run saves them. Returns the model."""
-    torch.manual_seed(0)
-    model = CosmosTransformer3DModel.from_pretrained(MINIATURE_DIR / "transformer")
-    config = LoraConfig(r=2, lora_alpha=4, target_modules=["to_v"])
-    model.add_adapter(config)
-    add_action_embedder(model, info.actions.width)
-    for parameter in filter(lambda each: each.requires_grad, model.parameters()):
-        parameter.data += 0.02 * torch.randn_like(parameter)
-    adapter = get_peft_model_state_dict(model)
-    CosmosLoraLoaderMixin.save_lora_weights(folder, adapter, transformer_lora_adapter_metadata=config.to_dict())
-    save_file({key: each for key, each in model.state_dict().items() if "action" in key}, folder / EXTRA_FILE)
-    info.write(folder)
-    return model
+def stock_rollout(pipeline, frame, actions):
+    """Chunk by chunk with the stock pipeline, whose transformer gets the normalised actions from a hook."""
+    video = [frame]
+    generator = torch.Generator().manual_seed(0)
+    options = {"height": 32, "width": 32, "num_frames": 9, "guidance_scale": 1, "conditional_frame_timestep": -1}
+    for start in range(0, len(actions), 8):
+        held = actions.take(np.arange(start, start + 8), axis=0, mode="clip")
+        extra = {"actions": torch.tensor((held - SPEC.mean) / SPEC.std, device=pipeline.device)[None]}
+        with pipeline.transformer.register_forward_pre_hook(
+            lambda _, args, inputs, extra=extra: (args, inputs | extra), with_kwargs=True, prepend=True
+        ):
+            output = pipeline(prompt=PROMPT, image=Image.fromarray(video[-1]), generator=generator, **options, **QUICK)
+        video += output.frames[0][1:]
+        video = [np.asarray(each) for each in video]
+    return np.stack(video[: len(actions) + 1])
 
 
 @pytest.fixture(scope="module")
 def world(tmp_path_factory, device):
     """A folder of weights, and what they make of FRAMES and ACTIONS without having been saved."""
     folder = tmp_path_factory.mktemp("world")
-    pipeline = stock_pipeline(device, transformer=save_world_model(folder))
+    pipeline = stock_pipeline(device, transformer=save_world_model(folder, INFO))
     with torch.no_grad():
         text = pipeline.encode_prompt(PROMPT)[0]
         save_file({"text": pipeline.transformer.crossattn_proj(text)[0].cpu()}, folder / CAPTION_FILE)
-    rollout = Rollout(pipeline.transformer, pipeline.vae, pipeline.scheduler, text, 9, 2)
-    return folder, roll_out(rollout, FRAMES, torch.tensor((ACTIONS - SPEC.mean) / SPEC.std))
+    return folder, np.stack([stock_rollout(pipeline, *each) for each in zip(FRAMES, ACTIONS, strict=True)])
+
+
+@pytest.fixture
+def no_text_encoder(monkeypatch):
+    monkeypatch.setattr(Qwen2_5_VLForConditionalGeneration, "from_pretrained", None)
 
 
 def load(weights, **options):
     return cosmos25.WorldModel.from_pretrained(weights, mixed_precision="no", **options)
 
 
-@pytest.mark.parametrize(("forward", "offload"), [("tuned", False), ("stock", False), ("auto", True)])
-def test_a_rollout_takes_raw_actions_and_no_text_encoder(world, monkeypatch, forward, offload):
-    monkeypatch.setattr("cosmos25.generation.world_model.encode_texts", None)
+@pytest.mark.parametrize(
+    ("forward", "offload"), [("tuned", False), ("stock", False), ("auto", True), ("auto", "model")]
+)
+def test_a_rollout_takes_raw_actions_and_no_text_encoder(world, no_text_encoder, forward, offload):
     model = load(world[0], forward=forward, offload=offload)
     assert hasattr(model.transformer, "tuning") == (forward != "stock")
     videos = model.rollout(FRAMES, ACTIONS, **QUICK)
@@ -86,7 +90,7 @@ def test_stepping_chunk_by_chunk_gives_the_rollout(world):
 
 def test_prompts_and_videos_pass_the_guardrail(world, recorder, monkeypatch):
     model = load(world[0], safety_checker="results.runs:Recorder")
-    with pytest.raises(InputError, match="refuses the prompt"):
+    with pytest.raises(InputError, match="forbidden"):
         model.start(FRAMES, prompt="forbidden")
     answers = iter([np.full((3, 32, 32, 3), 77, np.uint8), None])
     monkeypatch.setattr(recorder, "check_video_safety", lambda self, frames: next(answers))
@@ -97,17 +101,72 @@ def test_prompts_and_videos_pass_the_guardrail(world, recorder, monkeypatch):
     assert recorder.prompts == ["forbidden", PROMPT]
 
 
-def test_bad_frames_and_actions_are_named(world):
+def test_a_wrong_argument_of_a_rollout_is_an_input_error_that_names_it(world):
     model = load(world[0])
-    for frames, actions, message in [
-        (FRAMES / 255, ACTIONS, "must be uint8"),
-        (FRAMES.transpose(0, 3, 1, 2), ACTIONS, r"not uint8 \[3, 32, 32\]"),
-        (FRAMES, ACTIONS[0], r"must be \[2, 'n', 'size'\]"),
-        (FRAMES, ACTIONS[..., :1], "has 1 numbers, and this model's have 2"),
-        (FRAMES[0], [[1, 2], [3, np.nan]], "action 2 is not finite"),
+    for wrong, named in [
+        ({"frames": FRAMES / 255}, "frame.*float64"),
+        ({"frames": FRAMES.transpose(0, 3, 1, 2)}, r"frame.*\[3, 32, 32\]"),
+        ({"frames": None}, "frame"),
+        ({"frames": []}, "frames"),
+        ({"frames": {"side": FRAMES[0]}}, "side"),
+        ({"actions": ACTIONS[0]}, r"actions.*\[11, 2\]"),
+        ({"actions": ACTIONS[..., :1]}, "action.*1.*2"),
+        ({"actions": "left"}, "actions"),
+        ({"actions": [[1, 2], [3]]}, "actions"),
+        ({"frames": FRAMES[0], "actions": [[1, 2], [3, np.nan]]}, "action 2"),
+        ({"history": 3}, "history"),
+        ({"history": [FRAMES]}, "history"),
+        ({"state": [1, 2]}, "--state_column"),
+        ({"extra": 3}, "extra"),
+        ({"prompt": 3}, "prompt"),
+        ({"prompt": ["a", "b", "c"]}, "prompt"),
+        ({"negative_prompt": None, "guidance_scale": 2}, "negative_prompt"),
+        ({"seed": None}, "seed"),
+        ({"seed": 0.5}, "seed"),
+        ({"seed": [1, 2, 3]}, "seed"),
+        ({"guidance_scale": float("nan")}, "guidance_scale"),
+        ({"guidance_scale": None}, "guidance_scale"),
+        ({"num_inference_steps": 2.0}, "num_inference_steps"),
+        ({"num_inference_steps": 0}, "num_inference_steps"),
+        ({"sampler": "ddim"}, "sampler"),
     ]:
-        with pytest.raises(ValueError, match=message):
-            model.rollout(frames, actions)
+        with pytest.raises(InputError, match=named):
+            model.rollout(**{"frames": FRAMES, "actions": ACTIONS} | wrong)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"weights": None},
+        {"weights": []},
+        {"base_model": 3},
+        {"device": "gpu"},
+        {"device": 0.5},
+        {"mixed_precision": "fp16"},
+        {"offload": "some"},
+        {"forward": "fast"},
+        {"compile": True},
+        {"trainer": 3},
+        {"safety_checker": "absent:Checker"},
+    ],
+    ids=str,
+)
+def test_a_wrong_argument_of_from_pretrained_is_an_input_error_that_names_it(world, wrong):
+    with pytest.raises(InputError, match=next(iter(wrong))):
+        cosmos25.WorldModel.from_pretrained(**{"weights": world[0]} | wrong)
+
+
+def test_a_step_that_fails_leaves_the_episode_where_it_was(world):
+    def run_out_of_memory(*_):
+        if next(passes) == 3:
+            raise torch.OutOfMemoryError
+
+    model = load(world[0])
+    episode = model.start(FRAMES, **QUICK)
+    passes = itertools.count(1)
+    with model.transformer.register_forward_pre_hook(run_out_of_memory), pytest.raises(torch.OutOfMemoryError):
+        episode.step(ACTIONS)
+    assert gap(episode.step(ACTIONS), world[1][:, 1:]) <= 2
 
 
 def test_skipped_frames_lose_no_action():
@@ -117,8 +176,7 @@ def test_skipped_frames_lose_no_action():
 
 
 @pytest.mark.parametrize("kind", ["merged", "nvidia", "diffusers"])
-def test_an_export_still_follows_its_actions(world, tmp_path, kind, monkeypatch):
-    monkeypatch.setattr("cosmos25.generation.world_model.encode_texts", None)
+def test_an_export_still_follows_its_actions(world, tmp_path, kind, no_text_encoder):
     assert gap(load(export(world[0], kind, tmp_path)).rollout(FRAMES, ACTIONS, **QUICK), world[1]) <= 2
 
 
@@ -138,14 +196,14 @@ def test_nvidias_checkpoint_is_imported_with_bridges_scale(tmp_path):
 
     flattened = {key: tensor.repeat(1, 3) for key, tensor in state.items() if "action" in key and "fc1.w" in key}
     torch.save(state | flattened, tmp_path / "download" / "tutorial.pt")
-    with pytest.raises(InputError, match="flattened variant"):
+    with pytest.raises(InputError, match="tutorial.pt"):
         export(tmp_path / "download" / "tutorial.pt", "diffusers", tmp_path / "out")
 
 
 def test_a_world_model_never_runs_or_leaves_without_its_actions(world, tmp_path):
-    with pytest.raises(InputError, match="cannot hold the embedders"):
+    with pytest.raises(InputError, match="--format"):
         export(world[0], "comfyui", tmp_path / "comfy")
-    with pytest.raises(InputError, match="not trained on actions"):
+    with pytest.raises(InputError, match="--action_column"):
         load(MINIATURE_DIR)
     for lost in (EXTRA_FILE, INFO_FILE):
         (shutil.copytree(world[0], tmp_path / lost) / lost).unlink()
@@ -201,22 +259,24 @@ def test_generate_replays_an_episode_beside_its_truth(tmp_path, recorder):
     assert truth.mean(axis=(1, 2, 3)) == pytest.approx(range(100, 201, 20), abs=4)
     expected = load(tmp_path / "run").rollout(recorder.videos[0][0], ACTIONS[1, :10], prompt="task 1", **QUICK)
     assert gap(recorder.videos[0], expected) <= 2 and predicted.mean() == pytest.approx(expected.mean(), abs=3)
-    with pytest.raises(InputError, match="has no episode 7"):
+    with pytest.raises(InputError, match="data.* 7"):
         generate(tmp_path / "out", *flags, "--episode", 7)
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--prompt a", "pass --actions"),
-        ("--actions plan.csv", "add --image"),
-        ("--actions plan.csv --image a.png", "plan.csv: each action has 3 numbers, and this model's have 2"),
+        ("--prompt a", "--actions"),
+        ("--actions plan.csv", "--image"),
+        ("--actions plan.csv --image a.png", "plan.csv.*3.*2"),
         ("--actions absent.csv --image a.png", "absent.csv"),
-        ("--actions nan.csv --image a.png", "action 2 is not finite"),
-        ("--actions plan.csv --image a.png --total_frames 40", "does not go with actions"),
-        ("--actions plan.csv --image a.png --height 40", "32 and 48"),
-        ("--actions plan.csv --image a.png --episode 3", "add --dataset_name"),
-        ("--actions plan.csv --dataset_name data", "drop --actions"),
+        ("--actions nan.csv --image a.png", "nan.csv.*action 2"),
+        ("--actions plan.csv --image a.png --total_frames 40", "--total_frames"),
+        ("--actions plan.csv --image a.png --height 40", "height.*32.*48"),
+        ("--actions plan.csv --image a.png --num_frames 1", "num_frames"),
+        ("--actions plan.csv --image a.png --episode 3", "--episode.*--dataset_name"),
+        ("--actions plan.csv --dataset_name data", "--actions.*--dataset_name"),
+        ("--image a.png --dataset_name data", "--image.*--dataset_name"),
     ],
 )
 def test_generate_refuses_bad_actions_before_it_writes(world, tmp_path, monkeypatch, flags, message):
