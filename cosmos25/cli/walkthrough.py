@@ -12,11 +12,6 @@ from cosmos25.errors import InputError
 from cosmos25.storage.outputs import check_replaceable, claim, failing_to_write
 
 
-def check_flags(max_train_steps: int, seed: int) -> None:
-    if max_train_steps < 1 or not 0 <= seed < 2**32:
-        raise InputError("--max_train_steps must be 1 or more, and --seed a whole number from 0 to 2**32 - 1")
-
-
 def start_afresh(folder: Path, names: Sequence[str]) -> None:
     """Remove what an earlier quickstart made under these names, and refuse if somebody else did."""
     check_replaceable(folder, names)

@@ -18,10 +18,10 @@ from cosmos25.evaluation.ranks import in_lockstep, undisturbed
 from cosmos25.evaluation.report import Report
 from cosmos25.evaluation.scores import Scores
 from cosmos25.evaluation.trackers import Trackers, tracker_names
-from cosmos25.evaluation.verdicts import GOOD, Verdict, on_actions, on_run
-from cosmos25.generation.denoiser import Trainer
+from cosmos25.evaluation.verdicts import Level, Verdict, on_actions, on_run
+from cosmos25.generation.edited_trainer import Trainer
 from cosmos25.generation.guardrail import find_checker
-from cosmos25.generation.prompts import make_request, read_entries
+from cosmos25.generation.prompts import check_entries
 from cosmos25.ranks import on_main, sync_errors
 from cosmos25.storage.outputs import check_replaceable, claim
 from cosmos25.trainer_types import Cache, Line, Method, Record, Settings, TrainingFlags, names_in
@@ -48,10 +48,7 @@ def check_flags(settings: Settings, may_have_actions: bool) -> None:
             "--early_stopping_patience needs the held-out loss, which --eval_fraction 0 switches off: drop one"
         )
     if has_prompts(settings):
-        # Sizes that the file leaves open come from the data later; these stand in so that the rest is checked now.
-        defaults = {"height": 16, "width": 16, "num_frames": 9, "num_inference_steps": 1, "guidance_scale": 1.0}
-        for entry in read_entries(settings.validation_prompt, settings.validation_file):
-            make_request(entry, defaults)
+        check_entries(settings.validation_prompt, settings.validation_file)
     if has_prompts(settings) or settings.validation_episodes:
         find_checker(settings.pretrained_model_name_or_path, settings.safety_checker)
     elif settings.validation_steps and not may_have_actions:
@@ -134,12 +131,12 @@ class Monitor:
         self.evaluated_weights: Callable[[], AbstractContextManager[None]] = nullcontext  # an EMA swaps its own in
 
     def _prepare_videos(self, caches: Sequence[Cache], episodes: int, accelerator: Accelerator) -> None:
-        from cosmos25.evaluation import renderer, rollouts, videos  # These bring in the pipeline and its guardrail.
+        from cosmos25.evaluation import rollouts, sampling, videos  # These bring in the pipeline and its guardrail.
 
         find_checker(self.settings.pretrained_model_name_or_path, self.settings.safety_checker)  # before any download
         if not self.settings.resume_from_checkpoint:
             on_main(check_replaceable, self.settings.output_dir, ["validation"])
-        self.renderer = renderer.Renderer(self.settings, accelerator, self.trainer, self.info)
+        self.renderer = sampling.ValidationSampler(self.settings, accelerator, self.trainer, self.info)
         if has_prompts(self.settings):
             self.videos = videos.ValidationVideos(self.renderer, caches)
         if episodes:
@@ -288,4 +285,4 @@ class Monitor:
 
 
 def announce(verdict: Verdict) -> None:
-    logger.log(logging.INFO if verdict.news == GOOD else logging.WARNING, verdict.sentence)
+    logger.log(logging.INFO if verdict.level == Level.GOOD else logging.WARNING, verdict.sentence)

@@ -9,7 +9,7 @@ from results.runs import LORA, PROMPT, evaluations, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
-from cosmos25.evaluation.charts import BOTTOM, LEFT, MOST_POINTS, RIGHT, TOP, Series, lay_out
+from cosmos25.evaluation.charts import BOTTOM, LEFT, MAX_POINTS, RIGHT, TOP, Series, lay_out
 
 
 def wandb_records(path):
@@ -89,6 +89,6 @@ def test_the_report_has_the_runs_figures(lora_run):
 @pytest.mark.parametrize("values", [[0.0], [3e-5] * 3, [1, float("nan"), -2], [1e30, 0], list(range(100_000))])
 def test_a_chart_holds_any_curve(values):
     ((_, points),) = (chart := lay_out("", "step", [Series("", range(len(values)), values)])).lines
-    assert 0 < len(points) <= MOST_POINTS and 2 <= len(chart.y_ticks) <= 8
+    assert 0 < len(points) <= MAX_POINTS and 2 <= len(chart.y_ticks) <= 8
     assert all(LEFT <= x <= RIGHT and TOP <= y <= BOTTOM for x, y in points)
     assert (points[0][1] > points[-1][1]) == (values[0] < values[-1])

@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 import cosmos25
 import preprocess
 from cosmos25 import InputError
+from cosmos25.evaluation.fidelity import psnr
 from cosmos25.evaluation.split import hold_out
-from cosmos25.generation.fidelity import psnr
 
 RUN = "--max_train_steps 2 --eval_fraction 0.2 --num_inference_steps 1 --rank 4"
 NO_VIDEOS = "--validation_episodes 0"

@@ -1,6 +1,7 @@
 """A researcher's own conditioning, from the dataset through validation to generate.py and WorldModel."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -194,7 +195,7 @@ def test_published_weights_keep_a_trainers_numbers_and_not_its_paths(posed, tmp_
     flags = TrainingInfo.read(export(run, "diffusers", tmp_path / "out")).trainer_flags
     assert flags["gain"] == 30 and "notes" not in flags and flags == TrainingInfo.read(run).trainer_flags
     cosmos25.WorldModel.from_pretrained(tmp_path / "out", trainer=mine)
-    assert "The weights do not record notes" in caplog.text
+    assert re.search(r"do not record .*\bnotes\b", caplog.text) and "gain" not in caplog.text
 
 
 def test_a_trainer_that_a_run_holds_is_never_imported(posed, tmp_path):

@@ -61,7 +61,7 @@ def test_a_refusal_while_raw_data_is_encoded_is_told_by_the_main_rank(clips, tmp
 def test_a_guardrail_that_one_rank_lacks_is_lacked_by_all(tmp_path, asked):
     write_robot(tmp_path / "robot")
     flags = [*SHAPE, *f"--action_column action {RUN} {asked}".split()]
-    fault = refusing("cosmos25.evaluation.renderer:load_safety_checker")
+    fault = refusing("cosmos25.evaluation.sampling:load_safety_checker")
     main, _ = finish(start(LORA, tmp_path / "robot", tmp_path / "run", flags, **fault), 1 if asked else 0)
     assert f"{CAUSE} (on process 1)" in main
     if not asked:

@@ -207,7 +207,7 @@ class Supervisor:
     def note_edits(self, is_rewired: bool) -> None:
         """Record it if the weights predict only with this trainer's code."""
         trainer = self.monitor.trainer
-        if is_rewired or (trainer.predict_velocity and not is_shipped(trainer.predict_velocity)):
+        if is_rewired or not is_shipped(trainer.predict_velocity):
             self.weights_info.add(trainer_flags=vars(trainer.args))
             logger.info("The prediction is edited, so generate.py and WorldModel will need this file as --trainer")
 
