@@ -6,13 +6,12 @@ from pathlib import Path
 import torch
 
 from cosmos25.convert.loading import load_weights
-from cosmos25.convert.locating import checkpoints_in
 from cosmos25.convert.weights import Weights
+from cosmos25.data.cache_marks import MANIFEST
 from cosmos25.errors import InputError
 from cosmos25.evaluation.history import History
-from cosmos25.model.files import read_json
-
-RUN_FILE = "run.json"
+from cosmos25.records.checkpoint_info import CheckpointInfo, checkpoints_in
+from cosmos25.records.run_info import METRICS_FILE, RUN_FILE, RunInfo
 
 
 @dataclass(eq=False)
@@ -40,36 +39,40 @@ class ComparedModel:
                     return folder
         return None
 
+    @property
+    def run_info(self) -> RunInfo:
+        """It is empty without a run."""
+        return (self.run and RunInfo.load(self.run)) or RunInfo(flags={}, settings={})
+
     def dataset(self) -> str:
         """The first that its run trained on. Where that is not here, the run's own cache of it will do."""
-        names = read_json(self.run / RUN_FILE)["flags"]["dataset_name"] if self.run else None
-        if not (self.run and names):
+        names = self.run_info.flags.get("dataset_name")
+        if not (self.run and names and isinstance(names, list)):
             raise InputError(f"{self.label} does not say what it was trained on: pass --dataset_name")
+        name = str(names[0])
         cache = self.run / "cache"
-        if not Path(names[0]).exists() and (cache / "manifest.json").is_file():
+        if not Path(name).exists() and (cache / MANIFEST).is_file():
             return str(cache)
-        return names[0]
+        return name
 
     def settings(self) -> dict[str, object]:
         """Of the flags that an edit added, only numbers: any other may be a key."""
-        record = read_json(self.run / RUN_FILE) if self.run else {}
-        added_flags = record.get("added_flags", {})
+        run_info = self.run_info
         info = self.weights.info
         return {
             "step": info.step,
             "trigger_word": info.trigger_word,
             "lora_scale": self.weights.sources[0].lora_scale,
             **info.shape,
-            **record.get("settings", {}),
-            **{name: value for name, value in added_flags.items() if isinstance(value, int | float)},
+            **run_info.settings,
+            **{name: value for name, value in run_info.added_flags.items() if isinstance(value, int | float)},
         }
 
 
 def read_history(run: Path) -> History:
     """With each held-out clip's own losses, which the newest checkpoint keeps."""
-    history = History.read(run / "metrics.jsonl")
+    history = History.read(run / METRICS_FILE)
     if checkpoints := checkpoints_in(run):
-        newest = read_json(checkpoints[max(checkpoints)] / "checkpoint.json")
-        losses = newest.get("held_out", {}).get("losses", {})
-        history.clip_losses = {int(step): by_clip for step, by_clip in losses.items()}
+        newest = CheckpointInfo.load(checkpoints[max(checkpoints)])
+        history.clip_losses = dict(newest.held_out.losses)
     return history

@@ -2,56 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple, TypedDict
 
 import numpy as np
 from datasets import Dataset
-from safetensors.torch import load_file
 
 from cosmos25.convert.training_info import TrainingInfo
+from cosmos25.data.cache.reader import Cache, Row
 from cosmos25.data.cache.truth import read_truth, truth_file
 from cosmos25.generation.autoencoder import Autoencoder
 from cosmos25.generation.trajectory import EpisodeId, Trajectory
-from cosmos25.model.actions import Normalizer
-
-
-class Window(TypedDict):
-    """A row of a cache's index, as far as it matters here."""
-
-    source: str
-    caption: str
-    start_seconds: float
-    num_frames: int
-    latent_file: str
-    text_files: list[str]
-    extra_file: str
-
-
-class StoredNumbers(NamedTuple):
-    """How a cache holds its actions, its states or its rewards."""
-
-    names: list[str] | None
-    frame_skip: int
-
-
-@dataclass(frozen=True)
-class CacheLayout:
-    """All that replays need to know of a cache's manifest."""
-
-    name: str
-    folder: Path
-    fps: float
-    numbers: dict[str, StoredNumbers]  # by the kinds of `TrainingInfo.specs`
-    has_aligned_extras: bool
-
-    @classmethod
-    def from_manifest(cls, name: str, folder: Path, manifest: Mapping) -> "CacheLayout":
-        kinds = [kind for kind in ("actions", "states", "rewards") if kind in manifest]
-        numbers = {kind: StoredNumbers(manifest[kind].get("names"), manifest[kind]["frame_skip"]) for kind in kinds}
-        return cls(name, folder, manifest["fps"], numbers, bool(manifest.get("aligned")))
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +20,8 @@ class CachedEpisode:
     """An episode as one camera saw it, or several in tiles."""
 
     id: EpisodeId
-    cache: CacheLayout
-    windows: list[Window]  # Each begins on the frame that the one before ends on.
+    cache: Cache  # which gives a robot's numbers in the model's order
+    windows: list[Row]  # Each begins on the frame that the one before ends on.
 
     @property
     def source(self) -> str:
@@ -85,10 +46,12 @@ class CachedEpisode:
         if horizon:
             frames = frames[: num_given + horizon]
 
+        files = [self.cache.read(window["extra_file"]) for window in self.windows] if info.specs else []
         numbers = {}
-        for kind, spec in info.specs.items():
+        for kind in info.specs:
             overlap = 1 if kind == "states" else 0  # Neighbouring windows share a frame, and so its state.
-            numbers[kind] = _join(self._read_numbers(kind, spec), overlap)[: len(frames) - 1 + overlap]
+            rows = _join([file[kind].numpy() for file in files], overlap)
+            numbers[kind] = rows[: len(frames) - 1 + overlap]
         return Trajectory(
             self.id,
             self.source,
@@ -104,15 +67,9 @@ class CachedEpisode:
     def _decode(self, autoencoder: Autoencoder) -> list[np.ndarray]:
         clips = []
         for window in self.windows:
-            latents = load_file(self.cache.folder / window["latent_file"])["latents"]
+            latents = self.cache.read(window["latent_file"])["latents"]
             clips.append(autoencoder.decode(latents[None].float())[0])
         return clips
-
-    def _read_numbers(self, kind: str, spec: Normalizer) -> list[np.ndarray]:
-        names, frame_skip = self.cache.numbers[kind]
-        columns = spec.columns_in(names, frame_skip, self.cache.name)
-        files = [load_file(self.cache.folder / window["extra_file"]) for window in self.windows]
-        return [file[kind].numpy()[:, columns] for file in files]
 
 
 def _join(parts: list[np.ndarray], overlap: int) -> np.ndarray:
@@ -120,7 +77,7 @@ def _join(parts: list[np.ndarray], overlap: int) -> np.ndarray:
     return np.concatenate([first, *(part[overlap:] for part in others)])
 
 
-def episodes_in(cache: CacheLayout, split: str, rows: Dataset, max_windows: int) -> Iterator[list[CachedEpisode]]:
+def episodes_in(cache: Cache, split: str, rows: Dataset, max_windows: int) -> Iterator[list[CachedEpisode]]:
     """Each episode's cameras, in the order in which episodes are held out and preprocessing keeps true frames."""
     positions: dict[str, list[int]] = defaultdict(list)
     for position, source in enumerate(rows["source"]):
@@ -128,7 +85,7 @@ def episodes_in(cache: CacheLayout, split: str, rows: Dataset, max_windows: int)
     sources: dict[EpisodeId, list[str]] = defaultdict(list)
     for source in positions:
         sources[EpisodeId.of(cache.name, split, source)].append(source)
-    if "actions" not in cache.numbers or cache.has_aligned_extras:  # Those are cached only for their own window.
+    if not cache.manifest.actions or cache.manifest.aligned:  # Aligned extras are cached only for their own window.
         max_windows = 1
 
     for episode_id in sorted(sources, key=lambda episode_id: episode_id.split_hash):
@@ -139,11 +96,11 @@ def episodes_in(cache: CacheLayout, split: str, rows: Dataset, max_windows: int)
         yield views
 
 
-def _chain(cache: CacheLayout, windows: list[Window]) -> list[Window]:
+def _chain(cache: Cache, windows: list[Row]) -> list[Row]:
     """Those that follow on from each other, from the first that has its true frames."""
     with_truth = (window for window in windows if (cache.folder / truth_file(window["latent_file"])).is_file())
     chain = [next(with_truth, windows[0])]
-    seconds = (chain[0]["num_frames"] - 1) / cache.fps
+    seconds = (chain[0]["num_frames"] - 1) / cache.manifest.fps
     for window in windows:
         if math.isclose(window["start_seconds"] - chain[-1]["start_seconds"], seconds, abs_tol=1e-3):
             chain.append(window)

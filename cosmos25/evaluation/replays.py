@@ -3,18 +3,21 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from glob import escape
 from pathlib import Path
 
 import datasets
 
 from cosmos25.convert.training_info import TrainingInfo
+from cosmos25.data.cache.manifest import Manifest
+from cosmos25.data.cache.reader import Cache, Row
+from cosmos25.data.cache_marks import MANIFEST
 from cosmos25.errors import InputError
-from cosmos25.evaluation.episodes import CachedEpisode, CacheLayout, episodes_in
+from cosmos25.evaluation.episodes import CachedEpisode, episodes_in
 from cosmos25.generation.autoencoder import Autoencoder
 from cosmos25.generation.recordings import RawDataset, Recording
 from cosmos25.generation.trajectory import EpisodeId, Trajectory
-from cosmos25.model.files import read_json
 
 logger = logging.getLogger(__name__)
 StoredEpisode = Recording | CachedEpisode
@@ -34,7 +37,7 @@ class ReplaySet:
         self._num_given = max(max(info.contexts, default=1) for info in infos)
         self._horizon = horizon
         stored: Sequence[StoredEpisode]
-        if Path(dataset, "manifest.json").is_file() and Path(dataset, "index").is_dir():
+        if Path(dataset, MANIFEST).is_file() and Path(dataset, "index").is_dir():
             stored = _read_cache(dataset, infos, self._num_given + horizon)
         else:
             stored = RawDataset(dataset, infos[0], with_extras=True).recordings()
@@ -58,7 +61,8 @@ class ReplaySet:
         """One at a time, since there may be thousands."""
         for episode in self._episodes:
             if isinstance(episode, CachedEpisode):
-                yield episode.trajectory(info, autoencoder, self._num_given, self._horizon)
+                ordered = replace(episode, cache=_in_order_of(info, episode.cache))
+                yield ordered.trajectory(info, autoencoder, self._num_given, self._horizon)
             else:
                 yield episode.trajectory(info, self._num_given, self._horizon)
 
@@ -74,23 +78,30 @@ def _fair_episodes(ids: list[EpisodeId], infos: Sequence[TrainingInfo], any_epis
 
 def _read_cache(name: str, infos: Sequence[TrainingInfo], num_frames: int) -> list[CachedEpisode]:
     folder = Path(name)
-    manifest = read_json(folder / "manifest.json")
-    cache = CacheLayout.from_manifest(name, folder, manifest)
+    manifest = Manifest.load(folder)
     episodes = []
-    for split, index_file in manifest["index"].items():
+    for split, index_file in manifest.index.items():
         rows = datasets.load_dataset("parquet", data_files=escape(str(folder.absolute() / index_file)), split="train")
-        first = rows[0]
-        if not all(_suits(cache, first["height"], first["width"], info) for info in infos):
+        if not all(_suits(manifest, rows[0], info) for info in infos):
             raise InputError(
                 f"the cache {folder} was not made as these models' was: pass the raw dataset as --dataset_name"
             )
-        max_windows = math.ceil((num_frames - 1) / (first["num_frames"] - 1))
+        cache = Cache(name, folder, manifest, rows, held_out=None)
+        max_windows = math.ceil((num_frames - 1) / (rows[0]["num_frames"] - 1))
         for views in episodes_in(cache, split, rows, max_windows):
             episodes += views
     return episodes
 
 
-def _suits(cache: CacheLayout, height: int, width: int, info: TrainingInfo) -> bool:
-    stored_skips = {kind: numbers.frame_skip for kind, numbers in cache.numbers.items()}
-    has_numbers = all(stored_skips.get(kind) == spec.frame_skip for kind, spec in info.specs.items())
-    return has_numbers and (height, width, cache.fps) == (info.height, info.width, info.fps)
+def _suits(manifest: Manifest, row: Row, info: TrainingInfo) -> bool:
+    stored = {kind: (columns.size, columns.frame_skip) for kind, columns in manifest.robot_columns.items()}
+    has_numbers = all(stored.get(kind) == (spec.size, spec.frame_skip) for kind, spec in info.specs.items())
+    return has_numbers and (row["height"], row["width"], manifest.fps) == (info.height, info.width, info.fps)
+
+
+def _in_order_of(info: TrainingInfo, cache: Cache) -> Cache:
+    orders = {}
+    for kind, spec in info.specs.items():
+        stored = cache.manifest.robot_columns[kind]
+        orders[kind] = spec.columns_in(stored.names, stored.frame_skip, cache.name)
+    return replace(cache, column_order=orders)

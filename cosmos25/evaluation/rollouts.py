@@ -7,13 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from diffusers import CosmosTransformer3DModel
 
+from cosmos25.data.cache.reader import Cache
 from cosmos25.data.cache.truth import CHAINED_WINDOWS
-from cosmos25.evaluation.episodes import CachedEpisode, CacheLayout, episodes_in
+from cosmos25.evaluation.episodes import CachedEpisode, episodes_in
 from cosmos25.evaluation.history import Video
 from cosmos25.evaluation.sampling import ValidationSampler
 from cosmos25.evaluation.scores import MARGIN, Scores, average, score_replay, vae_ceiling
@@ -27,15 +27,9 @@ from cosmos25.generation.video_folder import slug_of
 from cosmos25.ranks import gathered, on_main
 from cosmos25.storage.outputs import write_file
 from cosmos25.storage.video_writer import write_mp4
-from cosmos25.trainer_types import Cache
 
 logger = logging.getLogger(__name__)
 SCORES_FILE = "rollouts.json"
-
-
-class HeldOutEpisode(NamedTuple):
-    cache: Cache
-    episode: CachedEpisode
 
 
 class Rollouts:
@@ -45,8 +39,7 @@ class Rollouts:
         self._contexts = tuple(self._info.contexts or [1])
         # A world model gets its whole context, as it does in all but the first chunk of an episode.
         self._num_given = self._contexts[-1] if self._info.actions else self._contexts[0]
-        self._held_out = _choose_episodes(caches, count, self._num_given)
-        self._episodes = [episode for _, episode in self._held_out]
+        self._episodes = _choose_episodes(caches, count, self._num_given)
         self.files = _file_names(self._episodes)
         on_main(validation.guardrail.check_prompts, [each.caption for each in self._episodes if each.caption])
 
@@ -57,7 +50,7 @@ class Rollouts:
         scores = []
 
         def make_one(sampler: Sampler, number: int, is_counted: bool) -> None:
-            result = self._replay(sampler, *self._held_out[number])
+            result = self._replay(sampler, self._episodes[number])
             if is_counted:
                 ceiling = vae_ceiling(result.trajectory, sampler.autoencoder, self._episodes[number].window_frames)
                 scores.append(score_replay(result, self._info, ceiling))
@@ -83,18 +76,19 @@ class Rollouts:
     def scores(self, step: int) -> Scores:
         return json.loads(self._path(step, SCORES_FILE).read_bytes()) if self.is_made(step) else {}
 
-    def line(self, step: int) -> dict[str, float]:
+    def mean_scores(self, step: int) -> dict[str, float]:
         """For the trackers."""
-        line: dict[str, float] = {"step": step}
+        means = {}
         for name, by_frame in self.scores(step).items():
             if name != "episodes" and not name.endswith(MARGIN):
-                line[f"rollout/{name}"] = float(np.mean(by_frame))
-        return line
+                means[f"rollout/{name}"] = float(np.mean(by_frame))
+        return means
 
-    def _replay(self, sampler: Sampler, cache: Cache, episode: CachedEpisode) -> Replay:
+    def _replay(self, sampler: Sampler, episode: CachedEpisode) -> Replay:
         args = self._validation.args
+        cache = episode.cache
         window = episode.windows[0]
-        extra = cache.read_extra(window)  # type: ignore[arg-type]
+        extra = cache.read_extra(window)
         extra.pop("actions", None)  # The sampler passes each chunk's own.
         trajectory = episode.trajectory(self._info, sampler.autoencoder, self._num_given)
         trajectory = replace(trajectory, extras=Extras(extra))
@@ -114,7 +108,7 @@ class Rollouts:
         except BlockedError:
             logger.error(f"Step {step}: the safety checker blocked the prediction of episode {episode.id.number}")
             return
-        write_mp4(self._path(step, self.files[number]), video, episode.cache.fps)
+        write_mp4(self._path(step, self.files[number]), video, episode.cache.manifest.fps)
 
     def _groups(self) -> list[list[int]]:
         """Of episodes that take as many forward passes."""
@@ -127,23 +121,22 @@ class Rollouts:
         return self._validation.folder / f"step-{step}" / name
 
 
-def _choose_episodes(caches: Sequence[Cache], count: int, num_given: int) -> list[HeldOutEpisode]:
+def _choose_episodes(caches: Sequence[Cache], count: int, num_given: int) -> list[CachedEpisode]:
     """From each dataset in turn, with all their cameras."""
     by_cache = [_first_episodes(cache, count, num_given) for cache in caches if cache.held_out]
     in_turn = [views for one_of_each in itertools.zip_longest(*by_cache) for views in one_of_each if views]
     return [view for views in in_turn[:count] for view in views]
 
 
-def _first_episodes(cache: Cache, count: int, num_given: int) -> list[list[HeldOutEpisode]]:
-    layout = CacheLayout.from_manifest(cache.name, cache.folder, cache.manifest)
-    episodes = episodes_in(layout, _held_out_split(cache), cache.held_out, CHAINED_WINDOWS)
+def _first_episodes(cache: Cache, count: int, num_given: int) -> list[list[CachedEpisode]]:
+    episodes = episodes_in(cache, _held_out_split(cache), cache.held_out, CHAINED_WINDOWS)
     long_enough = (views for views in episodes if views[0].window_frames > num_given)
-    return [[HeldOutEpisode(cache, view) for view in views] for views in itertools.islice(long_enough, count)]
+    return list(itertools.islice(long_enough, count))
 
 
 def _held_out_split(cache: Cache) -> str:
     """A dataset's own is used if it has one."""
-    return next((split for split in ("validation", "test") if split in cache.manifest["index"]), "train")
+    return next((split for split in ("validation", "test") if split in cache.manifest.index), "train")
 
 
 def _file_names(episodes: Sequence[CachedEpisode]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from argparse import Namespace
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.errors import InputError
-from cosmos25.evaluation.ranks import in_lockstep, our_share, reshard
+from cosmos25.evaluation.ranks import is_model_parallel, our_share, reshard
 from cosmos25.generation.autoencoder import Autoencoder
 from cosmos25.generation.denoiser import Conditioning, Denoiser
 from cosmos25.generation.edited_trainer import Trainer
@@ -24,7 +25,6 @@ from cosmos25.generation.schedulers import Schedulers
 from cosmos25.model.encoders import load_vae, release_memory
 from cosmos25.model.files import locate_model
 from cosmos25.ranks import gathered, on_each_machine
-from cosmos25.trainer_types import Settings
 
 logger = logging.getLogger(__name__)
 OUR_FILES = re.compile(r"[0-9a-f]{8}(-compared)?\.mp4|episode-\d+\.mp4|rollouts\.json")
@@ -60,12 +60,12 @@ def all_ranks_are_well(*, is_well: bool) -> bool:
 class ValidationSampler:
     """The VAE and the guardrail, which are in host memory between validations, and the folder for what is made."""
 
-    def __init__(self, args: Settings, accelerator: Accelerator, trainer: Trainer, info: TrainingInfo) -> None:
+    def __init__(self, args: Namespace, accelerator: Accelerator, trainer: Trainer, info: TrainingInfo) -> None:
         self.args = args
         self.accelerator = accelerator
         self.trainer = trainer
         self.info = info
-        self.is_model_parallel = in_lockstep(args)
+        self.is_model_parallel = is_model_parallel(args)
         self.folder = args.output_dir / "validation"
         parts = ["vae", "scheduler"]
         model_dir = on_each_machine(locate_model, args.pretrained_model_name_or_path, args.revision, parts)

@@ -14,6 +14,7 @@ import xxhash
 from diffusers import CosmosTransformer3DModel
 from safetensors.torch import load_file, save
 
+from cosmos25.data.cache.reader import Cache
 from cosmos25.errors import InputError
 from cosmos25.evaluation.history import Video
 from cosmos25.evaluation.sampling import ValidationSampler
@@ -30,7 +31,6 @@ from cosmos25.model.files import locate_model
 from cosmos25.ranks import on_main
 from cosmos25.storage.outputs import write_file
 from cosmos25.storage.video_writer import write_mp4
-from cosmos25.trainer_types import Cache
 
 logger = logging.getLogger(__name__)
 CLIPS_SEARCHED = 100  # for one of a request's shape, to take extras from
@@ -40,8 +40,7 @@ class ValidationVideos:
     def __init__(self, validation: ValidationSampler, caches: Sequence[Cache]) -> None:
         self._validation = validation
         cache = caches[0]
-        self._text_features = cache.manifest["text_features"]
-        self._fingerprints = cache.manifest["fingerprints"]
+        self._manifest = cache.manifest
         self._requests = [
             replace(request, extras=_extras_of_a_clip(cache, request, number))
             for number, request in enumerate(self._read_requests())
@@ -110,7 +109,7 @@ class ValidationVideos:
         if missing := [prompt for prompt in files if prompt not in texts]:
             encoder_dir = locate_model(args.pretrained_model_name_or_path, args.revision, TEXT_ENCODER_PARTS)
             device = self._validation.accelerator.device
-            texts |= encode_texts(encoder_dir, missing, device, project=self._text_features != "raw")
+            texts |= encode_texts(encoder_dir, missing, device, project=not self._manifest.has_raw_text)
         return texts
 
     def _save(self, step: int, number: int, frames: np.ndarray) -> None:
@@ -146,7 +145,7 @@ class ValidationVideos:
         return self._validation.folder / f"step-{step}" / f"{self._digests[number]}.mp4"
 
     def _text_file(self, prompt: str) -> Path:
-        key = [prompt, self._text_features, sorted(self._fingerprints.items())]
+        key = [prompt, self._manifest.text_features, sorted(self._manifest.fingerprints.items())]
         name = xxhash.xxh3_64_hexdigest(ascii(key).encode())
         return self._validation.folder / "prompts" / f"{name}.safetensors"
 

@@ -1,25 +1,20 @@
 """One pass of the transformer as the sampler makes it, through a trainer's own `predict_velocity` if there is one."""
 
-import inspect
-import re
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
-import xxhash
 from diffusers import CosmosTransformer3DModel
-from torch import Tensor, nn
+from torch import Tensor
 
 from cosmos25.errors import InputError
 from cosmos25.generation.added_modules import AddedModules
-from cosmos25.generation.edited_trainer import PredictVelocity, Trainer
+from cosmos25.generation.edited_trainer import Trainer
 from cosmos25.generation.extras import BatchExtras
 from cosmos25.generation.offloading import on_device
 from cosmos25.model.clip_shape import PIXELS_PER_LATENT
 from cosmos25.model.outcome_head import HEAD, OutcomeHead
-
-SHIPPED = ["4b1d0cc3"]  # the hash of each release's `predict_velocity`
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,20 +111,3 @@ class Denoiser:
             yield
         finally:
             self.transformer.register_to_config(use_crossattn_projection=before)
-
-
-def is_shipped(predict_velocity: PredictVelocity) -> bool:
-    """Whatever its comments and its layout."""
-    code = re.sub(r'#.*|""".*"""|[\s,]', "", inspect.getsource(predict_velocity))
-    return xxhash.xxh32_hexdigest(code.encode()) in SHIPPED
-
-
-def wiring(transformer: nn.Module) -> set[tuple]:
-    """What decides a prediction, besides the weights. A module that is only attached leaves the rest as it is."""
-    found: set[tuple] = {(name, parameter.shape) for name, parameter in transformer.named_parameters()}
-    for name, module in transformer.named_modules():
-        code = type(module), vars(module).get("forward"), type(getattr(module, "processor", None))
-        length = isinstance(module, Sized) and len(module)
-        numbers = tuple(value for value in vars(module).values() if type(value) in (int, float))
-        found.add((name, code, length, numbers, *module._forward_pre_hooks, *module._forward_hooks))
-    return found

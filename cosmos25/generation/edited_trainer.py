@@ -81,8 +81,9 @@ def import_trainer(path: Path, info: TrainingInfo) -> tuple[Trainer, AddModules]
 
 
 def unrecorded_flags(args: Namespace, recorded: Mapping[str, object]) -> list[str]:
-    """The flags whose defaults must stand in for the run's own values."""
-    return sorted(vars(args).keys() - recorded.keys())
+    """Those that an edit added, and whose defaults must stand in for the run's own values."""
+    shipped = getattr(args, "resume_rules", {})  # Each flag of a shipped trainer declares one.
+    return sorted(vars(args).keys() - shipped.keys() - recorded.keys())
 
 
 def _import_file(path: Path) -> ModuleType:
