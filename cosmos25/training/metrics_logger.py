@@ -17,7 +17,7 @@ from cosmos25.evaluation.held_out import dataset_labels
 from cosmos25.evaluation.history import Metrics, Video
 from cosmos25.evaluation.report import Report
 from cosmos25.evaluation.trackers import Trackers
-from cosmos25.evaluation.verdicts import GOOD, Verdict, on_run
+from cosmos25.evaluation.verdicts import Level, Verdict, on_run
 from cosmos25.model.clip_shape import count_tokens
 from cosmos25.ranks import is_main, largest, on_main
 from cosmos25.records.run_info import METRICS_FILE
@@ -144,7 +144,7 @@ def verdicts_of(run: Run, state: TrainState) -> list[Verdict]:
 
 
 def announce(verdict: Verdict) -> None:
-    logger.log(logging.INFO if verdict.news == GOOD else logging.WARNING, verdict.sentence)
+    logger.log(logging.INFO if verdict.level == Level.GOOD else logging.WARNING, verdict.sentence)
 
 
 def peak_memory(device: torch.device) -> int:

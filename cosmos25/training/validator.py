@@ -14,13 +14,13 @@ from cosmos25.evaluation.held_out import HeldOutLoss, choose_clips
 from cosmos25.evaluation.history import History
 from cosmos25.evaluation.loss_terms import Loss
 from cosmos25.evaluation.ranks import eval_mode, is_model_parallel
-from cosmos25.evaluation.renderer import Renderer
 from cosmos25.evaluation.rollouts import Rollouts
+from cosmos25.evaluation.sampling import ValidationSampler
 from cosmos25.evaluation.verdicts import on_actions
 from cosmos25.evaluation.videos import ValidationVideos
-from cosmos25.generation.denoiser import Trainer
+from cosmos25.generation.edited_trainer import Trainer
 from cosmos25.generation.guardrail import find_checker
-from cosmos25.generation.prompts import make_request, read_entries
+from cosmos25.generation.prompts import check_entries
 from cosmos25.ranks import on_main, sync_errors
 from cosmos25.records.checkpoint_info import HeldOutInfo
 from cosmos25.storage.outputs import check_replaceable, claim
@@ -53,7 +53,7 @@ class Validator:
         clips = choose_clips(self.caches, args, History.parse(run.metrics).clips_measured, self.recorded.clips)
         self.held_out = HeldOutLoss(clips, self.caches, args, run.accelerator, data.load_sample, flow_matching_loss)
 
-        self.renderer: Renderer | None = None
+        self.sampler: ValidationSampler | None = None
         self.videos: ValidationVideos | None = None
         self.rollouts: Rollouts | None = None
         try:
@@ -61,7 +61,7 @@ class Validator:
         except InputError as error:
             if args.validation_episodes or has_prompts(args):
                 raise
-            self.renderer = None  # Nobody asked for the rollouts, so their needs must not stop the run.
+            self.sampler = None  # Nobody asked for the rollouts, so their needs must not stop the run.
             self.rollouts = None
             logger.warning(f"Held-out episodes are not rolled out, because of this error: {error}")
 
@@ -90,7 +90,7 @@ class Validator:
 
     def start(self, transformer: CosmosTransformer3DModel, state: TrainState, metrics_logger: MetricsLogger) -> None:
         """Before the first step: measure where the run starts, or make up for what a stopped run left out."""
-        if self.renderer:
+        if self.sampler:
             on_main(self._open_folder, state)
         self.evaluate(transformer, state, metrics_logger)
         state.needs_checkpoint = False  # No step has been taken since the last one.
@@ -151,19 +151,19 @@ class Validator:
         find_checker(args.pretrained_model_name_or_path, args.safety_checker)  # before any download
         if not run.is_resuming:
             on_main(check_replaceable, args.output_dir, ["validation"])
-        self.renderer = Renderer(args, run.accelerator, Trainer(args, predict_velocity), run.training_info)
+        self.sampler = ValidationSampler(args, run.accelerator, Trainer(args, predict_velocity), run.training_info)
         if has_prompts(args):
-            self.videos = ValidationVideos(self.renderer, self.caches)
+            self.videos = ValidationVideos(self.sampler, self.caches)
         if episodes:
-            self.rollouts = Rollouts(self.renderer, self.caches, episodes)
+            self.rollouts = Rollouts(self.sampler, self.caches, episodes)
 
     def _open_folder(self, state: TrainState) -> None:
-        assert self.renderer
-        claim(self.renderer.folder)
-        self.renderer.forget_after(state.step, self.rollouts.files if self.rollouts else ())
+        assert self.sampler
+        claim(self.sampler.folder)
+        self.sampler.forget_after(state.step, self.rollouts.files if self.rollouts else ())
         if self.videos:
             self.videos.begin(state.step)
-        for step in self.renderer.steps():
+        for step in self.sampler.steps():
             self._list_results(state, step)
 
     def _list_results(self, state: TrainState, step: int) -> None:
@@ -181,7 +181,7 @@ class Validator:
 
     def _videos_are_due(self, state: TrainState) -> bool:
         interval = self.args.validation_steps or self.args.checkpointing_steps
-        return bool(self.renderer) and (state.step % interval == 0 or state.step == self.args.max_train_steps)
+        return bool(self.sampler) and (state.step % interval == 0 or state.step == self.args.max_train_steps)
 
     def _has_lost_patience(self, state: TrainState) -> bool:
         patience = self.args.early_stopping_patience
@@ -207,10 +207,7 @@ def episodes_wanted(args: Args, caches: Sequence[Cache]) -> int:
 def check_validation_flags(args: Args) -> None:
     """Refuse what cannot work, before any data or model is touched."""
     if has_prompts(args):
-        # Sizes that the file leaves open come from the data later; these stand in so that the rest is checked now.
-        defaults = {"height": 16, "width": 16, "num_frames": 9, "num_inference_steps": 1, "guidance_scale": 1.0}
-        for entry in read_entries(args.validation_prompt, args.validation_file):
-            make_request(entry, defaults)
+        check_entries(args.validation_prompt, args.validation_file)
     if has_prompts(args) or args.validation_episodes:
         find_checker(args.pretrained_model_name_or_path, args.safety_checker)
 

@@ -15,7 +15,7 @@ from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.data.cache.held_out import episode_id
 from cosmos25.data.cache.reader import Cache
 from cosmos25.errors import InputError
-from cosmos25.model.actions import Normalizer, by_name
+from cosmos25.model.actions import Normalizer
 from cosmos25.training.base_model import starting_folders
 from cosmos25.training.run import Run
 
@@ -80,14 +80,12 @@ def describe(normalizer: Normalizer) -> str:
 def column_order(cache: Cache, kind: str, model: Normalizer) -> np.ndarray:
     """The columns of a stored row that give the numbers in the model's order, and as many a frame as it takes."""
     stored = cache.manifest.robot_columns[kind]
-    order = by_name(np.arange(model.size), stored.names, model.names, cache.name)
     if stored.frame_skip != model.frame_skip:
         logger.warning(
             f"{cache.name} has {stored.frame_skip} actions a frame, which are held to make {model.frame_skip}:"
             " that is right for targets, and overstates changes"
         )
-    held = np.arange(model.frame_skip) * stored.frame_skip // model.frame_skip
-    return (model.size * held[:, None] + order).flatten()
+    return model.columns_in(stored.names, stored.frame_skip, cache.name)
 
 
 def fit(

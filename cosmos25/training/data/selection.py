@@ -61,5 +61,5 @@ def largest_clip(caches: Sequence[Cache]) -> tuple[Cache, Row]:
     largest = []
     for cache in caches:
         shapes = cache.rows.select_columns(SHAPE_COLUMNS).with_format("pandas")[:]
-        largest.append((cache, cache.rows[int(count_tokens(shapes).argmax())]))
+        largest.append((cache, cache.rows[int(np.argmax(count_tokens(shapes)))]))
     return max(largest, key=lambda clip: count_tokens(clip[1]))
