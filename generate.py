@@ -32,7 +32,7 @@ from cosmos25.generation.loading import Runtime, load_guardrail, load_sampler
 from cosmos25.generation.number_files import read_extras, read_plan
 from cosmos25.generation.prompt_files import Entry
 from cosmos25.generation.prompts import Request, read_entries
-from cosmos25.generation.recordings import RawDataset, Recording
+from cosmos25.generation.recordings import RawDataset, RawEpisode
 from cosmos25.generation.rollout_files import save_each_camera, save_plan, save_replay
 from cosmos25.generation.schedulers import SAMPLERS, best_sampler
 from cosmos25.generation.texts import DEFAULT_NEGATIVE_PROMPT
@@ -134,7 +134,7 @@ def check_flags(args: argparse.Namespace) -> None:
         raise InputError("--actions needs a frame to start from: add --image or --video")
 
 
-def find_episode(args: argparse.Namespace, info: TrainingInfo) -> list[Recording]:
+def find_episode(args: argparse.Namespace, info: TrainingInfo) -> list[RawEpisode]:
     dataset = RawDataset(
         args.dataset_name,
         info,

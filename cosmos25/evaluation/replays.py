@@ -16,11 +16,11 @@ from cosmos25.data.cache_marks import MANIFEST
 from cosmos25.errors import InputError
 from cosmos25.evaluation.episodes import CachedEpisode, episodes_in
 from cosmos25.generation.autoencoder import Autoencoder
-from cosmos25.generation.recordings import RawDataset, Recording
+from cosmos25.generation.recordings import RawDataset, RawEpisode
 from cosmos25.generation.trajectory import EpisodeId, Trajectory
 
 logger = logging.getLogger(__name__)
-StoredEpisode = Recording | CachedEpisode
+StoredEpisode = RawEpisode | CachedEpisode
 
 
 class ReplaySet:

@@ -21,7 +21,7 @@ from cosmos25.model.clip_shape import DEFAULT_FPS
 
 
 @dataclass(frozen=True, eq=False)
-class Recording:
+class RawEpisode:
     """An episode as one camera saw it, or several in tiles. Nothing is decoded until it is asked for."""
 
     id: EpisodeId
@@ -134,14 +134,14 @@ class RawDataset:
             tile_cameras=bool(info.tiles) if info.cameras else tile_cameras,
         )
 
-    def recordings(self, max_samples: int | None = None) -> list[Recording]:
+    def recordings(self, max_samples: int | None = None) -> list[RawEpisode]:
         recordings, skipped = self._read(max_samples)
         if not recordings:
             example = f", such as {skipped[0].source}: {skipped[0].cause}" if skipped else ""
             raise InputError(f"{self.name} has no episode that can be read{example}")
         return recordings
 
-    def find(self, episode: str | None) -> list[Recording]:
+    def find(self, episode: str | None) -> list[RawEpisode]:
         """One for each view of the episode, which is named by its number or its file. By default it is the first."""
         for max_samples in self._search_limits(episode):
             recordings, skipped = self._read(max_samples)
@@ -163,9 +163,9 @@ class RawDataset:
         number = int(episode) if episode and episode.isdecimal() else 0
         return [number + 1, None]
 
-    def _read(self, max_samples: int | None) -> tuple[list[Recording], list[Skip]]:
+    def _read(self, max_samples: int | None) -> tuple[list[RawEpisode], list[Skip]]:
         listing = read_dataset(replace(self._options, max_samples=max_samples))
-        recordings = [Recording(EpisodeId.of(self.name, each.split, each.source), each) for each in listing.samples]
+        recordings = [RawEpisode(EpisodeId.of(self.name, each.split, each.source), each) for each in listing.samples]
         return recordings, listing.skipped
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.errors import InputError
-from cosmos25.generation.recordings import RawDataset, Recording
+from cosmos25.generation.recordings import RawDataset, RawEpisode
 from cosmos25.generation.trajectory import is_named
 
 
@@ -13,7 +13,7 @@ from cosmos25.generation.trajectory import is_named
 class Starts:
     """Each environment of a vector has its own, and together they take all recordings in turn."""
 
-    recordings: Sequence[Recording]  # The held-out ones come first.
+    recordings: Sequence[RawEpisode]  # The held-out ones come first.
     num_held_out: int
     env_index: int = 0
     num_envs: int = 1
