@@ -2,8 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -24,7 +23,7 @@ from cosmos25.training.data.training_data import TrainingData
 from cosmos25.training.flags import Args
 from cosmos25.training.run import Run
 from cosmos25.training.sharding import STOCK_CHILDREN, local_part
-from cosmos25.tuned.probing import random_weights, restoring_modules, same_random_draws, without_tf32
+from cosmos25.tuned.probing import filled_with_nan, random_weights, restoring_modules, same_random_draws, without_tf32
 
 logger = logging.getLogger(__name__)
 TOLERANCE = 1e-5  # Two spellings of one computation differ by a tenth of this in fp32.
@@ -143,7 +142,7 @@ def record_modules_in_prediction(
 
     in_prediction = []
     for child, parameters in added.items():
-        with filled_with_nan(parameters):
+        with filled_with_nan([local_part(parameter) for parameter in parameters]):
             if output_has_nan():
                 in_prediction.append(child)
     if not in_prediction:
@@ -155,19 +154,6 @@ def record_modules_in_prediction(
         )
     record_trainer_flags(run)
     run.training_info = replace(run.training_info, input_modules=in_prediction)
-
-
-@contextmanager
-def filled_with_nan(parameters: list[Tensor]) -> Iterator[None]:
-    """NaN reaches whatever depends on them, even through a factor that is still zero."""
-    originals = [local_part(parameter).clone() for parameter in parameters]
-    for parameter in parameters:
-        local_part(parameter).fill_(torch.nan)
-    try:
-        yield
-    finally:
-        for parameter, original in zip(parameters, originals, strict=True):
-            local_part(parameter).copy_(original)
 
 
 def record_trainer_flags(run: Run) -> None:

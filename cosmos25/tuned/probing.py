@@ -5,7 +5,7 @@ hides nothing, and 14B needs less than 2 GiB.
 """
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -56,6 +56,19 @@ def same_random_draws(device: torch.device) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextmanager
+def filled_with_nan(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """NaN reaches whatever depends on them, even through a factor that is still zero."""
+    originals = [(tensor, tensor.clone()) for tensor in tensors if tensor.is_floating_point()]
+    try:
+        for tensor, _ in originals:
+            tensor.fill_(torch.nan)
+        yield
+    finally:
+        for tensor, original in originals:
+            tensor.copy_(original)
 
 
 @contextmanager
