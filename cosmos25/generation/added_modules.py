@@ -1,8 +1,7 @@
 """Tell which of the modules that an edit trained take part in the prediction."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from cosmos25.convert.weights import top_level_module
 from cosmos25.errors import InputError
+from cosmos25.tuned.probing import filled_with_nan, same_random_draws
 
 logger = logging.getLogger(__name__)
 
@@ -41,23 +41,11 @@ class AddedModules:
     def _is_used(self, module: str, transformer: nn.Module, predict: Callable[[], Tensor]) -> bool:
         state = transformer.state_dict()
         tensors = [state[key] for key in self.keys if top_level_module(key) == module]
-        devices = {tensor.device for tensor in tensors if tensor.is_cuda}
+        device = tensors[0].device
         # An edit may draw random numbers. Each pass here gets the same, and leaves them for sampling.
-        with _filled_with_nan(tensors), torch.random.fork_rng(devices):
+        with filled_with_nan(tensors), same_random_draws(device):
             without_module = predict()
         if without_module.isnan().any():
             return True
-        with torch.random.fork_rng(devices):  # A comparison or an argmax hides a NaN, but changes the result.
+        with same_random_draws(device):  # A comparison or an argmax hides a NaN, but changes the result.
             return not torch.equal(without_module, predict())
-
-
-@contextmanager
-def _filled_with_nan(tensors: Sequence[Tensor]) -> Iterator[None]:
-    originals = [(tensor, tensor.clone()) for tensor in tensors if tensor.is_floating_point()]
-    try:
-        for tensor, _ in originals:
-            tensor.fill_(torch.nan)
-        yield
-    finally:
-        for tensor, original in originals:
-            tensor.copy_(original)

@@ -371,7 +371,7 @@ def test_the_facts_in_a_card_of_the_first_release_are_still_read(tmp_path):
     card = card.replace("---\n", "---\nbase_model: lab/base\n", 1).replace("BASE_MODEL", "'lab/base', revision='v2'")
     (tmp_path / "README.md").write_bytes(card.replace("\n", "\r\n").encode("utf-8-sig"))
     assert recorded_info(tmp_path / LORA) == TrainingInfo(
-        "lab/base", "v2", "7e895f08fa37f8099eb16be07e24aee1", 0.0001, 4
+        "lab/base", "v2", "7e895f08fa37f8099eb16be07e24aee1", 0.0001, 4, flow_shift=5.0
     )
 
 

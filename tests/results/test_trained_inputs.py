@@ -49,11 +49,13 @@ def model(tiled):
 
 @pytest.fixture
 def passes():
-    """The clean latent frames of each pass that any transformer makes without gradients."""
+    """The clean latent frames of each pass that samples. The comparisons before step 1 have shorter texts."""
     seen = []
 
     def note(module, args, kwargs, output):
-        if isinstance(module, CosmosTransformer3DModel) and not torch.is_grad_enabled():
+        if not isinstance(module, CosmosTransformer3DModel) or torch.is_grad_enabled():
+            return
+        if kwargs["encoder_hidden_states"].shape[1] == 512:
             seen.append(int(kwargs["condition_mask"][0, 0, :, 0, 0].sum()))
 
     with torch.nn.modules.module.register_module_forward_hook(note, with_kwargs=True):
