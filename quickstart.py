@@ -88,7 +88,7 @@ def main(args: argparse.Namespace) -> None:
     cache = args.output_dir / "cache"
     lora = args.output_dir / "lora"
     start_afresh(args.output_dir, MADE)
-    print(f"The miniature knows {', '.join(shapes.COLOURS)}. Drawing {NEW_COLOR} clips in {clips}")
+    print(f"The miniature knows {', '.join(shapes.COLORS)}. Drawing {NEW_COLOR} clips in {clips}")
     with failing_to_write(clips):
         shapes.write_clips(clips, NUM_CLIPS, args.seed, [NEW_COLOR])
     run("preprocess.py", dataset_name=clips, output_dir=cache, **SHAPE)

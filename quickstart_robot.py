@@ -171,7 +171,7 @@ def random_episodes(count: int, rng: np.random.Generator, length: int = LENGTH) 
 
 
 def film(paths: np.ndarray) -> np.ndarray:
-    return np.stack([shapes.draw_path(shapes.COLOURS["red"], "square", path) for path in paths])
+    return np.stack([shapes.draw_path(shapes.COLORS["red"], "square", path) for path in paths])
 
 
 def distance(points: np.ndarray, others: np.ndarray = GOAL) -> np.ndarray:
@@ -209,7 +209,7 @@ def prediction_errors(model: WorldModel, past: np.ndarray, actions: np.ndarray) 
     episode = model.start(**beginning(past))
     frames = np.asarray(episode.play(actions))
     truth = slide(past, actions)[:, -1]
-    picture = distance(shapes.centre_of(frames[:, -1]), truth).mean()
+    picture = distance(shapes.center_of(frames[:, -1]), truth).mean()
     state = distance(np.asarray(episode.states)[:, -1], truth).mean()
     still = distance(past[:, -1], truth).mean()
     print(

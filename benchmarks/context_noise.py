@@ -60,7 +60,7 @@ def main(folder: Path) -> None:
     for run in runs:
         episode = WorldModel.from_pretrained(run).start(**puck.beginning(past), seed=range(len(paths)))
         frames = np.asarray(episode.step(actions[:, puck.HISTORY :]))
-        errors = puck.distance(shapes.centre_of(frames), truth)
+        errors = puck.distance(shapes.center_of(frames), truth)
         print(run.name, errors.mean(axis=0)[places].round(2), f"mean of all {errors.mean():.2f}")
 
 

@@ -11,9 +11,9 @@ from cosmos25.storage.video_writer import write_mp4
 NUM_FRAMES = 9
 SIDE = 32
 BACKGROUND = np.array([24, 24, 32])
-COLOURS = {"red": (235, 30, 30), "green": (30, 225, 40), "blue": (35, 50, 240), "white": (235, 235, 235)}
-UNSEEN_COLOURS = {"yellow": (240, 225, 30)}  # kept from the transformer, for the quickstart to teach
-PALETTE = COLOURS | UNSEEN_COLOURS
+COLORS = {"red": (235, 30, 30), "green": (30, 225, 40), "blue": (35, 50, 240), "white": (235, 235, 235)}
+UNSEEN_COLORS = {"yellow": (240, 225, 30)}  # kept from the transformer, for the quickstart to teach
+PALETTE = COLORS | UNSEEN_COLORS
 SHAPES = ("ball", "square")
 MOTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 RADIUS = 6
@@ -50,16 +50,16 @@ def draw_path(rgb: Sequence[float], shape: str, centers: np.ndarray, radius: flo
     return (BACKGROUND + coverage * (np.array(rgb) - BACKGROUND)).round().astype(np.uint8)
 
 
-def scenes(count: int, colours: Sequence[str] = tuple(COLOURS)) -> list[tuple[str, str, str]]:
+def scenes(count: int, colors: Sequence[str] = tuple(COLORS)) -> list[tuple[str, str, str]]:
     """`count` (colour, shape, motion) triples that go round every combination in turn."""
-    combinations = itertools.product(colours, SHAPES, MOTIONS)
+    combinations = itertools.product(colors, SHAPES, MOTIONS)
     return list(itertools.islice(itertools.cycle(combinations), count))
 
 
-def write_clips(folder: Path, count: int, seed: int, colours: Sequence[str] = tuple(COLOURS)) -> None:
+def write_clips(folder: Path, count: int, seed: int, colors: Sequence[str] = tuple(COLORS)) -> None:
     """mp4 files with same-name captions, as a user would bring them."""
     rng = np.random.default_rng(seed)
-    for number, (color, shape, motion) in enumerate(scenes(count, colours)):
+    for number, (color, shape, motion) in enumerate(scenes(count, colors)):
         write_mp4(folder / f"{number:05}.mp4", draw_clip(PALETTE[color], shape, motion, rng))
         (folder / f"{number:05}.txt").write_text(caption(color, shape, motion))
 
@@ -98,7 +98,7 @@ def random_moves(count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.n
     return corners[0], np.diff(corners, axis=0).repeat(4, axis=0)[:count] / 4
 
 
-def centre_of(frames: np.ndarray) -> np.ndarray:
+def center_of(frames: np.ndarray) -> np.ndarray:
     """Where the shape is in each of uint8 [..., side, side, 3], as (x, y). In an empty frame, the middle."""
     weight = np.clip(np.abs(frames - BACKGROUND).max(axis=-1) - 60, 1e-6, None)
     profiles = np.stack([weight.sum(axis=-2), weight.sum(axis=-1)], axis=-2)

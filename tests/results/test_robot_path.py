@@ -69,7 +69,7 @@ def test_an_imported_checkpoint_trains_further_with_nvidias_scale(tmp_path, monk
 
 def test_the_quickstarts_puck_has_inertia_and_its_pictures_show_where_it_is():
     paths, actions = quickstart_robot.random_episodes(8, np.random.default_rng(0))
-    assert np.abs(shapes.centre_of(quickstart_robot.film(paths)) - paths).max() < 0.3
+    assert np.abs(shapes.center_of(quickstart_robot.film(paths)) - paths).max() < 0.3
     assert quickstart_robot.slide(paths[:, :2], actions[:, 1:]) == pytest.approx(paths)
     assert quickstart_robot.slide(np.array([[[15.0, 16], [16, 16]]]), np.zeros((1, 1, 2)))[0, 2].tolist() == [16.99, 16]
 
