@@ -70,7 +70,7 @@ def write_episodes(folder: Path) -> None:
     rows = []
     for number in range(CLIPS):
         start, moves = shapes.random_moves(ROBOT_FRAMES - 1, rng)
-        video = shapes.draw_path(shapes.COLOURS["red"], "square", np.cumsum([start, *moves], axis=0))
+        video = shapes.draw_path(shapes.COLORS["red"], "square", np.cumsum([start, *moves], axis=0))
         write_mp4(folder / f"{number:03}.mp4", video)
         rows.append({"file_name": f"{number:03}.mp4", "text": "A red square.", "action": moves.tolist()})
     (folder / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -46,7 +46,7 @@ MODEL_INDEX = {
 def make_tokenizer() -> Qwen2Tokenizer:
     """Byte-level, so it takes any text, with one token for each word of the miniature's world."""
     text = [BOILERPLATE] + [
-        shapes.caption(*scene) for scene in shapes.scenes(40, [*shapes.COLOURS, *shapes.UNSEEN_COLOURS])
+        shapes.caption(*scene) for scene in shapes.scenes(40, [*shapes.COLORS, *shapes.UNSEEN_COLORS])
     ]
     tokenizer = Qwen2Tokenizer().train_new_from_iterator(
         [*text, DEFAULT_NEGATIVE_PROMPT], vocab_size=1024, new_special_tokens=["<|im_start|>", "<|im_end|>"]

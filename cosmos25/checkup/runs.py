@@ -32,7 +32,7 @@ def run(script: str, **flags: object) -> None:
 def make_cache(scratch: Path) -> Path:
     clips, cache = scratch / "clips", scratch / "cache"
     if not (cache / "manifest.json").exists():
-        shapes.write_clips(clips, 64 if ON_GPU else 16, seed=0, colours=["yellow"])
+        shapes.write_clips(clips, 64 if ON_GPU else 16, seed=0, colors=["yellow"])
         run("preprocess.py", dataset_name=clips, output_dir=cache, **SHAPE)
     return cache
 

@@ -18,7 +18,7 @@ def make_cache(clips, *flags):
 @pytest.fixture(scope="session")
 def clips(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plain") / "clips"
-    shapes.write_clips(folder, 8, seed=1, colours=["yellow"])
+    shapes.write_clips(folder, 8, seed=1, colors=["yellow"])
     return folder
 
 

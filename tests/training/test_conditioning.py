@@ -67,7 +67,7 @@ def made(folder, *flags):
 def write_controlled_clips(folder, count):
     """The caption does not say where the ball goes. Its control video, in white, does."""
     for number, (_, _, motion) in enumerate(shapes.scenes(count)):
-        for suffix, rgb in (("", shapes.COLOURS["red"]), (".control", shapes.COLOURS["white"])):
+        for suffix, rgb in (("", shapes.COLORS["red"]), (".control", shapes.COLORS["white"])):
             clip = shapes.draw_clip(rgb, "ball", motion, np.random.default_rng(number))
             write_mp4(folder / f"{number:05}{suffix}.mp4", clip)
         (folder / f"{number:05}.txt").write_text("A red ball moves.")
@@ -81,14 +81,14 @@ def test_a_control_video_steers_the_miniature(tmp_path):
     flags = "--aligned_column control --max_train_steps 150 --train_batch_size 4 --rank 8 --learning_rate 5e-3"
     run = train_with(mine, clips, tmp_path / "run", SHAPE, flags, "--lr_scheduler linear --cfg_dropout 0")
     for motion in shapes.MOTIONS:
-        control = shapes.draw_clip(shapes.COLOURS["white"], "ball", motion, np.random.default_rng(99))
+        control = shapes.draw_clip(shapes.COLORS["white"], "ball", motion, np.random.default_rng(99))
         write_mp4(tmp_path / "new.mp4", control)
         flags = "--prompt", "A red ball moves.", "--guidance_scale", 1, "--num_inference_steps", 8
         video = made(
             tmp_path / "out", "--weights", run, "--trainer", mine, f"--extra=control={tmp_path}/new.mp4", *flags
         )
         assert shapes.judge(video) == ("red", motion)
-        assert np.abs(shapes.centre_of(video) - shapes.centre_of(control)).mean() < 1.5
+        assert np.abs(shapes.center_of(video) - shapes.center_of(control)).mean() < 1.5
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ def test_it_is_at_most_8_mb():
 
 
 def test_the_judge_reads_drawn_clips_and_passes_nothing_else():
-    rng, palette = np.random.default_rng(0), shapes.COLOURS | shapes.UNSEEN_COLOURS
+    rng, palette = np.random.default_rng(0), shapes.COLORS | shapes.UNSEEN_COLORS
     for colour, shape, motion in shapes.scenes(120, list(palette)):
         assert shapes.judge(shapes.draw_clip(palette[colour], shape, motion, rng)) == (colour, motion)
     orange = shapes.draw_clip((240, 130, 40), "ball", "up", rng)
