@@ -6,6 +6,7 @@ Each function takes a file's content, and leaves that of a current file as it is
 import json
 import math
 import re
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 
 from huggingface_hub import ModelCard
@@ -101,3 +102,23 @@ def unmarked_outputs(run: dict | None, entries: set[str]) -> set[str]:
         if flags.get("validation_prompt") or flags.get("validation_file"):
             made.add("validation")
     return made & entries
+
+
+def episode_id_from_source(source: str) -> str:
+    """Up to 8cb0f3b an index had no `episode` column, and only a row's source named its episode."""
+    episode = re.search(r"episode_\d{6}(?!\d)", source)
+    return episode[0] if episode else source
+
+
+def applied_corrections(corrections: Mapping[str, str], captions: Iterable[str], trigger_word: str) -> list[str]:
+    """Before 8cb0f3b a manifest did not list the keys of its `corrections`, but the index's captions show them."""
+    applied = {caption.removeprefix(trigger_word).strip() for caption in captions}
+    return [key for key, caption in corrections.items() if caption in applied]
+
+
+def may_predate_readers(state_files: Collection[str]) -> bool:
+    """Before 8cb0f3b, the first release to write last-run.json, the same data may have been read as other clips.
+
+    A run that resumes on such a cache takes it as it is. `state_files` are the names in its state folder.
+    """
+    return "last-run.json" not in state_files

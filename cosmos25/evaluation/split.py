@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cosmos25.data.cache.index import episode_ids
 from cosmos25.data.held_out import split_hash
-from cosmos25.data.migrations_to_merge import episode_id_from_source as episode_id
 
 logger = logging.getLogger(__name__)
 DEFAULT_FRACTION = 0.03
@@ -32,7 +32,8 @@ def hold_out(
         if count := pc.sum(in_both).as_py():
             logger.warning(f"{count} held-out clips of {name} come from videos that it also trains on")
         return rows, own_split
-    places = places_of(table["source"], by_episode)
+    names = episode_ids(table) if by_episode else table["source"].to_pylist()
+    places = np.fromiter(map(split_hash, names), np.float64, len(names))
     videos = np.unique(places)
     limit = DEFAULT_FRACTION if fraction is None else fraction
     spared = np.count_nonzero(videos < limit)
@@ -44,16 +45,10 @@ def hold_out(
         logger.info(f"{name} is too small to spare any of its {len(videos)} videos: no held-out loss on it.{advice}")
         return rows, None
     is_held = places < limit
-    held = list(dict.fromkeys(map(episode_id if by_episode else str, table["source"].filter(is_held).to_pylist())))
-    names = ", ".join(held[:MOST_NAMES]) + " and others" * (len(held) > MOST_NAMES)
-    logger.info(f"Holding out {len(held)} of the {len(videos)} videos of {name}: {names}")
+    held = list(dict.fromkeys(itertools.compress(names, is_held)))
+    listed = ", ".join(held[:MOST_NAMES]) + (" and others" if len(held) > MOST_NAMES else "")
+    logger.info(f"Holding out {len(held)} of the {len(videos)} videos of {name}: {listed}")
     return _view(table, ~is_held), _view(table, is_held)
-
-
-def places_of(sources: pa.ChunkedArray, by_episode: bool = False) -> np.ndarray:
-    """With `by_episode`, all cameras of a robot's episode count as one video."""
-    names = (name for chunk in sources.chunks for name in chunk.to_pylist())
-    return np.fromiter(map(split_hash, map(episode_id, names) if by_episode else names), np.float64, len(sources))
 
 
 def _view(table: pa.Table, keep: np.ndarray) -> datasets.Dataset:

@@ -9,10 +9,10 @@ from cosmos25.data.cache.folder import CAPTION_TABLE, CacheFolder
 from cosmos25.data.cache_marks import STATE_FOLDER
 from cosmos25.data.clip import Clip
 from cosmos25.data.keys import content_key
-from cosmos25.data.migrations_to_merge import applied_corrections
 from cosmos25.data.sources.captions import clean_caption
 from cosmos25.data.sources.table_files import read_table
 from cosmos25.errors import InputError
+from cosmos25.migrations import applied_corrections
 from cosmos25.storage.outputs import failing_to_write, write_file
 from cosmos25.storage.text_files import FormatError
 

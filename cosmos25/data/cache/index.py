@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from cosmos25.data.cache.file_names import FileNames
 from cosmos25.data.clip import Clip
-from cosmos25.data.migrations_to_merge import episode_id_from_source
+from cosmos25.migrations import episode_id_from_source
 
 SCHEMA = pa.schema(
     {

@@ -7,11 +7,11 @@ from pathlib import Path
 import pyarrow.compute as pc
 
 from cosmos25.convert.training_info import Camera, TrainingInfo
+from cosmos25.data.cache.index import episode_ids
 from cosmos25.data.cache.manifest import Manifest
 from cosmos25.data.cache.reader import Cache
 from cosmos25.data.clip import tile_grid
 from cosmos25.data.held_out import split_hash
-from cosmos25.data.migrations_to_merge import episode_id_from_source as episode_id
 from cosmos25.evaluation.held_out import usual_shape
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 from cosmos25.training.base_model import BaseModel
@@ -28,7 +28,9 @@ def describe_weights(run: Run, base: BaseModel, data: TrainingData) -> TrainingI
     model_name = args.pretrained_model_name_or_path
     is_local = model_name != "miniature" and Path(model_name).exists()
     trigger_words = dict.fromkeys(cache.manifest.trigger_word for cache in caches)
-    held_out = [source for cache in caches if cache.held_out for source in cache.held_out["source"]]
+    held_out = [
+        name for cache in caches if cache.held_out for name in episode_ids(cache.held_out.with_format("arrow")[:])
+    ]
     extras = dict.fromkeys(manifest.extras, "whole") | manifest.aligned
     return TrainingInfo(
         base_model=None if is_local else model_name,
@@ -49,7 +51,7 @@ def describe_weights(run: Run, base: BaseModel, data: TrainingData) -> TrainingI
         action_columns=manifest.actions.columns if manifest.actions else None,
         state_columns=manifest.states.columns if manifest.states else None,
         reward_column=manifest.rewards.columns[0] if manifest.rewards else None,
-        held_out=tuple(sorted({split_hash(episode_id(source)) for source in held_out})),
+        held_out=tuple(sorted({split_hash(name) for name in held_out})),
         cameras=cameras_of(manifest, width / height) or None,
         context_frames=trained_contexts(args.conditional_frame_probs, num_frames),
         extras=extras or None,

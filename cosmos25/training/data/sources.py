@@ -24,9 +24,9 @@ from cosmos25.data.cache.reader import Cache
 from cosmos25.data.cache_marks import MANIFEST, STATE_FOLDER, is_cache, is_cache_manifest
 from cosmos25.data.clip import Bucket
 from cosmos25.data.flags import RAW_DATA_DEFAULTS
-from cosmos25.data.migrations_to_merge import may_predate_readers
 from cosmos25.data.sources.hub_tree import list_file_of
 from cosmos25.errors import InputError
+from cosmos25.migrations import may_predate_readers
 from cosmos25.model.clip_shape import SHAPE_COLUMNS, check_clip_shape
 from cosmos25.ranks import is_main, on_all, on_each_machine, sync_errors
 from cosmos25.storage.hub import failing_with
@@ -34,7 +34,6 @@ from cosmos25.training.flags import Args
 from cosmos25.training.run import Run
 
 logger = logging.getLogger(__name__)
-PLANNED_COLUMNS = ["source", "start_seconds", *SHAPE_COLUMNS]  # The others name files that are not there yet.
 MISSING = "no dataset {!r}, on disk or on the Hub: check the spelling; for a private one run `hf auth login`."
 
 
@@ -76,7 +75,7 @@ class DatasetSource:
         if not self.plan:
             return self.as_cache(load_dataset("parquet", data_files=self.index_files))
         tables = self.plan.index_tables()
-        return self.as_cache({split: Dataset(table.select(PLANNED_COLUMNS)) for split, table in tables.items()})
+        return self.as_cache({split: Dataset(table) for split, table in tables.items()})
 
     def encode(self, args: Args) -> "DatasetSource":
         summary = self._builder(args).build(samples_seen(args))
@@ -105,10 +104,6 @@ def prepare_caches(run: Run, sources: Sequence[DatasetSource]) -> list[DatasetSo
             source = source.encode(run.args)
         elif not source.is_local_cache:
             on_each_machine(fetch_cache, source.name, source.revision, "*")
-        elif count := unapplied_corrections(source.folder):
-            logger.warning(
-                f"{count} corrections in {source.name}'s captions.csv are not trained on: preprocess it again"
-            )
         prepared.append(source)
     indexes = [Manifest.load(source.folder).index for source in prepared]
     if len(set(on_all(str, indexes))) > 1:
@@ -144,6 +139,8 @@ def find_source(run: Run, number: int, name: str) -> DatasetSource:
     args = run.args
     if os.path.exists(name) and is_cache(Path(name)):
         check_index(Path(name))
+        if count := unapplied_corrections(Path(name)):
+            logger.warning(f"{count} corrections in {name}'s captions.csv are not trained on: preprocess it again")
         return DatasetSource(name, Path(name), is_local_cache=True)
 
     own_cache = args.output_dir / f"cache{number or ''}"
