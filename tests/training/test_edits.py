@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from frozen import documented_edit
+from results.runs import generate
 from runs import (
     FSDP,
     FULL,
@@ -226,6 +227,8 @@ def test_a_module_that_the_loss_applies_to_the_input_is_recorded_and_a_head_is_n
     assert info["input_modules"] == ["gain"] and info["trainer_flags"]
     assert any("gain" in record.message and record.levelname == "WARNING" for record in caplog.records)
     assert all(tensor.isfinite().all() for tensor in weights(run).values())
+    with pytest.raises(InputError, match="gain.*predict_velocity"):
+        generate(tmp_path / "videos", "--weights", run, "--trainer", *run.glob("trainer-*.py"), "--prompt", "A ball.")
 
 
 def test_hooks_give_the_stock_forwards_losses(edit, cache, tmp_path):
