@@ -18,7 +18,7 @@ import preprocess
 from cosmos25 import InputError
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.convert.weights import Base
-from cosmos25.data.cache.held_out import split_hash
+from cosmos25.data.held_out import split_hash
 
 ARM = ["--action_column", "action", "--state_column", "observation.state", "--reward_column", "next.reward"]
 ARM += ["--height", 32, "--width", 64, "--num_frames", 9, "--rank", 2, "--tile_cameras", "--context_frames", 5]
