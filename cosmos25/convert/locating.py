@@ -10,14 +10,11 @@ import huggingface_hub as hub
 from cosmos25 import migrations
 from cosmos25.convert.training_info import (
     BEST_FILE,
-    CAPTION_FILE,
-    EXTRA_FILE,
-    INFO_FILE,
     LORA_FILE,
     TrainingInfo,
 )
 from cosmos25.errors import InputError
-from cosmos25.model.files import check_hub_id, read_json
+from cosmos25.model.files import CAPTION_FILE, EXTRA_FILE, INFO_FILE, check_hub_id, read_json
 from cosmos25.records.checkpoint_info import checkpoints_in
 from cosmos25.records.run_info import METRICS_FILE
 from cosmos25.storage.hub import failing_with

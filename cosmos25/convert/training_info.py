@@ -14,12 +14,11 @@ from pydantic import JsonValue, TypeAdapter, ValidationError
 from cosmos25 import migrations
 from cosmos25.errors import InputError
 from cosmos25.model.actions import Normalizer
-from cosmos25.model.files import CAPTION_FILE, EXTRA_FILE, INFO_FILE, read_json
+from cosmos25.model.files import INFO_FILE, read_json
 from cosmos25.records.checkpoint_info import CheckpointInfo
 from cosmos25.records.run_info import RUN_FILE, RunInfo
 from cosmos25.storage.outputs import write_file
 
-__all__ = ["CAPTION_FILE", "EXTRA_FILE"]
 logger = logging.getLogger(__name__)
 LORA_FILE = "pytorch_lora_weights.safetensors"
 BEST_FILE = "best.json"  # in a run's folder: {"step": N}

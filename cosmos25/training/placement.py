@@ -30,7 +30,7 @@ GROUP_TIMEOUT = timedelta(hours=2)  # as for all ranks; a new group would get NC
 EMA_BYTES = 4
 
 
-class Workload(TypedDict):
+class PlannerInputs(TypedDict):
     """What the memory planner asks for."""
 
     mode: str
@@ -165,10 +165,10 @@ def can_compile(args: Args, device: torch.device) -> bool:
     return not problem
 
 
-def describe_workload(run: Run, caches: Sequence[Cache], device: torch.device) -> Workload:
+def describe_workload(run: Run, caches: Sequence[Cache], device: torch.device) -> PlannerInputs:
     args = run.args
     ema_bytes = EMA_BYTES if run.uses_ema and not args.ema_on_host else 0
-    return Workload(
+    return PlannerInputs(
         mode=args.gradient_checkpointing,
         shape=largest_shape(args, caches),
         batch_size=args.train_batch_size,

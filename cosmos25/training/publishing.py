@@ -6,8 +6,9 @@ from pathlib import Path
 
 import huggingface_hub as hub
 
-from cosmos25.convert.training_info import CAPTION_FILE, EXTRA_FILE, INFO_FILE, LORA_FILE
+from cosmos25.convert.training_info import LORA_FILE
 from cosmos25.errors import InputError
+from cosmos25.model.files import CAPTION_FILE, EXTRA_FILE, INFO_FILE
 from cosmos25.storage import hub as hub_errors
 from cosmos25.storage.outputs import MARKS, write_unless_edited
 from cosmos25.training.flags import Args

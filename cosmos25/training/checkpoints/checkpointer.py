@@ -14,6 +14,7 @@ from pathlib import Path
 from diffusers import CosmosTransformer3DModel
 from torch.optim import Optimizer
 
+from cosmos25.convert.adapter import Tensors
 from cosmos25.convert.training_info import BEST_FILE
 from cosmos25.errors import InputError, SyncedError
 from cosmos25.evaluation.history import History
@@ -24,7 +25,7 @@ from cosmos25.records.run_info import METRICS_FILE
 from cosmos25.storage.outputs import claim, discard_folder, write_file
 from cosmos25.training.checkpoints.integrity import checksums
 from cosmos25.training.checkpoints.output_dir import writing_to
-from cosmos25.training.checkpoints.weights import Tensors, load_saved_weights, save_weights, tensors_to_save
+from cosmos25.training.checkpoints.weights import load_saved_weights, save_weights, tensors_to_save
 from cosmos25.training.data.training_data import TrainingData
 from cosmos25.training.ema import PowerEMA
 from cosmos25.training.optimizers import load_optimizer_state, save_optimizer_state

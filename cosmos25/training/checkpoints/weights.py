@@ -8,8 +8,8 @@ from diffusers import CosmosTransformer3DModel
 from diffusers.loaders import CosmosLoraLoaderMixin
 from peft import get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
-from torch import Tensor
 
+from cosmos25.convert.adapter import Tensors
 from cosmos25.convert.training_info import LORA_FILE
 from cosmos25.errors import InputError
 from cosmos25.model.files import EXTRA_FILE, stored_tensors
@@ -20,7 +20,6 @@ from cosmos25.training.run import Run
 from cosmos25.training.sharding import copy_into
 
 logger = logging.getLogger(__name__)
-Tensors = dict[str, Tensor]
 
 
 def tensors_to_save(run: Run, transformer: CosmosTransformer3DModel) -> Tensors:
