@@ -250,7 +250,7 @@ def main(args: Args) -> None:
         caches.append(source.as_cache(splits))
     data = training.TrainingData(run, base, caches, load_sample)  # holds clips out, and blends datasets
     training.resolve_defaults(run, data.caches)  # the flags that are still None
-    training.describe_run(run, base, data)  # refuses to resume a run that had other settings
+    training.describe_run(run, base, data)  # builds the run's records, and refuses a resume with other settings
     validator = training.Validator(run, data, flow_matching_loss, predict_velocity)
 
     # The model.
@@ -264,7 +264,7 @@ def main(args: Args) -> None:
     training.record_edited_prediction(run, data, transformer, predict_velocity)  # whether sampling needs this file
     training.place_model(run, data, transformer)  # the tuned forward, and the GPU or FSDP2's shards
     optimizer = make_optimizer(transformer, args)
-    model, optimizer = training.prepare(run, transformer, optimizer)  # DDP
+    model, optimizer = training.prepare(run, transformer, optimizer)  # DDP, offloading, and each group's initial_lr
     schedule = training.make_schedule(args)
     parameters = list(model.parameters())
 
@@ -273,7 +273,7 @@ def main(args: Args) -> None:
     state = checkpointer.resume()
     validator.resume(state)
     training.try_largest_batch(run, data, model, optimizer, accumulate_gradients)
-    training.record_modules_in_prediction(run, data, transformer, flow_matching_loss)
+    training.record_modules_in_prediction(run, data, transformer, flow_matching_loss)  # by trying each one
 
     with (
         training.start_run(run),  # locks the output folder, and writes run.json and run.args
@@ -292,12 +292,13 @@ def main(args: Args) -> None:
                 clip_grads_with_norm_(parameters, args.max_grad_norm, grad_norm)
 
             is_finite = training.check_finite(state, step, metrics, losses)
-            with state.taking_step():
+            with state.taking_step():  # adds 1 to state.step
                 if is_finite:
                     optimizer.step()
                 # DDP would allocate a second set of gradients.
                 optimizer.zero_grad(set_to_none=not isinstance(model, DistributedDataParallel))
                 logger.log_step(step, metrics, learning_rate=optimizer.param_groups[0]["lr"])
+            logger.show_step()  # the progress bar, the trackers and report.html
             training.stop_if_diverged(run, state)
 
             validator.evaluate(transformer, state, logger)  # the held-out loss

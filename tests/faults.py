@@ -54,6 +54,16 @@ def crash_in_step(step, trainer):
     after_loss(trainer, crash)
 
 
+def exit_in_step(step, trainer):
+    after_loss(trainer, lambda model, batch, args: in_step(step, batch, args) and sys.exit(1))
+
+
+def crash_while_showing_step(step, trainer):
+    from cosmos25.evaluation.trackers import Trackers
+
+    Trackers.log_metrics = lambda self, line: 1 / (line["step"] != step - 1)
+
+
 def fill_disk_in_step(step, limit, trainer):
     def fill(model, batch, args):
         if in_step(step, batch, args):
@@ -150,12 +160,12 @@ def fail_inside_later_videos(trainer):
     torch.nn.modules.module.register_module_forward_hook(crash)
 
 
-def crash_while_loading_step(step, trainer):
+def crash_while_loading_step(step, trainer, kind=InputError):
     load = trainer.load_sample
 
     def damaged(cache, row, rng, args):
         if row["step"] == step and "sigma" not in row and is_last_rank() and (args.output_dir / "run.json").exists():
-            raise InputError("a cache file has gone")
+            raise kind("a cache file has gone")
         return load(cache, row, rng, args)
 
     trainer.load_sample = damaged

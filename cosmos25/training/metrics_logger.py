@@ -39,6 +39,7 @@ class MetricsLogger:
         self.caches = data.caches
         self.labels = dict(zip(data.caches, dataset_labels(data.caches), strict=True))
         self.drawn: Counter[str] = Counter()  # the samples of each dataset since this start
+        self.last_line: Metrics = {}
         self.next_report = 0.0
         self.profiler: torch.profiler.profile | None = None
         self.on_exit = ExitStack()
@@ -88,7 +89,12 @@ class MetricsLogger:
                 line[f"share/{label}"] = count / len(step.draws)
         self.state.history.add_step(line)
         self._write(line)
-        self.progress.set_postfix(loss=f"{metrics['loss']:.4f}", refresh=False)
+        self.last_line = line
+
+    def show_step(self) -> None:
+        """Apart from `log_step`, so that a tracker or a report that fails does not cost the step."""
+        self._track(self.last_line)
+        self.progress.set_postfix(loss=f"{self.last_line['loss']:.4f}", refresh=False)
         self.progress.update()
         if self.profiler:
             self.profiler.step()
@@ -97,6 +103,7 @@ class MetricsLogger:
 
     def log_evaluation(self, line: Metrics) -> None:
         self._write(line)
+        self._track(line)
         self._write_report()
 
     def log_videos(self, step: int, videos: list[Video], scores: Metrics) -> None:
@@ -130,7 +137,10 @@ class MetricsLogger:
                 file.write(json.dumps(as_json) + "\n")
         except OSError as error:
             raise InputError(f"cannot write the metrics ({error}): make room, then resume") from error
-        self.trackers.log_metrics(line)
+
+    def _track(self, line: Metrics) -> None:
+        if is_main():
+            self.trackers.log_metrics(line)
 
     def _write_report(self) -> None:
         self.next_report = time.monotonic() + REPORT_SECONDS

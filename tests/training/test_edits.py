@@ -204,6 +204,15 @@ OTHER_PREDICTION = {
         ATTACH,
         f"{ATTACH}{BLOCK}.attn1.to_v.lora_B.default.register_forward_hook(lambda *given: given[2] * 2)\n",
     ),
+    "a shorter text": ('    text = batch["text"]\n', '    text = batch["text"][:, :8]\n'),
+    "an output that differs in later frames": (
+        PREDICTION,
+        "    return model(**inputs).sample.index_fill(2, torch.arange(noisy.shape[2]).to(noisy.device)[2:], 0)\n",
+    ),
+    "a window of tokens": (
+        ATTACH,
+        f"{ATTACH}{BLOCK}.ff.register_forward_hook(lambda *given: given[2] * (given[2].shape[1] <= 8))\n",
+    ),
     "another activation": (ATTACH, f"{ATTACH}{BLOCK}.ff.net[0].approximate = 'tanh'\n"),
 }
 
@@ -229,6 +238,15 @@ def test_a_module_that_the_loss_applies_to_the_input_is_recorded_and_a_head_is_n
     assert all(tensor.isfinite().all() for tensor in weights(run).values())
     with pytest.raises(InputError, match="gain.*predict_velocity"):
         generate(tmp_path / "videos", "--weights", run, "--trainer", *run.glob("trainer-*.py"), "--prompt", "A ball.")
+
+
+def test_a_head_may_check_its_own_values(edit, cache, tmp_path):
+    attach, _ = documented(HEAD)
+    guess = "model.sigma_head(velocity.mean((2, 3, 4))).sigmoid()"
+    term = f'torch.nn.functional.binary_cross_entropy({guess}[:, 0], batch["sigma"], reduction="none")'
+    mine = edit(LORA, attach, (LOSS, f"{LOSS.rstrip()} + {term}\n"))
+    info = json.loads((train(mine, cache, tmp_path / "run", "--max_train_steps 1") / "training_info.json").read_text())
+    assert not info.get("input_modules") and not info.get("trainer_flags")
 
 
 def test_hooks_give_the_stock_forwards_losses(edit, cache, tmp_path):

@@ -76,7 +76,10 @@ def test_a_hangup_does_not_stop_a_run_under_nohup(cache, tmp_path, unbroken):
     assert_identical(run, unbroken)
 
 
-@pytest.mark.parametrize("fault", [faults.crash_in_step, faults.crash_while_loading_step])
+@pytest.mark.parametrize(
+    "fault",
+    [faults.crash_in_step, faults.crash_while_loading_step, faults.exit_in_step, faults.crash_while_showing_step],
+)
 def test_an_error_saves_the_last_good_step_first(cache, tmp_path, unbroken, fault):
     finish(start(LORA, cache, run := tmp_path / "run", SHORT, prepare=partial(fault, 4)), 1)
     assert checkpoints(run) == [2, 3]
@@ -86,7 +89,12 @@ def test_an_error_saves_the_last_good_step_first(cache, tmp_path, unbroken, faul
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("fault", "environment"), [(faults.crash_in_step, None), (faults.crash_while_loading_step, FSDP)]
+    ("fault", "environment"),
+    [
+        (faults.crash_in_step, None),
+        (faults.crash_while_loading_step, FSDP),
+        (partial(faults.crash_while_loading_step, kind=FileNotFoundError), FSDP),
+    ],
 )
 def test_an_error_on_another_rank_saves_the_last_good_step_too(cache, tmp_path, fault, environment):
     options = {"ranks": 2, "environment": environment, "prepare": partial(fault, 4)}

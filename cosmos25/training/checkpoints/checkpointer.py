@@ -93,7 +93,7 @@ class Checkpointer:
                     on_exit.callback(signal.signal, number, earlier_handler)
             try:
                 yield
-            except Exception as error:  # Nothing is swallowed: the error is raised once the work is safe.
+            except (Exception, SystemExit) as error:  # It is raised again once the work is safe.
                 self._save_before(error, state)
                 raise
             self._save_final_weights(state)
@@ -122,7 +122,7 @@ class Checkpointer:
         if number == signal.SIGINT:
             signal.signal(number, signal.default_int_handler)  # A second Ctrl-C interrupts at once.
 
-    def _save_before(self, error: Exception, state: TrainState) -> None:
+    def _save_before(self, error: BaseException, state: TrainState) -> None:
         has_new_work = state.step > self.saved_step and state.history.has_applied_a_step
         # Shards can be gathered only by all ranks together, so all must know of the error.
         can_save = isinstance(error, SyncedError) if self.args.fsdp else is_main()

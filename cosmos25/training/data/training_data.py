@@ -136,10 +136,13 @@ class TrainingData:
 def wait_for(upcoming: Future[Step]) -> Step:
     """If any rank cannot load its batches, all raise its error here, where they can still save together."""
     started = time.perf_counter()
-    has_failed = upcoming.exception() is not None
-    any_has_failed, longest_wait = largest(has_failed, time.perf_counter() - started)
+    error = upcoming.exception()
+    any_has_failed, longest_wait = largest(error is not None, time.perf_counter() - started)
     if any_has_failed:
         with sync_errors():
+            if error and not isinstance(error, InputError) and torch.distributed.is_initialized():
+                logger.error("A batch could not be loaded", exc_info=error)
+                raise InputError(f"a batch could not be loaded: {error!r}") from error
             upcoming.result()
     return replace(upcoming.result(), started=started, data_wait_seconds=longest_wait)
 
