@@ -4,17 +4,24 @@ Each function takes a file's content, and leaves that of a current file as it is
 """
 
 import json
-import math
 import re
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 
 from huggingface_hub import ModelCard
 
 WEIGHTS_AND_METRICS = ["metrics.jsonl", "pytorch_lora_weights.safetensors", "transformer", "extra_weights.safetensors"]
 
 
-def upgrade_run_settings(content: dict) -> dict:
+def upgrade_run(content: dict) -> dict:
+    """For run.json. The readers before 8cb0f3b, which began to record commits, made other clips of some data."""
+    return {"keeps_own_cache": "dataset_commits" not in content} | _upgrade_settings(content)
+
+
+def upgrade_checkpoint(content: dict) -> dict:
+    return {"is_temporary": content.get("only_as_best", False)} | _upgrade_settings(content)
+
+
+def _upgrade_settings(content: dict) -> dict:
     """For run.json and checkpoint.json, which both hold a run's settings and their changes."""
     # Up to e3b3607 there were no states or rewards, and b888e7b held out single videos.
     settings = {"outcomes": [], "held_out_by": "video"} | content["settings"]
@@ -69,17 +76,6 @@ def _settings_on_card(card: ModelCard) -> dict:
     return {name: json.loads(match[1]) for name, match in found.items() if match}
 
 
-def best_step(metrics: bytes) -> int | None:
-    """b888e7b wrote no best.json. Of equal losses, the earliest is the best."""
-    losses = []
-    for line in metrics.splitlines():
-        with suppress(ValueError, KeyError, TypeError):  # a training step, or a line that a kill cut short
-            row = json.loads(line)
-            if row["step"] and math.isfinite(row["eval_loss"]):
-                losses.append((row["eval_loss"], row["step"]))
-    return min(losses)[1] if losses else None
-
-
 def unmarked_outputs(run: dict | None, entries: set[str]) -> set[str]:
     """Those of a run folder's entries that the run made without marking them. `run` is its run.json.
 
@@ -114,11 +110,3 @@ def applied_corrections(corrections: Mapping[str, str], captions: Iterable[str],
     """Before 8cb0f3b a manifest did not list the keys of its `corrections`, but the index's captions show them."""
     applied = {caption.removeprefix(trigger_word).strip() for caption in captions}
     return [key for key, caption in corrections.items() if caption in applied]
-
-
-def may_predate_readers(state_files: Collection[str]) -> bool:
-    """Before 8cb0f3b, the first release to write last-run.json, the same data may have been read as other clips.
-
-    A run that resumes on such a cache takes it as it is. `state_files` are the names in its state folder.
-    """
-    return "last-run.json" not in state_files

@@ -1,5 +1,6 @@
 """Things to do to a trainer in a forked rank, before it starts. They live here because ranks import them by name."""
 
+import hashlib
 import importlib
 import itertools
 import os
@@ -34,16 +35,43 @@ def in_step(step, batch, args):
     return torch.is_grad_enabled() and batch["step"][0] == step and (args.output_dir / "run.json").exists()
 
 
-def signal_in_step(number, step, trainer, inherited=signal.SIG_DFL):
-    """Once, and to one rank only."""
+def signal_in_step(number, step, trainer, inherited=signal.SIG_DFL, seconds=60):
+    """Once, and to one rank only, in a step that then lasts so long."""
     signal.signal(number, inherited)  # the tests themselves may run under nohup
     unsent = [number]
 
     def send(model, batch, args):
         if is_last_rank() and in_step(step, batch, args) and unsent:
             os.kill(os.getpid(), unsent.pop())
+            time.sleep(seconds)
 
     after_loss(trainer, send)
+
+
+def signal_inside_a_long_call(step, trainer):
+    """Python's own handler cannot run until the call returns, as in a backward pass on a GPU."""
+
+    def send(model, batch, args):
+        if in_step(step, batch, args):
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGTERM)).start()
+            hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1)
+
+    after_loss(trainer, send)
+
+
+def signal_in_evaluation(step, trainer):
+    def send(model, batch, args):
+        if not torch.is_grad_enabled() and batch["step"][0] == step:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(60)
+
+    after_loss(trainer, send)
+
+
+def signal_after(seconds, trainer):
+    """Counted from the second step, wherever the run then is."""
+    timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGTERM))
+    after_loss(trainer, lambda model, batch, args: is_last_rank() and in_step(2, batch, args) and timer.start())
 
 
 def crash_in_step(step, trainer):

@@ -14,7 +14,7 @@ from pydantic import JsonValue, TypeAdapter, ValidationError
 from cosmos25 import migrations
 from cosmos25.errors import InputError
 from cosmos25.model.actions import Normalizer
-from cosmos25.model.files import INFO_FILE, read_json
+from cosmos25.model.files import CAPTION_FILE, EXTRA_FILE, INFO_FILE, read_json
 from cosmos25.records.checkpoint_info import CheckpointInfo
 from cosmos25.records.run_info import RUN_FILE, RunInfo
 from cosmos25.storage.outputs import write_file
@@ -142,6 +142,12 @@ class TrainingInfo:
             raise InputError(
                 f"{path} is damaged: its {first['loc'][0]} cannot be read ({first['msg']}). Copy it again from the run"
             ) from error
+
+
+def weight_entries(folder: Path) -> list[Path]:
+    """What a folder has of trained weights and the files that go with them."""
+    names = (LORA_FILE, "transformer", "ema", EXTRA_FILE, CAPTION_FILE, INFO_FILE)
+    return [folder / name for name in names if (folder / name).exists()]
 
 
 def run_folder_of(folder: Path) -> Path:

@@ -9,8 +9,8 @@ from cosmos25.convert.loading import load_weights
 from cosmos25.convert.weights import Weights
 from cosmos25.data.cache_marks import MANIFEST
 from cosmos25.errors import InputError
-from cosmos25.evaluation.history import History
 from cosmos25.records.checkpoint_info import CheckpointInfo, checkpoints_in
+from cosmos25.records.history import History
 from cosmos25.records.run_info import METRICS_FILE, RUN_FILE, RunInfo
 
 

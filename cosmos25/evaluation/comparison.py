@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from cosmos25.evaluation.compared_model import ComparedModel, read_history
-from cosmos25.evaluation.history import History
 from cosmos25.evaluation.scores import Scores, average
 from cosmos25.generation.guardrail import BlockedError
+from cosmos25.records.history import History
 from cosmos25.storage.outputs import failing_to_write, write_file
 from cosmos25.storage.video_writer import write_mp4
 

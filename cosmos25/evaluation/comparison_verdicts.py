@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from cosmos25.evaluation.comparison import Column, Comparison
-from cosmos25.evaluation.history import History
 from cosmos25.evaluation.scores import ERRORS, MOVING
 from cosmos25.evaluation.verdicts import FEW_EPISODES, Level, Verdict, on_loss, on_predictions, worst_first
+from cosmos25.records.history import History
 
 # Fewer steps are as good if they lose no more than this, even when one standard error is added to what they lose.
 MAX_DECIBELS = 0.5

@@ -21,11 +21,11 @@ from torch.utils.data import default_collate
 
 from cosmos25.data.cache.reader import Batch, Cache, Row
 from cosmos25.errors import InputError
-from cosmos25.evaluation.history import DATASET_KEY, FEW_CLIPS, GAP_ERROR_KEY, GAP_KEY, SHUFFLED_KEY, SIGMA_KEY, Metrics
 from cosmos25.evaluation.loss_terms import Loss, loss_terms
 from cosmos25.evaluation.ranks import our_share
 from cosmos25.model.clip_shape import Shape
 from cosmos25.ranks import gathered
+from cosmos25.records.history import DATASET_KEY, FEW_CLIPS, GAP_ERROR_KEY, GAP_KEY, SHUFFLED_KEY, SIGMA_KEY, Metrics
 
 logger = logging.getLogger(__name__)
 SIGMAS = (0.3, 0.6, 0.8, 0.95)  # from fine detail to layout; training draws most often near the top

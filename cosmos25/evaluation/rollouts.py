@@ -14,7 +14,6 @@ from diffusers import CosmosTransformer3DModel
 from cosmos25.data.cache.ground_truth import CHAINED_WINDOWS
 from cosmos25.data.cache.reader import Cache
 from cosmos25.evaluation.episodes import CachedEpisode, episodes_in
-from cosmos25.evaluation.history import Video
 from cosmos25.evaluation.sampling import ValidationSampler
 from cosmos25.evaluation.scores import MARGIN, Scores, average, score_replay, vae_ceiling
 from cosmos25.evaluation.verdicts import on_predictions
@@ -25,6 +24,7 @@ from cosmos25.generation.rollout_state import PromptFeatures
 from cosmos25.generation.sampler import Sampler, SamplingOptions
 from cosmos25.generation.video_folder import slug_of
 from cosmos25.ranks import gathered, on_main
+from cosmos25.records.history import Video
 from cosmos25.storage.outputs import write_file
 from cosmos25.storage.video_writer import write_mp4
 

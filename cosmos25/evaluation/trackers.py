@@ -14,7 +14,7 @@ import av
 from accelerate.tracking import TensorBoardTracker, WandBTracker
 
 from cosmos25.errors import InputError
-from cosmos25.evaluation.history import Metrics, Video
+from cosmos25.records.history import Metrics, Video
 from cosmos25.records.run_info import RunInfo, Settings
 
 logger = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cosmos25.evaluation.history import FEW_CLIPS, GAP_ERROR_KEY, GAP_KEY, History
 from cosmos25.evaluation.scores import CEILING, ERRORS, FLOOR, MARGIN, STILL, Scores, describe, measures_in
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
+from cosmos25.records.history import FEW_CLIPS, GAP_ERROR_KEY, GAP_KEY, History
 
 FEW_EPISODES = 4
 ALIKE = 0.01  # A loss that changes by less than this share has not changed in any way that matters.

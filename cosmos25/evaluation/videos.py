@@ -16,7 +16,6 @@ from safetensors.torch import load_file, save
 
 from cosmos25.data.cache.reader import Cache
 from cosmos25.errors import InputError
-from cosmos25.evaluation.history import Video
 from cosmos25.evaluation.sampling import ValidationSampler
 from cosmos25.generation.extras import Extras
 from cosmos25.generation.guardrail import BlockedError
@@ -29,6 +28,7 @@ from cosmos25.generation.video_folder import beside, write_side_by_side
 from cosmos25.model.clip_shape import SHAPE_COLUMNS
 from cosmos25.model.files import locate_model
 from cosmos25.ranks import on_main
+from cosmos25.records.history import Video
 from cosmos25.storage.outputs import write_file
 from cosmos25.storage.video_writer import write_mp4
 

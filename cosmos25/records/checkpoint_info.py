@@ -24,7 +24,7 @@ class HeldOutInfo:
 
     clips: list[int] = field(default_factory=list)  # each one's seed
     fingerprint: str | None = None
-    losses: dict[int, list[float]] = field(default_factory=dict)  # each clip's, at step 0 and at the best step
+    losses: dict[int, list[float]] = field(default_factory=dict)  # each clip's, at step 0, the best step and this one
     since: int = 0  # Losses up to this step, if it is not 0, measured something else.
 
 
@@ -35,7 +35,7 @@ class CheckpointInfo:
     script: str | None = None
     files: dict[str, str] | None = None  # each one's XXH3-64 checksum
     metrics_lines: int | None = None
-    only_as_best: bool = False  # It was saved for no other reason, and goes when a better one comes.
+    is_temporary: bool = False  # It goes once it is neither the newest nor the best.
     held_out: HeldOutInfo = HeldOutInfo()
     added_flags: Settings = field(default_factory=dict)
     changes: list[Change] = field(default_factory=list)
@@ -46,7 +46,7 @@ class CheckpointInfo:
             content = json.loads((checkpoint / CHECKPOINT_FILE).read_bytes())
             version = content["format_version"]
             if version == CHECKPOINT_FORMAT:
-                return TypeAdapter(cls).validate_python(migrations.upgrade_run_settings(content))
+                return TypeAdapter(cls).validate_python(migrations.upgrade_checkpoint(content))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpointError(f"{checkpoint} is damaged ({CHECKPOINT_FILE}: {error!r})") from error
         raise InputError(f"{checkpoint} has format {version}, not {CHECKPOINT_FORMAT}: update cosmos25")

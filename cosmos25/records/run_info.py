@@ -32,13 +32,14 @@ class RunInfo:
     branched_from: str | None = None  # another run's checkpoint, which this one was resumed from
     versions: dict[str, str] = field(default_factory=dict)
     dataset_commits: dict[str, str] = field(default_factory=dict)
+    keeps_own_cache: bool = False  # Its raw data is not read again on resuming.
     script: str | None = None  # the name of the run's copy of the trainer
 
     @classmethod
     def load(cls, folder: Path) -> "RunInfo | None":
         """None where there is no run.json, or where it is not a run's."""
         try:
-            content = migrations.upgrade_run_settings(json.loads((folder / RUN_FILE).read_bytes()))
+            content = migrations.upgrade_run(json.loads((folder / RUN_FILE).read_bytes()))
             return TypeAdapter(cls).validate_python(content)
         except (OSError, ValueError, KeyError, TypeError):
             return None

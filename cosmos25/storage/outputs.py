@@ -4,9 +4,11 @@ An output folder has a mark in MARKS for each entry that a script made there. Th
 as a model card, is a copy of that text, so an edited one is no longer ours.
 """
 
+import errno
 import logging
 import math
 import os
+import re
 import shutil
 import time
 import uuid
@@ -20,6 +22,7 @@ from cosmos25.errors import InputError
 
 logger = logging.getLogger(__name__)
 MARKS = ".made-by-cosmos25"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 SCRATCH = ".saving"
 
 
@@ -74,8 +77,21 @@ def failing_to_write(place: Path) -> Iterator[None]:
         yield
     except (OSError, SafetensorError) as error:
         raise InputError(
-            f"cannot write to {place} ({error}). What it already holds is intact: put that right and run this again"
+            f"cannot write to {place}: {why_write_failed(error)}. What it already holds is intact: put that right and"
+            " run this again"
         ) from error
+
+
+def why_write_failed(error: BaseException) -> str:
+    """torch and safetensors wrap the system's error in their own."""
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, OSError):
+        cause = cause.__context__
+    in_text = re.search(r"os error (\d+)", str(error))
+    code = int(in_text[1]) if in_text else getattr(cause, "errno", None)
+    if code in NO_ROOM:
+        return f"the disk is full, or over its limit ({os.strerror(code)})"
+    return str(cause or error)
 
 
 @contextmanager

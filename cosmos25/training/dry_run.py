@@ -1,7 +1,6 @@
 """What a run would cost: memory, FLOPs, hours, downloads and disk, all counted on a model without weights."""
 
 import logging
-import math
 from collections.abc import Sequence
 
 import torch
@@ -15,16 +14,14 @@ from cosmos25.model.files import download_bytes
 from cosmos25.ranks import on_main
 from cosmos25.storage.outputs import free_bytes, size_text
 from cosmos25.training.base_model import locate_configs
+from cosmos25.training.checkpoints.disk_space import DiskNeed
 from cosmos25.training.data.sources import DatasetSource, samples_seen
 from cosmos25.training.data.training_data import check_files, check_fingerprints
-from cosmos25.training.defaults import CHECKPOINTING_STEPS
 from cosmos25.training.flags import Args
-from cosmos25.training.optimizers import optimizer_bytes
 from cosmos25.training.placement import describe_workload
 from cosmos25.training.run import Run
 
 logger = logging.getLogger(__name__)
-FP32_BYTES = 4
 
 
 def print_cost(
@@ -48,7 +45,8 @@ def print_cost(
             transformer, shape=workload["shape"], batch_size=args.train_batch_size, mode=workload["mode"]
         )
         step_flops = pass_flops * args.gradient_accumulation_steps / args.context_parallel_size
-        lines.append(describe_disk(run, transformer, sum(plan.new_bytes() for plan in plans)))
+        need = DiskNeed.count(run, transformer, keeps_best=any(cache.held_out for cache in caches))
+        lines.append(describe_disk(run, need, sum(plan.new_bytes() for plan in plans)))
         lines.append(tuned.describe_hours(step_flops, args.max_train_steps, bf16=workload["bf16"]))
     if not sources:
         lines.append("No data was checked, since there is no --dataset_name.")
@@ -73,21 +71,15 @@ def model_parts(args: Args, caches: Sequence[Cache], encodes_data: bool) -> list
     return ["transformer"]
 
 
-def describe_disk(run: Run, transformer: CosmosTransformer3DModel, cache_bytes: int) -> str:
-    args = run.args
-    trained = sum(parameter.numel() for parameter in transformer.parameters() if parameter.requires_grad)
-    saved = trained if run.kind == "lora" else transformer.num_parameters()
-    weights = FP32_BYTES * saved * (2 if run.uses_ema else 1)
-    checkpoint = weights + optimizer_bytes(args) * trained
-    due = math.ceil(args.max_train_steps / (args.checkpointing_steps or CHECKPOINTING_STEPS))
-    # The best may be kept besides, and a new checkpoint is written before an old one is deleted.
-    count = min(due + 1, (args.checkpoints_total_limit or due) + 2)
-    total = cache_bytes + count * checkpoint + weights
-    free = free_bytes(args.output_dir)
+def describe_disk(run: Run, need: DiskNeed, cache_bytes: int) -> str:
+    limit = run.args.checkpoints_total_limit
+    total = cache_bytes + need.total(limit)
+    free = free_bytes(run.args.output_dir)
     line = (
         f"Disk, counted: up to {size_text(total)}, with {size_text(free)} free. That is {size_text(cache_bytes)} of new"
-        f" cache, {count} checkpoints of {size_text(checkpoint)} and {size_text(weights)} of final weights."
+        f" cache, {need.new_checkpoints(limit)} checkpoints of {size_text(need.checkpoint)} and"
+        f" {size_text(need.weights)} of final weights."
     )
     if total > free:
-        line += " It may not fit: pass --checkpoints_total_limit, or another --output_dir."
+        line += f" On this disk the run would be refused: {need.advice(free - cache_bytes)}."
     return line

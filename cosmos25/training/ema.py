@@ -1,6 +1,5 @@
 """NVIDIA's power-function average of the weights (Karras et al., EDM2), whose memory grows with the run."""
 
-import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,6 +19,7 @@ class PowerEMA:
     """An fp32 average of this rank's share of the trained weights, from `checkpoint` if there is one."""
 
     def __init__(self, transformer: torch.nn.Module, rate: float, on_host: bool, checkpoint: Path | None) -> None:
+        self.is_swapped_in = False
         self.exponent = exponent_for(rate)
         folders = [checkpoint / "ema" / "transformer", checkpoint / "ema"] if checkpoint else []
         saved = {name: tensor for folder in folders for name, tensor in stored_tensors(folder)}
@@ -36,19 +36,16 @@ class PowerEMA:
             average.lerp_(local_part(weight).to(average.device), 1 - beta)
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Sharded as the weights are. An average on the host visits the GPU one tensor at a time."""
+        """Those that are not in the model: the average or, while that is swapped in, the trained weights.
+
+        They are sharded as the weights are. From the host they visit the GPU one at a time.
+        """
         for name, (weight, average) in self.pairs.items():
             yield name, as_sharded(average, weight)
 
-    @contextlib.contextmanager
-    def swapped_in(self) -> Iterator[None]:
-        self._swap()
-        try:
-            yield
-        finally:
-            self._swap()
-
-    def _swap(self) -> None:
+    def swap(self) -> None:
+        """Put the average into the model, or take it out again."""
+        self.is_swapped_in = not self.is_swapped_in
         for weight, average in self.pairs.values():
             plain = local_part(weight).clone()
             local_part(weight).copy_(average)

@@ -197,7 +197,11 @@ def add_output_flags(parser: TrainerParser) -> None:
     add("--output_dir", type=Path, default="outputs/run", help="The run's files go here.")
     add("--checkpointing_steps", type=positive_int, help="Save a checkpoint every so many steps, by default 500.")
     add("--checkpointing_epochs", type=positive_int, help="Save every so many epochs instead.")
-    add("--checkpointing_minutes", type=positive_float, help="Also save a checkpoint after this much time.")
+    add(
+        "--checkpointing_minutes",
+        type=positive_float,
+        help="Also keep a checkpoint this often. By default, one is replaced every 15 minutes.",
+    )
     add("--checkpoints_total_limit", type=positive_int, help="Keep this many checkpoints, and the best.")
     add("--resume_from_checkpoint", help="Name a checkpoint, RUN/best, or latest, which starts afresh without one.")
     add("--resume_with_changes", action="store_true", help="Resume although the learning rate, data or such differ.")

@@ -14,14 +14,14 @@ from tqdm.contrib.logging import tqdm_logging_redirect
 
 from cosmos25.errors import InputError
 from cosmos25.evaluation.held_out import dataset_labels
-from cosmos25.evaluation.history import Metrics, Video
 from cosmos25.evaluation.report import Report
 from cosmos25.evaluation.trackers import Trackers
 from cosmos25.evaluation.verdicts import Level, Verdict, on_run
 from cosmos25.model.clip_shape import count_tokens
 from cosmos25.ranks import is_main, largest, on_main
+from cosmos25.records.history import Metrics, Video
 from cosmos25.records.run_info import METRICS_FILE
-from cosmos25.storage.outputs import claim
+from cosmos25.storage.outputs import claim, why_write_failed
 from cosmos25.training.data.training_data import Step, TrainingData
 from cosmos25.training.run import Run, TrainState
 
@@ -136,7 +136,7 @@ class MetricsLogger:
             with open(self.args.output_dir / METRICS_FILE, "a") as file:
                 file.write(json.dumps(as_json) + "\n")
         except OSError as error:
-            raise InputError(f"cannot write the metrics ({error}): make room, then resume") from error
+            raise InputError(f"cannot write the metrics: {why_write_failed(error)}. Make room, then resume") from error
 
     def _track(self, line: Metrics) -> None:
         if is_main():

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import huggingface_hub as hub
 
-from cosmos25.evaluation.history import History, Video
 from cosmos25.evaluation.verdicts import Verdict
 from cosmos25.generation.card_code import env_code, example_code
 from cosmos25.model.files import EXTRA_FILE
+from cosmos25.records.history import History, Video
 from cosmos25.records.public import public_settings
 from cosmos25.training.metrics_logger import verdicts_of
 from cosmos25.training.run import Run, TrainState

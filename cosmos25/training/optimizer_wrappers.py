@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_optimizer_state_dict
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from cosmos25.training.sharding import as_sharded, gather_on_main, local_part, shard_of
+from cosmos25.training.sharding import as_sharded, local_part, shard_of
 
 BLOCK = 256  # values that share a scale, in bitsandbytes and torchao alike
 SMALLEST_QUANTIZED = 4096
@@ -43,14 +43,6 @@ class ShardedOptimizer(OptimizerWrapper):
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
         self.numbered = torch.nn.ParameterList(parameters_of(optimizer))
-
-    def state_dict(self) -> dict:
-        plain = self.optimizer.state_dict()
-        if not self.state:  # PyTorch would make some up
-            return plain
-        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
-        whole: dict = get_optimizer_state_dict(self.numbered, self.optimizer, options=options)
-        return plain | {"state": {int(name): state for name, state in whole.get("state", {}).items()}}
 
     def load_state_dict(self, state_dict: dict) -> None:
         if state := {str(number): state for number, state in state_dict["state"].items()}:
@@ -109,7 +101,7 @@ class ShardedAdamW8bit(OptimizerWrapper):
                         moment.scale, parameter.device_mesh, parameter.placements
                     )
                     tensors[f"qmap{suffix}"] = moment.qmap
-            saved[number] = {"step": int(state["step"])} | gather_on_main(tensors.items())
+            saved[number] = {"step": int(state["step"])} | tensors
         return {"state": saved, "param_groups": self.param_groups}
 
     def load_state_dict(self, state_dict: dict) -> None:

@@ -1,7 +1,7 @@
 """Save and restore any optimizer's state, and make it work on sharded parameters.
 
 A sharded optimizer's saved state is that of the one-process optimizer, so a checkpoint resumes on any number of
-processes. Its `state_dict` is a collective: every rank calls it, and rank 0 gets the tensors.
+processes.
 """
 
 from pathlib import Path
@@ -9,12 +9,14 @@ from typing import cast
 
 import torch
 from torch import nn
+from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from cosmos25.errors import InputError
 from cosmos25.training.flags import Args
 from cosmos25.training.optimizer_wrappers import PagedOptimizer, ShardedAdamW8bit, ShardedOptimizer, parameters_of
+from cosmos25.training.sharding import gather_on_main
 
 STATE_FILE, GROUPS_FILE = "optimizer.pt", "optimizer_groups.pt"
 
@@ -53,9 +55,20 @@ def for_shards(optimizer: Optimizer) -> Optimizer:
     return cast(Optimizer, ShardedOptimizer(optimizer))
 
 
+def gather_optimizer_state(optimizer: Optimizer, cpu_group: ProcessGroup | None) -> dict:
+    """Its state dict, whole on the main rank. Under FSDP2 every rank must call it."""
+    state_dict = optimizer.state_dict()
+    for number, state in sorted(state_dict["state"].items()):
+        if any(isinstance(value, DTensor) for value in state.values()):
+            state_dict["state"][number] = gather_on_main(state.items(), cpu_group)
+    return state_dict
+
+
 def save_optimizer_state(state_dict: dict, checkpoint: Path) -> None:
-    torch.save(state_dict["state"], checkpoint / STATE_FILE)
-    torch.save([state_in(group) for group in state_dict["param_groups"]], checkpoint / GROUPS_FILE)
+    contents = {STATE_FILE: state_dict["state"], GROUPS_FILE: [state_in(group) for group in state_dict["param_groups"]]}
+    for name, content in contents.items():
+        with (checkpoint / name).open("wb") as file:  # Given a path, torch hides why a write failed.
+            torch.save(content, file)
 
 
 def state_in(group: dict) -> dict:

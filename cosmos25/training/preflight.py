@@ -16,6 +16,7 @@ from cosmos25.model.outcome_head import add_robot_modules
 from cosmos25.ranks import on_each_machine, on_main, sync_errors
 from cosmos25.training import dry_run, publishing
 from cosmos25.training.base_model import transformer_config
+from cosmos25.training.checkpoints.disk_space import DiskNeed, check_disk_space
 from cosmos25.training.checkpoints.settings import check_changes_early
 from cosmos25.training.data.blends import check_blend
 from cosmos25.training.data.robot import blank_normalizers
@@ -79,6 +80,8 @@ def rehearse(run: Run, sources: Sequence[DatasetSource], make_trainable: MakeTra
     transformer = meta_model(run, make_trainable, caches)
     if args.dry_run:
         dry_run.print_cost(run, transformer, sources, caches)
+    elif args.max_train_steps:
+        on_main(check_disk_space, run, DiskNeed.count(run, transformer, any(cache.held_out for cache in caches)))
 
     # A dry run only reports that no plan fits, unless it is told the GPU's size.
     knows_the_gpu = args.gpu_memory_gib if args.dry_run else run.accelerator.device.type == "cuda"

@@ -1,5 +1,6 @@
 """What a run knows from its start, and what changes with its steps."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,9 +12,9 @@ import torch
 from accelerate import Accelerator
 
 from cosmos25.convert.training_info import LORA_FILE, TrainingInfo
-from cosmos25.evaluation.history import History, Video
 from cosmos25.evaluation.scores import Scores
 from cosmos25.records.checkpoint_info import CheckpointInfo, HeldOutInfo
+from cosmos25.records.history import History, Video
 from cosmos25.records.run_info import RunInfo
 from cosmos25.training.ema import PowerEMA
 from cosmos25.training.flags import Args
@@ -86,6 +87,9 @@ class TrainState:
     is_updating: bool = False
     needs_checkpoint: bool = False  # out of turn
     stops_early: bool = False
+    # A signal is served by another thread, so whatever a checkpoint holds changes only under this lock.
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    updated: torch.cuda.Event | None = None  # on a GPU: the point in its queue after the last such change
 
     @property
     def latest_rollouts(self) -> tuple[int, Scores]:
@@ -94,9 +98,31 @@ class TrainState:
         return step, self.rollout_scores[step] if step > self.history.since else {}
 
     @contextmanager
+    def changing(self) -> Iterator[None]:
+        with self.lock:
+            yield
+            if self.updated:
+                self.updated.record()
+
+    @contextmanager
+    def with_average(self) -> Iterator[None]:
+        """Meanwhile the model has the EMA's weights, if there is one."""
+        if not self.ema:
+            yield
+            return
+        with self.changing():
+            self.ema.swap()
+        try:
+            yield
+        finally:
+            with self.changing():
+                self.ema.swap()
+
+    @contextmanager
     def taking_step(self) -> Iterator[None]:
-        """Count a step. If the block fails, the weights are half updated, and are not saved."""
-        self.is_updating = True
-        yield
-        self.step += 1
-        self.is_updating = False
+        """Count a step. Nothing is saved meanwhile, nor afterwards if the block fails: the weights are half updated."""
+        with self.changing():
+            self.is_updating = True
+            yield
+            self.step += 1
+            self.is_updating = False

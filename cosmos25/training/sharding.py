@@ -4,9 +4,11 @@ Accelerate's `prepare` would turn it into DDP without a word on a CPU, and round
 """
 
 import logging
+import math
 from collections.abc import Iterable
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator
 from diffusers import CosmosTransformer3DModel
 from torch.distributed.device_mesh import init_device_mesh
@@ -80,11 +82,28 @@ def as_sharded(local: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     )
 
 
-def gather_on_main(tensors: Iterable[tuple[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
-    """Whole and on the CPU for the main rank, and none for the others. Sharded ones need every rank to call it."""
+def gather_on_main(
+    tensors: Iterable[tuple[str, torch.Tensor]], cpu_group: dist.ProcessGroup | None = None
+) -> dict[str, torch.Tensor]:
+    """Whole and on the CPU for the main rank, and none for the others. Sharded ones need every rank to call it.
+
+    With `cpu_group` the shards bypass the GPUs' own group, which a step may be using.
+    """
     gathered = {}
     for name, tensor in tensors:
-        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        if isinstance(tensor, DTensor):
+            tensor = gather_on_cpu(tensor, cpu_group) if cpu_group else tensor.full_tensor()
         if is_main():
-            gathered[name] = whole.detach().cpu()
+            gathered[name] = tensor.detach().cpu() if torch.is_tensor(tensor) else tensor
     return gathered
+
+
+def gather_on_cpu(tensor: DTensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """Only the main rank's result is of use."""
+    ranks = tensor.device_mesh.size()
+    shard = local_part(tensor)
+    padded = torch.zeros(math.ceil(len(tensor) / ranks), *tensor.shape[1:], dtype=tensor.dtype)
+    padded[: len(shard)] = shard
+    shards = [torch.empty_like(padded) for _ in range(ranks)] if is_main() else None
+    dist.gather(padded, shards, dst=0, group=group)
+    return torch.cat(shards)[: len(tensor)] if shards else padded

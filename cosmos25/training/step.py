@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils import get_total_norm
 
 from cosmos25.errors import InputError
-from cosmos25.evaluation.history import Metrics
+from cosmos25.records.history import Metrics
 from cosmos25.training.data.training_data import Step
 from cosmos25.training.run import Run, TrainState
 

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from diffusers import CosmosTransformer3DModel
 from torch import Tensor
@@ -11,7 +11,6 @@ from torch import Tensor
 from cosmos25.data.cache.reader import Cache
 from cosmos25.errors import InputError
 from cosmos25.evaluation.held_out import HeldOutLoss, choose_clips
-from cosmos25.evaluation.history import History
 from cosmos25.evaluation.loss_terms import Loss
 from cosmos25.evaluation.ranks import eval_mode, is_model_parallel
 from cosmos25.evaluation.rollouts import Rollouts
@@ -23,6 +22,7 @@ from cosmos25.generation.guardrail import find_checker
 from cosmos25.generation.prompts import check_entries
 from cosmos25.ranks import on_main, sync_errors
 from cosmos25.records.checkpoint_info import HeldOutInfo
+from cosmos25.records.history import History
 from cosmos25.storage.outputs import check_replaceable, claim
 from cosmos25.training.checkpoints.settings import resume_rule
 from cosmos25.training.data.training_data import TrainingData
@@ -108,12 +108,14 @@ class Validator:
 
         started = time.perf_counter()
         with self._evaluating(transformer, state):
-            line, history.clip_losses[state.step] = self.held_out.measure(transformer, state.step)
+            line, clip_losses = self.held_out.measure(transformer, state.step)
         line["eval_seconds"] = time.perf_counter() - started
         if history.since:
             line["eval_since"] = history.since
-        history.evaluations.append(line)
-        metrics_logger.log_evaluation(line)
+        with state.changing():
+            history.clip_losses[state.step] = clip_losses
+            history.evaluations.append(line)
+            metrics_logger.log_evaluation(line)
 
         is_best = state.step == history.best_step and not history.evaluations_since_best
         logger.info(
@@ -175,8 +177,7 @@ class Validator:
     @contextmanager
     def _evaluating(self, transformer: CosmosTransformer3DModel, state: TrainState) -> Iterator[None]:
         """With an EMA, its weights are the ones that are evaluated."""
-        weights = state.ema.swapped_in() if state.ema else nullcontext()
-        with weights, eval_mode(transformer, self.run.accelerator.device):
+        with state.with_average(), eval_mode(transformer, self.run.accelerator.device):
             yield
 
     def _videos_are_due(self, state: TrainState) -> bool:

@@ -102,7 +102,8 @@ def _compiled(backend: Backend, recompute: str) -> Callable[..., Tensor]:
 
     def compile_graph(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., object]:
         # Merging equal expressions would keep what the backward pass means to compute again.
-        with torch._functorch.config.patch(cse=False):
+        # AOTAutograd's cache knows `_flat_block` only by its name, and would outlive any change to what it computes.
+        with torch._functorch.config.patch(cse=False, enable_autograd_cache=False):
             options = {"config_patches": INDUCTOR_OPTIONS} if backend == "inductor" else {}
             return torch._dynamo.lookup_backend(backend)(graph, inputs, **options)
 

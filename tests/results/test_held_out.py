@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import train_cosmos25_t2w_lora as trainer
 from cosmos25 import InputError
 from cosmos25.evaluation.held_out import SIGMAS, choose_clips
-from cosmos25.evaluation.history import History
+from cosmos25.records.history import History
 
 HELD_OUT = ["--eval_fraction", 0.25]
 

@@ -12,12 +12,12 @@ from cosmos25.evaluation import verdicts
 from cosmos25.evaluation.comparison import Column
 from cosmos25.evaluation.comparison_verdicts import on_steps
 from cosmos25.evaluation.fidelity import psnr, ssim
-from cosmos25.evaluation.history import History
 from cosmos25.evaluation.scores import average, score_frames, score_replay
 from cosmos25.generation.prediction import Prediction
 from cosmos25.generation.replay import Replay
 from cosmos25.generation.trajectory import EpisodeId, Trajectory
 from cosmos25.model.actions import Normalizer
+from cosmos25.records.history import History
 from cosmos25.training.model_card import verdicts_section
 
 BAD, UNSURE, GOOD = verdicts.Level

@@ -1,22 +1,26 @@
 """No work is lost: kills, signals, damage, a full disk and losses that are not finite."""
 
 import json
+import math
+import os
 import pickle
 import random
 import shutil
 import signal
+import subprocess
+import sys
 from functools import partial
+from types import SimpleNamespace
 
 import datasets
 import faults
 import pytest
 import torch
-from runs import FSDP, FULL, LORA, SHAPE, assert_identical, column, finish, history, start, train, weights
+from runs import FSDP, FULL, LORA, ROOT, SHAPE, assert_identical, column, finish, history, start, train, weights
 from safetensors.torch import load_file, save_file
 
 import train_cosmos25_t2w_lora as trainer
 from cosmos25 import InputError
-from cosmos25.convert.locating import locate_weights
 from cosmos25.records.checkpoint_info import checkpoints_in
 from cosmos25.training.checkpoints.integrity import checksums, load_verified
 
@@ -64,14 +68,101 @@ def test_twelve_kills_at_random_moments_change_nothing(cache, bucket_cache, tmp_
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGINT])
 def test_a_signal_saves_and_exits_for_a_requeue(cache, tmp_path, unbroken, number):
-    finish(start(LORA, cache, run := tmp_path / "run", SHORT, prepare=partial(faults.signal_in_step, number, 3)), 75)
+    finish(start(LORA, cache, run := tmp_path / "run", SHORT, prepare=partial(faults.signal_in_step, number, 4)), 75)
     assert checkpoints(run) == [2, 3]
     finish(start(LORA, cache, run, SHORT, LATEST))
     assert_identical(run, unbroken)
 
 
+@pytest.mark.slow
+def test_a_signal_is_served_while_the_step_is_inside_one_call(cache, tmp_path, unbroken):
+    finish(start(LORA, cache, run := tmp_path / "run", SHORT, prepare=partial(faults.signal_inside_a_long_call, 4)), 75)
+    assert checkpoints(run) == [2, 3]
+    finish(start(LORA, cache, run, SHORT, LATEST))
+    assert_identical(run, unbroken)
+
+
+def test_a_signal_while_the_average_is_evaluated_saves_each_set_of_weights_as_itself(cache, tmp_path):
+    flags = "--max_train_steps 4 --use_ema --eval_fraction 0.2 --eval_steps 3 --max_eval_samples 1"
+    finish(start(FULL, cache, unbroken := tmp_path / "unbroken", flags))
+    finish(start(FULL, cache, run := tmp_path / "run", flags, prepare=partial(faults.signal_in_evaluation, 3)), 75)
+    assert checkpoints(run) == [3]
+    finish(start(FULL, cache, run, flags, LATEST))
+    assert_identical(run, unbroken)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "flags", "environment"),
+    [(LORA, "", None), (LORA, "--rank 3", FSDP), (FULL, "--use_ema --use_8bit_adam", FSDP)],
+)
+def test_a_signal_to_one_rank_saves_at_once_on_all(cache, tmp_path, name, flags, environment):
+    options, flags = {"ranks": 2, "environment": environment}, f"--max_train_steps 5 {flags} {LATEST}"
+    finish(start(name, cache, unbroken := tmp_path / "unbroken", flags, **options))
+    in_step_4 = partial(faults.signal_in_step, signal.SIGTERM, 4)
+    finish(start(name, cache, run := tmp_path / "run", flags, prepare=in_step_4, **options), 75)
+    assert checkpoints(run) == [3]
+    finish(start(name, cache, run, flags, **options))
+    assert_identical(run, unbroken)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("environment", [None, FSDP])
+def test_a_signal_at_any_moment_leaves_the_ranks_at_one_step(cache, tmp_path, environment):
+    options, rng = {"ranks": 2, "environment": environment}, random.Random(0)
+    flags = "--max_train_steps 1000 --rank 2 --checkpointing_steps 3 --eval_fraction 0.2 --eval_steps 2"
+    stopped = []
+    for number in range(4):
+        at_random = partial(faults.signal_after, rng.uniform(0, 1.5))
+        finish(start(LORA, cache, run := tmp_path / f"run{number}", flags, prepare=at_random, **options), 75)
+        stopped.append(run / f"checkpoint-{max(checkpoints(run))}")
+        assert max(checkpoints(run)) == max(column(run, "step"))
+    last = max(max(checkpoints(each.parent)) for each in stopped)
+    every_step = f"--max_train_steps {last} --checkpointing_steps 1"
+    finish(start(LORA, cache, unbroken := tmp_path / "unbroken", flags, every_step, **options))
+    for checkpoint in stopped:
+        torch.testing.assert_close(weights(checkpoint), weights(unbroken / checkpoint.name), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_sigterm_to_the_launcher_in_a_long_step_saves_the_last_one(cache, tmp_path):
+    slow_step = (
+        '    if batch["step"][0] == 3:\n        print("in step 3", flush=True)\n        __import__("time").sleep(60)\n'
+    )
+    source = (ROOT / f"{LORA}.py").read_text().replace("    noisy = (1 - sigma)", f"{slow_step}    noisy = (1 - sigma)")
+    (tmp_path / "mine.py").write_text(source)
+    launch = [sys.executable, "-m", "accelerate.commands.launch", tmp_path / "mine.py", "--dataset_name", cache]
+    launch += ["--max_train_steps=9", "--output_dir", tmp_path / "run"]
+    with subprocess.Popen(launch, stdout=subprocess.PIPE, env=os.environ | {"PYTHONPATH": str(ROOT)}) as launcher:
+        assert launcher.stdout.readline() == b"in step 3\n"
+        launcher.terminate()
+    assert checkpoints(tmp_path / "run") == [2] and load_verified(tmp_path / "run/checkpoint-2")
+
+
+def test_by_default_the_clock_keeps_one_checkpoint_fresh(cache, tmp_path, monkeypatch):
+    seen, loss = [], trainer.flow_matching_loss
+    monkeypatch.setattr(
+        trainer, "flow_matching_loss", lambda *given: seen.append(checkpoints(tmp_path)) or loss(*given)
+    )
+    monkeypatch.setattr("cosmos25.training.checkpoints.checkpointer.CLOCK_MINUTES", 0)
+    monkeypatch.setattr("cosmos25.training.checkpoints.checkpointer.CLOCK_COST_SHARE", math.inf)
+    train(LORA, cache, tmp_path, "--max_train_steps 6 --checkpointing_steps 3 --rank 1")
+    assert seen[-5:] == [[1], [2], [3], [3, 4], [3, 5]] and checkpoints(tmp_path) == [3, 6]
+
+
+def test_a_run_whose_checkpoints_do_not_fit_is_refused_with_a_limit_that_does(cache, tmp_path, monkeypatch):
+    flags = "--max_train_steps 8 --checkpointing_steps 1"
+    whole = train(FULL, cache, tmp_path / "whole", "--max_train_steps 1")
+    size = sum(path.stat().st_size for path in (whole / "checkpoint-1").rglob("*") if path.is_file())
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=int(3.5 * size)))
+    with pytest.raises(InputError, match="--checkpoints_total_limit 2,"):
+        train(FULL, cache, tmp_path / "run", flags)
+    assert not (tmp_path / "run").exists()
+    assert checkpoints(train(FULL, cache, tmp_path / "run", flags, "--checkpoints_total_limit 2")) == [7, 8]
+
+
 def test_a_hangup_does_not_stop_a_run_under_nohup(cache, tmp_path, unbroken):
-    hang_up = partial(faults.signal_in_step, signal.SIGHUP, 3, inherited=signal.SIG_IGN)
+    hang_up = partial(faults.signal_in_step, signal.SIGHUP, 3, inherited=signal.SIG_IGN, seconds=0.3)
     finish(start(LORA, cache, run := tmp_path / "run", SHORT, prepare=hang_up))
     assert_identical(run, unbroken)
 
@@ -173,7 +264,7 @@ def test_when_all_checkpoints_are_damaged_the_run_does_not_start_over(cache, tmp
 def test_a_full_disk_loses_nothing(cache, tmp_path, unbroken, limit):
     flags, fill = f"{SHORT} --checkpoints_total_limit 1", partial(faults.fill_disk_in_step, 3, limit)
     (log,) = finish(start(LORA, cache, run := tmp_path / "run", flags, prepare=fill), 1)
-    assert "Earlier checkpoints are intact" in log and "Traceback" not in log
+    assert "disk is full" in log and "unexpected pos" not in log and "Traceback" not in log
     assert checkpoints(run) == [2] and not (run / ".saving").exists()
     finish(start(LORA, cache, run, flags, LATEST))
     assert checkpoints(run) == [6]
@@ -280,15 +371,6 @@ def test_going_back_sets_later_checkpoints_aside(cache, tmp_path):
     train(LORA, cache, run, "--max_train_steps 2 --resume_from_checkpoint checkpoint-1")
     assert sorted(path.name for path in run.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-2"]
     assert len(list(run.glob("abandoned-*/optimizer.pt"))) == 2
-
-
-def test_final_weights_that_a_lengthened_run_has_passed_are_named(cache, tmp_path, caplog):
-    run = train(LORA, cache, tmp_path / "run", "--max_train_steps 1")
-    locate_weights(str(run), use_ema=False)
-    assert "is newer" not in caplog.text
-    shutil.copytree(run / "checkpoint-1", run / "checkpoint-7")
-    locate_weights(str(run), use_ema=False)
-    assert "are of step 1, and" in caplog.text and "checkpoint-7 is newer" in caplog.text
 
 
 @pytest.mark.parametrize("file", ["optimizer.pt", "pytorch_lora_weights.safetensors"])

@@ -7,14 +7,15 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from robots import write_arm
 from runs import LORA, SHAPE, assert_identical, column, reset_accelerate, snapshot, train, words
 
 import train_cosmos25_t2w_lora as trainer
 from cosmos25 import InputError
 from cosmos25.convert.locating import locate_weights
-from cosmos25.evaluation.history import History
 from cosmos25.model import shapes
 from cosmos25.records.checkpoint_info import checkpoints_in
+from cosmos25.records.history import History
 
 LATEST = "--resume_from_checkpoint latest"
 
@@ -178,3 +179,31 @@ def test_the_headline_has_the_standard_error_of_its_clips():
     assert float(stated[1]) == pytest.approx(bootstrap, abs=0.07)  # it is rounded to one decimal
     history.evaluations[1]["eval_clips"] = 1
     assert "one clip, so its uncertainty is unknown" in history.verdict("base")
+
+
+def test_a_change_in_raw_data_is_found_without_the_caches_state_folder(clips, tmp_path):
+    own = shutil.copytree(clips, tmp_path / "clips")
+    run = train(LORA, own, tmp_path / "run", SHAPE, "--rank 1 --max_train_steps 1")
+    shutil.rmtree(run / "cache/.cosmos25")
+    next(own.glob("*.txt")).write_text("Another caption.")
+    with pytest.raises(InputError, match="dataset_name was"):
+        go_on(run, "--max_train_steps 2")
+
+
+def test_a_change_in_the_actions_names_is_found(tmp_path):
+    robot = write_arm(tmp_path / "robot", units=[1, 1])
+    flags = "--rank 1 --max_train_steps 1 --action_column action --eval_fraction 0"
+    run = train(LORA, robot, tmp_path / "run", SHAPE, flags)
+    info = robot / "meta/info.json"
+    info.write_text(info.read_text().replace('"lift", "pan"', '"pan", "lift"'))
+    with pytest.raises(InputError, match="columns was .*lift.*pan.* is .*pan.*lift"):
+        go_on(run, "--max_train_steps 2")
+
+
+def test_a_change_in_the_validation_split_is_found(tmp_path):
+    shapes.write_clips(tmp_path / "data/train", 2, seed=0)
+    shapes.write_clips(tmp_path / "data/validation", 1, seed=1)
+    run = train(LORA, tmp_path / "data", tmp_path / "run", SHAPE, "--rank 1 --max_train_steps 1")
+    shapes.write_clips(tmp_path / "data/validation", 1, seed=2)
+    with pytest.raises(InputError, match="held_out_files was"):
+        go_on(run, "--max_train_steps 2")

@@ -3,15 +3,19 @@
 import copy
 import inspect
 import itertools
+import os
 import re
 import shutil
 import statistics
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from diffusers import CosmosTransformer3DModel
 from diffusers.models.attention_processor import AttnProcessor2_0
 from peft import LoraConfig
+from runs import command
 from tuned.small_model import (
     PLANS,
     assert_same_step,
@@ -304,3 +308,24 @@ def test_a_custom_attention_processor_is_refused():
     assert unsupported_reason(model) is None
     model.transformer_blocks[1].attn2.set_processor(AttnProcessor2_0())
     assert "processor" in unsupported_reason(model)
+
+
+CHANGED_BLOCK = """
+import sys, torch
+from tuned.small_model import PLANS, make_inputs, make_model, tuned_copy
+from cosmos25.tuned import whole_block
+
+block = whole_block.block_forward
+whole_block.block_forward = lambda *arguments: float(sys.argv[1]) * block(*arguments)
+model = tuned_copy(make_model(lora=True), plan=PLANS["full"], compile=True)
+print(model(**make_inputs())[0].square().sum().item())
+"""
+
+
+@pytest.mark.slow
+def test_the_compilers_cache_does_not_outlive_a_change_to_the_block(tmp_path):
+    root = Path(__file__).parents[2]
+    environment = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "PYTHONPATH": f"{root}{os.pathsep}{root / 'tests'}"}
+    outputs = [command([sys.executable, "-c", CHANGED_BLOCK, factor], environment=environment) for factor in (1, -1)]
+    before, after = (float(re.search(r"(?m)^[\d.]+$", output)[0]) for output in outputs)
+    assert after != pytest.approx(before, rel=1e-3)

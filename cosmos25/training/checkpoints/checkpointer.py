@@ -2,41 +2,45 @@
 
 import json
 import logging
-import math
 import shutil
-import signal
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import torch
 from diffusers import CosmosTransformer3DModel
+from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from cosmos25.convert.adapter import Tensors
-from cosmos25.convert.training_info import BEST_FILE
+from cosmos25.convert.training_info import BEST_FILE, weight_entries
 from cosmos25.errors import InputError, SyncedError
-from cosmos25.evaluation.history import History
 from cosmos25.model.files import CAPTION_FILE
 from cosmos25.ranks import is_main, largest, on_main
 from cosmos25.records.checkpoint_info import CheckpointInfo, checkpoints_in
+from cosmos25.records.choice import choose_step
+from cosmos25.records.history import History
 from cosmos25.records.run_info import METRICS_FILE
-from cosmos25.storage.outputs import claim, discard_folder, write_file
+from cosmos25.storage.outputs import claim, discard_folder, free_bytes, write_file
+from cosmos25.training.checkpoints.disk_space import DiskNeed, check_disk_space
 from cosmos25.training.checkpoints.integrity import checksums
 from cosmos25.training.checkpoints.output_dir import writing_to
+from cosmos25.training.checkpoints.stop_signals import StopSignals
 from cosmos25.training.checkpoints.weights import load_saved_weights, save_weights, tensors_to_save
 from cosmos25.training.data.training_data import TrainingData
 from cosmos25.training.ema import PowerEMA
-from cosmos25.training.optimizers import load_optimizer_state, save_optimizer_state
+from cosmos25.training.optimizers import gather_optimizer_state, load_optimizer_state, save_optimizer_state
 from cosmos25.training.publishing import push_checkpoint
 from cosmos25.training.run import Run, TrainState
 from cosmos25.training.sharding import gather_on_main
 from cosmos25.training.step import NOT_FINITE_ADVICE
 
 logger = logging.getLogger(__name__)
-REQUEUE_STATUS = 75  # EX_TEMPFAIL: stopped on request, with a checkpoint to resume from
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
+CLOCK_MINUTES = 15
+CLOCK_COST_SHARE = 0.05  # Where saving is slow, the clock waits longer.
 
 
 class Checkpointer:
@@ -52,7 +56,10 @@ class Checkpointer:
         self.optimizer = optimizer
         self.saved_step = run.first_step
         self.saved_at = time.monotonic()
-        self.is_signaled = False
+        self.save_seconds = 0.0
+        self.tensors = tensors_to_save(run, transformer)  # listed now, since FSDP2 swaps them out during a pass
+        self.disk_need = DiskNeed.count(run, transformer, keeps_best=any(cache.held_out for cache in data.caches))
+        on_main(check_disk_space, run, self.disk_need)
 
     def resume(self) -> TrainState:
         """The state of the checkpoint, or that of a new run."""
@@ -63,44 +70,41 @@ class Checkpointer:
             load_optimizer_state(self.optimizer, run.checkpoint, run.accelerator.device)
         if run.uses_ema:
             state.ema = PowerEMA(self.transformer, self.args.ema_rate, self.args.ema_on_host, run.checkpoint)
+        if run.accelerator.device.type == "cuda":
+            state.updated = torch.cuda.Event()
         return state
 
     def save_if_due(self, state: TrainState) -> None:
-        """After a signal to any rank, this saves and ends the process."""
+        """A checkpoint of the best step, or by the default clock, is temporary: a later one replaces it."""
         args = self.args
-        minutes = (time.monotonic() - self.saved_at) / 60
-        is_overdue = minutes > (args.checkpointing_minutes or math.inf)
-        is_signaled, is_overdue = map(bool, largest(self.is_signaled, is_overdue))
+        (is_overdue,) = largest(self._is_overdue())
         is_scheduled = state.step % args.checkpointing_steps == 0 or state.step == args.max_train_steps
-        is_due = is_scheduled or is_overdue or is_signaled or state.needs_checkpoint
-        if is_due or state.step == state.history.best_step:
-            self.save(state, only_as_best=not is_due)
-        if is_signaled:
-            logger.info(f"Saved and stopped after step {state.step}. Resume with --resume_from_checkpoint latest")
-            self.run.accelerator.wait_for_everyone()  # The first rank to exit makes the launcher end the others.
-            raise SystemExit(REQUEUE_STATUS)
+        is_kept = is_scheduled or state.needs_checkpoint or (is_overdue and args.checkpointing_minutes)
+        if not (is_kept or is_overdue or state.step == state.history.best_step):
+            return
+        with state.changing():
+            self.save(state, is_temporary=not is_kept)
+        if is_main() and args.hub_push_checkpoints and (is_kept or not is_overdue):
+            push_checkpoint(self.run, state.step)
 
     @contextmanager
     def saving_on_exit(self, state: TrainState) -> Iterator[None]:
-        """Listen for signals. An error inside is preceded by a checkpoint, and a good end by the final weights."""
+        """A signal or an error inside is met with a checkpoint, and a good end with the final weights."""
         self.saved_at = time.monotonic()
-        on_main(point_at_best, self.args.output_dir, state.history.best_step)
-        with ExitStack() as on_exit:
-            for number in STOP_SIGNALS:
-                is_under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
-                if not is_under_nohup:
-                    earlier_handler = signal.signal(number, self._note_signal)
-                    on_exit.callback(signal.signal, number, earlier_handler)
+        on_main(point_at_best, self.args.output_dir, state.history)
+        with StopSignals(state, partial(self._save_on_signal, state)):
             try:
                 yield
             except (Exception, SystemExit) as error:  # It is raised again once the work is safe.
                 self._save_before(error, state)
                 raise
-            self._save_final_weights(state)
+            with state.changing():
+                self._save_final_weights(state)
 
-    def save(self, state: TrainState, only_as_best: bool = False) -> None:
-        weights = self._gather_weights(state)
-        optimizer_state = self.optimizer.state_dict()
+    def save(self, state: TrainState, is_temporary: bool = False, cpu_group: ProcessGroup | None = None) -> None:
+        started = time.monotonic()
+        weights = self._gather_weights(state, cpu_group)
+        optimizer_state = gather_optimizer_state(self.optimizer, cpu_group)
         if is_main():
             output = self.args.output_dir
             with writing_to(output) as scratch:
@@ -108,49 +112,81 @@ class Checkpointer:
                 self._write_weights(weights, folder, state.step)
                 save_optimizer_state(optimizer_state, folder)
                 shutil.copy(output / METRICS_FILE, folder)
-                self._describe(folder, state, only_as_best).save(folder)
-            point_at_best(output, state.history.best_step)
+                self._describe(folder, state, is_temporary).save(folder)
+            point_at_best(output, state.history)
             self._prune(state)
-            if self.args.hub_push_checkpoints:
-                push_checkpoint(self.run, state.step)
         state.needs_checkpoint = False
         self.saved_step = state.step
         self.saved_at = time.monotonic()
+        self.save_seconds = self.saved_at - started
 
-    def _note_signal(self, number: int, frame: object) -> None:
-        self.is_signaled = True
-        if number == signal.SIGINT:
-            signal.signal(number, signal.default_int_handler)  # A second Ctrl-C interrupts at once.
+    def _is_overdue(self) -> bool:
+        seconds = time.monotonic() - self.saved_at
+        if self.args.checkpointing_minutes:
+            return seconds > 60 * self.args.checkpointing_minutes
+        if not is_main() or seconds < max(60 * CLOCK_MINUTES, self.save_seconds / CLOCK_COST_SHARE):
+            return False
+        # This one was not counted before step 1, so it must leave room for the next that was.
+        return free_bytes(self.args.output_dir) > 2 * self.disk_need.checkpoint
+
+    def _has_new_work(self, state: TrainState) -> bool:
+        return state.step > self.saved_step and state.history.has_applied_a_step and not state.is_updating
+
+    def _save_on_signal(self, state: TrainState, cpu_group: ProcessGroup | None) -> bool:
+        """It runs in another thread, and on a GPU in another stream, which need not wait for the unfinished step."""
+        if self._has_new_work(state) and (cpu_group or not self.args.fsdp):
+            stream = torch.cuda.Stream(self.run.accelerator.device) if state.updated else None
+            if stream:
+                stream.wait_event(state.updated)
+            try:
+                with torch.cuda.stream(stream), torch.no_grad():
+                    self.save(state, cpu_group=cpu_group)
+            except InputError as failure:
+                logger.error(f"Step {state.step} could not be saved before stopping: {failure}")
+                return False
+        logger.info(f"Stopped, with step {self.saved_step} saved. Resume with --resume_from_checkpoint latest")
+        return True
 
     def _save_before(self, error: BaseException, state: TrainState) -> None:
-        has_new_work = state.step > self.saved_step and state.history.has_applied_a_step
         # Shards can be gathered only by all ranks together, so all must know of the error.
         can_save = isinstance(error, SyncedError) if self.args.fsdp else is_main()
-        if not has_new_work or not can_save or state.is_updating:
-            return
-        try:
-            self.save(state)
-            logger.warning(f"Step {state.step} is saved, so the run can resume once the error below is put right")
-        except InputError as failure:
-            logger.warning(f"Step {state.step} could not be saved before stopping ({failure})")
+        with state.changing():
+            if not can_save or not self._has_new_work(state):
+                return
+            try:
+                self.save(state)
+                logger.warning(f"Step {state.step} is saved, so the run can resume once the error below is put right")
+            except InputError as failure:
+                logger.warning(f"Step {state.step} could not be saved before stopping ({failure})")
 
     def _save_final_weights(self, state: TrainState) -> None:
+        """Those that the run's name stands for, so that the stock pipeline loads what our scripts do."""
         if state.step and not state.history.has_applied_a_step:
             raise InputError(f"no step of the run was finite, so nothing was trained. {NOT_FINITE_ADVICE}")
         if state.skipped_in_a_row > 1:
             logger.warning(f"The last {state.skipped_in_a_row} steps were not finite: the run has probably diverged")
         weights = self._gather_weights(state)
-        if is_main():
-            with writing_to(self.args.output_dir) as scratch:
-                self._write_weights(weights, scratch, state.step)
+        if not is_main():
+            return
+        output = self.args.output_dir
+        checkpoints = checkpoints_in(output)
+        step = choose_step(state.history, [*checkpoints, state.step])
+        with writing_to(output) as scratch:
+            if step == state.step:
+                self._write_weights(weights, scratch, step)
+            else:
+                for entry in weight_entries(checkpoints[step]):
+                    copy = shutil.copytree if entry.is_dir() else shutil.copy
+                    copy(entry, scratch / entry.name)
+        point_at_best(output, state.history)
 
-    def _gather_weights(self, state: TrainState) -> dict[str, Tensors]:
+    def _gather_weights(self, state: TrainState, cpu_group: ProcessGroup | None = None) -> dict[str, Tensors]:
         """By subfolder."""
-        tensors = tensors_to_save(self.run, self.transformer)
-        weights = {"": gather_on_main(tensors.items())}
-        if state.ema:
-            weights["ema"] = weights[""] | gather_on_main(state.ema.tensors())
-        return weights
+        in_model = gather_on_main(self.tensors.items(), cpu_group)
+        if not state.ema:
+            return {"": in_model}
+        set_aside = in_model | gather_on_main(state.ema.tensors(), cpu_group)
+        return {"": set_aside, "ema": in_model} if state.ema.is_swapped_in else {"": in_model, "ema": set_aside}
 
     def _write_weights(self, weights: dict[str, Tensors], folder: Path, step: int) -> None:
         info = replace(self.run.training_info, step=step)
@@ -161,17 +197,18 @@ class Checkpointer:
                 cache = self.data.caches[0]
                 shutil.copyfile(cache.folder / cache.rows[0]["text_files"][0], folder / subfolder / CAPTION_FILE)
 
-    def _describe(self, folder: Path, state: TrainState, only_as_best: bool) -> CheckpointInfo:
+    def _describe(self, folder: Path, state: TrainState, is_temporary: bool) -> CheckpointInfo:
         history = state.history
-        # The verdict compares these two steps, clip by clip.
-        losses = {step: each for step, each in history.clip_losses.items() if step in (0, history.best_step)}
+        # The verdict on a step compares it with step 0, clip by clip.
+        compared = (0, history.best_step, state.step)
+        losses = {step: each for step, each in history.clip_losses.items() if step in compared}
         return CheckpointInfo(
             step=state.step,
             settings=self.run.info.settings,
             script=self.run.script_name,
             files=checksums(folder),
             metrics_lines=(folder / METRICS_FILE).read_bytes().count(b"\n"),
-            only_as_best=only_as_best,
+            is_temporary=is_temporary,
             held_out=replace(state.held_out, losses=losses, since=history.since),
             added_flags=self.run.info.added_flags,
             changes=self.run.info.changes,
@@ -185,7 +222,7 @@ class Checkpointer:
                 continue
             with suppress(OSError, InputError):  # A damaged checkpoint is left as it is.
                 info = CheckpointInfo.load(checkpoint)
-                if info.only_as_best and step > state.history.since:
+                if info.is_temporary and step > state.history.since:
                     discard_folder(checkpoint)
                 elif info.metrics_lines is not None:  # or the disk would grow with the square of the steps
                     (checkpoint / METRICS_FILE).unlink()
@@ -199,9 +236,10 @@ class Checkpointer:
                 discard_folder(checkpoint)
 
 
-def point_at_best(output: Path, best_step: int | None) -> None:
+def point_at_best(output: Path, history: History) -> None:
     """A run that resumed into a new folder may have left its best checkpoint behind."""
-    if best_step in checkpoints_in(output):
+    best_step = history.best_step
+    if best_step and best_step in checkpoints_in(output) and not history.is_clearly_worse(best_step):
         claim(output / BEST_FILE)
         write_file(output / BEST_FILE, json.dumps({"step": best_step}).encode())
     else:

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from cosmos25 import migrations
 from cosmos25.cli.argument_files import argument_file_text
 from cosmos25.convert.locating import best_checkpoint
-from cosmos25.convert.training_info import BEST_FILE, LORA_FILE
+from cosmos25.convert.training_info import BEST_FILE, LORA_FILE, TrainingInfo, weight_entries
 from cosmos25.errors import InputError
 from cosmos25.model.files import CAPTION_FILE, EXTRA_FILE, INFO_FILE
 from cosmos25.ranks import on_main
@@ -166,6 +166,7 @@ def write_first_files(run: Run) -> None:
     for name in unmarked_outputs(run):
         outputs.mark_as_made(output / name)
     set_aside_later_checkpoints(run)
+    set_aside_later_weights(run)
     args_file = outputs.write_unless_edited(output / RUN_ARGS, run_args_text(args))
     with writing_to(output) as scratch:
         run.info.save(scratch)
@@ -191,7 +192,8 @@ def writing_to(output: Path) -> Iterator[Path]:
                     outputs.claim(output / entry.name)
     except (OSError, SafetensorError, RuntimeError) as error:  # torch reports a full disk as the last
         raise InputError(
-            f"cannot write to {output} ({error}). Earlier checkpoints are intact: make room, then resume"
+            f"cannot write to {output}: {outputs.why_write_failed(error)}."
+            " Earlier checkpoints are intact: make room, then resume"
         ) from error
 
 
@@ -206,6 +208,19 @@ def set_aside_later_checkpoints(run: Run) -> None:
                 outputs.write_file(later / METRICS_FILE, CheckpointInfo.load(later).read_metrics(later))
         kept = later.rename(later.with_name(f"{reason}-{time.time_ns()}-{later.name}"))
         logger.warning(f"The run resumes from step {run.first_step}, so {later.name} is now {kept}")
+
+
+def set_aside_later_weights(run: Run) -> None:
+    """After a rollback, the weights at the top of the folder are of a step that the run no longer has."""
+    output = run.args.output_dir
+    step = TrainingInfo.read(output).step
+    if not run.is_resuming or not step or step <= run.first_step or not weight_entries(output):
+        return
+    kept = output / f"abandoned-{time.time_ns()}-weights-{step}"
+    kept.mkdir()
+    for entry in weight_entries(output):
+        entry.rename(kept / entry.name)
+    logger.warning(f"The weights of step {step} are now in {kept}")
 
 
 def run_args_text(args: Args) -> str:

@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 from collections.abc import Mapping, Sequence
 
+from cosmos25.data.cache.manifest import Manifest
 from cosmos25.data.cache.reader import Cache
 from cosmos25.errors import InputError
 from cosmos25.ranks import on_main
@@ -13,6 +14,7 @@ from cosmos25.training.base_model import BaseModel
 from cosmos25.training.checkpoints.output_dir import absolute_if_local, has_taken_a_step
 from cosmos25.training.checkpoints.weights_info import describe_weights
 from cosmos25.training.data.selection import held_out_by
+from cosmos25.training.data.sources import keeps_own_cache
 from cosmos25.training.data.training_data import TrainingData
 from cosmos25.training.flags import CONFIRM, FIXED, FREE, NEW_BEST, Args, OnResume
 from cosmos25.training.run import Run
@@ -29,6 +31,8 @@ DERIVED_RULES = {
     "dataset_name": CONFIRM,
     "clips": CONFIRM,
     "held_out_clips": CONFIRM,
+    "held_out_files": CONFIRM,
+    "columns": NEW_BEST,
     "trained": FIXED,
     "actions": FIXED,
     "outcomes": FIXED,
@@ -68,6 +72,7 @@ def make_run_info(run: Run, base: BaseModel, caches: Sequence[Cache]) -> RunInfo
         branched_from=branched_from,
         versions=library_versions(),
         dataset_commits={cache.name: cache.commit for cache in caches if cache.commit},
+        keeps_own_cache=keeps_own_cache(run),
         script=run.script_name,
     )
 
@@ -96,10 +101,24 @@ def settings_from_data(run: Run, caches: Sequence[Cache]) -> dict[str, object]:
         "clips": [len(cache.rows) for cache in caches],
         "dataset_name": [cache.manifest.index["train"] for cache in caches],  # An index is named by its content.
         "held_out_clips": [len(cache.held_out or ()) for cache in caches],
+        "held_out_files": [held_out_file(cache) for cache in caches],
+        "columns": [describe_columns(cache.manifest) for cache in caches],
         "held_out_by": held_out_by(run),
         "actions": {"size": actions.size, "frame_skip": actions.frame_skip} if actions else None,
         "outcomes": [kind for kind in manifest.robot_columns if kind != "actions"],
     }
+
+
+def held_out_file(cache: Cache) -> str | None:
+    """The index of the dataset's own held-out split, if the run uses one."""
+    index = cache.manifest.index
+    return index.get("validation", index.get("test")) if cache.held_out else None
+
+
+def describe_columns(manifest: Manifest) -> dict[str, object]:
+    """What the numbers and the pictures in a cache mean. Its index stays the same when only their names change."""
+    names: dict[str, object] = {kind: columns.names for kind, columns in manifest.robot_columns.items()}
+    return names | {"cameras": [camera.name for camera in manifest.cameras], "extras": manifest.extra_names or {}}
 
 
 def check_changes_early(run: Run, index_files: list[str | None]) -> None:

@@ -21,12 +21,11 @@ from cosmos25.data.cache.manifest import Manifest
 from cosmos25.data.cache.options import CacheOptions
 from cosmos25.data.cache.plan import CachePlan
 from cosmos25.data.cache.reader import Cache
-from cosmos25.data.cache_marks import MANIFEST, STATE_FOLDER, is_cache, is_cache_manifest
+from cosmos25.data.cache_marks import MANIFEST, is_cache, is_cache_manifest
 from cosmos25.data.clip import Bucket
 from cosmos25.data.flags import RAW_DATA_DEFAULTS
 from cosmos25.data.sources.hub_tree import list_file_of
 from cosmos25.errors import InputError
-from cosmos25.migrations import may_predate_readers
 from cosmos25.model.clip_shape import SHAPE_COLUMNS, check_clip_shape
 from cosmos25.ranks import is_main, on_all, on_each_machine, sync_errors
 from cosmos25.storage.hub import failing_with
@@ -150,9 +149,7 @@ def find_source(run: Run, number: int, name: str) -> DatasetSource:
     if earlier := run.resumed_run:
         if revision == earlier.flags.get("dataset_revision"):
             revision = earlier.dataset_commits.get(name, revision)
-        # Local data is read again, unless an earlier release made the cache: it may have read the same data otherwise.
-        state_files = [path.name for path in own_cache.glob(f"{STATE_FOLDER}/*")]
-        is_read_again = is_local and (not may_predate_readers(state_files) or args.resume_with_changes)
+        is_read_again = is_local and not keeps_own_cache(run)
         if not is_read_again and is_own_cache_current(run, number, own_cache):
             logger.info(f"Resuming on the run's own cache, without reading {name} again")
             return DatasetSource(name, own_cache, is_local_cache=True, revision=revision)
@@ -162,6 +159,10 @@ def find_source(run: Run, number: int, name: str) -> DatasetSource:
         folder, commit = found
         return DatasetSource(name, folder, revision=commit)
     return DatasetSource(name, own_cache, is_raw=True, revision=revision)
+
+
+def keeps_own_cache(run: Run) -> bool:
+    return bool(run.resumed_run and run.resumed_run.keeps_own_cache and not run.args.resume_with_changes)
 
 
 def is_own_cache_current(run: Run, number: int, folder: Path) -> bool:

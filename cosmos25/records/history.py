@@ -8,11 +8,14 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+from cosmos25.errors import InputError
+
 Metrics = dict[str, float]  # a line of metrics.jsonl
 SIGMA_KEY, DATASET_KEY = "eval_loss_by_sigma/", "eval_loss_by_dataset/"
 SHUFFLED_KEY = "eval_loss_shuffled_actions"
 GAP_KEY, GAP_ERROR_KEY = "eval_action_gap", "eval_action_gap_standard_error"
 FEW_CLIPS = 8
+CLEARLY_WORSE = 1.1  # times the held-out loss of step 0
 CURVES = ("step", "loss", "lr", "grad_norm", "step_seconds")
 
 
@@ -34,7 +37,10 @@ class History:
 
     @classmethod
     def read(cls, path: Path) -> "History":
-        return cls.parse(path.read_bytes() if path.exists() else b"")
+        try:
+            return cls.parse(path.read_bytes() if path.exists() else b"")
+        except (OSError, ValueError, AttributeError) as error:
+            raise InputError(f"{path} is damaged ({error}): remove it, or name one of the run's checkpoints") from error
 
     @classmethod
     def parse(cls, metrics: bytes) -> "History":
@@ -76,6 +82,22 @@ class History:
     @property
     def best_step(self) -> int | None:
         return int(self.best["step"]) if self.best else None
+
+    @property
+    def steps_best_first(self) -> list[int]:
+        trained = [line for line in self.evaluations if line["step"] > self.since and math.isfinite(line["eval_loss"])]
+        return [int(line["step"]) for line in sorted(trained, key=lambda line: line["eval_loss"])]
+
+    def evaluation_of(self, step: int) -> Metrics | None:
+        """The latest of trained weights up to that step."""
+        return next((line for line in reversed(self.comparable) if 0 < line["step"] <= step), None)
+
+    def is_clearly_worse(self, step: int) -> bool:
+        """Than the weights that the run started from, as far as that was measured."""
+        line = self.evaluation_of(step)
+        if not line or not self.start or not math.isfinite(self.start["eval_loss"]):
+            return False
+        return not line["eval_loss"] <= CLEARLY_WORSE * self.start["eval_loss"]
 
     @property
     def clips_measured(self) -> int | None:
