@@ -38,6 +38,7 @@ from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE, check_clip
 from cosmos25.model.files import add_model_flags, is_miniature, locate_model
 from cosmos25.model.released_configs import released_size
 from cosmos25.ranks import join_processes, on_main
+from cosmos25.records.public import UPLOADS
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -108,7 +109,9 @@ def choose_repository(args: argparse.Namespace) -> str:
     # Many folders are called "cache", so a repository of that name may hold another.
     only_from = None if args.hub_dataset_id else args.output_dir
     repo_id = args.hub_dataset_id or args.output_dir.resolve().name
-    return check_cache_repo(repo_id, private=not args.hub_public, only_from=only_from)
+    repo_id = check_cache_repo(repo_id, private=not args.hub_public, only_from=only_from)
+    print(f"The repository {repo_id} will get {UPLOADS['cache']}", file=sys.stderr)
+    return repo_id
 
 
 def cache_options(args: argparse.Namespace) -> CacheOptions:

@@ -208,7 +208,7 @@ def accumulate_gradients(
 def main(args: Args) -> None:
     accelerator = training.make_accelerator(args)
     run = training.open_run(args, accelerator, kind="full", script=__file__)  # finds the checkpoint to resume from
-    sources = training.preflight(run, unfreeze)  # every check that needs no weights
+    sources = training.preflight(run, unfreeze)  # every check that needs no weights, and the Hub's repository
     if args.dry_run:
         return
 

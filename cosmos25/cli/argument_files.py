@@ -40,9 +40,30 @@ def expand_argument_files(words: list[str]) -> list[str]:
             continue
         expanded += read_argument_file(path)
         # A run that was moved or copied resumes where its run.args now lies.
-        if path.match("run*.args") and os.path.isfile(path.with_name("run.json")):
+        if is_of_a_run(path):
             expanded.append(f"--output_dir={path.parent}")
     return expanded
+
+
+def is_of_a_run(argument_file: Path) -> bool:
+    return argument_file.match("run*.args") and os.path.isfile(argument_file.with_name("run.json"))
+
+
+def group_by_flag(words: Iterable[str]) -> list[list[str]]:
+    """Each flag, followed by its values."""
+    groups: list[list[str]] = []
+    for word in words:
+        is_flag = word.startswith("--") and " " not in word.partition("=")[0]
+        if is_flag or not groups:
+            groups.append(word.split("=", 1))
+        else:
+            groups[-1].append(word)
+    return groups
+
+
+def flag_words(flag: str, *values: str) -> list[str]:
+    looks_like_a_flag = len(values) == 1 and values[0].startswith("-")
+    return [f"{flag}={values[0]}"] if looks_like_a_flag else [flag, *values]
 
 
 def read_argument_file(path: Path) -> list[str]:

@@ -13,13 +13,15 @@ from cosmos25.storage.outputs import check_replaceable, claim, failing_to_write
 
 
 def start_afresh(folder: Path, names: Sequence[str]) -> None:
-    """Remove what an earlier quickstart made under these names, and refuse if somebody else did."""
+    """Remove what an earlier command made under these names, in this order, and refuse if somebody else did."""
     check_replaceable(folder, names)
     with failing_to_write(folder):
         for name in names:
             claim(folder / name)
             if (folder / name).is_dir():
                 shutil.rmtree(folder / name)
+            else:
+                (folder / name).unlink(missing_ok=True)
 
 
 def as_typed(script: str) -> str:

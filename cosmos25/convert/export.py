@@ -204,7 +204,8 @@ def _native_key(key: str) -> str:
 def _write_adapter(adapter: Adapter, info: TrainingInfo, path: Path, dtype: torch.dtype | None) -> None:
     tensors = {key: tensor.to(dtype or tensor.dtype).contiguous() for key, tensor in adapter.tensors.items()}
     if path.name == LORA_FILE:
-        CosmosLoraLoaderMixin.save_lora_weights(path.parent, tensors, transformer_lora_adapter_metadata=adapter.config)
+        config = adapter.config | {"base_model_name_or_path": None}  # It may be a local path.
+        CosmosLoraLoaderMixin.save_lora_weights(path.parent, tensors, transformer_lora_adapter_metadata=config)
     else:
         _save_for_comfyui(Adapter(tensors, adapter.config), info, path)
     _, written = read_file(path)
@@ -272,18 +273,27 @@ def _write_companions(weights: Weights, extra: Tensors, scratch: Path, output_di
         there = output_dir / file.name
         if not os.path.lexists(there):
             continue
-        if file.name not in ("README.md", "Notice") and not filecmp.cmp(file, there, shallow=False):
-            if extra or info.actions:
-                raise InputError(f"{there} is already there, and belongs to other weights: {ELSEWHERE}")
-            logger.warning(f"{there} stays, although it describes other weights")
+        if file.name == INFO_FILE:
+            is_of_these = _is_same_record(TrainingInfo.read(output_dir), info)
+        else:
+            is_of_these = file.name in ("README.md", "Notice") or filecmp.cmp(file, there, shallow=False)
+        if not is_of_these:
+            raise InputError(f"{there} is already there, and belongs to other weights: {ELSEWHERE}")
         file.unlink()
+
+
+def _is_same_record(stored: TrainingInfo, ours: TrainingInfo) -> bool:
+    """Apart from how the base is named."""
+    renamed = replace(stored.public(), base_model=ours.base_model, revision=ours.revision, run_id=None)
+    return renamed.to_json() == ours.to_json()
 
 
 def _public_info(weights: Weights) -> TrainingInfo:
     base = weights.base
     is_local = base.name != "miniature" and Path(base.name).exists()
     return replace(
-        weights.info,
+        weights.info.public(),
+        run_id=None,
         base_model=None if is_local else base.name,
         revision=None if is_local else base.revision,
         conditional_frame_timestep=base.conditional_frame_timestep,

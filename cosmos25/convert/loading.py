@@ -50,7 +50,7 @@ def load_weights(
         path = locate_weights(name, use_ema)
         info = _info_of(name, path, distilled)
         base = _choose_base(info, base_model, revision, _nvidias_repository(name))
-        weights = Weights(base, base.config(), info, sources=[WeightsSource(name, lora_scale, info.step)])
+        weights = Weights(base, base.config(), info, sources=[WeightsSource(name, lora_scale, info.step, path)])
         _read_tensors(weights, path, use_ema, lora_alpha)
         _check_fits_base(weights, path)
         _undo_change_to_base(weights, path)
@@ -92,8 +92,9 @@ def _choose_base(info: TrainingInfo, name: str | None, revision: str | None, rep
     """The one that is named, or else the recorded one. A recorded revision holds only for the recorded base."""
     recorded = info.base_model or repository or Base.name
     if name in (None, recorded):
-        return Base(recorded, revision or info.revision, fingerprint=info.base_fingerprint)
-    return Base(str(name), revision, fingerprint=info.base_fingerprint)
+        revision = revision or info.revision
+    is_named = name is not None
+    return Base(name or recorded, revision, fingerprint=info.base_fingerprint, is_named=is_named)
 
 
 def _read_tensors(weights: Weights, path: Path, use_ema: bool, lora_alpha: float | None) -> None:

@@ -33,6 +33,7 @@ def load_stacked(
             f"there are {len(scales)} values of --lora_scale for {len(names)} --weights: give one for each"
         )
 
+    is_base_named = base_model is not None
     parts: list[Weights] = []
     for name, scale in zip(names, scales, strict=True):
         if name is None and distilled:
@@ -47,6 +48,11 @@ def load_stacked(
     if distilled:
         parts.append(_load_distilled(distilled, base_model, revision))
 
+    if len({part.info.base_fingerprint for part in parts} - {None}) > 1 and not is_base_named:
+        raise InputError(
+            "these --weights were trained on different base models: name the one to use with"
+            " --pretrained_model_name_or_path"
+        )
     base = parts[0].base
     logger.info(f"Base model: {base.name} at {base.revision}" if base.revision else f"Base model: {base.name}")
     if len(names) > 1:
@@ -96,8 +102,6 @@ def _check_stackable(parts: list[Weights]) -> None:
             raise InputError(f"two of the --weights trained {key} whole, so they cannot be stacked")
     if num_world_models and any(part.info.distilled for part in parts):
         raise InputError("the distilled model takes no actions, so a world model cannot be put on it")
-    if len({part.info.base_fingerprint for part in parts} - {None}) > 1:
-        logger.warning("These --weights were trained on different base models")
 
 
 def _join_infos(leader: TrainingInfo, others: list[TrainingInfo]) -> TrainingInfo:

@@ -68,6 +68,7 @@ class TrainingInfo:
     held_out: tuple[float, ...] | None = None  # each held-out episode's `split_hash`, which does not give its name away
     flow_shift: float | None = None
     input_modules: list[str] | None = None  # those that an edit added, and that shaped the network's input in training
+    run_id: str | None = None  # on the Hub: of the run that pushed them
 
     @property
     def shape(self) -> dict[str, int]:
@@ -114,13 +115,20 @@ class TrainingInfo:
         word = " ".join((self.trigger_word or "").split())
         return prompt if re.match(rf"{re.escape(word)}(?!\w)", prompt) else f"{word} {prompt}".strip()
 
+    def public(self) -> "TrainingInfo":
+        """A dataset's caption is published only with a world model, which cannot run without it."""
+        return self if self.actions else replace(self, caption=None)
+
     def write(self, folder: Path) -> None:
+        write_file(folder / INFO_FILE, self.to_json())
+
+    def to_json(self) -> bytes:
         # Any other flag may be a key or a path.
         numbers: dict = {
             name: value for name, value in (self.trainer_flags or {}).items() if isinstance(value, int | float)
         }
         content = asdict(replace(self, trainer_flags=numbers or None))
-        write_file(folder / INFO_FILE, json.dumps(content, indent=2).encode() + b"\n")
+        return json.dumps(content, indent=2).encode() + b"\n"
 
     @classmethod
     def read(cls, folder: Path) -> "TrainingInfo":

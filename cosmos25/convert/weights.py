@@ -29,6 +29,7 @@ class Base:
     revision: str | None = None
     conditional_frame_timestep: float | None = None  # that of the weights on it, if they record one
     fingerprint: str | None = None  # of the transformer that those weights were trained on
+    is_named: bool = False  # by the user, who may then put the weights on another
     shared: dict[str, object] | None = None  # what is loaded already, where several models run on this base
 
     def load_once(self, part: str, load: Callable[[], Loaded]) -> Loaded:
@@ -48,6 +49,11 @@ class Base:
         """Those of its transformer."""
         model_dir = self.locate("transformer")
         if self.fingerprint not in (None, fingerprint(model_dir, "transformer")):
+            if not self.is_named:
+                raise InputError(
+                    f"{self.name} is no longer the model that these weights were trained on. Name their base, or this"
+                    " one to use it anyway, with --pretrained_model_name_or_path (in Python, base_model)"
+                )
             logger.warning(f"{self.name} is not the model that these weights were trained on")
         tensors = dict(stored_tensors(model_dir / "transformer"))
         check_fit(tensors, shapes_of(self.config()), f"the transformer of {self.name} does not fit its own config")
@@ -69,6 +75,7 @@ class WeightsSource(NamedTuple):
     name: str
     lora_scale: float
     step: int | None
+    path: Path  # of the file, or of the transformer's folder
 
 
 @dataclass

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cosmos25.data.frames.video import EPSILON, SEGMENT_SLACK, ClipReader
+from cosmos25.data.keys import content_key
 from cosmos25.data.samples import ClipError, Sample, View
 from cosmos25.data.sources.arrays import read_values
 from cosmos25.data.threads import interleave_ahead
@@ -33,6 +34,10 @@ class Bucket(NamedTuple):
         return cls(*map(int, sides.groups()))
 
 
+def footage_key(digests: list[str], start_seconds: float, seconds: float) -> str:
+    return content_key(digests, round(start_seconds, 2), round(seconds, 2))
+
+
 @dataclass(eq=False, slots=True)
 class Clip:
     sample: Sample
@@ -46,7 +51,7 @@ class Clip:
     aspect: float  # of a camera's pictures: their width over their height
     resize: bool  # whole, in place of cropping
     pixels_key: str
-    footage_key: str  # It stands for what the clip shows, whatever its size and its file's name.
+    digests: list[str]  # of each view's file
     aligned: dict[str, "Clip"] = field(default_factory=dict)  # the same frames of each aligned video
     extra_key: str | None = None  # of its arrays, if it has extra data
     extra_text: str = "{}"
@@ -55,6 +60,11 @@ class Clip:
     @property
     def seconds(self) -> float:
         return self.bucket.num_frames / self.fps
+
+    @property
+    def footage_key(self) -> str:
+        """It stands for what the clip shows, whatever its size and its file's name."""
+        return footage_key(self.digests, self.start_seconds, self.seconds)
 
     @property
     def episode_id(self) -> str:

@@ -83,7 +83,6 @@ class Cutter:
         bucket = self._bucket_of(views)
         resize = self.resize or len(views) > 1
         key_suffix = self._key_suffix(views, resize)
-        seconds = round(bucket.num_frames / self.fps, 2)
         clips = []
         for start, frames in self._windows(sample, views, bucket.num_frames):
             clip = Clip(
@@ -100,7 +99,7 @@ class Cutter:
                 pixels_key=content_key(
                     RECIPE_VERSION, digests[0], views[0].segment, start, bucket, self.fps, *key_suffix
                 ),
-                footage_key=content_key(digests, round(start, 2), seconds),
+                digests=digests,
             )
             if sample.caption_mask is not None:
                 mask = sample.caption_mask.take(clip.frame_numbers(), axis=0, mode="clip")

@@ -9,9 +9,7 @@ from cosmos25.convert.loading import load_weights
 from cosmos25.convert.weights import Weights
 from cosmos25.data.cache_marks import MANIFEST
 from cosmos25.errors import InputError
-from cosmos25.records.checkpoint_info import CheckpointInfo, checkpoints_in
-from cosmos25.records.history import History
-from cosmos25.records.run_info import METRICS_FILE, RUN_FILE, RunInfo
+from cosmos25.records.run_info import RUN_FILE, RunInfo
 
 
 @dataclass(eq=False)
@@ -67,12 +65,3 @@ class ComparedModel:
             **run_info.settings,
             **{name: value for name, value in run_info.added_flags.items() if isinstance(value, int | float)},
         }
-
-
-def read_history(run: Path) -> History:
-    """With each held-out clip's own losses, which the newest checkpoint keeps."""
-    history = History.read(run / METRICS_FILE)
-    if checkpoints := checkpoints_in(run):
-        newest = CheckpointInfo.load(checkpoints[max(checkpoints)])
-        history.clip_losses = dict(newest.held_out.losses)
-    return history

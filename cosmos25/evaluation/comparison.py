@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from cosmos25.evaluation.compared_model import ComparedModel, read_history
+from cosmos25.evaluation.compared_model import ComparedModel
 from cosmos25.evaluation.scores import Scores, average
 from cosmos25.generation.guardrail import BlockedError
 from cosmos25.records.history import History
 from cosmos25.storage.outputs import failing_to_write, write_file
+from cosmos25.storage.spreadsheets import spreadsheet
 from cosmos25.storage.video_writer import write_mp4
 
 logger = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class VideoRow:
     """One prompt with its seed, or one episode."""
 
     title: str
-    files: dict[str, str] = field(default_factory=dict)  # by the column's label, the path from the page
+    files: dict[int, str] = field(default_factory=dict)  # the path from the page, by column: 0 is the truth's
 
 
 class Comparison:
@@ -72,7 +73,7 @@ class Comparison:
     def histories(self) -> dict[str, History]:
         """Of the runs that are on this machine, and measured a held-out loss."""
         runs = dict.fromkeys(model.run for model in self.models)
-        histories = {str(run): read_history(run) for run in runs if run}
+        histories = {str(run): History.of_run(run) for run in runs if run}
         return {name: history for name, history in histories.items() if history.best}
 
     def add_video(self, row: int, title: str, column: Column | None, frames: Iterable[np.ndarray], fps: float) -> None:
@@ -87,12 +88,12 @@ class Comparison:
         except BlockedError:
             logger.error(f"The safety checker blocked the video of {label} for {title}")
             return
-        files[label] = file
+        files[column_number] = file
 
     def write_scores(self) -> None:
         tables = {(column.label, source): table for column in self.columns for source, table in column.scores.items()}
         table = pd.concat(tables, names=["model", "episode", "frame"])
-        write_file(self.folder / SCORES_FILE, table.to_csv().encode())
+        write_file(self.folder / SCORES_FILE, spreadsheet(table.reset_index()).encode())
 
     def _label(self, model: ComparedModel, steps: int) -> str:
         if len(self.step_counts) == 1:

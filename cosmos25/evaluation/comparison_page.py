@@ -16,14 +16,14 @@ HORIZONS = (1, 4, 8, 16, 32, 64, 128)
 
 
 def write_page(comparison: Comparison, verdicts: list[Verdict]) -> Path:
-    labels = [column.label for column in comparison.columns]
+    labels = {number: column.label for number, column in enumerate(comparison.columns, start=1)}
     scored = comparison.scored_columns
     page = render(
         "comparison",
         verdicts=verdicts,
         rows=list(comparison.rows.values()),
-        labels=[TRUTH, *labels] if scored else labels,
-        seconds={column.label: np.median(column.seconds) for column in comparison.columns if column.seconds},
+        labels={0: TRUTH} | labels if scored else labels,
+        seconds={number: np.median(each.seconds) for number, each in enumerate(comparison.columns, 1) if each.seconds},
         horizon_charts=horizon_charts({column.label: column.by_frame() for column in scored}) if scored else [],
         horizon_tables=_horizon_tables(scored) if scored else {},
         curves=_loss_chart(comparison),
@@ -42,7 +42,7 @@ def _horizon_tables(columns: Sequence[Column]) -> dict[str, pd.DataFrame]:
     for measure, (title, guess) in titles_of(list(first)).items():
         rows = {label: _cells(table[measure]) for label, table in scores.items() if measure in table}
         if measure + FLOOR in first:
-            rows[guess] = _cells(first[measure + FLOOR])
+            rows[guess if guess not in rows else f"({guess})"] = _cells(first[measure + FLOOR])
         tables[title] = pd.DataFrame(rows).T
     return tables
 

@@ -26,8 +26,11 @@ def on_comparison(comparison: Comparison) -> list[Verdict]:
         columns = [column for column in comparison.columns_of(model) if column.scores]
         verdicts += [Verdict(level, f"{model.label}: {sentence}") for level, sentence in _on_model(columns)]
     histories = comparison.histories()
-    for name, history in histories.items():
-        verdicts.append(on_loss(history, f"{name}: {history.verdict('start')}"))
+    for model in comparison.models:
+        history = histories.get(str(model.run))
+        if history and model.weights.sources[0].lora_scale == 1:  # It was measured at that strength.
+            level, sentence = on_loss(history, model.weights.info.step or history.last_step, "start")
+            verdicts.append(Verdict(level, f"{model.label}: {sentence}"))
     if len(histories) > 1 and not _begin_alike(histories.values()):
         verdicts.append(Verdict(Level.UNSURE, LOSSES_DIFFER))
     return worst_first(verdicts)

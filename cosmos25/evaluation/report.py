@@ -47,14 +47,20 @@ class Report:
         self.path = args.output_dir / "report.html"
         claim(self.path)
 
-    def write(self, verdicts: list[Verdict], videos: dict[int, list[Video]], scored_step: int, scores: Scores) -> None:
+    def write(
+        self,
+        chosen_step: int,
+        verdicts: list[Verdict],
+        videos: dict[int, list[Video]],
+        scored_step: int,
+        scores: Scores,
+    ) -> None:
         """A failure costs no training."""
         history = self.history
         start_name = self.start_name
         videos = {step: found for step, found in sorted(videos.items(), reverse=True) if found}
-        best_step = history.best_step or history.last_step
-        open_step = min(videos.keys() - {0} or videos, key=lambda step: abs(step - best_step), default=None)
-        lines, rows = history.table()
+        open_step = min(videos.keys() - {0} or videos, key=lambda step: abs(step - chosen_step), default=None)
+        lines, rows = history.table(chosen_step)
         page = render(
             "report",
             verdicts=verdicts,

@@ -16,6 +16,7 @@ from cosmos25.data.cache.reader import Cache
 from cosmos25.evaluation.episodes import CachedEpisode, episodes_in
 from cosmos25.evaluation.sampling import ValidationSampler
 from cosmos25.evaluation.scores import MARGIN, Scores, average, score_replay, vae_ceiling
+from cosmos25.evaluation.shared_videos import shared_path
 from cosmos25.evaluation.verdicts import on_predictions
 from cosmos25.generation.extras import Extras
 from cosmos25.generation.guardrail import BlockedError
@@ -73,6 +74,10 @@ class Rollouts:
                 videos.append(Video(path.stem, title, path, has_truth_beside_it=True))
         return videos
 
+    def shared_at(self, step: int) -> list[Video]:
+        paths = [shared_path(self._path(step, file)) for file in self.files]
+        return [Video(path.stem, "The prediction of a held-out video", path) for path in paths if path.exists()]
+
     def scores(self, step: int) -> Scores:
         return json.loads(self._path(step, SCORES_FILE).read_bytes()) if self.is_made(step) else {}
 
@@ -108,7 +113,10 @@ class Rollouts:
         except BlockedError:
             logger.error(f"Step {step}: the safety checker blocked the prediction of episode {episode.id.number}")
             return
-        write_mp4(self._path(step, self.files[number]), video, episode.cache.manifest.fps)
+        path = self._path(step, self.files[number])
+        fps = episode.cache.manifest.fps
+        write_mp4(path, video, fps)
+        write_mp4(shared_path(path), video[self._num_given :, :, truth.shape[2] :], fps)
 
     def _groups(self) -> list[list[int]]:
         """Of episodes that take as many forward passes."""

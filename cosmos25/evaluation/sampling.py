@@ -14,6 +14,7 @@ from torch import Tensor
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.errors import InputError
 from cosmos25.evaluation.ranks import is_model_parallel, our_share, reshard
+from cosmos25.evaluation.shared_videos import SHARED
 from cosmos25.generation.autoencoder import Autoencoder
 from cosmos25.generation.denoiser import Conditioning, Denoiser
 from cosmos25.generation.edited_trainer import Trainer
@@ -25,6 +26,7 @@ from cosmos25.generation.schedulers import Schedulers
 from cosmos25.model.encoders import load_vae, release_memory
 from cosmos25.model.files import locate_model
 from cosmos25.ranks import gathered, on_each_machine
+from cosmos25.storage.outputs import discard_folder
 
 logger = logging.getLogger(__name__)
 OUR_FILES = re.compile(r"[0-9a-f]{8}(-compared)?\.mp4|episode-\d+\.mp4|rollouts\.json")
@@ -110,6 +112,7 @@ class ValidationSampler:
         undone = [step for step in self.steps() if step > done or done == 0]
         for step in undone:
             folder = self.folder / f"step-{step}"
+            discard_folder(folder / SHARED)
             for path in folder.glob("*"):
                 if OUR_FILES.fullmatch(path.name) or path.name in episode_files:
                     path.unlink()

@@ -15,16 +15,23 @@ from accelerate.tracking import TensorBoardTracker, WandBTracker
 
 from cosmos25.errors import InputError
 from cosmos25.records.history import Metrics, Video
+from cosmos25.records.public import UPLOADS, tracked_settings
 from cosmos25.records.run_info import RunInfo, Settings
 
 logger = logging.getLogger(__name__)
 GIF_SIDE = 640
-
-
-def tracked_flags(run_info: RunInfo) -> Settings:
-    """Of the flags that an edit added, only numbers leave this machine: a text could be a key or a path."""
-    private = {name for name, value in run_info.added_flags.items() if not isinstance(value, int | float)}
-    return {name: value for name, value in run_info.flags.items() if name not in private}
+# By itself wandb sends the command line, the log, the paths, the host's name, the git remote and the packages.
+WANDB_PRIVACY = {
+    "x_disable_meta": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+    "console": "off",
+    "disable_code": True,
+    "disable_git": True,
+    "disable_job_creation": True,
+    "save_code": False,
+    "host": "",
+}
 
 
 class Wandb(WandBTracker):
@@ -40,7 +47,7 @@ class Wandb(WandBTracker):
             id=run_id or secrets.token_hex(6),
             resume=None if os.getenv("WANDB_MODE") == "offline" else "allow",  # offline, `wandb sync` joins by id
             # By default it waits for ever for a server that is down, and the run would never be published.
-            settings=wandb.Settings(finish_timeout=float(os.getenv("WANDB_FINISH_TIMEOUT", "600"))),
+            settings=wandb.Settings(finish_timeout=float(os.getenv("WANDB_FINISH_TIMEOUT", "600")), **WANDB_PRIVACY),
         )
         self.start()
         id_file.write_text(self.run.id)
@@ -119,7 +126,8 @@ class Trackers:
         self.working: dict[str, Wandb | TensorBoard] = {}
         for name in tracker_names(args.report_to):
             with self._dropped_on_failure(name):
-                self.working[name] = KINDS[name](args, first_step, tracked_flags(run_info))
+                logger.info(f"{name} will get {UPLOADS[name]}")
+                self.working[name] = KINDS[name](args, first_step, tracked_settings(run_info))
 
     def log_metrics(self, line: Metrics) -> None:
         self._for_each(lambda tracker: tracker.log_metrics(line))

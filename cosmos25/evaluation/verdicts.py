@@ -36,34 +36,39 @@ def worst_first(verdicts: Iterable[Verdict]) -> list[Verdict]:
     return sorted(verdicts, key=lambda verdict: verdict.level)
 
 
-def on_run(history: History, start_name: str, scores: Scores, is_world_model: bool) -> list[Verdict]:
-    """`scores` are those of the latest rollouts."""
+def on_run(history: History, step: int, start_name: str, scores: Scores, is_world_model: bool) -> list[Verdict]:
+    """On the weights of one step. `scores` are those of its rollouts."""
     verdicts = []
     if scores:
         verdicts += on_predictions(scores)
     elif is_world_model:
         verdicts.append(Verdict(Level.BAD, NOT_ROLLED_OUT))
-    if of_actions := on_actions(history):
+    if of_actions := on_actions(history, step):
         verdicts.append(of_actions)
-    if history.best:
-        sentence = history.verdict(start_name)
-        if history.has_learnt and is_world_model:
+    if history.evaluation_of(step):
+        level, sentence = on_loss(history, step, start_name)
+        if history.has_learnt(step) and is_world_model:
             sentence += " A lower loss alone does not make predictions useful."
-        verdicts.append(on_loss(history, sentence))
+        verdicts.append(Verdict(level, sentence))
     return worst_first(verdicts)
 
 
-def on_loss(history: History, sentence: str) -> Verdict:
-    if not history.has_learnt:
+def on_loss(history: History, step: int, start_name: str) -> Verdict:
+    sentence = history.verdict(start_name, step)
+    if not history.has_learnt(step):
         return Verdict(Level.BAD, sentence)
-    num_clips = (history.best or {}).get("eval_clips", 0)
+    last = history.evaluation_of(history.last_step)
+    if last and history.is_clearly_worse(history.last_step):
+        ending = f"The run later got worse than the {start_name}, with {last['eval_loss']:.4f} at step {last['step']}"
+        return Verdict(Level.UNSURE, f"{sentence} {ending}; the weights here are those of step {step}.")
+    num_clips = (history.evaluation_of(step) or {}).get("eval_clips", 0)
     return Verdict(Level.GOOD if num_clips >= FEW_CLIPS else Level.UNSURE, sentence)
 
 
-def on_actions(history: History) -> Verdict | None:
-    """Whether the latest trained weights use their actions."""
-    line = history.comparable[-1] if history.comparable else {}
-    if not line.get("step") or GAP_KEY not in line:
+def on_actions(history: History, step: int) -> Verdict | None:
+    """Whether the weights of that step use their actions."""
+    line = history.evaluation_of(step)
+    if not line or GAP_KEY not in line:
         return None
     gap = line[GAP_KEY]
     error = line.get(GAP_ERROR_KEY, np.inf)

@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save
 from cosmos25.data.cache.reader import Cache
 from cosmos25.errors import InputError
 from cosmos25.evaluation.sampling import ValidationSampler
+from cosmos25.evaluation.shared_videos import shared_path
 from cosmos25.generation.extras import Extras
 from cosmos25.generation.guardrail import BlockedError
 from cosmos25.generation.prompt_files import Entry
@@ -24,6 +25,7 @@ from cosmos25.generation.prompts import Request, make_request, read_entries, tra
 from cosmos25.generation.sampler import Sampler
 from cosmos25.generation.texts import TEXT_ENCODER_PARTS, encode_texts
 from cosmos25.generation.video import prompts_to_encode, sample_clips
+from cosmos25.generation.video_files import read_mp4
 from cosmos25.generation.video_folder import beside, write_side_by_side
 from cosmos25.model.clip_shape import SHAPE_COLUMNS
 from cosmos25.model.files import locate_model
@@ -73,6 +75,7 @@ class ValidationVideos:
         if self._validation.accelerator.is_main_process and self.at(step):
             if step:
                 self._put_start_beside(step)
+            self._share(step)
             seconds = time.perf_counter() - started
             logger.info(f"Step {step}: validation videos are in {self._path(step, 0).parent} ({seconds:.0f} s)")
 
@@ -87,6 +90,17 @@ class ValidationVideos:
             elif path.exists():
                 videos.append(Video(number, request.prompt, path))
         return videos
+
+    def shared_at(self, step: int) -> list[Video]:
+        videos = [video._replace(path=shared_path(video.path)) for video in self.at(step)]
+        return [video for video in videos if video.path.exists()]
+
+    def _share(self, step: int) -> None:
+        """Without the frames that each was given."""
+        for video in self.at(step):
+            request = self._requests[int(video.number)]
+            predicted = itertools.islice(read_mp4(video.path), len(request.first_frames), None)
+            write_mp4(shared_path(video.path), predicted, request.fps)
 
     def _read_requests(self) -> list[Request]:
         args = self._validation.args

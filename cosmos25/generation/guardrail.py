@@ -2,10 +2,11 @@
 
 import functools
 import importlib.util
+import logging
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Protocol
 
@@ -54,7 +55,10 @@ class Guardrail:
     def check_prompts(self, prompts: Iterable[str]) -> None:
         with self._on_device():
             for prompt in dict.fromkeys(prompts):
-                if not self._checker.check_text_safety(prompt):
+                answer = self._checker.check_text_safety(prompt)
+                if not isinstance(answer, bool | np.bool_):
+                    raise InputError(f"check_text_safety must return True or False, and returned {answer!r}")
+                if not answer:
                     raise InputError(f"the safety checker refuses the prompt {prompt!r}: reword it, or leave it out")
 
     def check_video(self, frames: np.ndarray) -> np.ndarray:
@@ -88,10 +92,38 @@ class Guardrail:
         move = getattr(self._checker, "to", lambda device: None)
         try:
             move(self._device)
-            with torch.no_grad():
+            with torch.no_grad(), _failing_closed():
                 yield
         finally:
             move(torch.device("cpu"))
+
+
+class _CaughtErrors(logging.Handler):
+    """Collects the errors that were being handled when something was logged."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.errors: list[BaseException] = []
+        self.outer_error = sys.exc_info()[1]
+
+    def emit(self, record: logging.LogRecord) -> None:
+        error = sys.exc_info()[1]
+        if error and error is not self.outer_error:
+            self.errors.append(error)
+
+
+@contextmanager
+def _failing_closed() -> Iterator[None]:
+    """NVIDIA's checker logs an error of its own, such as a lack of memory, and then passes what it has not checked."""
+    names = [name for name in logging.root.manager.loggerDict if name.startswith("cosmos_guardrail")]
+    caught = _CaughtErrors()
+    with ExitStack() as on_exit:
+        for name in names:
+            logging.getLogger(name).addHandler(caught)
+            on_exit.callback(logging.getLogger(name).removeHandler, caught)
+        yield
+    if caught.errors:
+        raise InputError(f"the safety checker failed, so nothing may be shown: {caught.errors[0]!r}")
 
 
 def find_checker(model: str | Path, spec: str | None) -> Callable[[], SafetyChecker]:
@@ -114,11 +146,19 @@ def load_safety_checker(model_dir: Path, spec: str | None) -> SafetyChecker:
     checker = find_checker(model_dir, spec)
     try:
         with _current_folder_importable(), autograd_preserved(), _loading_to_host():
-            return checker()
+            return _without_catching(checker())
     except OSError as error:
         advice = "" if spec else "Accept the licence of nvidia/Cosmos-1.0-Guardrail on the Hub, run `hf auth login`. "
         cause = " ".join(str(error).split())
         raise InputError(f"the safety checker cannot load its files. {advice}({cause})") from error
+
+
+def _without_catching(checker: SafetyChecker) -> SafetyChecker:
+    """Have NVIDIA's language model raise its errors, whatever the process has done to logging."""
+    for model in getattr(getattr(checker, "text_guardrail", None), "safety_models", ()):
+        if hasattr(model, "extract_label_and_categories"):
+            model.is_safe = model.extract_label_and_categories
+    return checker
 
 
 def _import_checker(spec: str) -> Callable[[], SafetyChecker]:

@@ -1,7 +1,7 @@
 """Save what a world model predicts: the video, and beside it the numbers, each camera or the truth."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from cosmos25.generation.video_folder import beside, save_video, slug_of
 from cosmos25.generation.world_model import WorldModel
 from cosmos25.model.clip_shape import DEFAULT_FPS
 from cosmos25.storage.outputs import write_file
+from cosmos25.storage.spreadsheets import spreadsheet
 
 FRAMES_AT_A_TIME = 96  # The guardrail judges each piece of a plan as one video.
 
@@ -66,12 +67,22 @@ def _outcomes_table(states: np.ndarray | None, rewards: np.ndarray | None, info:
     table = pd.DataFrame()
     if info.states:
         names = info.states.names or [f"state_{number}" for number in range(info.states.size)]
-        table = pd.DataFrame(states, columns=list(names))
+        table = pd.DataFrame(states, columns=_distinct(names))
     if info.rewards:
         table["reward"] = rewards
     return table
 
 
+def _distinct(state_names: Sequence[str]) -> list[str]:
+    """A state that is named like another column gets a prefix."""
+    taken = ["frame", "reward"]
+    for name in state_names:
+        while name in taken:
+            name = f"state.{name}"
+        taken.append(name)
+    return taken[2:]
+
+
 def _save_table(video_path: Path, table: pd.DataFrame) -> None:
-    table.index = pd.RangeIndex(1, len(table) + 1, name="frame")
-    write_file(video_path.with_suffix(".csv"), table.to_csv().encode())
+    table.insert(0, "frame", range(1, len(table) + 1))
+    write_file(video_path.with_suffix(".csv"), spreadsheet(table).encode())

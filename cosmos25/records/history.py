@@ -5,10 +5,13 @@ import math
 import statistics
 from array import array
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from cosmos25.errors import InputError
+from cosmos25.records.checkpoint_info import CheckpointInfo, checkpoints_in
+from cosmos25.records.run_info import METRICS_FILE
 
 Metrics = dict[str, float]  # a line of metrics.jsonl
 SIGMA_KEY, DATASET_KEY = "eval_loss_by_sigma/", "eval_loss_by_dataset/"
@@ -41,6 +44,15 @@ class History:
             return cls.parse(path.read_bytes() if path.exists() else b"")
         except (OSError, ValueError, AttributeError) as error:
             raise InputError(f"{path} is damaged ({error}): remove it, or name one of the run's checkpoints") from error
+
+    @classmethod
+    def of_run(cls, run: Path) -> "History":
+        """With each held-out clip's own losses, which the checkpoints keep."""
+        history = cls.read(run / METRICS_FILE)
+        for checkpoint in checkpoints_in(run).values():
+            with suppress(InputError):  # The verdict then lacks its standard error.
+                history.clip_losses |= CheckpointInfo.load(checkpoint).held_out.losses
+        return history
 
     @classmethod
     def parse(cls, metrics: bytes) -> "History":
@@ -76,8 +88,11 @@ class History:
     @property
     def best(self) -> Metrics | None:
         """The best evaluation of trained weights; the earliest, if several are equal."""
-        trained = (line for line in self.evaluations if line["step"] > self.since and math.isfinite(line["eval_loss"]))
-        return min(trained, key=lambda line: line["eval_loss"], default=None)
+        return next(iter(self._best_first()), None)
+
+    def _best_first(self) -> list[Metrics]:
+        trained = [line for line in self.evaluations if line["step"] > self.since and math.isfinite(line["eval_loss"])]
+        return sorted(trained, key=lambda line: line["eval_loss"])
 
     @property
     def best_step(self) -> int | None:
@@ -85,8 +100,7 @@ class History:
 
     @property
     def steps_best_first(self) -> list[int]:
-        trained = [line for line in self.evaluations if line["step"] > self.since and math.isfinite(line["eval_loss"])]
-        return [int(line["step"]) for line in sorted(trained, key=lambda line: line["eval_loss"])]
+        return [int(line["step"]) for line in self._best_first()]
 
     def evaluation_of(self, step: int) -> Metrics | None:
         """The latest of trained weights up to that step."""
@@ -107,10 +121,10 @@ class History:
     def has_applied_a_step(self) -> bool:
         return any(map(math.isfinite, self.curves["grad_norm"]))
 
-    @property
-    def has_learnt(self) -> bool:
+    def has_learnt(self, step: int) -> bool:
         """As far as the losses say anything against it."""
-        return not (self.start and self.best) or self.best["eval_loss"] < self.start["eval_loss"]
+        line = self.evaluation_of(step)
+        return not (self.start and line) or line["eval_loss"] < self.start["eval_loss"]
 
     @property
     def evaluations_since_best(self) -> int:
@@ -121,30 +135,32 @@ class History:
                 count = 0
         return count
 
-    def verdict(self, start_name: str) -> str:
-        """One sentence on whether the run learnt."""
-        start, best = self.start, self.best
-        if not best:
-            return "No held-out loss has been measured on trained weights."
-        found = f"The best held-out loss is {best['eval_loss']:.4f}, at step {best['step']}"
+    def verdict(self, start_name: str, step: int) -> str:
+        """Whether the weights of that step have learnt."""
+        start, line, best = self.start, self.evaluation_of(step), self.best
+        if not line:
+            return "No held-out loss has been measured on these weights."
+        sentences = [f"The held-out loss at step {line['step']} is {line['eval_loss']:.4f}."]
         if self.since:
-            return (
-                f"{found}. Losses up to step {self.since} are left out, since a change then altered what is measured."
-            )
-        if not start or not 0 < start["eval_loss"] < math.inf:
-            return f"{found}."
-        change = best["eval_loss"] / start["eval_loss"] - 1
-        comparison = f"{-change:.1%} below" if change < 0 else "no better than"
-        headline = f"{found}: {comparison} the {start['eval_loss']:.4f} of the {start_name}."
-        return f"{headline} {self._uncertainty(best)}".strip()
+            sentences.append(f"Losses up to step {self.since} are left out, since a change altered what is measured.")
+        elif start and 0 < start["eval_loss"] < math.inf:
+            change = line["eval_loss"] / start["eval_loss"] - 1
+            comparison = f"{-change:.1%} below" if change < 0 else "no better than"
+            if self.is_clearly_worse(step):
+                comparison = "clearly worse than"
+            sentences = [f"{sentences[0][:-1]}: {comparison} the {start['eval_loss']:.4f} of the {start_name}."]
+            sentences.append(self._uncertainty(line))
+        if best and best is not line and not self.is_clearly_worse(int(best["step"])):
+            sentences.append(f"The best is {best['eval_loss']:.4f}, at step {best['step']}.")
+        return " ".join(filter(None, sentences))
 
-    def _uncertainty(self, best: Metrics) -> str:
+    def _uncertainty(self, line: Metrics) -> str:
         """Both steps saw the same clips and noise, so the error comes from each clip's own change."""
-        count = best.get("eval_clips", 0)
+        count = line.get("eval_clips", 0)
         if count == 1:
             return "That is one clip, so its uncertainty is unknown: raise --eval_fraction and --max_eval_samples."
-        before, after = self.clip_losses.get(0), self.clip_losses.get(int(best["step"]))
-        if not before or not after:
+        before, after = self.clip_losses.get(0), self.clip_losses.get(int(line["step"]))
+        if not before or not after or not all(map(math.isfinite, after)):
             return f"That is measured on {count} clips." if count else ""
         ratio = sum(after) / sum(before)
         residuals = [new - ratio * old for old, new in zip(before, after, strict=True)]
@@ -152,9 +168,10 @@ class History:
         caution = ", too few to rely on" if count < FEW_CLIPS else ""
         return f"The standard error is {100 * error:.1f} percentage points, from {count} clips{caution}."
 
-    def table(self) -> tuple[list[Metrics], list[tuple[str, list[float]]]]:
-        """The first, the best and the last evaluation, and a row of their losses for each noise level and dataset."""
-        lines = list({line["step"]: line for line in [self.start, self.best, *self.comparable[-1:]] if line}.values())
+    def table(self, step: int = 0) -> tuple[list[Metrics], list[tuple[str, list[float]]]]:
+        """The first, best and last evaluation and that step's, and their losses for each noise level and dataset."""
+        shown = [self.start, self.best, self.evaluation_of(step), *self.comparable[-1:]]
+        lines = [line for line in self.comparable if any(line is each for each in shown)]
         keys = [key for line in lines[-1:] for key in line if key.startswith("eval_loss")]
         return lines, [(label_of(key), [line.get(key, math.nan) for line in lines]) for key in keys]
 

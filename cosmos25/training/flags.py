@@ -1,14 +1,16 @@
 """The trainers' parser, and the flags that the library adds to the method's."""
 
 import json
+import logging
 import math
+import os
 import sys
 from argparse import Action, Namespace
 from collections.abc import Callable, Sequence
 from enum import Enum
 from pathlib import Path
 
-from cosmos25.cli.argument_files import expand_argument_files
+from cosmos25.cli.argument_files import expand_argument_files, flag_words, group_by_flag, is_of_a_run
 from cosmos25.cli.flag_types import (
     Range,
     below_one,
@@ -18,7 +20,7 @@ from cosmos25.cli.flag_types import (
     positive_int,
     proportions,
 )
-from cosmos25.cli.parser import Parser
+from cosmos25.cli.parser import Parser, flags_in
 from cosmos25.data.cache_marks import is_cache
 from cosmos25.data.flags import add_encoding_flags, add_reading_flags, add_window_flags
 from cosmos25.errors import InputError
@@ -28,6 +30,8 @@ from cosmos25.model.files import default_revision
 from cosmos25.training import diffusers_flags
 from cosmos25.training.schedules import check_schedule
 
+logger = logging.getLogger(__name__)
+HUB_FLAGS = ("--push_to_hub", "--hub_model_id", "--hub_public", "--hub_push_checkpoints")
 AddFlag = Callable[..., Action]
 batch_size = Range(int, 1, 2**16 - 1)
 
@@ -45,10 +49,11 @@ FREE, CONFIRM, NEW_BEST, FIXED = OnResume
 
 
 class Args(Namespace):
-    """A trainer's flags. The two slots say where they came from, and are not among its `vars`."""
+    """A trainer's flags. The slots say where they came from, and are not among its `vars`."""
 
-    __slots__ = ("words", "resume_rules")
+    __slots__ = ("words", "typed_flags", "resume_rules")
     words: list[str]  # the command, with each @FILE read
+    typed_flags: list[str]  # those in the command itself
     resume_rules: dict[str, OnResume]
 
 
@@ -81,9 +86,11 @@ class TrainerParser(Parser):
 
     def parse(self, argv: Sequence[str] | None = None) -> Args:
         add_library_flags(self)
-        words = self._read_words(sys.argv[1:] if argv is None else argv)
+        argv = sys.argv[1:] if argv is None else argv
+        words = self._read_words(argv)
         args = Args(**vars(super().parse(words)))
         args.words = words
+        args.typed_flags = flags_in(argv)
         args.resume_rules = self.resume_rules
         args.revision = default_revision(args.pretrained_model_name_or_path, args.revision)
         args.use_8bit_adam |= args.use_paged_adam
@@ -91,7 +98,7 @@ class TrainerParser(Parser):
         return args
 
     def _read_words(self, argv: Sequence[str]) -> list[str]:
-        typed = expand_argument_files(list(argv))
+        typed = expand_without_other_runs_push(argv)
         words = diffusers_flags.translate(typed, self.flags)
         if diffusers_flags.is_examples_command(typed, self.flags):
             diffusers_flags.name_other_defaults(words)
@@ -99,6 +106,23 @@ class TrainerParser(Parser):
             if not all(is_cache(Path(name)) for name in datasets):
                 words += diffusers_flags.missing_shape_flags(words)
         return words
+
+
+def expand_without_other_runs_push(argv: Sequence[str]) -> list[str]:
+    """A run's own run.args serves as a recipe in another folder, but its place on the Hub stays that run's."""
+    groups = group_by_flag(expand_argument_files(list(argv)))
+    output_dirs = [Path(group[-1]).resolve() for group in groups if group[0] == "--output_dir"]
+    words = []
+    for word in argv:
+        expanded = expand_argument_files([word])
+        file = Path(os.path.expanduser(word[1:]))
+        if expanded != [word] and is_of_a_run(file) and file.parent.resolve() != output_dirs[-1]:
+            kept = [group for group in group_by_flag(expanded) if group[0] not in HUB_FLAGS]
+            if "--push_to_hub" in expanded:
+                logger.warning(f"The Hub's flags in {file} are for that run alone, so this one leaves them out")
+            expanded = [each for group in kept for each in flag_words(*group)]
+        words += expanded
+    return words
 
 
 def add_library_flags(parser: TrainerParser) -> None:

@@ -19,6 +19,8 @@ from cosmos25.evaluation.trackers import Trackers
 from cosmos25.evaluation.verdicts import Level, Verdict, on_run
 from cosmos25.model.clip_shape import count_tokens
 from cosmos25.ranks import is_main, largest, on_main
+from cosmos25.records.checkpoint_info import checkpoints_in
+from cosmos25.records.choice import choose_step
 from cosmos25.records.history import Metrics, Video
 from cosmos25.records.run_info import METRICS_FILE
 from cosmos25.storage.outputs import claim, why_write_failed
@@ -65,7 +67,7 @@ class MetricsLogger:
         self.trackers.finish(has_failed=error is not None)
         self._write_report()
         if self.state.history.last_step:
-            for verdict in verdicts_of(self.run, self.state):
+            for verdict in self._verdicts(self._chosen_step()):
                 announce(verdict)
         logger.info(f"See {self.report.path}")
 
@@ -145,12 +147,17 @@ class MetricsLogger:
     def _write_report(self) -> None:
         self.next_report = time.monotonic() + REPORT_SECONDS
         if is_main():
-            self.report.write(verdicts_of(self.run, self.state), self.state.videos, *self.state.latest_rollouts)
+            step = self._chosen_step()
+            self.report.write(step, self._verdicts(step), self.state.videos, *self.state.rollouts_of(step))
 
+    def _chosen_step(self) -> int:
+        """That of the weights which the run's name stands for."""
+        history = self.state.history
+        return choose_step(history, [*checkpoints_in(self.args.output_dir), history.last_step])
 
-def verdicts_of(run: Run, state: TrainState) -> list[Verdict]:
-    _, scores = state.latest_rollouts
-    return on_run(state.history, run.start_name, scores, is_world_model=bool(run.training_info.actions))
+    def _verdicts(self, step: int) -> list[Verdict]:
+        _, scores = self.state.rollouts_of(step)
+        return on_run(self.state.history, step, self.run.start_name, scores, bool(self.run.training_info.actions))
 
 
 def announce(verdict: Verdict) -> None:

@@ -13,6 +13,7 @@ from cosmos25 import tuned
 from cosmos25.convert.weights import empty_transformer
 from cosmos25.data.cache.reader import Cache
 from cosmos25.model.outcome_head import add_robot_modules
+from cosmos25.publishing.repository import create_repository
 from cosmos25.ranks import on_each_machine, on_main, sync_errors
 from cosmos25.training import dry_run, publishing
 from cosmos25.training.base_model import transformer_config
@@ -37,8 +38,7 @@ def preflight(run: Run, make_trainable: MakeTrainable) -> list[DatasetSource]:
     args = run.args
     check_launch(run)
     check_validation_flags(args)
-    if args.push_to_hub:
-        on_main(publishing.check_login, run)
+    repository = on_main(publishing.check_push, run) if args.push_to_hub else None
     sources = [] if args.dry_run and not args.dataset_name else on_each_machine(find_sources, run)
     has_actions = any(args.action_column if source.is_raw else source.manifest(args).actions for source in sources)
     check_validation_steps(args, has_actions)
@@ -53,8 +53,10 @@ def preflight(run: Run, make_trainable: MakeTrainable) -> list[DatasetSource]:
 
     if args.dry_run or not is_all_here:  # Otherwise the real model meets these checks within seconds.
         rehearse(with_own_flags(run), sources, make_trainable)
-    if args.push_to_hub and not args.dry_run:
-        args.hub_model_id = on_main(publishing.create_repository, args)
+    if repository and not args.dry_run:  # now, so that a refusal costs no training
+        on_main(create_repository, repository, args.hub_public)
+        args.hub_model_id = repository.id
+        run.replaces_run = repository.run_id
     return sources
 
 

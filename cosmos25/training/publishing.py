@@ -1,103 +1,50 @@
-"""Write the model card, and push to the Hub."""
+"""A run's model card, and its pushes to the Hub."""
 
 import logging
 import shlex
-from pathlib import Path
 
-import huggingface_hub as hub
-
-from cosmos25.convert.training_info import LORA_FILE
+from cosmos25.cli.walkthrough import as_typed
+from cosmos25.convert.export import NOTICE
 from cosmos25.errors import InputError
-from cosmos25.model.files import CAPTION_FILE, EXTRA_FILE, INFO_FILE
-from cosmos25.storage import hub as hub_errors
+from cosmos25.publishing import push
+from cosmos25.publishing.model_card import CARD_FILE, NOTICE_FILE, model_card
+from cosmos25.publishing.repository import Destination, Repository, check_repository
+from cosmos25.publishing.saved_step import SavedStep
 from cosmos25.storage.outputs import MARKS, write_unless_edited
-from cosmos25.training.flags import Args
-from cosmos25.training.model_card import NOTICE, model_card
 from cosmos25.training.run import Run, TrainState
 
 logger = logging.getLogger(__name__)
 
 
-ADVICE = "cannot push to {}: check --hub_model_id, and run `hf auth login` with a write token"
-
-
-def check_login(run: Run) -> None:
-    """What can be known without creating the repository."""
+def check_push(run: Run) -> Repository:
+    """It changes nothing. A name that is typed allows this run to replace the model that is there now."""
     args = run.args
     name = args.hub_model_id or args.output_dir.resolve().name
-    with hub_errors.failing_with(ADVICE.format(name)):
-        user = hub.whoami()["name"]
-        repo = name if "/" in name else f"{user}/{name}"
-        if hub.repo_exists(repo):
-            hub.auth_check(repo, write=True)
-            check_repository(repo, run)
+    earlier = run.previous if run.is_resuming else None
+    recorded_name = str(earlier.flags.get("hub_model_id")) if earlier else ""
+    is_same = name in (recorded_name, recorded_name.partition("/")[2])
+    replaceable = push.replaceable_runs(earlier, recorded_name if is_same else name)
+    destination = Destination(name, args.hub_public, "--hub_model_id" in args.typed_flags, replaceable)
+    repository = check_repository(destination, run.weights_name)
+    push.announce_push(repository, args.hub_public)
+    return repository
 
 
-def create_repository(args: Args) -> str:
-    """Before step 1, so that a refusal costs no training. Call `check_login` first. Returns its full id."""
-    name = args.hub_model_id or args.output_dir.resolve().name
-    with hub_errors.failing_with(ADVICE.format(name)):
-        return hub.create_repo(name, private=not args.hub_public, exist_ok=True).repo_id
-
-
-def check_repository(repo: str, run: Run) -> None:
-    """Neither go public, nor replace a model unasked, nor ever replace the card of something else."""
-    args = run.args
-    info = hub.model_info(repo)
-    if info.private is False and not args.hub_public:
-        raise InputError(f"{repo} is public: pass --hub_public to push there, or another --hub_model_id")
-    files = [file.rfilename for file in info.siblings or [] if file.rfilename != ".gitattributes"]
-    weights = [file for file in files if file.startswith((LORA_FILE, "transformer/"))]
-    if other := [file for file in weights if not file.startswith(run.weights_name)]:
-        raise InputError(
-            f"{repo} holds another kind of weights ({other[0]}), which loaders could take: name another --hub_model_id"
-        )
-    is_own = run.is_resuming and run.previous and repo == run.previous.flags.get("hub_model_id")
-    if is_own and "Notice" in files:
-        return
-    if "Notice" not in files and "README.md" in files and has_text(repo):
-        raise InputError(
-            f"{repo} has a README.md that no trainer wrote, which a push would replace: name another --hub_model_id"
-        )
-    if files and not args.hub_model_id and not is_own:
-        contents = "a model" if "Notice" in files else f"other files, such as {files[0]}"
-        raise InputError(f"{repo} already holds {contents}: name it with --hub_model_id to push there, or name another")
-
-
-def has_text(repo: str) -> bool:
-    """The Hub's own form makes a README.md that holds nothing but the licence."""
-    lines = Path(hub.hf_hub_download(repo, "README.md")).read_bytes().split()
-    return bool(lines) and not lines[0] == lines[-1] == b"---"
-
-
-def is_edited_on_hub(repo: str, card: Path) -> bool:
-    """Whether the repository's card is none that this run has written or pushed. Then it stays."""
-    if not card.exists():
-        return False
-    with hub_errors.failing_with(f"cannot read {repo}. The weights are safe on disk: resume the run to push them."):
-        if not hub.file_exists(repo, card.name):
-            return False
-        published = Path(hub.hf_hub_download(repo, card.name)).read_bytes()
-    if any(path.exists() and path.read_bytes() == published for path in (card, card.parent / MARKS / card.name)):
-        return False
-    logger.warning(f"The model card of {repo} may have been edited on the Hub, so it is left as it is")
-    return True
-
-
-def weight_files(run: Run, folders: list[str]) -> list[str]:
-    names = [f"{run.weights_name}*", EXTRA_FILE, INFO_FILE, CAPTION_FILE]
-    return [folder + name for folder in folders for name in names]
+def destination_of(run: Run) -> Destination:
+    name = run.args.hub_model_id
+    return Destination(name, run.args.hub_public, False, push.replaceable_runs(run.info, name))
 
 
 def push_checkpoint(run: Run, step: int) -> None:
-    """The weights, without the optimizer's state. A failure costs no training."""
-    files = weight_files(run, [f"checkpoint-{step}/", f"checkpoint-{step}/ema/"])
-    args = run.args
-    repo = args.hub_model_id
+    """A failure costs no training."""
+    saved = SavedStep.read(run.args.output_dir / f"checkpoint-{step}")
+    if saved.is_clearly_worse:
+        logger.warning(f"checkpoint-{step} is clearly worse than the {saved.start_name}, so it is not pushed")
+        return
     try:
-        hub.upload_folder(repo_id=repo, folder_path=args.output_dir, allow_patterns=files, delete_patterns=files)
-    except (*hub_errors.HUB_ERRORS, ValueError) as error:
-        logger.warning(f"checkpoint-{step} is on disk, but could not be pushed ({error})")
+        push.push_checkpoint(saved, destination_of(run))
+    except InputError as error:
+        logger.warning(f"checkpoint-{step} is on disk, but could not be pushed: {error}")
 
 
 def publish(run: Run, state: TrainState) -> None:
@@ -107,26 +54,32 @@ def publish(run: Run, state: TrainState) -> None:
         return
     args = run.args
     output = args.output_dir
-    repo = args.hub_model_id
-    texts = {"README.md": model_card(run, state), "Notice": NOTICE}
-    files = list(texts)
-    if args.push_to_hub and is_edited_on_hub(repo, output / "README.md"):
-        files.remove("README.md")
-    for name, text in texts.items():
-        write_unless_edited(output / name, text)
-    logger.info(f"Saved {output / run.weights_name}")
+    saved = SavedStep.read(output)
+    mark = output / MARKS / CARD_FILE
+    earlier_card = mark.read_bytes() if mark.exists() else None
+    write_unless_edited(output / CARD_FILE, model_card(saved, args.hub_model_id if args.push_to_hub else "."))
+    write_unless_edited(output / NOTICE_FILE, NOTICE)
+    of_step = "" if saved.step == state.step else f", with the weights of step {saved.step}"
+    logger.info(f"Saved {output / run.weights_name}{of_step}")
     if not args.push_to_hub:
         return
-    stale = weight_files(run, ["", "ema/"])  # or an earlier push's shards and average would linger
-    files += stale if run.uses_ema else weight_files(run, [""])
-    files += [video.path.relative_to(output).as_posix() for video in state.videos.get(state.step, [])]
-    try:
-        hub.upload_folder(repo_id=repo, folder_path=output, allow_patterns=files, delete_patterns=stale)
-    except (*hub_errors.HUB_ERRORS, ValueError) as error:
-        retry = ["hf", "upload", repo, str(output), "."]
-        retry += [f"--include={file}" for file in files]
-        retry += [f"--delete={file}" for file in stale]
+
+    if saved.is_clearly_worse:
+        command = push_command(run, str(output / f"checkpoint-{saved.step}"))
         raise InputError(
-            f"the upload failed ({error}). The files are safe on disk. Retry with:\n{shlex.join(retry)}"
+            f"nothing is pushed, since the weights are clearly worse than the {saved.start_name}. Train with a lower"
+            f" --learning_rate, or push them anyway with:\n{command}"
+        )
+    try:
+        push.push_model(saved, destination_of(run), earlier_card=earlier_card)
+    except InputError as error:
+        raise InputError(
+            f"{error}\nThe files are safe on disk. Retry with:\n{push_command(run, str(output))}"
         ) from error
-    logger.info(f"Pushed to {repo} on the Hub")
+
+
+def push_command(run: Run, weights: str) -> str:
+    words = ["--weights", weights, "--push_to_hub", "--hub_model_id", run.args.hub_model_id]
+    if run.args.hub_public:
+        words.append("--hub_public")
+    return f"python {as_typed('export.py')} {shlex.join(words)}"

@@ -37,6 +37,7 @@ class Run:
     metrics: bytes = b""  # metrics.jsonl up to the checkpoint
     previous: RunInfo | None = None  # the output folder's run.json
     resumed_run: RunInfo | None = None  # the same if it is resumed or, for a new branch, that of the checkpoint's run
+    replaces_run: str | None = None  # the id of the run whose model is in the Hub's repository
 
     info: RunInfo = field(init=False)
     training_info: TrainingInfo = field(init=False)
@@ -91,10 +92,9 @@ class TrainState:
     lock: threading.Lock = field(default_factory=threading.Lock)
     updated: torch.cuda.Event | None = None  # on a GPU: the point in its queue after the last such change
 
-    @property
-    def latest_rollouts(self) -> tuple[int, Scores]:
-        """Their step, and their scores unless the run has changed since."""
-        step = max(self.rollout_scores, default=0)
+    def rollouts_of(self, step: int) -> tuple[int, Scores]:
+        """The last up to that step: their own step, and their scores unless the run has changed since."""
+        step = max((each for each in self.rollout_scores if each <= step), default=0)
         return step, self.rollout_scores[step] if step > self.history.since else {}
 
     @contextmanager

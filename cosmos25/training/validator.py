@@ -15,12 +15,13 @@ from cosmos25.evaluation.loss_terms import Loss
 from cosmos25.evaluation.ranks import eval_mode, is_model_parallel
 from cosmos25.evaluation.rollouts import Rollouts
 from cosmos25.evaluation.sampling import ValidationSampler
+from cosmos25.evaluation.shared_videos import list_shared_videos
 from cosmos25.evaluation.verdicts import on_actions
 from cosmos25.evaluation.videos import ValidationVideos
 from cosmos25.generation.edited_trainer import Trainer
 from cosmos25.generation.guardrail import find_checker
 from cosmos25.generation.prompts import check_entries
-from cosmos25.ranks import on_main, sync_errors
+from cosmos25.ranks import is_main, on_main, sync_errors
 from cosmos25.records.checkpoint_info import HeldOutInfo
 from cosmos25.records.history import History
 from cosmos25.storage.outputs import check_replaceable, claim
@@ -121,7 +122,7 @@ class Validator:
         logger.info(
             f"Step {state.step}: held-out loss {line['eval_loss']:.4f}{' (the best so far)' if is_best else ''}"
         )
-        if verdict := on_actions(history):
+        if verdict := on_actions(history, state.step):
             announce(verdict)
         if self._has_lost_patience(state):
             logger.info(f"Stopping early: no gain in {history.evaluations_since_best} evaluations")
@@ -141,7 +142,7 @@ class Validator:
                 maker.make(state.step, transformer)
             self._list_results(state, state.step)
             scores = maker.mean_scores(state.step) if isinstance(maker, Rollouts) else {}
-            metrics_logger.log_videos(state.step, maker.at(state.step), scores)
+            metrics_logger.log_videos(state.step, maker.shared_at(state.step), scores)
 
     @sync_errors()
     def _prepare_videos(self, predict_velocity: Callable[..., Tensor]) -> None:
@@ -171,6 +172,9 @@ class Validator:
     def _list_results(self, state: TrainState, step: int) -> None:
         makers = [maker for maker in (self.videos, self.rollouts) if maker]
         state.videos[step] = [video for maker in makers for video in maker.at(step)]
+        if self.sampler and is_main():
+            shared = [video for maker in makers for video in maker.shared_at(step)]
+            list_shared_videos(self.sampler.folder / f"step-{step}", shared)
         if self.rollouts and self.rollouts.is_made(step):
             state.rollout_scores[step] = self.rollouts.scores(step)
 

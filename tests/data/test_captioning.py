@@ -97,10 +97,21 @@ def test_captions_are_written_kept_and_corrected(seeing, clips, tmp_path, answer
     assert [row["my notes"] for row in read_rows(cache)] == ["seen"] * 3 + [""] * 2
 
 
+def test_a_correction_follows_its_footage_into_clips_of_another_length(seeing, clips, tmp_path, answers):
+    cache, flags = tmp_path / "cache", ["--caption_model", seeing, "--max_windows", 0]
+    run(clips, cache, *flags)
+    table = pd.DataFrame(read_rows(cache))
+    table.loc[1, "caption"] = "Fixed."  # frames 9 to 17
+    table.to_csv(cache / "captions.csv", index=False)
+    run(clips, cache, *flags, "--num_frames", 5)
+    assert index(cache).caption.eq("Fixed.").tolist() == [False, False, True, True, False, False]
+    write_mp4(clips / "=long.mp4", numbered(27, 30))
+    run(clips, cache, *flags, "--num_frames", 5)
+    assert "Fixed." not in index(cache).caption.tolist()
+
+
 @pytest.mark.slow
-def test_corrections_are_counted_until_they_are_taken_even_without_the_model(
-    seeing, clips, tmp_path, answers, capsys, caplog
-):
+def test_corrections_are_counted_until_they_are_taken_even_without_the_model(seeing, clips, tmp_path, answers, capsys):
     cache, flags = tmp_path / "cache", ["--max_windows", 0, "--trigger_word", "TOK"]
 
     def correct(position, caption):
@@ -112,8 +123,8 @@ def test_corrections_are_counted_until_they_are_taken_even_without_the_model(
     assert unapplied_corrections(cache) == unapplied_corrections(tmp_path) == 0
     correct(1, answers[0])
     assert unapplied_corrections(cache) == 1
-    train(LORA, cache, tmp_path / "run", "--dry_run")
-    assert f"1 corrections in {cache}'s captions.csv are not trained on" in caplog.text
+    with pytest.raises(InputError, match="1 corrections in its captions.csv"):
+        train(LORA, cache, tmp_path / "run")
     correct(1, "Fixed.")
     run(clips, cache, *flags, "--default_caption", "Any.")
     assert index(cache).caption.tolist() == ["TOK Any.", "TOK Fixed.", "TOK Any.", "TOK Its own."]

@@ -576,3 +576,39 @@ def test_a_preview_writes_nothing_and_spares_the_build_its_hashing(original, cli
 def test_a_released_manifest_is_written_again_as_it_was(release):
     folder = ROOT / "tests/release" / release / "cache"
     assert json.loads(Manifest.load(folder).to_json()) == manifest(folder)
+
+
+def test_a_table_with_other_videos_and_the_same_time_is_read_anew(tmp_path, encoded):
+    table = tmp_path / "in/train.parquet"
+    table.parent.mkdir()
+    for first in (0, 50):
+        write_mp4(tmp_path / "video.mp4", numbered(9, first))
+        pd.DataFrame({"video": [(tmp_path / "video.mp4").read_bytes()], "caption": "A count."}).to_parquet(table)
+        os.utime(table, (10**9, 10**9))
+        run(table.parent, tmp_path / f"cache{first}")
+    assert set(index(tmp_path / "cache0").latent_file) != set(index(tmp_path / "cache50").latent_file)
+
+
+def test_videos_that_trade_names_meanwhile_never_keep_each_others_pixels(original, tmp_path, monkeypatch):
+    clips = shutil.copytree(original / "clips", tmp_path / "clips")
+    one, other, *_ = sorted(clips.glob("*.mp4"))
+    locate = CacheBuilder._locate_weights
+
+    def trade(*arguments):
+        one.rename(tmp_path / "spare")
+        other.rename(one)
+        (tmp_path / "spare").rename(other)
+        return locate(*arguments) if arguments else None
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="changed during preprocessing"):
+        patch.setattr(CacheBuilder, "_locate_weights", trade)
+        run(clips, tmp_path / "cache")
+    trade()
+    run(clips, tmp_path / "cache")
+    assert content(tmp_path / "cache") == content(original / "cache")
+
+
+def test_a_cache_that_cannot_fit_the_disk_is_refused_before_encoding(original, tmp_path, monkeypatch, no_weights):
+    monkeypatch.setattr("cosmos25.data.cache.builder.free_bytes", lambda folder: 1000)
+    with pytest.raises(InputError, match="1.0 kB is free"):
+        run(original / "clips", tmp_path / "cache")

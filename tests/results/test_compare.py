@@ -194,3 +194,30 @@ def test_bad_flags_are_named_before_anything_is_written(world, lora_run, yellow_
     with pytest.raises(InputError, match=named):
         compare(tmp_path, "--weights", world, *(str(flag).format(lora=lora_run, cache=yellow_cache) for flag in flags))
     assert not list(tmp_path.iterdir())
+
+
+def test_an_interrupted_comparison_leaves_no_old_page(lora_run, tmp_path, recorder, monkeypatch):
+    compare(tmp_path, "--weights", lora_run, "--prompt", PROMPT)
+
+    def interrupt(self, frames):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(recorder, "check_video_safety", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        compare(tmp_path, "--weights", lora_run, "--prompt", "Another.", *RECORDER)
+    assert not (tmp_path / "comparison.html").exists()
+
+
+def test_names_stay_text_and_overwrite_nothing(world, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("truth", "=1+1"):
+        shutil.copytree(world, name)
+    page = compare(tmp_path / "page", "--weights", "truth", "=1+1", "--episodes", 1, "--horizon", 4)
+    assert len(set(re.findall('src="(.*?)"', page))) == 3
+    assert set(pd.read_csv("page/scores.csv")["model"]) == {"truth", " =1+1"}
+
+    info = TrainingInfo.read(world)
+    replace(info, states=replace(info.states, names=("reward", "frame", "=1+1"))).write(tmp_path / "truth")
+    generate(tmp_path / "replay", "--weights", "truth", "--dataset_name", world.with_name("data"), "--episode", 0)
+    (table,) = map(pd.read_csv, tmp_path.glob("replay/*.csv"))
+    assert list(table) == ["frame", "state.reward", "state.frame", " =1+1", "reward"]

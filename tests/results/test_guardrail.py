@@ -1,4 +1,5 @@
 import importlib.util
+import logging
 import os
 import shutil
 import subprocess
@@ -108,3 +109,39 @@ def test_nvidias_guardrail_sees_prompts_and_videos_and_training_keeps_its_gradie
     assert any(tensor.any() for key, tensor in load_file(tmp_path / "run" / LORA).items() if "lora_B" in key)
     videos = list((tmp_path / "run" / "validation").rglob("*.mp4"))
     assert len(videos) == 3 and all(gap(decoded(video), 77) <= 4 for video in videos)
+
+
+@pytest.mark.parametrize("answer", [(False, "blocked"), (True, ""), "unsafe", None, 1])
+def test_only_true_passes_a_prompt(recorder, monkeypatch, tmp_path, answer):
+    monkeypatch.setattr(recorder, "check_text_safety", lambda self, prompt: answer)
+    with pytest.raises(InputError, match="check_text_safety"):
+        generate(tmp_path, "--prompt", PROMPT, *RECORDER)
+    assert not list(tmp_path.glob("*.mp4"))
+
+
+@pytest.mark.parametrize("check", ["check_text_safety", "check_video_safety"])
+def test_what_nvidias_checker_passes_after_an_error_of_its_own_is_not_shown(recorder, monkeypatch, tmp_path, check):
+    log = logging.getLogger("cosmos_guardrail.cosmos_guardrail")
+
+    def out_of_memory(self, given):
+        try:
+            raise torch.OutOfMemoryError("no room")
+        except RuntimeError as error:
+            log.error(f"Unexpected error: {error}")
+        return True if isinstance(given, str) else given
+
+    monkeypatch.setattr(recorder, check, out_of_memory)
+    with pytest.raises(InputError, match="no room"):
+        generate(tmp_path, "--prompt", PROMPT, *RECORDER)
+    assert not list(tmp_path.glob("*.mp4"))
+
+
+def test_a_long_video_does_not_continue_from_pixelated_frames(recorder, monkeypatch, tmp_path):
+    flags = "--prompt", PROMPT, "--total_frames", 17, *RECORDER
+    generate(tmp_path, *flags)
+    untouched = list(recorder.videos)
+    recorder.videos.clear()
+    record = recorder.check_video_safety
+    monkeypatch.setattr(recorder, "check_video_safety", lambda self, frames: record(self, frames).fill(0) or frames)
+    generate(tmp_path, *flags)
+    assert len(untouched) > 1 and not any(map(gap, untouched, recorder.videos))

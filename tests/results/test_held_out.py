@@ -97,7 +97,7 @@ def test_the_best_checkpoint_is_kept_and_patience_counts_across_a_resume(yellow_
 def test_a_run_that_learnt_nothing_says_so(tmp_path):
     lines = [{"step": 0, "eval_loss": 0.5}, {"step": 1, "eval_loss": None}, {"step": 2, "eval_loss": 0.7}]
     (tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)) + '\n{"step": 3, "eval_lo')
-    assert "at step 2: no better than the 0.5000" in History.read(tmp_path / "metrics.jsonl").verdict("base model")
+    assert "no better than the 0.5000" in History.read(tmp_path / "metrics.jsonl").verdict("base model", 2)
 
 
 def choose(steps, batch, count_so_far=None, asked=None):

@@ -20,7 +20,7 @@ import cosmos25
 from cosmos25 import InputError
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.generation.cameras import to_model_frame
-from cosmos25.generation.card_code import env_code, example_code
+from cosmos25.publishing.card_code import env_code, example_code
 from cosmos25.storage.video_writer import write_mp4
 
 ARM = ["--action_column", "action", "--height", 32, "--width", 64, "--num_frames", 9, "--rank", 2]
@@ -331,7 +331,7 @@ def test_bad_calls_of_an_environment_are_named(model):
 def test_the_cards_programs_run(world, arm, monkeypatch):
     info = TrainingInfo.read(world)
     monkeypatch.setitem(cosmos25.WorldModel.start.__kwdefaults__, "num_inference_steps", 1)
-    exec(example_code(info, str(world), is_lora=True), names := {})
+    exec(example_code(info, str(world), None), names := {})
     assert names["episode"].rewards.shape == (4,)
     code = env_code(info, str(world))
     assert code in (world / "README.md").read_text().replace("'.'", repr(str(world)))

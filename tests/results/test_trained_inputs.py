@@ -20,9 +20,9 @@ from cosmos25 import InputError
 from cosmos25.convert.training_info import Camera, TrainingInfo
 from cosmos25.data.cache.ground_truth import read_truth
 from cosmos25.generation.cameras import to_cameras, to_model_frame
-from cosmos25.generation.card_code import example_code
 from cosmos25.model import shapes
 from cosmos25.model.files import INFO_FILE
+from cosmos25.publishing.card_code import example_code
 from cosmos25.storage.video_writer import write_mp4
 
 ARM = ["--action_column", "action", "--height", 32, "--width", 64, "--num_frames", 9, "--rank", 2]
@@ -116,7 +116,7 @@ def test_a_crop_goes_back_to_its_place_in_the_cameras_picture():
 
 def test_the_cards_code_names_the_cameras(tiled, monkeypatch):
     monkeypatch.setitem(cosmos25.WorldModel.start.__kwdefaults__, "num_inference_steps", 1)
-    exec(example_code(TrainingInfo.read(tiled), str(tiled), is_lora=True), names := {})
+    exec(example_code(TrainingInfo.read(tiled), str(tiled), None), names := {})
     assert names["video"]["wrist"].shape == (9, 24, 40, 3)
 
 

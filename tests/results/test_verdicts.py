@@ -17,8 +17,8 @@ from cosmos25.generation.prediction import Prediction
 from cosmos25.generation.replay import Replay
 from cosmos25.generation.trajectory import EpisodeId, Trajectory
 from cosmos25.model.actions import Normalizer
+from cosmos25.publishing.model_card import verdicts_section
 from cosmos25.records.history import History
-from cosmos25.training.model_card import verdicts_section
 
 BAD, UNSURE, GOOD = verdicts.Level
 
@@ -26,7 +26,7 @@ BAD, UNSURE, GOOD = verdicts.Level
 def on_actions(gap, error, clips):
     line = {"step": 9, "eval_loss": 1.0, "eval_clips": clips, "eval_action_gap": gap}
     line |= {} if error is None else {"eval_action_gap_standard_error": error}
-    return verdicts.on_actions(History.parse(json.dumps(line).encode()))
+    return verdicts.on_actions(History.parse(json.dumps(line).encode()), 9)
 
 
 def numbers_in(verdict):
@@ -146,5 +146,5 @@ def test_the_fewest_steps_must_be_as_close_and_as_sharp():
 @pytest.mark.parametrize(("loss", "clips", "level"), [(0.5, 8, GOOD), (0.5, 1, UNSURE), (1.5, 8, BAD)])
 def test_a_lower_loss_is_good_only_on_enough_clips(loss, clips, level):
     lines = [{"step": step, "eval_loss": value, "eval_clips": clips} for step, value in enumerate([1.0, loss])]
-    (verdict,) = verdicts.on_run(History.parse("\n".join(map(json.dumps, lines)).encode()), "base model", {}, False)
+    (verdict,) = verdicts.on_run(History.parse("\n".join(map(json.dumps, lines)).encode()), 1, "base model", {}, False)
     assert verdict.level == level

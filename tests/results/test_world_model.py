@@ -16,11 +16,11 @@ from transformers import Qwen2_5_VLForConditionalGeneration
 import cosmos25
 from cosmos25 import InputError
 from cosmos25.convert.training_info import TrainingInfo
-from cosmos25.generation.card_code import example_code
 from cosmos25.generation.guardrail import BlockedError
 from cosmos25.model import shapes
 from cosmos25.model.actions import BRIDGE_SCALE, Normalizer
 from cosmos25.model.files import CAPTION_FILE, EXTRA_FILE, INFO_FILE, MINIATURE_DIR
+from cosmos25.publishing.card_code import example_code
 from cosmos25.storage.video_writer import write_mp4
 
 SPEC = Normalizer(2, 1, (100.0, 0.0), (10.0, 0.5))
@@ -213,7 +213,7 @@ def test_a_world_model_never_runs_or_leaves_without_its_actions(world, tmp_path)
 
 def test_the_cards_code_rolls_out_a_world_model(world, monkeypatch):
     monkeypatch.setitem(cosmos25.WorldModel.start.__kwdefaults__, "num_inference_steps", 1)
-    exec(example_code(INFO, str(world[0]), is_lora=True), names := {})
+    exec(example_code(INFO, str(world[0]), None), names := {})
     assert names["video"].shape == (9, 32, 32, 3) and names["frames"].shape == (8, 32, 32, 3)
 
 
@@ -222,11 +222,15 @@ def test_the_cards_code_makes_a_video_with_stock_diffusers(lora_run, full_run, t
     monkeypatch.chdir(tmp_path)
     word = "sks'\n```"
     info = dataclasses.replace(INFO, actions=None, caption=None, trigger_word=word, num_frames=1)
-    code = example_code(info, str(lora_run if is_lora else full_run), is_lora)
+    code = example_code(info, str(lora_run if is_lora else full_run), None if is_lora else "transformer")
     exec(code.replace("generator=", "num_inference_steps=2, generator="), names := {})
     assert decoded(tmp_path / "video.mp4").shape == (1, 32, 32, 3) and "`" not in code
     assert bool(names["pipe"].get_list_adapters()) == is_lora
-    real = example_code(dataclasses.replace(info, base_model="nvidia/Cosmos-Predict2.5-2B"), "lab/model", is_lora)
+    real = example_code(
+        dataclasses.replace(info, base_model="nvidia/Cosmos-Predict2.5-2B"),
+        "lab/model",
+        None if is_lora else "transformer",
+    )
     assert "diffusers/base/post-trained" in real and not re.search("import.*cosmos25|from cosmos25", real)
 
 

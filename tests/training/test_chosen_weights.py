@@ -5,11 +5,14 @@ import shutil
 
 import pytest
 import torch
-from runs import FULL, LORA, train, weights, words
+from results.runs import generate
+from runs import FULL, LORA, snapshot, train, weights, words
+from safetensors.torch import load_file, save_file
 
 import export
 import train_cosmos25_t2w_lora as trainer
 from cosmos25 import InputError
+from cosmos25.model.files import MINIATURE_DIR
 
 EVERY_STEP = "--rank 2 --eval_fraction 0.2 --max_eval_samples 1 --eval_steps 1 --checkpointing_steps 1"
 
@@ -106,3 +109,73 @@ def test_a_run_with_an_ema_is_the_average_that_was_evaluated(cache, tmp_path):
     for name, expected in {run: average, run / "best": average, run / "transformer": last}.items():
         torch.testing.assert_close(weights(exported(name, tmp_path / "out", "merged")), expected, rtol=0, atol=0)
     assert not all(map(torch.equal, average.values(), last.values()))
+
+
+def push(name, *flags):
+    export.main(export.parse_args(words("--weights", name, "--push_to_hub", *flags)))
+
+
+def headline(repo):
+    return (repo.folder / "README.md").read_text().partition("when you generate.")[2].partition("```")[0]
+
+
+def test_a_run_that_collapsed_pushes_its_best_step_and_says_so(with_losses, hub, caplog):
+    run = with_losses([1.0, 0.3, 0.4, 2.0], "--push_to_hub --hub_push_checkpoints")
+    repo = hub.repos["model", "tester/run"]
+    torch.testing.assert_close(weights(repo.folder), weights(run / "checkpoint-1"))
+    for text in (headline(repo), caplog.text, (run / "report.html").read_text()):
+        assert "at step 1 is 0.3000: 70.0% below" in text and "2.0000 at step 3" in text
+    assert {file.partition("/")[0] for file in repo.files() if "/" in file} == {"checkpoint-1", "checkpoint-2"}
+
+
+def test_the_headline_is_of_the_last_step_where_that_is_what_is_pushed(with_losses, hub):
+    with_losses([1.0, 0.3, 0.9], "--push_to_hub")
+    said = headline(hub.repos["model", "tester/run"])
+    assert "10.0% below" in said and "70" not in said and "worse" not in said
+
+
+def test_clearly_worse_weights_are_pushed_only_by_their_own_name(with_losses, tmp_path, hub):
+    with pytest.raises(InputError, match="nothing is pushed"):
+        with_losses([1.0, 3.0, 2.0], "--push_to_hub")
+    repo = hub.repos["model", "tester/run"]
+    with pytest.raises(InputError, match="checkpoint-2"):
+        push(tmp_path / "run")
+    assert not repo.files()
+    push(tmp_path / "run/checkpoint-2")
+    assert "clearly worse" in headline(repo)
+
+
+@pytest.mark.parametrize("conversion", ["", "--format diffusers"])
+def test_any_checkpoint_is_pushed_with_its_own_card_and_the_run_stays(with_losses, hub, conversion):
+    run = with_losses([1.0, 0.8, 0.5])
+    before = snapshot(run)
+    push(run / "checkpoint-1", "--hub_model_id tester/early --hub_public", conversion)
+    repo = hub.repos["model", "tester/early"]
+    assert repo.files() == ["Notice", "README.md", "pytorch_lora_weights.safetensors", "training_info.json"]
+    torch.testing.assert_close(weights(repo.folder), weights(run / "checkpoint-1"))
+    assert "20.0% below" in headline(repo) and not repo.private and snapshot(run) == before
+
+
+def test_a_merge_is_pushed_and_loads_by_its_id(with_losses, tmp_path, hub):
+    run = with_losses([1.0, 0.8])
+    push(run, "--format merged --output_dir", tmp_path / "merged")
+    torch.testing.assert_close(
+        weights(exported("tester/merged", tmp_path / "again", "merged")), weights(tmp_path / "merged")
+    )
+
+
+def test_a_base_that_has_changed_under_its_name_is_refused_unless_it_is_named(cache, tmp_path):
+    base = shutil.copytree(MINIATURE_DIR, tmp_path / "base")
+    run = train(LORA, cache, tmp_path / "run", "--max_train_steps 1 --pretrained_model_name_or_path", base)
+    file = base / "transformer/diffusion_pytorch_model.safetensors"
+    save_file({key: 0.9 * tensor for key, tensor in load_file(file).items()}, file.with_suffix(".new"))
+    file.with_suffix(".new").replace(file)
+    for use in (
+        lambda *flags: generate(tmp_path / "videos", "--weights", run, "--prompt", "A ball.", *flags),
+        lambda *flags: export.main(
+            export.parse_args(words("--weights", run, "--format merged --output_dir", tmp_path / "out", *flags))
+        ),
+    ):
+        with pytest.raises(InputError, match="--pretrained_model_name_or_path"):
+            use()
+        use("--pretrained_model_name_or_path", base)

@@ -107,7 +107,7 @@ def test_a_cache_trains_by_its_hub_id(cache, tmp_path, hub, repeatable):
 def test_a_push_replaces_weights_whole_and_never_mixes_kinds(cache, tmp_path, hub):
     train(FULL, cache, tmp_path / "first", PUSH, "--use_ema --hub_push_checkpoints")
     repo = hub.repos["model", "tester/mine"]
-    assert 'subfolder="ema/transformer"' in (repo.folder / "README.md").read_text()
+    assert "subfolder='ema/transformer'" in (repo.folder / "README.md").read_text()
     assert "checkpoint-2/ema/transformer/config.json" in repo.files()
     second = train(FULL, cache, tmp_path / "second", PUSH, "--seed 1 --hub_push_checkpoints")
     assert not [file for file in repo.files() if "ema/" in file]

@@ -175,10 +175,10 @@ def test_the_headline_has_the_standard_error_of_its_clips():
     history.clip_losses = {0: before.tolist(), 1: after.tolist()}
     resampled = rng.integers(200, size=(20_000, 200))
     bootstrap = 100 * (after[resampled].sum(axis=1) / before[resampled].sum(axis=1)).std()
-    stated = re.search(r"standard error is (\S+) percentage points, from 200 clips\.", history.verdict("base"))
+    stated = re.search(r"standard error is (\S+) percentage points, from 200 clips\.", history.verdict("base", 1))
     assert float(stated[1]) == pytest.approx(bootstrap, abs=0.07)  # it is rounded to one decimal
     history.evaluations[1]["eval_clips"] = 1
-    assert "one clip, so its uncertainty is unknown" in history.verdict("base")
+    assert "one clip, so its uncertainty is unknown" in history.verdict("base", 1)
 
 
 def test_a_change_in_raw_data_is_found_without_the_caches_state_folder(clips, tmp_path):

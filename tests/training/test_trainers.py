@@ -59,7 +59,7 @@ def test_the_package_imports_no_script():
 
 def test_imports_run_one_way():
     layers = ["storage", "cli", "model", "records", "data", "tuned", "convert", "generation", "evaluation"]
-    layers += ["training", "checkup"]
+    layers += ["publishing", "training", "checkup"]
     for path in (ROOT / "cosmos25").glob("*/**/*.py"):
         own = layers.index(path.relative_to(ROOT).parts[1])
         used = re.findall(r"^\s*(?:from|import) cosmos25(?:\.| import )(\w+)", path.read_text(), re.MULTILINE)

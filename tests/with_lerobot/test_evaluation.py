@@ -15,7 +15,7 @@ from with_lerobot.recording import CAMERAS, FPS, REPO_ID, TASK
 import cosmos25
 import preprocess
 from cosmos25.convert.training_info import TrainingInfo
-from cosmos25.generation.card_code import env_code
+from cosmos25.publishing.card_code import env_code
 
 DATA = "--action_column action --reward_column next.reward --tile_cameras --height 32 --width 64 --num_frames 9"
 RUN = "--context_frames 5 --max_train_steps 2 --rank 2"

@@ -67,7 +67,7 @@ class CacheBuilder:
         self._find_missing(plan, model_dir, fingerprints)
         logs = []
         if decode and listing.is_downloaded:
-            logs = on_all(check_clips, _our_clips(plan.new_clips + plan.new_aligned), self.options.threads)
+            logs = on_all(check_clips, plan, _our_clips(plan.new_clips + plan.new_aligned))
         self._apply_decode_logs(plan, logs)
         if model_dir:
             plan.truncated = on_main(contents.truncated_captions, plan, self.cache, model_dir)
@@ -98,8 +98,7 @@ class CacheBuilder:
             on_main(lambda: stack.enter_context(self.cache.locked()))
             self._caption(plan, captioning, to_caption)
             self._find_missing(plan, model_dir, fingerprints)
-            if is_main():
-                _warn_before_encoding(plan, samples_seen)
+            on_main(_check_before_encoding, plan, samples_seen)
             self._encode(plan, model_dir)
             return on_main(self._publish, plan, last_run, request)
 
@@ -234,7 +233,7 @@ def _our_clips(clips: Iterable[Clip]) -> list[Clip]:
     return [clip for bucket in sorted(by_bucket) for clip in our_part(by_bucket[bucket])]
 
 
-def _warn_before_encoding(plan: CachePlan, samples_seen: int) -> None:
+def _check_before_encoding(plan: CachePlan, samples_seen: int) -> None:
     """The summary comes only after hours."""
     if advice := advice_on_waste(plan, samples_seen):
         logger.warning(advice)
@@ -244,4 +243,7 @@ def _warn_before_encoding(plan: CachePlan, samples_seen: int) -> None:
         first = skip_line(plan.skipped[0])
         logger.warning(f"Skipping {len(plan.skipped)}, to be listed at the end. The first is {first}")
     if needed > free:
-        logger.warning(f"This needs {size_text(needed)} of disk, and only {size_text(free)} is free.")
+        raise InputError(
+            f"the cache needs {size_text(needed)} of disk, and only {size_text(free)} is free: make room, pass another"
+            " --output_dir, or take fewer clips with --max_samples"
+        )

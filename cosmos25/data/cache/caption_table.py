@@ -1,22 +1,29 @@
 """A cache's captions.csv: the captions that a model wrote, which are its user's to correct."""
 
+import itertools
 import json
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
 from cosmos25.data.cache.folder import CAPTION_TABLE, CacheFolder
 from cosmos25.data.cache_marks import STATE_FOLDER
-from cosmos25.data.clip import Clip
+from cosmos25.data.clip import Clip, footage_key
 from cosmos25.data.keys import content_key
 from cosmos25.data.sources.captions import clean_caption
 from cosmos25.data.sources.table_files import read_table
 from cosmos25.errors import InputError
 from cosmos25.migrations import applied_corrections
 from cosmos25.storage.outputs import failing_to_write, write_file
+from cosmos25.storage.spreadsheets import spreadsheet
 from cosmos25.storage.text_files import FormatError
 
 COLUMNS = ["source", "start_seconds", "end_seconds", "caption", "written_by", "clip", "check"]
+LEAST_OVERLAP = 0.5
+ROUNDING = 0.002  # of the table's seconds
 CaptionRow = dict[str, str]  # by column, its user's own too
 
 
@@ -63,8 +70,7 @@ class CaptionTable:
         present = {(row["clip"], row.get("check")) for row in rows}
         new = [row for row in pending.values() if (row["clip"], row["check"]) not in present]
         rows += sorted(new, key=lambda row: (row["source"], float(row["start_seconds"])))
-        table = pd.DataFrame(rows).fillna("").map(_escape_formula)
-        text = table.to_csv(index=False, lineterminator="\r\n")
+        text = spreadsheet(pd.DataFrame(rows).fillna(""))
         write_file(self.path, text.encode("utf-8-sig"), durable=True)
         with failing_to_write(self.pending_folder):
             for path in pending:
@@ -105,6 +111,36 @@ def unapplied_corrections(folder: Path) -> int:
     return len(corrections.keys() - applied)
 
 
+def inherited_corrections(rows: dict[str, CaptionRow], clips: Mapping[str, Clip]) -> dict[str, CaptionRow]:
+    """By clip: a correction for the same footage, made when it was cut into clips of another length or rate."""
+    by_source = defaultdict(list)
+    for key, row in rows.items():
+        if key not in clips and is_corrected(row):
+            by_source[row.get("source", "").strip()].append(row)
+    inherited = {}
+    for key, clip in clips.items():
+        if key in rows and is_corrected(rows[key]):
+            continue
+        best = max(by_source[clip.source], key=partial(_overlap, clip), default=None)
+        if best and _overlap(clip, best) >= LEAST_OVERLAP:
+            inherited[key] = best
+    return inherited
+
+
+def _overlap(clip: Clip, row: CaptionRow) -> float:
+    """As a share of the shorter of the two. It is 0 if the row is of another video that had the clip's name."""
+    try:
+        start, end = (float(row[column].replace(",", ".")) for column in ("start_seconds", "end_seconds"))
+    except (KeyError, ValueError):
+        return 0.0
+    spans = itertools.product([start - ROUNDING, start + ROUNDING], [end - start - ROUNDING, end - start + ROUNDING])
+    keys = [footage_key(clip.digests, max(0.0, first), seconds) for first, seconds in spans]
+    if not any(key.startswith(row["clip"].removeprefix("clip-")) for key in keys):
+        return 0.0
+    shared = min(end, clip.start_seconds + clip.seconds) - max(start, clip.start_seconds)
+    return shared / min(end - start, clip.seconds)
+
+
 def corrections_in(rows: dict[str, CaptionRow]) -> dict[str, str]:
     """The corrected captions, each by a key that stands for it and its clip."""
     return {content_key(clip, row["caption"]): row["caption"] for clip, row in rows.items() if is_corrected(row)}
@@ -120,8 +156,3 @@ def is_corrected(row: CaptionRow) -> bool:
 
 def _caption_check(caption: str) -> str:
     return f"-{content_key(caption)[:8]}"
-
-
-def _escape_formula(cell: str) -> str:
-    """A spreadsheet would run a cell that begins like a formula. The space is dropped again on reading."""
-    return f" {cell}" if cell.startswith(("=", "+", "-", "@")) else cell

@@ -6,11 +6,18 @@ from pathlib import Path
 
 import torch
 
-from cosmos25.data.cache.caption_table import CaptionRow, CaptionTable, clip_id, corrections_in, is_corrected
+from cosmos25.data.cache.caption_table import (
+    CaptionRow,
+    CaptionTable,
+    clip_id,
+    corrections_in,
+    inherited_corrections,
+    is_corrected,
+)
 from cosmos25.data.cache.folder import CAPTION_TABLE
 from cosmos25.data.cache.plan import CachePlan
 from cosmos25.data.captioner import Captioner, load_processor
-from cosmos25.data.clip import Clip, read_clips
+from cosmos25.data.clip import Clip
 from cosmos25.data.keys import public_name
 from cosmos25.data.samples import ClipError
 from cosmos25.data.sources.captions import with_trigger_word
@@ -41,7 +48,8 @@ class Captioning:
         self.captioner: Captioner | None = None
 
     def clips_for_model(self, rows: dict[str, CaptionRow]) -> list[Clip]:
-        return [clip for key, clip in self.uncaptioned.items() if self.model and key not in rows]
+        known = rows | inherited_corrections(rows, self.uncaptioned)
+        return [clip for key, clip in self.uncaptioned.items() if self.model and key not in known]
 
     def check_model(self) -> None:
         """As far as that takes no weights."""
@@ -60,7 +68,7 @@ class Captioning:
         """Then free the model. Returns the errors of the clips that could not be decoded, by their footage_key."""
         assert self.captioner
         errors = {}
-        decoded = read_clips([_enlarged(clip) for clip in clips], self.plan.options.threads)
+        decoded = self.plan.read_clips([_enlarged(clip) for clip in clips])
         for clip, pixels in progress(decoded, "Captioning", len(clips), "clip"):
             if isinstance(pixels, ClipError):
                 errors[clip.footage_key] = pixels
@@ -73,15 +81,16 @@ class Captioning:
     def apply(self, rows: dict[str, CaptionRow], new_count: int) -> None:
         """Give the plan's clips their captions. One that has no row stays as it is."""
         plan = self.plan
+        by_clip = rows | inherited_corrections(rows, self.uncaptioned)
         for clip in plan.clips:
-            if not clip.sample.has_own_caption and clip_id(clip) in rows:
-                caption = rows[clip_id(clip)]["caption"]
+            if not clip.sample.has_own_caption and clip_id(clip) in by_clip:
+                caption = by_clip[clip_id(clip)]["caption"]
                 clip.captions = (with_trigger_word(caption, plan.manifest.trigger_word or ""),)
         if rows:
             plan.manifest = replace(plan.manifest, corrections=list(corrections_in(rows)))
 
         corrected = {key for key, row in rows.items() if is_corrected(row)}
-        used = corrected & self.uncaptioned.keys()
+        used = corrected & {by_clip[key]["clip"] for key in self.uncaptioned if key in by_clip}
         if self.model and self.uncaptioned:
             plan.manifest = replace(plan.manifest, caption_model=self.table.model)
             plan.notes.append(

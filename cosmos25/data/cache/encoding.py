@@ -15,7 +15,7 @@ from cosmos25.data.cache.folder import CacheFolder
 from cosmos25.data.cache.ground_truth import lossless_video, truth_file
 from cosmos25.data.cache.plan import CachePlan
 from cosmos25.data.cache.report import choose_shown, save_thumbnail
-from cosmos25.data.clip import Clip, read_clips
+from cosmos25.data.clip import Clip
 from cosmos25.data.frames.shots import static_kind
 from cosmos25.data.samples import ClipError
 from cosmos25.errors import InputError
@@ -35,8 +35,8 @@ class DecodeLog:
     static_kinds: dict[str, str] = field(default_factory=dict)
     errors: dict[str, ClipError] = field(default_factory=dict)
 
-    def decode(self, clips: Sequence[Clip], threads: int, *, stop_at_error: bool = False) -> Iterator[Decoded]:
-        for clip, pixels in progress(read_clips(clips, threads), "Clips", len(clips), "clip"):
+    def decode(self, plan: CachePlan, clips: Sequence[Clip], *, stop_at_error: bool = False) -> Iterator[Decoded]:
+        for clip, pixels in progress(plan.read_clips(clips), "Clips", len(clips), "clip"):
             if isinstance(pixels, ClipError):
                 self.errors[clip.pixels_key] = pixels
                 if stop_at_error:
@@ -46,9 +46,9 @@ class DecodeLog:
                 yield clip, pixels
 
 
-def check_clips(clips: Sequence[Clip], threads: int) -> DecodeLog:
+def check_clips(plan: CachePlan, clips: Sequence[Clip]) -> DecodeLog:
     log = DecodeLog()
-    for _ in log.decode(clips, threads):
+    for _ in log.decode(plan, clips):
         pass
     return log
 
@@ -68,7 +68,7 @@ class Encoder:
         log = DecodeLog()
 
         def to_encode() -> Iterator[Decoded]:
-            for clip, pixels in log.decode(clips, plan.options.threads, stop_at_error=plan.options.strict):
+            for clip, pixels in log.decode(plan, clips, stop_at_error=plan.options.strict):
                 if clip.pixels_key in needs_truth:
                     name = truth_file(plan.names.latent_file(clip))
                     self.cache.write(name, lossless_video(pixels, clip.fps))

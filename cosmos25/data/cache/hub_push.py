@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 FILES_PER_COMMIT = 99
 FILES_PER_REPOSITORY = 100_000
 COMMITS_PER_HOUR = 120
+TRUE_FRAMES = b"\n`truth/` holds true frames of some clips as lossless videos, to score predictions against.\n"
 ADVICE = "cannot push to {}. Check the name, run `hf auth login` with a token that may write, and run this again."
 
 
@@ -99,6 +100,8 @@ def push_cache(folder: Path, repo_id: str) -> None:
         present = set(hub.list_repo_files(repo_id, repo_type="dataset"))
         card = _edited_card(repo_id, present) or CacheFolder(folder).card()
         records[CARD] = card_for(manifest.index, card, f"{repo_id}/{CARD}")
+        if any(name.startswith("truth/") for name in tensors) and TRUE_FRAMES not in records[CARD]:
+            records[CARD] += TRUE_FRAMES
         # A name stands for its content, so a file that is there is not sent again.
         additions = [hub.CommitOperationAdd(name, folder / name) for name in sorted(tensors - present)]
         stale = sorted(filter(OWN_FILE.fullmatch, present - tensors - set(records)))
@@ -116,7 +119,7 @@ def _edited_card(repo_id: str, present: set[str]) -> bytes | None:
         return None
     card = _download(repo_id, CARD)
     manifest = json.loads(_download(repo_id, MANIFEST)) if MANIFEST in present else {}
-    return None if card == card_for(manifest.get("index", {}), b"") else card
+    return None if card.removesuffix(TRUE_FRAMES) == card_for(manifest.get("index", {}), b"") else card
 
 
 def _commit_in_order(repo_id: str, *stages: tuple[str, Sequence[hub.CommitOperation]]) -> None:

@@ -3,8 +3,10 @@
 import hashlib
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 
 from cosmos25.data.cache.folder import SHOTS, VIDEO_INFOS, CacheFolder
 from cosmos25.data.frames.decoding import open_media
@@ -13,6 +15,7 @@ from cosmos25.data.frames.video import VideoInfo, probe
 from cosmos25.data.keys import content_key, file_stamp
 from cosmos25.data.samples import ClipError, EmbeddedFile, ImageSequence, Media
 from cosmos25.data.threads import map_ahead
+from cosmos25.errors import InputError
 from cosmos25.ranks import on_all, on_main, our_part, progress
 
 SECONDS_BETWEEN_SAVES = 60
@@ -26,6 +29,13 @@ class Footage:
     infos: dict[Media, VideoInfo] = field(default_factory=dict)
     shots: dict[Media, Shots] = field(default_factory=dict)
     errors: dict[Media, ClipError] = field(default_factory=dict)  # of those that cannot be used
+    stamps: dict[Media, str] = field(default_factory=dict)  # from before each was hashed
+
+    def check_unchanged(self, files: Iterable[Media], name: str) -> None:
+        """Call it after reading them, or what was read would be stored for good under another file's hash."""
+        on_disk = (media for media in files if media in self.stamps and not _is_embedded(media))
+        if any(_stamp(media) != self.stamps[media] for media in on_disk):
+            raise InputError(f"{name} has changed during preprocessing: run this again, which keeps what is encoded")
 
 
 @dataclass
@@ -41,12 +51,13 @@ class Inspector:
         footage = Footage(errors=self.errors)
         stamps = on_main(lambda: [_stamp(media) for media in files])
         keys = dict(zip(files, stamps, strict=True))
+        footage.stamps = keys
         measured = self._find(_measure, keys, VIDEO_INFOS, "Inspecting")
         for media, (digest, fields) in measured.items():
             footage.infos[media] = VideoInfo(*fields)._replace(digest=digest)
         if with_shots:
             keys = {media: info.digest for media, info in footage.infos.items() if not info.is_still}
-            found = self._find(find_shots, keys, SHOTS, "Finding shots")
+            found = self._find(partial(_shots_of, footage), keys, SHOTS, "Finding shots")
             footage.shots = {media: Shots(*shots) for media, shots in found.items()}
         return footage
 
@@ -86,6 +97,17 @@ class Inspector:
                 self.cache.save_records()
                 saved_at = time.monotonic()
         return results
+
+
+def _shots_of(footage: Footage, media: Media) -> Shots:
+    shots = find_shots(media)
+    footage.check_unchanged([media], str(media) if isinstance(media, Path) else "a folder of frames")
+    return shots
+
+
+def _is_embedded(media: Media) -> bool:
+    first = media.frames[0] if isinstance(media, ImageSequence) and media.frames else media
+    return isinstance(first, EmbeddedFile)
 
 
 def _successes(results: Mapping[str, tuple | ClipError]) -> dict[str, tuple]:

@@ -1,16 +1,18 @@
 """What a cache holds, or would hold, and what was left out."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from cosmos25.data.cache.file_names import FileNames
 from cosmos25.data.cache.index import index_rows, index_table
+from cosmos25.data.cache.inspection import Footage
 from cosmos25.data.cache.manifest import Manifest
 from cosmos25.data.cache.options import CacheOptions
-from cosmos25.data.clip import Clip
+from cosmos25.data.clip import Clip, read_clips
 from cosmos25.data.samples import ClipError, Skip
 from cosmos25.data.scenes import Dropped
 from cosmos25.errors import InputError
@@ -33,6 +35,7 @@ class CachePlan:
     skipped: list[Skip]
     replaced_skips: int  # So many of the first skips cost nothing, since --max_samples took others for them.
     dropped: list[Dropped]
+    footage: Footage
     footage_seconds: float  # of all that could be read
 
     # The builder fills in the rest as it compares the plan with the model and the cache's folder.
@@ -51,6 +54,11 @@ class CachePlan:
 
     def aligned_clips(self) -> list[Clip]:
         return [video for clip in self.clips for video in clip.aligned.values()]
+
+    def read_clips(self, clips: Sequence[Clip]) -> Iterator[tuple[Clip, np.ndarray | ClipError]]:
+        for clip, pixels in read_clips(clips, self.options.threads):
+            self.footage.check_unchanged((view.media for view in clip.views), clip.source)
+            yield clip, pixels
 
     def index_tables(self) -> dict[str, pa.Table]:
         """By split, as the cache's index has them."""

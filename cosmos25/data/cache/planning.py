@@ -72,6 +72,7 @@ def plan_clips(listing: Listing, footage: Footage, options: CacheOptions) -> Cac
         skipped=skipped,
         replaced_skips=listing.replaced_skips,
         dropped=scene_cutter.dropped,
+        footage=footage,
         footage_seconds=footage_seconds,
     )
 

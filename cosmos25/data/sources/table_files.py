@@ -3,6 +3,7 @@
 import glob
 import math
 import re
+import shutil
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from cosmos25.data.keys import content_key, file_stamp
 from cosmos25.data.samples import EmbeddedFile
 from cosmos25.data.sources.delimited import read_text_rows
 from cosmos25.data.sources.file_tree import is_media, suffix_of
@@ -141,8 +143,13 @@ def _read_parquet(path: Path, name: str, is_wanted: Callable[[str], bool]) -> pa
             return file.read(None if len(wanted) == len(file.schema_arrow) else list(wanted))
     import datasets  # Seconds to import, and most datasets do not need it.
 
+    # `datasets` would know the file by its name and time alone, which a copy of other content may share.
+    versions = Path(datasets.config.HF_DATASETS_CACHE, "cosmos25", content_key(str(path.resolve())))
+    current = versions / content_key(file_stamp(path))
     try:
-        return datasets.Dataset.from_parquet(glob.escape(str(path))).data.table
+        for stale in set(versions.glob("*")) - {current}:
+            shutil.rmtree(stale, ignore_errors=True)
+        return datasets.Dataset.from_parquet(glob.escape(str(path)), cache_dir=str(current)).data.table
     except (OSError, datasets.exceptions.DatasetGenerationError) as error:
         cause = error.__cause__ or error
         # Arrow raises OSError for damaged data too, but without an errno.

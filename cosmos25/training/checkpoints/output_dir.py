@@ -13,7 +13,7 @@ from filelock import BaseFileLock, FileLock
 from safetensors import SafetensorError
 
 from cosmos25 import migrations
-from cosmos25.cli.argument_files import argument_file_text
+from cosmos25.cli.argument_files import argument_file_text, flag_words, group_by_flag
 from cosmos25.convert.locating import best_checkpoint
 from cosmos25.convert.training_info import BEST_FILE, LORA_FILE, TrainingInfo, weight_entries
 from cosmos25.errors import InputError
@@ -225,14 +225,7 @@ def set_aside_later_weights(run: Run) -> None:
 
 def run_args_text(args: Args) -> str:
     """What was typed, with paths that hold from any folder."""
-    values_by_flag: list[list[str]] = []
-    for word in ["--mixed_precision", args.mixed_precision, *args.words]:
-        is_flag = word.startswith("--") and " " not in word.partition("=")[0]
-        if is_flag:
-            values_by_flag.append(word.split("=", 1))
-        else:
-            values_by_flag[-1].append(word)
-
+    values_by_flag = group_by_flag(["--mixed_precision", args.mixed_precision, *args.words])
     last_to_first = dict.fromkeys(map(tuple, reversed(values_by_flag)))  # Of two that are alike, the last counts.
     words: list[str] = []
     for flag, *values in reversed(last_to_first):
@@ -240,8 +233,7 @@ def run_args_text(args: Args) -> str:
             continue
         if flag in PATH_FLAGS:
             values = [absolute_if_local(value) for value in values]
-        looks_like_a_flag = len(values) == 1 and values[0].startswith("-")
-        words += [f"{flag}={values[0]}"] if looks_like_a_flag else [flag, *values]
+        words += flag_words(flag, *values)
     words += ["--output_dir", str(args.output_dir.absolute()), "--resume_from_checkpoint", "latest"]
     return argument_file_text(words)
 

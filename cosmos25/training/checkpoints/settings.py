@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import uuid
 from collections.abc import Mapping, Sequence
 
 from cosmos25.data.cache.manifest import Manifest
@@ -64,6 +65,7 @@ def make_run_info(run: Run, base: BaseModel, caches: Sequence[Cache]) -> RunInfo
     branched_from = None
     if run.checkpoint and run.checkpoint.resolve().parent != args.output_dir.resolve():
         branched_from = str(run.checkpoint.resolve())
+    earlier = run.previous if run.is_resuming else None
     return RunInfo(
         flags=as_json(flags),
         settings=as_json(settings),
@@ -74,6 +76,8 @@ def make_run_info(run: Run, base: BaseModel, caches: Sequence[Cache]) -> RunInfo
         dataset_commits={cache.name: cache.commit for cache in caches if cache.commit},
         keeps_own_cache=keeps_own_cache(run),
         script=run.script_name,
+        run_id=(earlier and earlier.run_id) or uuid.uuid4().hex,
+        replaces_run=run.replaces_run or (earlier.replaces_run if earlier else None),
     )
 
 

@@ -45,6 +45,7 @@ def save_adapter(transformer: CosmosTransformer3DModel, tensors: Tensors, folder
     weights = get_peft_model_state_dict(transformer, state_dict=dict(adapter))
     config = transformer.peft_config["default"].to_dict()  # Alpha survives only in this metadata.
     config["lora_dropout"] = 0.0  # It would stay on at inference.
+    config["base_model_name_or_path"] = None  # --init_lora may have brought a local path.
     for key, value in config.items():
         if isinstance(value, set):
             config[key] = sorted(value)

@@ -139,7 +139,10 @@ def find_source(run: Run, number: int, name: str) -> DatasetSource:
     if os.path.exists(name) and is_cache(Path(name)):
         check_index(Path(name))
         if count := unapplied_corrections(Path(name)):
-            logger.warning(f"{count} corrections in {name}'s captions.csv are not trained on: preprocess it again")
+            problem = f"{name} has not taken {count} corrections in its captions.csv: run preprocess.py on it again"
+            if not run.checkpoint:
+                raise InputError(problem)
+            logger.warning(f"The run resumes on the captions that it began with. {problem}")
         return DatasetSource(name, Path(name), is_local_cache=True)
 
     own_cache = args.output_dir / f"cache{number or ''}"

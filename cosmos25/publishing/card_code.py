@@ -12,13 +12,13 @@ GUARDRAIL_PREAMBLE = "\n# The pipeline loads NVIDIA's guardrail: pip install cos
 PIPELINE = "Cosmos2_5_PredictBasePipeline"
 
 
-def example_code(info: TrainingInfo, weights: str, is_lora: bool) -> str:
-    """A whole program that uses the weights at `weights`, which is a Hub id or a folder."""
+def example_code(info: TrainingInfo, weights: str, subfolder: str | None) -> str:
+    """A whole program that uses the weights at `weights`, which is a Hub id or a folder. A LoRA has no subfolder."""
     if info.actions:
         return _without_backticks(_world_model_example(info, weights))
     if info.trainer_flags:
         return _without_backticks(_edited_trainer_example(info, weights))
-    return _without_backticks(_diffusers_example(info, weights, is_lora))
+    return _without_backticks(_diffusers_example(info, weights, subfolder))
 
 
 def env_code(info: TrainingInfo, weights: str) -> str:
@@ -44,7 +44,7 @@ def _edited_trainer_example(info: TrainingInfo, weights: str) -> str:
     return f"import generate  # the script in cosmos25\n\ngenerate.main(generate.parse_args({words!r}))"
 
 
-def _diffusers_example(info: TrainingInfo, weights: str, is_lora: bool) -> str:
+def _diffusers_example(info: TrainingInfo, weights: str, subfolder: str | None) -> str:
     if info.base_model == "miniature":
         preamble = MINIATURE_PREAMBLE
         base = ["MINIATURE_DIR", "safety_checker=MiniatureChecker()"]
@@ -57,18 +57,18 @@ def _diffusers_example(info: TrainingInfo, weights: str, is_lora: bool) -> str:
         base.append(f"revision={revision!r}")
     base.append(dtype)
 
-    if is_lora:
+    if not subfolder:
         classes = PIPELINE
         loading = f"""pipe = {PIPELINE}.from_pretrained({_one_a_line(base)})
 pipe.load_lora_weights({weights!r}, weight_name={LORA_FILE!r})"""
     else:
         classes = f"{PIPELINE}, CosmosTransformer3DModel"
-        transformer = [repr(weights), "subfolder='transformer'", dtype]
+        transformer = [repr(weights), f"subfolder={subfolder!r}", dtype]
         base.append("transformer=transformer")
         loading = f"""transformer = CosmosTransformer3DModel.from_pretrained({_one_a_line(transformer)})
 pipe = {PIPELINE}.from_pretrained({_one_a_line(base)})"""
 
-    prompt = info.caption or info.with_trigger_word("Describe the video here.")
+    prompt = info.with_trigger_word("Describe the video here.")
     settings = {"prompt": prompt, **info.shape, "conditional_frame_timestep": info.conditional_frame_timestep}
     arguments = [f"{name}={value!r}" for name, value in settings.items() if value is not None]
     arguments.append("generator=torch.Generator().manual_seed(0)")
