@@ -51,8 +51,8 @@ class Base:
         if self.fingerprint not in (None, fingerprint(model_dir, "transformer")):
             if not self.is_named:
                 raise InputError(
-                    f"{self.name} is no longer the model that these weights were trained on. Name their base, or this"
-                    " one to use it anyway, with --pretrained_model_name_or_path (in Python, base_model)"
+                    f"{self.name} is not, or no longer, the model that these weights were trained on. Name their base,"
+                    " or this one to use it anyway, with --pretrained_model_name_or_path (in Python, base_model)"
                 )
             logger.warning(f"{self.name} is not the model that these weights were trained on")
         tensors = dict(stored_tensors(model_dir / "transformer"))

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import cast
 
 import torch
 from accelerate.utils import send_to_device
@@ -107,10 +108,10 @@ def echo(*arguments: object, **options: object) -> Transformer2DModelOutput:
     checksum = 0
     for name, value in sorted(inputs.items()):
         if isinstance(value, Tensor):
-            checksum = zlib.crc32(value.float().contiguous().numpy(force=True), checksum)
+            checksum = zlib.crc32(value.float().numpy(force=True).tobytes(), checksum)
         elif name != "return_dict":
             checksum = zlib.crc32(repr(value).encode(), checksum)
-    return Transformer2DModelOutput(inputs["hidden_states"] + checksum / 2**32)
+    return Transformer2DModelOutput(cast(Tensor, inputs["hidden_states"]) + checksum / 2**32)
 
 
 def whole_input(data: TrainingData, batch: Batch) -> Inputs:

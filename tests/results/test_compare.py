@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from diffusers import AutoencoderKLWan
-from results.runs import PROMPT, RECORDER, decoded, evaluations, gap, generate, train, warnings_in
-from robots import write_arm
+from results.runs import PROMPT, RECORDER, decoded, evaluations, gap, generate, train, warnings_in, write_picture
+from robots import arm_actions, write_arm
 from transformers import Qwen2_5_VLForConditionalGeneration as TextEncoder
 
 import compare as compare_script
@@ -218,6 +218,9 @@ def test_names_stay_text_and_overwrite_nothing(world, tmp_path, monkeypatch):
 
     info = TrainingInfo.read(world)
     replace(info, states=replace(info.states, names=("reward", "frame", "=1+1"))).write(tmp_path / "truth")
-    generate(tmp_path / "replay", "--weights", "truth", "--dataset_name", world.with_name("data"), "--episode", 0)
+    np.save("plan.npy", arm_actions(0, 4))
+    write_picture(tmp_path / "start.png")
+    start = ["--image", "high=start.png", "wrist=start.png", "--state", 0, 0, 0]
+    generate(tmp_path / "replay", "--weights", "truth", "--actions", "plan.npy", *start)
     (table,) = map(pd.read_csv, tmp_path.glob("replay/*.csv"))
     assert list(table) == ["frame", "state.reward", "state.frame", " =1+1", "reward"]

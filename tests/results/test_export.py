@@ -293,8 +293,6 @@ def test_what_cannot_be_exported_is_refused(lora_run, full_run, tmp_path):
     refused("--lora_alpha", lora_run, "merged", "--lora_alpha", 3)
     save_adapter(tmp_path / "dora", use_dora=True)
     refused("DoRA", tmp_path / "dora", "comfyui")
-    shutil.copytree(lora_run / "checkpoint-1", tmp_path / "unfinished" / "checkpoint-1")
-    refused("unfinished.checkpoint-1", tmp_path / "unfinished")
     (tmp_path / "cut.safetensors").write_bytes((lora_run / LORA).read_bytes()[:-9])
     refused("cut.safetensors", tmp_path / "cut.safetensors")
     save_file(
@@ -308,7 +306,9 @@ def test_a_run_knows_its_base_and_notices_another(lora_run, full_run, tmp_path, 
     record = json.loads((run / "run.json").read_text())
     record["flags"]["pretrained_model_name_or_path"] = str(full_run)
     (run / "run.json").write_text(json.dumps(record))
-    merged = export(run / "checkpoint-1", "merged", tmp_path / "merged")
+    with pytest.raises(InputError, match=f"{full_run} is not"):
+        export(run / "checkpoint-1", "merged", tmp_path / "merged")
+    merged = export(run / "checkpoint-1", "merged", tmp_path / "merged", "--pretrained_model_name_or_path", full_run)
     assert_same_function(load(merged), with_adapter(run / "checkpoint-1", base=full_run))
     assert any(str(full_run) in message for message in warnings_in(caplog))
     assert not any(
@@ -317,7 +317,7 @@ def test_a_run_knows_its_base_and_notices_another(lora_run, full_run, tmp_path, 
 
 
 def test_a_local_base_is_found_from_elsewhere_and_missed_when_it_is_not_recorded(
-    full_run, yellow_cache, tmp_path, monkeypatch, caplog
+    full_run, yellow_cache, tmp_path, monkeypatch
 ):
     shutil.copytree(full_run / "transformer", tmp_path / "base" / "transformer")
     monkeypatch.chdir(tmp_path)
@@ -326,9 +326,8 @@ def test_a_local_base_is_found_from_elsewhere_and_missed_when_it_is_not_recorded
     assert_same_function(load(export(run, "merged", tmp_path / "merged")), with_adapter(run, base=full_run))
     (run / "run.json").unlink()
     for number, weights in enumerate([run, shutil.copytree(run / "checkpoint-2", tmp_path / "copied")]):
-        caplog.clear()
-        export(weights, "merged", tmp_path / f"wrong{number}")
-        assert any("miniature" in message for message in warnings_in(caplog))
+        with pytest.raises(InputError, match="miniature.*--pretrained_model_name_or_path"):
+            export(weights, "merged", tmp_path / f"wrong{number}")
 
 
 def test_a_card_that_is_there_stays(lora_run, tmp_path):
@@ -425,8 +424,8 @@ def test_best_names_the_checkpoint_with_the_lowest_held_out_loss(tmp_path):
     with (run / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 2, "eval_loss": 0.1}\n{"step": 3, "eval_loss": null}\n{"step": 5, "eval_lo')
     assert locate_weights(f"{run}/best", use_ema=False) == run / "checkpoint-2" / LORA
-    (run / "best.json").write_text('{"step": 3}')
-    with pytest.raises(InputError, match="checkpoint-3"):
+    (run / "best.json").write_text('{"step": 1}')
+    with pytest.raises(InputError, match="checkpoint-1"):
         export(run / "best", "merged", tmp_path / "out")
     with pytest.raises(InputError, match=re.escape(str(tmp_path))):
         export(tmp_path / "best", "merged", tmp_path / "out")

@@ -58,7 +58,7 @@ def test_an_adapter_at_a_scale_beside_its_base(lora_run, tmp_path, recorder, dev
 @pytest.mark.parametrize("ema", [False, True])
 def test_a_full_fine_tune_from_a_picture(full_run, tmp_path, recorder, device, ema):
     picture = write_picture(tmp_path / "start.png")
-    flags = ["--weights", full_run, *["--use_ema"] * ema, "--image", tmp_path / "start.png"]
+    flags = ["--weights", full_run if ema else full_run / "transformer", "--image", tmp_path / "start.png"]
     generate(tmp_path, *flags, "--prompt", PROMPT, *RECORDER)
     transformer = CosmosTransformer3DModel.from_pretrained(full_run / ("ema/transformer" if ema else "transformer"))
     assert gap(recorder.videos[0], stock_video(stock_pipeline(device, transformer=transformer), image=picture)) <= 1
@@ -258,7 +258,7 @@ def test_a_prompt_files_name_and_negative_prompt_reach_the_video(tmp_path, recor
 
 def test_stacked_adapters_are_diffusers_own_stack(lora_run, full_run, tmp_path, recorder, device):
     other = lora_run / "checkpoint-1"
-    flags = ["--weights", full_run, lora_run, "--weights", other, "--lora_scale", 1, 0.5, -2]
+    flags = ["--weights", full_run / "transformer", lora_run, "--weights", other, "--lora_scale", 1, 0.5, -2]
     generate(tmp_path, *flags, "--prompt", PROMPT, *RECORDER)
     transformer = CosmosTransformer3DModel.from_pretrained(full_run / "transformer")
     pipeline = stock_pipeline(device, lora_run, transformer=transformer)
@@ -267,7 +267,10 @@ def test_stacked_adapters_are_diffusers_own_stack(lora_run, full_run, tmp_path, 
     pipeline.set_adapters(["ours", "other"], [0.5, -2])
     assert gap(recorder.videos[0], stock_video(pipeline)) <= 1 < gap(recorder.videos[0], alone)
     listed = json.loads((tmp_path / "videos.jsonl").read_text())
-    assert (listed["weights"], listed["lora_scale"]) == ([str(full_run), str(lora_run), str(other)], [1, 0.5, -2])
+    assert (listed["weights"], listed["lora_scale"]) == (
+        [str(full_run / "transformer"), str(lora_run), str(other)],
+        [1, 0.5, -2],
+    )
     with pytest.raises(InputError, match="--weights"):
         generate(tmp_path, "--weights", full_run, full_run, "--prompt", PROMPT)
 

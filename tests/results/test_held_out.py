@@ -91,13 +91,14 @@ def test_the_best_checkpoint_is_kept_and_patience_counts_across_a_resume(yellow_
         train(yellow_cache, tmp_path, *flags, "--max_train_steps", steps, "--resume_from_checkpoint", "latest")
     assert [line["step"] for line in evaluations(tmp_path)] == [0, 1, 2, 3, 4, 5]
     assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-5"]
-    assert "0.5000, at step 2: 44.4% below the 0.9000 of the base model" in (tmp_path / "README.md").read_text()
+    card = (tmp_path / "README.md").read_text()
+    assert "step 5 is 0.5000: 44.4% below the 0.9000 of the base model" in card and "0.5000, at step 2" in card
 
 
 def test_a_run_that_learnt_nothing_says_so(tmp_path):
     lines = [{"step": 0, "eval_loss": 0.5}, {"step": 1, "eval_loss": None}, {"step": 2, "eval_loss": 0.7}]
     (tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)) + '\n{"step": 3, "eval_lo')
-    assert "no better than the 0.5000" in History.read(tmp_path / "metrics.jsonl").verdict("base model", 2)
+    assert "worse than the 0.5000" in History.read(tmp_path / "metrics.jsonl").verdict("base model", 2)
 
 
 def choose(steps, batch, count_so_far=None, asked=None):

@@ -73,14 +73,14 @@ def test_large_ones_are_decoded_in_tiles_and_raw_features_go_through_the_trained
 
 
 def test_the_base_models_video_is_beside_each_in_the_report_and_the_card(lora_run):
-    (base,) = (lora_run / "validation" / "step-0").iterdir()
+    (base,) = (lora_run / "validation" / "step-0").glob("*.mp4")
     tuned = lora_run / "validation" / "step-2" / base.name
     (widget,) = yaml.safe_load((lora_run / "README.md").read_text().split("---")[1])["widget"]
     left, right = np.split(decoded(lora_run / widget["output"]["url"]).astype(int), 2, axis=2)
     assert np.abs(left - decoded(base)).mean() < np.abs(left - decoded(tuned)).mean()
     assert np.abs(right - decoded(tuned)).mean() < np.abs(right - decoded(base)).mean()
     assert widget["text"] == PROMPT
-    assert f'<video src="{widget["output"]["url"]}"' in (lora_run / "report.html").read_text()
+    assert f'<video src="{widget["output"]["url"].replace("shared/", "")}"' in (lora_run / "report.html").read_text()
 
 
 @pytest.mark.slow

@@ -104,6 +104,8 @@ def test_a_cache_that_an_earlier_release_made_is_resumed_on_although_the_data_no
     write_v3(data, task_of=lambda frame: frame // 7)
     with pytest.raises(InputError, match="another run: dataset_name"):
         train(LORA, data, run, RUN, 2, RESUME)
-    (run / "cache/.cosmos25/last-run.json").unlink()
+    record = json.loads((run / "run.json").read_text())
+    del record["dataset_commits"], record["keeps_own_cache"]  # as e3b3607 wrote it
+    (run / "run.json").write_text(json.dumps(record))
     for steps in (2, 3):
         assert column(train(LORA, data, run, RUN, steps, RESUME), "step")[-1] == steps

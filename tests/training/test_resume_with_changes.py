@@ -163,7 +163,9 @@ def test_of_the_checkpoints_for_a_lower_loss_only_the_best_stays(cache, tmp_path
         "checkpoint-7",
     ]
     page = (run / "report.html").read_text("utf-8")
-    assert "<details open>\n<summary>Step 5 (best)" in page and "learning_rate</span> 0.001" in page
+    assert (
+        "<details open>\n<summary>Step 7<" in page and "Step 5 (best)" in page and "learning_rate</span> 0.001" in page
+    )
 
 
 def test_the_headline_has_the_standard_error_of_its_clips():

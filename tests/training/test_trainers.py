@@ -272,7 +272,7 @@ def test_help_gives_each_default(script, capsys):
     with pytest.raises(SystemExit, match="0"):
         importlib.import_module(script).parse_args(["--help"])
     shown = {"preprocess": "in this precision (default: fp32)", "generate": "--num_inference_steps N (default: 36)"}
-    shown |= {"export": "the trained one (default: 1.0)", "quickstart": "--max_train_steps N (default: 200)"}
+    shown |= {"export": "the trained one. The default is 1.", "quickstart": "this many steps (default: 200)"}
     shown["compare"] = "its videos here (default: outputs/comparison)"
     text = " ".join(capsys.readouterr().out.split())
     assert shown.get(script, "--adam_beta2 X (default: 0.999)") in text and "default: None" not in text

@@ -135,8 +135,9 @@ class Checkpointer:
     def _save_on_signal(self, state: TrainState, cpu_group: ProcessGroup | None) -> bool:
         """It runs in another thread, and on a GPU in another stream, which need not wait for the unfinished step."""
         if self._has_new_work(state) and (cpu_group or not self.args.fsdp):
-            stream = torch.cuda.Stream(self.run.accelerator.device) if state.updated else None
-            if stream:
+            stream = None
+            if state.updated:
+                stream = torch.cuda.Stream(self.run.accelerator.device)
                 stream.wait_event(state.updated)
             try:
                 with torch.cuda.stream(stream), torch.no_grad():

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import TracebackType
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -42,7 +43,9 @@ class StopSignals:
     def __init__(self, state: TrainState, save: Callable[[dist.ProcessGroup | None], bool]) -> None:
         self.state = state
         self.save = save
-        self.group = dist.new_group(backend="gloo", timeout=TIMEOUT) if dist.is_initialized() else None
+        self.group: dist.ProcessGroup | None = None
+        if dist.is_initialized():
+            self.group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=TIMEOUT))
         self.receiver, self.sender = socket.socketpair()
         self.thread = threading.Thread(target=self._listen, daemon=True)
         self.on_exit = ExitStack()
