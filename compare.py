@@ -19,9 +19,10 @@ if __name__ == "__main__":
     cosmos25.start_script()  # before the libraries, since it names those that are too old
 
 from cosmos25.cli.flag_types import positive_int
+from cosmos25.cli.log import start_log
 from cosmos25.cli.parser import Parser
 from cosmos25.cli.walkthrough import start_afresh
-from cosmos25.convert.flags import add_base_flags, finite_float
+from cosmos25.convert.flags import finite_float
 from cosmos25.convert.loading import load_weights
 from cosmos25.convert.weights import share_bases
 from cosmos25.errors import InputError
@@ -35,11 +36,12 @@ from cosmos25.generation import flags
 from cosmos25.generation.loading import Runtime, load_guardrail, load_sampler
 from cosmos25.generation.prompt_files import Entry
 from cosmos25.generation.prompts import Request, read_entries
-from cosmos25.generation.schedulers import FEW_STEPS, SAMPLERS, best_sampler
+from cosmos25.generation.schedulers import DEFAULT_SAMPLING_STEPS, SAMPLER_HELP, SAMPLERS
 from cosmos25.generation.video import encode_requests, sample_video
 from cosmos25.generation.world_model import WorldModel
 from cosmos25.model.clip_shape import DEFAULT_FPS
 from cosmos25.model.encoders import release_memory
+from cosmos25.model.files import add_model_flags
 from cosmos25.storage.outputs import check_replaceable
 
 logger = logging.getLogger("cosmos25")
@@ -53,12 +55,18 @@ def count_or_all(text: str) -> int | None:
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = Parser(__doc__)
-    add_base_flags(parser)
+    add_model_flags(parser)
 
     add = parser.add_argument_group("what to compare").add_argument
     add("--weights", nargs="+", action="extend", required=True, help="Name runs, checkpoints, files or Hub ids.")
     add("--lora_scale", nargs="+", type=finite_float, default=[1.0], help="Try each adapter at these strengths.")
-    add("--num_inference_steps", nargs="+", type=flags.step_count, default=[flags.DEFAULT_STEPS], help="Try each.")
+    add(
+        "--num_inference_steps",
+        nargs="+",
+        type=flags.step_count,
+        help=f"Try each. The default is {DEFAULT_SAMPLING_STEPS}.",
+    )
+    add("--sampler", choices=SAMPLERS, help=SAMPLER_HELP)
     add("--base", action="store_true", help="Add the base model.")
     add("--use_ema", action="store_true", help="Take the moving averages.")
 
@@ -69,7 +77,6 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--episodes", type=count_or_all, default=8, help="Replay this many held-out episodes, or all.")
     add("--any_episode", action="store_true", help="Do not keep to held-out ones: for a dataset that no model saw.")
     add("--horizon", type=positive_int, default=36, help="Predict this many frames of each episode.")
-    add("--sampler", choices=SAMPLERS, help=f"The default is euler below {FEW_STEPS} steps, and otherwise stock.")
 
     flags.add_runtime_flags(parser)
     add = parser.add_argument_group("output").add_argument
@@ -78,11 +85,10 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
 
 def main(args: argparse.Namespace) -> None:
-    logging.basicConfig(format="%(message)s")
-    logger.setLevel(logging.INFO)
+    start_log()
     check_replaceable(args.output_dir, OUTPUTS)
     runtime = flags.runtime_from_flags(args)
-    comparison = Comparison(open_models(args), args.num_inference_steps, args.output_dir)
+    comparison = Comparison(open_models(args), args.num_inference_steps or [DEFAULT_SAMPLING_STEPS], args.output_dir)
 
     with flags.explaining_failures():
         if comparison.first_trained.weights.info.actions:
@@ -122,7 +128,7 @@ def runtime_for(model: ComparedModel, runtime: Runtime) -> Runtime:
 
 
 def compare_videos(comparison: Comparison, args: argparse.Namespace, runtime: Runtime) -> None:
-    flags.refuse_flags(args, ["dataset_name", "sampler"], "is for world models, and these are none: drop it")
+    flags.refuse_flags(args, ["dataset_name"], "is for world models, and these are none: drop it")
     entries = flags.apply_flags(read_entries(args.prompt, args.prompt_file), args)
     if len(entries) > MAX_PROMPTS:
         raise InputError(f"--prompt and --prompt_file may give {MAX_PROMPTS} prompts, and these are {len(entries)}")
@@ -157,12 +163,11 @@ def list_requests(
     comparison: Comparison, column: Column, entries: list[Entry], args: argparse.Namespace
 ) -> list[Request]:
     """All columns' have the same shape and first frames. Each model gets its own trigger word and sampling."""
-    if len(comparison.step_counts) > 1:  # They are what is compared, so they win over a prompt file's.
-        entries = [entry | Entry(num_inference_steps=column.steps) for entry in entries]
+    typed_steps = column.steps if args.num_inference_steps else None
     first = comparison.first_trained.weights
     own = column.model.weights.info
-    info = replace(first.info, trigger_word=own.trigger_word, distilled=own.distilled)
-    return flags.make_requests(entries, args, column.steps, first.base, info, as_trained=True)
+    info = replace(first.info, distilled=own.distilled).with_trigger_words(own.each_trigger_word)
+    return flags.make_requests(entries, args, typed_steps, first.base, info, as_trained=True)
 
 
 # ---- World models
@@ -207,7 +212,7 @@ def replay_all(
                 seed=seed,
                 num_inference_steps=column.steps,
                 guidance_scale=flags.world_model_guidance(args),
-                sampler=args.sampler or best_sampler(column.steps),
+                sampler=args.sampler,
             )
             column.seconds.append(replay.seconds_a_chunk)
             column.scores[trajectory.source] = score_replay(replay, info, ceiling)

@@ -24,6 +24,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from cosmos25.cli.log import start_log
 from cosmos25.cli.parser import Parser
 from cosmos25.convert.export import FORMATS, export
 from cosmos25.convert.flags import add_weights_flags, weights_from_flags
@@ -61,8 +62,7 @@ def check_flags(args: argparse.Namespace) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    logging.basicConfig(format="%(message)s")
-    logger.setLevel(logging.INFO)
+    start_log()
     check_flags(args)
     weights = weights_from_flags(args)
     if not args.push_to_hub:

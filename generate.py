@@ -18,6 +18,7 @@ if __name__ == "__main__":
     cosmos25.start_script()  # before the libraries, since it names those that are too old
 
 from cosmos25.cli.flag_types import Range, positive_int, timestep_or_sigma
+from cosmos25.cli.log import start_log
 from cosmos25.cli.parser import Parser
 from cosmos25.convert.flags import add_weights_flags, finite_float, weights_from_flags
 from cosmos25.convert.loading import load_weights
@@ -34,7 +35,7 @@ from cosmos25.generation.prompt_files import Entry
 from cosmos25.generation.prompts import Request, read_entries
 from cosmos25.generation.recordings import RawDataset, RawEpisode
 from cosmos25.generation.rollout_files import save_each_camera, save_plan, save_replay
-from cosmos25.generation.schedulers import SAMPLERS, best_sampler
+from cosmos25.generation.schedulers import DEFAULT_SAMPLING_STEPS, SAMPLER_HELP, SAMPLERS, best_sampler
 from cosmos25.generation.texts import DEFAULT_NEGATIVE_PROMPT
 from cosmos25.generation.video import encode_requests, in_blocks, sample_video
 from cosmos25.generation.video_files import read_start
@@ -45,10 +46,12 @@ from cosmos25.model.distilled import DISTILLED_WEIGHTS
 from cosmos25.model.encoders import release_memory
 
 logger = logging.getLogger("cosmos25")
+MAIN_FLAGS = """--weights --prompt --image --seed --side_by_side --lora_scale --total_frames --num_inference_steps
+    --offload --output_dir"""
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = Parser(__doc__)
+    parser = Parser(__doc__, MAIN_FLAGS)
     add_weights_flags(parser, required=False)
 
     group = parser.add_argument_group("what to make")
@@ -56,12 +59,24 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add = group.add_argument
     add("--video", nargs="+", action=Files, help="Continue this video, or CAMERA=FILE for each camera.")
     add("--extra", nargs="+", action=NamedFiles, help="Give a --trainer its extras, as NAME=FILE.")
-    add("--as_trained", action="store_true", help="Take the shape, frame rate and trigger word of the --weights.")
-    add("--height", type=int, help="The default is 704, or 32 for the miniature.")
-    add("--width", type=int, help="The default is 1280, or 32 for the miniature.")
-    add("--num_frames", type=int, help="The default is 93, or 9 for the miniature.")
+    add(
+        "--as_trained",
+        action="store_true",
+        default=True,
+        help="Take the shape, rate and trigger word of the --weights, as by default.",
+    )
+    add(
+        "--no_as_trained",
+        "--no-as_trained",
+        dest="as_trained",
+        action="store_false",
+        help="Take the base model's instead.",
+    )
+    add("--height", type=int, help="The default is as trained, or else 704, or 32 for the miniature.")
+    add("--width", type=int, help="The default is as trained, or else 1280, or 32 for the miniature.")
+    add("--num_frames", type=int, help="The default is as trained, or else 93, or 9 for the miniature.")
     add("--total_frames", type=positive_int, help="Make a video of this length, in chunks of --num_frames.")
-    add("--fps", type=Range(float, 0.01, 1000), help="Read --video and write at this frame rate. The default is 16.")
+    add("--fps", type=Range(float, 0.01, 1000), help="Read --video and write at this rate: as trained, or else 16.")
 
     add = parser.add_argument_group("world models", "These keep their trained shape and frame rate.").add_argument
     add("--actions", type=Path, help="Predict what follows --image under the actions in this CSV, JSON or .npy file.")
@@ -73,8 +88,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--tile_cameras", action="store_true", help="Tile the cameras, for weights that do not record them.")
 
     add = parser.add_argument_group("sampling").add_argument
-    add("--num_inference_steps", type=flags.step_count, default=flags.DEFAULT_STEPS)
-    add("--sampler", choices=SAMPLERS, default="stock", help="For a world model in few steps, take euler.")
+    add("--num_inference_steps", type=flags.step_count, help=f"The default is {DEFAULT_SAMPLING_STEPS}.")
+    add("--sampler", choices=SAMPLERS, help=SAMPLER_HELP)
     add("--negative_prompt", help="The default is the stock pipeline's.")
     add("--conditional_frame_timestep", type=timestep_or_sigma, help="The default is as trained. Negative is sigma.")
     add(
@@ -93,8 +108,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
 
 def main(args: argparse.Namespace) -> None:
-    logging.basicConfig(format="%(message)s")
-    logger.setLevel(logging.INFO)
+    start_log()
     check_flags(args)
     runtime = flags.runtime_from_flags(args)
     folder = VideoFolder(args.output_dir)
@@ -122,7 +136,7 @@ def check_flags(args: argparse.Namespace) -> None:
     if args.image:
         refuse_flags(args, ["video"], "and --image both give the start: drop one")
     if not args.weights:
-        refuse_flags(args, ["side_by_side", "as_trained"], "is about fine-tuned weights: add --weights")
+        refuse_flags(args, ["side_by_side"], "is about fine-tuned weights: add --weights")
     if not args.trainer:
         refuse_flags(args, ["extra"], "is for the predict_velocity of a --trainer: add that")
     if args.dataset_name:
@@ -154,8 +168,7 @@ def make_videos(
 ) -> None:
     if weights.info.actions:
         raise InputError("these weights are a world model's: pass --actions or --dataset_name")
-    if args.state or args.sampler != "stock":
-        raise InputError("--state and --sampler are for a world model: drop them")
+    refuse_flags(args, ["state"], "is for a world model: drop it")
     flags.check_distilled(args, [weights.info])
     if weights.info.distilled and weights.adapter:
         logger.warning("Take this as a preview: the distilled model's quality under an adapter has not been measured")
@@ -190,9 +203,10 @@ def list_requests(args: argparse.Namespace, entries: list[Entry], weights: Weigh
     recording = find_episode(args, info)[0] if args.dataset_name else None
     if recording and not entries:
         entries = [Entry(prompt=recording.caption)]
-    as_trained = args.as_trained or bool(info.trainer_flags)
+    if args.weights and args.as_trained and not info.shape:
+        logger.warning("These weights do not record the shape that they were trained on, so the defaults apply")
     entries = flags.apply_flags(entries, args)
-    requests = flags.make_requests(entries, args, args.num_inference_steps, weights.base, info, as_trained)
+    requests = flags.make_requests(entries, args, args.num_inference_steps, weights.base, info, args.as_trained)
     if args.keep_original and not any(request.video_path for request in requests):
         raise InputError("--keep_original puts a video in front of its continuation: add --video")
 
@@ -282,17 +296,16 @@ def prepare_world_model(args: argparse.Namespace, weights: Weights) -> TrainingI
     typed = {name: getattr(args, name) for name in ("height", "width", "num_frames", "fps")}
     weights.info = replace(weights.info, **{name: value for name, value in typed.items() if value is not None})
     check_world_model(weights.info)
-    if args.sampler == "stock" and best_sampler(args.num_inference_steps) != "stock":
-        logger.warning("The stock sampler wastes its last step, which matters when there are few: try --sampler euler")
     return weights.info
 
 
 def sampling_flags(args: argparse.Namespace) -> dict:
+    steps = args.num_inference_steps or DEFAULT_SAMPLING_STEPS
     return {
-        "num_inference_steps": args.num_inference_steps,
+        "num_inference_steps": steps,
         "guidance_scale": flags.world_model_guidance(args),
         "negative_prompt": DEFAULT_NEGATIVE_PROMPT if args.negative_prompt is None else args.negative_prompt,
-        "sampler": args.sampler,
+        "sampler": args.sampler or best_sampler(steps),
     }
 
 

@@ -1,8 +1,7 @@
 """Turn videos and captions into a cache that the trainers read. Run it again to bring the cache up to date.
 
     python preprocess.py --dataset_name my_clips --output_dir cache --dry_run
-    accelerate launch preprocess.py --dataset_name my_clips --output_dir cache \\
-        --pretrained_model_name_or_path nvidia/Cosmos-Predict2.5-2B --height 480 --width 832 --num_frames 93
+    accelerate launch preprocess.py --dataset_name my_clips --output_dir cache
 
 docs/data.md describes the layouts, and docs/footage.md how clips are made from them.
 """
@@ -25,24 +24,35 @@ from accelerate import PartialState
 
 from cosmos25.cli.device import check_device, device_name
 from cosmos25.cli.flag_types import Range
+from cosmos25.cli.log import start_log
 from cosmos25.cli.parser import Parser
 from cosmos25.data.cache.builder import CacheBuilder
-from cosmos25.data.cache.folder import REPORT
+from cosmos25.data.cache.folder import REPORT, CacheFolder
 from cosmos25.data.cache.hub_push import check_cache_repo, create_cache_repo, push_cache
 from cosmos25.data.cache.options import CacheOptions
+from cosmos25.data.cache.stored_settings import model_of_cache
 from cosmos25.data.cache.summary import Summary, summarize
-from cosmos25.data.clip import Bucket
-from cosmos25.data.flags import add_encoding_flags, add_reading_flags, add_window_flags, check_clip_flags
+from cosmos25.data.flags import (
+    add_encoding_flags,
+    add_reading_flags,
+    add_shape_flags,
+    add_window_flags,
+    check_clip_flags,
+    model_for_shape,
+    typed_buckets,
+)
 from cosmos25.errors import InputError
-from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE, check_clip_shape
-from cosmos25.model.files import add_model_flags, is_miniature, locate_model
-from cosmos25.model.released_configs import released_size
+from cosmos25.model.files import add_model_flags, describe_model
 from cosmos25.ranks import join_processes, on_main
 from cosmos25.records.public import UPLOADS
 
+logger = logging.getLogger("cosmos25")
+MAIN_FLAGS = """--dataset_name --output_dir --pretrained_model_name_or_path --dry_run --caption_model --default_caption
+    --trigger_word --split_scenes --buckets --action_column"""
+
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = Parser(__doc__)
+    parser = Parser(__doc__, MAIN_FLAGS)
     add_model_flags(parser)
 
     add = parser.add_argument_group("data").add_argument
@@ -50,10 +60,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add_reading_flags(add)
 
     add = parser.add_argument_group("clips").add_argument
-    add("--height", type=int, help="It is a multiple of 16. The default is 704, or 32 for the miniature.")
-    add("--width", type=int, help="It is a multiple of 16. The default is 1280, or 32 for the miniature.")
-    add("--num_frames", type=int, help="It has the form 4k+1. The default is 93, or 9 for the miniature.")
-    add("--buckets", nargs="+", metavar="FxHxW", help="Make several shapes instead, such as 93x480x832 93x832x480.")
+    add_shape_flags(add)
     add_window_flags(add)
 
     add = parser.add_argument_group("encoding").add_argument
@@ -83,26 +90,19 @@ def check_flags(args: argparse.Namespace) -> None:
     if args.output_dir is None and not args.dry_run:
         raise InputError("pass --output_dir, the folder for the cache, or --dry_run")
     check_clip_flags(vars(args))
+    typed_buckets(args)
     if (args.hub_dataset_id or args.hub_public) and not args.push_to_hub:
         raise InputError("--hub_dataset_id and --hub_public need --push_to_hub")
 
 
-def choose_buckets(args: argparse.Namespace) -> list[Bucket]:
-    sides = {side: getattr(args, side) for side in Bucket._fields}
-    given = {side: size for side, size in sides.items() if size is not None}
-    if args.buckets:
-        if given:
-            raise InputError(f"--buckets gives every shape in full: drop --{next(iter(given))}")
-        texts = ",".join(args.buckets).split(",")
-        return [Bucket.parse(text) for text in texts if text]
-    shape = TRAINED_SHAPE
-    model = args.pretrained_model_name_or_path
-    if len(given) < len(shape):
-        check_clip_shape(**shape | given)  # Before anything is downloaded.
-        parts = [] if args.dry_run else ["vae"]
-        if not released_size(model) and is_miniature(locate_model(model, args.revision, parts)):
-            shape = MINIATURE_SHAPE
-    return [Bucket(**shape | given)]
+def choose_model(args: argparse.Namespace) -> None:
+    """One that is not named is that of the cache that is there."""
+    manifest = CacheFolder(args.output_dir).last_manifest() if args.output_dir else None
+    if not args.pretrained_model_name_or_path and manifest:
+        args.pretrained_model_name_or_path, revision = model_of_cache(args.output_dir, manifest)
+        args.revision = args.revision or revision
+    args.pretrained_model_name_or_path = args.pretrained_model_name_or_path or model_for_shape(args)
+    logger.info(describe_model(args.pretrained_model_name_or_path, args.revision))
 
 
 def choose_repository(args: argparse.Namespace) -> str:
@@ -117,7 +117,7 @@ def choose_repository(args: argparse.Namespace) -> str:
 def cache_options(args: argparse.Namespace) -> CacheOptions:
     output_dir = args.output_dir or Path(tempfile.gettempdir(), uuid.uuid4().hex)  # A dry run then sees an empty cache.
     return dataclasses.replace(
-        CacheOptions.from_args(args, args.dataset_name, output_dir, choose_buckets(args)),
+        CacheOptions.from_args(args, args.dataset_name, output_dir),
         num_workers=args.num_workers,
         strict=args.strict,
         prune=args.prune,
@@ -157,12 +157,14 @@ def build(args: argparse.Namespace, processes: PartialState) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    logging.basicConfig(format="%(message)s")
+    processes = join_processes()
+    start_log(processes.is_main_process)
     check_flags(args)
+    choose_model(args)
     if args.dry_run:
-        dry_run(args, join_processes())
+        dry_run(args, processes)
     else:
-        build(args, join_processes())
+        build(args, processes)
 
 
 if __name__ == "__main__":

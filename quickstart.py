@@ -38,10 +38,7 @@ NUM_CLIPS = 64
 VIDEOS_A_PROMPT = 4
 ZOOM = 4
 MADE = ("clips", "cache", "lora", "before.mp4", "before.gif", "after.mp4", "after.gif")
-REAL_COMMAND = """accelerate launch {launch} \\
-    --pretrained_model_name_or_path nvidia/Cosmos-Predict2.5-2B \\
-    --dataset_name my_clips --height 480 --width 832 --num_frames 49 \\
-    --max_train_steps 2000 --output_dir my_lora"""
+REAL_COMMAND = "accelerate launch {launch} --dataset_name my_clips --output_dir my_lora"
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:

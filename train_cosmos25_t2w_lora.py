@@ -1,7 +1,6 @@
 """Train a LoRA adapter for Cosmos-Predict2.5.
 
-    accelerate launch train_cosmos25_t2w_lora.py --pretrained_model_name_or_path nvidia/Cosmos-Predict2.5-2B \\
-        --dataset_name my_clips --height 480 --width 832 --num_frames 49 --max_train_steps 2000 --output_dir my_lora
+    accelerate launch train_cosmos25_t2w_lora.py --dataset_name my_clips --output_dir my_lora
 
 Copy this file and edit it. `main` tells the run from top to bottom, and docs/editing.md has worked edits.
 """
@@ -88,7 +87,13 @@ def make_parser(learning_rate: float) -> TrainerParser:
     )
 
     add = parser.add_group("optimizer")
-    add("--learning_rate", type=flag_types.non_negative_float, default=learning_rate, on_resume=CONFIRM)
+    add(
+        "--learning_rate",
+        type=flag_types.non_negative_float,
+        default=learning_rate,
+        on_resume=CONFIRM,
+        help="Of AdamW.",
+    )
     add("--adam_beta1", type=flag_types.below_one, default=0.9, on_resume=CONFIRM)
     add("--adam_beta2", type=flag_types.below_one, default=0.999, on_resume=CONFIRM)
     add("--adam_epsilon", type=flag_types.positive_float, default=1e-8, on_resume=CONFIRM)

@@ -10,11 +10,30 @@ from collections.abc import Iterable, Mapping
 from huggingface_hub import ModelCard
 
 WEIGHTS_AND_METRICS = ["metrics.jsonl", "pytorch_lora_weights.safetensors", "transformer", "extra_weights.safetensors"]
+DEFAULTS_VERSION = 2  # A cache and a run record it, and keep the defaults that they began with.
+
+
+def earlier_data_defaults(version: int, has_actions: bool) -> dict[str, object]:
+    """Version 1 is that of 8cb0f3b and before."""
+    if version == DEFAULTS_VERSION:
+        return {}
+    return {"allow_skipped": True} | ({} if has_actions else {"max_windows": 1, "fps": 16})
+
+
+def earlier_training_defaults(version: int) -> dict[str, object]:
+    if version == DEFAULTS_VERSION:
+        return {}
+    return {"sampler": "stock", "num_validation_videos": 0, "eval_split": ["validation", "test"]}
 
 
 def upgrade_run(content: dict) -> dict:
-    """For run.json. The readers before 8cb0f3b, which began to record commits, made other clips of some data."""
-    return {"keeps_own_cache": "dataset_commits" not in content} | _upgrade_settings(content)
+    """For run.json. Today's readers may make other clips of the same data than the run's own did.
+
+    That holds before 8cb0f3b, which began to record commits, and in it too where a caption had the trigger word.
+    """
+    may_repeat_trigger_word = "defaults_version" not in content and bool(content["flags"].get("trigger_word"))
+    keeps_own_cache = "dataset_commits" not in content or may_repeat_trigger_word
+    return {"keeps_own_cache": keeps_own_cache} | _upgrade_settings(content)
 
 
 def upgrade_checkpoint(content: dict) -> dict:

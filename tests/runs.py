@@ -50,7 +50,9 @@ def reset_accelerate():
 
 def train(name, data, output, *flags):
     trainer = importlib.import_module(name)
-    defaults = "--mixed_precision no --compile off --learning_rate 1e-3"
+    defaults = "--mixed_precision no --compile off --learning_rate 1e-3 --num_validation_videos 0"
+    if not {"--max_train_steps", "--num_train_epochs", "--resume_from_checkpoint"} & set(words(*flags)):
+        defaults += " --num_train_epochs 1"
     reset_accelerate()
     try:
         trainer.main(trainer.parse_args(words(defaults, "--dataset_name", data, "--output_dir", output, *flags)))

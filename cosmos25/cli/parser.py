@@ -31,13 +31,15 @@ class HelpFormatter(argparse.RawDescriptionHelpFormatter):
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, description: str | None, allow_abbrev: bool = True) -> None:
+    def __init__(self, description: str | None, main_flags: str = "", allow_abbrev: bool = True) -> None:
+        """The help opens with `main_flags`."""
         super().__init__(
             usage="%(prog)s [flags]",
             description=description,
             formatter_class=HelpFormatter,
             allow_abbrev=allow_abbrev,
         )
+        self.main_flags = main_flags.split()
 
     @property
     def flags(self) -> Collection[str]:
@@ -48,6 +50,24 @@ class Parser(argparse.ArgumentParser):
         if not {"-h", "--help"} & set(words):
             self._check_flags_exist(words)
         return self.parse_args(words)
+
+    def format_help(self) -> str:
+        main = [self._option_string_actions[flag] for flag in self.main_flags if flag in self.flags]
+        sections = [("the flags that matter most", "", main)]
+        for group in self._action_groups:
+            others = [action for action in group._group_actions if action not in main]
+            sections.append((group.title or "", group.description or "", others))
+        formatter = self._get_formatter()
+        formatter.add_usage(self.usage, self._actions, [])
+        formatter.add_text(self.description)
+        for title, description, actions in sections:
+            if actions:
+                formatter.start_section(title)
+                formatter.add_text(description)
+                formatter.add_arguments(actions)
+                formatter.end_section()
+        formatter.add_text(self.epilog)
+        return formatter.format_help()
 
     def error(self, message: str) -> NoReturn:
         raise InputError(message)

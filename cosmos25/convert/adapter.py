@@ -58,6 +58,7 @@ def layer_of(key: str) -> str:
 class Adapter:
     tensors: Tensors  # under Diffusers' names, without "transformer."
     config: AdapterConfig
+    is_alpha_guessed: bool = False
 
     @classmethod
     def from_alphas(cls, tensors: Tensors, alphas: Mapping[str, float]) -> "Adapter":

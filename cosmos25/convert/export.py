@@ -61,6 +61,12 @@ def _check_absent(folder: Path, names: list[str]) -> None:
 
 
 def _planned_entries(weights: Weights, kind: str) -> list[str]:
+    for source in weights.sources:
+        if source.is_alpha_guessed:
+            raise InputError(
+                f"{source.name} does not say its alpha, and an export would store a guess: pass the alpha that it was"
+                " trained with as --lora_alpha. Many trainers take the rank"
+            )
     if weights.info.trainer_flags and kind in ("nvidia", "comfyui"):
         raise InputError(
             f"these weights predict through an edited trainer, which --format {kind} cannot run: use merged or"

@@ -10,14 +10,8 @@ from cosmos25.model.files import add_model_flags
 finite_float = Range(float, -LARGEST_FLOAT, LARGEST_FLOAT, "a finite number")
 
 
-def add_base_flags(parser: argparse.ArgumentParser) -> None:
-    """Without a default, since weights know their base."""
-    add_model_flags(parser)
-    parser.set_defaults(pretrained_model_name_or_path=None)
-
-
 def add_weights_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
-    add_base_flags(parser)
+    add_model_flags(parser)
     add = parser.add_argument_group("fine-tuned weights", "A run knows its base, so needs no model flags.").add_argument
     add(
         "--weights",

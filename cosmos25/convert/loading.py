@@ -50,8 +50,10 @@ def load_weights(
         path = locate_weights(name, use_ema)
         info = _info_of(name, path, distilled)
         base = _choose_base(info, base_model, revision, _nvidias_repository(name))
-        weights = Weights(base, base.config(), info, sources=[WeightsSource(name, lora_scale, info.step, path)])
+        weights = Weights(base, base.config(), info)
         _read_tensors(weights, path, use_ema, lora_alpha)
+        is_alpha_guessed = bool(weights.adapter and weights.adapter.is_alpha_guessed)
+        weights.sources = [WeightsSource(name, lora_scale, info.step, path, is_alpha_guessed)]
         _check_fits_base(weights, path)
         _undo_change_to_base(weights, path)
 

@@ -31,9 +31,12 @@ OTHER_VARIANTS = (
     "use_bdlora",
     "use_qalora",
 )
-WRAPPERS = re.compile(r"(?<![^.])(_checkpoint_wrapped_module|_orig_mod|base_model\.model|base_layer)\.")
+# What FSDP, checkpointing, the compiler, Lightning and PEFT put into a key.
+WRAPPER_NAMES = r"_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod|_forward_module|base_model\.model"
+WRAPPERS = re.compile(rf"(?<![^.])({WRAPPER_NAMES}|base_layer)\.")
+DDP_WRAPPER = re.compile(r"(?<![^.])module\.")
 KEY = re.compile(
-    r"(?P<prefix>net\.|net_ema\.|(?:model\.)?diffusion_model\.|lora_unet_|lora_transformer_|lycoris_|transformer\.|)"
+    r"(?P<prefix>net\.|net_ema\.|(?:model\.)?diffusion_model\.|lora_unet_|lora_transformer_|lycoris_|(?:model\.)?transformer\.|model\.|)"
     r"(?P<name>(?P<layer>.+?)"
     r"(?:\.(?P<part>lora_A|lora_B|lora[._]down|lora[._]up|lora_magnitude_vector)(?:\.default)?(?:\.weight)?"
     r"|\.(?P<plain>weight|bias|alpha))?)",
@@ -121,7 +124,7 @@ def _rename(path: Path, tensors: Tensors, use_ema: bool) -> RenamedTensors:
     prefixes = set()
     unknown = []
     for key, tensor in tensors.items():
-        parts = KEY.fullmatch(WRAPPERS.sub("", key))
+        parts = KEY.fullmatch(DDP_WRAPPER.sub("", WRAPPERS.sub("", key)))
         if parts and _is_left_out(parts, use_ema):
             continue
         name = _diffusers_key(parts) if parts else None
@@ -191,6 +194,7 @@ def _adapter_without_config(
 
     alphas = {layer: stated.get(layer, typed_alpha or rank) for layer, rank in ranks.items()}
     adapter = Adapter.from_alphas(renamed.lora, alphas)
+    adapter.is_alpha_guessed = not typed_alpha and not stated.keys() >= ranks.keys()
     if header_alpha:
         adapter.config["use_rslora"] = file.header.get("use_rslora") in ("true", "True")
     elif stated:  # ComfyUI's alphas are divided by the rank, however they were trained.

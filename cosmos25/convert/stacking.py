@@ -111,12 +111,11 @@ def _join_infos(leader: TrainingInfo, others: list[TrainingInfo]) -> TrainingInf
         joined = replace(joined, **{name: value for name, value in vars(info).items() if value is not None})
     if leader.actions:  # An adapter on top of a world model does not change what goes in.
         joined = replace(joined, cameras=leader.cameras, context_frames=leader.context_frames)
-    trigger_words = dict.fromkeys(info.trigger_word for info in infos if info.trigger_word)
+    joined = joined.with_trigger_words(word for info in infos for word in info.each_trigger_word)
     input_modules = sorted({module for info in infos for module in info.input_modules or ()})
     return replace(
         joined,
         step=None,
         caption=leader.caption,
-        trigger_word=" ".join(trigger_words) or None,
         input_modules=input_modules or None,
     )

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from huggingface_hub import ModelCard
 from pydantic import JsonValue, TypeAdapter, ValidationError
 
 from cosmos25 import migrations
+from cosmos25.data.trigger_words import with_trigger_word
 from cosmos25.errors import InputError
 from cosmos25.model.actions import Normalizer
 from cosmos25.model.files import CAPTION_FILE, EXTRA_FILE, INFO_FILE, read_json
@@ -68,6 +70,7 @@ class TrainingInfo:
     held_out: tuple[float, ...] | None = None  # each held-out episode's `split_hash`, which does not give its name away
     flow_shift: float | None = None
     input_modules: list[str] | None = None  # those that an edit added, and that shaped the network's input in training
+    trigger_words: list[str] | None = None  # where `trigger_word` joins those of several datasets or adapters
     run_id: str | None = None  # on the Hub: of the run that pushed them
 
     @property
@@ -112,8 +115,18 @@ class TrainingInfo:
 
     def with_trigger_word(self, prompt: str) -> str:
         """As the captions were in training."""
-        word = " ".join((self.trigger_word or "").split())
-        return prompt if re.match(rf"{re.escape(word)}(?!\w)", prompt) else f"{word} {prompt}".strip()
+        for word in reversed(self.each_trigger_word):
+            prompt = with_trigger_word(prompt, word)
+        return prompt
+
+    @property
+    def each_trigger_word(self) -> list[str]:
+        return self.trigger_words or list(filter(None, [self.trigger_word]))
+
+    def with_trigger_words(self, words: Iterable[str | None]) -> "TrainingInfo":
+        distinct = list(dict.fromkeys(filter(None, words)))
+        several = distinct if len(distinct) > 1 else None
+        return replace(self, trigger_word=" ".join(distinct) or None, trigger_words=several)
 
     def public(self) -> "TrainingInfo":
         """A dataset's caption is published only with a world model, which cannot run without it."""

@@ -76,6 +76,7 @@ class WeightsSource(NamedTuple):
     lora_scale: float
     step: int | None
     path: Path  # of the file, or of the transformer's folder
+    is_alpha_guessed: bool = False
 
 
 @dataclass

@@ -4,9 +4,13 @@ import argparse
 from collections.abc import Callable, Mapping
 
 from cosmos25.cli.flag_types import Range, non_negative_int, positive_int
+from cosmos25.data.clip import Bucket
 from cosmos25.errors import InputError
+from cosmos25.model.clip_shape import MINIATURE_SHAPE, check_clip_shape
+from cosmos25.model.files import DEFAULT_MODEL
 
 AddArgument = Callable[..., argparse.Action]
+LARGEST_MINIATURE_SIDE = 128
 frame_rate = Range(float, 0.001, 1000)
 
 
@@ -27,19 +31,54 @@ def add_reading_flags(add: AddArgument) -> None:
     add("--caption_model", help="Caption each clip that has none with this model. `pipeline` is the model's own.")
     add("--trigger_word", help="Put this word before every caption.")
     add("--max_samples", type=positive_int, help="Read only the first N videos or episodes of each split.")
+    add("--allow_skipped", action="store_true", default=None, help="Go on although most videos are skipped.")
     add("--shuffle_seed", type=int, help="Let --max_samples take a random subset, which follows from this seed.")
+
+
+def add_shape_flags(add: AddArgument) -> None:
+    add("--height", type=int, help="A multiple of 16. By default, a few shapes are chosen from the footage.")
+    add("--width", type=int, help="A multiple of 16.")
+    add("--num_frames", type=int, help="One more than a multiple of 4.")
+    add("--buckets", nargs="+", metavar="FxHxW", help="Give several shapes in full, such as 93x480x832 93x832x480.")
 
 
 def add_window_flags(add: AddArgument) -> None:
     add(
-        "--fps", type=frame_rate, help="Pick frames at this rate. The default is 16, or with actions the dataset's own."
+        "--fps",
+        type=frame_rate,
+        help="Pick frames at this rate. The default is 16 or slower footage's, and with actions the dataset's own.",
     )
     add(
         "--max_windows",
         type=non_negative_int,
-        help="Take N clips from a video or shot, or all for 0: 1 unless there are actions.",
+        help="Take the first N clips of a video or shot, or all for 0. By default they are spread over it.",
     )
-    add("--window_stride", type=positive_int, help="Start a clip every N frames. By default the clips lie end to end.")
+    add("--window_stride", type=positive_int, help="Start a clip every N frames.")
+
+
+def typed_sides(flags: Mapping[str, object]) -> dict[str, int]:
+    return {side: size for side in Bucket._fields if isinstance(size := flags.get(side), int)}
+
+
+def typed_buckets(args: argparse.Namespace) -> list[Bucket]:
+    """Empty unless the flags give every side."""
+    sides = typed_sides(vars(args))
+    if not args.buckets:
+        check_clip_shape(**MINIATURE_SHAPE | sides)
+        return [Bucket(**sides)] if len(sides) == len(Bucket._fields) else []
+    if sides:
+        raise InputError(f"--buckets gives every shape in full: drop --{next(iter(sides))}")
+    buckets = [Bucket.parse(text) for text in ",".join(args.buckets).split(",") if text]
+    if not buckets:
+        raise InputError("--buckets names no shape: pass FRAMESxHEIGHTxWIDTH, such as 93x480x832")
+    return buckets
+
+
+def model_for_shape(args: argparse.Namespace) -> str:
+    """Where nothing names a model. Only a tiny shape means the miniature."""
+    sides = [side for bucket in typed_buckets(args) for side in (bucket.height, bucket.width)]
+    sides += filter(None, [args.height, args.width])
+    return "miniature" if sides and max(sides) <= LARGEST_MINIATURE_SIDE else DEFAULT_MODEL
 
 
 def add_encoding_flags(add: AddArgument) -> None:
@@ -60,9 +99,8 @@ def check_clip_flags(flags: Mapping[str, object]) -> None:
     has_actions = bool(flags["action_column"])
     if (flags["state_column"] or flags["reward_column"]) and not has_actions:
         raise InputError("a state and a reward are predicted from actions: pass --action_column too")
-    has_one_window = flags["max_windows"] == 1 or (flags["max_windows"] is None and not has_actions)
-    if flags["window_stride"] and has_one_window:
-        raise InputError("--window_stride needs several windows: pass --max_windows too (0 takes all)")
+    if flags["window_stride"] and flags["max_windows"] == 1:
+        raise InputError("--window_stride needs several windows: pass another --max_windows (0 takes all)")
 
 
 def _raw_data_defaults() -> dict[str, object]:

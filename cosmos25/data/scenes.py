@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import NamedTuple
 
+from cosmos25.data.buckets import VideoShape
 from cosmos25.data.clip import Clip
-from cosmos25.data.frames.shots import DAMAGED, Shots
+from cosmos25.data.frames.shots import BLACK, DAMAGED, FLASH_SECONDS, Shots
 from cosmos25.data.frames.video import SEGMENT_SLACK
 from cosmos25.data.samples import ClipError, Media, Sample, Segment, View
 from cosmos25.data.windows import Cutter
@@ -25,15 +26,42 @@ class SceneCutter:
     shots: Mapping[Media, Shots]  # A file that is not among them is taken as it is.
     split_scenes: bool
     drop_static: bool
+    avoids_black: bool = False
     dropped: list[Dropped] = field(default_factory=list)  # what has been left out so far
+
+    def longest_shape(self, sample: Sample) -> VideoShape:
+        """Of the pieces that clips could be taken from."""
+        lead, *others = views = self.cutter.views_of(sample)
+        if any(view.media not in self.shots for view in views):
+            return self.cutter.shape_of(views)
+        cuts, static = self._shots_of(lead, others, self.avoids_black)
+        segments = _without(lead.segment, [*cuts, *((start, end) for start, end, _ in static)])
+        shapes = [self.cutter.shape_of((lead._replace(segment=segment), *others)) for segment in segments]
+        return max(shapes, default=VideoShape(0, 1, 1))
 
     def clips_of(self, sample: Sample) -> list[Clip]:
         """A ClipError says why nothing is left."""
         views = self.cutter.views_of(sample)
         if any(view.media not in self.shots for view in views):
             return self.cutter.clips_of(sample, views)
+        dropped_so_far = len(self.dropped)
+        try:
+            return self._clips_in_shots(sample, views, self.avoids_black)
+        except ClipError:
+            if not self.avoids_black or self.is_mostly_black(views[0]):
+                raise
+        del self.dropped[dropped_so_far:]  # A short video keeps its black beginning, since it would give no clip.
+        return self._clips_in_shots(sample, views, avoids_black=False)
+
+    def is_mostly_black(self, view: View) -> bool:
+        info = self.cutter.infos[view.media]
+        black = [(start, end) for start, end, kind in self.shots[view.media].static if kind == BLACK]
+        lit_seconds = sum(map(info.seconds_in, _without(view.segment, black)))
+        return lit_seconds < info.seconds_in(view.segment) / 2
+
+    def _clips_in_shots(self, sample: Sample, views: tuple[View, ...], avoids_black: bool) -> list[Clip]:
         lead, *others = views
-        cuts, static = self._shots_of(lead, others)
+        cuts, static = self._shots_of(lead, others, avoids_black)
         static_gaps = [(start, end) for start, end, _ in static]
         shots = _without(lead.segment, cuts)
         unusable = list(static)
@@ -59,7 +87,7 @@ class SceneCutter:
             raise ClipError(f"each segment of it is {' or '.join(causes)}")
         return clips
 
-    def _shots_of(self, lead: View, others: list[View]) -> Shots:
+    def _shots_of(self, lead: View, others: list[View], avoids_black: bool) -> Shots:
         """In the first camera's time: a cut in any camera, and what is static in all."""
         cuts, static = self.shots[lead.media]
         for view in others:
@@ -74,7 +102,9 @@ class SceneCutter:
         if not self.split_scenes:
             cuts = []
         if not self.drop_static:
-            static = [(start, end, kind) for start, end, kind in static if kind == DAMAGED]
+            damaged = [(start, end, kind) for start, end, kind in static if kind == DAMAGED]
+            black = [(start, end, kind) for start, end, kind in static if kind == BLACK and end - start > FLASH_SECONDS]
+            static = damaged + black if avoids_black else damaged
         return Shots(cuts, static)
 
     def _dropped_from(self, sample: Sample, whole: Segment, unusable: list[tuple[float, float, str]]) -> list[Dropped]:

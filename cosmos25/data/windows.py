@@ -1,15 +1,17 @@
 """Cut samples into clips: by time or, where actions must line up with frames, by index."""
 
 import math
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress, product
 
 import numpy as np
 
+from cosmos25.data.buckets import VideoShape, best_bucket
 from cosmos25.data.clip import Bucket, Clip, frames_in_segment
 from cosmos25.data.frames.decoding import TRAINED_FPS
-from cosmos25.data.frames.video import SEGMENT_SLACK, VideoInfo, frame_times, probe, too_short
+from cosmos25.data.frames.video import SEGMENT_SLACK, VideoInfo, evenly_spaced, frame_times, probe, too_short
 from cosmos25.data.keys import RECIPE_VERSION, content_key
 from cosmos25.data.samples import WHOLE_VIDEO, ClipError, ImageSequence, Media, Sample, Segment, View
 
@@ -65,6 +67,8 @@ class Cutter:
     window_stride: int | None = None
     frame_skip: int | None = None  # None takes frames by time.
     resize: bool = False
+    spreads_windows: bool = False
+    has_automatic_buckets: bool = False
     _times: dict[Media, np.ndarray] = field(default_factory=dict)
 
     def views_of(self, sample: Sample) -> tuple[View, ...]:
@@ -133,15 +137,24 @@ class Cutter:
             end = min(end, last_frame + info.last_duration)
         return info.frames_at(self.fps, lead.segment._replace(end=end))
 
-    def _bucket_of(self, views: tuple[View, ...]) -> Bucket:
+    def shape_of(self, views: tuple[View, ...]) -> VideoShape:
+        """Tiles are resized into any bucket, so they go to the one that suits a grid of them."""
         info = self.infos[views[0].media]
-        buckets = self.buckets
-        if info.is_still:
-            buckets = [bucket._replace(num_frames=1) for bucket in buckets]
-        # Tiles are resized into any bucket, so they go to the one that suits a grid of them.
         columns = math.ceil(math.sqrt(len(views)))
         rows = math.ceil(len(views) / columns)
-        return choose_bucket(buckets, info.height * rows, info.width * columns, self.available_frames(views), self.fps)
+        num_frames = sys.maxsize if info.is_still else self.available_frames(views)
+        return VideoShape(num_frames, info.height * rows, info.width * columns)
+
+    def _bucket_of(self, views: tuple[View, ...]) -> Bucket:
+        buckets = self.buckets
+        if self.infos[views[0].media].is_still:
+            buckets = [bucket._replace(num_frames=1) for bucket in buckets]
+        shape = self.shape_of(views)
+        if not self.has_automatic_buckets:
+            return choose_bucket(buckets, shape.height, shape.width, shape.num_frames, self.fps)
+        if bucket := best_bucket(buckets, shape):
+            return bucket
+        raise ClipError(too_short(shape.num_frames, min(buckets).num_frames, self.fps))
 
     def _windows(self, sample: Sample, views: tuple[View, ...], num_frames: int) -> list[tuple[float, range | None]]:
         """When each starts and, if they go by index, its frames."""
@@ -149,7 +162,9 @@ class Cutter:
         overlap = 1 if self.frame_skip else 0
         stride = self.window_stride or max(1, num_frames - overlap)
         last_start = self.available_frames(views) - num_frames
-        starts = range(0, last_start + 1, stride)[: self.max_windows]
+        starts: Sequence[int] = range(0, last_start + 1, stride)[: self.max_windows]
+        if self.spreads_windows and not self.window_stride:
+            starts = evenly_spaced(last_start + 1, round(1 + last_start / num_frames))
         lead = views[0]
         if not self.frame_skip:
             return [(lead.segment.start + start / self.fps, None) for start in starts]

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import logging
 import math
 from argparse import Namespace
 from collections import Counter, defaultdict
@@ -27,7 +26,6 @@ from cosmos25.model.clip_shape import Shape
 from cosmos25.ranks import gathered
 from cosmos25.records.history import DATASET_KEY, FEW_CLIPS, GAP_ERROR_KEY, GAP_KEY, SHUFFLED_KEY, SIGMA_KEY, Metrics
 
-logger = logging.getLogger(__name__)
 SIGMAS = (0.3, 0.6, 0.8, 0.95)  # from fine detail to layout; training draws most often near the top
 COST_SHARE = 0.04
 FORWARDS_PER_TRAINING_CLIP = 2  # at the very least: a LoRA's backward pass, with nothing recomputed
@@ -139,13 +137,12 @@ class HeldOutLoss:
             measurements = [Measurement(number, level) for number in alike for level in range(len(SIGMAS))]
             for first in range(0, len(measurements), args.train_batch_size):
                 self.batches.append(measurements[first : first + args.train_batch_size])
-        if clips and args.max_train_steps:
-            passes = 2 if self.has_actions else 1  # with true and with shuffled actions
-            cost = passes * len(clips) / clips_for_whole_run(args)
-            logger.info(
-                f"Held-out loss every {args.eval_steps} steps, on {len(clips)} of the clips,"
-                f" at most {cost:.1%} of the run's work"
-            )
+
+    @property
+    def cost(self) -> float:
+        """As a share of training's work, at most."""
+        passes = 2 if self.has_actions else 1  # with true and with shuffled actions
+        return passes * len(self.clips) / clips_for_whole_run(self.args)
 
     @property
     def seeds(self) -> list[int]:

@@ -117,7 +117,7 @@ def _held_out_charts(history: History, start_name: str) -> list[Chart | None]:
         if start.get(key)
     ]
     return [
-        lay_out("Held-out loss", "step", overall),
+        lay_out(history.loss_name.capitalize(), "step", overall),
         lay_out("Loss by noise level", "σ (1 is pure noise)", ladders),
         lay_out(f"Change from the {start_name}, in %", "step", changes),
     ]

@@ -101,7 +101,9 @@ class Rollouts:
         caption = cache.read(window["text_files"][0])["text"][None]
         dropped_caption = cache.null_text.to(caption.dtype).expand_as(caption)  # which needs no text encoder
         text = PromptFeatures(caption, negative=dropped_caption)
-        options = SamplingOptions(episode.window_frames, self._contexts, args.num_inference_steps, args.guidance_scale)
+        options = SamplingOptions(
+            episode.window_frames, self._contexts, args.num_inference_steps, args.guidance_scale, args.sampler
+        )
         return replay(sampler, trajectory, self._info, options, text, seed=0)
 
     def _save_beside_truth(self, step: int, number: int, result: Replay) -> None:
@@ -137,14 +139,9 @@ def _choose_episodes(caches: Sequence[Cache], count: int, num_given: int) -> lis
 
 
 def _first_episodes(cache: Cache, count: int, num_given: int) -> list[list[CachedEpisode]]:
-    episodes = episodes_in(cache, _held_out_split(cache), cache.held_out, CHAINED_WINDOWS)
+    episodes = episodes_in(cache, cache.held_out_split, cache.held_out, CHAINED_WINDOWS)
     long_enough = (views for views in episodes if views[0].window_frames > num_given)
     return list(itertools.islice(long_enough, count))
-
-
-def _held_out_split(cache: Cache) -> str:
-    """A dataset's own is used if it has one."""
-    return next((split for split in ("validation", "test") if split in cache.manifest.index), "train")
 
 
 def _file_names(episodes: Sequence[CachedEpisode]) -> list[str]:

@@ -62,7 +62,10 @@ def all_ranks_are_well(*, is_well: bool) -> bool:
 class ValidationSampler:
     """The VAE and the guardrail, which are in host memory between validations, and the folder for what is made."""
 
-    def __init__(self, args: Namespace, accelerator: Accelerator, trainer: Trainer, info: TrainingInfo) -> None:
+    def __init__(
+        self, args: Namespace, accelerator: Accelerator, trainer: Trainer, info: TrainingInfo, is_asked_for: bool
+    ) -> None:
+        self.is_asked_for = is_asked_for
         self.args = args
         self.accelerator = accelerator
         self.trainer = trainer
@@ -85,7 +88,7 @@ class ValidationSampler:
     ) -> None:
         """Run this rank's share of the jobs. Those of one group take as many forward passes.
 
-        Every rank must call this. A failure stops the run only where there is no training to lose.
+        Every rank must call this. A failure stops the run only at step 0, and only if the user asked for videos.
         """
         sampler = self._sampler_of(transformer)
         problems = []
@@ -96,7 +99,7 @@ class ValidationSampler:
                     reshard(transformer)
         release_memory()
         for problem in dict.fromkeys(gathered(problems)):
-            if step == 0:
+            if step == 0 and self.is_asked_for:
                 raise InputError(
                     f"{problem}. Ask for smaller videos, or for none: no prompts, and --validation_episodes 0"
                 )

@@ -62,7 +62,8 @@ def on_loss(history: History, step: int, start_name: str) -> Verdict:
         ending = f"The run later got worse than the {start_name}, with {last['eval_loss']:.4f} at step {last['step']}"
         return Verdict(Level.UNSURE, f"{sentence} {ending}; the weights here are those of step {step}.")
     num_clips = (history.evaluation_of(step) or {}).get("eval_clips", 0)
-    return Verdict(Level.GOOD if num_clips >= FEW_CLIPS else Level.UNSURE, sentence)
+    is_sure = num_clips >= FEW_CLIPS and not history.is_on_training_clips
+    return Verdict(Level.GOOD if is_sure else Level.UNSURE, sentence)
 
 
 def on_actions(history: History, step: int) -> Verdict | None:
@@ -74,7 +75,7 @@ def on_actions(history: History, step: int) -> Verdict | None:
     error = line.get(GAP_ERROR_KEY, np.inf)
     num_clips = int(line["eval_clips"])
     spread = f"with a standard error of {error:.1%} over {num_clips} clips" if num_clips > 1 else "on a single clip"
-    evidence = f"another clip's actions change the held-out loss by {gap:+.1%}, {spread}."
+    evidence = f"another clip's actions change the {history.loss_name} by {gap:+.1%}, {spread}."
     margin = error * STANDARD_ERRORS.get(num_clips, STANDARD_ERRORS_OF_MANY)
     if gap > max(margin, ALIKE):
         return Verdict(Level.GOOD, f"The model uses its actions: {evidence}")

@@ -4,7 +4,7 @@ import itertools
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ import xxhash
 from diffusers import CosmosTransformer3DModel
 from safetensors.torch import load_file, save
 
-from cosmos25.data.cache.reader import Cache
+from cosmos25.data.cache.reader import Cache, Row
 from cosmos25.errors import InputError
 from cosmos25.evaluation.sampling import ValidationSampler
 from cosmos25.evaluation.shared_videos import shared_path
@@ -35,24 +35,30 @@ from cosmos25.storage.outputs import write_file
 from cosmos25.storage.video_writer import write_mp4
 
 logger = logging.getLogger(__name__)
-CLIPS_SEARCHED = 100  # for one of a request's shape, to take extras from
+CLIPS_SEARCHED = 100  # for captions, and for one of a request's shape to take extras from
+DROPPED_CAPTION = "(a dropped caption)"
 
 
 class ValidationVideos:
-    def __init__(self, validation: ValidationSampler, caches: Sequence[Cache]) -> None:
+    def __init__(self, validation: ValidationSampler, caches: Sequence[Cache], typed_flags: Collection[str]) -> None:
         self._validation = validation
         cache = caches[0]
         self._manifest = cache.manifest
+        of_prompts = self._read_requests(typed_flags)
+        of_captions, caption_texts = self._caption_requests(cache)
+        self._num_prompts = len(of_prompts)
         self._requests = [
             replace(request, extras=_extras_of_a_clip(cache, request, number))
-            for number, request in enumerate(self._read_requests())
+            for number, request in enumerate(of_prompts + of_captions)
         ]
         self._digests = [request.digest for request in self._requests]
-        self._texts = on_main(self._encode_prompts)
+        on_main(validation.guardrail.check_prompts, [request.prompt for request in self._requests])
+        self._encoded = on_main(self._encode_prompts, of_prompts)
+        self._texts = caption_texts | self._encoded
 
     def begin(self, done: int) -> None:
         """On the main rank, once the folder may be written to."""
-        for prompt, text in self._texts.items():
+        for prompt, text in self._encoded.items():
             if not self._text_file(prompt).exists():
                 write_file(self._text_file(prompt), save({"text": text}))
         if done and not self.is_made(0):
@@ -92,7 +98,10 @@ class ValidationVideos:
         return videos
 
     def shared_at(self, step: int) -> list[Video]:
-        videos = [video._replace(path=shared_path(video.path)) for video in self.at(step)]
+        videos = []
+        for video in self.at(step):
+            label = video.prompt if int(video.number) < self._num_prompts else "A caption of the dataset"
+            videos.append(video._replace(prompt=label, path=shared_path(video.path)))
         return [video for video in videos if video.path.exists()]
 
     def _share(self, step: int) -> None:
@@ -102,23 +111,47 @@ class ValidationVideos:
             predicted = itertools.islice(read_mp4(video.path), len(request.first_frames), None)
             write_mp4(shared_path(video.path), predicted, request.fps)
 
-    def _read_requests(self) -> list[Request]:
+    def _read_requests(self, typed_flags: Collection[str]) -> list[Request]:
+        """A typed flag wins over the file."""
+        args = self._validation.args
+        typed = Entry()
+        if "--num_inference_steps" in typed_flags:
+            typed["num_inference_steps"] = args.num_inference_steps
+        if "--guidance_scale" in typed_flags:
+            typed["guidance_scale"] = args.guidance_scale
+        requests = {}
+        for entry in read_entries(args.validation_prompt, args.validation_file):
+            entry["prompt"] = self._validation.info.with_trigger_word(entry["prompt"])
+            request = self._request(entry | typed)
+            requests[request.digest] = request
+        return list(requests.values())
+
+    def _caption_requests(self, cache: Cache) -> tuple[list[Request], dict[str, torch.Tensor]]:
+        """With their features from the cache. Guidance is away from a dropped caption, so no text encoder is needed."""
+        rows = itertools.chain(*(itertools.islice(each or (), CLIPS_SEARCHED) for each in (cache.held_out, cache.rows)))
+        by_caption: dict[str, Row] = {}
+        for row in sorted(rows, key=lambda row: row["num_frames"] == 1):
+            by_caption.setdefault(row["captions"][0], row)
+        requests = []
+        texts = {}
+        for caption, row in itertools.islice(by_caption.items(), self._validation.args.num_validation_videos):
+            texts[caption] = cache.read(row["text_files"][0])["text"][None]
+            texts[DROPPED_CAPTION] = cache.null_text.to(texts[caption]).expand_as(texts[caption])
+            shape = Entry(num_frames=row["num_frames"], height=row["height"], width=row["width"])
+            requests.append(self._request(Entry(prompt=caption, negative_prompt=DROPPED_CAPTION) | shape))
+        return requests, texts
+
+    def _request(self, entry: Entry) -> Request:
         args = self._validation.args
         info = self._validation.info
         defaults = trained_settings(info)
         defaults |= Entry(num_inference_steps=args.num_inference_steps, guidance_scale=args.guidance_scale)
-        requests = {}
-        for entry in read_entries(args.validation_prompt, args.validation_file):
-            entry["prompt"] = info.with_trigger_word(entry["prompt"])
-            request = make_request(entry, defaults, info)
-            requests[request.digest] = request
-        return list(requests.values())
+        return make_request(entry, defaults, info, args.sampler)
 
-    def _encode_prompts(self) -> dict[str, torch.Tensor]:
+    def _encode_prompts(self, requests: Sequence[Request]) -> dict[str, torch.Tensor]:
         """A resumed run finds them stored, and loads no text encoder."""
         args = self._validation.args
-        self._validation.guardrail.check_prompts(request.prompt for request in self._requests)
-        files = {prompt: self._text_file(prompt) for prompt in prompts_to_encode(self._requests)}
+        files = {prompt: self._text_file(prompt) for prompt in prompts_to_encode(requests)}
         texts = {prompt: load_file(path)["text"] for prompt, path in files.items() if path.exists()}
         if missing := [prompt for prompt in files if prompt not in texts]:
             encoder_dir = locate_model(args.pretrained_model_name_or_path, args.revision, TEXT_ENCODER_PARTS)

@@ -47,7 +47,7 @@ class WorldEnv(gym.Env):
         dataset_name: str | Path | None = None,
         *,
         num_inference_steps: int = 4,
-        sampler: str = "euler",
+        sampler: str | None = None,
         predict_every: int | None = None,
         max_episode_steps: int | None = None,
         reward_fn: Callable[[Observation], float] | None = None,

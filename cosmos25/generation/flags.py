@@ -17,19 +17,17 @@ from cosmos25.errors import InputError
 from cosmos25.generation.loading import COMPILES, FORWARDS, OFFLOADS, PRECISIONS, Runtime
 from cosmos25.generation.prompt_files import Entry
 from cosmos25.generation.prompts import Request, make_request, trained_settings
-from cosmos25.generation.schedulers import MAX_STEPS
+from cosmos25.generation.schedulers import DEFAULT_SAMPLING_STEPS, MAX_STEPS
 from cosmos25.model.clip_shape import MINIATURE_SHAPE, TRAINED_SHAPE
 from cosmos25.model.distilled import SIGMAS
 from cosmos25.model.files import is_miniature
 
 logger = logging.getLogger(__name__)
-DEFAULT_STEPS = 36
 VIDEO_GUIDANCE = 7.0
 WORLD_MODEL_GUIDANCE = 1.0  # which is none
 step_count = Range(int, 1, MAX_STEPS)
 # The flags that set what a prompt file may set too. A script need not have them all.
 ENTRY_FLAGS = ("height", "width", "num_frames", "total_frames", "fps", "guidance_scale", "negative_prompt")
-START_KEYS = {"image_path", "video_path"}
 
 
 class Files(argparse.Action):
@@ -115,28 +113,21 @@ def check_distilled(args: argparse.Namespace, infos: Sequence[TrainingInfo]) -> 
 
 
 def apply_flags(entries: list[Entry], args: argparse.Namespace) -> list[Entry]:
-    """Each entry with what the flags add to it. A file's own settings win."""
+    """Each entry with what the flags set. They win over a file's own settings."""
     flags = vars(args)
     typed = Entry()
     for name in ENTRY_FLAGS:
         if flags.get(name) is not None:
             typed[name] = flags[name]  # type: ignore[literal-required]
-    start = Entry(image_path=flags.get("image"), video_path=flags.get("video"))
-
-    typed_keys = set(typed)
-    if args.seed:
-        typed_keys.add("seed")
-    if any(start.values()):
-        typed_keys |= START_KEYS
-    if overruled := sorted({key for entry in entries for key in entry if key in typed_keys}):
-        logger.warning(f"Where {args.prompt_file} gives {', '.join(overruled)}, that wins over the flag")
-    return [typed | entry if entry.keys() & START_KEYS else typed | start | entry for entry in entries]
+    if flags.get("image") or flags.get("video"):
+        typed |= Entry(image_path=flags.get("image"), video_path=flags.get("video"))
+    return [entry | typed for entry in entries]
 
 
 def make_requests(
     entries: list[Entry],
     args: argparse.Namespace,
-    num_inference_steps: int,
+    num_inference_steps: int | None,
     base: Base,
     info: TrainingInfo,
     as_trained: bool,
@@ -144,31 +135,19 @@ def make_requests(
     """One for each entry and seed. `as_trained` takes the run's shape, rate and trigger word."""
     shape = MINIATURE_SHAPE if is_miniature(base.locate("vae")) else TRAINED_SHAPE
     defaults = Entry(height=shape["height"], width=shape["width"], num_frames=shape["num_frames"])
-    defaults |= Entry(num_inference_steps=num_inference_steps, guidance_scale=VIDEO_GUIDANCE)
+    defaults |= Entry(num_inference_steps=DEFAULT_SAMPLING_STEPS, guidance_scale=VIDEO_GUIDANCE)
     if as_trained:
-        if not info.shape:
-            logger.warning("These weights do not record the shape that they were trained on, so the defaults apply")
         defaults |= trained_settings(info)
         entries = [entry | Entry(prompt=info.with_trigger_word(entry["prompt"])) for entry in entries]
+    if num_inference_steps:
+        entries = [entry | Entry(num_inference_steps=num_inference_steps) for entry in entries]
 
     requests = []
     for entry in entries:
-        request = make_request(entry, defaults, info)
-        requests += [request] if "seed" in entry else [replace(request, seed=seed) for seed in seeds_of(args)]
-    if not as_trained:
-        _warn_if_not_as_trained(requests, info)
+        request = make_request(entry, defaults, info, args.sampler)
+        has_own_seed = "seed" in entry and not args.seed
+        requests += [request] if has_own_seed else [replace(request, seed=seed) for seed in seeds_of(args)]
     return requests
-
-
-def _warn_if_not_as_trained(requests: list[Request], info: TrainingInfo) -> None:
-    differences = []
-    for name, value in trained_settings(info).items():
-        if any(request.settings[name] != value for request in requests):
-            differences.append(f"{name} {value:g}")
-    if any(info.with_trigger_word(request.prompt) != request.prompt for request in requests):
-        differences.append(f"the trigger word {info.trigger_word!r}")
-    if differences:
-        logger.warning(f"These weights were trained with {', '.join(differences)}: --as_trained would use that")
 
 
 @contextmanager

@@ -122,14 +122,14 @@ def trained_settings(info: TrainingInfo) -> Entry:
     return settings
 
 
-def make_request(entry: Entry, defaults: Entry, info: TrainingInfo) -> Request:
+def make_request(entry: Entry, defaults: Entry, info: TrainingInfo, sampler: str | None = None) -> Request:
     """Fill an entry's gaps from `defaults`, and read the frames that it starts from, as the model of `info` needs."""
     settings = defaults | entry
     check_clip_shape(settings["height"], settings["width"], settings["num_frames"])
     request = Request(
         prompt=settings["prompt"],
         negative_prompt=settings.get("negative_prompt"),
-        options=_sampling_options(settings, info),
+        options=_sampling_options(settings, info, sampler),
         seed=settings.get("seed", 0),
         first_frames=np.zeros((0, settings["height"], settings["width"], 3), np.uint8),
         total_frames=settings.get("total_frames"),
@@ -154,14 +154,14 @@ def make_request(entry: Entry, defaults: Entry, info: TrainingInfo) -> Request:
     return request
 
 
-def _sampling_options(settings: Entry, info: TrainingInfo) -> SamplingOptions:
+def _sampling_options(settings: Entry, info: TrainingInfo, sampler: str | None) -> SamplingOptions:
     # A model that was trained from text alone has the base's contexts.
     contexts = tuple(count for count in info.contexts if count <= BASE_CONTEXTS[-1]) or BASE_CONTEXTS
     steps = settings["num_inference_steps"]
     options = SamplingOptions(settings["num_frames"], contexts, steps, settings["guidance_scale"])
     if info.distilled:  # It has its guidance built in.
         return replace(options, num_inference_steps=min(steps, len(SIGMAS)), guidance_scale=1.0)
-    return options
+    return replace(options, sampler=sampler)
 
 
 def _read_first_frames(

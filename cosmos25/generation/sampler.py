@@ -35,7 +35,7 @@ class SamplingOptions:
     contexts: tuple[int, ...]  # the numbers of frames that the model can start from, in rising order
     num_inference_steps: int
     guidance_scale: float
-    sampler: str = "stock"
+    sampler: str | None = None  # which takes the one that suits the number of steps
 
     def __post_init__(self) -> None:
         steps = self.num_inference_steps
@@ -43,7 +43,7 @@ class SamplingOptions:
             raise InputError(f"num_inference_steps must be a whole number from 1 to {MAX_STEPS}, not {steps!r}")
         if not isinstance(self.guidance_scale, Real) or not 0 <= self.guidance_scale < math.inf:
             raise InputError(f"guidance_scale must be a number from 0 up, not {self.guidance_scale!r}")
-        if self.sampler not in SAMPLERS:
+        if self.sampler not in (*SAMPLERS, None):
             raise InputError(f"sampler must be one of {SAMPLERS}, not {self.sampler!r}")
 
     @property

@@ -11,7 +11,9 @@ from cosmos25.model.distilled import DistilledScheduler
 
 SAMPLERS = ("stock", "euler")
 MAX_STEPS = 1000  # The stock scheduler has no more timesteps.
+DEFAULT_SAMPLING_STEPS = 36
 FEW_STEPS = 16
+SAMPLER_HELP = f"The default is euler below {FEW_STEPS} steps, and otherwise the stock pipeline's."
 DEFAULT_FLOW_SHIFT = 5.0  # for weights that do not record theirs
 Scheduler: TypeAlias = UniPCMultistepScheduler | FlowMatchEulerDiscreteScheduler | DistilledScheduler
 
@@ -31,8 +33,10 @@ class Schedulers:
         else:
             self.stock = UniPCMultistepScheduler.from_pretrained(model_dir / "scheduler")
 
-    def start(self, sampler: str, num_steps: int, device: torch.device) -> Scheduler:
+    def start(self, sampler: str | None, num_steps: int, device: torch.device) -> Scheduler:
         """A scheduler at its first step. Euler's steps are even in training's own time."""
+        if not sampler and not isinstance(self.stock, DistilledScheduler):
+            sampler = best_sampler(num_steps)
         if sampler == "euler":
             scheduler = FlowMatchEulerDiscreteScheduler(num_train_timesteps=num_steps)
             scheduler.set_shift(self.flow_shift)  # Given to the constructor, it would be applied twice.

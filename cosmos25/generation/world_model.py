@@ -140,7 +140,7 @@ class WorldModel:
         num_inference_steps: int = 36,
         guidance_scale: float = 1.0,
         negative_prompt: str = DEFAULT_NEGATIVE_PROMPT,
-        sampler: str = "stock",
+        sampler: str | None = None,
     ) -> Episode:
         """Begin at these frames. With one seed, every clip gets the same noise, so that only the actions differ."""
         options = SamplingOptions(self.num_frames, self._contexts, num_inference_steps, guidance_scale, sampler)
@@ -178,7 +178,7 @@ class WorldModel:
         num_inference_steps: int = 36,
         guidance_scale: float = 1.0,
         negative_prompt: str = DEFAULT_NEGATIVE_PROMPT,
-        sampler: str = "stock",
+        sampler: str | None = None,
     ) -> Replay:
         """Predict a recorded episode. The result has not been through the guardrail."""
         options = SamplingOptions(self.num_frames, self._contexts, num_inference_steps, guidance_scale, sampler)

@@ -25,11 +25,13 @@ PROJECTION_KEYS = ("crossattn_proj.0.weight", "crossattn_proj.0.bias")
 SIGMA, NEARLY_ZERO = -1.0, 0.0001  # as the stock pipeline's conditional_frame_timestep
 OTHER_MODELS = re.compile(r"nvidia/cosmos[-_]?(3|1\.0|transfer|predict(1|2(?!\.5)))", re.IGNORECASE)
 OUR_MODELS = "this project trains only Cosmos-Predict2.5, 2B and 14B, and not Cosmos 3, Predict2 or Transfer"
+DEFAULT_MODEL = "nvidia/Cosmos-Predict2.5-2B"
+MODEL_HELP = "A Hub id, a folder, or miniature. The default is that of the cache or the weights."
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
-    add("--pretrained_model_name_or_path", default="miniature", help="Name a Hub id, a folder, or the miniature.")
+    add("--pretrained_model_name_or_path", help=MODEL_HELP)
     add("--revision", help="Name a Hub revision. NVIDIA's models default to diffusers/base/post-trained.")
 
 
@@ -56,10 +58,22 @@ def locate_model(name: str, revision: str | None, parts: Sequence[str]) -> Path:
             raise InputError(f"{name} is a {pipeline}: {OUR_MODELS}")
     for needed in ("transformer/config.json", *parts):
         if not (folder / needed).exists():
+            if any(folder.rglob("*.pt")) or "snapshots" in folder.parts:
+                raise InputError(
+                    f"{name} has no {needed}. NVIDIA's main branch has only its own .pt files: download the revision"
+                    f" {POST_TRAINED}, or pass its Hub id, {DEFAULT_MODEL}. export.py --weights converts a .pt file"
+                )
             raise InputError(
                 f"{name} has no {needed}: pass a whole pipeline in the Diffusers layout (export.py converts others)"
             )
     return folder
+
+
+def describe_model(name: str, revision: str | None) -> str:
+    """The first line of a log."""
+    if name == "miniature":
+        return f"Model: the miniature, which is for trials. The real one is {DEFAULT_MODEL}"
+    return f"Model: {name} at {revision}" if revision else f"Model: {name}"
 
 
 def check_hub_id(name: str) -> None:

@@ -116,8 +116,8 @@ def held_out_section(history: History, step: int) -> str:
     cells = [["", *(f"step {line['step']}" for line in lines)], ["---"] * (len(lines) + 1)]
     cells += [[as_text(label), *(f"{value:.4f}" for value in values)] for label, values in rows]
     table = "\n".join(f"| {' | '.join(row)} |" for row in cells)
-    method = f"Measured on {lines[-1]['eval_clips']} of the held-out clips, with fixed noise at fixed noise levels."
-    return f"## Held-out loss\n\n{method} The weights here are those of step {step}.\n\n{table}"
+    method = f"Measured on {lines[-1]['eval_clips']} clips, with fixed noise at fixed noise levels."
+    return f"## {history.loss_name.capitalize()}\n\n{method} The weights here are those of step {step}.\n\n{table}"
 
 
 def video_sections(videos: list[Video], start_name: str) -> list[str]:

@@ -35,6 +35,7 @@ class CheckpointInfo:
     script: str | None = None
     files: dict[str, str] | None = None  # each one's XXH3-64 checksum
     metrics_lines: int | None = None
+    defaults_version: int = 1
     is_temporary: bool = False  # It goes once it is neither the newest nor the best.
     held_out: HeldOutInfo = HeldOutInfo()
     added_flags: Settings = field(default_factory=dict)

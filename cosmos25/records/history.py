@@ -17,6 +17,7 @@ Metrics = dict[str, float]  # a line of metrics.jsonl
 SIGMA_KEY, DATASET_KEY = "eval_loss_by_sigma/", "eval_loss_by_dataset/"
 SHUFFLED_KEY = "eval_loss_shuffled_actions"
 GAP_KEY, GAP_ERROR_KEY = "eval_action_gap", "eval_action_gap_standard_error"
+ON_TRAINING_CLIPS = "train_"  # in front of each eval_ key, where nothing is held out
 FEW_CLIPS = 8
 CLEARLY_WORSE = 1.1  # times the held-out loss of step 0
 CURVES = ("step", "loss", "lr", "grad_norm", "step_seconds")
@@ -36,6 +37,7 @@ class History:
         self.curves: dict[str, array[float]] = defaultdict(lambda: array("d"))
         self.clip_losses: dict[int, list[float]] = {}  # by step
         self.since = 0  # Losses up to this step, if it is not 0, measured something else than later ones.
+        self.is_on_training_clips = False  # Its latest evaluation is.
         self.last_change = 0  # the step after which the run was last resumed with other settings
 
     @classmethod
@@ -60,12 +62,21 @@ class History:
         whole_lines = metrics[: metrics.rfind(b"}") + 1]  # A kill may have cut the last line short.
         for text in whole_lines.splitlines():
             line = {key: math.nan if value is None else value for key, value in json.loads(text).items()}
-            if "eval_loss" in line:
-                history.evaluations.append(line)
-                history.since = int(line.get("eval_since", 0))
+            if "eval_loss" in line or f"{ON_TRAINING_CLIPS}eval_loss" in line:
+                history.add_evaluation(line)
             elif "loss" in line:
                 history.add_step(line)
         return history
+
+    def add_evaluation(self, line: Metrics) -> None:
+        self.is_on_training_clips = "eval_loss" not in line
+        line = {key.removeprefix(ON_TRAINING_CLIPS): value for key, value in line.items()}
+        self.evaluations.append(line)
+        self.since = int(line.get("eval_since", 0))
+
+    @property
+    def loss_name(self) -> str:
+        return "fixed-noise loss on training clips" if self.is_on_training_clips else "held-out loss"
 
     def add_step(self, line: Metrics) -> None:
         for key in [*CURVES, *(key for key in line if key.startswith("loss/"))]:
@@ -87,8 +98,8 @@ class History:
 
     @property
     def best(self) -> Metrics | None:
-        """The best evaluation of trained weights; the earliest, if several are equal."""
-        return next(iter(self._best_first()), None)
+        """The best evaluation of trained weights; the earliest, if several are equal. Training clips choose none."""
+        return None if self.is_on_training_clips else next(iter(self._best_first()), None)
 
     def _best_first(self) -> list[Metrics]:
         trained = [line for line in self.evaluations if line["step"] > self.since and math.isfinite(line["eval_loss"])]
@@ -140,7 +151,7 @@ class History:
         start, line, best = self.start, self.evaluation_of(step), self.best
         if not line:
             return "No held-out loss has been measured on these weights."
-        sentences = [f"The held-out loss at step {line['step']} is {line['eval_loss']:.4f}."]
+        sentences = [f"The {self.loss_name} at step {line['step']} is {line['eval_loss']:.4f}."]
         if self.since:
             sentences.append(f"Losses up to step {self.since} are left out, since a change altered what is measured.")
         elif start and 0 < start["eval_loss"] < math.inf:
@@ -157,6 +168,8 @@ class History:
     def _uncertainty(self, line: Metrics) -> str:
         """Both steps saw the same clips and noise, so the error comes from each clip's own change."""
         count = line.get("eval_clips", 0)
+        if self.is_on_training_clips:
+            return "No video is held out, so that says nothing of other footage."
         if count == 1:
             return "That is one clip, so its uncertainty is unknown: raise --eval_fraction and --max_eval_samples."
         before, after = self.clip_losses.get(0), self.clip_losses.get(int(line["step"]))

@@ -34,6 +34,7 @@ class RunInfo:
     dataset_commits: dict[str, str] = field(default_factory=dict)
     keeps_own_cache: bool = False  # Its raw data is not read again on resuming.
     script: str | None = None  # the name of the run's copy of the trainer
+    defaults_version: int = 1
     run_id: str | None = None  # by which a repository on the Hub is known as this run's
     replaces_run: str | None = None  # the id of a run whose pushed model this one may replace
 

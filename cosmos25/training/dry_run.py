@@ -29,8 +29,10 @@ def print_cost(
 ) -> None:
     """For each GPU of the launch, as if every clip had the largest shape. Files that are here are checked first."""
     args = run.args
-    check_local_caches(args, [cache for source, cache in zip(sources, caches, strict=True) if source.is_local_cache])
+    local_caches = [cache for source, cache in zip(sources, caches, strict=True) if source.is_local_cache]
     plans = [source.plan for source in sources if source.plan]
+    if local_caches or not plans:  # A plan says itself if the model cannot be had.
+        check_local_caches(args, local_caches)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     workload = describe_workload(run, caches, device)
     parts = model_parts(args, caches, encodes_data=bool(plans))
@@ -66,7 +68,7 @@ def check_local_caches(args: Args, caches: Sequence[Cache]) -> None:
 def model_parts(args: Args, caches: Sequence[Cache], encodes_data: bool) -> list[str]:
     if encodes_data or args.validation_prompt or args.validation_file:
         return ["transformer", "vae", "text_encoder", "tokenizer"]
-    if args.validation_episodes or any(cache.manifest.actions for cache in caches):
+    if args.validation_episodes or args.num_validation_videos or any(cache.manifest.actions for cache in caches):
         return ["transformer", "vae"]
     return ["transformer"]
 

@@ -22,16 +22,20 @@ from cosmos25.cli.flag_types import (
 )
 from cosmos25.cli.parser import Parser, flags_in
 from cosmos25.data.cache_marks import is_cache
-from cosmos25.data.flags import add_encoding_flags, add_reading_flags, add_window_flags
+from cosmos25.data.flags import add_encoding_flags, add_reading_flags, add_shape_flags, add_window_flags, typed_buckets
+from cosmos25.data.sources.selection import HELD_OUT_SPLITS
 from cosmos25.errors import InputError
 from cosmos25.evaluation.trackers import tracker_names
+from cosmos25.generation.schedulers import SAMPLER_HELP, SAMPLERS
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
-from cosmos25.model.files import default_revision
+from cosmos25.model.files import DEFAULT_MODEL, MODEL_HELP
 from cosmos25.training import diffusers_flags
 from cosmos25.training.schedules import check_schedule
 
 logger = logging.getLogger(__name__)
 HUB_FLAGS = ("--push_to_hub", "--hub_model_id", "--hub_public", "--hub_push_checkpoints")
+MAIN_FLAGS = """--dataset_name --output_dir --pretrained_model_name_or_path --max_train_steps --learning_rate
+    --trigger_word --validation_prompt --dry_run --resume_from_checkpoint --push_to_hub"""
 AddFlag = Callable[..., Action]
 batch_size = Range(int, 1, 2**16 - 1)
 
@@ -61,7 +65,7 @@ class TrainerParser(Parser):
     """Add the method's flags to it. `parse` adds the library's."""
 
     def __init__(self, description: str | None) -> None:
-        super().__init__(description, allow_abbrev=False)
+        super().__init__(description, MAIN_FLAGS, allow_abbrev=False)
         self.usage = "%(prog)s [@FILE] [flags]"
         self.epilog = "@FILE stands for the flags in that file, such as a recipe or RUN/run.args. Later flags win."
         self.resume_rules: dict[str, OnResume] = {}
@@ -92,7 +96,6 @@ class TrainerParser(Parser):
         args.words = words
         args.typed_flags = flags_in(argv)
         args.resume_rules = self.resume_rules
-        args.revision = default_revision(args.pretrained_model_name_or_path, args.revision)
         args.use_8bit_adam |= args.use_paged_adam
         check_combinations(args)
         return args
@@ -103,7 +106,7 @@ class TrainerParser(Parser):
         if diffusers_flags.is_examples_command(typed, self.flags):
             diffusers_flags.name_other_defaults(words)
             datasets = super().parse(words).dataset_name
-            if not all(is_cache(Path(name)) for name in datasets):
+            if "--buckets" not in flags_in(words) and not all(is_cache(Path(name)) for name in datasets):
                 words += diffusers_flags.missing_shape_flags(words)
         return words
 
@@ -135,12 +138,12 @@ def add_library_flags(parser: TrainerParser) -> None:
 
 def add_run_flags(parser: TrainerParser) -> None:
     add = parser.add_group("model", on_resume=FREE)
-    add("--pretrained_model_name_or_path", default="miniature", on_resume=FIXED, help="A Hub id or a folder.")
+    add("--pretrained_model_name_or_path", on_resume=FIXED, help=f"{MODEL_HELP} Otherwise it is {DEFAULT_MODEL}.")
     add("--revision", help="The model's Hub revision. For NVIDIA's the default is diffusers/base/post-trained.")
 
     add = parser.add_group("length and batch size", on_resume=FREE)
-    add("--max_train_steps", type=non_negative_int, help="Take this many steps. It overrides --num_train_epochs.")
-    add("--num_train_epochs", type=positive_int, default=1, help="Go through the clips this many times.")
+    add("--max_train_steps", type=non_negative_int, help="The default is 2,000 steps, or one epoch if that is more.")
+    add("--num_train_epochs", type=positive_int, help="Go through the clips this many times instead.")
     add("--train_batch_size", type=batch_size, default=1, help="Each GPU takes this many clips in a pass.")
     add("--gradient_accumulation_steps", type=batch_size, default=1, help="A step adds up this many passes.")
 
@@ -162,10 +165,8 @@ def add_data_flags(parser: TrainerParser) -> None:
         help="An epoch of a blend ends here.",
     )
 
-    add = parser.add_group("raw data", "These are as in preprocess.py, which also has buckets.", FREE)
-    add("--height", type=positive_int, help="Make clips this high, a multiple of 16.")
-    add("--width", type=positive_int, help="Make clips this wide, a multiple of 16.")
-    add("--num_frames", type=positive_int, help="Make clips of this many frames, one more than a multiple of 4.")
+    add = parser.add_group("raw data", "These are as in preprocess.py.", FREE)
+    add_shape_flags(add)
     add_reading_flags(add)
     add_window_flags(add)
     add_encoding_flags(add)
@@ -177,15 +178,35 @@ def add_data_flags(parser: TrainerParser) -> None:
 
 def add_evaluation_flags(parser: TrainerParser) -> None:
     add = parser.add_group("evaluation", on_resume=FREE)
-    add("--eval_fraction", type=below_one, help="Hold out this share of the videos, by default 0.03. 0 holds out none.")
+    add(
+        "--eval_fraction",
+        type=below_one,
+        help="Hold out this share of the videos: 0.03, but a few at least. 0 measures no loss.",
+    )
+    add(
+        "--eval_split",
+        nargs="+",
+        choices=HELD_OUT_SPLITS,
+        help="Hold out the first of these splits that a dataset has. The default is validation.",
+    )
     add("--eval_steps", type=positive_int, help="Measure the held-out loss this often, by default at checkpoints.")
     add("--max_eval_samples", type=positive_int, help="Measure so many clips. The default costs 4%% of a long run.")
     add("--early_stopping_patience", type=positive_int, help="Stop after so many evaluations without a lower loss.")
     add("--validation_prompt", action="append", help="Make videos of this prompt. The flag may be repeated.")
     add("--validation_file", help="Make videos of the prompts in this file.")
+    add(
+        "--num_validation_videos",
+        type=non_negative_int,
+        help="Make videos of so many of the dataset's captions: 1 or 2, unless you give prompts.",
+    )
     add("--validation_episodes", type=non_negative_int, help="Predict so many held-out videos: with actions 2, else 0.")
     add("--validation_steps", type=positive_int, help="Make videos every so many steps, by default at checkpoints.")
-    add("--num_inference_steps", type=positive_int, default=36, help="Sample validation videos in this many steps.")
+    add(
+        "--num_inference_steps",
+        type=positive_int,
+        help="Sample validation videos in this many steps, by default up to 36.",
+    )
+    add("--sampler", choices=SAMPLERS, help=SAMPLER_HELP)
     add("--guidance_scale", type=non_negative_float, help="Guide validation videos by this: 7, or with actions 1.")
     add("--report_to", default="none", help="Log to wandb, tensorboard, or both with a comma between.")
     add("--safety_checker", help="Use this module:Class in place of NVIDIA's guardrail.")
@@ -240,6 +261,7 @@ def add_output_flags(parser: TrainerParser) -> None:
 
 def check_combinations(args: Args) -> None:
     """What can be told from the flags alone."""
+    typed_buckets(args)
     datasets = len(args.dataset_name)
     if args.dataset_probs and len(args.dataset_probs) != datasets:
         raise InputError(f"--dataset_probs takes one value for each dataset, and there are {datasets}")

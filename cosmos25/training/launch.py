@@ -11,6 +11,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from accelerate.utils import parse_flag_from_env
 
 from cosmos25.cli import device as devices
+from cosmos25.cli.log import start_log
 from cosmos25.errors import InputError
 from cosmos25.training.flags import Args
 from cosmos25.training.run import Run
@@ -30,7 +31,6 @@ FSDP_SETTINGS = {
 
 def make_accelerator(args: Args) -> Accelerator:
     """Join the launched processes, set up the log, and resolve the flags that follow from the launch."""
-    logging.basicConfig(format="%(message)s")
     datasets.disable_progress_bars()
     is_on_gpu = torch.cuda.is_available() and not parse_flag_from_env("ACCELERATE_USE_CPU")
     device = torch.device("cuda", int(os.getenv("LOCAL_RANK", "0"))) if is_on_gpu else torch.device("cpu")
@@ -51,7 +51,7 @@ def make_accelerator(args: Args) -> Accelerator:
     )
     if int(os.getenv("WORLD_SIZE", "1")) != accelerator.num_processes:
         raise InputError("the launched processes are not connected. Without GPUs, set ACCELERATE_USE_CPU=true")
-    logging.getLogger("cosmos25").setLevel("INFO" if accelerator.is_main_process else "ERROR")
+    start_log(accelerator.is_main_process)
 
     args.fsdp = parse_flag_from_env("ACCELERATE_USE_FSDP")
     args.data_parallel_size = max(1, accelerator.num_processes // args.context_parallel_size)

@@ -52,9 +52,6 @@ class MetricsLogger:
             initial=self.state.step, total=self.args.max_train_steps, unit="step", disable=not is_main()
         )
         self.progress = self.on_exit.enter_context(bar)
-        for cache in self.caches:
-            if cache.warning:  # The summary that it was part of has long scrolled away.
-                logger.warning(f"{cache.name}: {cache.warning}")
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:

@@ -1,7 +1,7 @@
 """Make the loaded model ready to train: fit it to the data, choose its forward pass, and put it on the GPUs."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import TypedDict
 
@@ -14,8 +14,10 @@ from torch.optim import Optimizer
 from cosmos25 import tuned
 from cosmos25.convert.weights import empty_transformer
 from cosmos25.data.cache.reader import Cache
+from cosmos25.data.flags import typed_buckets
 from cosmos25.errors import InputError
-from cosmos25.model.clip_shape import SHAPE_COLUMNS, Shape, check_clip_shape
+from cosmos25.evaluation.held_out import shape_of
+from cosmos25.model.clip_shape import Shape, count_tokens
 from cosmos25.model.outcome_head import add_robot_modules
 from cosmos25.ranks import on_all, sync_errors
 from cosmos25.training.data.selection import largest_clip
@@ -183,9 +185,8 @@ def describe_workload(run: Run, caches: Sequence[Cache], device: torch.device) -
 
 def largest_shape(args: Args, caches: Sequence[Cache]) -> Shape:
     """Without caches, the typed one."""
-    sides: Mapping = largest_clip(caches)[1] if caches else vars(args)
-    frames, height, width = (sides[side] for side in SHAPE_COLUMNS)
-    if None in (frames, height, width):
-        raise InputError("--dry_run needs data or a shape: pass --dataset_name, or --height, --width and --num_frames")
-    check_clip_shape(height, width, frames)
-    return frames, height, width
+    if caches:
+        return shape_of(largest_clip(caches)[1])
+    if buckets := typed_buckets(args):
+        return max(buckets, key=lambda bucket: count_tokens(bucket._asdict()))
+    raise InputError("--dry_run needs data or a shape: pass --dataset_name, or --height, --width and --num_frames")

@@ -12,6 +12,8 @@ from diffusers import CosmosTransformer3DModel
 from cosmos25 import tuned
 from cosmos25.convert.weights import empty_transformer
 from cosmos25.data.cache.reader import Cache
+from cosmos25.data.flags import typed_buckets
+from cosmos25.migrations import DEFAULTS_VERSION
 from cosmos25.model.outcome_head import add_robot_modules
 from cosmos25.publishing.repository import create_repository
 from cosmos25.ranks import on_each_machine, on_main, sync_errors
@@ -19,11 +21,10 @@ from cosmos25.training import dry_run, publishing
 from cosmos25.training.base_model import transformer_config
 from cosmos25.training.checkpoints.disk_space import DiskNeed, check_disk_space
 from cosmos25.training.checkpoints.settings import check_changes_early
-from cosmos25.training.data.blends import check_blend
 from cosmos25.training.data.robot import blank_normalizers
 from cosmos25.training.data.selection import select_clips
-from cosmos25.training.data.sources import DatasetSource, find_sources
-from cosmos25.training.defaults import resolve_defaults
+from cosmos25.training.data.sources import DatasetSource, as_one_blend, find_sources
+from cosmos25.training.defaults import DEFAULT_STEPS, resolve_defaults, resolve_early_defaults, set_default
 from cosmos25.training.launch import check_launch
 from cosmos25.training.placement import check_projection_is_frozen, describe_workload, shard_count, uses_float8
 from cosmos25.training.run import Run
@@ -36,6 +37,7 @@ MakeTrainable = Callable[..., None]  # the trainer's `add_adapter` or `unfreeze`
 def preflight(run: Run, make_trainable: MakeTrainable) -> list[DatasetSource]:
     """Returns where each dataset is. A dry run prints what the run would cost."""
     args = run.args
+    resolve_early_defaults(run)
     check_launch(run)
     check_validation_flags(args)
     repository = on_main(publishing.check_push, run) if args.push_to_hub else None
@@ -46,10 +48,12 @@ def preflight(run: Run, make_trainable: MakeTrainable) -> list[DatasetSource]:
     model_name = args.pretrained_model_name_or_path
     is_model_here = model_name == "miniature" or Path(model_name).is_dir()
     is_all_here = is_model_here and all(source.is_local_cache for source in sources)
+    has_raw_data = any(source.is_raw for source in sources)
+    keeps_its_blend = run.checkpoint and not args.resume_with_changes
+    if len(sources) > 1 and (not keeps_its_blend or (has_raw_data and run.defaults_version == DEFAULTS_VERSION)):
+        sources = as_one_blend(args, sources)
     index_files = [source.train_index(args) for source in sources] if run.checkpoint and not is_all_here else []
     on_main(check_changes_early, run, index_files)
-    if len(sources) > 1 and (args.resume_with_changes or not run.checkpoint):  # A run keeps the blend that it has.
-        check_blend({source.name: source.manifest(args) for source in sources})
 
     if args.dry_run or not is_all_here:  # Otherwise the real model meets these checks within seconds.
         rehearse(with_own_flags(run), sources, make_trainable)
@@ -78,7 +82,9 @@ def rehearse(run: Run, sources: Sequence[DatasetSource], make_trainable: MakeTra
             caches = select_clips(run, [source.preview() for source in sources])
             resolve_defaults(run, caches)
             if not any(cache.manifest.is_guessed for cache in caches):
-                check_validation_data(args, caches)
+                check_validation_data(run, caches)
+    if not caches and not args.num_train_epochs:
+        set_default(args, "max_train_steps", DEFAULT_STEPS)  # at least
     transformer = meta_model(run, make_trainable, caches)
     if args.dry_run:
         dry_run.print_cost(run, transformer, sources, caches)
@@ -87,7 +93,7 @@ def rehearse(run: Run, sources: Sequence[DatasetSource], make_trainable: MakeTra
 
     # A dry run only reports that no plan fits, unless it is told the GPU's size.
     knows_the_gpu = args.gpu_memory_gib if args.dry_run else run.accelerator.device.type == "cuda"
-    if knows_the_gpu and args.forward != "stock":
+    if knows_the_gpu and args.forward != "stock" and (caches or typed_buckets(args)):
         workload = describe_workload(run, caches, run.accelerator.device)
         tuned.choose_plan(transformer, shards=shard_count(args), **workload)
 

@@ -13,9 +13,10 @@ from accelerate import Accelerator
 
 from cosmos25.convert.training_info import LORA_FILE, TrainingInfo
 from cosmos25.evaluation.scores import Scores
+from cosmos25.migrations import DEFAULTS_VERSION
 from cosmos25.records.checkpoint_info import CheckpointInfo, HeldOutInfo
 from cosmos25.records.history import History, Video
-from cosmos25.records.run_info import RunInfo
+from cosmos25.records.run_info import RunInfo, Settings
 from cosmos25.training.ema import PowerEMA
 from cosmos25.training.flags import Args
 
@@ -46,6 +47,17 @@ class Run:
     def first_step(self) -> int:
         """The steps that were taken before this start."""
         return self.checkpoint_info.step if self.checkpoint_info else 0
+
+    @property
+    def defaults_version(self) -> int:
+        """A resumed run keeps the defaults that it began with."""
+        record = self.resumed_run or self.checkpoint_info
+        return record.defaults_version if record else DEFAULTS_VERSION
+
+    @property
+    def recorded_flags(self) -> Settings:
+        """Those of the run that is resumed, as they were resolved."""
+        return self.resumed_run.flags if self.resumed_run else {}
 
     @property
     def weights_name(self) -> str:

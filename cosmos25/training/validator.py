@@ -4,10 +4,12 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from diffusers import CosmosTransformer3DModel
 from torch import Tensor
 
+from cosmos25.cli.parser import flags_in
 from cosmos25.data.cache.reader import Cache
 from cosmos25.errors import InputError
 from cosmos25.evaluation.held_out import HeldOutLoss, choose_clips
@@ -16,6 +18,7 @@ from cosmos25.evaluation.ranks import eval_mode, is_model_parallel
 from cosmos25.evaluation.rollouts import Rollouts
 from cosmos25.evaluation.sampling import ValidationSampler
 from cosmos25.evaluation.shared_videos import list_shared_videos
+from cosmos25.evaluation.split import BY_CONTENT
 from cosmos25.evaluation.verdicts import on_actions
 from cosmos25.evaluation.videos import ValidationVideos
 from cosmos25.generation.edited_trainer import Trainer
@@ -23,9 +26,10 @@ from cosmos25.generation.guardrail import find_checker
 from cosmos25.generation.prompts import check_entries
 from cosmos25.ranks import is_main, on_main, sync_errors
 from cosmos25.records.checkpoint_info import HeldOutInfo
-from cosmos25.records.history import History
+from cosmos25.records.history import ON_TRAINING_CLIPS, History
 from cosmos25.storage.outputs import check_replaceable, claim
 from cosmos25.training.checkpoints.settings import resume_rule
+from cosmos25.training.data.selection import held_out_by
 from cosmos25.training.data.training_data import TrainingData
 from cosmos25.training.flags import NEW_BEST, Args
 from cosmos25.training.metrics_logger import MetricsLogger, announce
@@ -50,9 +54,21 @@ class Validator:
         self.args = args = run.args
         self.caches = data.caches
         self.recorded = run.checkpoint_info.held_out if run.checkpoint_info else HeldOutInfo()
-        check_validation_data(args, self.caches)
-        clips = choose_clips(self.caches, args, History.parse(run.metrics).clips_measured, self.recorded.clips)
+        check_validation_data(run, self.caches)
+        self.is_on_training_clips = measures_training_clips(run, self.caches)
+        measured = [replace(each, held_out=each.rows) if self.is_on_training_clips else each for each in self.caches]
+        clips = choose_clips(measured, args, History.parse(run.metrics).clips_measured, self.recorded.clips)
         self.held_out = HeldOutLoss(clips, self.caches, args, run.accelerator, data.load_sample, flow_matching_loss)
+        if clips and args.max_train_steps:
+            kind = (
+                "training clips, since too few videos are there to hold any out"
+                if self.is_on_training_clips
+                else "held-out clips"
+            )
+            logger.info(
+                f"Every {args.eval_steps} steps the loss is measured on {len(clips)} {kind}"
+                f" (at most {self.held_out.cost:.1%} of the work)"
+            )
 
         self.sampler: ValidationSampler | None = None
         self.videos: ValidationVideos | None = None
@@ -60,11 +76,17 @@ class Validator:
         try:
             self._prepare_videos(predict_velocity)
         except InputError as error:
-            if args.validation_episodes or has_prompts(args):
+            if asks_for_videos(args):
                 raise
-            self.sampler = None  # Nobody asked for the rollouts, so their needs must not stop the run.
+            self.sampler = None  # Nobody asked for them, so their needs must not stop the run.
+            self.videos = None
             self.rollouts = None
-            logger.warning(f"Held-out episodes are not rolled out, because of this error: {error}")
+            lack = (
+                "No validation videos are made"
+                if args.num_validation_videos
+                else "Held-out episodes are not rolled out"
+            )
+            logger.warning(f"{lack}: {error}")
 
     def resume(self, state: TrainState) -> None:
         """Decide which of the earlier held-out losses can be compared with those to come."""
@@ -113,15 +135,16 @@ class Validator:
         line["eval_seconds"] = time.perf_counter() - started
         if history.since:
             line["eval_since"] = history.since
+        loss = line["eval_loss"]
+        if self.is_on_training_clips:
+            line = {key if key == "step" else ON_TRAINING_CLIPS + key: value for key, value in line.items()}
         with state.changing():
             history.clip_losses[state.step] = clip_losses
-            history.evaluations.append(line)
+            history.add_evaluation(line)
             metrics_logger.log_evaluation(line)
 
         is_best = state.step == history.best_step and not history.evaluations_since_best
-        logger.info(
-            f"Step {state.step}: held-out loss {line['eval_loss']:.4f}{' (the best so far)' if is_best else ''}"
-        )
+        logger.info(f"Step {state.step}: {history.loss_name} {loss:.4f}{' (the best so far)' if is_best else ''}")
         if verdict := on_actions(history, state.step):
             announce(verdict)
         if self._has_lost_patience(state):
@@ -149,14 +172,16 @@ class Validator:
         run = self.run
         args = self.args
         episodes = episodes_wanted(args, self.caches)
-        if not episodes and not has_prompts(args):
+        has_videos = has_prompts(args) or args.num_validation_videos
+        if not episodes and not has_videos:
             return
         find_checker(args.pretrained_model_name_or_path, args.safety_checker)  # before any download
-        if not run.is_resuming:
+        if not run.is_resuming or not asks_for_videos(args):
             on_main(check_replaceable, args.output_dir, ["validation"])
-        self.sampler = ValidationSampler(args, run.accelerator, Trainer(args, predict_velocity), run.training_info)
-        if has_prompts(args):
-            self.videos = ValidationVideos(self.sampler, self.caches)
+        trainer = Trainer(args, predict_velocity)
+        self.sampler = ValidationSampler(args, run.accelerator, trainer, run.training_info, asks_for_videos(args))
+        if has_videos:
+            self.videos = ValidationVideos(self.sampler, self.caches, flags_in(args.words))
         if episodes:
             self.rollouts = Rollouts(self.sampler, self.caches, episodes)
 
@@ -197,6 +222,17 @@ def has_prompts(args: Args) -> bool:
     return bool(args.validation_prompt or args.validation_file)
 
 
+def asks_for_videos(args: Args) -> bool:
+    has_count = "--num_validation_videos" in flags_in(args.words) and args.num_validation_videos
+    return has_prompts(args) or bool(args.validation_episodes or has_count)
+
+
+def measures_training_clips(run: Run, caches: Sequence[Cache]) -> bool:
+    """Where nothing can be held out, and the user has not switched the loss off."""
+    is_wanted = run.args.eval_fraction != 0 and held_out_by(run) == BY_CONTENT
+    return is_wanted and not any(cache.held_out for cache in caches)
+
+
 def episodes_wanted(args: Args, caches: Sequence[Cache]) -> int:
     if args.validation_episodes is not None:
         return args.validation_episodes
@@ -213,30 +249,32 @@ def check_validation_flags(args: Args) -> None:
     """Refuse what cannot work, before any data or model is touched."""
     if has_prompts(args):
         check_entries(args.validation_prompt, args.validation_file)
-    if has_prompts(args) or args.validation_episodes:
+    if asks_for_videos(args):
         find_checker(args.pretrained_model_name_or_path, args.safety_checker)
 
 
 def check_validation_steps(args: Args, has_actions: bool) -> None:
-    if args.validation_steps and not (has_actions or has_prompts(args) or args.validation_episodes):
+    if args.validation_steps and not (has_actions or asks_for_videos(args) or args.num_validation_videos is None):
         raise InputError(
             "--validation_steps has nothing to do: add --validation_prompt, --validation_file or --validation_episodes"
         )
 
 
-def check_validation_data(args: Args, caches: Sequence[Cache]) -> None:
+def check_validation_data(run: Run, caches: Sequence[Cache]) -> None:
     """Refuse what cannot work on this data. It reads only the index."""
+    args = run.args
     has_actions = caches[0].manifest.actions is not None
     if not any(cache.held_out for cache in caches):
         for flag in ("early_stopping_patience", "validation_episodes"):
             if getattr(args, flag):
                 raise InputError(f"--{flag} needs held-out clips, and there are none: raise --eval_fraction")
-        lacks = "no held-out loss, no best step"
-        if has_actions:
-            lacks += ", no comparison with a still frame and no check that the model uses its actions"
-        logger.warning(
-            f"Nothing is held out, so the report cannot say whether the run learns: it will have {lacks}."
-            " With two videos or more, --eval_fraction 0.1 holds some out"
-        )
-    if has_actions and has_prompts(args):
+        if has_actions or not measures_training_clips(run, caches):
+            lacks = "no held-out loss, no best step"
+            if has_actions:
+                lacks += " and no comparison with a still frame"
+            logger.warning(
+                f"Nothing is held out, so the run will have {lacks}. With two videos or more, --eval_fraction 0.1"
+                " holds some out"
+            )
+    if has_actions and (has_prompts(args) or args.num_validation_videos):
         raise InputError("a model with actions makes no video from a prompt alone: use --validation_episodes instead")

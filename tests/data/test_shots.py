@@ -51,7 +51,7 @@ def test_without_the_flags_the_summary_says_what_is_wrong(recording, tmp_path, c
         assert re.search("1 .*black.* 0 .*still.*--drop_static", said)
     plan = planned(recording, tmp_path, max_windows=0)
     assert sorted(filter(None, plan.static_kinds.values())) == ["black", "frozen"]
-    assert summarize(plan).needs_attention
+    assert summarize(plan).warnings
 
 
 @pytest.mark.parametrize(

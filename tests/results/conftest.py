@@ -9,7 +9,9 @@ def yellow_cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("yellow")
     write_clips(folder / "clips", 12, 0, ["yellow"])
     preprocess.main(
-        preprocess.parse_args(["--dataset_name", str(folder / "clips"), "--output_dir", str(folder / "cache")])
+        preprocess.parse_args(
+            ["--dataset_name", str(folder / "clips"), "--output_dir", str(folder / "cache"), "--buckets", "9x32x32"]
+        )
     )
     return folder / "cache"
 

@@ -47,6 +47,12 @@ def train(cache, folder, *flags, full=False):
     script = train_cosmos25_t2w if full else train_cosmos25_t2w_lora
     fixed = ["--dataset_name", cache, "--output_dir", folder, "--mixed_precision", "no", "--compile", "off"]
     fixed += ["--max_train_steps", 2, "--learning_rate", 1e-3 if full else 1e-2, "--num_inference_steps", 2]
+    fixed += [
+        "--num_validation_videos",
+        0,
+        "--sampler",
+        "stock",
+    ]  # so that videos can be held against the stock pipeline
     try:
         script.main(script.parse_args([str(flag) for flag in [*fixed, *flags]]))
     finally:
@@ -55,7 +61,7 @@ def train(cache, folder, *flags, full=False):
 
 
 def generate(folder, *flags):
-    fixed = ["--output_dir", folder, "--num_inference_steps", 2, "--mixed_precision", "no"]
+    fixed = ["--output_dir", folder, "--num_inference_steps", 2, "--sampler", "stock", "--mixed_precision", "no"]
     generate_script.main(generate_script.parse_args([str(flag) for flag in [*fixed, *flags]]))
     return folder
 

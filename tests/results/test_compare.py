@@ -25,7 +25,7 @@ ARM += ["--height", 32, "--width", 64, "--num_frames", 9, "--rank", 2, "--tile_c
 
 
 def compare(folder, *flags):
-    argv = ["--output_dir", folder, "--num_inference_steps", 2, "--mixed_precision", "no", *flags]
+    argv = ["--output_dir", folder, "--num_inference_steps", 2, "--sampler", "stock", "--mixed_precision", "no", *flags]
     compare_script.main(compare_script.parse_args([str(flag) for flag in argv]))
     return (folder / "comparison.html").read_text("utf-8")
 

@@ -12,7 +12,7 @@ from cosmos25.data.cache import contents
 from cosmos25.data.cache.captioning import Captioning
 from cosmos25.data.cache.encoding import DecodeLog, Encoder, check_clips
 from cosmos25.data.cache.file_names import FileNames
-from cosmos25.data.cache.folder import STATIC_KINDS, CacheFolder
+from cosmos25.data.cache.folder import MODEL_FOLDER, STATIC_KINDS, CacheFolder
 from cosmos25.data.cache.hub_push import check_file_count
 from cosmos25.data.cache.index import index_names, index_rows
 from cosmos25.data.cache.inspection import Inspector
@@ -20,14 +20,15 @@ from cosmos25.data.cache.last_run import LastRun, request_key
 from cosmos25.data.cache.options import CacheOptions
 from cosmos25.data.cache.plan import CachePlan, caption_bytes, skip_line
 from cosmos25.data.cache.planning import plan_clips, use_placeholder_footage
+from cosmos25.data.cache.stored_settings import with_stored_settings
 from cosmos25.data.cache.summary import Summary, advice_on_waste, summarize
 from cosmos25.data.clip import Clip
-from cosmos25.data.keys import content_key
+from cosmos25.data.keys import content_key, public_name
 from cosmos25.data.samples import Listing
 from cosmos25.data.sources.layouts import read_dataset
 from cosmos25.data.windows import media_of
 from cosmos25.errors import InputError
-from cosmos25.model.files import fingerprint, locate_model
+from cosmos25.model.files import fingerprint, is_miniature, locate_model
 from cosmos25.model.released_configs import released_size
 from cosmos25.ranks import is_main, join_processes, on_all, on_each_machine, on_main, our_part
 from cosmos25.storage.outputs import free_bytes, size_text
@@ -35,6 +36,7 @@ from cosmos25.storage.outputs import free_bytes, size_text
 logger = logging.getLogger(__name__)
 
 UNKNOWN = "unknown"  # the fingerprint of weights that a preview has not seen
+SLOW_ENCODING_BYTES = 10**8  # some 15 clips of 49x480x832
 Fingerprints = dict[str, str | None]
 
 
@@ -42,7 +44,8 @@ class CacheBuilder:
     """Call its methods in every process. A `build` does not hash again the files that a `preview` has hashed."""
 
     def __init__(self, options: CacheOptions) -> None:
-        self.options = options
+        options = on_main(with_stored_settings, options)
+        self.options = replace(options, is_miniature=not options.buckets and on_main(_is_for_miniature, options))
         self.cache = CacheFolder(options.output_dir)
         self.device = join_processes().device
 
@@ -128,7 +131,9 @@ class CacheBuilder:
         if listing.is_downloaded:
             inspector = Inspector(self.cache, options.threads, saves_progress)
             files = media_of(listing.samples, options.fps)
-            footage = inspector.inspect(files, with_shots=options.split_scenes or options.drop_static)
+            footage = inspector.inspect(
+                files, with_shots=options.split_scenes or options.drop_static or options.spreads_windows
+            )
         else:
             footage = use_placeholder_footage(listing, options)
         return plan_clips(listing, footage, options)
@@ -208,6 +213,9 @@ class CacheBuilder:
         plan.skip_clips(ChainMap(*(log.errors for log in logs)))
 
     def _publish(self, plan: CachePlan, last_run: LastRun, request: str) -> Summary:
+        model = Path(self.options.pretrained_model_name_or_path)
+        if model.is_dir():
+            self.cache.update_record(MODEL_FOLDER, {public_name(str(model)): str(model.resolve())})
         contents.publish(plan, self.cache)
         summary = summarize(plan)
         next_run_may_differ = self.options.prune or any(skip.is_transient for skip in plan.skipped)
@@ -217,6 +225,12 @@ class CacheBuilder:
             plan.new_captions = []
             last_run.save(request, summarize(plan))
         return summary
+
+
+def _is_for_miniature(options: CacheOptions) -> bool:
+    """It fetches no weights, so a fine-tune of the miniature is known as one only once it is on disk."""
+    name = options.pretrained_model_name_or_path
+    return not released_size(name) and is_miniature(locate_model(name, options.revision, parts=()))
 
 
 def _clips_with(pixels_keys: set[str], clips: Iterable[Clip]) -> list[Clip]:
@@ -239,7 +253,7 @@ def _check_before_encoding(plan: CachePlan, samples_seen: int) -> None:
         logger.warning(advice)
     needed = plan.new_bytes()
     free = free_bytes(plan.options.output_dir)
-    if plan.skipped and needed:
+    if plan.skipped and needed > SLOW_ENCODING_BYTES:
         first = skip_line(plan.skipped[0])
         logger.warning(f"Skipping {len(plan.skipped)}, to be listed at the end. The first is {first}")
     if needed > free:

@@ -20,7 +20,7 @@ from cosmos25.data.captioner import Captioner, load_processor
 from cosmos25.data.clip import Clip
 from cosmos25.data.keys import public_name
 from cosmos25.data.samples import ClipError
-from cosmos25.data.sources.captions import with_trigger_word
+from cosmos25.data.trigger_words import with_trigger_word
 from cosmos25.model.encoders import release_memory
 from cosmos25.model.files import locate_model
 from cosmos25.ranks import progress

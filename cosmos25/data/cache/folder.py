@@ -29,6 +29,7 @@ SHOTS = f"{STATE_FOLDER}/shots-{RECIPE_VERSION}.2.json"  # The last number rises
 STATIC_KINDS = f"{STATE_FOLDER}/looks.json"
 TRUNCATIONS = f"{STATE_FOLDER}/truncated.json"
 CHECKED = f"{STATE_FOLDER}/checked.json"
+MODEL_FOLDER = f"{STATE_FOLDER}/model.json"
 LAST_RUN = f"{STATE_FOLDER}/last-run.json"
 # What a cache names by content, and what a kill leaves half written. No other file in a cache is ever deleted.
 OWN_FILE = re.compile(r"(.*/)?([0-9a-f]{32}\.\w+|\.[0-9a-f]{32}\.draft|\w+-[0-9a-f]{16}\.parquet)")

@@ -43,7 +43,12 @@ def read_lossless_video(path: Path, num_frames: int) -> np.ndarray | None:
 def choose_truth(clips: Sequence[Clip]) -> list[Clip]:
     """Each camera's first clip, in the episodes that are held out first. With actions, also those that follow it."""
     splits = {clip.sample.split for clip in clips}
-    split = next((name for name in ("validation", "test") if name in splits), "train")
+    if "validation" in splits:
+        return _choose_in_split(clips, "validation")
+    return _choose_in_split(clips, "train") + _choose_in_split(clips, "test")
+
+
+def _choose_in_split(clips: Sequence[Clip], split: str) -> list[Clip]:
     episodes: dict[str, dict[str, list[Clip]]] = defaultdict(lambda: defaultdict(list))
     for clip in clips:
         if clip.sample.split == split and clip.bucket.num_frames > 1:

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ import xxhash
 from cosmos25.data.cache.folder import CAPTION_TABLE, LAST_RUN, LOCK, CacheFolder
 from cosmos25.data.cache.options import CacheOptions
 from cosmos25.data.cache.summary import Summary
+from cosmos25.data.frames.decoding import TRAINED_FPS
 from cosmos25.data.keys import file_stamp
 from cosmos25.data.samples import Listing
 
@@ -50,7 +52,8 @@ def request_key(listing: Listing, options: CacheOptions) -> str:
     digest = xxhash.xxh3_128()
     pickler = _StampingPickler(SimpleNamespace(write=digest.update), protocol=5)
     pickler.fast = True  # Otherwise the bytes would depend on which objects are shared.
-    pickler.dump((listing, options, options.output_dir / CAPTION_TABLE))
+    typed = replace(options, default_fps=None, earlier_buckets=())  # The cache's own files stand for those.
+    pickler.dump((listing, typed, options.default_fps or TRAINED_FPS, options.output_dir / CAPTION_TABLE))
     return digest.hexdigest()
 
 

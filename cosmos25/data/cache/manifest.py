@@ -37,6 +37,10 @@ class Manifest:
     """The fields are in the order of the file's keys."""
 
     model: str | None = None
+    revision: str | None = None
+    defaults_version: int = 1
+    buckets: list[str] = field(default_factory=list)
+    has_automatic_buckets: bool = False
     fps: int | float
     trigger_word: str | None = None
     extras: list[str] = field(default_factory=list)

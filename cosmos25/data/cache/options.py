@@ -2,14 +2,15 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from cosmos25.data.clip import Bucket
-from cosmos25.data.flags import RAW_DATA_DEFAULTS, check_clip_flags
+from cosmos25.data.flags import RAW_DATA_DEFAULTS, check_clip_flags, typed_buckets, typed_sides
 from cosmos25.data.samples import DatasetOptions
 from cosmos25.errors import InputError
+from cosmos25.migrations import DEFAULTS_VERSION
 from cosmos25.model.clip_shape import check_clip_shape
 
 MAX_DEFAULT_THREADS = 8
@@ -17,10 +18,11 @@ MAX_DEFAULT_THREADS = 8
 
 @dataclass(frozen=True, kw_only=True)
 class CacheOptions(DatasetOptions):
-    """Each field is a flag of preprocess.py, as typed."""
+    """The first fields are flags of preprocess.py, as typed."""
 
     output_dir: Path
-    buckets: Sequence[Bucket]
+    buckets: Sequence[Bucket] = ()  # Without any, they are chosen from the footage.
+    typed_sides: Mapping[str, int] = field(default_factory=dict)
     pretrained_model_name_or_path: str = "miniature"
     revision: str | None = None
     fps: float | None = None
@@ -36,24 +38,33 @@ class CacheOptions(DatasetOptions):
     strict: bool = False
     prune: bool = False
     push_to_hub: bool = False
+    allow_skipped: bool | None = None
+
+    is_miniature: bool = False
+    defaults_version: int = DEFAULTS_VERSION
+    default_fps: float | None = None  # that of the stored cache, or of a blend
+    earlier_buckets: Sequence[Bucket] = ()  # those that were chosen for the stored cache
 
     @classmethod
-    def from_args(
-        cls, args: Namespace, dataset_name: str, output_dir: Path, buckets: Sequence[Bucket]
-    ) -> "CacheOptions":
+    def from_args(cls, args: Namespace, dataset_name: str, output_dir: Path) -> "CacheOptions":
         """It takes the flags that preprocess.py and the trainers share. `dataclasses.replace` sets the others."""
         names = [*RAW_DATA_DEFAULTS, "pretrained_model_name_or_path", "revision"]
         flags = {name: getattr(args, name) for name in names}
-        return cls(dataset_name, output_dir=output_dir, buckets=buckets, **flags)
+        return cls(
+            dataset_name,
+            output_dir=output_dir,
+            buckets=typed_buckets(args),
+            typed_sides=typed_sides(vars(args)),
+            **flags,
+        )
 
     def __post_init__(self) -> None:
         check_clip_flags(vars(self))
-        if not self.buckets:
-            raise InputError("--buckets names no shape: pass FRAMESxHEIGHTxWIDTH, such as 93x480x832")
         for bucket in self.buckets:
             check_clip_shape(**bucket._asdict())
-            if self.action_column and bucket.num_frames == 1:
-                raise InputError("an action leads from one frame to the next: pass --num_frames 5 or more")
+        lengths = [self.typed_sides.get("num_frames"), *(bucket.num_frames for bucket in self.buckets)]
+        if self.action_column and 1 in lengths:
+            raise InputError("an action leads from one frame to the next: pass --num_frames 5 or more")
         for kind in self.robot_columns:
             if kind in self.carried_columns:
                 raise InputError(
@@ -62,11 +73,9 @@ class CacheOptions(DatasetOptions):
                 )
 
     @property
-    def window_limit(self) -> int | None:
-        """Of a video or a shot. None takes all."""
-        if self.max_windows is None:
-            return None if self.action_column else 1
-        return self.max_windows or None
+    def spreads_windows(self) -> bool:
+        """Over each video, and outside its black stretches. With actions, all are taken, and they form a chain."""
+        return self.max_windows is None and not self.action_column
 
     @property
     def threads(self) -> int:

@@ -30,11 +30,13 @@ class CachePlan:
     options: CacheOptions
     layout: str
     notes: list[str]
+    warnings: list[str]
     manifest: Manifest
     clips: list[Clip]
     skipped: list[Skip]
     replaced_skips: int  # So many of the first skips cost nothing, since --max_samples took others for them.
     dropped: list[Dropped]
+    rate_note: str | None  # where the footage is slow
     footage: Footage
     footage_seconds: float  # of all that could be read
 
@@ -95,10 +97,21 @@ class CachePlan:
         lines = [skip_line(skip) for skip in self.skipped[:SKIPS_IN_AN_ERROR]]
         if len(self.skipped) > len(lines):
             lines.append(f"and {len(self.skipped) - len(lines):,} more; preprocess.py --dry_run lists them all")
+        lines += filter(None, [self.rate_note])
         if not any(clip.sample.split == "train" for clip in self.clips):
             raise InputError("\n".join([f"{self.options.dataset_name} has no usable clip to train on.", *lines]))
         if self.options.strict and self.skipped:
             raise InputError("\n".join(["--strict allows no clip to be skipped. Fix or remove:", *lines]))
+        if (mostly_skipped := self.mostly_skipped()) and not self.options.allow_skipped:
+            raise InputError("\n".join([f"{mostly_skipped}. Fix that, or accept it with --allow_skipped:", *lines]))
+
+    def mostly_skipped(self) -> str | None:
+        kept = {clip.sample.source for clip in self.clips} | {clip.source for clip in self.clips}
+        lost = {skip.source for skip in self.skipped[self.replaced_skips :]} - kept
+        num_kept = len({clip.sample.source for clip in self.clips})
+        if len(lost) <= num_kept:
+            return None
+        return f"Most of the data is skipped: {len(lost):,} of {len(lost) + num_kept:,} videos"
 
 
 def latent_bytes(clip: Clip) -> int:

@@ -37,7 +37,7 @@ class Cache:
     rows: Dataset  # those to train on
     held_out: Dataset | None
     commit: str | None = None  # of the dataset or the cache on the Hub
-    warning: str | None = None  # about the raw data that it has just been made of
+    held_out_split: str = "train"  # the split that `held_out` is, or is taken from
     null_text: Tensor = torch.zeros(())  # what stands in for every token of a dropped caption
     normalizers: Mapping[str, Normalizer] = field(default_factory=dict)  # of a robot's actions, states and rewards
     column_order: Mapping[str, np.ndarray] = field(default_factory=dict)  # which puts those in the model's order

@@ -16,9 +16,12 @@ SMALL_SHARE = 0.25
 
 
 class Summary(NamedTuple):
-    text: str
-    skip_warning: str | None  # its first line, if most of the dataset is skipped
-    needs_attention: bool
+    facts: str
+    warnings: list[str]
+
+    @property
+    def text(self) -> str:
+        return "\n".join([self.facts, *(f"WARNING: {warning}" for warning in self.warnings)])
 
 
 class PlanDescription:
@@ -34,37 +37,42 @@ class PlanDescription:
 
     def summary(self) -> Summary:
         plan = self.plan
-        warning = self.skip_warning()
-        lines = [warning] if warning else []
-        lines += [f"Layout: {plan.layout}", *self.notes(), f"Clips: {len(plan.clips):,}"]
+        lines = [f"Layout: {plan.layout}", *self.notes(), f"Clips: {len(plan.clips):,}"]
         lines += [f"  {split:<10} {bucket!s:>12} {count:>9,}" for split, bucket, count in self.bucket_counts()]
-        lines.append(f"Skipped: {len(plan.skipped):,}")
-        lines += [f"  {skip_line(skip)}" for skip in plan.skipped]
-        if plan.dropped:
-            lines += _section("Segments left out", [": ".join(row) for row in self.dropped_rows()])
+        if not plan.skipped:
+            lines.append("Skipped: 0")
+        lines += _section("Segments left out", [": ".join(row) for row in self.dropped_rows()])
         repeated = [f"{count:,} videos: {_shortened(text)}" for text, count in self.repeated_captions().most_common()]
-        lines += _section("Videos with an empty caption", self.sources_with(self.empty_captions))
         lines += _section("Repeated captions", repeated)
-        lines += _section(f"Videos with a caption cut at {TEXT_TOKENS} tokens", self.sources_with(plan.truncated))
         if plan.new_aligned:
             lines.append(f"New clips of aligned videos: {len(plan.new_aligned):,}")
         lines.append(self.disk_line())
         verb = "Encoded" if plan.is_built else "Would encode"
         lines.append(f"{verb} {len(plan.new_clips):,} clips and {plan.new_caption_count():,} captions")
-        needs_attention = plan.skipped or self.static_count or self.seconds_used < plan.footage_seconds / 2
-        return Summary("\n".join(map(printable, lines)), warning, bool(needs_attention))
 
-    def skip_warning(self) -> str | None:
-        kept = {clip.source for clip in self.plan.clips}
-        skips = self.plan.skipped[self.plan.replaced_skips :]
-        lost = {skip.source: skip for skip in skips if skip.source not in kept}
-        if len(lost) <= len(kept):
-            return None
-        example = skip_line(lost[min(lost)])
-        return f"Most of the data is skipped: {len(lost):,} of {len(lost) + len(kept):,} videos, such as {example}"
+        sections = [
+            *([warning] for warning in self.warnings()),
+            _section("Videos with an empty caption", self.sources_with(self.empty_captions)),
+            _section(f"Videos with a caption cut at {TEXT_TOKENS} tokens", self.sources_with(plan.truncated)),
+            _section("Skipped", list(map(skip_line, plan.skipped)), most=len(plan.skipped)),
+        ]
+        return Summary(_paragraph(lines), list(map(_paragraph, filter(None, sections))))
+
+    def warnings(self) -> list[str]:
+        warnings = list(filter(None, [self.plan.mostly_skipped(), *self.plan.warnings]))
+        if self.static_count:
+            counts = self.kind_counts
+            warnings.append(
+                f"Of {counts.total():,} clips decoded, {counts[BLACK]:,} are black and {counts[FROZEN]:,} are still;"
+                " --drop_static leaves out black segments, and frozen ones of a second or more"
+            )
+        return warnings + (self._footage_lines() if self._uses_little_footage() else [])
 
     def notes(self) -> list[str]:
-        return [*self.plan.notes, *self._robot_lines(), *self._footage_lines()]
+        return [*self.plan.notes, *self._robot_lines(), *([] if self._uses_little_footage() else self._footage_lines())]
+
+    def _uses_little_footage(self) -> bool:
+        return self.seconds_used < self.plan.footage_seconds / 2
 
     def bucket_counts(self) -> list[tuple[str, Bucket, int]]:
         counts = Counter((clip.sample.split, clip.bucket) for clip in self.plan.clips)
@@ -113,23 +121,17 @@ class PlanDescription:
         ]
 
     def _footage_lines(self) -> list[str]:
-        lines = []
-        if total := self.plan.footage_seconds:
-            used = min(self.seconds_used, total)
-            share = f"Footage used: {used:,.1f} s of {total:,.1f} s ({used / total:.0%})"
-            lines.append("; ".join([share, *self._footage_advice()]))
-        if self.static_count:
-            counts = self.kind_counts
-            lines.append(
-                f"Of {counts.total():,} clips decoded, {counts[BLACK]:,} are black and {counts[FROZEN]:,} are still;"
-                " --drop_static leaves out black segments, and frozen ones of a second or more"
-            )
-        return lines
+        total = self.plan.footage_seconds
+        if not total:
+            return []
+        used = min(self.seconds_used, total)
+        share = f"Footage used: {used:,.1f} s of {total:,.1f} s ({used / total:.0%})"
+        return ["; ".join([share, *self._footage_advice()])]
 
     def _footage_advice(self) -> list[str]:
         plan = self.plan
         advice = []
-        if plan.options.window_limit and self.seconds_used <= plan.footage_seconds / 2:
+        if (plan.options.max_windows or plan.options.spreads_windows) and self.seconds_used <= plan.footage_seconds / 2:
             advice.append("--max_windows 0 takes all that fits")
         has_windows = len({clip.sample for clip in plan.clips}) < len(plan.clips)
         if (advice or has_windows) and not plan.options.split_scenes and not plan.manifest.actions:
@@ -173,9 +175,14 @@ def _shortened(caption: str) -> str:
     return caption[: CAPTION_CHARACTERS_SHOWN - 1] + "…"
 
 
-def _section(title: str, entries: list[str]) -> list[str]:
-    lines = [f"{title}: {len(entries):,}"]
-    lines += [f"  {entry}" for entry in entries[:NAMES_SHOWN]]
-    if len(entries) > NAMES_SHOWN:
-        lines.append(f"  and {len(entries) - NAMES_SHOWN:,} more")
+def _section(title: str, entries: list[str], most: int = NAMES_SHOWN) -> list[str]:
+    """Nothing, if there are no entries."""
+    lines = [f"{title}: {len(entries):,}"] if entries else []
+    lines += [f"  {entry}" for entry in entries[:most]]
+    if len(entries) > most:
+        lines.append(f"  and {len(entries) - most:,} more")
     return lines
+
+
+def _paragraph(lines: list[str]) -> str:
+    return "\n".join(map(printable, lines))

@@ -40,10 +40,6 @@ def to_captions(value: object, place: str, key: str | None = None) -> tuple[str,
     return tuple(filter(None, captions))
 
 
-def with_trigger_word(caption: str, trigger_word: str) -> str:
-    return f"{trigger_word} {caption}".strip()
-
-
 def split_list_cell(cell: str) -> str | list[str]:
     """pandas writes a list into a CSV cell as ['one', 'two']."""
     if len(cell) > MAX_CAPTION_CHARACTERS or not QUOTED_LIST.fullmatch(cell):

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -45,7 +46,18 @@ FOLDER_READERS = (
     CaptionFileReader,
 )
 FILE_READERS = (OneVideoReader, LineListReader, MergeListReader, OneTableReader)
+ROBOT_FORMATS = {
+    r"\.(hdf5?|h5)$": "HDF5",
+    r"\.tfrecord": "RLDS",
+    r"\.zarr(/|$)": "Zarr",
+    r"\.(bag|mcap|db3)$": "a ROS bag",
+}
+CONVERT_ROBOT_DATA = (
+    "convert it to a LeRobot dataset with LeRobotDataset.create, or save each episode as NAME.mp4 with its actions in"
+    " NAME.action.npy"
+)
 UNUSED_FILES = {
+    f"HDF5 files and ROS bags left out (to use them, {CONVERT_ROBOT_DATA})": {".hdf5", ".h5", ".bag", ".mcap"},
     "Tables and JSON files left out (to use a table, pass it as --dataset_name)": TABLE_SUFFIXES,
     "Spreadsheets left out (to use one, save it as CSV)": {".xlsx", ".xls", ".ods"},
     "Text files left out": set(CAPTION_SUFFIXES) - TABLE_SUFFIXES,
@@ -141,8 +153,21 @@ def _choose_reader(folder: Folder) -> Reader:
             return reader
     if folder.named_file:
         tables = ", ".join(sorted(TABLE_SUFFIXES))
-        raise FormatError(f"{folder.named_file} is not a video, an image, an archive or a table ({tables})")
-    raise FormatError(f"{folder.options.dataset_name} holds no videos, images, tables or archives")
+        is_robot_data = any(re.search(pattern, folder.named_file, re.IGNORECASE) for pattern in ROBOT_FORMATS)
+        advice = _advice_on([folder.named_file]) if is_robot_data else ""
+        raise FormatError(f"{folder.named_file} is not a video, an image, an archive or a table ({tables}){advice}")
+    problem = f"{folder.options.dataset_name} holds no videos, images, tables or archives"
+    raise FormatError(f"{problem}{_advice_on(folder.files)}")
+
+
+def _advice_on(files: Sequence[str]) -> str:
+    """What there is instead."""
+    if not files:
+        return ""
+    for pattern, kind in ROBOT_FORMATS.items():
+        if found := [name for name in files if re.search(pattern, name, re.IGNORECASE)]:
+            return f". {found[0]} is {kind}, which is not read: {CONVERT_ROBOT_DATA}"
+    return f", only other files, such as {files[0]}: docs/data.md lists the layouts"
 
 
 def _gives_samples(folder: Folder) -> bool:

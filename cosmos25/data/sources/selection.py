@@ -6,12 +6,13 @@ from itertools import chain
 from pathlib import Path
 
 from cosmos25.data.samples import DatasetOptions, ImageSequence, Listing, Sample, ValueFile
-from cosmos25.data.sources.captions import clean_caption, with_trigger_word
+from cosmos25.data.sources.captions import clean_caption
 from cosmos25.data.sources.hub_tree import describe_files
 from cosmos25.data.sources.named_numbers import finish_values, open_value_files
 from cosmos25.data.sources.reader import Reader, first_of_each_split, subset_rank
 from cosmos25.data.sources.spans import apply_span
 from cosmos25.data.sources.splits import split_name
+from cosmos25.data.trigger_words import TRIGGER_MARK, with_trigger_word
 from cosmos25.errors import InputError
 from cosmos25.storage.file_warnings import warn
 
@@ -121,4 +122,6 @@ def _finish_captions(listing: Listing, options: DatasetOptions) -> None:
         sample.has_own_caption = bool(sample.captions)
         if not sample.captions and not options.caption_model:
             sample.captions = (default,)
+        if not trigger_word and any(map(TRIGGER_MARK.search, sample.captions)):
+            warn("Captions whose [trigger] is left out, since there is no --trigger_word", sample.source)
         sample.captions = tuple(with_trigger_word(caption, trigger_word) for caption in sample.captions)

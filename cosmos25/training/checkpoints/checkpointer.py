@@ -209,6 +209,7 @@ class Checkpointer:
             script=self.run.script_name,
             files=checksums(folder),
             metrics_lines=(folder / METRICS_FILE).read_bytes().count(b"\n"),
+            defaults_version=self.run.defaults_version,
             is_temporary=is_temporary,
             held_out=replace(state.held_out, losses=losses, since=history.since),
             added_flags=self.run.info.added_flags,

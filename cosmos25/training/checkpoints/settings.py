@@ -76,6 +76,7 @@ def make_run_info(run: Run, base: BaseModel, caches: Sequence[Cache]) -> RunInfo
         dataset_commits={cache.name: cache.commit for cache in caches if cache.commit},
         keeps_own_cache=keeps_own_cache(run),
         script=run.script_name,
+        defaults_version=run.defaults_version,
         run_id=(earlier and earlier.run_id) or uuid.uuid4().hex,
         replaces_run=run.replaces_run or (earlier.replaces_run if earlier else None),
     )
@@ -115,8 +116,7 @@ def settings_from_data(run: Run, caches: Sequence[Cache]) -> dict[str, object]:
 
 def held_out_file(cache: Cache) -> str | None:
     """The index of the dataset's own held-out split, if the run uses one."""
-    index = cache.manifest.index
-    return index.get("validation", index.get("test")) if cache.held_out else None
+    return cache.manifest.index[cache.held_out_split] if cache.held_out and cache.held_out_split != "train" else None
 
 
 def describe_columns(manifest: Manifest) -> dict[str, object]:

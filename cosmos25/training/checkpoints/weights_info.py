@@ -27,12 +27,11 @@ def describe_weights(run: Run, base: BaseModel, data: TrainingData) -> TrainingI
     num_frames, height, width = usual_shape(caches[0])
     model_name = args.pretrained_model_name_or_path
     is_local = model_name != "miniature" and Path(model_name).exists()
-    trigger_words = dict.fromkeys(cache.manifest.trigger_word for cache in caches)
     held_out = [
         name for cache in caches if cache.held_out for name in episode_ids(cache.held_out.with_format("arrow")[:])
     ]
     extras = dict.fromkeys(manifest.extras, "whole") | manifest.aligned
-    return TrainingInfo(
+    info = TrainingInfo(
         base_model=None if is_local else model_name,
         revision=args.revision,
         base_fingerprint=base.fingerprint,
@@ -43,7 +42,6 @@ def describe_weights(run: Run, base: BaseModel, data: TrainingData) -> TrainingI
         num_frames=num_frames,
         fps=manifest.fps,
         framing=manifest.framing,
-        trigger_word=" ".join(filter(None, trigger_words)) or None,
         caption=only_caption(caches),
         actions=normalizers.get("actions"),
         states=normalizers.get("states"),
@@ -57,6 +55,7 @@ def describe_weights(run: Run, base: BaseModel, data: TrainingData) -> TrainingI
         extras=extras or None,
         extra_names=manifest.extra_names,
     )
+    return info.with_trigger_words(cache.manifest.trigger_word for cache in caches)
 
 
 def only_caption(caches: Sequence[Cache]) -> str | None:

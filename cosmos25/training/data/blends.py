@@ -1,7 +1,6 @@
 """Train on several datasets: whether one record of the weights' inputs describes them all, and whose turn it is."""
 
 import bisect
-import logging
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +11,6 @@ from cosmos25.data.cache.manifest import ROBOT_KINDS, Manifest
 from cosmos25.data.windows import RATE_SPREAD
 from cosmos25.errors import InputError
 
-logger = logging.getLogger(__name__)
 Manifests = Mapping[str, Manifest]  # by their datasets' names
 
 
@@ -77,7 +75,7 @@ def check_rates(manifests: Manifests) -> None:
             f"an action lasts longer in one dataset than in another ({found}):"
             f" encode them all with --fps {math.gcd(*action_rates)}"
         )
-    logger.warning(f"The datasets' rates differ ({found}), and the weights record the first: --fps sets one")
+    raise InputError(f"one blend has one rate ({found}): encode them all with --fps {min(rates):g}")
 
 
 def counts_among(samples: int, shares: Sequence[float]) -> list[int]:

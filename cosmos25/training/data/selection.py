@@ -8,7 +8,7 @@ import numpy as np
 
 from cosmos25.data.cache.reader import Cache, Row
 from cosmos25.errors import InputError
-from cosmos25.evaluation.split import hold_out
+from cosmos25.evaluation.split import BY_CONTENT, hold_out, without_trained_footage
 from cosmos25.model.clip_shape import SHAPE_COLUMNS, count_tokens
 from cosmos25.training.flags import Args
 from cosmos25.training.run import Run
@@ -22,19 +22,40 @@ def select_clips(run: Run, caches: Sequence[Cache]) -> list[Cache]:
     args = run.args
     check_alike(args, caches)
     selected = []
-    for number, cache in enumerate(caches):
-        rows, held_out = cache.rows, None
-        if args.eval_fraction != 0:
-            by_episode = held_out_by(run) == "episode"
-            rows, held_out = hold_out(cache.name, rows, cache.held_out, args.eval_fraction, by_episode)
+    for number, cache in enumerate(split_caches(run, caches)):
+        rows = cache.rows
         limits = args.max_train_samples or [len(rows)]
         limit = limits[number % len(limits)]
         if limit < len(rows):
             rng = np.random.default_rng([args.seed, SUBSET_STREAM, number])
             rows = rows.select(np.sort(rng.choice(len(rows), limit, replace=False)))
         logger.info(f"{cache.name}: {len(rows):,} clips to train on")
-        selected.append(replace(cache, rows=rows, held_out=held_out))
+        selected.append(replace(cache, rows=rows))
     return selected
+
+
+def split_caches(run: Run, caches: Sequence[Cache]) -> list[Cache]:
+    """A dataset's own held-out split comes before one that is cut from its training clips."""
+    fraction = run.args.eval_fraction
+    if fraction == 0:
+        return [replace(cache, held_out=None) for cache in caches]
+    rule = held_out_by(run)
+
+    def fair(cache: Cache, all_caches: Sequence[Cache]) -> Cache:
+        if not cache.held_out or rule != BY_CONTENT:
+            return cache
+        trained = [each.rows for each in all_caches]
+        return replace(cache, held_out=without_trained_footage(cache.name, cache.held_out, cache.rows, trained))
+
+    split = []
+    for cache in (fair(cache, caches) for cache in caches):
+        if not cache.held_out:
+            rows, held_out = hold_out(cache.name, cache.rows, fraction, rule)
+            cache = replace(cache, rows=rows, held_out=held_out, held_out_split="train")
+        elif fraction:
+            logger.info(f"{cache.name} has its own held-out split, which is used in place of --eval_fraction")
+        split.append(cache)
+    return [fair(cache, split) for cache in split] if len(split) > 1 else split
 
 
 def check_alike(args: Args, caches: Sequence[Cache]) -> None:
@@ -52,8 +73,9 @@ def check_alike(args: Args, caches: Sequence[Cache]) -> None:
 
 
 def held_out_by(run: Run) -> str:
-    """Whether episodes or single videos are held out. A resumed run keeps its split."""
-    return str(run.checkpoint_info.settings["held_out_by"]) if run.checkpoint_info else "episode"
+    """A resumed run keeps its split."""
+    record = run.checkpoint_info or run.resumed_run
+    return str(record.settings["held_out_by"]) if record else BY_CONTENT
 
 
 def largest_clip(caches: Sequence[Cache]) -> tuple[Cache, Row]:

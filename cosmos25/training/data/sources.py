@@ -21,14 +21,16 @@ from cosmos25.data.cache.manifest import Manifest
 from cosmos25.data.cache.options import CacheOptions
 from cosmos25.data.cache.plan import CachePlan
 from cosmos25.data.cache.reader import Cache
+from cosmos25.data.cache.stored_settings import model_of_cache
 from cosmos25.data.cache_marks import MANIFEST, is_cache, is_cache_manifest
-from cosmos25.data.clip import Bucket
 from cosmos25.data.flags import RAW_DATA_DEFAULTS
 from cosmos25.data.sources.hub_tree import list_file_of
 from cosmos25.errors import InputError
-from cosmos25.model.clip_shape import SHAPE_COLUMNS, check_clip_shape
-from cosmos25.ranks import is_main, on_all, on_each_machine, sync_errors
+from cosmos25.migrations import DEFAULTS_VERSION
+from cosmos25.model.clip_shape import SHAPE_COLUMNS
+from cosmos25.ranks import on_all, on_each_machine, sync_errors
 from cosmos25.storage.hub import failing_with
+from cosmos25.training.data.blends import check_blend
 from cosmos25.training.flags import Args
 from cosmos25.training.run import Run
 
@@ -46,7 +48,9 @@ class DatasetSource:
     is_local_cache: bool = False
     revision: str | None = None  # on the Hub: the commit, once that is known
     plan: CachePlan | None = None  # what raw data would become, in a dry run
-    warning: str | None = None  # of the summary of raw data
+    eval_splits: Sequence[str] = ()
+    defaults_version: int = DEFAULTS_VERSION
+    default_fps: float | None = None  # of the blend
 
     @property
     def index_files(self) -> dict[str, str]:
@@ -56,8 +60,9 @@ class DatasetSource:
 
     def as_cache(self, splits: Mapping[str, Dataset]) -> Cache:
         manifest = self.plan.manifest if self.plan else Manifest.load(self.folder)
-        held_out = splits.get("validation", splits.get("test"))
-        return Cache(self.name, self.folder, manifest, splits["train"], held_out, self.revision, self.warning)
+        split = next((name for name in self.eval_splits if name in splits), "train")
+        held_out = None if split == "train" else splits[split]
+        return Cache(self.name, self.folder, manifest, splits["train"], held_out, self.revision, split)
 
     def manifest(self, args: Args) -> Manifest:
         return self._plan(args, decode=False).manifest if self.is_raw else Manifest.load(self.folder)
@@ -78,10 +83,10 @@ class DatasetSource:
 
     def encode(self, args: Args) -> "DatasetSource":
         summary = self._builder(args).build(samples_seen(args))
-        if is_main():
-            level = logging.WARNING if summary.needs_attention else logging.INFO
-            logger.log(level, "%s\nSee what the model will see in %s", summary.text, self.folder / REPORT)
-        return replace(self, revision=Manifest.load(self.folder).dataset_commit, warning=summary.skip_warning)
+        logger.info("%s\nSee what the model will see in %s", summary.facts, self.folder / REPORT)
+        for warning in summary.warnings:
+            logger.warning(warning)
+        return replace(self, revision=Manifest.load(self.folder).dataset_commit)
 
     def _plan(self, args: Args, decode: bool) -> CachePlan:
         plan = self._builder(args).preview(download=not args.dry_run, decode=decode)
@@ -89,9 +94,13 @@ class DatasetSource:
         return plan
 
     def _builder(self, args: Args) -> CacheBuilder:
-        bucket = Bucket(args.num_frames, args.height, args.width)
-        options = CacheOptions.from_args(args, self.name, self.folder, [bucket])
-        return CacheBuilder(replace(options, dataset_revision=self.revision))
+        options = replace(
+            CacheOptions.from_args(args, self.name, self.folder),
+            dataset_revision=self.revision,
+            defaults_version=self.defaults_version,
+            default_fps=self.default_fps,
+        )
+        return CacheBuilder(options)
 
 
 @sync_errors()
@@ -114,14 +123,11 @@ def find_sources(run: Run) -> list[DatasetSource]:
     """Nothing large is fetched, and nothing is encoded."""
     args = run.args
     if not args.dataset_name:
-        raise InputError("--dataset_name is missing: pass a cache, or raw data with --height, --width and --num_frames")
+        raise InputError("--dataset_name is missing: pass a folder of clips, a cache, or a Hub id")
     check_datasets_cache()
     sources = [find_source(run, number, name) for number, name in enumerate(args.dataset_name)]
-    if raw := [source.name for source in sources if source.is_raw]:
-        shape = {side: getattr(args, side) for side in SHAPE_COLUMNS}
-        if None in shape.values():
-            raise InputError(f"{raw[0]} is raw data: add --height, --width and --num_frames, or preprocess it")
-        check_clip_shape(**shape)
+    sources = [replace(each, eval_splits=args.eval_split, defaults_version=run.defaults_version) for each in sources]
+    if any(source.is_raw for source in sources):
         return sources
 
     typed = set(raw_data_flags(vars(args)))
@@ -131,6 +137,31 @@ def find_sources(run: Run) -> list[DatasetSource]:
     if typed and not reuses_own_cache:
         raise InputError(f"--{min(typed)} is for raw data, and a cache is already encoded: pass it to preprocess.py")
     return sources
+
+
+def as_one_blend(args: Args, sources: Sequence[DatasetSource]) -> list[DatasetSource]:
+    """Raw footage takes the rate of the slowest dataset. What one record cannot describe is refused."""
+    manifests = {source.name: source.manifest(args) for source in sources}
+    if not args.fps and not args.action_column:
+        fps = min(manifest.fps for manifest in manifests.values())
+        adaptable = [each.name for each in sources if each.is_raw and each.defaults_version == DEFAULTS_VERSION]
+        sources = [replace(each, default_fps=fps) if each.name in adaptable else each for each in sources]
+        manifests |= {name: replace(manifests[name], fps=fps) for name in adaptable}
+    check_blend(manifests)
+    return list(sources)
+
+
+def stored_model(args: Args) -> tuple[str, str | None] | None:
+    """The name and revision of the model that the first cache among the datasets was made with."""
+    for name in args.dataset_name:
+        if os.path.exists(name.partition("@")[0]) or os.path.exists(name):
+            folder = Path(name) if is_cache(Path(name)) else None
+        else:
+            found = fetch_cache(name, args.dataset_revision, "index/*")
+            folder = found[0] if found else None
+        if folder:
+            return model_of_cache(folder, Manifest.load(folder))
+    return None
 
 
 def find_source(run: Run, number: int, name: str) -> DatasetSource:
@@ -234,7 +265,8 @@ def samples_seen(args: Args) -> int:
 
 def raw_data_flags(flags: Mapping[str, object]) -> dict[str, object]:
     """Those that are not at their defaults."""
-    return {name: flags[name] for name, default in RAW_DATA_DEFAULTS.items() if flags.get(name, default) != default}
+    defaults = RAW_DATA_DEFAULTS | {"buckets": None}
+    return {name: flags[name] for name, default in defaults.items() if flags.get(name, default) != default}
 
 
 def encoding_flags(flags: Mapping[str, object]) -> dict[str, object]:
