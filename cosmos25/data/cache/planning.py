@@ -125,7 +125,9 @@ def _describe_rate(fps: float, typed_fps: float | None, num_slower: int) -> str 
     if typed_fps and num_slower:
         return f"{num_slower:,} videos are slower than --fps {fps:g}, so their frames repeat, which a model will learn"
     if not typed_fps and fps < TRAINED_FPS:
-        return f"Some footage is slower than {TRAINED_FPS} fps, so clips are made at {fps:g} fps, and no frame repeats"
+        return (
+            f"Some footage is slower than {TRAINED_FPS:g} fps, so clips are made at {fps:g} fps, and no frame repeats"
+        )
     return None
 
 
