@@ -106,5 +106,5 @@ SIMULATOR_RUNS = {
 SIMULATOR_COLUMNS = (*FROZEN_COLUMNS, "loss/state", "loss/reward", "eval_loss/state", "eval_loss/reward")
 CONTROLLED_VIDEO_FLAGS = (
     "--weights controlled --pretrained_model_name_or_path base --trainer mine.py --prompt Square."
-    f" --extra control={ROBOT}/1.control.mp4 --num_inference_steps 3"
+    f" --extra control={ROBOT}/1.control.mp4 --num_inference_steps 3 --sampler stock"
 )

@@ -4,6 +4,7 @@ import importlib
 import json
 import multiprocessing
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -53,6 +54,8 @@ def train(name, data, output, *flags):
     defaults = "--mixed_precision no --compile off --learning_rate 1e-3 --num_validation_videos 0"
     if not {"--max_train_steps", "--num_train_epochs", "--resume_from_checkpoint"} & set(words(*flags)):
         defaults += " --num_train_epochs 1"
+    if not re.search("eval|episodes|early_stopping", " ".join(words(*flags))):  # Then the test is about something else.
+        defaults += " --eval_fraction 0"
     reset_accelerate()
     try:
         trainer.main(trainer.parse_args(words(defaults, "--dataset_name", data, "--output_dir", output, *flags)))

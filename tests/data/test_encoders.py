@@ -33,7 +33,7 @@ def test_the_cache_equals_the_stock_pipeline(tmp_path, pipeline, device, raw):
     (tmp_path / "clips/00001.txt").write_text("Ünïcode, and far too long. " * 200, encoding="utf-8")
     (tmp_path / "clips/00002.txt").write_text("")
     flags = ["--dataset_name", str(tmp_path / "clips"), "--output_dir", str(tmp_path / "cache")]
-    preprocess.main(preprocess.parse_args(flags + ["--raw_text"] * raw))
+    preprocess.main(preprocess.parse_args(flags + ["--buckets", "9x32x32"] + ["--raw_text"] * raw))
 
     rows = datasets.load_dataset(str(tmp_path / "cache"), split="train")
     assert len(rows) == 3
@@ -118,7 +118,11 @@ def test_the_vae_is_gone_before_the_text_encoder_loads(tmp_path, monkeypatch):
     monkeypatch.setattr(encoders, "load_vae", watch_vae)
     monkeypatch.setattr(encoders, "encode_prompts", watch_prompts)
     write_clips(tmp_path, 1, seed=0)
-    preprocess.main(preprocess.parse_args(["--dataset_name", str(tmp_path), "--output_dir", str(tmp_path / "cache")]))
+    preprocess.main(
+        preprocess.parse_args(
+            ["--dataset_name", str(tmp_path), "--output_dir", str(tmp_path / "cache"), "--buckets", "9x32x32"]
+        )
+    )
     assert alive_at_text == [None]
 
 

@@ -120,10 +120,10 @@ def test_a_depth_video_is_known_by_its_pixels(tmp_path):
 
 
 @pytest.mark.parametrize(("lengths", "is_most"), [([13, 12, 11, 10], True), ([13, 13, 11, 10], False)])
-def test_skipping_most_of_the_data_is_said_first(tmp_path, lengths, is_most):
-    first_line = summary_of(plan(write_v3(tmp_path / "data", length=lengths), tmp_path)).splitlines()[0]
-    assert ("skipped" in first_line) == is_most
-    assert mentions(first_line, "3 of 4", "episode_000001", "13", "12") == is_most
+def test_skipping_most_of_the_data_is_the_first_warning(tmp_path, lengths, is_most):
+    warnings = summary_of(plan(write_v3(tmp_path / "data", length=lengths), tmp_path)).split("WARNING:")[1:]
+    assert ("3 of 4" in warnings[0]) == is_most
+    assert mentions(warnings[-1], "episode_000002", "13", "11")
 
 
 def test_a_dry_run_downloads_only_metadata_and_counts_right(tmp_path, hub):

@@ -329,9 +329,11 @@ def test_a_dry_run_says_what_the_real_run_does(troubled, tmp_path, hub, capsys):
     assert not (tmp_path / "cache").exists()
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
     for expected in [
-        "train 9x32x32 4 Skipped: 4 empty.mp4: the file is empty junk.mp4: it is damaged",
+        "train 9x32x32 4",
+        "Skipped: 4 empty.mp4: the file is empty junk.mp4: it is damaged",
         "short.mp4: too short: it gives 8 of the 9 frames needed at 16 fps damaged.mp4: it is damaged",
-        "empty caption: 1 00000.mp4 Repeated captions: 1 2 videos: same\\x1b",
+        "empty caption: 1 00000.mp4",
+        "Repeated captions: 1 2 videos: same\\x1b",
         "cut at 512 tokens: 1 00001.mp4",
         "Would encode 4 clips and 3 captions",
     ]:
@@ -368,7 +370,7 @@ def test_a_dry_run_says_what_the_real_run_does(troubled, tmp_path, hub, capsys):
         (["--num_workers", 2**64], "--num_workers.* 256"),
         (["--push_to_hub", "--num_frames", 13], "no usable clip"),
         (["--max_samples", 0], "--max_samples"),
-        (["--window_stride", 4], "--max_windows"),
+        (["--window_stride", 4, "--max_windows", 1], "--max_windows"),
         (["--pretrained_model_name_or_path", "lab/typo"], "lab/typo"),
         (["--push_to_hub", "--hub_dataset_id", "a/b/c"], "a/b/c"),
     ],
@@ -385,7 +387,7 @@ def test_a_dry_run_needs_no_login_for_nvidias_model(clips, tmp_path, hub, capsys
     flags = ["--pretrained_model_name_or_path", "nvidia/Cosmos-Predict2.5-2B", "--num_frames", 1]
     run(clips, tmp_path / "cache", *flags, "--dry_run")
     said = capsys.readouterr().out
-    assert all(text in said for text in ("1x704x1280", "4.2 MB of text", "hf auth login", "Would encode 4 clips"))
+    assert all(text in said for text in ("1x32x32", "4.2 MB of text", "hf auth login", "Would encode 4 clips"))
 
 
 def test_a_real_model_on_the_cpu_is_refused(clips, tmp_path, monkeypatch, device):
@@ -555,10 +557,10 @@ def test_a_file_that_the_system_failed_to_read_is_tried_again(clips, tmp_path, m
     assert len(index(tmp_path / "cache")) == 4
 
 
-def test_most_videos_skipped_for_several_causes_is_said_first(troubled, tmp_path, capsys):
+def test_most_videos_skipped_for_several_causes_is_the_first_warning(troubled, tmp_path, capsys):
     (troubled / "00003.txt").unlink()
     run(troubled, tmp_path / "cache", "--dry_run")
-    assert "5 of 8" in capsys.readouterr().out.splitlines()[0]
+    assert "5 of 8" in capsys.readouterr().out.split("WARNING:")[1]
 
 
 def test_a_preview_writes_nothing_and_spares_the_build_its_hashing(original, clips, tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from data.caches import index, preview, run
-from data.media import encode, ffmpeg, gradient, mentions, notes_with, numbered, write_timed
+from data.media import encode, ffmpeg, gradient, mentions, numbered, write_timed
 from PIL import Image
 
 from cosmos25.data.cache import inspection
@@ -200,7 +200,7 @@ def test_a_segment_past_the_end_of_its_file_is_named(tmp_path):
     (tmp_path / "metadata.csv").write_text("file_name,text,start_seconds,end_seconds\na.mp4,x,0,3\na.mp4,y,1,2\n")
     plan = planned(tmp_path, tmp_path)
     (skip,) = plan.skipped
-    assert mentions(skip.cause, "starts at 1 s") and notes_with(plan, "end", "a.mp4")
+    assert mentions(skip.cause, "starts at 1 s") and any(mentions(each, "end", "a.mp4") for each in plan.warnings)
 
 
 def test_a_real_robot_loses_nothing(shared_clips):

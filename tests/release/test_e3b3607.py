@@ -16,6 +16,8 @@ from frozen import CACHE_FLAGS, WORLD_FLAGS, WORLD_RUNS, assert_has_losses, run_
 from runs import column, weights
 from safetensors.torch import load_file
 
+import cosmos25
+
 FROZEN = Path(__file__).with_name("e3b3607")
 LOSSES = json.loads((FROZEN / "losses.json").read_text())
 
@@ -45,7 +47,8 @@ def test_the_frozen_run_resumes_in_its_own_folder():
     assert len(list(Path("world/validation/step-5").glob("episode-?.mp4"))) == 1
 
 
-def test_a_program_that_uses_the_world_model_gets_the_frozen_frames():
+def test_a_program_that_uses_the_world_model_gets_the_frozen_frames(monkeypatch):
+    monkeypatch.setitem(cosmos25.WorldModel.start.__kwdefaults__, "sampler", "stock")  # as CHANGELOG.md says
     frames, frozen = runpy.run_path("use_world_model.py")["frames"], np.load("frames.npz")
     assert frames.keys() == set(frozen)
     for name, found in frames.items():

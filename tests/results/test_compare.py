@@ -25,7 +25,7 @@ ARM += ["--height", 32, "--width", 64, "--num_frames", 9, "--rank", 2, "--tile_c
 
 
 def compare(folder, *flags):
-    argv = ["--output_dir", folder, "--num_inference_steps", 2, "--sampler", "stock", "--mixed_precision", "no", *flags]
+    argv = ["--output_dir", folder, "--num_inference_steps", 2, "--mixed_precision", "no", *flags]
     compare_script.main(compare_script.parse_args([str(flag) for flag in argv]))
     return (folder / "comparison.html").read_text("utf-8")
 
@@ -45,7 +45,7 @@ def test_the_videos_are_generates_and_the_base_is_loaded_once(lora_run, tmp_path
     for owner, name in [(Base, "tensors"), (AutoencoderKLWan, "from_pretrained"), (TextEncoder, "from_pretrained")]:
         load = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, load=load, **k: loads.append(load) or load(*a, **k))
-    flags = "--prompt", PROMPT, "--seed", 3, *RECORDER
+    flags = "--prompt", PROMPT, "--seed", 3, "--sampler", "stock", *RECORDER
     page = compare(
         tmp_path / "out", "--weights", lora_run, lora_run / "checkpoint-1", "--lora_scale", 0.5, 1, "--base", *flags
     )
@@ -62,18 +62,18 @@ def test_the_videos_are_generates_and_the_base_is_loaded_once(lora_run, tmp_path
 
 
 def test_a_prompt_file_gives_what_it_gives_generate(lora_run, tmp_path):
-    entry = {"caption": PROMPT, "total_frames": 17, "num_inference_steps": 3, "guidance_scale": 2, "seed": 4}
+    entry = {"caption": PROMPT, "total_frames": 17, "guidance_scale": 2, "seed": 4}
     (tmp_path / "long.json").write_text(json.dumps(entry))
-    flags = "--weights", lora_run, "--prompt_file", tmp_path / "long.json"
+    flags = "--weights", lora_run, "--prompt_file", tmp_path / "long.json", "--sampler", "stock"
     compare(tmp_path / "page", *flags)
     generate(tmp_path, *flags)
     (compared,) = map(decoded, tmp_path.glob("page/videos/*.mp4"))
     (generated,) = map(decoded, tmp_path.glob("*.mp4"))
     assert len(compared) == 17 and gap(compared, generated) == 0
 
-    compare(tmp_path / "page", *flags, "--num_inference_steps", 1, 3)
-    one_step, three_steps = map(decoded, sorted(tmp_path.glob("page/videos/*.mp4")))
-    assert gap(three_steps, generated) == 0 < gap(one_step, generated)
+    compare(tmp_path / "page", *flags, "--num_inference_steps", 1, 2)
+    one_step, two_steps = map(decoded, sorted(tmp_path.glob("page/videos/*.mp4")))
+    assert gap(two_steps, generated) == 0 < gap(one_step, generated)
 
 
 @pytest.mark.parametrize("guidance", [[], ["--guidance_scale", 3]], ids=["default", "typed"])

@@ -192,7 +192,7 @@ def test_a_lora_as_diffusers_examples_save_it(tmp_path, dora):
     adapted = save_adapter(tmp_path, lora_alpha=4, use_dora=dora)
     state = convert_state_dict_to_diffusers(get_peft_model_state_dict(adapted))
     CosmosLoraLoaderMixin.save_lora_weights(tmp_path, state)
-    assert_same_function(load(export(tmp_path, "merged", tmp_path / "merged")), adapted)
+    assert_same_function(load(export(tmp_path, "merged", tmp_path / "merged", "--lora_alpha", 4)), adapted)
 
 
 def test_a_native_checkpoint_becomes_a_pipeline_that_trains(full_run, yellow_cache, native_base, tmp_path):
@@ -298,7 +298,7 @@ def test_what_cannot_be_exported_is_refused(lora_run, full_run, tmp_path):
     save_file(
         {key: tensor * math.nan for key, tensor in load_file(lora_run / LORA).items()}, tmp_path / "nan.safetensors"
     )
-    refused(r"transformer_blocks.*\.weight", tmp_path / "nan.safetensors")
+    refused(r"transformer_blocks.*\.weight", tmp_path / "nan.safetensors", "merged", "--lora_alpha", 12)
 
 
 def test_a_run_knows_its_base_and_notices_another(lora_run, full_run, tmp_path, caplog):

@@ -159,7 +159,6 @@ def test_a_hub_id_brings_its_base(lora_run, tmp_path, hub, recorder, device):
         (["--total_frames", 20, "--num_frames", 5], "num_frames.*9"),
         (["--fps", "nan"], "--fps"),
         (["--keep_original"], "--keep_original.*--video"),
-        (["--sampler", "euler"], "--sampler"),
         (["--distilled", MINIATURE_DIR, "--guidance_scale", 3], "--guidance_scale"),
         (["--weights", "a", "--weights", "b", "--lora_scale", 0.5], "--lora_scale.*--weights"),
         (["--wieghts", "a"], "--weights"),
@@ -275,17 +274,15 @@ def test_stacked_adapters_are_diffusers_own_stack(lora_run, full_run, tmp_path, 
         generate(tmp_path, "--weights", full_run, full_run, "--prompt", PROMPT)
 
 
-def test_as_trained_takes_the_runs_shape_rate_and_trigger_word(lora_run, tmp_path, caplog):
+def test_as_trained_takes_the_runs_shape_rate_and_trigger_word(lora_run, tmp_path):
     shutil.copy(lora_run / LORA, tmp_path)
     TrainingInfo(height=16, width=32, num_frames=5, fps=10, trigger_word="sks").write(tmp_path)
     generate(tmp_path, "--weights", tmp_path, "--prompt", "A ball", "sks, a car", "--as_trained", "--width", 48)
-    assert "--as_trained" not in caplog.text
     with av.open(tmp_path / "0001-sks-a-ball-seed0.mp4") as container:
         stream = container.streams.video[0]
         assert (stream.frames, stream.height, stream.width, stream.average_rate) == (5, 16, 48, 10)
     assert (tmp_path / "0002-sks-a-car-seed0.mp4").exists()
-    generate(tmp_path, "--weights", tmp_path, "--prompt", "A ball")
-    assert re.search("height 16.*num_frames 5.*fps 10.*sks.*--as_trained", caplog.text)
+    generate(tmp_path, "--weights", tmp_path, "--prompt", "A ball", "--no_as_trained")
     assert decoded(tmp_path / "0003-a-ball-seed0.mp4").shape == (9, 32, 32, 3)
 
 

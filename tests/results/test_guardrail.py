@@ -108,7 +108,7 @@ def test_nvidias_guardrail_sees_prompts_and_videos_and_training_keeps_its_gradie
     assert f"checked: {PROMPT}" in result.stdout
     assert any(tensor.any() for key, tensor in load_file(tmp_path / "run" / LORA).items() if "lora_B" in key)
     videos = list((tmp_path / "run" / "validation").rglob("*.mp4"))
-    assert len(videos) == 3 and all(gap(decoded(video), 77) <= 4 for video in videos)
+    assert len(videos) == 5 and all(gap(decoded(video), 77) <= 4 for video in videos)
 
 
 @pytest.mark.parametrize("answer", [(False, "blocked"), (True, ""), "unsafe", None, 1])

@@ -141,7 +141,7 @@ def test_a_run_that_is_made_longer_keeps_its_clips():
 )
 def test_bad_flags_are_refused_before_the_data_is_opened(tmp_path, flags, message):
     with pytest.raises(InputError, match=message):
-        train(tmp_path / "no-data", tmp_path / "run", *flags)
+        train(tmp_path / "no-data", tmp_path / "run", *flags, "--pretrained_model_name_or_path", "miniature")
 
 
 def test_validation_steps_without_videos_are_refused_before_anything_is_encoded(yellow_cache, tmp_path):
@@ -152,5 +152,6 @@ def test_validation_steps_without_videos_are_refused_before_anything_is_encoded(
 
 
 def test_early_stopping_without_held_out_clips_is_refused(yellow_cache, tmp_path):
+    few = "--buckets", "9x32x32", "--max_samples", 4
     with pytest.raises(InputError, match="needs held-out clips"):
-        train(yellow_cache, tmp_path, "--early_stopping_patience", 2)
+        train(yellow_cache.with_name("clips"), tmp_path, *few, "--early_stopping_patience", 2)

@@ -151,7 +151,7 @@ def with_info(weights, folder, **changes):
 def test_each_video_of_a_batch_is_the_stock_pipelines(untrained, tmp_path, device, guidance, timestep):
     model = with_info(untrained, tmp_path, conditional_frame_timestep=timestep)
     options = {"guidance_scale": guidance, "num_inference_steps": 3}
-    videos = model.rollout(CLIPS[:, 0], np.zeros((2, 8, 1)), seed=[3, 4], **options)
+    videos = model.rollout(CLIPS[:, 0], np.zeros((2, 8, 1)), seed=[3, 4], sampler="stock", **options)
     assert np.array_equal(videos[:, 0], CLIPS[:, 0])
     options["conditional_frame_timestep"] = timestep
     for video, seed in zip(videos, (3, 4), strict=True):

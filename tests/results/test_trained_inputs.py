@@ -24,9 +24,10 @@ from cosmos25.model import shapes
 from cosmos25.model.files import INFO_FILE
 from cosmos25.publishing.card_code import example_code
 from cosmos25.storage.video_writer import write_mp4
+from cosmos25.training.edits import echo
 
 ARM = ["--action_column", "action", "--height", 32, "--width", 64, "--num_frames", 9, "--rank", 2]
-QUICK = {"num_inference_steps": 2}
+QUICK = {"num_inference_steps": 2, "sampler": "stock"}
 VIEW = {"high": arm_frames(1, 0)[0], "wrist": arm_frames(1, 1)[0]}
 ACTIONS = arm_actions(1)
 
@@ -53,7 +54,7 @@ def passes():
     seen = []
 
     def note(module, args, kwargs, output):
-        if not isinstance(module, CosmosTransformer3DModel) or torch.is_grad_enabled():
+        if not isinstance(module, CosmosTransformer3DModel) or torch.is_grad_enabled() or module.forward is echo:
             return
         if kwargs["encoder_hidden_states"].shape[1] == 512:
             seen.append(int(kwargs["condition_mask"][0, 0, :, 0, 0].sum()))

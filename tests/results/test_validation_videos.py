@@ -39,7 +39,7 @@ def test_they_are_what_the_stock_pipeline_makes_of_the_saved_adapter(yellow_cach
     frames = [Image.fromarray(frame) for frame in read_clip(tmp_path / clip, height=32, width=32, num_frames=9)]
     expected = []
     for pipeline in (stock_pipeline(device), stock_pipeline(device, run)):
-        expected.append(stock_video(pipeline, num_inference_steps=3, width=48))
+        expected.append(stock_video(pipeline, width=48))
         expected.append(stock_video(pipeline, "From a picture", image=picture, num_frames=5))
         expected.append(stock_video(pipeline, "From a video", video=frames))
     assert recorder.prompts == [entry["caption"] for entry in data]

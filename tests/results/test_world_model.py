@@ -27,7 +27,7 @@ SPEC = Normalizer(2, 1, (100.0, 0.0), (10.0, 0.5))
 INFO = TrainingInfo("miniature", None, None, -1.0, 3, 32, 32, 9, 5, caption=PROMPT, actions=SPEC)
 FRAMES = shapes.draw_clip((235, 30, 30), "ball", "left", np.random.default_rng(0))[[0, 8]]
 ACTIONS = np.random.default_rng(0).normal(SPEC.mean, SPEC.std, (2, 11, 2))
-QUICK = {"num_inference_steps": 2}
+QUICK = {"num_inference_steps": 2, "sampler": "stock"}
 
 
 def stock_rollout(pipeline, frame, actions):
@@ -41,7 +41,7 @@ def stock_rollout(pipeline, frame, actions):
         with pipeline.transformer.register_forward_pre_hook(
             lambda _, args, inputs, extra=extra: (args, inputs | extra), with_kwargs=True, prepend=True
         ):
-            output = pipeline(prompt=PROMPT, image=Image.fromarray(video[-1]), generator=generator, **options, **QUICK)
+            output = pipeline(prompt=PROMPT, image=Image.fromarray(video[-1]), generator=generator, **options, num_inference_steps=2)
         video += output.frames[0][1:]
         video = [np.asarray(each) for each in video]
     return np.stack(video[: len(actions) + 1])

@@ -26,7 +26,7 @@ def cache_robot(folder, **options):
     write_robot(folder, **options)
     cache = folder.with_name(f"{folder.name}_cache")
     preprocess.main(
-        preprocess.parse_args(words("--action_column action --dataset_name", folder, "--output_dir", cache))
+        preprocess.parse_args(words(SHAPE, "--action_column action --dataset_name", folder, "--output_dir", cache))
     )
     return cache
 
@@ -62,7 +62,7 @@ def test_the_defaults_are_those_for_actions_unless_typed(robot, world, tmp_path,
 
 
 def test_the_statistics_are_the_training_clips_and_travel_with_the_weights(robot, world):
-    rows, _ = hold_out("", datasets.load_dataset(str(robot), split="train"), None, 0.2)
+    rows, _ = hold_out("", datasets.load_dataset(str(robot), split="train"), 0.2)
     raw = torch.cat([load_file(robot / file)["actions"] for file in rows["extra_file"]]).numpy()
     assert len(raw) < 5 * 16
     for folder in (world, world / "checkpoint-1"):
@@ -81,7 +81,7 @@ def test_step_0_ignores_its_actions_and_both_mlps_then_train_whole(world):
 def test_a_rollout_is_what_the_saved_world_model_predicts(robot, world):
     from cosmos25.data.cache.ground_truth import read_truth
 
-    _, held_out = hold_out("", datasets.load_dataset(str(robot), split="train"), None, 0.2)
+    _, held_out = hold_out("", datasets.load_dataset(str(robot), split="train"), 0.2)
     assert len(held_out) == 2
     first, second = (read_truth(robot, row) for row in held_out)
     truth = np.concatenate([first, second[1:]])

@@ -76,7 +76,7 @@ def test_bad_flags(cache, tmp_path, hub, no_models, name, flags, message):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("", "add --height, --width and --num_frames"),
+        ("--buckets 9x32x32 --height 32", "drop --height"),
         ("--height 32 --width 32 --num_frames 10", "9 and 13"),
         ("--height 32 --width 2064 --num_frames 513", "positions, 2048; num_frames 513 is past the limit .* 509"),
         ("--height 32 --width 32 --num_frames 9 --init_lora typo", "no weights at 'typo'"),

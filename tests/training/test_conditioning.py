@@ -179,12 +179,14 @@ def test_validation_a_replay_and_an_episode_get_each_chunks_own_pose(posed, tmp_
     model = cosmos25.WorldModel.from_pretrained(run, trainer=mine)
     actions = json.loads((folder / "arm/metadata.jsonl").read_text().splitlines()[1])["action"]
     pd.read_csv(folder / "arm/1.pose.csv")[["y", "timestamp", "x"]].to_csv(tmp_path / "pose.csv")
-    episode = model.start(replayed[0], extra={"pose": tmp_path / "pose.csv"}, num_inference_steps=2)
+    episode = model.start(replayed[0], extra={"pose": tmp_path / "pose.csv"}, num_inference_steps=2, sampler="stock")
     assert gap(np.concatenate([episode.step(actions[:8]), episode.step(actions[8:])]), replayed[1:]) == 0
     assert notes(folder / "notes") == [[100, 102, 104, 106, 108], [108, 110, 112, 114, 116]]
     with pytest.raises(ValueError, match="pose lasts 9 frames"):
         episode.step(actions[:2])
-    other = model.rollout(replayed[0], actions, extra={"pose": np.zeros((17, 2))}, num_inference_steps=2)
+    other = model.rollout(
+        replayed[0], actions, extra={"pose": np.zeros((17, 2))}, num_inference_steps=2, sampler="stock"
+    )
     assert gap(other, replayed) > 10
     notes(folder / "notes")
 

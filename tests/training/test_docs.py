@@ -15,7 +15,7 @@ from cosmos25.model import shapes
 
 SMALLER = {
     r"nvidia/Cosmos-Predict2.5-2B": "miniature",
-    r"(train_cosmos25_t2w_lora.py) (--dataset_name my_clips --output_dir)": r"\1 --buckets 9x32x32 --max_train_steps 20 \2",
+    r"(lora.py) (--dataset_name my_clips --output_dir)": r"\1 --buckets 9x32x32 --max_train_steps 20 \2",
     r"preprocess.py (--dataset_name recording.mp4)": r"preprocess.py --pretrained_model_name_or_path miniature \1",
     r"--(height|width) \d+": r"--\1 32",
     r"--num_frames \d+": "--num_frames 9",

@@ -99,5 +99,6 @@ def test_the_first_lines_name_the_device_and_a_folders_timestep(cache, tmp_path,
     model = shutil.copytree(MINIATURE_DIR / "transformer", tmp_path / "model" / "transformer").parent
     train(LORA, cache, tmp_path / "run", "--max_train_steps 1 --pretrained_model_name_or_path", model)
     name = "the CPU" if device.type == "cpu" else torch.cuda.get_device_name()
-    assert caplog.messages[0].startswith(f"Running on {name}") and "fp32, with" in caplog.messages[0]
+    assert str(model) in caplog.messages[0]
+    assert caplog.messages[1].startswith(f"Running on {name}") and "fp32, with" in caplog.messages[1]
     assert "--conditional_frame_timestep" in caplog.text

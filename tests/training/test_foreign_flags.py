@@ -48,7 +48,7 @@ def test_the_cosmos_examples_command_trains_and_resumes(tmp_path, capsys):
         importlib.import_module(LORA).main(parse(flags))
         reset_accelerate()
         assert {path.name for path in output.glob("checkpoint-*")} == {f"checkpoint-{step}" for step in saved}
-    assert "3 checkpoints of" in capsys.readouterr().out  # with room for the best
+    assert "2 checkpoints of" in capsys.readouterr().out
     recorded = (output / "run.args").read_text()
     assert "--rank 4" in recorded and "--lora_rank" not in recorded and "--allow_tf32" not in recorded
 

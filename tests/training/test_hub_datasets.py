@@ -11,7 +11,7 @@ from runs import LORA, assert_identical, column, finish, start, train
 
 from cosmos25 import InputError
 
-RUN = f"{FLAGS} --checkpointing_steps 2 --validation_episodes 0 --max_train_steps"
+RUN = f"{FLAGS} --checkpointing_steps 2 --eval_fraction 0 --max_train_steps"
 RESUME = "--resume_from_checkpoint latest"
 
 
@@ -63,12 +63,12 @@ def test_a_cache_on_the_hub_stays_at_its_commit(cache, bucket_cache, tmp_path, h
 def test_a_trainer_says_what_is_wasted_and_what_is_skipped(tmp_path, caplog):
     data = write_v3(tmp_path / "arm", count=9, length=[13] * 4 + [12] * 5)
     with caplog.at_level(logging.INFO):
-        train(LORA, data, tmp_path / "run", RUN, 1)
-    waste, summary, begun, again = (
+        train(LORA, data, tmp_path / "run", RUN, 1, "--allow_skipped")
+    waste, summary, begun, skipped = (
         [place for place, message in enumerate(caplog.messages) if text in message]
         for text in ("see only 1 of the 12 clips", "Layout: LeRobot", "Training steps", "skipped: 5 of 9 videos")
     )
-    assert waste < summary and again == [*summary, begun[0] + 1]
+    assert waste < summary < skipped < begun and len(skipped) == 1
     assert "--max_samples 1 --shuffle_seed 0" in caplog.messages[waste[0]]
 
 

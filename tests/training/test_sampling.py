@@ -16,7 +16,7 @@ def sources(data, count):
 
 
 def test_each_epoch_has_every_clip_once_in_a_new_order(bucket_cache):
-    _, data = open_data(bucket_cache)
+    _, data = open_data(bucket_cache, "--eval_fraction 0")
     drawn = sources(data, 21)
     epochs = [drawn[:7], drawn[7:14], drawn[14:]]
     assert all(sorted(epoch) == sorted(data.caches[0].rows["source"]) for epoch in epochs)
@@ -65,7 +65,7 @@ def test_a_blend_keeps_its_shares_and_ends_where_a_count_says(seed):
 
 
 def test_a_cap_keeps_the_same_clips_in_every_epoch(cache, bucket_cache):
-    args, data = open_data(cache, bucket_cache, "--max_train_samples 3 100")
+    args, data = open_data(cache, bucket_cache, "--max_train_samples 3 100 --num_train_epochs 1 --eval_fraction 0")
     assert args.max_train_steps == 10
     assert set(Counter(sources(data, 30)).values()) == {3}
 

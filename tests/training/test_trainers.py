@@ -271,7 +271,7 @@ def test_the_released_config_has_the_published_parameter_count():
 def test_help_gives_each_default(script, capsys):
     with pytest.raises(SystemExit, match="0"):
         importlib.import_module(script).parse_args(["--help"])
-    shown = {"preprocess": "in this precision (default: fp32)", "generate": "--num_inference_steps N (default: 36)"}
+    shown = {"preprocess": "in this precision (default: fp32)", "generate": "to this folder (default: outputs/videos)"}
     shown |= {"export": "the trained one. The default is 1.", "quickstart": "this many steps (default: 200)"}
     shown["compare"] = "its videos here (default: outputs/comparison)"
     text = " ".join(capsys.readouterr().out.split())
