@@ -17,6 +17,8 @@ import cosmos25
 if __name__ == "__main__":
     cosmos25.start_script()  # before the libraries, since it names those that are too old
 
+import torch
+
 from cosmos25.cli.flag_types import Range, positive_int, timestep_or_sigma
 from cosmos25.cli.log import start_log
 from cosmos25.cli.parser import Parser
@@ -85,6 +87,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--episode", help="Name the episode by its number or its file. The default is the first.")
     add("--action_column", nargs="+", help="Read the actions from these columns. The default is as trained.")
     add("--camera", nargs="+", help="Name the cameras. The default is as trained.")
+    add("--allow_other_units", action="store_true", help="Take numbers that seem to be in other units than training's.")
     add("--tile_cameras", action="store_true", help="Tile the cameras, for weights that do not record them.")
 
     add = parser.add_argument_group("sampling").add_argument
@@ -202,7 +205,7 @@ def list_requests(args: argparse.Namespace, entries: list[Entry], weights: Weigh
     info = weights.info
     recording = find_episode(args, info)[0] if args.dataset_name else None
     if recording and not entries:
-        entries = [Entry(prompt=recording.caption)]
+        entries = [Entry(prompt=recording.caption or "")]
     if args.weights and args.as_trained and not info.shape:
         logger.warning("These weights do not record the shape that they were trained on, so the defaults apply")
     entries = flags.apply_flags(entries, args)
@@ -247,10 +250,12 @@ def follow_plan(
     if info.caption is None and not entries:
         raise InputError("this world model was trained on several captions, so it needs a --prompt")
     actions = read_plan(args.actions, check_world_model(info))
+    if not args.allow_other_units:
+        check_world_model(info).check_units(torch.from_numpy(actions), str(args.actions), is_whole=True)
     *history, first = read_start(args.image or args.video, max(info.contexts, default=1), info)
     extras = read_extras(args.extra or {}, info)
 
-    model = WorldModel(weights, runtime)
+    model = WorldModel(weights, runtime, args.allow_other_units)
     sampling = sampling_flags(args)
     for prompt, seed in prompts_and_seeds(args, entries):
         frame = to_model_frame(first, info)
@@ -272,12 +277,13 @@ def replay_episode(
     info = prepare_world_model(args, weights)
     trajectories = [recording.trajectory(info) for recording in find_episode(args, info)]
 
-    model = WorldModel(weights, runtime)
+    model = WorldModel(weights, runtime, args.allow_other_units)
     sampling = sampling_flags(args)
     for trajectory, (prompt, seed) in itertools.product(trajectories, prompts_and_seeds(args, entries)):
         replay = model.replay(trajectory, prompt=prompt, seed=seed, **sampling)
         scores = score_replay(replay, info).mean()
-        logger.warning(trajectory.id.describe_split(info))
+        level = logging.INFO if trajectory.id.is_held_out(info) else logging.WARNING
+        logger.log(level, trajectory.id.describe_split(info))
         logger.info(f"The PSNR is {scores['psnr']:.1f} dB, where a still frame has {scores['psnr_floor']:.1f} dB")
 
         path = folder.reserve(trajectory.id.stem, seed)

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from huggingface_hub import ModelCard
 
 WEIGHTS_AND_METRICS = ["metrics.jsonl", "pytorch_lora_weights.safetensors", "transformer", "extra_weights.safetensors"]
+READING_FLAGS = ("dataset_config_name", "split", "video_column", "caption_column")
 DEFAULTS_VERSION = 2  # A cache and a run record it, and keep the defaults that they began with.
 
 
@@ -17,13 +18,20 @@ def earlier_data_defaults(version: int, has_actions: bool) -> dict[str, object]:
     """Version 1 is that of 8cb0f3b and before."""
     if version == DEFAULTS_VERSION:
         return {}
-    return {"allow_skipped": True} | ({} if has_actions else {"max_windows": 1, "fps": 16})
+    if has_actions:
+        return {"allow_skipped": True, "success_column": "none", "action_shift": 0, "has_earlier_robot_clips": True}
+    return {"allow_skipped": True, "max_windows": 1, "fps": 16}
 
 
 def earlier_training_defaults(version: int) -> dict[str, object]:
     if version == DEFAULTS_VERSION:
         return {}
     return {"sampler": "stock", "num_validation_videos": 0, "eval_split": ["validation", "test"]}
+
+
+def repeats_all_actions(version: int) -> bool:
+    """Version 1 repeated the actions of a blend's slower dataset, whatever they were."""
+    return version != DEFAULTS_VERSION
 
 
 def upgrade_run(content: dict) -> dict:
@@ -62,11 +70,15 @@ def _index_files(described: list[str]) -> list[str]:
 def upgrade_training_info(content: dict, settings: dict, flags: dict, card: ModelCard, is_final: bool) -> dict:
     """Fill training_info.json from the run's settings and flags or, on the Hub, from its model card.
 
-    b888e7b wrote no such file, and up to 8cb0f3b it lacked the flow shift. `is_final` is false for a checkpoint.
+    b888e7b wrote no such file, and up to 8cb0f3b it lacked the flow shift and the datasets. `is_final` is false for a
+    checkpoint.
     """
     settings = _settings_on_card(card) | settings
     if content:
-        return {"flow_shift": settings.get("flow_shift")} | content
+        reading = {name: flags[name] for name in READING_FLAGS if flags.get(name)} | {"action_shift": 0}
+        default_caption = flags.get("default_caption")
+        dataset = {"reading": reading, "has_added_captions": bool(default_caption), "default_caption": default_caption}
+        return {"flow_shift": settings.get("flow_shift"), "datasets": [dataset]} | content
     base_model = card.data.get("base_model")
     if isinstance(base_model, list):
         base_model = next(iter(base_model), None)

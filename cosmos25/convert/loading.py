@@ -114,7 +114,7 @@ def _read_tensors(weights: Weights, path: Path, use_ema: bool, lora_alpha: float
             weights.info = _nvidias_recipe(weights.info, weights.robot_modules, path)
 
     # Extra weights that lie beside a file of any other name may belong to another.
-    if path.is_dir() or path.name == LORA_FILE or weights.info.states or weights.info.rewards:
+    if path.is_dir() or path.name == LORA_FILE or len(weights.info.specs) > 1:
         extra = read_extra_weights(path.parent)
         weights.robot_modules |= _pop_robot_modules(extra)
         for key, tensor in extra.items():

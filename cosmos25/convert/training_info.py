@@ -13,11 +13,13 @@ from huggingface_hub import ModelCard
 from pydantic import JsonValue, TypeAdapter, ValidationError
 
 from cosmos25 import migrations
+from cosmos25.data.keys import camera_key
 from cosmos25.data.trigger_words import with_trigger_word
 from cosmos25.errors import InputError
 from cosmos25.model.actions import Normalizer
 from cosmos25.model.files import CAPTION_FILE, EXTRA_FILE, INFO_FILE, read_json
 from cosmos25.records.checkpoint_info import CheckpointInfo
+from cosmos25.records.dataset_record import DatasetRecord
 from cosmos25.records.run_info import RUN_FILE, RunInfo
 from cosmos25.storage.outputs import write_file
 
@@ -36,7 +38,7 @@ class Camera:
 
     @property
     def short_name(self) -> str:
-        return self.name.rpartition(".")[2]
+        return camera_key(self.name)
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,11 @@ class TrainingInfo:
     state_columns: list[str] | None = None
     rewards: Normalizer | None = None
     reward_column: str | None = None
-    held_out: tuple[float, ...] | None = None  # each held-out episode's `split_hash`, which does not give its name away
+    successes: Normalizer | None = None
+    success_column: str | None = None
+    datasets: tuple[DatasetRecord, ...] | None = None
+    knows_its_episodes: bool = False  # whether `datasets` has all that it was ever trained on
+    held_out: tuple[float, ...] | None = None  # the `split_hash` of each name that the last start held out
     flow_shift: float | None = None
     input_modules: list[str] | None = None  # those that an edit added, and that shaped the network's input in training
     trigger_words: list[str] | None = None  # where `trigger_word` joins those of several datasets or adapters
@@ -86,7 +92,7 @@ class TrainingInfo:
 
     @property
     def specs(self) -> dict[str, Normalizer]:
-        specs = {"actions": self.actions, "states": self.states, "rewards": self.rewards}
+        specs = {"actions": self.actions, "states": self.states, "rewards": self.rewards, "successes": self.successes}
         return {kind: spec for kind, spec in specs.items() if spec}
 
     @property
@@ -130,7 +136,8 @@ class TrainingInfo:
 
     def public(self) -> "TrainingInfo":
         """A dataset's caption is published only with a world model, which cannot run without it."""
-        return self if self.actions else replace(self, caption=None)
+        datasets = tuple(record.public() for record in self.datasets) if self.datasets else None
+        return replace(self, caption=self.caption if self.actions else None, datasets=datasets)
 
     def write(self, folder: Path) -> None:
         write_file(folder / INFO_FILE, self.to_json())

@@ -52,6 +52,7 @@ class Clip:
     resize: bool  # whole, in place of cropping
     pixels_key: str
     digests: list[str]  # of each view's file
+    drops_last_reward: bool = False  # as a stored cache may, unless it is the episode's only one
     aligned: dict[str, "Clip"] = field(default_factory=dict)  # the same frames of each aligned video
     extra_key: str | None = None  # of its arrays, if it has extra data
     extra_text: str = "{}"
@@ -91,13 +92,20 @@ class Clip:
                 arrays[kind] = self.cut(rows, "state")
             elif kind == "actions":
                 arrays[kind] = self._between_frames(rows)
+            elif kind == "successes":
+                flags = self._between_frames(self._with_last_row(rows)) > 0
+                arrays[kind] = np.asarray(flags.any(axis=1, keepdims=True), np.float32)
             else:
-                # Where the only reward is on the last row, which leads to no frame, the last frame gets it.
-                has_last_row = len(rows) == len(self.views[0].times)
-                if has_last_row and not rows[:-1].any():
-                    rows = rows[1:]
-                arrays[kind] = self._between_frames(rows).sum(axis=1, keepdims=True)
+                arrays[kind] = self._between_frames(self._with_last_row(rows)).sum(axis=1, keepdims=True)
         return arrays
+
+    def _with_last_row(self, rows: np.ndarray) -> np.ndarray:
+        """The last row leads to no frame, so the last frame gets its reward too, up to the larger of the two."""
+        if len(rows) != len(self.views[0].times) or (self.drops_last_reward and rows[:-1].any()):
+            return rows
+        last_two = rows[-2:]
+        joined = last_two.sum(axis=0).clip(last_two.min(axis=0), last_two.max(axis=0))
+        return np.concatenate([rows[:-2], joined[None]])
 
     def cut_values(self, values: Mapping[str, np.ndarray | str]) -> dict[str, np.ndarray | str]:
         """Its part of the sample's values, which the sample's clips need not each read again."""

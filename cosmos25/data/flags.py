@@ -24,7 +24,14 @@ def add_reading_flags(add: AddArgument) -> None:
     add("--tile_cameras", action="store_true", help="Put the cameras of --camera, by default all, into one frame.")
     add("--action_column", nargs="+", default=[], help="Read a robot's actions from these columns, joined.")
     add("--state_column", nargs="+", default=[], help="Also predict the robot's state, from these columns, joined.")
-    add("--reward_column", help="Also predict this reward or success flag, such as next.reward.")
+    add("--reward_column", help="Also predict this reward, such as next.reward.")
+    add("--success_column", help="Also predict this flag of success. The default is LeRobot's next.success, or none.")
+    add(
+        "--action_shift",
+        type=int,
+        choices=[0, 1],
+        help="Take each frame's action from so many rows later. The default is 1 only if actions copy the state.",
+    )
     add("--extra_column", nargs="+", default=[], help="Carry these columns, such as a mask, into each batch.")
     add("--aligned_column", nargs="+", default=[], help="Cut these arrays or videos, such as depth, to each clip.")
     add("--default_caption", help="Give this caption to videos whose own is missing or empty.")
@@ -97,8 +104,8 @@ def check_clip_flags(flags: Mapping[str, object]) -> None:
     if flags["shuffle_seed"] is not None and not flags["max_samples"]:
         raise InputError("--shuffle_seed chooses a subset: pass its size as --max_samples")
     has_actions = bool(flags["action_column"])
-    if (flags["state_column"] or flags["reward_column"]) and not has_actions:
-        raise InputError("a state and a reward are predicted from actions: pass --action_column too")
+    if (flags["state_column"] or flags["reward_column"] or flags["success_column"]) and not has_actions:
+        raise InputError("a state, a reward and success are predicted from actions: pass --action_column too")
     if flags["window_stride"] and flags["max_windows"] == 1:
         raise InputError("--window_stride needs several windows: pass another --max_windows (0 takes all)")
 

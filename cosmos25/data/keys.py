@@ -28,3 +28,9 @@ def public_name(model: str) -> str:
     """A Hub id, or of a folder only the last part: a cache may be pushed."""
     folder = Path(model)
     return folder.resolve().name if folder.is_dir() else model
+
+
+def camera_key(name: str) -> str:
+    """LeRobot puts its prefix back in front of this. Of any other name, it is the last part."""
+    key = name.removeprefix("observation.images.")
+    return key if key != name else name.rpartition(".")[2]

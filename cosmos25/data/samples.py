@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from cosmos25.storage.text_files import FormatError
 
+NO_COLUMN = "none"
 NO_TIMES = np.empty(0)
 Names = tuple[str, ...] | None
 
@@ -157,6 +158,8 @@ class Listing:
     notes: list[str] = field(default_factory=list)
     action_scale: tuple[float, ...] | None = None  # fixed factors in place of statistics, as NVIDIA's for Bridge
     commit: str | None = None  # of a dataset on the Hub
+    success_column: str | None = None  # the one that was read, typed or not
+    action_shift: int = 0
     is_downloaded: bool = True  # Otherwise only its metadata is.
     replaced_skips: int = 0  # So many of the first skips cost nothing, since --max_samples took others for them.
 
@@ -198,6 +201,8 @@ class DatasetOptions:
     action_column: Sequence[str] = ()
     state_column: Sequence[str] = ()
     reward_column: str | None = None
+    success_column: str | None = None
+    action_shift: int | None = None
     extra_column: Sequence[str] = ()
     aligned_column: Sequence[str] = ()
     default_caption: str | None = None
@@ -218,6 +223,7 @@ class DatasetOptions:
             "actions": self.action_column,
             "states": self.state_column,
             "rewards": [self.reward_column] if self.reward_column else [],
+            "successes": [self.success_column] if self.success_column and self.success_column != NO_COLUMN else [],
         }
         return {kind: columns for kind, columns in by_kind.items() if columns}
 

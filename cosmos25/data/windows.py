@@ -4,7 +4,9 @@ import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import compress, product
+from pathlib import Path
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from cosmos25.data.buckets import VideoShape, best_bucket
 from cosmos25.data.clip import Bucket, Clip, frames_in_segment
 from cosmos25.data.frames.decoding import TRAINED_FPS
 from cosmos25.data.frames.video import SEGMENT_SLACK, VideoInfo, evenly_spaced, frame_times, probe, too_short
-from cosmos25.data.keys import RECIPE_VERSION, content_key
+from cosmos25.data.keys import RECIPE_VERSION, content_key, file_stamp
 from cosmos25.data.samples import WHOLE_VIDEO, ClipError, ImageSequence, Media, Sample, Segment, View
 
 RATE_SPREAD = 0.1  # A robot's clock wanders from one episode to the next.
@@ -68,6 +70,7 @@ class Cutter:
     frame_skip: int | None = None  # None takes frames by time.
     resize: bool = False
     spreads_windows: bool = False
+    drops_last_reward: bool = False
     has_automatic_buckets: bool = False
     _times: dict[Media, np.ndarray] = field(default_factory=dict)
 
@@ -104,6 +107,7 @@ class Cutter:
                     RECIPE_VERSION, digests[0], views[0].segment, start, bucket, self.fps, *key_suffix
                 ),
                 digests=digests,
+                drops_last_reward=self.drops_last_reward,
             )
             if sample.caption_mask is not None:
                 mask = sample.caption_mask.take(clip.frame_numbers(), axis=0, mode="clip")
@@ -171,7 +175,8 @@ class Cutter:
 
         shared = _shared_frames(views)
         firsts = [start * self.frame_skip for start in starts]
-        if "rewards" in sample.robot and not self.max_windows:  # An episode's end is where its success is.
+        has_outcomes = sample.robot.keys() & {"rewards", "successes"}
+        if has_outcomes and not self.max_windows:  # An episode's end is where its success is.
             firsts.append(len(shared) - 1 - (num_frames - 1) * self.frame_skip)
         windows = [shared[first :: self.frame_skip][:num_frames] for first in dict.fromkeys(firsts)]
         return [(float(lead.times[frames[0]]), frames) for frames in windows]
@@ -238,7 +243,10 @@ def whole_clip(
     max_frames: int | None,
 ) -> Clip:
     """A sample as training saw it, from its first frame on. Without a `frame_skip`, frames go by time."""
-    infos = {media: probe(media) for media in media_of([sample], fps)}
+    infos = {
+        media: _probe_once(media, *(file_stamp(media) if isinstance(media, Path) else ()))
+        for media in media_of([sample], fps)
+    }
     if frame_skip:
         fps = native_fps(sample, infos[sample.media]) / frame_skip
     cutter = Cutter(infos, [], fps, max_windows=1, frame_skip=frame_skip, resize=resize)
@@ -248,6 +256,12 @@ def whole_clip(
     (clip,) = cutter.clips_of(sample, views)
     cutter.add_aligned_videos(clip)
     return clip
+
+
+@lru_cache(maxsize=64)
+def _probe_once(media: Media, *stamp: int) -> VideoInfo:
+    """Many episodes may share a long file."""
+    return probe(media)
 
 
 def _snap_to_frame(seconds: float, times: np.ndarray, info: VideoInfo) -> float:

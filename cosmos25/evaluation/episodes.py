@@ -49,7 +49,7 @@ class CachedEpisode:
 
         files = [self.cache.read(window["extra_file"]) for window in self.windows] if info.specs else []
         numbers = {}
-        for kind in info.specs:
+        for kind in [kind for kind in info.specs if kind in files[0]]:
             overlap = 1 if kind == "states" else 0  # Neighbouring windows share a frame, and so its state.
             rows = _join([file[kind].numpy() for file in files], overlap)
             numbers[kind] = rows[: len(frames) - 1 + overlap]
@@ -62,6 +62,7 @@ class CachedEpisode:
             actions=numbers.get("actions"),
             states=numbers.get("states"),
             rewards=numbers.get("rewards"),
+            successes=numbers.get("successes"),
             is_exact=is_exact,
         )
 
@@ -86,7 +87,8 @@ def episodes_in(cache: Cache, split: str, rows: Dataset, max_windows: int) -> It
     sources: dict[EpisodeId, list[str]] = defaultdict(list)
     names = episode_ids(rows.with_format("arrow")[:])
     for source, (first, *_) in positions.items():
-        sources[EpisodeId(cache.name, split, names[first])].append(source)
+        key = rows[first].get("episode_key")
+        sources[EpisodeId(cache.name, split, names[first], cache.manifest.dataset_key, key)].append(source)
     if not cache.manifest.actions or cache.manifest.aligned:  # Aligned extras are cached only for their own window.
         max_windows = 1
 

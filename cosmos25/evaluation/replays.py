@@ -18,6 +18,7 @@ from cosmos25.evaluation.episodes import CachedEpisode, episodes_in
 from cosmos25.generation.autoencoder import Autoencoder
 from cosmos25.generation.recordings import RawDataset, RawEpisode
 from cosmos25.generation.trajectory import EpisodeId, Trajectory
+from cosmos25.model.actions import Normalizer
 
 logger = logging.getLogger(__name__)
 StoredEpisode = RawEpisode | CachedEpisode
@@ -41,6 +42,8 @@ class ReplaySet:
             stored = _read_cache(dataset, infos, self._num_given + horizon)
         else:
             stored = RawDataset(dataset, infos[0], with_extras=True).recordings()
+            if any_episode or infos[0].held_out is None:
+                stored = [episode for episode in stored if episode.can_start(infos[0])]
 
         stored = sorted(stored, key=lambda episode: episode.id.split_hash)
         all_ids = list(dict.fromkeys(episode.id for episode in stored))
@@ -55,7 +58,7 @@ class ReplaySet:
 
     @property
     def captions(self) -> list[str]:
-        return [episode.caption for episode in self._episodes]
+        return [episode.caption for episode in self._episodes if episode.caption is not None]
 
     def trajectories(self, info: TrainingInfo, autoencoder: Autoencoder) -> Iterator[Trajectory]:
         """One at a time, since there may be thousands."""
@@ -68,12 +71,15 @@ class ReplaySet:
 
 
 def _fair_episodes(ids: list[EpisodeId], infos: Sequence[TrainingInfo], any_episode: bool) -> list[EpisodeId]:
-    """Those that no model is known to have been trained on."""
-    if any_episode or any(info.held_out is None for info in infos):
-        logger.warning("Some of these episodes may have been trained on, which would flatter a model")
-    if any_episode:
-        return ids
-    return [each for each in ids if all(each.is_held_out(info) is not False for info in infos)]
+    """Those that all models held out. Weights that record nothing of it rule none out."""
+    if not any_episode:
+        ids = [each for each in ids if all(info.held_out is None or each.is_fair_test(info) for info in infos)]
+    answers = {each.is_held_out(info) for each in ids for info in infos}
+    if False in answers:
+        logger.warning("A model was trained on some of these episodes, which flatters it")
+    elif None in answers:
+        logger.warning("It is unknown whether a model was trained on these episodes, which would flatter it")
+    return ids
 
 
 def _read_cache(name: str, infos: Sequence[TrainingInfo], num_frames: int) -> list[CachedEpisode]:
@@ -93,15 +99,19 @@ def _read_cache(name: str, infos: Sequence[TrainingInfo], num_frames: int) -> li
     return episodes
 
 
+def _needed(info: TrainingInfo) -> dict[str, Normalizer]:
+    return {kind: spec for kind, spec in info.specs.items() if kind != "successes"}
+
+
 def _suits(manifest: Manifest, row: Row, info: TrainingInfo) -> bool:
     stored = {kind: (columns.size, columns.frame_skip) for kind, columns in manifest.robot_columns.items()}
-    has_numbers = all(stored.get(kind) == (spec.size, spec.frame_skip) for kind, spec in info.specs.items())
+    has_numbers = all(stored.get(kind) == (spec.size, spec.frame_skip) for kind, spec in _needed(info).items())
     return has_numbers and (row["height"], row["width"], manifest.fps) == (info.height, info.width, info.fps)
 
 
 def _in_order_of(info: TrainingInfo, cache: Cache) -> Cache:
     orders = {}
-    for kind, spec in info.specs.items():
+    for kind, spec in _needed(info).items():
         stored = cache.manifest.robot_columns[kind]
         orders[kind] = spec.columns_in(stored.names, stored.frame_skip, cache.name)
     return replace(cache, column_order=orders)

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import datasets
 import numpy as np
@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 DEFAULT_FRACTION = 0.03
 # By default at least this many videos are held out, unless that is more than a fifth of them.
 FEW_VIDEOS = 4
+FEW_EPISODES = 20  # of a robot, whose verdicts and starts need more
 MOST_SHARE = 0.2
 MOST_NAMES = 8
 # What stays on one side: a file, the files of an episode, or those and their copies. A resumed run keeps its rule.
@@ -38,7 +39,8 @@ def hold_out(
     if fraction:
         count = min(max(count, 1), len(videos) - 1)
     elif rule == BY_CONTENT:
-        count = max(count, min(FEW_VIDEOS, int(MOST_SHARE * len(videos))))
+        few = FEW_EPISODES if "episode_key" in table.column_names else FEW_VIDEOS
+        count = max(count, min(few, int(MOST_SHARE * len(videos))))
         count = min(count, len(videos) - 1)
         videos = videos[np.argsort(clip_counts > 2 * MOST_SHARE * len(rows), kind="stable")]  # The main take stays.
     elif len(videos) * DEFAULT_FRACTION < 1:
@@ -67,17 +69,25 @@ def names_of_originals(names: list[str], latent_files: list[str]) -> list[str]:
 
 
 def without_trained_footage(
-    name: str, held_out: datasets.Dataset, own_rows: datasets.Dataset, all_rows: Sequence[datasets.Dataset]
+    name: str,
+    held_out: datasets.Dataset,
+    own_rows: datasets.Dataset,
+    all_rows: Sequence[datasets.Dataset],
+    trained_before: Collection[str] = (),
 ) -> datasets.Dataset | None:
-    """Leave out the videos that their own dataset also trains on, and those that any dataset has a copy of."""
+    """Leave out the videos that their own dataset trains on, that any has a copy of, or that the weights have seen."""
     table = held_out.with_format("arrow")[:]
     is_trained = pc.is_in(table["source"], _column(own_rows, "source"))
     for rows in all_rows:
         is_trained = pc.or_(is_trained, pc.is_in(table["latent_file"], _column(rows, "latent_file")))
+    if trained_before and "episode_key" in table.column_names:
+        is_trained = pc.or_(is_trained, pc.is_in(table["episode_key"], pa.array(list(trained_before))))
     sources = pc.unique(table["source"].filter(is_trained))
     if not len(sources):
         return held_out
-    logger.info(f"{len(sources)} held-out videos of {name} are not measured, since they or their copies are trained on")
+    logger.info(
+        f"{len(sources)} held-out videos of {name} are not measured, since they or their copies are or were trained on"
+    )
     is_fair = ~pc.is_in(table["source"], sources).to_numpy()
     return _view(table, is_fair) if is_fair.any() else None
 

@@ -139,7 +139,8 @@ def known_cameras(info: TrainingInfo) -> tuple[Camera, ...]:
 def cameras_of(frame: Mapping[str, object], info: TrainingInfo) -> dict[str, Camera]:
     """By the names in `frame`, which are whole or the last part."""
     cameras = known_cameras(info)
-    by_any_name = {name: camera for camera in cameras for name in (camera.short_name, camera.name)}
+    by_any_name = {camera.name.rpartition(".")[2]: camera for camera in cameras}
+    by_any_name |= {name: camera for camera in cameras for name in (camera.short_name, camera.name)}
     found = {name: by_any_name[name] for name in frame if name in by_any_name}
     num_needed = len(info.tiles) or 1
     if not len(frame) == len(set(found.values())) == num_needed:

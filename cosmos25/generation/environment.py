@@ -1,10 +1,12 @@
 """A world model as a Gymnasium environment, with LeRobot's observations."""
 
 import copy
+import inspect
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,18 +14,32 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from cosmos25 import register_env
 from cosmos25.errors import InputError
-from cosmos25.generation.cameras import Frame, as_array, known_cameras, tile_of, to_cameras, to_model_frame
+from cosmos25.generation.cameras import (
+    Frame,
+    as_array,
+    as_image,
+    cameras_of,
+    known_cameras,
+    tile_of,
+    to_cameras,
+    to_model_frame,
+)
 from cosmos25.generation.episode import Episode, Update
 from cosmos25.generation.starts import Starts
 from cosmos25.generation.texts import PROMPTS_AT_A_TIME
 from cosmos25.generation.world_model import WorldModel
 from cosmos25.model.clip_shape import DEFAULT_FPS
+from cosmos25.model.encoders import release_memory
 
+logger = logging.getLogger(__name__)
+BARE_CAMERA = "observation.image"  # LeRobot gives this name to pixels that are one array.
 Observation = dict[str, dict[str, np.ndarray] | np.ndarray]  # "pixels" by camera, and "agent_pos" if there is a state
 STEPS_WITHOUT_A_DATASET = 300
 ACTION_RANGE = 3  # standard deviations, for weights that do not record the range of their actions
 SUCCESS_THRESHOLD = 0.5
+register_env()
 
 
 class StepResult(NamedTuple):
@@ -33,10 +49,9 @@ class StepResult(NamedTuple):
 
 
 class WorldEnv(gym.Env):
-    """It takes one action a step, and predicts every `predict_every` steps: by default, when a chunk is complete.
+    """It takes one action a step, and predicts what follows it. `options` are `WorldModel`'s.
 
-    Between predictions the observation stays as it was, `info["is_fresh"]` is false, and the reward is 0.
-    `reward_fn` and `success_fn` are called with the observation of each new frame. `options` are `WorldModel`'s.
+    With `predict_every`, the observation stays as it was between predictions, and their rewards come with the next.
     """
 
     action_space: spaces.Box
@@ -48,29 +63,36 @@ class WorldEnv(gym.Env):
         *,
         num_inference_steps: int = 4,
         sampler: str | None = None,
-        predict_every: int | None = None,
+        predict_every: int = 1,
         max_episode_steps: int | None = None,
         reward_fn: Callable[[Observation], float] | None = None,
-        success_fn: Callable[[Observation], bool] | None = None,
+        success_fn: Callable[[Observation], bool] | float | None = None,
+        success_threshold: float | None = None,
         prompt: str | None = None,
         max_samples: int | None = None,
         render_mode: str | None = "rgb_array",
         **options: object,
     ) -> None:
+        named = {name: value for name, value in locals().items() if name not in ("self", "options")}
+        self._arguments: dict = named | options
         _check_count(predict_every, "predict_every")
         _check_count(max_episode_steps, "max_episode_steps")
         self.model = _open_model(weights, options)
-        self.predict_every = predict_every or self.model.chunk_length
+        self.predict_every = predict_every or 1
         self.reward_fn = reward_fn
-        self.success_fn = success_fn
+        self.success_fn = success_fn if callable(success_fn) else None
+        self._success_threshold = self._choose_threshold(
+            success_fn if isinstance(success_fn, Real) else success_threshold
+        )
         self._start_defaults = {"prompt": prompt, "num_inference_steps": num_inference_steps, "sampler": sampler}
 
         # Of cameras that share no frame, the environment shows the first.
         info = self.model.info
         self._cameras = info.tiles or known_cameras(info)[:1]
         self._info = replace(info, cameras=self._cameras)
+        self._has_bare_camera = [camera.name for camera in self._cameras] == [BARE_CAMERA]
         self._takes_episodes_prompt = info.caption is None and not prompt
-        self._starts = Starts([], num_held_out=0)
+        self._starts = Starts()
         if dataset_name:
             self._starts = Starts.of_dataset(str(dataset_name), self._info if info.cameras else info, max_samples)
         self._last_options: dict = {}  # Without a dataset, a reset without options repeats them.
@@ -88,6 +110,11 @@ class WorldEnv(gym.Env):
         self.render_mode = render_mode
         self.action_space = self._make_action_space()
         self.observation_space = self._make_observation_space()
+        if not self.tells_success and (info.rewards or reward_fn):
+            logger.warning(
+                "Nothing tells success here, so `info` has no is_success, and a success rate of 0 means nothing. Pass"
+                " success_threshold=, or train with --success_column"
+            )
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Observation, dict]:
         """`options` may name an "episode" of the dataset, give an "observation", and add `WorldModel.start`'s.
@@ -95,14 +122,16 @@ class WorldEnv(gym.Env):
         In a vector, `options["each"]` is a list with each episode's own.
         """
         super().reset(seed=seed)
+        options = {name: value for name, value in (options or {}).items() if not name.startswith("lerobot_")}
         options = self._own_options(options or self._last_options)
-        info: dict[str, object] = {"is_fresh": True, "is_success": False}
+        info = self._describe(StepResult(is_fresh=True))
         if "observation" not in options:
             index = self._starts.choose(options.pop("episode", None), seed)
             options = self._options_of_recording(index) | options
             episode_id = self._starts.recordings[index].id
             info["source"] = episode_id.name
-            info["is_held_out"] = bool(episode_id.is_held_out(self._info))
+            info["is_held_out"] = episode_id.is_held_out(self._info)  # None if it is unknown
+            info["num_starts"] = self._starts.count
         if not self._starts.recordings:
             self._last_options = copy.deepcopy(options)
         observation = options.pop("observation")
@@ -115,10 +144,28 @@ class WorldEnv(gym.Env):
         result = self._result
         assert result is not None
         self._result = None
-        is_truncated = self._num_steps >= self._max_episode_steps and not result.is_success
+        is_truncated = self._num_steps >= self._step_limit and not result.is_success
         self._is_running = not (result.is_success or is_truncated)
-        info = {"is_fresh": result.is_fresh, "is_success": result.is_success}
-        return copy.deepcopy(self._observation), result.reward, result.is_success, is_truncated, info
+        return copy.deepcopy(self._observation), result.reward, result.is_success, is_truncated, self._describe(result)
+
+    def close(self) -> None:
+        """The model is freed once nothing else holds it."""
+        self._is_running = False
+        for name in ("model", "_episode", "_arguments"):
+            vars(self).pop(name, None)
+        release_memory()
+
+    def __reduce__(self) -> tuple:
+        """It is pickled as the call that made it, and so needs a `reset` afterwards."""
+        return partial(WorldEnv, **self._arguments), ()
+
+    @property
+    def tells_success(self) -> bool:
+        return bool(self.success_fn or self._info.successes) or self._success_threshold is not None
+
+    @property
+    def starts(self) -> Starts:
+        return self._starts
 
     def render(self) -> np.ndarray:
         """The latest frame, as the model has it."""
@@ -130,7 +177,8 @@ class WorldEnv(gym.Env):
 
     def for_vector(self, env_index: int, num_envs: int) -> "WorldEnv":
         """A copy that shares the model and the dataset."""
-        env = copy.copy(self)
+        env = object.__new__(type(self))
+        vars(env).update(vars(self))
         env._starts = replace(self._starts, env_index=env_index, num_envs=num_envs)
         return env
 
@@ -140,10 +188,29 @@ class WorldEnv(gym.Env):
         for env, action in zip(envs, actions, strict=True):
             env._queue(action)
         due = [env for env in envs if env._is_prediction_due()]
+        first_actions = [env._num_steps - env._episode.num_queued for env in due]
         updates = Episode.step_together([env._episode for env in due]) if due else []
-        results = {env: env._apply(update) for env, update in zip(due, updates, strict=True)}
+        results = {
+            env: env._apply(update, first) for env, update, first in zip(due, updates, first_actions, strict=True)
+        }
         for env in envs:
             env._result = results.get(env, StepResult())
+
+    def _choose_threshold(self, threshold: object) -> float | None:
+        """On a step's reward. A reward that is itself a flag of success has one by default."""
+        info = self.model.info
+        if threshold is None:
+            is_flag = "success" in (info.reward_column or "") and not info.successes
+            return SUCCESS_THRESHOLD / self.model.action_spec.frame_skip if is_flag else None
+        if not isinstance(threshold, Real) or not (info.rewards or self.reward_fn):
+            raise InputError("success_threshold is a number, and needs a model with a reward or a reward_fn")
+        return float(threshold)
+
+    def _describe(self, result: StepResult) -> dict[str, object]:
+        info: dict[str, object] = {"is_fresh": result.is_fresh}
+        if self.tells_success:
+            info["is_success"] = result.is_success
+        return info
 
     def _make_action_space(self) -> spaces.Box:
         spec = self.model.action_spec
@@ -156,7 +223,7 @@ class WorldEnv(gym.Env):
             camera.short_name: spaces.Box(0, 255, (camera.height, camera.width, 3), np.uint8)
             for camera in self._cameras
         }
-        space = spaces.Dict({"pixels": spaces.Dict(pixels)})
+        space = spaces.Dict({"pixels": pixels["image"] if self._has_bare_camera else spaces.Dict(pixels)})
         if self._info.states:
             space["agent_pos"] = spaces.Box(-np.inf, np.inf, (self._info.states.size,))
         return space
@@ -171,17 +238,18 @@ class WorldEnv(gym.Env):
 
     def _options_of_recording(self, index: int) -> dict:
         recordings = self._starts.recordings
-        trajectory = recordings[index].trajectory(self._info, horizon=1)
-        pixels = recordings[index].pictures(trajectory.start, self._cameras, self._info)
+        recording = recordings[index]
+        start = recording.start(self._info, self._cameras)
         options = {
-            "observation": {"pixels": pixels, "agent_pos": trajectory.start_state},
-            "history": trajectory.frames[: trajectory.start],
-            "extra": trajectory.extras,
+            "observation": {"pixels": start.pictures, "agent_pos": start.state},
+            "history": start.history,
+            "extra": recording.extras(self._info),
         }
         if self._takes_episodes_prompt:
-            options["prompt"] = trajectory.caption
+            options["prompt"] = recording.caption
             first = index - index % PROMPTS_AT_A_TIME  # In fixed blocks, so that most resets find nothing to encode.
-            self.model.prepare([recording.caption for recording in recordings[first : first + PROMPTS_AT_A_TIME]])
+            captions = [each.caption for each in recordings[first : first + PROMPTS_AT_A_TIME]]
+            self.model.prepare([caption for caption in captions if caption is not None])
         return options
 
     def _begin(self, observation: Mapping, start_options: dict) -> None:
@@ -191,6 +259,10 @@ class WorldEnv(gym.Env):
             raise InputError("this model predicts from the last state: give the observation an agent_pos")
         frame = to_model_frame(observation["pixels"], self._info)
         state = observation["agent_pos"] if self._info.states else None
+        if unknown := start_options.keys() - inspect.signature(self.model.start).parameters.keys():
+            raise InputError(
+                f"reset has no option {min(unknown)!r}: give an episode, an observation, or those of start"
+            )
         self._episode = self.model.start(frame, state=state, **start_options)
 
         self.task = self.task_description = start_options["prompt"] or self._info.caption or ""
@@ -198,14 +270,20 @@ class WorldEnv(gym.Env):
         self._frame = frame
         self._observation = self._observe(frame, state)
         self._num_steps = 0
-        self._chunk_reward = 0.0  # what the previews of the current chunk have paid
+        self._num_paid = 0  # the steps whose reward has been given
+        self._state = as_array(state, "agent_pos", np.float32).flatten()  # at the last whole frame
+        frames_left = self._episode.frames_left
+        self._step_limit = min(self._max_episode_steps, frames_left * self.model.action_spec.frame_skip)
         self._result = None
         self._is_running = True
 
     def _pictures_by_camera(self, pixels: Frame, frame: np.ndarray) -> dict[str, np.ndarray]:
-        if not isinstance(pixels, Mapping):
-            pixels = {camera.short_name: tile_of(frame, camera, self._info) for camera in self._cameras}
-        return {name.rpartition(".")[2]: as_array(picture, "pixels").copy() for name, picture in pixels.items()}
+        if isinstance(pixels, Mapping):
+            cameras = cameras_of(pixels, self._info)
+            return {cameras[name].short_name: as_array(picture, "pixels").copy() for name, picture in pixels.items()}
+        if self._has_bare_camera:
+            return {"image": np.array(as_image(pixels))}
+        return {camera.short_name: tile_of(frame, camera, self._info).copy() for camera in self._cameras}
 
     def _queue(self, action: np.ndarray) -> None:
         if not self._is_running:
@@ -216,34 +294,43 @@ class WorldEnv(gym.Env):
 
     def _is_prediction_due(self) -> bool:
         episode = self._episode
-        if self._num_steps == self._max_episode_steps or episode.actions_in_chunk == self.model.chunk_length:
+        if self._num_steps == self._step_limit or episode.actions_in_chunk == self.model.chunk_length:
             return True
         ends_on_a_frame = episode.num_queued % self.model.action_spec.frame_skip == 0
-        return ends_on_a_frame and episode.num_queued >= self.predict_every
+        return self.predict_every == 1 or (ends_on_a_frame and episode.num_queued >= self.predict_every)
 
-    def _apply(self, update: Update) -> StepResult:
+    def _apply(self, update: Update, first_action: int) -> StepResult:
+        """Frame by frame, up to the first success. A frame of several actions shares its reward among them."""
+        frame_skip = self.model.action_spec.frame_skip
         new = update.new[0]
-        observations = [self._observe(frame, state) for frame, state in zip(new.frames, new.states, strict=True)]
-        self._frame = new.frames[-1]
-        self._observation = observations[-1]
+        reward = 0.0
+        for number, frame in enumerate(new.frames):
+            start = first_action + number * frame_skip
+            end = min(start + frame_skip, self._num_steps)
+            state = new.states[number]
+            if end == start + frame_skip:
+                self._state = state
+            elif self._info.states:
+                state = self._state + (state - self._state) * (end - start) / frame_skip
+            self._frame = frame
+            self._observation = self._observe(frame, state)
 
-        # A later prediction of a chunk corrects the reward that an earlier one paid.
-        chunk_rewards = np.concatenate([update.revised[0].rewards, new.rewards])
-        reward = float(chunk_rewards.sum()) - self._chunk_reward
-        self._chunk_reward = float(chunk_rewards.sum()) if self._episode.actions_in_chunk else 0.0
-        if self.reward_fn:
-            reward = float(sum(self.reward_fn(observation) for observation in observations))
+            of_frame = self.reward_fn(self._observation) if self.reward_fn else new.rewards[number]
+            reward += float(of_frame) * (end - self._num_paid) / frame_skip
+            self._num_paid = end
+            if self._is_success(of_frame if self.reward_fn else of_frame / frame_skip, new.successes[number]):
+                return StepResult(reward, is_fresh=True, is_success=True)
+        return StepResult(reward, is_fresh=True)
 
+    def _is_success(self, reward: float, is_predicted: bool) -> bool:
         if self.success_fn:
-            is_success = any(self.success_fn(observation) for observation in observations)
-        else:
-            reward_is_success = "success" in (self._info.reward_column or "")
-            is_success = reward_is_success and bool(chunk_rewards.max() > SUCCESS_THRESHOLD)
-        return StepResult(reward, is_fresh=True, is_success=is_success)
+            return bool(self.success_fn(self._observation))
+        return bool(is_predicted if self._success_threshold is None else reward >= self._success_threshold)
 
     def _observe(self, frame: np.ndarray, state: np.ndarray | None) -> Observation:
         videos = to_cameras(frame[None], self._first_pictures, self._info)
-        observation: Observation = {"pixels": {name: video[0] for name, video in videos.items()}}
+        pictures = {name: video[0] for name, video in videos.items()}
+        observation: Observation = {"pixels": pictures["image"] if self._has_bare_camera else pictures}
         if self._info.states:
             observation["agent_pos"] = as_array(state, "agent_pos", np.float32).flatten()
         return observation
@@ -259,6 +346,13 @@ class WorldVectorEnv(gym.vector.SyncVectorEnv):
         WorldEnv.step_together([self.envs[index] for index in running], checked[running])
         return super().step(actions)
 
+    def close_extras(self, **options: object) -> None:
+        self.env_fns = []  # They hold the model too.
+        super().close_extras(**options)
+
+    def __reduce__(self) -> tuple:
+        return partial(make_env, n_envs=self.num_envs, **self.envs[0]._arguments), ()
+
 
 def make_env(
     weights: str | Path | WorldModel, dataset_name: str | Path | None = None, n_envs: int = 1, **options: object
@@ -267,6 +361,11 @@ def make_env(
     _check_count(n_envs, "n_envs")
     env = WorldEnv(weights, dataset_name, **options)  # type: ignore[arg-type]
     return WorldVectorEnv([partial(env.for_vector, index, n_envs) for index in range(n_envs)])
+
+
+def make_vector(weights: str | Path | WorldModel, num_envs: int = 1, **options: object) -> WorldVectorEnv:
+    """For `gymnasium.make_vec`."""
+    return make_env(weights, n_envs=num_envs, **options)  # type: ignore[arg-type]
 
 
 def _open_model(weights: str | Path | WorldModel, options: dict) -> WorldModel:

@@ -1,6 +1,7 @@
 """A rollout in progress, for a policy that chooses its next actions from what it sees."""
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -63,7 +64,6 @@ class Update(NamedTuple):
     """What one prediction brought an episode."""
 
     new: Prediction
-    revised: Prediction  # Earlier previews of the same chunk's frames are predicted again, from more actions.
     position: Position  # after it
 
 
@@ -81,6 +81,7 @@ class Episode:
         rollouts: list[RolloutState],
         frames: list[Frame],
         is_batch: bool,
+        checks_units: bool,
     ) -> None:
         """`frames` are those that the rollouts are at, in the form in which results are to be given."""
         assert info.actions
@@ -90,6 +91,7 @@ class Episode:
         self._info = info
         self._spec = info.actions
         self._is_batch = is_batch
+        self._checks_units = checks_units
         self._has_warned = False
         self._restart(Position.at(rollouts, torch.zeros(len(rollouts), 0, self._spec.size)), frames)
         self._last_step = self._position.no_prediction()
@@ -122,6 +124,13 @@ class Episode:
     def rewards(self) -> np.ndarray | None:
         """[batch, frames]: what the actions that led to each frame earned."""
         return self._outcomes(self._last_step, self._is_batch).rewards
+
+    @property
+    def successes(self) -> np.ndarray | None:
+        """bool [batch, frames], for a model that was trained with a success column."""
+        if not self._info.successes:
+            return None
+        return self._last_step.successes if self._is_batch else self._last_step.successes[0]
 
     def step(self, actions: ArrayLike) -> FrameArrays:
         """The frames that these actions complete, which may be none. The last becomes the `observation`."""
@@ -162,9 +171,17 @@ class Episode:
         """The actions since the last whole chunk."""
         return self._position.actions.shape[1]
 
+    @property
+    def frames_left(self) -> float:
+        """Until an aligned video or array ends."""
+        rollout = self._position.rollouts[0]
+        return min((len(rows) - rollout.length for rows in rollout.extras.aligned.values()), default=math.inf)
+
     @staticmethod
     def step_together(episodes: Sequence["Episode"]) -> list[Update]:
-        """Predict all that episodes of one model have queued. An action is held to fill a frame.
+        """Predict all that episodes of one model have queued.
+
+        The last action is held to fill a frame, which is then only a preview: its episode stays before it.
 
         Those that sample alike are one batch, even if they are at different places in their chunks.
         """
@@ -179,8 +196,9 @@ class Episode:
         videos = [video for update in updates.values() for video in update.new.frames]
         episodes[0]._guardrail.check_in_place(videos)
         for episode, update in updates.items():
-            episode._move_on(update)
-            episode._observe(update.new.frames[:, -1])
+            if episode.num_queued % episode._spec.frame_skip == 0:
+                episode._move_on(update)
+                episode._observe(update.new.frames[:, -1])
         return [updates[episode] for episode in episodes]
 
     def _restart(self, position: Position, frames: list[Frame]) -> None:
@@ -188,7 +206,7 @@ class Episode:
         self._given_frames = copy.deepcopy(frames)
         self._observe(position.frames)
 
-    def _check_actions(self, actions: ArrayLike) -> tuple[Tensor, bool]:
+    def _check_actions(self, actions: ArrayLike, is_whole_plan: bool = False) -> tuple[Tensor, bool]:
         """Raw [batch, n, size], and whether they came as a batch."""
         names = [name for name in getattr(actions, "columns", ()) if isinstance(name, str)]  # of a DataFrame
         rows = by_name(as_array(actions, "actions", np.float32), names, self._spec.names, "the table of actions")
@@ -199,6 +217,8 @@ class Episode:
             raise InputError(f"the actions are {list(rows.shape)}, and must be {[*batch_shape, 'n', 'size']}")
         is_batch = rows.ndim == 3
         checked = self._spec.rows(rows.copy() if is_batch else rows[None].copy())
+        if self._checks_units:
+            self._spec.check_units(checked, "the actions", is_whole=is_whole_plan)
         self._has_warned = self._has_warned or self._spec.warn_if_far(checked, "the actions")
         return checked, is_batch
 
@@ -207,7 +227,7 @@ class Episode:
 
     def _advance(self, actions: ArrayLike, to_the_end: bool = False) -> np.ndarray:
         """Returns the frame that each video was at, and its new ones."""
-        checked, is_batch = self._check_actions(actions)
+        checked, is_batch = self._check_actions(actions, is_whole_plan=to_the_end)
         position = self._position.with_actions(checked)
         (update,) = self._predict([self._with_whole_frames(position) if to_the_end else position])
         self._is_batch = is_batch
@@ -224,7 +244,7 @@ class Episode:
         spec = self._spec
         counts = [position.actions.shape[1] // spec.frame_skip for position in positions]
         if counts == [position.num_previewed for position in positions]:
-            return [Update(position.no_prediction(), position.no_prediction(), position) for position in positions]
+            return [Update(position.no_prediction(), position) for position in positions]
 
         actions = []
         for position, count in zip(positions, counts, strict=True):
@@ -245,7 +265,6 @@ class Episode:
             rows = slice(first_row, first_row + len(position.rollouts))
             first_row = rows.stop
             new = prediction[rows, position.num_previewed : count]
-            revised = prediction[rows, : position.num_previewed]
             if decode_last:
                 num_chunks, num_previewed = divmod(count, self._options.chunk_frames)
                 position = Position(
@@ -255,7 +274,7 @@ class Episode:
                     frames=new.frames[:, -1].copy(),
                     robot_states=torch.tensor(new.states[:, -1]),
                 )
-            updates.append(Update(new, revised, position))
+            updates.append(Update(new, position))
         return updates
 
     def _outcomes(self, prediction: Prediction, is_batch: bool) -> Outcomes:

@@ -110,11 +110,11 @@ class Sampler:
 
         with self.denoiser.on_device():
             latents = self._denoise(noise.to(context_latents), context_latents, conditioning, negative_text, options)
-            states, rewards = self._predict_outcomes(rollouts, latents, conditioning, num_given, count)
+            states, rewards, successes = self._predict_outcomes(rollouts, latents, conditioning, num_given, count)
 
         if not decode:
             no_frames = np.stack([context[:0] for context in contexts])
-            return Chunk(no_frames, Prediction(no_frames, states, rewards), rollouts)
+            return Chunk(no_frames, Prediction(no_frames, states, rewards, successes), rollouts)
         # The VAE is causal, so a chunk that ends early needs none of the later latents.
         num_latent_frames = count_latent_frames(int(num_given.max()) + count)
         clips = self.autoencoder.decode(latents[:, :, :num_latent_frames])
@@ -128,7 +128,7 @@ class Sampler:
             else:
                 robot_state = torch.tensor(states[row, -1])
                 after.append(rollout.after_action_chunk(frames[row], robot_state, generators[row], max_context))
-        return Chunk(clips, Prediction(frames, states, rewards), after)
+        return Chunk(clips, Prediction(frames, states, rewards, successes), after)
 
     def _denoise(
         self,
@@ -223,16 +223,17 @@ class Sampler:
 
     def _predict_outcomes(
         self, rollouts: list[RolloutState], latents: Tensor, conditioning: Conditioning, num_given: Tensor, count: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The new frames' states and rewards."""
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The new frames' states, rewards and successes."""
         head = self.denoiser.outcome_head
         if head is None:
-            outcomes = np.zeros((len(rollouts), count, 1), np.float32)
+            outcomes = np.zeros((len(rollouts), count, 2), np.float32)
         else:
             robot_states = torch.stack([rollout.robot_state for rollout in rollouts])
             inputs = send_to_device([latents, num_given, conditioning.actions, robot_states], head.device)
-            outcomes = _cut(head(*inputs).cpu().numpy(), num_given - 1, count)  # A clip's first frame has none.
-        return outcomes[..., :-1], outcomes[..., -1]
+            of_clips = head.in_trained_range(head(*inputs)).cpu().numpy()
+            outcomes = _cut(of_clips, num_given - 1, count)  # A clip's first frame has none.
+        return outcomes[..., :-2], outcomes[..., -2], outcomes[..., -1] > 0
 
 
 def _cut(batch: np.ndarray, starts: Tensor, count: int) -> np.ndarray:

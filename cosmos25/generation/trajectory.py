@@ -10,6 +10,7 @@ from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.data.held_out import split_hash
 from cosmos25.errors import InputError
 from cosmos25.generation.extras import NO_EXTRAS, Extras
+from cosmos25.records.dataset_record import was_held_out
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class EpisodeId:
     dataset: str
     split: str
     name: str  # such as episode_000007, or the video's path where the dataset numbers no episodes
+    dataset_key: str | None = None  # These two are what weights record.
+    key: str | None = None
 
     @property
     def stem(self) -> str:
@@ -36,16 +39,23 @@ class EpisodeId:
         return split_hash(self.name)
 
     def is_held_out(self, info: TrainingInfo) -> bool | None:
-        """None where the weights do not record it."""
-        return None if info.held_out is None else self.split_hash in info.held_out
+        """None where that is unknown."""
+        return was_held_out(info.datasets or (), self.dataset_key, self.key)
+
+    def is_fair_test(self, info: TrainingInfo) -> bool:
+        """It was held out or, of weights that cannot know, an episode of its name was."""
+        is_held_out = self.is_held_out(info)
+        if is_held_out is None and not info.knows_its_episodes:
+            return self.split_hash in (info.held_out or ())
+        return bool(is_held_out)
 
     def describe_split(self, info: TrainingInfo) -> str:
-        """Whether a replay of this episode is a fair test."""
-        if self.is_held_out(info) is None:
-            return f"These weights do not record whether they were trained on {self.name}"
-        if self.is_held_out(info):
+        is_held_out = self.is_held_out(info)
+        if is_held_out is None:
+            return f"It is unknown whether the model was trained on {self.name}"
+        if is_held_out:
             return f"{self.name} was held out: the model was not trained on it"
-        return f"{self.name} was not held out: if this is its dataset, the model was trained on it"
+        return f"{self.name} was not held out: the model was trained on it"
 
 
 def is_named(source: str, episode_name: str, wanted: str | int) -> bool:
@@ -62,12 +72,13 @@ class Trajectory:
 
     id: EpisodeId
     source: str  # the video, which tells an episode's cameras apart
-    caption: str
+    caption: str | None  # None if training gave it one that the weights do not record
     frames: np.ndarray  # uint8 [frames, height, width, 3]
     num_given: int  # A replay starts from this many frames, and predicts the rest.
     actions: np.ndarray | None = None  # [frames - 1, width]: row i leads from frame i to frame i + 1
     states: np.ndarray | None = None  # [frames, size]
     rewards: np.ndarray | None = None  # [frames - 1, 1]: what each row of the actions earned
+    successes: np.ndarray | None = None  # [frames - 1, 1]
     extras: Extras = NO_EXTRAS
     is_exact: bool = True  # Otherwise its frames were decoded from a cache's latents.
 

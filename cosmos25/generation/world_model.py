@@ -1,7 +1,8 @@
 """A fine-tuned world model as a simulator: frames and actions in, the frames that follow out."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
@@ -65,8 +66,10 @@ class WorldModel:
     pictures, and so is the result then.
     """
 
-    def __init__(self, weights: Weights, runtime: Runtime) -> None:
+    def __init__(self, weights: Weights, runtime: Runtime, allow_other_units: bool = False) -> None:
         self.info = weights.info
+        self.checks_units = not allow_other_units
+        self._load_again: Callable[[], WorldModel] | None = None
         self.action_spec = check_world_model(self.info)
         self.height = self.info.shape["height"]
         self.width = self.info.shape["width"]
@@ -102,8 +105,10 @@ class WorldModel:
         forward: str = "auto",
         compile: str = "auto",
         trainer: str | Path | None = None,
+        allow_other_units: bool = False,
     ) -> "WorldModel":
         """The arguments mean what generate.py's flags do. `offload=True` is "blocks"."""
+        arguments = {name: value for name, value in locals().items() if name != "cls"}
         if not isinstance(offload, str):
             offload = "blocks" if offload else "none"
         runtime = replace(
@@ -121,7 +126,15 @@ class WorldModel:
         opened = load_stacked(names, base_name, revision, use_ema=use_ema)
         check_world_model(opened.info)
         runtime.check_can_run(opened)
-        return cls(opened, runtime)
+        model = cls(opened, runtime, allow_other_units)
+        model._load_again = partial(cls.from_pretrained, **arguments)
+        return model
+
+    def __reduce__(self) -> tuple:
+        """It is pickled as the call that loaded it."""
+        if not self._load_again:
+            raise TypeError("only a WorldModel that from_pretrained has loaded can be pickled")
+        return self._load_again, ()
 
     @property
     def chunk_length(self) -> int:
@@ -162,7 +175,7 @@ class WorldModel:
             RolloutState.start(video, self._contexts, texts[row], seeds[row], extras[row], robot_states[row])
             for row, video in enumerate(videos)
         ]
-        return Episode(self.sampler, options, self.guardrail, self.info, rollouts, batch, is_batch)
+        return Episode(self.sampler, options, self.guardrail, self.info, rollouts, batch, is_batch, self.checks_units)
 
     def rollout(self, frames: Frames, actions: ArrayLike, **options: object) -> FrameArrays:
         """The given frame, and one more for each action. The `options` are those of `start`."""
@@ -185,10 +198,15 @@ class WorldModel:
         if prompt is None and self.info.caption is None:
             prompt = trajectory.caption
         (text,) = self._text_features(self._prompts(prompt), negative_prompt, options)
-        self.action_spec.warn_if_far(torch.tensor(trajectory.actions), "the actions")
+        self.check_numbers(self.action_spec, torch.tensor(trajectory.actions), "the actions")
         if self.info.states:
-            self.info.states.warn_if_far(torch.tensor(trajectory.start_state), "the state")
+            self.check_numbers(self.info.states, torch.tensor(trajectory.start_state), "the state")
         return replay(self.sampler, trajectory, self.info, options, text, seed)
+
+    def check_numbers(self, spec: Normalizer, values: Tensor, place: str) -> None:
+        if self.checks_units:
+            spec.check_units(values, place)
+        spec.warn_if_far(values, place)
 
     def prepare(self, prompts: Sequence[str]) -> None:
         """Encode prompts that later episodes will have, with one load of the text encoder."""
@@ -218,7 +236,7 @@ class WorldModel:
         states = torch.from_numpy(as_array(state, "state", np.float32).copy())
         if list(states.shape) not in ([spec.size], [batch_size, spec.size]) or not states.isfinite().all():
             raise InputError(f"a state is {spec.size} finite numbers for each of {batch_size} frames, not {states}")
-        spec.warn_if_far(states, "the state")
+        self.check_numbers(spec, states, "the state")
         return states.expand(batch_size, -1)
 
     def _extras(self, extra: ExtraValues | list[ExtraValues] | None) -> list[Extras]:

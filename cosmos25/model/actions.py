@@ -18,6 +18,9 @@ from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 
 logger = logging.getLogger(__name__)
 FAR = 3  # A value is far outside a range once it is this many times the range's width away.
+OTHER_UNITS = 15  # A degree is 57 times as many as a radian, and a millimetre 1,000 times as many as a metre.
+FEW_ROWS = 4
+TARGETS, CHANGES = "targets", "changes"
 TIME_EMBEDDER = "action_embedder_B_D"  # These two names are NVIDIA's.
 MODULATION_EMBEDDER = "action_embedder_B_3D"
 EMBEDDERS = (TIME_EMBEDDER, MODULATION_EMBEDDER)
@@ -39,6 +42,7 @@ class Normalizer:
     names: tuple[str, ...] | None = None
     low: tuple[float, ...] | None = None  # the range that training saw
     high: tuple[float, ...] | None = None
+    type: str | None = None  # of actions: TARGETS or CHANGES, where that is known
 
     def __post_init__(self) -> None:
         optional = [values for values in (self.names, self.low, self.high) if values]
@@ -114,14 +118,38 @@ class Normalizer:
         low, high = raw.reshape(-1, self.size).aminmax(dim=0)
         return dataclasses.replace(self, low=tuple(low.tolist()), high=tuple(high.tolist()))
 
-    def warn_if_far(self, raw: Tensor, place: str, reference: str = "training", far: float = FAR) -> bool:
-        """Name a number that lies far outside the range, as it does in other units."""
+    @property
+    def bounds(self) -> Tensor:
+        """[2, size]: the range or, where it is not recorded, one standard deviation to each side."""
         if self.low:
-            low, high = torch.tensor([self.low, self.high])
-        else:
-            mean, std = torch.tensor([self.mean, self.std])
-            low = mean - std
-            high = mean + std
+            return torch.tensor([self.low, self.high])
+        mean, std = torch.tensor([self.mean, self.std])
+        return torch.stack([mean - std, mean + std])
+
+    def check_units(self, raw: Tensor, place: str, reference: str = "training", *, is_whole: bool = False) -> None:
+        """Refuse values of which half the numbers are far too large or too small.
+
+        A few small changes are normal, so those count only in something whole, such as a plan or a dataset.
+        """
+        values = raw.reshape(-1, self.size)
+        low, high = self.bounds
+        ratios = values.abs().amax(dim=0) / self.bounds.abs().amax(dim=0) if len(values) else low * 0
+        is_comparable = (high > low) & (ratios > 0)
+        is_outside = ((values < low) | (values > high)).all(dim=0)
+        may_be_small = is_outside | (is_whole and len(values) >= FEW_ROWS)
+        for is_off, word in [(ratios > OTHER_UNITS, "large"), (may_be_small & (ratios < 1 / OTHER_UNITS), "small")]:
+            off = ratios[is_off & is_comparable]
+            if len(off) and 2 * len(off) >= is_comparable.sum():
+                factor = max(off.median(), 1 / off.median())
+                raise InputError(
+                    f"the numbers in {place} are {factor:.0f} times too {word} for those in {reference}. Check the"
+                    " units, such as degrees and radians, or accept them with --allow_other_units"
+                    " (in Python, allow_other_units=True)"
+                )
+
+    def warn_if_far(self, raw: Tensor, place: str, reference: str = "training", far: float = FAR) -> bool:
+        """Name a number that lies far outside the range."""
+        low, high = self.bounds
         values = raw.reshape(-1, self.size)
         distance = (values - values.clamp(low, high)).abs()
         excess = distance - far * (high - low) - 1e-5 * high.abs()

@@ -1,4 +1,6 @@
-"""Predict a robot's state and reward for each frame, from the video's latents, the last state and the actions."""
+"""Predict a robot's state, reward and success for each frame, from the latents, the last state and the actions."""
+
+import math
 
 import torch
 import torch.nn.functional as F
@@ -19,9 +21,14 @@ NOISE = 0.1  # Predicted latents and states are inexact, so the true ones are no
 
 
 class OutcomeHead(nn.Module):
-    """An outcome is a frame's state and then its reward, in the dataset's units. Without rewards, that is 0."""
+    """An outcome is a frame's state and then its reward in the dataset's units, and then the logit of success.
 
-    def __init__(self, actions: Normalizer, states: Normalizer | None, rewards: Normalizer | None) -> None:
+    Without rewards, that one is 0, and without successes the logit is -1.
+    """
+
+    def __init__(
+        self, actions: Normalizer, states: Normalizer | None, rewards: Normalizer | None, successes: Normalizer | None
+    ) -> None:
         super().__init__()
         self.actions = actions
         self.states = states
@@ -35,23 +42,40 @@ class OutcomeHead(nn.Module):
         for parameter in self.mlp[-1].parameters():  # It starts at the last state and the mean reward.
             nn.init.zeros_(parameter)
         self.servo = nn.Parameter(torch.zeros(2, state_size)) if state_size == actions.size else None
+        self.success = None
+        if successes:
+            rate = min(max(successes.mean[0], 1e-4), 1 - 1e-4)
+            self.success_weight = math.sqrt((1 - rate) / rate)  # An episode may have one frame of success.
+            self.success = nn.Linear(WIDTH, 1)
+            nn.init.zeros_(self.success.weight)
+            nn.init.constant_(self.success.bias, min(-math.log(self.success_weight), -1))
 
     @property
     def device(self) -> torch.device:
         return self.see.weight.device
 
     def forward(self, latents: Tensor, num_given: Tensor, actions: Tensor, state: Tensor) -> Tensor:
-        """[batch, frames - 1, size + 1]. `num_given` counts each clip's clean frames, and `state` is at the last."""
+        """[batch, frames - 1, size + 2]. `num_given` counts each clip's clean frames, and `state` is at the last."""
         is_new = _is_new(num_given, actions.shape[1])
         actions = actions * is_new  # Those that led to clean frames are not known in a rollout.
         hidden = self._embed_pictures(latents, num_given) + self._embed_numbers(state, actions, is_new)
 
         mean_reward = state.new_full((len(state), 1), self.rewards.mean[0] if self.rewards else 0)
         start = torch.cat([state, mean_reward], dim=-1)
-        outcomes = start[:, None] + self.mlp(hidden).float() * self._std(state)
-        if self.servo is None:
+        features = self.mlp[:-1](hidden)
+        outcomes = start[:, None] + self.mlp[-1](features).float() * self._std(state)
+        if self.servo is not None:
+            outcomes = outcomes + F.pad(self._servo_motion(self.servo, state, actions, is_new), (0, 1))
+        if self.success is None:
+            return F.pad(outcomes, (0, 1), value=-1)
+        return torch.cat([outcomes, self.success(features).float()], dim=-1)
+
+    def in_trained_range(self, outcomes: Tensor) -> Tensor:
+        """No reward lies outside the range that training saw."""
+        if not (self.rewards and self.rewards.low and self.rewards.high):
             return outcomes
-        return outcomes + F.pad(self._servo_motion(self.servo, state, actions, is_new), (0, 1))
+        states, rewards, logits = outcomes.tensor_split([-2, -1], dim=-1)
+        return torch.cat([states, rewards.clamp(self.rewards.low[0], self.rewards.high[0]), logits], dim=-1)
 
     def add_terms(self, loss: Tensor | dict[str, Tensor], batch: dict) -> dict[str, Tensor]:
         """The trainer's loss with the squared errors of the state and the reward, in standard deviations."""
@@ -70,7 +94,7 @@ class OutcomeHead(nn.Module):
         predicted = self(latents + noise, num_given, extra["actions"], state)
 
         is_new = _is_new(num_given, num_actions)
-        error = predicted - torch.cat([states[:, 1:], rewards], dim=-1)
+        error = predicted[..., :-1] - torch.cat([states[:, 1:], rewards], dim=-1)
         error = is_new * error / std.where(std > 0, torch.inf)
         error = LOSS_WEIGHT * error.square().sum(dim=1) / is_new.sum(dim=1)
         terms = dict(loss) if isinstance(loss, dict) else {"flow": loss}
@@ -78,6 +102,10 @@ class OutcomeHead(nn.Module):
             terms["state"] = error[:, :-1].mean(dim=1)
         if self.rewards:
             terms["reward"] = error[:, -1]
+        if self.success is not None:
+            weights = is_new * (1 + (self.success_weight - 1) * extra["successes"])
+            errors = F.binary_cross_entropy_with_logits(predicted[..., -1:], extra["successes"], reduction="none")
+            terms["success"] = LOSS_WEIGHT * (weights * errors).sum(dim=(1, 2)) / is_new.sum(dim=(1, 2))
         return terms
 
     def _embed_pictures(self, latents: Tensor, num_given: Tensor) -> Tensor:
@@ -128,10 +156,11 @@ def add_robot_modules(
     actions: Normalizer | None = None,
     states: Normalizer | None = None,
     rewards: Normalizer | None = None,
+    successes: Normalizer | None = None,
 ) -> None:
     if not actions:
         return
     add_action_embedder(transformer, actions.width)
-    if states or rewards:
+    if states or rewards or successes:
         device = transformer.time_embed.norm.weight.device
-        transformer.add_module(HEAD, OutcomeHead(actions, states, rewards).to(device))
+        transformer.add_module(HEAD, OutcomeHead(actions, states, rewards, successes).to(device))

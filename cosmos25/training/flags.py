@@ -27,6 +27,7 @@ from cosmos25.data.sources.selection import HELD_OUT_SPLITS
 from cosmos25.errors import InputError
 from cosmos25.evaluation.trackers import tracker_names
 from cosmos25.generation.schedulers import SAMPLER_HELP, SAMPLERS
+from cosmos25.model.actions import CHANGES, TARGETS
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 from cosmos25.model.files import DEFAULT_MODEL, MODEL_HELP
 from cosmos25.training import diffusers_flags
@@ -173,6 +174,12 @@ def add_data_flags(parser: TrainerParser) -> None:
 
     add = parser.add_group("actions", on_resume=FREE)
     add("--context_frames", type=positive_int, help="Start from up to 1, 5, 9, ... clean frames, to see motion.")
+    add(
+        "--action_type",
+        choices=[TARGETS, CHANGES],
+        help="A blend of rates needs it, unless the states show it. Targets are repeated, and changes divided.",
+    )
+    add("--allow_other_units", action="store_true", help="Train although the numbers seem to be in other units.")
     add("--reset_action_embedder", action="store_true", help="Start new action MLPs, though the model brings its own.")
 
 

@@ -47,12 +47,8 @@ def train(cache, folder, *flags, full=False):
     script = train_cosmos25_t2w if full else train_cosmos25_t2w_lora
     fixed = ["--dataset_name", cache, "--output_dir", folder, "--mixed_precision", "no", "--compile", "off"]
     fixed += ["--max_train_steps", 2, "--learning_rate", 1e-3 if full else 1e-2, "--num_inference_steps", 2]
-    fixed += [
-        "--num_validation_videos",
-        0,
-        "--sampler",
-        "stock",
-    ]  # so that videos can be held against the stock pipeline
+    fixed += ["--num_validation_videos", 0]
+    fixed += ["--sampler", "stock"]  # so that videos can be held against the stock pipeline
     try:
         script.main(script.parse_args([str(flag) for flag in [*fixed, *flags]]))
     finally:

@@ -41,7 +41,9 @@ def stock_rollout(pipeline, frame, actions):
         with pipeline.transformer.register_forward_pre_hook(
             lambda _, args, inputs, extra=extra: (args, inputs | extra), with_kwargs=True, prepend=True
         ):
-            output = pipeline(prompt=PROMPT, image=Image.fromarray(video[-1]), generator=generator, **options, num_inference_steps=2)
+            output = pipeline(
+                prompt=PROMPT, image=Image.fromarray(video[-1]), generator=generator, **options, num_inference_steps=2
+            )
         video += output.frames[0][1:]
         video = [np.asarray(each) for each in video]
     return np.stack(video[: len(actions) + 1])

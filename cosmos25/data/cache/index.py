@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from cosmos25.data.cache.file_names import FileNames
 from cosmos25.data.clip import Clip
+from cosmos25.data.held_out import episode_key
 from cosmos25.migrations import episode_id_from_source
 
 SCHEMA = pa.schema(
@@ -28,12 +29,13 @@ SCHEMA = pa.schema(
         "extra_file": pa.string(),
         "extra_text": pa.string(),
         "episode": pa.string(),
+        "episode_key": pa.string(),
     }
 )
 
 
 class IndexRow(TypedDict, total=False):
-    """All rows of a cache have the same keys. It has the last three only if it has extra data, or episodes."""
+    """All rows of a cache have the same keys. It has the last four only with extra data, episodes or actions."""
 
     source: str
     caption: str
@@ -47,6 +49,7 @@ class IndexRow(TypedDict, total=False):
     extra_file: str
     extra_text: str
     episode: str | None
+    episode_key: str | None
 
 
 def episode_ids(index: pa.Table) -> list[str]:
@@ -59,6 +62,7 @@ def episode_ids(index: pa.Table) -> list[str]:
 def index_rows(clips: Sequence[Clip], names: FileNames) -> dict[str, list[IndexRow]]:
     """By split."""
     has_episodes = any(clip.sample.episode for clip in clips)
+    keys = {sample: episode_key(sample) for sample in {clip.sample for clip in clips}}
     rows = defaultdict(list)
     for clip in clips:
         row = IndexRow(
@@ -77,6 +81,8 @@ def index_rows(clips: Sequence[Clip], names: FileNames) -> dict[str, list[IndexR
             row["extra_text"] = clip.extra_text
         if has_episodes:
             row["episode"] = clip.sample.episode
+        if keys[clip.sample]:
+            row["episode_key"] = keys[clip.sample]
         rows[clip.sample.split].append(row)
     return dict(rows)
 
@@ -102,13 +108,14 @@ def index_files(rows_by_split: Mapping[str, list[IndexRow]], names: Mapping[str,
 def _rows_key(rows: list[IndexRow]) -> str:
     """As by `content_key(rows)`, without holding the text of millions of rows.
 
-    Stored runs resume only on the index name that they recorded, so the `episode` column has no part in it.
+    Stored runs resume only on the index name that they recorded, so the two `episode` columns have no part in it.
     """
     digest = hashlib.sha256(b"[[")
     separator = b""
     for row in rows:
         hashed = row.copy()
         hashed.pop("episode", None)
+        hashed.pop("episode_key", None)
         digest.update(separator + json.dumps(hashed, sort_keys=True).encode())
         separator = b", "
     digest.update(b"]]")

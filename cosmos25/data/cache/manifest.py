@@ -4,14 +4,14 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import JsonValue, TypeAdapter, ValidationError
 
 from cosmos25.data.cache_marks import MANIFEST
 from cosmos25.errors import InputError
 from cosmos25.model.files import read_json
 
 CACHE_FORMAT = 1
-ROBOT_KINDS = ("actions", "states", "rewards")
+ROBOT_KINDS = ("actions", "states", "rewards", "successes")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,10 +47,14 @@ class Manifest:
     actions: Columns | None = None
     states: Columns | None = None
     rewards: Columns | None = None
+    successes: Columns | None = None
     aligned: dict[str, str] = field(default_factory=dict)
     extra_names: dict[str, list[str]] | None = None
     cameras: list[CameraSize] = field(default_factory=list)
     tiled: bool = False
+    dataset_key: str | None = None
+    reading: dict[str, JsonValue] = field(default_factory=dict)  # the flags that a replay reads the raw data with
+    default_caption: str | None = None
     dataset_commit: str | None = None
     is_guessed: bool = False  # by a dry run that has not seen the footage
     framing: str | None = None

@@ -41,6 +41,7 @@ class CacheOptions(DatasetOptions):
     allow_skipped: bool | None = None
 
     is_miniature: bool = False
+    has_earlier_robot_clips: bool | None = None  # cropped, and without the last row's reward
     defaults_version: int = DEFAULTS_VERSION
     default_fps: float | None = None  # that of the stored cache, or of a blend
     earlier_buckets: Sequence[Bucket] = ()  # those that were chosen for the stored cache

@@ -18,13 +18,14 @@ from cosmos25.data.cache.plan import CachePlan
 from cosmos25.data.clip import Bucket, Clip
 from cosmos25.data.frames.decoding import TRAINED_FPS
 from cosmos25.data.frames.video import VideoInfo, evenly_spaced
+from cosmos25.data.held_out import dataset_key
 from cosmos25.data.keys import public_name
 from cosmos25.data.rates import choose_fps, frame_skip, is_slower, rate_of
 from cosmos25.data.samples import ClipError, ImageSequence, Listing, Media, Numbers, Sample, Skip, View
 from cosmos25.data.scenes import SceneCutter
 from cosmos25.data.windows import Cutter, native_fps
 from cosmos25.errors import InputError
-from cosmos25.migrations import DEFAULTS_VERSION
+from cosmos25.migrations import DEFAULTS_VERSION, READING_FLAGS
 from cosmos25.storage.file_warnings import warning_text
 
 # A video gives at most this many times the usual video's clips, and no more than the others together, but a few.
@@ -35,6 +36,8 @@ USUAL_SHAPE = {"num_frames": 49, "height": 480, "width": 832}  # of footage that
 
 
 def plan_clips(listing: Listing, footage: Footage, options: CacheOptions) -> CachePlan:
+    options = replace(options, success_column=listing.success_column)
+    is_stretched = bool(options.action_column) and not options.has_earlier_robot_clips  # A policy needs all it saw.
     notes: list[str] = []
     warnings = list(listing.notes)
     cutter = Cutter(
@@ -43,7 +46,8 @@ def plan_clips(listing: Listing, footage: Footage, options: CacheOptions) -> Cac
         fps=TRAINED_FPS,
         max_windows=options.max_windows or None,
         window_stride=options.window_stride,
-        resize=listing.action_scale is not None,  # NVIDIA's recipe for Bridge resizes, and does not crop.
+        resize=is_stretched or listing.action_scale is not None,  # as in NVIDIA's recipe for Bridge
+        drops_last_reward=bool(options.has_earlier_robot_clips),
         spreads_windows=options.spreads_windows,
         has_automatic_buckets=not options.buckets,
     )
@@ -221,6 +225,14 @@ def _manifest(clips: list[Clip], cutter: Cutter, listing: Listing, options: Cach
         framing="resize" if cutter.resize else None,
         text_features="raw" if options.raw_text else "projected",
     )
+    if options.defaults_version == DEFAULTS_VERSION:
+        reading = {name: getattr(options, name) for name in READING_FLAGS if getattr(options, name)}
+        manifest = replace(
+            manifest,
+            dataset_key=dataset_key(options.dataset_name),
+            reading=reading | {"dataset_revision": listing.commit, "action_shift": listing.action_shift},
+            default_caption=None if all(each.has_own_caption for each in samples) else options.default_caption,
+        )
     if not samples:
         return manifest
     if len({frozenset(clip.aligned) for clip in clips}) > 1:
@@ -248,6 +260,7 @@ def _manifest(clips: list[Clip], cutter: Cutter, listing: Listing, options: Cach
         actions=columns("actions", cutter.frame_skip or 1, listing.action_scale),
         states=columns("states"),
         rewards=columns("rewards"),
+        successes=columns("successes"),
         aligned={column: "video" if column in clips[0].aligned else "array" for column in per_frame},
         extra_names=dict(samples[0].extra_names) if per_frame else None,
         cameras=list(cameras.values()),

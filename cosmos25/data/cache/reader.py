@@ -41,6 +41,7 @@ class Cache:
     null_text: Tensor = torch.zeros(())  # what stands in for every token of a dropped caption
     normalizers: Mapping[str, Normalizer] = field(default_factory=dict)  # of a robot's actions, states and rewards
     column_order: Mapping[str, np.ndarray] = field(default_factory=dict)  # which puts those in the model's order
+    action_gain: Tensor | None = None  # on each number of a frame's actions, where changes are spread over more steps
 
     def read(self, file: str) -> dict[str, Tensor]:
         if Path(file).anchor or ".." in file:
@@ -52,6 +53,8 @@ class Cache:
             raise InputError(f"{problem}: run preprocess.py on it again") from error
         for kind in tensors.keys() & self.column_order.keys():
             tensors[kind] = tensors[kind][:, self.column_order[kind]]
+        if self.action_gain is not None and "actions" in tensors:
+            tensors["actions"] = tensors["actions"] * self.action_gain
         return tensors
 
     def read_extra(self, row: Row) -> Batch:
@@ -61,4 +64,6 @@ class Cache:
             extra |= self.read(row["extra_file"])
         if "actions" in self.normalizers:
             extra["actions"] = self.normalizers["actions"].normalize(extra["actions"])
+            if "successes" not in self.normalizers:  # Another dataset of the blend lacks them.
+                extra.pop("successes", None)
         return extra

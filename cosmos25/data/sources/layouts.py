@@ -12,7 +12,7 @@ from cosmos25.data.sources.archives import add_archives, is_packed
 from cosmos25.data.sources.bridge import BridgeReader
 from cosmos25.data.sources.card_configs import files_by_split
 from cosmos25.data.sources.file_tree import FileTree, is_archive, is_media, with_suffix
-from cosmos25.data.sources.lerobot import LeRobotReader
+from cosmos25.data.sources.lerobot import LeRobotReader, with_default_success
 from cosmos25.data.sources.lerobot_meta import INFO
 from cosmos25.data.sources.listed_layouts import (
     AnyTableReader,
@@ -72,6 +72,7 @@ def read_dataset(options: DatasetOptions, metadata_only: bool = False) -> Listin
             reader, listing = _list_entries(tree, file, options)
             _check_flags(reader)
             select_samples(listing, options)
+            listing.success_column = reader.options.success_column
             complete_samples(listing, reader)
     except FormatError as error:
         raise InputError(str(error)) from error
@@ -93,7 +94,7 @@ def _list_entries(tree: FileTree, file: str, options: DatasetOptions) -> tuple[R
     tree.fetch([MANIFEST])
     if is_cache(tree.root):
         raise InputError(f"{options.dataset_name} is already a cache: pass it to a trainer as --dataset_name")
-    reader = LeRobotReader(Folder(tree, options, []))
+    reader = LeRobotReader(Folder(tree, with_default_success(tree, options), []))
     if reader.fits():
         return reader, _collect(reader)
 

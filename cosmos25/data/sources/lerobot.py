@@ -3,15 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 
 from cosmos25.data.frames.decoding import holds_depth
-from cosmos25.data.samples import ImageSequence, Sample, Skip, Value, View
+from cosmos25.data.samples import DatasetOptions, ImageSequence, Sample, Skip, Value, View
 from cosmos25.data.sources.arrays import number_type, to_value, with_names
 from cosmos25.data.sources.cameras import cameras_named, choose_cameras, join_cameras
 from cosmos25.data.sources.captions import to_captions
+from cosmos25.data.sources.file_tree import FileTree
 from cosmos25.data.sources.lerobot_frames import TASK, EpisodeFrames, FrameTables, NoRowsError
 from cosmos25.data.sources.lerobot_meta import INFO, EpisodeRecord, Feature, LeRobotInfo, Tasks, read_episodes
 from cosmos25.data.sources.reader import Reader, SampleOrSkip, warn_of_unread_actions
@@ -19,6 +21,15 @@ from cosmos25.data.sources.splits import episode_name, episode_of_path
 from cosmos25.data.sources.values import is_action_name
 from cosmos25.storage.file_warnings import warn
 from cosmos25.storage.text_files import FormatError
+
+SUCCESS_COLUMN = "next.success"
+
+
+def with_default_success(tree: FileTree, options: DatasetOptions) -> DatasetOptions:
+    if options.success_column or not options.action_column or not tree.exists(INFO):
+        return options
+    has_success = SUCCESS_COLUMN in LeRobotInfo.load(tree).features
+    return replace(options, success_column=SUCCESS_COLUMN) if has_success else options
 
 
 class LeRobotReader(Reader):

@@ -7,9 +7,10 @@ from pathlib import Path
 from cosmos25.data.samples import DatasetOptions
 from cosmos25.data.sources.archives import is_packed, unpack
 from cosmos25.data.sources.file_tree import FileTree, is_archive, is_hidden_file, is_media, suffix_of
-from cosmos25.data.sources.hub_tree import HubTree
+from cosmos25.data.sources.hub_tree import HubTree, copy_on_disk
 from cosmos25.data.sources.table_files import TABLE_SUFFIXES
 from cosmos25.errors import InputError
+from cosmos25.storage.file_warnings import warn
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -23,9 +24,15 @@ def locate_dataset(options: DatasetOptions, metadata_only: bool) -> tuple[FileTr
         inner = inner.replace("\\", "/").strip("/")
     is_path = os.path.exists(name) or _is_table_or_archive(name) or is_media(name)
     if HUB_ID.fullmatch(name) and not is_path:
-        if _is_table_or_archive(inner):
-            return HubTree(name, options.dataset_revision, "", metadata_only), inner
-        return HubTree(name, options.dataset_revision, inner, metadata_only), ""
+        folder, file = ("", inner) if _is_table_or_archive(inner) else (inner, "")
+        try:
+            return HubTree(name, options.dataset_revision, folder, metadata_only), file
+        except InputError:
+            copy = copy_on_disk(name, options.dataset_revision)
+            if not copy:
+                raise
+        warn(f"{name} cannot be had from the Hub, so the copy in {copy} is read")
+        return FileTree(copy / folder), file
 
     if inner and is_packed(name) and os.path.isfile(name):
         path = unpacked_folder(FileTree(Path()), name, inner)

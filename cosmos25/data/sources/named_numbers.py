@@ -9,6 +9,7 @@ import numpy as np
 from cosmos25.data.samples import DatasetOptions, Listing, Numbers, Sample, Value, ValueFile, View
 from cosmos25.data.sources.arrays import NAMED_SUFFIXES, holds_footage, read_numbers, read_value, with_names
 from cosmos25.data.sources.file_tree import suffix_of
+from cosmos25.storage.file_warnings import warn
 from cosmos25.storage.text_files import FormatError
 
 
@@ -41,8 +42,34 @@ def finish_values(listing: Listing, options: DatasetOptions) -> None:
     listing.apply(finish)
     for kind in options.robot_columns:  # One model takes actions and states of one size: that of most samples.
         sizes = [sample.robot[kind].rows.shape[1] for sample in listing.samples]
-        usual = 1 if kind == "rewards" else statistics.mode(sizes or [0])
+        usual = 1 if kind in ("rewards", "successes") else statistics.mode(sizes or [0])
         listing.apply(partial(_check_size, kind=kind, usual=usual))
+    _shift_actions(listing, options.action_shift)
+
+
+def _shift_actions(listing: Listing, shift: int | None) -> None:
+    """A converter may have copied each frame's state into its action, which then tells where the robot already is."""
+    if shift is None:
+        shift = int(sum(map(_copies_its_state, listing.samples)) > len(listing.samples) / 2)
+        if shift:
+            warn("Each action is a copy of its frame's state, so the next row's is taken. --action_shift 0 keeps them")
+    listing.action_shift = shift
+    for sample in listing.samples:
+        if shift and (actions := sample.robot.get("actions")):
+            later = np.concatenate([actions.rows[1:], actions.rows[-1:]])
+            sample.robot = {**sample.robot, "actions": actions._replace(rows=later)}
+
+
+def _copies_its_state(sample: Sample) -> bool:
+    if not sample.robot.keys() >= {"actions", "states"}:
+        return False
+    actions = sample.robot["actions"].rows
+    states = sample.robot["states"].rows[: len(actions)]
+    if actions.shape != states.shape:
+        return False
+    has_moved = np.ptp(states, axis=0) > 0
+    is_copied = np.isclose(actions, states, rtol=1e-5, atol=1e-7).all(axis=0)
+    return bool(has_moved.any() and is_copied[has_moved].mean() > 0.5)
 
 
 def _names_of(value: Value | None) -> tuple[str, ...]:

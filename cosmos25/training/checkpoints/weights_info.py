@@ -15,6 +15,7 @@ from cosmos25.data.held_out import split_hash
 from cosmos25.evaluation.held_out import usual_shape
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 from cosmos25.training.base_model import BaseModel
+from cosmos25.training.data.lineage import describe_datasets, knows_its_episodes
 from cosmos25.training.data.training_data import TrainingData
 from cosmos25.training.run import Run
 
@@ -49,6 +50,10 @@ def describe_weights(run: Run, base: BaseModel, data: TrainingData) -> TrainingI
         action_columns=manifest.actions.columns if manifest.actions else None,
         state_columns=manifest.states.columns if manifest.states else None,
         reward_column=manifest.rewards.columns[0] if manifest.rewards else None,
+        successes=normalizers.get("successes"),
+        success_column=manifest.successes.columns[0] if manifest.successes and "successes" in normalizers else None,
+        datasets=describe_datasets(run, caches),
+        knows_its_episodes=knows_its_episodes(run, caches),
         held_out=tuple(sorted({split_hash(name) for name in held_out})),
         cameras=cameras_of(manifest, width / height) or None,
         context_frames=trained_contexts(args.conditional_frame_probs, num_frames),

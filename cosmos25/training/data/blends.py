@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from functools import partial
 
-from cosmos25.data.cache.manifest import ROBOT_KINDS, Manifest
+from cosmos25.data.cache.manifest import Manifest
+from cosmos25.data.keys import camera_key
 from cosmos25.data.windows import RATE_SPREAD
 from cosmos25.errors import InputError
 
@@ -21,6 +22,7 @@ def check_blend(manifests: Manifests) -> None:
         check_columns(manifests)
         check_cameras(manifests)
         check_rates(manifests)
+        check_framing(manifests)
 
 
 def differences(manifests: Manifests, describe: Callable[[Manifest], object]) -> str | None:
@@ -32,7 +34,7 @@ def differences(manifests: Manifests, describe: Callable[[Manifest], object]) ->
 
 
 def check_columns(manifests: Manifests) -> None:
-    for kind in ROBOT_KINDS:
+    for kind in ("actions", "states", "rewards"):  # Success is learnt only if all have it.
         if found := differences(manifests, partial(describe_size, kind)):
             raise InputError(f"datasets with different {kind} cannot be blended ({found}): give all the same columns")
     if len({str(manifest.extra_names) for manifest in manifests.values() if manifest.extra_names}) > 1:
@@ -60,8 +62,14 @@ def check_cameras(manifests: Manifests) -> None:
             raise InputError(f"the datasets' cameras lie differently ({found}): give all one --camera, in one order")
 
 
+def check_framing(manifests: Manifests) -> None:
+    untiled = {name: manifest for name, manifest in manifests.items() if not manifest.tiled}
+    if untiled and (found := differences(untiled, lambda manifest: f"the framing {manifest.framing or 'crop'}")):
+        raise InputError(f"the datasets are framed differently ({found}): preprocess the cropped one into a new folder")
+
+
 def tiled_cameras(manifest: Manifest) -> list[str]:
-    return [camera.name.rpartition(".")[2] for camera in manifest.cameras] if manifest.tiled else []
+    return [camera_key(camera.name) for camera in manifest.cameras] if manifest.tiled else []
 
 
 def check_rates(manifests: Manifests) -> None:
@@ -73,7 +81,8 @@ def check_rates(manifests: Manifests) -> None:
     if action_rates:
         raise InputError(
             f"an action lasts longer in one dataset than in another ({found}):"
-            f" encode them all with --fps {math.gcd(*action_rates)}"
+            f" encode them all with --fps {math.gcd(*action_rates)}, and say with --action_type whether actions are"
+            " targets or changes"
         )
     raise InputError(f"one blend has one rate ({found}): encode them all with --fps {min(rates):g}")
 

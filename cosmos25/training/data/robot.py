@@ -15,8 +15,10 @@ from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.data.cache.index import episode_ids
 from cosmos25.data.cache.reader import Cache
 from cosmos25.errors import InputError
-from cosmos25.model.actions import Normalizer
+from cosmos25.migrations import repeats_all_actions
+from cosmos25.model.actions import TARGETS, Normalizer
 from cosmos25.training.base_model import starting_folders
+from cosmos25.training.data.action_types import infer_action_type, with_spread_actions
 from cosmos25.training.run import Run
 
 logger = logging.getLogger(__name__)
@@ -29,6 +31,8 @@ def blank_normalizers(caches: Sequence[Cache]) -> dict[str, Normalizer]:
     """Sizes and names, without statistics. In a blend, the fastest dataset decides how many actions a frame has."""
     blanks = {}
     for kind, first in caches[0].manifest.robot_columns.items():
+        if not all(kind in cache.manifest.robot_columns for cache in caches):
+            continue
         columns = [cache.manifest.robot_columns[kind] for cache in caches]
         blank = Normalizer.from_scale([1] * first.size, max(each.frame_skip for each in columns))
         blanks[kind] = replace(blank, names=next((tuple(each.names) for each in columns if each.names), None))
@@ -55,8 +59,34 @@ def with_normalizers(run: Run, caches: Sequence[Cache]) -> list[Cache]:
     for cache in caches:
         orders = {kind: column_order(cache, kind, blank) for kind, blank in blanks.items()}
         ordered.append(replace(cache, column_order=orders))
-    normalizers = {kind: fit(kind, blank, ordered, trained.get(kind), folder) for kind, blank in blanks.items()}
+    action_type = choose_action_type(run, caches, trained.get("actions"))
+    spreading = TARGETS if repeats_all_actions(run.defaults_version) else action_type
+    ordered = [with_spread_actions(cache, spreading, blanks["actions"].frame_skip) for cache in ordered]
+
+    is_as_before = run.checkpoint and not run.args.resume_with_changes
+    checks_units = not (run.args.allow_other_units or is_as_before)
+    normalizers = {
+        kind: fit(kind, blank, ordered, trained.get(kind), folder, checks_units) for kind, blank in blanks.items()
+    }
+    normalizers["actions"] = replace(normalizers["actions"], type=action_type)
+    if "successes" in normalizers and normalizers["successes"].high == (0,):
+        logger.warning("No training episode succeeds by its success column, so the model cannot tell success")
+        del normalizers["successes"]
     return [replace(cache, normalizers=normalizers) for cache in ordered]
+
+
+def choose_action_type(run: Run, caches: Sequence[Cache], trained: Normalizer | None) -> str | None:
+    """The typed one, the starting weights', or what the data shows."""
+    if run.args.action_type or run.checkpoint:
+        return run.args.action_type or (trained.type if trained else None)
+    found = {cache.name: infer_action_type(cache) for cache in caches}
+    if trained:
+        found["the starting weights"] = trained.type
+    types = set(found.values()) - {None}
+    if len(types) > 1:
+        described = "; ".join(f"{name} has {kind}" for name, kind in found.items() if kind)
+        raise InputError(f"the actions differ in kind ({described}): convert them, or overrule that with --action_type")
+    return next(iter(types), None)
 
 
 def trained_normalizers(run: Run) -> tuple[Path | None, dict[str, Normalizer]]:
@@ -80,28 +110,31 @@ def describe(normalizer: Normalizer) -> str:
 def column_order(cache: Cache, kind: str, model: Normalizer) -> np.ndarray:
     """The columns of a stored row that give the numbers in the model's order, and as many a frame as it takes."""
     stored = cache.manifest.robot_columns[kind]
-    if stored.frame_skip != model.frame_skip:
-        logger.warning(
-            f"{cache.name} has {stored.frame_skip} actions a frame, which are held to make {model.frame_skip}:"
-            " that is right for targets, and overstates changes"
-        )
     return model.columns_in(stored.names, stored.frame_skip, cache.name)
 
 
 def fit(
-    kind: str, blank: Normalizer, caches: Sequence[Cache], trained: Normalizer | None, folder: Path | None
+    kind: str,
+    blank: Normalizer,
+    caches: Sequence[Cache],
+    trained: Normalizer | None,
+    folder: Path | None,
+    checks_units: bool,
 ) -> Normalizer:
     """`trained` is the normalizer of the weights in `folder`."""
     datasets = {cache.name: rows_by_episode(cache, kind) for cache in caches}
     seen = torch.cat([rows for episodes in datasets.values() for rows in episodes.values()])
-    if kind != "rewards":  # Those of a failure are far from those of a success.
-        warn_of_other_units(blank, datasets)
-    elif not seen.std():
+    has_units = kind in ("actions", "states")  # The rewards of a failure are far from those of a success.
+    if has_units:
+        compare_units(blank, datasets, checks_units)
+    elif kind == "rewards" and not seen.std():
         logger.warning("The reward is the same in all the training clips, so nothing can be learnt of it")
 
     if trained:
         origin = f"as in {folder}"
         normalizer = trained
+        if has_units and checks_units:
+            trained.check_units(seen, "the data", f"the training of {folder}", is_whole=True)
         trained.warn_if_far(seen, "the data", f"the training of {folder}")
         if trained.low and trained.high:
             seen = torch.cat([seen, torch.tensor([trained.low, trained.high])])
@@ -123,11 +156,14 @@ def rows_by_episode(cache: Cache, kind: str) -> Episodes:
     return {episode: torch.cat(each).view(-1, size) for episode, each in windows.items()}
 
 
-def warn_of_other_units(blank: Normalizer, datasets: dict[str, Episodes]) -> None:
+def compare_units(blank: Normalizer, datasets: dict[str, Episodes], refuses: bool) -> None:
     """Between any two datasets, and between one episode and most of its dataset's."""
     whole = {name: torch.cat(list(episodes.values())) for name, episodes in datasets.items()}
     for one, other in itertools.permutations(whole, 2):
-        blank.with_range(whole[other]).warn_if_far(whole[one], one, other)
+        reference = blank.with_range(whole[other])
+        if refuses:
+            reference.check_units(whole[one], one, other)
+        reference.warn_if_far(whole[one], one, other)
     for name, episodes in datasets.items():
         lows = torch.stack([rows.amin(0) for rows in episodes.values()])
         highs = torch.stack([rows.amax(0) for rows in episodes.values()])

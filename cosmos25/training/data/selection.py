@@ -10,6 +10,7 @@ from cosmos25.data.cache.reader import Cache, Row
 from cosmos25.errors import InputError
 from cosmos25.evaluation.split import BY_CONTENT, hold_out, without_trained_footage
 from cosmos25.model.clip_shape import SHAPE_COLUMNS, count_tokens
+from cosmos25.training.data.lineage import trained_before
 from cosmos25.training.flags import Args
 from cosmos25.training.run import Run
 
@@ -40,12 +41,13 @@ def split_caches(run: Run, caches: Sequence[Cache]) -> list[Cache]:
     if fraction == 0:
         return [replace(cache, held_out=None) for cache in caches]
     rule = held_out_by(run)
+    seen = trained_before(run) if caches[0].manifest.actions else set()
 
     def fair(cache: Cache, all_caches: Sequence[Cache]) -> Cache:
         if not cache.held_out or rule != BY_CONTENT:
             return cache
         trained = [each.rows for each in all_caches]
-        return replace(cache, held_out=without_trained_footage(cache.name, cache.held_out, cache.rows, trained))
+        return replace(cache, held_out=without_trained_footage(cache.name, cache.held_out, cache.rows, trained, seen))
 
     split = []
     for cache in (fair(cache, caches) for cache in caches):
@@ -55,7 +57,7 @@ def split_caches(run: Run, caches: Sequence[Cache]) -> list[Cache]:
         elif fraction:
             logger.info(f"{cache.name} has its own held-out split, which is used in place of --eval_fraction")
         split.append(cache)
-    return [fair(cache, split) for cache in split] if len(split) > 1 else split
+    return [fair(cache, split) for cache in split] if len(split) > 1 or seen else split
 
 
 def check_alike(args: Args, caches: Sequence[Cache]) -> None:

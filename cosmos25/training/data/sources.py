@@ -24,7 +24,7 @@ from cosmos25.data.cache.reader import Cache
 from cosmos25.data.cache.stored_settings import model_of_cache
 from cosmos25.data.cache_marks import MANIFEST, is_cache, is_cache_manifest
 from cosmos25.data.flags import RAW_DATA_DEFAULTS
-from cosmos25.data.sources.hub_tree import list_file_of
+from cosmos25.data.sources.hub_tree import is_raw_on_disk, list_file_of
 from cosmos25.errors import InputError
 from cosmos25.migrations import DEFAULTS_VERSION
 from cosmos25.model.clip_shape import SHAPE_COLUMNS
@@ -224,6 +224,8 @@ def fetch_cache(name: str, revision: str | None, files: str) -> tuple[Path, str]
     repo, _, subfolder = name.partition("@")
     if repo.count("/") != 1 or ".." in Path(subfolder).parts:
         raise InputError(MISSING.format(name))
+    if is_raw_on_disk(repo, revision):
+        return None
     prefix = f"{subfolder.strip('/')}/".lstrip("/")
     with failing_with(MISSING.format(name)), suppress(RemoteEntryNotFoundError):  # Raw data needs no manifest.
         manifest = Path(hub.hf_hub_download(repo, prefix + MANIFEST, repo_type="dataset", revision=revision))
