@@ -13,7 +13,11 @@ def script_path(name: str) -> Path:
 
 
 def as_words(**flags: object) -> list[str]:
-    return [str(word) for flag, value in flags.items() for word in (f"--{flag}", value)]
+    words = []
+    for flag, value in flags.items():
+        values = value if isinstance(value, list) else [value]
+        words += [f"--{flag}", *map(str, values)]
+    return words
 
 
 def run_script(name: str) -> None:
@@ -25,6 +29,7 @@ train = partial(run_script, "train_cosmos25_t2w.py")
 train_lora = partial(run_script, "train_cosmos25_t2w_lora.py")
 generate = partial(run_script, "generate.py")
 compare = partial(run_script, "compare.py")
+evaluate = partial(run_script, "evaluate.py")
 export = partial(run_script, "export.py")
 quickstart = partial(run_script, "quickstart.py")
 quickstart_robot = partial(run_script, "quickstart_robot.py")

@@ -83,8 +83,8 @@ def check_hub_id(name: str) -> None:
 
 
 def is_miniature(model_dir: Path) -> bool:
-    """True for the miniature and its fine-tunes, wherever they lie: they share its VAE."""
-    return fingerprint(model_dir, "vae") == fingerprint(MINIATURE_DIR, "vae")
+    """True for the miniature and its fine-tunes, wherever they lie: they share its VAE or its text projection."""
+    return any(fingerprint(model_dir, part) == fingerprint(MINIATURE_DIR, part) for part in ("vae", "projection"))
 
 
 def default_revision(name: str, revision: str | None) -> str | None:

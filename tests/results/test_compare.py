@@ -80,7 +80,7 @@ def test_a_prompt_file_gives_what_it_gives_generate(lora_run, tmp_path):
 def test_distilled_weights_get_no_guidance_and_the_others_theirs(lora_run, full_run, tmp_path, recorder, guidance):
     distilled = shutil.copytree(full_run / "transformer", tmp_path / "distilled/transformer").parent
     replace(TrainingInfo.read(full_run), distilled=True).write(distilled)
-    flags = "--prompt", PROMPT, "--num_inference_steps", 5, *RECORDER
+    flags = "--prompt", PROMPT, "--num_inference_steps", 5, "--sampler", "stock", *RECORDER
     compare(tmp_path / "page", "--weights", distilled, lora_run, *flags, *guidance)
     generate(tmp_path, "--weights", distilled, *flags, "--guidance_scale", 1)
     generate(tmp_path, "--weights", lora_run, *flags, *guidance)
@@ -145,7 +145,7 @@ def test_generate_scores_a_replay_as_compare_does_and_says_whether_it_was_traine
     trained = min({0, 1, 2, 3, 4, 5} - held)
     for number in (min(held), trained):
         generate(tmp_path, "--weights", world, "--dataset_name", data, "--episode", number, "--num_inference_steps", 1)
-        assert any(f"episode_{number:06}" in message for message in warnings_in(caplog))
+        assert any(f"episode_{number:06}" in message for message in warnings_in(caplog)) == (number == trained)
     listed = [json.loads(line) for line in (tmp_path / "videos.jsonl").read_text().splitlines()]
     assert [line["is_held_out"] for line in listed] == [True, False]
 

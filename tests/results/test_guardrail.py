@@ -37,10 +37,20 @@ class CosmosSafetyChecker(torch.nn.Module):
 def other_model(tmp_path_factory):
     """Not the miniature, so it stands for NVIDIA's weights."""
     folder = shutil.copytree(MINIATURE_DIR, tmp_path_factory.mktemp("other") / "model")
-    (vae,) = (folder / "vae").glob("*.safetensors")
-    save_file({key: tensor * 0.9 for key, tensor in load_file(vae).items()}, vae.with_suffix(".new"))
-    vae.with_suffix(".new").replace(vae)
+    return with_other_weights(folder, "vae", "transformer")
+
+
+def with_other_weights(folder, *parts):
+    for part in parts:
+        (file,) = (folder / part).glob("*.safetensors")
+        save_file({key: tensor * 0.9 for key, tensor in load_file(file).items()}, file.with_suffix(".new"))
+        file.with_suffix(".new").replace(file)
     return folder
+
+
+def test_the_miniature_needs_no_guardrail_with_a_tuned_vae(tmp_path):
+    tuned = with_other_weights(shutil.copytree(MINIATURE_DIR, tmp_path / "model"), "vae")
+    assert isinstance(load_safety_checker(tuned, None), MiniatureChecker)
 
 
 @pytest.mark.skipif(importlib.util.find_spec("cosmos_guardrail") is not None, reason="the guardrail is installed")

@@ -1,6 +1,7 @@
 """History, state and reward, the Gymnasium environment, and planning."""
 
 import dataclasses
+import itertools
 import json
 import shutil
 from unittest import mock
@@ -35,6 +36,12 @@ CHUNK = 8  # actions: 4 new frames of 2 each
 @pytest.fixture(scope="module")
 def arm(tmp_path_factory):
     return write_arm(tmp_path_factory.mktemp("arm") / "data")
+
+
+@pytest.fixture(scope="module")
+def unseen(arm):
+    """Its episodes have the same numbers, and other actions."""
+    return write_arm(arm.with_name("unseen"), units=[1.01] * 4)
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +91,8 @@ def test_the_cache_has_each_frames_state_and_the_sum_of_the_rewards_that_led_to_
     last = load_file(world / "cache" / rows.extra_file.iloc[1])
     states = np.cumsum(ACTIONS, axis=0) - ACTIONS
     assert np.array_equal(last["states"], states[8::2]) and np.array_equal(last["actions"], ACTIONS[8:24].reshape(8, 6))
-    assert last["rewards"].flatten().tolist() == [row + row + 1 for row in range(8, 24, 2)]
+    assert last["rewards"].flatten().tolist() == [17, 21, 25, 29, 33, 37, 41, 22 + 24]  # with the last row's
+    assert last["successes"].flatten().tolist() == [0] * 6 + [1] * 2
 
 
 def test_a_success_on_the_last_row_alone_is_not_lost(tmp_path):
@@ -99,12 +107,12 @@ def test_a_success_on_the_last_row_alone_is_not_lost(tmp_path):
 def test_each_has_its_own_term_and_the_record_its_units(world):
     info = TrainingInfo.read(world)
     assert info.context_frames == (1, 5) and list(info.states.names) == JOINTS
-    assert (info.rewards.low, info.rewards.high) == ((1,), (45,))
+    assert (info.rewards.low, info.rewards.high) == ((1,), (46,))
     assert json.loads((world / "run.json").read_text())["flags"]["conditional_frame_probs"] == [0, 0.25, 0.75]
     lines = [json.loads(line) for line in (world / "metrics.jsonl").read_text().splitlines()]
     for name in ("loss", "eval_loss"):
         line = next(line for line in lines if name in line)
-        terms = [line[f"{name}/{term}"] for term in ("flow", "state", "reward")]
+        terms = [line[f"{name}/{term}"] for term in ("flow", "state", "reward", "success")]
         assert min(terms) > 0 and sum(terms) == pytest.approx(line[name], rel=1e-5)
     first = evaluations(world)[0]
     assert first["eval_loss_shuffled_actions"] == first["eval_loss"]
@@ -241,14 +249,15 @@ def test_gymnasiums_own_check_passes(model, arm):
     assert env.observation_space["pixels"]["wrist"].shape == (24, 40, 3) and env.metadata["render_fps"] == 10
 
 
-def test_episodes_start_from_the_dataset_and_held_out_ones_first(model, arm):
+def test_episodes_start_from_the_datasets_held_out_ones(model, arm):
     env = cosmos25.WorldEnv(model, dataset_name=arm)
     infos = [env.reset()[1] for _ in range(4)]
-    assert [info["is_held_out"] for info in infos] == [True, False, False, False]
-    assert len({info["source"] for info in infos}) == 4
+    assert {(info["source"], info["is_held_out"], info["num_starts"]) for info in infos} == {
+        ("episode_000003", True, 1)
+    }
     assert all(env.reset(seed=seed)[1]["is_held_out"] for seed in range(1000, 1003))
     observation, info = env.reset(options={"episode": 1})
-    assert info["source"] == "episode_000001" and not observation["agent_pos"].any()
+    assert info["source"] == "episode_000001" and info["is_held_out"] is False and not observation["agent_pos"].any()
     assert all(gap(observation["pixels"][name], VIEW[name]) <= 4 for name in VIEW)
     assert (env.task_description, env._max_episode_steps) == ("Reach.", 25)
     with pytest.raises(InputError, match="episode 9"):
@@ -259,21 +268,24 @@ GIVEN = {"observation": {"pixels": VIEW, "agent_pos": STATE}, "seed": 5}
 
 
 @pytest.mark.parametrize(
-    ("every", "fresh"), [(None, [8, 16, 19]), (1, [2, 4, 6, 8, 10, 12, 14, 16, 18, 19]), (6, [6, 8, 14, 16, 19])]
+    ("every", "fresh"), [(8, [8, 16, 20]), (2, [2, 4, 6, 8, 10, 12, 14, 16, 18, 20]), (6, [6, 8, 14, 16, 20])]
 )
 def test_no_reward_is_lost_or_counted_twice(model, every, fresh):
-    env = cosmos25.WorldEnv(model, num_inference_steps=1, predict_every=every, max_episode_steps=19)
+    env = cosmos25.WorldEnv(model, num_inference_steps=1, predict_every=every, max_episode_steps=20)
     before, _ = env.reset(options=GIVEN)
-    steps = [env.step(action) for action in ACTIONS[:19]]
+    steps = [env.step(action) for action in ACTIONS[:20]]
     assert [number for number, step in enumerate(steps, start=1) if step[4]["is_fresh"]] == fresh
-    assert [step[3] for step in steps] == [False] * 18 + [True] and gap(
+    assert [step[3] for step in steps] == [False] * 19 + [True] and gap(
         steps[0][0]["pixels"]["high"], before["pixels"]["high"]
     ) == 0
     episode = model.start(VIEW, state=STATE, seed=5, **QUICK)
-    videos = episode.play(ACTIONS[:19], to_the_end=True)
-    assert sum(step[1] for step in steps) == pytest.approx(episode.rewards.sum(), rel=1e-5)
-    assert gap(steps[15][0]["pixels"]["wrist"], videos["wrist"][8]) == 0
-    assert steps[15][0]["agent_pos"] == pytest.approx(episode.states[7])
+    for start, end in itertools.pairwise([0, *fresh]):
+        videos = episode.step(ACTIONS[start:end])
+        observation, reward, *_ = steps[end - 1]
+        assert reward == pytest.approx(episode.rewards.sum(), rel=1e-5)
+        assert gap(observation["pixels"]["wrist"], videos["wrist"][-1]) == 0
+        assert observation["agent_pos"] == pytest.approx(episode.states[-1])
+    assert not any(step[1] for step in steps if not step[4]["is_fresh"])
 
 
 def test_the_users_functions_see_each_new_frame_once(model):
@@ -286,20 +298,21 @@ def test_the_users_functions_see_each_new_frame_once(model):
     env = cosmos25.WorldEnv(model, predict_every=4, reward_fn=reward, success_fn=lambda _: len(seen) > 4)
     env.reset(options=GIVEN)
     steps = [env.step(action) for action in ACTIONS[:12]]
-    assert seen == [(48, 64, 3, 3)] * 6 and [step[1] for step in steps] == [0, 0, 0, 2] * 3
+    assert seen == [(48, 64, 3, 3)] * 5  # The episode ends on the frame of its success.
+    assert [step[1] for step in steps] == [0, 0, 0, 2] * 2 + [0, 0, 0, 1]
     assert [step[2] for step in steps] == [step[4]["is_success"] for step in steps] == [False] * 11 + [True]
 
 
-def test_a_vector_is_one_batch_of_single_environments(model, arm, passes):
-    options = {"num_inference_steps": 1, "max_episode_steps": 10}
-    envs = cosmos25.make_env(model, dataset_name=arm, n_envs=3, **options)
+def test_a_vector_is_one_batch_of_single_environments(model, unseen, passes):
+    options = {"num_inference_steps": 1, "max_episode_steps": 10, "predict_every": CHUNK}
+    envs = cosmos25.make_env(model, dataset_name=unseen, n_envs=3, **options)
     assert isinstance(envs, gym.vector.VectorEnv) and len(set(envs.reset()[1]["source"])) == 3
     envs.reset(seed=[7, 8, 9])
     actions = np.stack([ACTIONS[:12], ACTIONS[12:24], ACTIONS[6:18]], axis=1)
     steps = [envs.step(each) for each in actions]
     assert passes == [[1, 1, 1], [2, 2, 2]] and steps[9][3].all() and steps[10][4]["is_fresh"].all()
     assert steps[7][0] in envs.observation_space and not (steps[11][3].any() or steps[11][4]["is_fresh"].any())
-    single = cosmos25.WorldEnv(model, dataset_name=arm, **options)
+    single = cosmos25.WorldEnv(model, dataset_name=unseen, **options)
     single.reset(seed=8)
     observation, reward, *_ = [single.step(each) for each in actions[:10, 1]][-1]
     assert gap(observation["pixels"]["high"], steps[9][0]["pixels"]["high"][1]) <= 2
@@ -344,16 +357,17 @@ def test_a_vector_without_a_dataset_starts_again_from_each_given_observation(mod
     each = [{"observation": {"pixels": VIEW, "agent_pos": state}} for state in (STATE, -STATE)]
     envs.reset(options={"each": each})
     envs.reset(options={"each": [each[1]] * 2, "reset_mask": np.array([False, True])})
-    assert envs.step(ACTIONS[:2])[3].all()
+    assert np.logical_or(*envs.step(ACTIONS[:2])[2:4]).all()
     assert np.array_equal(envs.step(ACTIONS[:2])[0]["agent_pos"], [STATE, -STATE])
     with pytest.raises(InputError, match="each.*1.*2"):
         envs.reset(options={"each": each[:1]})
 
 
-def test_a_vectors_episodes_differ_after_a_seed_that_gave_all_the_same_one(model, arm):
-    envs = cosmos25.make_env(model, dataset_name=arm, n_envs=2)
-    assert len(set(envs.reset(seed=0)[1]["source"])) == 1
-    assert len({source for _ in range(2) for source in envs.reset()[1]["source"]}) == 4
+def test_a_vector_takes_the_starts_in_turn_and_does_not_call_unknown_ones_held_out(model, unseen):
+    envs = cosmos25.make_env(model, dataset_name=unseen, n_envs=2)
+    infos = [envs.reset(seed=0)[1], envs.reset()[1]]
+    assert len({source for info in infos for source in info["source"]}) == 4
+    assert list(infos[0]["is_held_out"]) == [None, None] and list(infos[0]["num_starts"]) == [4, 4]
 
 
 def test_each_episode_of_a_vector_keeps_its_own_sampling(model, passes):
@@ -380,7 +394,7 @@ def test_an_episode_that_ended_or_failed_needs_a_reset_and_leaves_nothing_behind
     with pytest.raises(gym.error.ResetNeeded):
         env.step(ACTIONS[0])
     env.reset()
-    assert env.step(ACTIONS[0])[1:4] == (1, False, True)
+    assert env.step(ACTIONS[0])[1:4] == (0.5, False, True)  # one of a frame's two actions
     with pytest.raises(gym.error.ResetNeeded):
         env.step(ACTIONS[0])
 
@@ -393,8 +407,8 @@ def test_an_option_that_cannot_apply_is_refused(model, option):
         cosmos25.make_env(model, **option)
 
 
-def test_prompts_are_encoded_in_blocks(model, arm, tmp_path, monkeypatch):
-    data = shutil.copytree(arm, tmp_path / "data")
+def test_prompts_are_encoded_in_blocks(model, unseen, tmp_path, monkeypatch):
+    data = shutil.copytree(unseen, tmp_path / "data")
     episodes = [{"episode_index": number, "length": 25, "tasks": [f"Task {number}."]} for number in range(4)]
     (data / "meta/episodes.jsonl").write_text("\n".join(map(json.dumps, episodes)))
     monkeypatch.setattr("cosmos25.generation.environment.PROMPTS_AT_A_TIME", 2)

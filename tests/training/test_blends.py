@@ -3,27 +3,14 @@
 import json
 
 import pytest
+import torch
 from robots import JOINTS, write_arm
-from runs import LORA, SHAPE, assert_identical, column, train
+from runs import LORA, SHAPE, assert_identical, column, open_data, train, words
 
 from cosmos25 import InputError
 from cosmos25.convert.training_info import TrainingInfo
 
-RUN = [
-    *SHAPE,
-    *[
-        "--action_column",
-        "action",
-        "--max_train_steps",
-        "2",
-        "--rank",
-        "2",
-        "--eval_fraction",
-        "0",
-        "--train_batch_size",
-        "2",
-    ],
-]
+RUN = words(SHAPE, "--action_column action --max_train_steps 2 --rank 2 --eval_fraction 0 --train_batch_size 2")
 DEGREES = [57.3] * 4
 
 
@@ -58,14 +45,24 @@ def test_other_names_are_refused(arm, tmp_path):
         train(LORA, [arm, tmp_path / "other"], tmp_path / "run", RUN)
 
 
-def test_other_rates_are_refused_before_encoding_with_the_flag_that_mends_it(arm, tmp_path, caplog):
+def test_other_rates_are_refused_before_encoding_with_the_flag_that_mends_it(arm, tmp_path):
     blend = [arm, write_arm(tmp_path / "fast", fps=30)]
-    with pytest.raises(InputError, match="has 10 frames a second.*has 30 frames a second.*--fps 10$"):
+    with pytest.raises(InputError, match="has 10 frames a second.*has 30 frames a second.*--fps 10"):
         train(LORA, blend, tmp_path / "run", RUN)
     assert not list(tmp_path.glob("run/*/latents"))
-    spec = TrainingInfo.read(train(LORA, blend, tmp_path / "run", RUN, "--fps 10")).actions
-    assert spec.frame_skip == 3 and spec.mean == pytest.approx([1, 0, -2], abs=0.05)
-    assert "held to make 3" in caplog.text
+    with pytest.raises(InputError, match="--action_type"):
+        train(LORA, blend, tmp_path / "run", RUN, "--fps 10")
+    spec = TrainingInfo.read(train(LORA, blend, tmp_path / "run", RUN, "--fps 10 --action_type targets")).actions
+    assert (spec.frame_skip, spec.type) == (3, "targets") and spec.mean == pytest.approx([1, 0, -2], abs=0.05)
+
+
+def test_changes_are_known_from_the_states_and_a_blend_of_rates_keeps_their_sum(arm, tmp_path):
+    blend = [arm, write_arm(tmp_path / "fast", fps=30)]
+    _, data = open_data(blend, RUN, "--fps 10 --state_column observation.state --output_dir", tmp_path / "run")
+    for cache in data.caches:
+        clip = cache.read(cache.rows[0]["extra_file"])
+        assert cache.normalizers["actions"].type == "changes"
+        torch.testing.assert_close(clip["actions"].view(-1, 3, 3).sum(dim=1), clip["states"].diff(dim=0))
 
 
 @pytest.mark.slow
@@ -84,7 +81,10 @@ def test_states_are_not_blended_with_commands_nor_one_layout_with_another(arm, r
 
 @pytest.mark.slow
 def test_other_units_are_named_in_a_blend_and_in_one_episode(arm, tmp_path, caplog):
-    train(LORA, [write_arm(tmp_path / "degrees", units=DEGREES), arm], tmp_path / "run", RUN)
+    blend = [write_arm(tmp_path / "degrees", units=DEGREES), arm]
+    with pytest.raises(InputError, match="57 times too large.*--allow_other_units"):
+        train(LORA, blend, tmp_path / "run", RUN)
+    train(LORA, blend, tmp_path / "run", RUN, "--allow_other_units")
     assert f"degrees, 'roll' reaches -126, far outside its range in {arm}" in caplog.text
     train(LORA, write_arm(tmp_path / "mixed", units=[1, 1, 57.3, 1]), tmp_path / "other", RUN)
     assert "In episode_000002 of" in caplog.text and "its range in most episodes" in caplog.text
@@ -92,7 +92,10 @@ def test_other_units_are_named_in_a_blend_and_in_one_episode(arm, tmp_path, capl
 
 def test_other_units_are_named_when_data_is_added_on_resuming(arm, run, tmp_path, caplog):
     flags = RUN, "--max_train_steps 3 --resume_with_changes --resume_from_checkpoint", run / "checkpoint-2"
-    resumed = train(LORA, write_arm(tmp_path / "degrees", units=DEGREES), tmp_path / "run", *flags)
+    degrees = write_arm(tmp_path / "degrees", units=DEGREES)
+    with pytest.raises(InputError, match="57 times too large"):
+        train(LORA, degrees, tmp_path / "run", *flags)
+    resumed = train(LORA, degrees, tmp_path / "run", *flags, "--allow_other_units")
     assert "'roll' reaches -126, far outside its range in the training of" in caplog.text
     before, after = (TrainingInfo.read(each).actions for each in (run, resumed))
     assert (after.mean, after.high[2]) == (before.mean, before.high[2]) and after.low[2] < -120

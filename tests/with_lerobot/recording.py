@@ -9,6 +9,8 @@ LENGTHS = (30, 33, 27)
 JOINTS = ["lift", "pan", "roll"]
 CAMERAS = {"observation.images.top": (64, 96), "observation.images.wrist": (32, 64)}
 PER_EPISODE, PER_CAMERA = 100, 512
+DATA = "--action_column action --reward_column next.reward --tile_cameras --height 32 --width 64 --num_frames 9"
+RUN = "--context_frames 5 --max_train_steps 2 --rank 2"
 TINT = np.array([1, 0.8, 0.6])
 
 

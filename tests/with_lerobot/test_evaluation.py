@@ -1,5 +1,9 @@
 """LeRobot's evaluation loop, with its ACT policy, in our environment; and training on what it records."""
 
+import json
+import re
+import shlex
+
 import numpy as np
 import pytest
 from lerobot.configs.types import FeatureType, PolicyFeature
@@ -9,23 +13,13 @@ from lerobot.policies.factory import make_policy, make_pre_post_processors
 from lerobot.processor import PolicyProcessorPipeline
 from lerobot.scripts.lerobot_eval import eval_policy
 from lerobot.sim.integrations import envhub
-from runs import LORA, column, train, words
-from with_lerobot.recording import CAMERAS, FPS, REPO_ID, TASK
+from runs import LORA, ROOT, column, command, train, words
+from with_lerobot.recording import CAMERAS, DATA, FPS, REPO_ID, RUN, TASK
 
 import cosmos25
 import preprocess
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.publishing.card_code import env_code
-
-DATA = "--action_column action --reward_column next.reward --tile_cameras --height 32 --width 64 --num_frames 9"
-RUN = "--context_frames 5 --max_train_steps 2 --rank 2"
-
-
-@pytest.fixture(scope="module")
-def world(recorded, tmp_path_factory):
-    return train(
-        LORA, recorded, tmp_path_factory.mktemp("world") / "run", DATA, RUN, "--state_column observation.state"
-    )
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +47,7 @@ def test_act_is_evaluated_in_the_cards_env_py(world, recorded, act, tmp_path):
 
 
 def test_its_episodes_are_recorded_as_a_dataset_that_blends_with_the_first(world, recorded, act, tmp_path):
-    envs = cosmos25.make_env(world, recorded, n_envs=2, num_inference_steps=1, predict_every=1, max_episode_steps=17)
+    envs = cosmos25.make_env(world, recorded, n_envs=2, num_inference_steps=1, max_episode_steps=17)
     features = {name: PolicyFeature(FeatureType.VISUAL, (*size, 3)) for name, size in CAMERAS.items()}
     features |= {"agent_pos": PolicyFeature(FeatureType.STATE, (3,)), "action": PolicyFeature(FeatureType.ACTION, (3,))}
     result = eval_policy(envs, n_episodes=2, recording_dir=tmp_path / "dreamt", env_features=features, **act)
@@ -67,3 +61,16 @@ def test_its_episodes_are_recorded_as_a_dataset_that_blends_with_the_first(world
     run = train(LORA, [world / "cache", tmp_path / "cache"], tmp_path / "run", RUN, "--dataset_probs 1,1")
     assert np.isfinite(column(run, "loss/state")).all() and len(column(run, "loss/state")) == 2
     assert TrainingInfo.read(run).cameras == TrainingInfo.read(world).cameras
+
+
+@pytest.mark.parametrize("kind", ["act", "diffusion"])
+def test_lerobots_own_command_evaluates_a_policy(world, recorded, checkpoints, tmp_path, kind):
+    (tmp_path / "env.py").write_text(env_code(TrainingInfo.read(world), str(world)))
+    options = {"dataset_name": str(recorded), "num_inference_steps": 1, "max_episode_steps": 6}
+    (documented,) = re.findall("```bash\n(lerobot-eval .*?)```", (ROOT / "docs/world-models.md").read_text(), re.S)
+    typed = shlex.split(documented.replace("\\\n", " "))
+    typed += [f"--policy.path={checkpoints[kind]}", f"--env.hub_path={tmp_path}", f"--output_dir={tmp_path / 'out'}"]
+    typed += [f"--env.make_env_kwargs={json.dumps(options)}", "--eval.batch_size=2", "--eval.n_episodes=2"]
+    command(typed, cwd=tmp_path)
+    results = json.loads((tmp_path / "out/eval_info.json").read_text())["overall"]
+    assert results["n_episodes"] == 2 and results["avg_sum_reward"] == pytest.approx(6 * 1.15, rel=0.3)

@@ -1,0 +1,1 @@
+"""The world, the policies and the VAE of benchmarks/pusht.py."""
