@@ -32,11 +32,12 @@ from cosmos25.evaluation.comparison_page import write_page
 from cosmos25.evaluation.comparison_verdicts import on_comparison
 from cosmos25.evaluation.replays import ReplaySet
 from cosmos25.evaluation.scores import score_replay, vae_ceiling
+from cosmos25.evaluation.verdicts import FEW_EPISODES
 from cosmos25.generation import flags
 from cosmos25.generation.loading import Runtime, load_guardrail, load_sampler
 from cosmos25.generation.prompt_files import Entry
 from cosmos25.generation.prompts import Request, read_entries
-from cosmos25.generation.schedulers import DEFAULT_SAMPLING_STEPS, SAMPLER_HELP, SAMPLERS
+from cosmos25.generation.schedulers import DEFAULT_SAMPLING_STEPS, SAMPLER_HELP, SAMPLERS, WORLD_MODEL_STEPS
 from cosmos25.generation.video import encode_requests, sample_video
 from cosmos25.generation.world_model import WorldModel
 from cosmos25.model.clip_shape import DEFAULT_FPS
@@ -64,7 +65,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         "--num_inference_steps",
         nargs="+",
         type=flags.step_count,
-        help=f"Try each. The default is {DEFAULT_SAMPLING_STEPS}.",
+        help=f"Try each. The default is {DEFAULT_SAMPLING_STEPS}, and for world models {WORLD_MODEL_STEPS}.",
     )
     add("--sampler", choices=SAMPLERS, help=SAMPLER_HELP)
     add("--base", action="store_true", help="Add the base model.")
@@ -74,9 +75,9 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
     add = parser.add_argument_group("world models").add_argument
     add("--dataset_name", help="Replay episodes of this raw dataset or cache. The default is the first run's.")
-    add("--episodes", type=count_or_all, default=8, help="Replay this many held-out episodes, or all.")
+    add("--episodes", type=count_or_all, default=FEW_EPISODES, help="Replay this many held-out episodes, or all.")
     add("--any_episode", action="store_true", help="Do not keep to held-out ones: for a dataset that no model saw.")
-    add("--horizon", type=positive_int, default=36, help="Predict this many frames of each episode.")
+    add("--horizon", type=positive_int, help="Predict this many frames of each. The default is validation's.")
 
     flags.add_runtime_flags(parser)
     add = parser.add_argument_group("output").add_argument
@@ -88,7 +89,9 @@ def main(args: argparse.Namespace) -> None:
     start_log()
     check_replaceable(args.output_dir, OUTPUTS)
     runtime = flags.runtime_from_flags(args)
-    comparison = Comparison(open_models(args), args.num_inference_steps or [DEFAULT_SAMPLING_STEPS], args.output_dir)
+    models = open_models(args)
+    usual_steps = WORLD_MODEL_STEPS if models[0].weights.info.actions else DEFAULT_SAMPLING_STEPS
+    comparison = Comparison(models, args.num_inference_steps or [usual_steps], args.output_dir)
 
     with flags.explaining_failures():
         if comparison.first_trained.weights.info.actions:

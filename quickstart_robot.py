@@ -6,9 +6,11 @@ its reward is minus its distance from a goal. One frame does not show where it i
 
 import argparse
 import json
+import pkgutil
 import shlex
-from collections.abc import Callable
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +24,8 @@ import numpy as np
 from accelerate.utils import patch_environment
 from PIL import Image, ImageDraw
 
-from cosmos25 import WorldModel, make_env
+from cosmos25 import WorldModel
+from cosmos25.cli.commands import script_path
 from cosmos25.cli.flag_types import Range, positive_int
 from cosmos25.cli.parser import Parser
 from cosmos25.cli.walkthrough import as_typed, run, start_afresh
@@ -42,7 +45,7 @@ TRAINING_EPISODES = 256
 NEW_EPISODES = 16
 SHAPE: dict = {"height": shapes.SIDE, "width": shapes.SIDE, "num_frames": 13}
 COLUMNS: dict = {"action_column": "action", "state_column": "position", "reward_column": "reward"}
-FEW_STEPS: dict = {"num_inference_steps": 4, "sampler": "euler"}
+FEW_STEPS: dict = {"num_inference_steps": 4}
 TRAINING: dict = {
     "train_batch_size": 8,
     "learning_rate": 2e-3,
@@ -52,17 +55,16 @@ TRAINING: dict = {
     "flow_shift": 10,
     "compile": "off",
     "checkpointing_steps": 600,
-    "num_inference_steps": 10,  # of the report's rollouts
 }
-Policy = Callable[[np.ndarray], np.ndarray]
-POLICIES: dict[str, Policy] = {  # from the puck's last move to a push
-    "brake, and lean to the goal": lambda moved: PUSH * (np.array([0.6, -0.6]) - moved / 3),
-    "brake, and lean a little": lambda moved: PUSH * (np.array([0.3, -0.3]) - moved / 3),
-    "brake": lambda moved: -PUSH * moved / 3,
-    "do nothing": lambda moved: 0 * moved,
-    "brake, and lean away": lambda moved: PUSH * (np.array([-0.9, 0.9]) - moved / 3),
+POLICIES = {  # by their names below
+    "lean_to_the_goal": "brake, and lean to the goal",
+    "lean_a_little": "brake, and lean a little",
+    "brake": "brake",
+    "do_nothing": "do nothing",
+    "lean_away": "brake, and lean away",
 }
-MADE = ("episodes", "cache", "world", "one-frame", "world-model.png", "returns.png", "first.png", "plan.csv")
+FOLDERS = ("episodes", "cache", "world", "one-frame", "evaluation")
+FILES = ("world-model.png", "returns.png", "first.png", "plan.csv")
 NEXT_COMMANDS = """To try a plan of your own, edit plan.csv and run:
 
 python {generate} --weights {folder}/world --image {folder}/first.png --actions {folder}/plan.csv
@@ -70,14 +72,43 @@ python {generate} --weights {folder}/world --image {folder}/first.png --actions 
 For the real 2B model, on a GPU, with your LeRobot dataset:
 
 accelerate launch {train} \\
-    --pretrained_model_name_or_path nvidia/Cosmos-Predict2.5-2B \\
-    --dataset_name user/my_robot --action_column action --state_column observation.state --context_frames 5 \\
+    --dataset_name user/my_robot --action_column action --state_column observation.state \\
+    --reward_column next.reward --context_frames 5 \\
     --height 256 --width 320 --num_frames 13 --max_train_steps 4000 --output_dir world"""
 
 
 class Returns(NamedTuple):
     predicted: float
     true: float
+
+
+@dataclass
+class Controller:
+    """A policy for evaluate.py: an observation of several episodes in, their actions out."""
+
+    lean: float  # towards the goal, as a share of the strongest push
+    brakes: bool = True
+    position: np.ndarray | None = None  # at which it last saw the puck
+    moved: np.ndarray | float = 0.0
+
+    def reset(self) -> None:
+        self.position = None
+        self.moved = 0.0
+
+    def __call__(self, observation: Mapping) -> np.ndarray:
+        position = observation["agent_pos"]
+        if self.position is not None and not np.array_equal(position, self.position):  # It is a new look.
+            self.moved = position - self.position
+        self.position = position
+        push = self.lean * np.array([1, -1]) - self.brakes * self.moved / 3
+        return np.broadcast_to(PUSH * push, position.shape).clip(-PUSH, PUSH)
+
+
+lean_to_the_goal = Controller(0.6)
+lean_a_little = Controller(0.3)
+brake = Controller(0)
+do_nothing = Controller(0, brakes=False)
+lean_away = Controller(-0.9)
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -91,10 +122,11 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
 def main(args: argparse.Namespace) -> None:
     folder = args.output_dir
-    start_afresh(folder, MADE)
+    start_afresh(folder, FOLDERS + FILES)
     rng = np.random.default_rng(args.seed)
     print(f"Drawing {TRAINING_EPISODES} episodes of a puck in a bowl, in {folder / 'episodes'}")
-    write_dataset(folder / "episodes", *random_episodes(TRAINING_EPISODES, rng))
+    recorded_paths, recorded_actions = mixed_episodes(TRAINING_EPISODES, rng)
+    write_dataset(folder / "episodes", recorded_paths, recorded_actions)
     run("preprocess.py", dataset_name=folder / "episodes", output_dir=folder / "cache", **COLUMNS, **SHAPE)
     train_both_models(args)
 
@@ -107,7 +139,7 @@ def main(args: argparse.Namespace) -> None:
     _, errors_of_one_frame = prediction_errors(WorldModel.from_pretrained(folder / "one-frame"), past, next_actions)
     needs_history = errors.max() < 0.5 < errors_of_one_frame.min()
 
-    returns = {name: returns_of(policy, model, past) for name, policy in POLICIES.items()}
+    returns = rank_policies(folder, recorded_paths[:, 0])
     for name, result in returns.items():
         print(f"{name.capitalize()}: a return of {result.predicted:.0f} in the model, and truly {result.true:.0f}")
     correlation = np.corrcoef(list(returns.values()), rowvar=False)[0, 1]
@@ -137,7 +169,9 @@ def train_both_models(args: argparse.Namespace) -> None:
     flags = TRAINING | {"dataset_name": folder / "cache", "max_train_steps": args.max_train_steps, "seed": args.seed}
     train = partial(run, "train_cosmos25_t2w.py", **flags)
     with patch_environment(OMP_NUM_THREADS=1), ThreadPoolExecutor() as pool:  # a core each
-        one_frame = pool.submit(train, output_dir=folder / "one-frame", context_frames=1, quietly=True)
+        one_frame = pool.submit(
+            train, output_dir=folder / "one-frame", context_frames=1, validation_episodes=0, quietly=True
+        )
         train(output_dir=folder / "world", context_frames=HISTORY + 1)
         one_frame.result()
 
@@ -168,6 +202,30 @@ def random_episodes(count: int, rng: np.random.Generator, length: int = LENGTH) 
     paths = slide(np.hstack([before_start, start]), actions)[:, 1:]
     in_view = np.abs(paths - MIDDLE).max(axis=(1, 2)) < 10
     return paths[in_view][:count], actions[in_view][:count]
+
+
+def control(policy: Controller, starts: np.ndarray, noise: np.ndarray | float = 0.0) -> tuple[np.ndarray, np.ndarray]:
+    """Paths from rest, and their actions."""
+    policy.reset()
+    path = np.stack([starts, starts], axis=1)
+    actions = np.zeros((len(starts), LENGTH, 2)) + noise
+    for step in range(0, LENGTH, HOLD):
+        pushes = actions[:, step : step + HOLD]
+        pushes[:] = (pushes + policy({"agent_pos": path[:, -1]})[:, None]).clip(-PUSH, PUSH)
+        path = slide(path, pushes)
+    return path[:, 1:], actions
+
+
+def mixed_episodes(count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Of clumsy controllers, good and bad, since a model must have seen failures to predict them."""
+    episodes: list[tuple[np.ndarray, np.ndarray]] = []
+    while len(episodes) < count:
+        policy = Controller(lean=rng.uniform(-1, 1), brakes=rng.random() < 0.4)
+        (path,), (actions,) = control(policy, rng.uniform(8, 24, (1, 2)), random_actions(1, LENGTH, rng))
+        if np.abs(path - MIDDLE).max() < 10:
+            episodes.append((path, actions))
+    paths, all_actions = zip(*episodes, strict=True)
+    return np.stack(paths), np.stack(all_actions)
 
 
 def film(paths: np.ndarray) -> np.ndarray:
@@ -219,34 +277,19 @@ def prediction_errors(model: WorldModel, past: np.ndarray, actions: np.ndarray) 
     return frames, np.array([picture, state]) / still
 
 
-def returns_of(policy: Policy, model: WorldModel, past: np.ndarray) -> Returns:
-    return Returns(predicted_return(policy, model, past), true_return(policy, past))
+def rank_policies(folder: Path, recorded_starts: np.ndarray) -> dict[str, Returns]:
+    """With evaluate.py, and then in the true simulator from the same starts."""
+    names = [f"{script_path('quickstart_robot.py').stem}:{name}" for name in POLICIES]
+    output = folder / "evaluation"
+    run("evaluate.py", weights=folder / "world", policy=names, predict_every=HOLD, output_dir=output)
+    results = json.loads((output / "results.json").read_bytes())
 
-
-def predicted_return(policy: Policy, model: WorldModel, past: np.ndarray) -> float:
-    """In the Gymnasium environment."""
-    starts = []
-    for frames, position in zip(film(past), past[:, -1], strict=True):
-        starts.append({"observation": {"pixels": frames[-1], "agent_pos": position}, "history": frames[:-1]})
-    envs = make_env(model, n_envs=len(past), predict_every=HOLD, max_episode_steps=LENGTH)
-    envs.reset(seed=0, options={"each": starts})
-
-    total = 0.0
-    seen = [past[:, -1 - HOLD], past[:, -1]]  # the positions at which the policy has looked
-    for _ in range(LENGTH // HOLD):
-        push = policy(seen[-1] - seen[-2]).clip(-PUSH, PUSH)
-        for _ in range(HOLD):
-            observation, rewards, *_ = envs.step(push)
-            total += rewards.mean()
-        seen.append(observation["agent_pos"])
-    return total
-
-
-def true_return(policy: Policy, path: np.ndarray) -> float:
-    for _ in range(LENGTH // HOLD):
-        push = policy(path[:, -1] - path[:, -1 - HOLD]).clip(-PUSH, PUSH)
-        path = slide(path, push[:, None].repeat(HOLD, axis=1))
-    return -distance(path[:, -LENGTH:]).sum(axis=1).mean()
+    starts = recorded_starts[[int(Path(file).stem) for file in results["starts"]]]
+    returns = {}
+    for name, label in zip(names, POLICIES.values(), strict=True):
+        paths, _ = control(pkgutil.resolve_name(name), starts)
+        returns[label] = Returns(np.mean(results["returns"][name]), -distance(paths[:, 1:]).sum(axis=1).mean())
+    return returns
 
 
 def plan_to_the_goal(model: WorldModel, path: np.ndarray, rng: np.random.Generator) -> np.ndarray:

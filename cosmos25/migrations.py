@@ -26,7 +26,12 @@ def earlier_data_defaults(version: int, has_actions: bool) -> dict[str, object]:
 def earlier_training_defaults(version: int) -> dict[str, object]:
     if version == DEFAULTS_VERSION:
         return {}
-    return {"sampler": "stock", "num_validation_videos": 0, "eval_split": ["validation", "test"]}
+    return {
+        "sampler": "stock",
+        "num_inference_steps": 36,
+        "num_validation_videos": 0,
+        "eval_split": ["validation", "test"],
+    }
 
 
 def repeats_all_actions(version: int) -> bool:

@@ -42,14 +42,14 @@ class ComparedModel:
         """It is empty without a run."""
         return (self.run and RunInfo.load(self.run)) or RunInfo(flags={}, settings={})
 
-    def dataset(self) -> str:
+    def dataset(self, may_be_cache: bool = True) -> str:
         """The first that its run trained on. Where that is not here, the run's own cache of it will do."""
         names = self.run_info.flags.get("dataset_name")
         if not (self.run and names and isinstance(names, list)):
             raise InputError(f"{self.label} does not say what it was trained on: pass --dataset_name")
         name = str(names[0])
         cache = self.run / "cache"
-        if not Path(name).exists() and (cache / MANIFEST).is_file():
+        if may_be_cache and not Path(name).exists() and (cache / MANIFEST).is_file():
             return str(cache)
         return name
 

@@ -7,9 +7,10 @@ import pandas as pd
 
 from cosmos25.evaluation.comparison import Column, Comparison
 from cosmos25.evaluation.scores import ERRORS, MOVING
-from cosmos25.evaluation.verdicts import FEW_EPISODES, Level, Verdict, on_loss, on_predictions, worst_first
+from cosmos25.evaluation.verdicts import Level, Verdict, on_loss, on_predictions, worst_first
 from cosmos25.records.history import History
 
+FEW_EPISODES = 4  # Each is paired with itself, so fewer will do than against a still frame.
 # Fewer steps are as good if they lose no more than this, even when one standard error is added to what they lose.
 MAX_DECIBELS = 0.5
 MAX_SHARPNESS = 0.05  # as a share

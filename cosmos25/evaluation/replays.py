@@ -10,6 +10,7 @@ from pathlib import Path
 import datasets
 
 from cosmos25.convert.training_info import TrainingInfo
+from cosmos25.data.cache.ground_truth import CHAINED_WINDOWS
 from cosmos25.data.cache.manifest import Manifest
 from cosmos25.data.cache.reader import Cache, Row
 from cosmos25.data.cache_marks import MANIFEST
@@ -28,7 +29,7 @@ class ReplaySet:
     """Every model starts from the same frame, and gets as many of those before it as it can use."""
 
     def __init__(
-        self, dataset: str, infos: Sequence[TrainingInfo], count: int | None, horizon: int, any_episode: bool
+        self, dataset: str, infos: Sequence[TrainingInfo], count: int | None, horizon: int | None, any_episode: bool
     ) -> None:
         """A `count` of None takes all."""
         if len({(info.height, info.width, info.fps, info.tiles) for info in infos}) > 1:
@@ -36,10 +37,11 @@ class ReplaySet:
                 "these --weights differ in size, frame rate or cameras, so their errors do not compare: take one kind"
             )
         self._num_given = max(max(info.contexts, default=1) for info in infos)
-        self._horizon = horizon
+        in_validation = CHAINED_WINDOWS * (max(info.shape["num_frames"] for info in infos) - 1) + 1 - self._num_given
+        self._horizon = horizon or in_validation
         stored: Sequence[StoredEpisode]
         if Path(dataset, MANIFEST).is_file() and Path(dataset, "index").is_dir():
-            stored = _read_cache(dataset, infos, self._num_given + horizon)
+            stored = _read_cache(dataset, infos, self._num_given + self._horizon)
         else:
             stored = RawDataset(dataset, infos[0], with_extras=True).recordings()
             if any_episode or infos[0].held_out is None:

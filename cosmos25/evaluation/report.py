@@ -9,6 +9,7 @@ from typing import cast
 from cosmos25.evaluation.charts import Chart, Series, horizon_charts, lay_out, render
 from cosmos25.evaluation.scores import Scores
 from cosmos25.evaluation.verdicts import Verdict
+from cosmos25.ranking.trust import QUESTIONS, Trust
 from cosmos25.records.history import SIGMA_KEY, History, Video, label_of
 from cosmos25.records.run_info import RunInfo
 from cosmos25.storage.outputs import atomic_write, claim
@@ -54,6 +55,7 @@ class Report:
         videos: dict[int, list[Video]],
         scored_step: int,
         scores: Scores,
+        trust: Trust | None,
     ) -> None:
         """A failure costs no training."""
         history = self.history
@@ -64,6 +66,8 @@ class Report:
         page = render(
             "report",
             verdicts=verdicts,
+            trust=trust,
+            questions=QUESTIONS,
             scored_step=scored_step,
             name=self.args.output_dir.resolve().name,
             args=self.args,

@@ -15,7 +15,7 @@ from cosmos25.data.cache.ground_truth import CHAINED_WINDOWS
 from cosmos25.data.cache.reader import Cache
 from cosmos25.evaluation.episodes import CachedEpisode, episodes_in
 from cosmos25.evaluation.sampling import ValidationSampler
-from cosmos25.evaluation.scores import MARGIN, Scores, average, score_replay, vae_ceiling
+from cosmos25.evaluation.scores import LEADS, Scores, average, score_replay, vae_ceiling
 from cosmos25.evaluation.shared_videos import shared_path
 from cosmos25.evaluation.verdicts import on_predictions
 from cosmos25.generation.extras import Extras
@@ -85,7 +85,7 @@ class Rollouts:
         """For the trackers."""
         means = {}
         for name, by_frame in self.scores(step).items():
-            if name != "episodes" and not name.endswith(MARGIN):
+            if name != "episodes" and not name.endswith(LEADS):
                 means[f"rollout/{name}"] = float(np.mean(by_frame))
         return means
 

@@ -29,7 +29,7 @@ from cosmos25.ranks import gathered, on_each_machine
 from cosmos25.storage.outputs import discard_folder
 
 logger = logging.getLogger(__name__)
-OUR_FILES = re.compile(r"[0-9a-f]{8}(-compared)?\.mp4|episode-\d+\.mp4|rollouts\.json")
+OUR_FILES = re.compile(r"[0-9a-f]{8}(-compared)?\.mp4|episode-\d+\.mp4|(rollouts|can_rank)\.json")
 # Called with the sampler, the number of a job, and whether this rank's result counts.
 SamplingJob = Callable[[Sampler, int, bool], None]
 
@@ -75,7 +75,7 @@ class ValidationSampler:
         parts = ["vae", "scheduler"]
         model_dir = on_each_machine(locate_model, args.pretrained_model_name_or_path, args.revision, parts)
         self.guardrail = Guardrail(load_safety_checker(model_dir, args.safety_checker), accelerator.device)
-        self._autoencoder = Autoencoder(load_vae(model_dir, HOST, tiling=True), accelerator.device)
+        self.autoencoder = Autoencoder(load_vae(model_dir, HOST, tiling=True), accelerator.device)
         self._schedulers = Schedulers(model_dir, info)
 
     def share_out(
@@ -127,7 +127,7 @@ class ValidationSampler:
         dtype = PRECISIONS[self.args.mixed_precision]
         return Sampler(
             denoiser_class(transformer, self.accelerator.device, dtype, self.trainer),
-            self._autoencoder,
+            self.autoencoder,
             self._schedulers,
             self.args.conditional_frame_timestep,
             progress_label="validation" if self.accelerator.is_main_process else None,
@@ -137,7 +137,7 @@ class ValidationSampler:
         """Returns what went wrong, if anything."""
         problem = None
         try:
-            with on_device(self._autoencoder.vae, self.accelerator.device):
+            with on_device(self.autoencoder.vae, self.accelerator.device):
                 run_job(sampler, job, is_counted)
         except OtherRankFailed:
             return "another process failed"

@@ -17,7 +17,7 @@ from cosmos25.model.actions import Normalizer
 # A measure's name alone is the prediction's score. These are the endings of the others.
 FLOOR = "_floor"  # the trivial guess's
 CEILING = "_ceiling"  # that of the VAE's round trip
-MARGIN = "_standard_error"  # of the prediction's lead over the trivial guess
+LEADS = "_lead_by_episode"  # the prediction's over the trivial guess, on the whole horizon
 MOVING = "psnr_moving"
 CAMERA = "psnr_camera_"  # with the camera's name after it
 ERRORS = ("state_error", "reward_error")  # the measures on which lower is better
@@ -29,7 +29,7 @@ MEASURES = {  # what each is measured on, and its trivial guess
     "state_error": ("the state", "holding the last state"),
     "reward_error": ("the reward", "guessing the mean reward"),
 }
-Scores = dict[str, list[float]]  # for each frame ahead
+Scores = dict[str, list[float]]  # for each frame ahead, but for the LEADS
 
 
 def measures_in(names: Collection[str]) -> list[str]:
@@ -118,9 +118,17 @@ def average(episodes: Sequence[pd.DataFrame]) -> Scores:
     table = pd.concat(episodes)
     if not all("psnr" + CEILING in episode for episode in episodes):
         table = table.drop(columns=table.filter(like=CEILING))
-    means = table.groupby(level=0).mean()
-    for name in [name for name in table if name + FLOOR in table]:
-        lead = table[name] - table[name + FLOOR]
-        means[name + MARGIN] = lead.groupby(level=0).sem()
+    means = table.groupby(level=0).apply(lambda frame: frame.apply(pooled))
     means["episodes"] = table.groupby(level=0).size()
-    return {str(name): column.dropna().tolist() for name, column in means.items()}
+    scores = {str(name): column.dropna().tolist() for name, column in means.items()}
+    for name in measures_in(list(table)):
+        leads = [pooled(each[name]) - pooled(each[name + FLOOR]) for each in episodes if name in each]
+        scores[name + LEADS] = [-lead if name in ERRORS else lead for lead in leads]
+    return scores
+
+
+def pooled(scores: pd.Series) -> float:
+    """Their mean. Decibels are averaged as errors, or one frame in which nothing moves would outweigh the rest."""
+    if str(scores.name).startswith("psnr"):
+        return float(-10 * np.log10((10 ** (-scores / 10)).mean()))
+    return float(scores.mean())

@@ -1,16 +1,21 @@
 """Say what a run's figures show, and no more. The log, the report, the model card and compare.py all quote this."""
 
+import logging
 from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from cosmos25.evaluation.scores import CEILING, ERRORS, FLOOR, MARGIN, STILL, Scores, describe, measures_in
-from cosmos25.model.clip_shape import FRAMES_PER_LATENT
+from cosmos25.evaluation.intervals import mostly_wins
+from cosmos25.evaluation.scores import CEILING, ERRORS, FLOOR, LEADS, STILL, Scores, describe, measures_in, pooled
+from cosmos25.model.files import DEFAULT_MODEL
 from cosmos25.records.history import FEW_CLIPS, GAP_ERROR_KEY, GAP_KEY, History
 
-FEW_EPISODES = 4
+logger = logging.getLogger(__name__)
+FEW_EPISODES = 8
+LEAST_VAE_PSNR = 15
 ALIKE = 0.01  # A loss that changes by less than this share has not changed in any way that matters.
 # Student's t at 99%, by the number of clips. It is strict, since a run asks again at every evaluation.
 STANDARD_ERRORS = {2: 31.8, 3: 7.0, 4: 4.5, 5: 3.7, 6: 3.4, 7: 3.1}
@@ -32,12 +37,17 @@ class Verdict(NamedTuple):
     sentence: str
 
 
+def announce(verdict: Verdict) -> None:
+    logger.log(logging.INFO if verdict.level == Level.GOOD else logging.WARNING, verdict.sentence)
+
+
 def worst_first(verdicts: Iterable[Verdict]) -> list[Verdict]:
     return sorted(verdicts, key=lambda verdict: verdict.level)
 
 
-def on_run(history: History, step: int, start_name: str, scores: Scores, is_world_model: bool) -> list[Verdict]:
-    """On the weights of one step. `scores` are those of its rollouts."""
+def on_run(history: History, step: int, start_name: str, scores: Scores, on_ranking: Verdict | None) -> list[Verdict]:
+    """On the weights of one step. `scores` are those of its rollouts. A world model's begin with `on_ranking`."""
+    is_world_model = on_ranking is not None
     verdicts = []
     if scores:
         verdicts += on_predictions(scores)
@@ -50,7 +60,7 @@ def on_run(history: History, step: int, start_name: str, scores: Scores, is_worl
         if history.has_learnt(step) and is_world_model:
             sentence += " A lower loss alone does not make predictions useful."
         verdicts.append(Verdict(level, sentence))
-    return worst_first(verdicts)
+    return ([on_ranking] if on_ranking else []) + worst_first(verdicts)
 
 
 def on_loss(history: History, step: int, start_name: str) -> Verdict:
@@ -87,67 +97,61 @@ def on_actions(history: History, step: int) -> Verdict | None:
 
 
 def on_predictions(scores: Scores) -> list[Verdict]:
-    """One for each measure. The first is on the whole picture."""
+    """One for each measure, over the whole horizon. The first is on the whole picture."""
     level, sentence = _against_guess(scores, "psnr", "The model", STILL)
-    sentences = [sentence, _on_episode_count(scores), _on_ceiling(scores)]
-    verdicts = [Verdict(level, " ".join(filter(None, sentences)))]
+    verdicts = [Verdict(level, " ".join(filter(None, [sentence, _on_ceiling(scores)])))]
     for measure in measures_in(scores)[1:]:
         subject, guess = describe(measure)
         verdicts.append(_against_guess(scores, measure, f"On {subject}, the model", guess))
     return verdicts
 
 
-def _on_episode_count(scores: Scores) -> str | None:
-    count = int(max(scores.get("episodes", [0])))
-    if not count:
+def on_vae(decibels: float) -> str | None:
+    """From the PSNR of its round trip."""
+    if decibels >= LEAST_VAE_PSNR:
         return None
-    episodes = "1 held-out episode" if count == 1 else f"{count} held-out episodes"
-    if count < FEW_EPISODES:
-        return f"That is on {episodes}, too few to rely on: compare.py replays more."
-    return f"That is on {episodes}."
+    return (
+        f"The VAE cannot show this footage: its round trip has a PSNR of {decibels:.1f} dB, so no training will help."
+        f" The miniature's knows only bright shapes on black: use {DEFAULT_MODEL}."
+    )
+
+
+def _over_horizon(scores: Scores, name: str) -> float:
+    return pooled(pd.Series(scores[name], name=name))
 
 
 def _on_ceiling(scores: Scores) -> str | None:
-    ceiling = scores.get("psnr" + CEILING)
-    num_unbeatable = np.greater(scores["psnr" + FLOOR], ceiling).sum() if ceiling else 0
-    if not num_unbeatable:
+    if not scores.get("psnr" + CEILING):
         return None
+    ceiling = _over_horizon(scores, "psnr" + CEILING)
+    if ceiling < LEAST_VAE_PSNR or ceiling >= _over_horizon(scores, "psnr" + FLOOR):
+        return on_vae(ceiling)
     return (
-        f"At {num_unbeatable} of those frames, a still frame is closer to the truth than the VAE's own round trip is."
-        " The VAE loses more there than the motion changes, so no model could win on the whole picture: judge by"
-        " the parts that move, or train on larger frames or with a lower --fps."
+        f"A still frame is closer to the truth than the VAE's own round trip, at {ceiling:.1f} dB, so no model could"
+        " win on the whole picture: judge by the parts that move, or train on larger frames or with a lower --fps."
     )
 
 
 def _against_guess(scores: Scores, measure: str, subject: str, rival: str) -> Verdict:
-    """The model wins where it leads by two standard errors, for at least as long as one latent frame lasts."""
-    ours = np.array(scores[measure])
-    theirs = np.array(scores[measure + FLOOR])
+    """The model wins if it is better on average, and in clearly more episodes than not."""
+    ours = _over_horizon(scores, measure)
+    theirs = _over_horizon(scores, measure + FLOOR)
     if measure in ERRORS:
-        lead = theirs - ours
-        means = f"an error of {ours.mean() ** 0.5:.2f} standard deviations against {theirs.mean() ** 0.5:.2f}"
+        is_ahead = ours < theirs
+        means = f"an error of {ours**0.5:.2f} standard deviations against {theirs**0.5:.2f}"
     else:
-        lead = ours - theirs
-        means = f"{ours.mean():.1f} dB PSNR against {theirs.mean():.1f}"
-    figures = f"over {len(lead)} frames ahead, it averages {means}"
+        is_ahead = ours > theirs
+        means = f"{ours:.1f} dB PSNR against {theirs:.1f}"
+    figures = f"over {len(scores[measure])} frames ahead, it averages {means}"
 
-    wins = _longest_lead(lead, scores.get(measure + MARGIN, []))
-    if len(wins) < FRAMES_PER_LATENT:
-        if lead.mean() > 0:
-            return Verdict(Level.UNSURE, f"{subject} is not clearly better than {rival}: {figures}.")
-        return Verdict(Level.BAD, f"{subject} is no better than {rival}: {figures}.")
-    span = f"up to {wins[-1]}" if wins[0] == 1 else f"from {wins[0]} to {wins[-1]}"
-    if lead.mean() > 0:
-        return Verdict(Level.GOOD, f"{subject} beats {rival} {span} frames ahead: {figures}.")
-    return Verdict(
-        Level.UNSURE, f"{subject} beats {rival} only {span} frames ahead, and is worse on average: {figures}."
-    )
-
-
-def _longest_lead(lead: np.ndarray, standard_errors: list[float]) -> np.ndarray:
-    """The longest run of frames ahead, counted from 1, at which the lead is clear."""
-    margins = np.zeros(len(lead))  # A frame that only one episode reaches has no standard error.
-    margins[: len(standard_errors)] = standard_errors
-    wins = np.flatnonzero(lead > 2 * margins) + 1
-    runs = np.split(wins, np.flatnonzero(np.diff(wins) > 1) + 1)
-    return max(runs, key=len)
+    leads = np.array(scores.get(measure + LEADS, []))
+    if len(leads):
+        figures += f", and wins in {(leads > 0).sum()} of {len(leads)} held-out episodes"
+    if len(leads) < FEW_EPISODES:
+        side = "ahead of" if is_ahead else "not ahead of"
+        return Verdict(Level.UNSURE, f"{subject} is {side} {rival}, on too few episodes to rely on: {figures}.")
+    if is_ahead and mostly_wins(leads):
+        return Verdict(Level.GOOD, f"{subject} beats {rival}: {figures}.")
+    if is_ahead or mostly_wins(leads):
+        return Verdict(Level.UNSURE, f"{subject} beats {rival} only in part: {figures}.")
+    return Verdict(Level.BAD, f"{subject} is no better than {rival}: {figures}.")

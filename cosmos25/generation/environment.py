@@ -27,6 +27,7 @@ from cosmos25.generation.cameras import (
     to_model_frame,
 )
 from cosmos25.generation.episode import Episode, Update
+from cosmos25.generation.schedulers import WORLD_MODEL_STEPS
 from cosmos25.generation.starts import Starts
 from cosmos25.generation.texts import PROMPTS_AT_A_TIME
 from cosmos25.generation.world_model import WorldModel
@@ -51,7 +52,8 @@ class StepResult(NamedTuple):
 class WorldEnv(gym.Env):
     """It takes one action a step, and predicts what follows it. `options` are `WorldModel`'s.
 
-    With `predict_every`, the observation stays as it was between predictions, and their rewards come with the next.
+    With `predict_every`, only the last `n_obs_steps` of so many steps are sure to be fresh. In between, the observation
+    stays as it was, and rewards come with the next prediction.
     """
 
     action_space: spaces.Box
@@ -61,9 +63,10 @@ class WorldEnv(gym.Env):
         weights: str | Path | WorldModel,
         dataset_name: str | Path | None = None,
         *,
-        num_inference_steps: int = 4,
+        num_inference_steps: int = WORLD_MODEL_STEPS,
         sampler: str | None = None,
         predict_every: int = 1,
+        n_obs_steps: int = 1,
         max_episode_steps: int | None = None,
         reward_fn: Callable[[Observation], float] | None = None,
         success_fn: Callable[[Observation], bool] | float | None = None,
@@ -76,9 +79,11 @@ class WorldEnv(gym.Env):
         named = {name: value for name, value in locals().items() if name not in ("self", "options")}
         self._arguments: dict = named | options
         _check_count(predict_every, "predict_every")
+        _check_count(n_obs_steps, "n_obs_steps")
         _check_count(max_episode_steps, "max_episode_steps")
         self.model = _open_model(weights, options)
         self.predict_every = predict_every or 1
+        self.n_obs_steps = n_obs_steps
         self.reward_fn = reward_fn
         self.success_fn = success_fn if callable(success_fn) else None
         self._success_threshold = self._choose_threshold(
@@ -97,11 +102,12 @@ class WorldEnv(gym.Env):
             self._starts = Starts.of_dataset(str(dataset_name), self._info if info.cameras else info, max_samples)
         self._last_options: dict = {}  # Without a dataset, a reset without options repeats them.
 
+        self.new_frames: list[np.ndarray] = []  # the whole ones of the last step, as the model has them
         self._is_running = False
         self._result: StepResult | None = None  # of a step that has been taken, until `step` returns it
 
         # LeRobot reads these three.
-        lengths = [recording.num_actions for recording in self._starts.recordings]
+        lengths = [recording.num_actions for recording in self._starts.recordings[: self._starts.count]]
         self._max_episode_steps = max_episode_steps or max(lengths, default=STEPS_WITHOUT_A_DATASET)
         self.task = self.task_description = prompt or info.caption or ""
 
@@ -162,6 +168,10 @@ class WorldEnv(gym.Env):
     @property
     def tells_success(self) -> bool:
         return bool(self.success_fn or self._info.successes) or self._success_threshold is not None
+
+    @property
+    def max_episode_steps(self) -> int:
+        return self._max_episode_steps
 
     @property
     def starts(self) -> Starts:
@@ -289,6 +299,7 @@ class WorldEnv(gym.Env):
         if not self._is_running:
             raise gym.error.ResetNeeded("no episode is running: call `reset` before `step`")
         self._is_running = False  # until the step is complete, since an episode whose prediction failed cannot continue
+        self.new_frames = []
         self._episode.queue(action[None])
         self._num_steps += 1
 
@@ -296,8 +307,8 @@ class WorldEnv(gym.Env):
         episode = self._episode
         if self._num_steps == self._step_limit or episode.actions_in_chunk == self.model.chunk_length:
             return True
-        ends_on_a_frame = episode.num_queued % self.model.action_spec.frame_skip == 0
-        return self.predict_every == 1 or (ends_on_a_frame and episode.num_queued >= self.predict_every)
+        steps_until_a_look = -self._num_steps % self.predict_every
+        return steps_until_a_look < self.n_obs_steps
 
     def _apply(self, update: Update, first_action: int) -> StepResult:
         """Frame by frame, up to the first success. A frame of several actions shares its reward among them."""
@@ -312,6 +323,10 @@ class WorldEnv(gym.Env):
                 self._state = state
             elif self._info.states:
                 state = self._state + (state - self._state) * (end - start) / frame_skip
+            if end <= self._num_paid:  # A preview that ended inside a frame has shown it.
+                continue
+            if end == start + frame_skip:
+                self.new_frames.append(frame)
             self._frame = frame
             self._observation = self._observe(frame, state)
 

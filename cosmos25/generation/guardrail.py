@@ -145,7 +145,7 @@ def find_checker(model: str | Path, spec: str | None) -> Callable[[], SafetyChec
 def load_safety_checker(model_dir: Path, spec: str | None) -> SafetyChecker:
     checker = find_checker(model_dir, spec)
     try:
-        with _current_folder_importable(), autograd_preserved(), _loading_to_host():
+        with current_folder_importable(), autograd_preserved(), _loading_to_host():
             return _without_catching(checker())
     except OSError as error:
         advice = "" if spec else "Accept the licence of nvidia/Cosmos-1.0-Guardrail on the Hub, run `hf auth login`. "
@@ -163,7 +163,7 @@ def _without_catching(checker: SafetyChecker) -> SafetyChecker:
 
 def _import_checker(spec: str) -> Callable[[], SafetyChecker]:
     try:
-        with _current_folder_importable(), autograd_preserved():
+        with current_folder_importable(), autograd_preserved():
             checker = pkgutil.resolve_name(str(spec))
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise InputError(
@@ -182,7 +182,7 @@ def autograd_preserved() -> Iterator[None]:
 
 
 @contextmanager
-def _current_folder_importable() -> Iterator[None]:
+def current_folder_importable() -> Iterator[None]:
     """The user's module is likely there, and a script's path lacks it."""
     if "" in sys.path:
         yield

@@ -12,6 +12,7 @@ from cosmos25.model.distilled import DistilledScheduler
 SAMPLERS = ("stock", "euler")
 MAX_STEPS = 1000  # The stock scheduler has no more timesteps.
 DEFAULT_SAMPLING_STEPS = 36
+WORLD_MODEL_STEPS = 4
 FEW_STEPS = 16
 SAMPLER_HELP = f"The default is euler below {FEW_STEPS} steps, and otherwise the stock pipeline's."
 DEFAULT_FLOW_SHIFT = 5.0  # for weights that do not record theirs

@@ -195,13 +195,27 @@ class WorldModel:
     ) -> Replay:
         """Predict a recorded episode. The result has not been through the guardrail."""
         options = SamplingOptions(self.num_frames, self._contexts, num_inference_steps, guidance_scale, sampler)
-        if prompt is None and self.info.caption is None:
-            prompt = trajectory.caption
-        (text,) = self._text_features(self._prompts(prompt), negative_prompt, options)
+        text = self.text_of(trajectory, options, prompt, negative_prompt)
         self.check_numbers(self.action_spec, torch.tensor(trajectory.actions), "the actions")
         if self.info.states:
             self.check_numbers(self.info.states, torch.tensor(trajectory.start_state), "the state")
         return replay(self.sampler, trajectory, self.info, options, text, seed)
+
+    def sampling_options(self, num_inference_steps: int) -> SamplingOptions:
+        """Without guidance."""
+        return SamplingOptions(self.num_frames, self._contexts, num_inference_steps, guidance_scale=1.0)
+
+    def text_of(
+        self,
+        trajectory: Trajectory,
+        options: SamplingOptions,
+        prompt: str | None = None,
+        negative_prompt: str = DEFAULT_NEGATIVE_PROMPT,
+    ) -> PromptFeatures:
+        if prompt is None and self.info.caption is None:
+            prompt = trajectory.caption
+        (text,) = self._text_features(self._prompts(prompt), negative_prompt, options)
+        return text
 
     def check_numbers(self, spec: Normalizer, values: Tensor, place: str) -> None:
         if self.checks_units:

@@ -9,6 +9,7 @@ from cosmos25.evaluation.rollouts import SCORES_FILE
 from cosmos25.evaluation.scores import Scores
 from cosmos25.evaluation.shared_videos import read_shared_videos
 from cosmos25.evaluation.verdicts import Verdict, on_run
+from cosmos25.ranking.trust import Trust
 from cosmos25.records.checkpoint_info import CHECKPOINT_FILE, CheckpointInfo
 from cosmos25.records.history import History, Video
 from cosmos25.records.run_info import RunInfo, Settings
@@ -59,7 +60,8 @@ class SavedStep:
     def verdicts(self) -> list[Verdict]:
         if not self.run_folder:
             return []
-        return on_run(self.history, self.step, self.start_name, self._scores(), bool(self.info.actions))
+        trust = Trust.of_step(self.run_folder, self.step, self.info)
+        return on_run(self.history, self.step, self.start_name, self._scores(), trust.verdict() if trust else None)
 
     def _scores(self) -> Scores:
         """Of the last rollouts up to this step."""

@@ -10,7 +10,7 @@ from cosmos25.convert.training_info import recorded_info
 from cosmos25.data.cache.reader import Cache
 from cosmos25.data.flags import model_for_shape
 from cosmos25.evaluation.held_out import FORWARDS_PER_TRAINING_CLIP
-from cosmos25.generation.schedulers import DEFAULT_SAMPLING_STEPS
+from cosmos25.generation.schedulers import DEFAULT_SAMPLING_STEPS, WORLD_MODEL_STEPS
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT
 from cosmos25.model.files import SIGMA, clean_frame_timestep, default_revision, describe_model
 from cosmos25.model.released_configs import SIZES
@@ -124,7 +124,7 @@ def plan_videos(run: Run, has_actions: bool) -> None:
         affordable = (plan for plan in plans if video_cost(args, *plan) <= VIDEO_SHARE)
         for name, value in zip(VIDEO_FLAGS, next(affordable, plans[-1]), strict=True):
             set_default(args, name, value)
-    set_default(args, "num_inference_steps", DEFAULT_SAMPLING_STEPS)
+    set_default(args, "num_inference_steps", WORLD_MODEL_STEPS if has_actions else DEFAULT_SAMPLING_STEPS)
 
 
 def video_cost(args: Args, videos: int, sampling_steps: int, interval: int) -> float:

@@ -206,12 +206,12 @@ def add_evaluation_flags(parser: TrainerParser) -> None:
         type=non_negative_int,
         help="Make videos of so many of the dataset's captions: 1 or 2, unless you give prompts.",
     )
-    add("--validation_episodes", type=non_negative_int, help="Predict so many held-out videos: with actions 2, else 0.")
+    add("--validation_episodes", type=non_negative_int, help="Predict so many held-out videos: with actions 8, else 0.")
     add("--validation_steps", type=positive_int, help="Make videos every so many steps, by default at checkpoints.")
     add(
         "--num_inference_steps",
         type=positive_int,
-        help="Sample validation videos in this many steps, by default up to 36.",
+        help="Sample validation videos in this many steps, by default up to 36, or with actions 4.",
     )
     add("--sampler", choices=SAMPLERS, help=SAMPLER_HELP)
     add("--guidance_scale", type=non_negative_float, help="Guide validation videos by this: 7, or with actions 1.")

@@ -16,8 +16,9 @@ from cosmos25.errors import InputError
 from cosmos25.evaluation.held_out import dataset_labels
 from cosmos25.evaluation.report import Report
 from cosmos25.evaluation.trackers import Trackers
-from cosmos25.evaluation.verdicts import Level, Verdict, on_run
+from cosmos25.evaluation.verdicts import Verdict, announce, on_run
 from cosmos25.model.clip_shape import count_tokens
+from cosmos25.ranking.trust import Trust
 from cosmos25.ranks import is_main, largest, on_main
 from cosmos25.records.checkpoint_info import checkpoints_in
 from cosmos25.records.choice import choose_step
@@ -145,7 +146,9 @@ class MetricsLogger:
         self.next_report = time.monotonic() + REPORT_SECONDS
         if is_main():
             step = self._chosen_step()
-            self.report.write(step, self._verdicts(step), self.state.videos, *self.state.rollouts_of(step))
+            self.report.write(
+                step, self._verdicts(step), self.state.videos, *self.state.rollouts_of(step), self._trust(step)
+            )
 
     def _chosen_step(self) -> int:
         """That of the weights which the run's name stands for."""
@@ -154,11 +157,11 @@ class MetricsLogger:
 
     def _verdicts(self, step: int) -> list[Verdict]:
         _, scores = self.state.rollouts_of(step)
-        return on_run(self.state.history, step, self.run.start_name, scores, bool(self.run.training_info.actions))
+        trust = self._trust(step)
+        return on_run(self.state.history, step, self.run.start_name, scores, trust.verdict() if trust else None)
 
-
-def announce(verdict: Verdict) -> None:
-    logger.log(logging.INFO if verdict.level == Level.GOOD else logging.WARNING, verdict.sentence)
+    def _trust(self, step: int) -> Trust | None:
+        return Trust.of_step(self.args.output_dir, step, self.run.training_info)
 
 
 def peak_memory(device: torch.device) -> int:

@@ -19,11 +19,14 @@ from cosmos25.evaluation.rollouts import Rollouts
 from cosmos25.evaluation.sampling import ValidationSampler
 from cosmos25.evaluation.shared_videos import list_shared_videos
 from cosmos25.evaluation.split import BY_CONTENT
-from cosmos25.evaluation.verdicts import on_actions
+from cosmos25.evaluation.vae_check import warn_if_vae_is_blind
+from cosmos25.evaluation.verdicts import FEW_EPISODES, announce, on_actions
 from cosmos25.evaluation.videos import ValidationVideos
 from cosmos25.generation.edited_trainer import Trainer
 from cosmos25.generation.guardrail import find_checker
 from cosmos25.generation.prompts import check_entries
+from cosmos25.ranking.from_cache import check_weights
+from cosmos25.ranking.trust import trust_file
 from cosmos25.ranks import is_main, on_main, sync_errors
 from cosmos25.records.checkpoint_info import HeldOutInfo
 from cosmos25.records.history import ON_TRAINING_CLIPS, History
@@ -32,11 +35,10 @@ from cosmos25.training.checkpoints.settings import resume_rule
 from cosmos25.training.data.selection import held_out_by
 from cosmos25.training.data.training_data import TrainingData
 from cosmos25.training.flags import NEW_BEST, Args
-from cosmos25.training.metrics_logger import MetricsLogger, announce
+from cosmos25.training.metrics_logger import MetricsLogger
 from cosmos25.training.run import Run, TrainState
 
 logger = logging.getLogger(__name__)
-DEFAULT_EPISODES = 2
 
 
 class Validator:
@@ -55,6 +57,7 @@ class Validator:
         self.caches = data.caches
         self.recorded = run.checkpoint_info.held_out if run.checkpoint_info else HeldOutInfo()
         check_validation_data(run, self.caches)
+        on_main(warn_if_vae_is_blind, args, self.caches)
         self.is_on_training_clips = measures_training_clips(run, self.caches)
         measured = [replace(each, held_out=each.rows) if self.is_on_training_clips else each for each in self.caches]
         clips = choose_clips(measured, args, History.parse(run.metrics).clips_measured, self.recorded.clips)
@@ -166,6 +169,17 @@ class Validator:
             self._list_results(state, state.step)
             scores = maker.mean_scores(state.step) if isinstance(maker, Rollouts) else {}
             metrics_logger.log_videos(state.step, maker.shared_at(state.step), scores)
+        if state.stops_early or state.step == self.args.max_train_steps:
+            self._check_ranking(transformer, state)
+
+    def _check_ranking(self, transformer: CosmosTransformer3DModel, state: TrainState) -> None:
+        output = self.args.output_dir
+        if not (self.sampler and self.sampler.info.actions) or on_main(trust_file(output, state.step).exists):
+            return
+        with self._evaluating(transformer, state):
+            trust = check_weights(self.sampler, self.caches, transformer, state.step)
+        if trust.horizons:
+            on_main(trust.write, output, state.step)
 
     @sync_errors()
     def _prepare_videos(self, predict_velocity: Callable[..., Tensor]) -> None:
@@ -239,7 +253,7 @@ def episodes_wanted(args: Args, caches: Sequence[Cache]) -> int:
     if not any(cache.held_out for cache in caches):
         return 0
     if caches[0].manifest.actions:
-        return DEFAULT_EPISODES
+        return FEW_EPISODES
     if any(args.conditional_frame_probs[1:]):
         logger.info("--validation_episodes 2 would compare predictions from a first frame with the true future")
     return 0

@@ -268,7 +268,7 @@ GIVEN = {"observation": {"pixels": VIEW, "agent_pos": STATE}, "seed": 5}
 
 
 @pytest.mark.parametrize(
-    ("every", "fresh"), [(8, [8, 16, 20]), (2, [2, 4, 6, 8, 10, 12, 14, 16, 18, 20]), (6, [6, 8, 14, 16, 20])]
+    ("every", "fresh"), [(8, [8, 16, 20]), (2, [2, 4, 6, 8, 10, 12, 14, 16, 18, 20]), (6, [6, 8, 12, 16, 18, 20])]
 )
 def test_no_reward_is_lost_or_counted_twice(model, every, fresh):
     env = cosmos25.WorldEnv(model, num_inference_steps=1, predict_every=every, max_episode_steps=20)

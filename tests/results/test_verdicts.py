@@ -66,25 +66,45 @@ def headline(*leads, ceiling=40.0):
 
 
 @pytest.mark.parametrize(
-    ("leads", "level", "frames_won"),
+    ("leads", "level"),
     [
-        ([[-9.0] * 8] * 2, BAD, []),
-        ([[3.0] * 6 + [-1] * 2] * 4, GOOD, [6]),
-        ([[-2.0] + [2] * 7], GOOD, [2, 8]),
-        ([[-9.0] * 4 + [1] * 4] * 2, UNSURE, [5, 8]),
-        ([[3.0] * 8, [-2.0] * 8], UNSURE, []),
-        ([[-5.0, -5, 1, -5, -5]], BAD, []),
+        ([[-9.0] * 8] * 8, BAD),
+        ([[3.0] * 6 + [-1] * 2] * 8, GOOD),
+        ([[3.0] * 8] * 7, UNSURE),
+        ([[-9.0] * 8] * 7, UNSURE),
+        ([[3.0] * 8] * 5 + [[-2.0] * 8] * 3, UNSURE),
+        ([[1.0] * 8] * 7 + [[-9.0] * 8], UNSURE),
+        ([[-5.0, -5, 1, -5, -5]] * 8, BAD),
     ],
 )
-def test_the_headline_gives_the_frames_won_the_horizon_both_means_and_the_episodes(leads, level, frames_won):
+def test_the_headline_is_one_verdict_on_the_whole_horizon_from_enough_episodes(leads, level):
     verdict = headline(*leads)
+    errors = 10 ** (-np.array(leads) / 10)
+    mean = 20 - 10 * np.log10(errors.mean())
     assert verdict.level == level and "VAE" not in verdict.sentence
-    assert numbers_in(verdict) == pytest.approx([*frames_won, len(leads[0]), 20 + np.mean(leads), 20, len(leads)])
+    wins = (errors.mean(axis=1) < 1).sum()
+    assert numbers_in(verdict) == pytest.approx([len(leads[0]), mean, 20, wins, len(leads)], abs=0.05)
 
 
-def test_a_still_frame_above_the_round_trip_is_explained():
-    verdict = headline([-5.0] * 8, ceiling=18.0)
-    assert "VAE" in verdict.sentence and numbers_in(verdict)[-1] == 8
+def test_an_idle_episode_does_not_lift_the_still_frame():
+    moving = pd.DataFrame({"psnr": [26.0] * 8, "psnr_floor": 20.0})
+    verdict = verdicts.on_predictions(average([moving] * 7 + [moving.assign(psnr_floor=100.0)]))[0]
+    assert verdict.level == GOOD and numbers_in(verdict)[1:3] == [26, 20.6]
+
+
+def test_a_tenth_of_the_error_is_clearly_better_however_much_episodes_differ():
+    floors = [0.01] * 7 + [6.7]
+    table = {"psnr": [20.0] * 8, "psnr_floor": 20.0}
+    episodes = [pd.DataFrame(table | {"state_error": each / 100, "state_error_floor": each}) for each in floors]
+    verdict = verdicts.on_predictions(average(episodes))[1]
+    assert verdict.level == GOOD and numbers_in(verdict)[1:3] == [0.09, 0.92]
+
+
+def test_the_vaes_limit_is_judged_on_the_whole_horizon_and_a_blind_vae_gets_no_advice_on_size():
+    assert "larger frames" in headline([-5.0] * 8, ceiling=18.0).sentence
+    assert "VAE" not in headline([-5.0] * 32, ceiling=[19.0] + [30.0] * 31).sentence
+    blind = headline([-15.0] * 8, ceiling=5.0).sentence
+    assert "cannot show" in blind and "larger frames" not in blind
 
 
 def test_psnr_and_ssim_are_scikit_images():
@@ -107,7 +127,7 @@ def test_each_camera_and_the_parts_that_move_are_scored_apart():
     assert scores["psnr_camera_<b>*wrist"] == pytest.approx(10 * np.log10(25))
     assert scores["psnr"] == pytest.approx(10 * np.log10(50))
     assert scores["psnr_camera_high_floor"] == pytest.approx(10 * np.log10(16))
-    said = verdicts.worst_first(verdicts.on_predictions(average([score_frames(predicted, truth, info, "")])))
+    said = verdicts.worst_first(verdicts.on_predictions(average([score_frames(predicted, truth, info, "")] * 8)))
     assert said[0].level == BAD and "<b>*wrist" in said[0].sentence
     assert "&lt;b&gt;&#42;wrist" in verdicts_section(said) and "<b>" not in verdicts_section(said)
 
@@ -123,7 +143,9 @@ def test_state_and_reward_are_held_against_the_last_state_and_the_mean():
     frames = np.zeros((3, 16, 16, 3), np.uint8)
     true = {"states": np.array([[0.0], [2], [4]]), "rewards": np.array([[5.0], [8]])}
     trajectory = Trajectory(EpisodeId("data", "train", "0.mp4"), "0.mp4", "", frames, num_given=1, **true)
-    prediction = Prediction(frames[1:], states=np.array([[2.0], [3]]), rewards=np.array([6.0, 8]))
+    prediction = Prediction(
+        frames[1:], states=np.array([[2.0], [3]]), rewards=np.array([6.0, 8]), successes=np.zeros(2)
+    )
     scores = score_replay(Replay(trajectory, prediction, 0), info).filter(like="error").to_dict("list")
     expected = {"state_error": [0, 0.25], "state_error_floor": [1, 4], "reward_error": [1, 0]}
     assert scores == expected | {"reward_error_floor": [0, 9]}
@@ -146,5 +168,5 @@ def test_the_fewest_steps_must_be_as_close_and_as_sharp():
 @pytest.mark.parametrize(("loss", "clips", "level"), [(0.5, 8, GOOD), (0.5, 1, UNSURE), (1.5, 8, BAD)])
 def test_a_lower_loss_is_good_only_on_enough_clips(loss, clips, level):
     lines = [{"step": step, "eval_loss": value, "eval_clips": clips} for step, value in enumerate([1.0, loss])]
-    (verdict,) = verdicts.on_run(History.parse("\n".join(map(json.dumps, lines)).encode()), 1, "base model", {}, False)
+    (verdict,) = verdicts.on_run(History.parse("\n".join(map(json.dumps, lines)).encode()), 1, "base model", {}, None)
     assert verdict.level == level

@@ -67,7 +67,7 @@ def test_its_episodes_are_recorded_as_a_dataset_that_blends_with_the_first(world
 def test_lerobots_own_command_evaluates_a_policy(world, recorded, checkpoints, tmp_path, kind):
     (tmp_path / "env.py").write_text(env_code(TrainingInfo.read(world), str(world)))
     options = {"dataset_name": str(recorded), "num_inference_steps": 1, "max_episode_steps": 6}
-    (documented,) = re.findall("```bash\n(lerobot-eval .*?)```", (ROOT / "docs/world-models.md").read_text(), re.S)
+    (documented,) = re.findall("```sh\n(lerobot-eval .*?)```", (ROOT / "docs/world-models.md").read_text(), re.S)
     typed = shlex.split(documented.replace("\\\n", " "))
     typed += [f"--policy.path={checkpoints[kind]}", f"--env.hub_path={tmp_path}", f"--output_dir={tmp_path / 'out'}"]
     typed += [f"--env.make_env_kwargs={json.dumps(options)}", "--eval.batch_size=2", "--eval.n_episodes=2"]

@@ -15,6 +15,7 @@ from cosmos25.data.frames.decoding import OPEN_OPTIONS
 from cosmos25.data.held_out import split_hash
 
 EPISODES = 4
+ROBOT_EPISODES = 8  # as many as a world model's verdict takes
 CHAINED_WINDOWS = 3
 
 
@@ -29,11 +30,11 @@ def read_truth(cache_folder: Path, row: Mapping[str, object]) -> np.ndarray | No
     return read_lossless_video(path, cast(int, row["num_frames"]))
 
 
-def read_lossless_video(path: Path, num_frames: int) -> np.ndarray | None:
+def read_lossless_video(path: Path, num_frames: int | None = None) -> np.ndarray | None:
     try:
         with path.open("rb") as file, av.open(file, "r", container_options=OPEN_OPTIONS) as container:
             decoded = list(container.decode(video=0))
-            if len(decoded) != num_frames or any(frame.is_corrupt for frame in decoded):
+            if num_frames not in (None, len(decoded)) or any(frame.is_corrupt for frame in decoded):
                 return None
             return np.stack([frame.to_ndarray(format="rgb24") for frame in decoded])
     except (OSError, ValueError, IndexError, av.FFmpegError):
@@ -54,7 +55,8 @@ def _choose_in_split(clips: Sequence[Clip], split: str) -> list[Clip]:
         if clip.sample.split == split and clip.bucket.num_frames > 1:
             episodes[clip.episode_id][clip.source].append(clip)
     chosen = []
-    for episode_id in sorted(episodes, key=split_hash)[:EPISODES]:
+    count = ROBOT_EPISODES if any(clip.sample.robot for clip in clips[:1]) else EPISODES
+    for episode_id in sorted(episodes, key=split_hash)[:count]:
         for windows in episodes[episode_id].values():
             chosen += _chain(windows)
     return chosen

@@ -1,0 +1,1 @@
+"""Rank policies in a world model, and check whether that model can."""
