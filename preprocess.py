@@ -144,7 +144,7 @@ def build(args: argparse.Namespace, processes: PartialState) -> None:
     options = cache_options(args)
     repo_id = on_main(choose_repository, args) if args.push_to_hub else None
     if processes.is_main_process:
-        print(f"Encoding on {device_name(processes.device)}, with the VAE in {args.vae_dtype}", file=sys.stderr)
+        print(f"Encoding on {device_name(processes.device)}", file=sys.stderr)
     summary = CacheBuilder(options).build()
     processes.destroy_process_group()
     if not processes.is_main_process:

@@ -107,7 +107,7 @@ def main(args: argparse.Namespace, folder: Path) -> None:
     rng = np.random.default_rng(0)
     frames = rng.integers(0, 256, (EPISODES, args.context_frames, HEIGHT, WIDTH, 3), np.uint8)
     actions = rng.normal(size=(EPISODES, FRAMES - args.context_frames, JOINTS))
-    env = make_env(world, n_envs=EPISODES, num_inference_steps=STEPS, **OPTIONS)
+    env = make_env(world, n_envs=EPISODES, num_inference_steps=STEPS, predict_every=actions.shape[1], **OPTIONS)
     model = env.envs[0].model
 
     def step() -> None:

@@ -130,4 +130,10 @@ def progress(items: Iterable[Item], label: str, total: int, unit: str) -> Iterab
 
 @functools.cache
 def _gloo_group(world: object) -> dist.ProcessGroup:
-    return dist.new_group(backend="gloo", timeout=TIMEOUT)  # type: ignore[return-value]
+    try:
+        return dist.new_group(backend="gloo", timeout=TIMEOUT)  # type: ignore[return-value]
+    except RuntimeError as error:
+        raise ConnectionLostError(
+            "the processes cannot connect to each other over gloo: set GLOO_SOCKET_IFNAME to a network interface that"
+            f" all machines share, such as eth0, and check the firewall ({error})"
+        ) from error

@@ -125,7 +125,7 @@ class StepTimer:
         """Take a first step, which compiles, and measure the memory of a pass whose gradients exist already."""
         self.timings.append(timing)
         with suppress(torch.OutOfMemoryError):
-            timing.first_step = self._time_step(timing)
+            timing.first_step = self.time_step(timing)
             timing.activations = peak_allocation(lambda: self._one_pass(timing), self.device)
         return timing
 
@@ -133,7 +133,7 @@ class StepTimer:
         """The steps take turns, so that a busy machine or a hot GPU slows all alike."""
         fitting = [timing for timing in self.timings if timing.activations is not None]
         for timing in fitting * rounds:
-            timing.times.append(self._time_step(timing))
+            timing.times.append(self.time_step(timing))
         baseline = next((timing for timing in fitting if timing.name == "stock compiled"), fitting[0])
         return table(COLUMNS, [timing.row(baseline) for timing in self.timings])
 
@@ -142,12 +142,12 @@ class StepTimer:
         loss.backward()
         return loss.detach()
 
-    def _time_step(self, timing: Timing) -> float:
-        def step() -> None:
-            self.optimizer.zero_grad()
-            loss = self._one_pass(timing)
-            norm = torch.nn.utils.clip_grad_norm_(self.trained, 1.0)
-            self.optimizer.step()
-            timing.loss, timing.gradient_norm = loss.item(), norm.item()
+    def step(self, timing: Timing) -> None:
+        self.optimizer.zero_grad()
+        loss = self._one_pass(timing)
+        norm = torch.nn.utils.clip_grad_norm_(self.trained, 1.0)
+        self.optimizer.step()
+        timing.loss, timing.gradient_norm = torch.stack([loss, norm]).tolist()
 
-        return seconds(step, self.device)
+    def time_step(self, timing: Timing) -> float:
+        return seconds(lambda: self.step(timing), self.device)

@@ -40,6 +40,7 @@ PARTS = {
     "compiled": Part("Compiled, with some blocks recomputed", "cosmos25.checkup.steps:compiled", 14),
     "environment": Part("A step of the environment", "cosmos25.checkup.runs:environment", 10),
     "ranks": Part("Two processes", "cosmos25.checkup.runs:two_ranks", 10),
+    "ddp_memory": Part("A full fine-tune's memory under DDP", "cosmos25.checkup.runs:ddp_memory", 6),
     "memory": Part("Counted against measured memory", "cosmos25.checkup.steps:memory", 5),
     "speed": Part("The step beside its peers", "cosmos25.checkup.steps:speed", 16),
 }

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from diffusers import CosmosTransformer3DModel
 from safetensors.torch import load_file
 
 import cosmos25
@@ -16,11 +18,14 @@ from cosmos25.checkup.machine import ON_GPU
 from cosmos25.cli.commands import as_words, run_script, script_path
 from cosmos25.errors import InputError
 from cosmos25.model import shapes
+from cosmos25.model.files import MINIATURE_DIR
 
 TRAINER, ADAPTER = "train_cosmos25_t2w_lora.py", "pytorch_lora_weights.safetensors"
 SHAPE = {"height": shapes.SIDE, "width": shapes.SIDE, "num_frames": shapes.NUM_FRAMES}
 TRAINING = {"train_batch_size": 8, "rank": 8, "learning_rate": 2e-3, "compile": "off", "eval_fraction": 0.1}
 TOLERANCE = 0.05  # a GPU's backward kernels add up in no fixed order
+TWO_RANKS = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
+MOST_COPIES = 4.7
 LEVELS_APART = 8  # far more than the rounding of bf16
 
 
@@ -100,13 +105,32 @@ def two_ranks(scratch: Path) -> Iterator[str]:
         yield "There is only one GPU, so DDP and FSDP2 are not checked."
         return
     (expected,) = column(train(scratch, "alone", max_train_steps=1, gradient_accumulation_steps=2), "grad_norm")
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
     for name in ("DDP", "FSDP2"):
         flags = as_words(dataset_name=make_cache(scratch), output_dir=scratch / name, max_train_steps=1, **TRAINING)
         variables = {"ACCELERATE_USE_CPU": str(not ON_GPU), "ACCELERATE_USE_FSDP": str(name == "FSDP2").lower()}
         variables["FSDP_VERSION"] = "2"
-        subprocess.run([*launcher, str(script_path(TRAINER)), *flags], check=True, env=os.environ | variables)
+        subprocess.run([*TWO_RANKS, str(script_path(TRAINER)), *flags], check=True, env=os.environ | variables)
         (found,) = column(scratch / name, "grad_norm")
         yield f"- The gradient's norm in one step is {found:.5f} under {name}, and {expected:.5f} on one process."
         if not abs(found - expected) < TOLERANCE * expected:
             raise InputError(f"a step under {name} differs from the same step on one process")
+
+
+def ddp_memory(scratch: Path) -> Iterator[str]:
+    """On a transformer so large, and clips so small, that nearly all memory goes by the number of weights."""
+    if torch.cuda.device_count() < 2:
+        yield "It takes two GPUs to check that DDP holds the gradients only once."
+        return
+    model = shutil.copytree(MINIATURE_DIR, scratch / "wide", ignore=shutil.ignore_patterns("transformer"))
+    small = CosmosTransformer3DModel.from_pretrained(MINIATURE_DIR / "transformer")
+    wide = CosmosTransformer3DModel.from_config(small.config, num_attention_heads=64, num_layers=4)
+    wide.crossattn_proj = small.crossattn_proj  # so that the miniature's cache suits it
+    wide.save_pretrained(model / "transformer")
+
+    flags = as_words(pretrained_model_name_or_path=model, dataset_name=make_cache(scratch), output_dir=scratch / "full")
+    flags += as_words(max_train_steps=3, eval_fraction=0, num_validation_videos=0, compile="off")
+    subprocess.run([*TWO_RANKS, str(script_path("train_cosmos25_t2w.py")), *flags], check=True)
+    copies = max(column(scratch / "full", "peak_memory_gib")) * 2**30 / (4 * wide.num_parameters())
+    yield f"A full fine-tune under DDP peaks at {copies:.2f} times its weights. With gradients and AdamW, that is 4."
+    if copies > MOST_COPIES:
+        raise InputError("DDP holds the gradients twice, so a run may run out. Pass a lower --gpu_memory_gib.")

@@ -93,8 +93,8 @@ def add_encoding_flags(add: AddArgument) -> None:
     add("--drop_static", action="store_true", help="Leave out black and frozen segments.")
     add("--caption_prompt", help="Ask --caption_model this, in place of a paragraph on scene, motion and camera.")
     add("--raw_text", action="store_true", help="Store text before the projection, to train it too (100x the disk).")
-    add("--vae_tiling", action="store_true", help="Encode in tiles, for a GPU with little memory.")
-    add("--vae_dtype", choices=["fp32", "bf16"], default="fp32", help="Run the VAE in this precision.")
+    add("--vae_tiling", action="store_true", help="Encode in tiles, as a GPU that is too small does by itself.")
+    add("--vae_dtype", choices=["fp32", "bf16"], help="The default is fp32, or bf16 if the GPU is too small for that.")
 
 
 def check_clip_flags(flags: Mapping[str, object]) -> None:

@@ -1,6 +1,7 @@
 """Frames to latents and back."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -10,9 +11,12 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor
 
 from cosmos25.generation.offloading import on_device
+from cosmos25.model.clip_shape import FRAMES_PER_LATENT, PIXELS_PER_LATENT
 from cosmos25.model.encoders import encode_clips, latent_statistics
 
 logger = logging.getLogger(__name__)
+PIXELS_AT_A_TIME = 2**22  # three clips of 13x256x320, which take 2.3 GiB
+LEAST_FRAMES = 13  # It works through a clip in pieces, so a shorter one saves little.
 
 
 @dataclass(frozen=True)
@@ -24,14 +28,21 @@ class Autoencoder:
 
     def encode(self, videos: np.ndarray) -> Tensor:
         with on_device(self.vae, self.device):
-            return encode_clips(self.vae, videos)
+            size = _clips_at_a_time(videos.shape[1:4])
+            parts = [encode_clips(self.vae, videos[first : first + size]) for first in range(0, len(videos), size)]
+        return torch.cat(parts)
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> np.ndarray:
         mean, inverse_std = latent_statistics(self.vae, latents.device)
         latents = latents / inverse_std + mean
+        frames, height, width = latents.shape[2:]
+        size = _clips_at_a_time((FRAMES_PER_LATENT * frames, PIXELS_PER_LATENT * height, PIXELS_PER_LATENT * width))
         with on_device(self.vae, self.device):
-            pixels = self._decode_or_tile(latents.to(self.device, self.vae.dtype)).float()
+            return np.concatenate([self._decode_to_bytes(part) for part in latents.split(size)])
+
+    def _decode_to_bytes(self, latents: Tensor) -> np.ndarray:
+        pixels = self._decode_or_tile(latents.to(self.device, self.vae.dtype)).float()
         if not pixels.isfinite().all():
             raise FloatingPointError("the model's output is not finite")
         levels = pixels.add_(1).mul_(127.5).round_().clamp_(0, 255).byte()
@@ -54,3 +65,9 @@ class Autoencoder:
             logger.warning("The VAE ran out of GPU memory, so from now on it works in tiles, as with --vae_tiling")
             self.vae.enable_tiling()
         return self.vae.decode(latents).sample
+
+
+def _clips_at_a_time(shape: Sequence[int]) -> int:
+    """The VAE gains nothing from a large batch, and needs far more memory for it than the transformer."""
+    frames, height, width = shape
+    return max(1, PIXELS_AT_A_TIME // (max(frames, LEAST_FRAMES) * height * width))

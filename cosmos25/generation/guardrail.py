@@ -32,6 +32,10 @@ class SafetyChecker(Protocol):
     def check_video_safety(self, frames: np.ndarray) -> np.ndarray | bool | None: ...
 
 
+class Movable(Protocol):
+    def to(self, device: torch.device, /) -> object: ...
+
+
 class MiniatureChecker:
     """Passes everything. The miniature makes only shapes, and holds none of NVIDIA's weights."""
 
@@ -46,14 +50,19 @@ class MiniatureChecker:
 
 
 class Guardrail:
-    """A checker that is in host memory, and on the device only while it works."""
+    """A checker in host memory, of which a check brings to the device only the part that it needs.
 
-    def __init__(self, checker: SafetyChecker, device: torch.device) -> None:
+    With `keeps_video_part`, that part then stays, for an environment that checks at every step.
+    """
+
+    def __init__(self, checker: SafetyChecker, device: torch.device, keeps_video_part: bool = False) -> None:
         self._checker = checker
         self._device = device
+        self._keeps_video_part = keeps_video_part
+        self._kept: list[Movable] = []
 
     def check_prompts(self, prompts: Iterable[str]) -> None:
-        with self._on_device():
+        with self._on_device("text_guardrail"):
             for prompt in dict.fromkeys(prompts):
                 answer = self._checker.check_text_safety(prompt)
                 if not isinstance(answer, bool | np.bool_):
@@ -73,7 +82,7 @@ class Guardrail:
 
     def check_in_place(self, videos: Iterable[np.ndarray]) -> None:
         """The checker is moved once for them all. Raises BlockedError if it blocks any."""
-        with self._on_device():
+        with self._on_device("video_guardrail", keep=self._keeps_video_part):
             for frames in videos:
                 frames[:] = self._check(frames)
 
@@ -88,14 +97,21 @@ class Guardrail:
         return np.asarray(checked)
 
     @contextmanager
-    def _on_device(self) -> Iterator[None]:
-        move = getattr(self._checker, "to", lambda device: None)
+    def _on_device(self, part: str, keep: bool = False) -> Iterator[None]:
+        """`part` is a name in NVIDIA's checker. Any other checker moves as a whole."""
+        models = getattr(getattr(self._checker, part, None), "models", [self._checker])
+        to_move = [model for model in models if hasattr(model, "to") and model not in self._kept]
         try:
-            move(self._device)
+            for model in to_move:
+                model.to(self._device)
+            if keep:
+                self._kept += to_move
             with torch.no_grad(), _failing_closed():
                 yield
         finally:
-            move(torch.device("cpu"))
+            for model in to_move:
+                if model not in self._kept:
+                    model.to(torch.device("cpu"))
 
 
 class _CaughtErrors(logging.Handler):

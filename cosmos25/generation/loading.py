@@ -64,10 +64,6 @@ class Runtime:
     def dtype(self) -> torch.dtype:
         return PRECISIONS[self.mixed_precision]
 
-    @property
-    def text_encoder_device(self) -> torch.device:
-        return HOST if self.offload == "blocks" else self.device
-
     def check_can_run(self, *models: Weights) -> None:
         """Call it before anything large is downloaded."""
         for base_name in dict.fromkeys(weights.base.name for weights in models):
@@ -77,9 +73,9 @@ class Runtime:
             check_trainer(weights.info, self.trainer)
 
 
-def load_guardrail(base: Base, runtime: Runtime) -> Guardrail:
+def load_guardrail(base: Base, runtime: Runtime, keeps_video_part: bool = False) -> Guardrail:
     checker = base.load_once("checker", lambda: load_safety_checker(base.locate("vae"), runtime.safety_checker))
-    return Guardrail(checker, runtime.device)
+    return Guardrail(checker, runtime.device, keeps_video_part and runtime.offload == "none")
 
 
 def load_sampler(weights: Weights, runtime: Runtime, progress_label: str | None = None) -> Sampler:

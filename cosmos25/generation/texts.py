@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from cosmos25.errors import InputError
 from cosmos25.generation.guardrail import autograd_preserved
-from cosmos25.model.encoders import encode_prompts, release_memory, truncated_prompts
+from cosmos25.model.encoders import encode_prompts, truncated_prompts
 
 try:
     with autograd_preserved():
@@ -29,14 +28,5 @@ def encode_texts(model_dir: Path, prompts: Sequence[str], device: torch.device, 
     """Each prompt's features, [1, 512, width]."""
     for prompt in truncated_prompts(model_dir, prompts) - {DEFAULT_NEGATIVE_PROMPT}:
         logger.warning(f"The model reads only the first 512 tokens of the prompt {prompt[:60]!r}...")
-
-    def encode_on(device: torch.device) -> dict[str, Tensor]:
-        texts = encode_prompts(model_dir, prompts, device, project=project)
-        return {prompt: text[None] for text, prompt in zip(texts, prompts, strict=True)}
-
-    # The 7B encoder takes 13 GiB: more than a GPU needs for the 2B transformer.
-    with suppress(torch.OutOfMemoryError):
-        return encode_on(device)
-    logger.warning("The text encoder does not fit on the GPU, so it runs on the CPU")
-    release_memory()
-    return encode_on(torch.device("cpu"))
+    texts = encode_prompts(model_dir, prompts, device, project=project)
+    return {prompt: text[None] for text, prompt in zip(texts, prompts, strict=True)}

@@ -39,7 +39,7 @@ def in_blocks(requests: Sequence[Request]) -> Iterator[list[Request]]:
 def encode_requests(requests: Sequence[Request], base: Base, runtime: Runtime) -> dict[str, Tensor]:
     """The features are not projected, so that they serve every model on this base."""
     encoder_dir = base.locate(*TEXT_ENCODER_PARTS)
-    return encode_texts(encoder_dir, prompts_to_encode(requests), runtime.text_encoder_device, project=False)
+    return encode_texts(encoder_dir, prompts_to_encode(requests), runtime.device, project=False)
 
 
 def sample_video(

@@ -75,7 +75,7 @@ class WorldModel:
         self.width = self.info.shape["width"]
         self.num_frames = self.info.shape["num_frames"]
         self.device = runtime.device
-        self.guardrail = load_guardrail(weights.base, runtime)
+        self.guardrail = load_guardrail(weights.base, runtime, keeps_video_part=True)
         self.sampler = load_sampler(weights, runtime)
         self.transformer = self.sampler.denoiser.transformer
         self.vae = self.sampler.autoencoder.vae

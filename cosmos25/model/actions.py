@@ -110,8 +110,8 @@ class Normalizer:
     def normalize(self, raw: ArrayLike) -> Tensor:
         """[..., size] or [..., width] in raw units, to fp32 of the same shape."""
         actions = torch.as_tensor(raw).float().unflatten(-1, (-1, self.size))
-        gain = actions.new_tensor([1 / std if std else 0.0 for std in self.std])
-        return ((actions - actions.new_tensor(self.mean)) * gain).flatten(-2)
+        gain = constant([1 / std if std else 0.0 for std in self.std], actions)
+        return ((actions - constant(self.mean, actions)) * gain).flatten(-2)
 
     def with_range(self, raw: Tensor) -> "Normalizer":
         """The range becomes that of these values."""
@@ -162,6 +162,11 @@ class Normalizer:
             f" {low[number]:.4g} to {high[number]:.4g}. Check the units, and the order of the numbers"
         )
         return True
+
+
+def constant(values: Sequence[float], like: Tensor) -> Tensor:
+    """`new_tensor` would wait for the GPU."""
+    return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)
 
 
 def hold_last(actions: Tensor, length: int) -> Tensor:

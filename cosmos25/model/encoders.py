@@ -2,6 +2,8 @@
 
 import gc
 import json
+import logging
+import math
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
+from accelerate import cpu_offload
 from accelerate.utils import patch_environment
 from diffusers import AutoencoderKLWan
 from torch import Tensor
@@ -18,8 +21,10 @@ from transformers.utils import logging as transformers_logging
 from cosmos25.model.clip_shape import TEXT_TOKENS
 from cosmos25.model.files import read_projection
 
+logger = logging.getLogger(__name__)
 SYSTEM_PROMPT = "You are a helpful assistant who will provide prompts to an image generator."
 PROMPTS_TOKENIZED_AT_A_TIME = 256
+WORKING_BYTES = 2**30  # for the text projection, and a prompt's states in all layers
 
 
 def load_tokenizer(model_dir: Path) -> PreTrainedTokenizerBase:
@@ -72,8 +77,10 @@ def encode_prompts(
         return
     projection = read_projection(model_dir) if project else []
     tokenizer = load_tokenizer(model_dir)
-    encoder = _load_language_model(model_dir).to(device)
-    projection = [tensor.to(device, encoder.dtype) for tensor in projection]
+    encoder = _load_language_model(model_dir)
+    dtype = encoder.dtype
+    _place(encoder, device)
+    projection = [tensor.to(device, dtype) for tensor in projection]
     try:
         for prompt in prompts:
             token_ids = torch.tensor(_token_ids(tokenizer, [prompt], TEXT_TOKENS, "max_length"), device=device)
@@ -81,6 +88,23 @@ def encode_prompts(
     finally:
         del encoder, projection
         release_memory()
+
+
+def _place(encoder: PreTrainedModel, device: torch.device) -> None:
+    """The real one takes 13 GiB. Where that is too much, each layer visits the device for its own pass."""
+    size = sum(parameter.nbytes for parameter in encoder.parameters())
+    if size + WORKING_BYTES < free_memory(device):
+        encoder.to(device)
+    else:
+        logger.info("The text encoder does not fit on the GPU, so its layers are streamed through it")
+        cpu_offload(encoder, device)
+
+
+def free_memory(device: torch.device) -> float:
+    if device.type != "cuda":
+        return math.inf
+    release_memory()
+    return torch.cuda.mem_get_info(device)[0]
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from diffusers import CosmosTransformer3DModel
 from torch import Tensor, nn
 
-from cosmos25.model.actions import EMBEDDERS, Normalizer, add_action_embedder
+from cosmos25.model.actions import EMBEDDERS, Normalizer, add_action_embedder, constant
 from cosmos25.model.clip_shape import FRAMES_PER_LATENT, LATENT_CHANNELS
 
 HEAD = "outcome_head"  # its name in the transformer
@@ -89,7 +89,7 @@ class OutcomeHead(nn.Module):
 
         std = self._std(latents)
         noise = (NOISE if self.training else 0.0) * batch["noise"]
-        state = states[torch.arange(batch_size), num_given - 1]
+        state = states[torch.arange(batch_size, device=states.device), num_given - 1]
         state = state + std[:-1] * noise.flatten(1)[:, : state.shape[1]]
         predicted = self(latents + noise, num_given, extra["actions"], state)
 
@@ -131,8 +131,8 @@ class OutcomeHead(nn.Module):
 
         Learning which takes a few episodes, where the MLP needs hundreds.
         """
-        raw = actions.unflatten(-1, (-1, self.actions.size)) * state.new_tensor(self.actions.std)
-        raw = raw + state.new_tensor(self.actions.mean)
+        raw = actions.unflatten(-1, (-1, self.actions.size)) * constant(self.actions.std, state)
+        raw = raw + constant(self.actions.mean, state)
         to_target = raw[:, :, -1] - state[:, None]
         moved = (raw.sum(dim=2) * is_new).cumsum(dim=1)
         gains = SERVO_SPEED * servo.float()
@@ -142,7 +142,7 @@ class OutcomeHead(nn.Module):
         """Of each number of an outcome. One that never moved has 0, and so stays where it is."""
         of_states = self.states.std if self.states else ()
         of_reward = self.rewards.std if self.rewards else (0,)
-        return like.new_tensor([*of_states, *of_reward])
+        return constant([*of_states, *of_reward], like)
 
 
 def _is_new(num_given: Tensor, count: int) -> Tensor:

@@ -56,12 +56,13 @@ def retry_when_busy() -> None:
 
 
 def _retrying_client() -> Any:
-    """The usual client, with every request sent through its own backoff, which by itself it gives only to some."""
+    """The usual client, with all but commits sent through its own backoff, which by itself it gives only to some."""
     client: Any = default_client_factory()
     request_once = client.request
 
     def request(method: Any, url: Any, *, extensions: dict[str, Any] | None = None, **options: Any) -> Any:
-        if extensions and "backing_off" in extensions:  # `http_backoff` calls this client in turn.
+        is_commit = method == "POST" and "/commit/" in str(url)  # It may have gone through in spite of the error.
+        if is_commit or (extensions and "backing_off" in extensions):  # `http_backoff` calls this client in turn.
             return request_once(method, url, extensions=extensions, **options)
         return http_backoff(
             method,

@@ -1,5 +1,6 @@
 """A pass on the largest clips before step 1, so that a run that cannot fit, learn or be saved stops at once."""
 
+import time
 from collections.abc import Callable
 
 import torch
@@ -16,6 +17,10 @@ from cosmos25.training.placement import largest_shape
 from cosmos25.training.run import Run
 from cosmos25.training.sharding import local_part
 
+# The first step rebuilds DDP's buckets. NCCL holds the old ones until its watchdog, which polls ten times a second, has
+# seen their last use end.
+WATCHDOG_SECONDS = 1
+
 
 def try_largest_batch(
     run: Run, data: TrainingData, model: nn.Module, optimizer: Optimizer, accumulate_gradients: Callable[..., object]
@@ -26,6 +31,7 @@ def try_largest_batch(
     check_optimizer_has(optimizer, trained)
     if set(parameters_of(optimizer)) - set(model.parameters()):
         raise InputError("the optimizer has a parameter that would never be saved: attach it to the transformer")
+    is_ddp = isinstance(model, nn.parallel.DistributedDataParallel)
     buffers = {buffer: buffer.clone() for buffer in model.buffers()}  # An added batch norm would count this pass.
     with sync_errors():
         micro_batches = [data.largest_batch(args.train_batch_size)]
@@ -34,7 +40,8 @@ def try_largest_batch(
         accumulate_gradients(model, micro_batches, args, run.accelerator)
         if idle := [name for name, parameter in trained.items() if parameter.grad is None]:
             raise InputError(f"{idle[0]} gets no gradient: use it in the loss, or freeze it")
-        if args.gradient_accumulation_steps > 1 or run.accelerator.num_processes > 1:  # again, beside the gradients
+        # DDP's buckets were there already, and a second pass would rebuild them too early.
+        if not is_ddp and (args.gradient_accumulation_steps > 1 or args.fsdp):  # again, beside the gradients
             accumulate_gradients(model, micro_batches, args, run.accelerator)
         del reserved
     except torch.OutOfMemoryError as error:
@@ -51,8 +58,10 @@ def try_largest_batch(
         raise
     for buffer, before in buffers.items():
         buffer.copy_(before)
-    is_ddp = isinstance(model, nn.parallel.DistributedDataParallel)
     model.zero_grad(set_to_none=not is_ddp)  # DDP's gradients must stay views of its buckets.
+    if is_ddp and run.accelerator.device.type == "cuda":
+        torch.cuda.synchronize()
+        time.sleep(WATCHDOG_SECONDS)
 
 
 def check_optimizer_has(optimizer: Optimizer, trained: dict[str, nn.Parameter]) -> None:

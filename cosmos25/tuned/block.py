@@ -84,7 +84,9 @@ def block_forward(
     time_offset: Tensor,
     shared: Shared,
     plan: BlockPlan,
+    mlp_chunks: int = 1,
 ) -> Tensor:
+    mlp_chunks = MLP_CHUNKS if plan.chunk_mlp else mlp_chunks
     kernels, split, layers, norms = shared.kernels, shared.split, weights.layers, weights.norms
     batch = len(hidden) // split.frames
     (*own_norm, own_gate), (*cross_norm, cross_gate), (*mlp_norm, mlp_gate) = (
@@ -122,9 +124,9 @@ def block_forward(
         # Only a trained gate needs the last matmul's result in the backward pass.
         output_unused = replaying and not mlp_gate.requires_grad
         inputs = (hidden, *mlp_norm, mlp_gate)
-        if not plan.chunk_mlp:
+        if mlp_chunks == 1:
             return feed_forward(inputs, output_unused)
-        chunks = zip(*(tensor.chunk(MLP_CHUNKS) for tensor in inputs), strict=True)
+        chunks = zip(*(tensor.chunk(mlp_chunks) for tensor in inputs), strict=True)
         return torch.cat([feed_forward(chunk, output_unused) for chunk in chunks])
 
     return run_stages(plan, before_attention, after_attention, hidden)

@@ -25,6 +25,7 @@ class Layer(NamedTuple):
     weight_scale: float
     lora_scale: float
     sums_in_matmul: bool = True  # in a compiled graph that costs a copy, and the next kernel can add instead
+    joins_factors: bool = False  # A widening product takes the branch in: x @ w + y @ b is [x, y] @ [w; b].
 
 
 @dataclass(frozen=True)
@@ -129,12 +130,28 @@ def _multiply(layers: list[Layer], hidden: Tensor, outputs_unused: bool) -> tupl
         for layer, part in zip(layers, low_rank.split(ranks, dim=1), strict=True):
             if outputs_unused:
                 output = rows.new_empty(len(rows), len(layer.weight))
+            elif layer.joins_factors and layer.lora_b is not None and len(layer.weight) > rows.shape[1]:
+                up = _scaled(layer.lora_b, layer.lora_scale).to(dtype)
+                output = torch.cat([rows, part], dim=1) @ torch.cat([layer.weight.to(dtype), up], dim=1).T
             else:
                 # The thin product goes first, so that reading it back hides behind the wide one's arithmetic.
                 branch = None if layer.lora_b is None else part @ _scaled(layer.lora_b, layer.lora_scale).to(dtype).T
                 output = _add_product(branch, rows, layer.weight.to(dtype).T, layer)
             outputs.append(output.unflatten(0, hidden.shape[:-1]))
     return outputs, low_rank
+
+
+def _input_gradient(layers: list[Layer], grads: list[Tensor], lora_a: Tensor | None, grad_low_rank: Tensor) -> Tensor:
+    dtype = grad_low_rank.dtype
+    first = layers[0]
+    is_widening = len(layers) == 1 and first.weight.shape[1] > len(first.weight)
+    if first.joins_factors and is_widening and lora_a is not None:
+        return torch.cat([grads[0], grad_low_rank], dim=1) @ torch.cat([first.weight.to(dtype), lora_a])
+    total = None if lora_a is None else grad_low_rank @ lora_a
+    for layer, grad in zip(layers, grads, strict=True):
+        total = _add_product(total, grad, layer.weight.to(dtype), layer)
+    assert total is not None
+    return total
 
 
 class _Project(torch.autograd.Function):
@@ -176,8 +193,5 @@ class _Project(torch.autograd.Function):
                         grad_matrices[3 * i + 2] = _scaled((grad.T @ parts[i]).to(layer.lora_b.dtype), layer.lora_scale)
                 del rows  # before its gradient is allocated
             if ctx.needs_input_grad[1]:
-                total = None if lora_a is None else grad_low_rank @ lora_a
-                for layer, grad in zip(layers, grads, strict=True):
-                    total = _add_product(total, grad, layer.weight.to(dtype), layer)
-                    grad_hidden = total.view(ctx.input_shape)
+                grad_hidden = _input_gradient(layers, grads, lora_a, grad_low_rank).view(ctx.input_shape)
         return None, grad_hidden, *grad_matrices

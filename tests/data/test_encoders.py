@@ -4,6 +4,7 @@ import gc
 import json
 import shutil
 import weakref
+from unittest import mock
 
 import av
 import datasets
@@ -52,6 +53,23 @@ def test_the_cache_equals_the_stock_pipeline(tmp_path, pipeline, device, raw):
         text = text if raw else pipeline.transformer.crossattn_proj(text)
         cached = load_file(tmp_path / "cache" / row["text_files"][0])["text"]
         torch.testing.assert_close(cached, text[0].cpu(), rtol=0, atol=0)
+
+
+def test_streamed_layers_give_the_same_features(device, monkeypatch):
+    prompts = ["A red ball moves up.", ""]
+    whole = list(encoders.encode_prompts(MINIATURE_DIR, prompts, device))
+    monkeypatch.setattr(encoders, "free_memory", lambda device: 0)
+    monkeypatch.setattr(encoders, "cpu_offload", offload := mock.Mock(wraps=encoders.cpu_offload))
+    torch.testing.assert_close(list(encoders.encode_prompts(MINIATURE_DIR, prompts, device)), whole, rtol=0, atol=0)
+    assert offload.called
+
+
+def test_a_cache_keeps_the_precision_of_its_vae(tmp_path):
+    write_clips(tmp_path / "clips", 1, seed=0)
+    flags = ["--dataset_name", str(tmp_path / "clips"), "--output_dir", str(tmp_path / "cache"), "--buckets", "5x32x32"]
+    for typed, files in [(["--vae_dtype", "bf16"], 1), ([], 1), (["--vae_dtype", "fp32"], 2)]:
+        preprocess.main(preprocess.parse_args(flags + typed))
+        assert len(list(tmp_path.glob("cache/latents/*/*"))) == files
 
 
 def test_truncation_is_reported_from_the_first_token_lost(pipeline):

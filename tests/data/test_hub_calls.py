@@ -23,12 +23,19 @@ def download(name="lab/data", **options):
 
 
 def test_a_busy_hub_is_tried_again(served, tmp_path):
-    served.faults = {"/api/datasets": [429, 503], "/resolve/": [500], "/commit/": [502, 429]}
+    served.faults = {"/api/datasets": [429, 503], "/resolve/": [500]}
     huggingface_hub.upload_file(path_or_fileobj=b"new", path_in_repo="b.txt", repo_id="lab/data", repo_type="dataset")
     download()
     assert (tmp_path / "b.txt").read_text() == "new"
     assert sorted(served.downloads) == ["a.txt", "b.txt"]
     assert not any(served.faults.values())
+
+
+def test_a_commit_is_not_sent_twice(served):
+    served.faults = {"/commit/": [502]}
+    with pytest.raises(InputError, match="HTTP 502"), hub_calls.failing_with(ADVICE):
+        huggingface_hub.upload_file(path_or_fileobj=b"new", path_in_repo="b", repo_id="lab/data", repo_type="dataset")
+    assert sum("/commit/" in path for path in served.requests) == 1
 
 
 @pytest.mark.parametrize(("fault", "cause"), [(500, "HTTP 500"), (429, "limiting the rate"), ("drop", "be reached")])

@@ -92,25 +92,19 @@ def test_several_prompts_and_seeds_overwrite_nothing(tmp_path, recorder, device,
 
 def test_a_card_too_small_for_the_text_encoder_and_a_whole_decode(tmp_path, recorder, device, monkeypatch, caplog):
     expected = stock_video(stock_pipeline(device))
-    decode, devices = AutoencoderKLWan._decode, []
-
-    def encode_on_second_try(model_dir, prompts, asked, **options):
-        devices.append(asked.type)
-        if len(devices) == 1:
-            raise torch.OutOfMemoryError
-        yield from encoders.encode_prompts(model_dir, prompts, device, **options)
+    decode = AutoencoderKLWan._decode
 
     def decode_only_in_tiles(vae, latents):
         if not vae.use_tiling:
             raise torch.OutOfMemoryError
         return decode(vae, latents)
 
-    monkeypatch.setattr("cosmos25.generation.texts.encode_prompts", encode_on_second_try)
+    monkeypatch.setattr(encoders, "free_memory", lambda device: 0)
     monkeypatch.setattr(AutoencoderKLWan, "_decode", decode_only_in_tiles)
     generate(tmp_path, "--prompt", PROMPT, *RECORDER)
-    assert devices == [device.type, "cpu"] and gap(recorder.videos[0], expected) <= 1
-    on_the_encoder, on_the_vae = warnings_in(caplog)
-    assert "CPU" in on_the_encoder and "--vae_tiling" in on_the_vae
+    assert gap(recorder.videos[0], expected) <= 1
+    (on_the_vae,) = warnings_in(caplog)
+    assert "--vae_tiling" in on_the_vae
 
 
 def test_the_video_saved_is_the_one_that_the_checker_returns(tmp_path, recorder, monkeypatch):

@@ -213,13 +213,23 @@ def test_one_frame_goes_with_many_plans_and_scoring_decodes_no_last_chunk(model,
     assert gap(episode.step(plans[1])["high"], videos[1]) <= 2  # Neither has moved the episode itself.
 
 
-def test_the_guardrail_visits_the_device_once_for_a_batch(world, recorder, monkeypatch):
+@pytest.mark.parametrize(("offload", "count"), [("none", 1), ("model", 4)])
+def test_the_guardrail_stays_on_the_device_unless_the_model_is_offloaded(world, recorder, monkeypatch, offload, count):
     moves = []
     monkeypatch.setattr(recorder, "to", lambda self, device: moves.append(device), raising=False)
-    episode = cosmos25.WorldModel.from_pretrained(world, safety_checker=RECORDER[1]).start([VIEW] * 3, **QUICK)
+    model = cosmos25.WorldModel.from_pretrained(world, safety_checker=RECORDER[1], offload=offload)
+    episode = model.start([VIEW] * 3, **QUICK)
     moves.clear()
-    episode.step([ACTIONS[:2]] * 3)
-    assert len(moves) == 2 and len(recorder.videos) == 3
+    for _ in range(2):
+        episode.step([ACTIONS[:2]] * 3)
+    assert len(moves) == count and len(recorder.videos) == 6
+
+
+def test_the_vae_takes_a_large_batch_in_parts(model, vae_calls, monkeypatch):
+    whole = model.rollout([VIEW] * 3, [ACTIONS[:2]] * 3, seed=[0, 1, 2], **QUICK)
+    monkeypatch.setattr("cosmos25.generation.autoencoder.PIXELS_AT_A_TIME", 2 * 13 * 32 * 64)
+    parts = model.rollout([VIEW] * 3, [ACTIONS[:2]] * 3, seed=[0, 1, 2], **QUICK)
+    assert [batch for _, batch, _ in vae_calls] == [3, 3, 2, 1, 2, 1] and gap(parts["high"], whole["high"]) <= 1
 
 
 def test_generate_streams_a_long_plan_with_its_states(world, model, tmp_path, recorder, capsys, monkeypatch):

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from runs import FULL, LORA, SHAPE, column, command, train
 from safetensors.torch import load_file, save_file
 
 import train_cosmos25_t2w_lora
-from cosmos25 import InputError
+from cosmos25 import InputError, ranks
 from cosmos25.cli import libraries
 from cosmos25.model.clip_shape import MAX_TOKENS_AN_AXIS
 from cosmos25.model.files import MINIATURE_DIR
@@ -226,3 +227,10 @@ def test_a_users_additions_to_requirements_are_read_as_pip_reads_them(tmp_path, 
     (tmp_path / "requirements.txt").write_text("\ufeff# mine\r\n\r\n--no-index\r\nnumpy >= 1.0  # why\r\n", "utf-8")
     monkeypatch.setattr(libraries, "__file__", str(tmp_path / "cli" / "libraries.py"))
     assert list(map(str, libraries.requirements())) == ["numpy>=1.0"]
+
+
+def test_processes_that_cannot_connect_are_not_said_to_have_ended(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "new_group", mock.Mock(side_effect=RuntimeError("connectFullMesh failed")))
+    with pytest.raises(InputError, match="GLOO_SOCKET_IFNAME.*connectFullMesh"):
+        ranks.largest(1.0)

@@ -47,12 +47,24 @@ def test_output_and_gradients_equal_stock(device, plan, lora, compile):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("plan", ["none", "selective"])
-def test_inductor_equals_stock(device, plan):
+def test_inductor_equals_stock(device, plan, monkeypatch):
+    monkeypatch.setattr("cosmos25.tuned.whole_block.SMALL_CLIP_BYTES", 0)
     if device.type == "cpu" and not shutil.which("g++"):
         pytest.skip("Inductor needs a C++ compiler")
     stock, inputs = make_model(True, device, lora_alpha=4), make_inputs(device)  # A scale of 1 is the default.
     tuned = tuned_copy(stock, plan=PLANS[plan], compile=True)
     assert_same_step(step(tuned, inputs), step(stock, inputs))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("plan", ["selective", "full"])
+def test_a_large_clips_compiled_block_equals_stock_for_no_more_flops(device, plan, monkeypatch):
+    stock, inputs = make_model(True, device), make_inputs(device)
+    tuned = tuned_copy(stock, plan=PLANS[plan], compile=True, compile_backend="aot_eager")
+    flops_of_a_small_clip, _ = work_of(tuned, inputs)
+    monkeypatch.setattr("cosmos25.tuned.whole_block.SMALL_CLIP_BYTES", 0)
+    assert_same_step(step(tuned, inputs), step(stock, inputs))
+    assert work_of(tuned, inputs)[0] == flops_of_a_small_clip
 
 
 def kept_bytes(model, inputs):

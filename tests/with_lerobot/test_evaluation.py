@@ -69,7 +69,8 @@ def test_lerobots_own_command_evaluates_a_policy(world, recorded, checkpoints, t
     options = {"dataset_name": str(recorded), "num_inference_steps": 1, "max_episode_steps": 6}
     (documented,) = re.findall("```sh\n(lerobot-eval .*?)```", (ROOT / "docs/world-models.md").read_text(), re.S)
     typed = shlex.split(documented.replace("\\\n", " "))
-    typed += [f"--policy.path={checkpoints[kind]}", f"--env.hub_path={tmp_path}", f"--output_dir={tmp_path / 'out'}"]
+    typed[1] = f"--policy.path={checkpoints[kind]}"
+    typed += [f"--env.hub_path={tmp_path}", f"--output_dir={tmp_path / 'out'}"]
     typed += [f"--env.make_env_kwargs={json.dumps(options)}", "--eval.batch_size=2", "--eval.n_episodes=2"]
     command(typed, cwd=tmp_path)
     results = json.loads((tmp_path / "out/eval_info.json").read_text())["overall"]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cosmos25.data.cache import contents
 from cosmos25.data.cache.captioning import Captioning
-from cosmos25.data.cache.encoding import DecodeLog, Encoder, check_clips
+from cosmos25.data.cache.encoding import DecodeLog, Encoder, check_clips, with_vae_that_fits
 from cosmos25.data.cache.file_names import FileNames
 from cosmos25.data.cache.folder import MODEL_FOLDER, STATIC_KINDS, CacheFolder
 from cosmos25.data.cache.hub_push import check_file_count
@@ -136,7 +136,11 @@ class CacheBuilder:
             )
         else:
             footage = use_placeholder_footage(listing, options)
-        return plan_clips(listing, footage, options)
+        plan = plan_clips(listing, footage, options)
+        plan.options = on_main(with_vae_that_fits, plan.options, {clip.bucket for clip in plan.clips}, self.device)
+        dtype = None if plan.options.vae_dtype == "fp32" else plan.options.vae_dtype
+        plan.manifest = replace(plan.manifest, vae_dtype=dtype, vae_tiling=plan.options.vae_tiling)
+        return plan
 
     def _check(self, plan: CachePlan) -> None:
         plan.check_usable()
@@ -188,7 +192,7 @@ class CacheBuilder:
 
     def _find_missing(self, plan: CachePlan, model_dir: Path | None, fingerprints: Mapping[str, str | None]) -> None:
         plan.manifest = replace(plan.manifest, fingerprints={"projection": None, **fingerprints})
-        plan.names = FileNames(self.options, model_dir, plan.manifest.fingerprints)
+        plan.names = FileNames(plan.options, model_dir, plan.manifest.fingerprints)
         plan.caption_bytes = caption_bytes(model_dir, raw=self.options.raw_text)
         # One process looks, so that all agree even while another is already writing.
         latents = on_main(contents.missing_latents, plan, self.cache)

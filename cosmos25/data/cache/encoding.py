@@ -1,9 +1,10 @@
 """Decode clips, and write their latents and their captions' features, with one encoder in memory at a time."""
 
+import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, cycle, groupby, islice
 from pathlib import Path
 
@@ -13,19 +14,36 @@ from safetensors.torch import save
 
 from cosmos25.data.cache.folder import CacheFolder
 from cosmos25.data.cache.ground_truth import lossless_video, truth_file
+from cosmos25.data.cache.options import CacheOptions
 from cosmos25.data.cache.plan import CachePlan
 from cosmos25.data.cache.report import choose_shown, save_thumbnail
-from cosmos25.data.clip import Clip
+from cosmos25.data.clip import Bucket, Clip
 from cosmos25.data.frames.shots import static_kind
 from cosmos25.data.samples import ClipError
 from cosmos25.errors import InputError
 from cosmos25.model import encoders
 from cosmos25.ranks import progress
 
+logger = logging.getLogger(__name__)
+BYTES_A_PIXEL = {"fp32": 22_000, "bf16": 13_000}  # of one frame: what the allocator reserves for the Wan VAE
+DRIVER_BYTES = 2**30
 VAE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 BATCH_PIXELS = 2**16
 MAX_BATCH_SIZE = 8
 Decoded = tuple[Clip, np.ndarray]
+
+
+def with_vae_that_fits(options: CacheOptions, buckets: Collection[Bucket], device: torch.device) -> CacheOptions:
+    """Unless that is typed or stored: fp32, or else bf16 as in NVIDIA's own training, and then in tiles."""
+    if options.vae_dtype or options.vae_tiling or device.type != "cuda":
+        return replace(options, vae_dtype=options.vae_dtype or "fp32")
+    pixels = max((bucket.height * bucket.width for bucket in buckets), default=0)
+    room = torch.cuda.get_device_properties(device).total_memory - DRIVER_BYTES
+    if pixels * BYTES_A_PIXEL["fp32"] < room:
+        return replace(options, vae_dtype="fp32")
+    is_tiled = pixels * BYTES_A_PIXEL["bf16"] >= room
+    logger.info(f"To fit the GPU, the VAE works in bf16{', and in tiles' if is_tiled else ''}")
+    return replace(options, vae_dtype="bf16", vae_tiling=is_tiled)
 
 
 @dataclass
@@ -105,7 +123,8 @@ class Encoder:
     def _write_latents(self, decoded: Iterable[Decoded]) -> None:
         """`decoded` is mostly in order of bucket."""
         options = self.plan.options
-        vae = encoders.load_vae(self.model_dir, self.device, VAE_DTYPES[options.vae_dtype], tiling=options.vae_tiling)
+        dtype = VAE_DTYPES[str(options.vae_dtype)]
+        vae = encoders.load_vae(self.model_dir, self.device, dtype, tiling=options.vae_tiling)
         for bucket, same_shape in groupby(decoded, key=lambda pair: pair[0].bucket):
             # 1 at any real size. Tiny clips go together, since for them the cost is in the calls.
             size = max(1, min(MAX_BATCH_SIZE, BATCH_PIXELS // math.prod(bucket)))

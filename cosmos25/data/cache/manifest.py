@@ -58,6 +58,8 @@ class Manifest:
     dataset_commit: str | None = None
     is_guessed: bool = False  # by a dry run that has not seen the footage
     framing: str | None = None
+    vae_dtype: str | None = None  # if it is not fp32
+    vae_tiling: bool = False
     caption_model: str | None = None
     corrections: list[str] | None = None
     text_features: str = "projected"

@@ -32,7 +32,7 @@ class CacheOptions(DatasetOptions):
     drop_static: bool = False
     caption_prompt: str | None = None
     raw_text: bool = False
-    vae_dtype: str = "fp32"
+    vae_dtype: str | None = None
     vae_tiling: bool = False
     num_workers: int | None = None
     strict: bool = False

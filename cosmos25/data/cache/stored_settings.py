@@ -40,6 +40,8 @@ def with_stored_settings(options: CacheOptions) -> CacheOptions:
     options = replace(options, defaults_version=version, **untyped)
     if not manifest:
         return options
+    if not (options.vae_dtype or options.vae_tiling):
+        options = replace(options, vae_dtype=manifest.vae_dtype or "fp32", vae_tiling=manifest.vae_tiling)
     if not manifest.actions and manifest.fps <= TRAINED_FPS:
         options = replace(options, default_fps=options.default_fps or manifest.fps)
 

@@ -136,6 +136,8 @@ class TrainingData:
 def wait_for(upcoming: Future[Step]) -> Step:
     """If any rank cannot load its batches, all raise its error here, where they can still save together."""
     started = time.perf_counter()
+    if torch.cuda.is_initialized():  # so that a step's peak is its own
+        torch.cuda.reset_peak_memory_stats()
     error = upcoming.exception()
     any_has_failed, longest_wait = largest(error is not None, time.perf_counter() - started)
     if any_has_failed:
