@@ -3,7 +3,7 @@
     python preprocess.py --dataset_name my_clips --output_dir cache --dry_run
     accelerate launch preprocess.py --dataset_name my_clips --output_dir cache
 
-docs/data.md describes the layouts, and docs/footage.md how clips are made from them.
+docs/data.md describes the layouts, and how clips are made from them.
 """
 
 import argparse

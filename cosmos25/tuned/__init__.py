@@ -1,4 +1,4 @@
-"""The stock Cosmos transformer's outputs and gradients, in less time and memory. See docs/memory-and-speed.md."""
+"""The stock Cosmos transformer's outputs and gradients, in less time and memory. See docs/performance.md."""
 
 from cosmos25.tuned.comparison import disagreement
 from cosmos25.tuned.float8 import store_base_in_float8

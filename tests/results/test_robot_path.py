@@ -1,5 +1,6 @@
 """From episodes to rollouts with the real scripts, as the manual and the quickstart go."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -42,9 +43,10 @@ def test_the_manuals_commands_and_code(tmp_path, monkeypatch):
     for flags in flags_in_page("generate.py"):
         generate(tmp_path / "out", *flags)
     sizes = [decoded(path).shape[::2] for path in sorted(tmp_path.glob("out/*.mp4"))]
-    assert sizes == [(15, 64), (15, 40), (15, 64), (25, 128), (25, 64)]
-    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)).replace("user/", ""), names := {})
-    assert names["returns"].shape == (8,) and names["frames"]["wrist"].shape == (8, 24, 40, 3)
+    assert sizes == [(25, 128), (25, 64), (15, 64), (15, 40), (15, 64)]
+    programs = [each for each in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) if "PPO" not in each]
+    exec("\n".join(programs).replace("user/", ""), names := {})
+    assert names["rewards"].shape == (8,) and names["frames"]["wrist"].shape == (8, 24, 40, 3)
 
 
 @pytest.mark.slow
@@ -83,4 +85,5 @@ def test_the_quickstart_makes_a_simulator_of_the_miniature(tmp_path):
     (*with_history, still), (*without, _) = (map(float, each) for each in errors)
     assert max(with_history) < still / 2 < min(without)
     assert float(re.search(r"correlate at (\S+)", result.stdout)[1]) >= 0.9
+    assert json.loads((tmp_path / "evaluation/results.json").read_text())["can_rank"] is True
     assert Image.open(tmp_path / "returns.png").width > 500

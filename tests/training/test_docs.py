@@ -1,41 +1,75 @@
-"""The commands in the README and the docs run on the miniature, with smaller shapes and step counts."""
+"""The commands and programs in the README and the docs run on the miniature, with smaller shapes and step counts."""
 
 import re
 import runpy
 import shlex
+import shutil
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
+from frozen import documented_edit, edited
 from PIL import Image
-from robots import write_arm, write_robot
-from runs import ROOT, metrics, reset_accelerate
+from robots import arm_actions, arm_frames, write_arm, write_robot
+from runs import ROOT, SHAPE, command, metrics, reset_accelerate
 from safetensors.torch import load_file
 
+from cosmos25.generation.guardrail import MiniatureChecker
 from cosmos25.model import shapes
+from cosmos25.model.files import MINIATURE_DIR
 
 SMALLER = {
     r"nvidia/Cosmos-Predict2.5-2B": "miniature",
     r"(lora.py) (--dataset_name my_clips --output_dir)": r"\1 --buckets 9x32x32 --max_train_steps 20 \2",
-    r"preprocess.py (--dataset_name recording.mp4)": r"preprocess.py --pretrained_model_name_or_path miniature \1",
+    r"(preprocess.py|control.py) (--dataset_name)": r"\1 --pretrained_model_name_or_path miniature \2",
     r"--(height|width) \d+": r"--\1 32",
     r"--num_frames \d+": "--num_frames 9",
     r"--buckets( \d+x\d+x\d+)+": "--buckets 9x32x32 5x32x32",
-    r"--max_train_steps (4|6)000": r"--max_train_steps \1",
+    r"run.args --max_train_steps (4|6)000": r"run.args --max_train_steps \1",
     r"--(max_train|checkpointing|eval)_steps \d\d+": r"--\1_steps 2",
     r"--caption_model pipeline": "--default_caption Shapes.",  # the miniature's text encoder cannot see
     r"generate.py": "generate.py --num_inference_steps 1",
     r"compare.py(?!.*--num_inference_steps)": "compare.py --num_inference_steps 1",
+    r"evaluate.py": "evaluate.py --num_inference_steps 1 --max_episode_steps 2",
     r"--validation_prompt": "--num_inference_steps 1 --validation_prompt",
 }
 RESULTS = {
     "preprocess": r"/index/train-\w+\.parquet$",
     "train_cosmos25_t2w_lora": r"/pytorch_lora_weights\.safetensors$",
     "train_cosmos25_t2w": r"/transformer/diffusion_pytorch_model\.safetensors$",
+    "mine": r"/pytorch_lora_weights\.safetensors$",
+    "control": r"/extra_weights\.safetensors$",
+    "evaluate": r"/results\.json$",
     "generate": r"\.mp4$",
     "compare": r"/comparison\.html$",
     "export": r"/(diffusion_pytorch_model|pytorch_lora_weights|comfyui_lora)\.safetensors$|/model\.pt$",
 }
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```bash" in page.read_text()]
+SMALLER_PROGRAMS = {
+    r'"nvidia/Cosmos-Predict2.5-2B", revision=.*': "MINIATURE_DIR, safety_checker=MiniatureChecker()",
+    r'"nvidia/Cosmos-Predict2.5-2B", subfolder.*': 'MINIATURE_DIR / "transformer"',
+    r"height=480, width=832, num_frames=49": "height=32, width=32, num_frames=5, num_inference_steps=2",
+    r"n_envs=(\d)": r"n_envs=\1, num_inference_steps=1",
+}
+ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for page in ALL_PAGES if re.search("```(bash|python)", page.read_text())]
+POLICIES = """
+import numpy as np
+scripted = idle = lambda observation: np.tile([1.0, 0, -2], (len(observation["agent_pos"]), 1))
+"""
+# What runs each line of the blocks marked sh, which need more than this process.
+RUN_ELSEWHERE = {
+    "make quickstart ": "test_miniature.py",
+    "make quickstart-robot": "test_robot_path.py",
+    "make test": "CI",
+    "make install": "CI",
+    "source .venv/bin/activate": "CI",
+    "make check-gpu": "test_report.py",
+    "pip install .": "test_the_installed_commands_run_outside_the_clone",
+    "accelerate launch --config_file accelerate_configs/fsdp2.yaml": "test_distributed.py",
+    "sbatch accelerate_configs/slurm.sbatch": "test_distributed.py",
+    "lerobot-eval": "with_lerobot/test_evaluation.py",
+}
 
 
 def commands(page):
@@ -53,7 +87,7 @@ def run(line, monkeypatch):
     script, *flags = shlex.split(re.sub(r"^(python|accelerate launch) ", "", line), comments=True)
     monkeypatch.setattr(sys, "argv", [script, *flags])
     reset_accelerate()
-    runpy.run_path(str(ROOT / script), run_name="__main__")
+    runpy.run_path(script if Path(script).exists() else str(ROOT / script), run_name="__main__")
     reset_accelerate()
     return flags
 
@@ -67,10 +101,20 @@ def test_commands(page, cache, tmp_path, monkeypatch):
     (tmp_path / "other_cache").symlink_to(cache)
     if "preprocess.py" not in " ".join(commands(page)):
         (tmp_path / "cache").symlink_to(cache)
-    if page.name == "README.md":
-        write_arm(tmp_path / "user" / "my_robot", units=[1, 1])
-        write_robot(tmp_path / "square", episodes=1)
-        (tmp_path / "recording.mp4").symlink_to("square/0.mp4")
+    write_arm(tmp_path / "user" / "my_robot", units=[1, 1])
+    write_robot(tmp_path / "square", episodes=1)
+    (tmp_path / "recording.mp4").symlink_to("square/0.mp4")
+    (tmp_path / "my_policies.py").write_text(POLICIES)
+    for number, camera in enumerate(("high", "wrist")):
+        Image.fromarray(arm_frames(0, number)[0]).save(f"{camera}.png")
+    np.savetxt("plan.csv", arm_actions(0, 14), delimiter=",")
+    if page.name == "editing.md":
+        source = (ROOT / "train_cosmos25_t2w_lora.py").read_text()
+        (tmp_path / "control.py").write_text(edited(source, documented_edit(page, "A control video")))
+        shapes.write_clips(tmp_path / "clips", 2, seed=0)
+        for video in list(tmp_path.glob("clips/*.mp4")):
+            shutil.copy(video, video.with_suffix(".control.mp4"))
+        shutil.copy(video, "depth.mp4")
     if page.name == "generate-and-export.md":
         Image.new("RGB", (40, 40), "red").save("junction.png")
         (tmp_path / "prompts.txt").write_text("A red ball moves up.\n")
@@ -80,6 +124,9 @@ def test_commands(page, cache, tmp_path, monkeypatch):
         (tmp_path / "model_ema_bf16.pt").symlink_to("native/model.pt")
         (tmp_path / "comfy_lora.safetensors").symlink_to(next(tmp_path.glob("native_lora/*.safetensors")))
     for line in commands(page):
+        if line.startswith("cp "):
+            shutil.copy(ROOT / line.split()[1], line.split()[2])
+            continue
         before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
         flags = run(line, monkeypatch)
         made = [path for path in tmp_path.rglob("*") if path.is_file() and before.get(path) != path.stat().st_mtime_ns]
@@ -88,6 +135,35 @@ def test_commands(page, cache, tmp_path, monkeypatch):
         else:
             script = re.search(r"(\w+)\.py", line)[1]
             assert any(re.search(RESULTS[script], path.as_posix()) for path in made if is_result(path)), line
+
+    program = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    for pattern, replacement in SMALLER_PROGRAMS.items():
+        program = re.sub(pattern, replacement, program)
+    exec(program, {"MINIATURE_DIR": MINIATURE_DIR, "MiniatureChecker": MiniatureChecker})
+
+
+def test_no_other_command_is_left_untested():
+    for page in ALL_PAGES:
+        for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
+            for line in block.replace("\\\n", " ").splitlines():
+                assert line.startswith(tuple(RUN_ELSEWHERE)), line
+
+
+@pytest.mark.slow
+def test_the_installed_commands_run_outside_the_clone(tmp_path):
+    """Only this project is installed, into a folder that comes before the clone."""
+    site = tmp_path / "site"
+    command([sys.executable], "-m pip install --no-deps --no-build-isolation --target", site, ROOT)
+    write_arm(tmp_path / "robot", units=[1, 1])
+    (tmp_path / "my_policies.py").write_text(POLICIES)
+    options = {"cwd": tmp_path, "environment": {"PYTHONPATH": str(site)}}
+    assert str(site) in command([sys.executable, "-c", "import cosmos25; print(cosmos25.__file__)"], **options)
+    robot = "--action_column action --state_column observation.state --reward_column next.reward --max_train_steps 1"
+    command(site / "bin/cosmos25-train-lora", "--dataset_name robot --output_dir world", robot, SHAPE, **options)
+    command(
+        site / "bin/cosmos25-evaluate", "--weights world --policy my_policies:idle --max_episode_steps 2", **options
+    )
+    assert (tmp_path / "outputs/evaluation/evaluation.html").exists()
 
 
 def is_result(path):
@@ -99,7 +175,7 @@ def is_result(path):
 
 def test_the_cache_page_reads_a_cache(cache, monkeypatch):
     monkeypatch.chdir(cache.parent)
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "cache-format.md").read_text(), re.DOTALL)
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "file-formats.md").read_text(), re.DOTALL)
     exec(code, names := {})
     assert names["latents"].shape == (16, 3, 4, 4) and len(names["text"]) == 512
 
@@ -119,7 +195,7 @@ def test_a_loss_that_is_weighted_by_sigma_is_trained_and_evaluated(cache, tmp_pa
 
 
 def test_links_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "benchmarks/README.md"]:
         for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)(?:#([^)]*))?\)", page.read_text()):
             assert (path := page.parent / target if target else page).exists(), (page, target)
             if anchor:

@@ -16,7 +16,7 @@ from cosmos25.model import shapes
 from cosmos25.training import diffusers_flags
 from cosmos25.training.schedules import schedule_for
 
-PAGE = (ROOT / "docs" / "switching.md").read_text()
+PAGE = (ROOT / "docs" / "training.md").read_text()
 
 
 def parse(*flags, script=LORA):

@@ -1,4 +1,4 @@
-"""The cache's folder: where things go, and how they get there whole or not at all. See docs/cache-format.md."""
+"""The cache's folder: where things go, and how they get there whole or not at all. See docs/file-formats.md."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""A cache's index: a Parquet file for each split, with a row for each clip. See docs/cache-format.md."""
+"""A cache's index: a Parquet file for each split, with a row for each clip. See docs/file-formats.md."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""A cache's manifest.json. docs/cache-format.md describes its keys."""
+"""A cache's manifest.json. docs/file-formats.md describes its keys."""
 
 import json
 from dataclasses import asdict, dataclass, field
