@@ -116,11 +116,6 @@ class WorldEnv(gym.Env):
         self.render_mode = render_mode
         self.action_space = self._make_action_space()
         self.observation_space = self._make_observation_space()
-        if not self.tells_success and (info.rewards or reward_fn):
-            logger.warning(
-                "Nothing tells success here, so `info` has no is_success, and a success rate of 0 means nothing. Pass"
-                " success_threshold=, or train with --success_column"
-            )
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Observation, dict]:
         """`options` may name an "episode" of the dataset, give an "observation", and add `WorldModel.start`'s.
@@ -375,6 +370,11 @@ def make_env(
     """A vector of `WorldEnv`, which has the `options`. They share one model, and are predicted in one batch."""
     _check_count(n_envs, "n_envs")
     env = WorldEnv(weights, dataset_name, **options)  # type: ignore[arg-type]
+    if not env.tells_success and (env.model.info.rewards or env.reward_fn):
+        logger.warning(
+            "Nothing tells success here, so `info` has no is_success, and a success rate of 0 means nothing. Pass"
+            " success_threshold=, or train with --success_column"
+        )
     return WorldVectorEnv([partial(env.for_vector, index, n_envs) for index in range(n_envs)])
 
 
