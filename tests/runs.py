@@ -15,7 +15,7 @@ from unittest import mock
 import pytest
 import torch
 from accelerate.state import AcceleratorState, GradientState
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from cosmos25 import InputError
 from cosmos25.cli import startup
@@ -184,3 +184,11 @@ def assert_equivalent(run, reference):
     assert ours.keys() == theirs.keys()
     for key, tensor in theirs.items():
         assert (ours[key] - tensor).norm() <= 1e-4 * tensor.norm(), key
+
+
+def with_other_weights(model, *parts):
+    for part in parts:
+        (file,) = (model / part).glob("*.safetensors")
+        save_file({key: tensor * 0.9 for key, tensor in load_file(file).items()}, file.with_suffix(".new"))
+        file.with_suffix(".new").replace(file)
+    return model

@@ -8,8 +8,8 @@ from typing import cast
 
 from cosmos25.evaluation.charts import Chart, Series, horizon_charts, lay_out, render
 from cosmos25.evaluation.scores import Scores
+from cosmos25.evaluation.trust import QUESTIONS, Trust
 from cosmos25.evaluation.verdicts import Verdict
-from cosmos25.ranking.trust import QUESTIONS, Trust
 from cosmos25.records.history import SIGMA_KEY, History, Video, label_of
 from cosmos25.records.run_info import RunInfo
 from cosmos25.storage.outputs import atomic_write, claim

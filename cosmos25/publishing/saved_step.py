@@ -8,8 +8,8 @@ from cosmos25.convert.training_info import TrainingInfo, run_folder_of
 from cosmos25.evaluation.rollouts import SCORES_FILE
 from cosmos25.evaluation.scores import Scores
 from cosmos25.evaluation.shared_videos import read_shared_videos
+from cosmos25.evaluation.trust import Trust
 from cosmos25.evaluation.verdicts import Verdict, on_run
-from cosmos25.ranking.trust import Trust
 from cosmos25.records.checkpoint_info import CHECKPOINT_FILE, CheckpointInfo
 from cosmos25.records.history import History, Video
 from cosmos25.records.run_info import RunInfo, Settings

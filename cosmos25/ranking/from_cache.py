@@ -9,16 +9,16 @@ from diffusers import CosmosTransformer3DModel
 
 from cosmos25.convert.training_info import TrainingInfo
 from cosmos25.data.cache.reader import Cache, Row
+from cosmos25.evaluation.controls import HORIZON, MOST_EPISODES, PLANS, Recorded, joined, make_plans, run_trials
 from cosmos25.evaluation.episodes import CachedEpisode, episodes_in
 from cosmos25.evaluation.sampling import ValidationSampler
+from cosmos25.evaluation.trust import Trust, judge, obstacle_to_trials
 from cosmos25.generation.autoencoder import Autoencoder
 from cosmos25.generation.extras import Extras
 from cosmos25.generation.rollout_state import PromptFeatures
 from cosmos25.generation.sampler import Sampler, SamplingOptions
 from cosmos25.generation.schedulers import WORLD_MODEL_STEPS
 from cosmos25.model.clip_shape import count_tokens
-from cosmos25.ranking.controls import HORIZON, MOST_EPISODES, PLANS, Recorded, joined, make_plans, run_trials
-from cosmos25.ranking.trust import Trust, judge, obstacle_to_trials
 from cosmos25.ranks import gathered
 
 logger = logging.getLogger(__name__)

@@ -5,12 +5,12 @@ from itertools import islice
 
 from tqdm import tqdm
 
+from cosmos25.evaluation.controls import HORIZON, MOST_EPISODES, PLANS, Recorded, joined, make_plans, run_trials
+from cosmos25.evaluation.trust import Trust, judge, obstacle_to_trials
 from cosmos25.generation.environment import WorldEnv
 from cosmos25.generation.recordings import RawEpisode
 from cosmos25.generation.sampler import SamplingOptions
 from cosmos25.generation.world_model import WorldModel
-from cosmos25.ranking.controls import HORIZON, MOST_EPISODES, PLANS, Recorded, joined, make_plans, run_trials
-from cosmos25.ranking.trust import Trust, judge, obstacle_to_trials
 
 
 def check_environment(env: WorldEnv, num_inference_steps: int, batch_size: int, is_unseen: bool = False) -> Trust:

@@ -12,8 +12,8 @@ from pydantic_core import to_jsonable_python
 
 from cosmos25.evaluation.charts import render
 from cosmos25.evaluation.intervals import Estimate, are_significant, chance_of_difference, mean_of, share_of
+from cosmos25.evaluation.trust import QUESTIONS, Trust
 from cosmos25.ranking.play import Played
-from cosmos25.ranking.trust import QUESTIONS, Trust
 from cosmos25.storage.outputs import failing_to_write, write_file
 from cosmos25.storage.video_writer import write_mp4
 

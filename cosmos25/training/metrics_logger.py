@@ -16,9 +16,9 @@ from cosmos25.errors import InputError
 from cosmos25.evaluation.held_out import dataset_labels
 from cosmos25.evaluation.report import Report
 from cosmos25.evaluation.trackers import Trackers
+from cosmos25.evaluation.trust import Trust
 from cosmos25.evaluation.verdicts import Verdict, announce, on_run
 from cosmos25.model.clip_shape import count_tokens
-from cosmos25.ranking.trust import Trust
 from cosmos25.ranks import is_main, largest, on_main
 from cosmos25.records.checkpoint_info import checkpoints_in
 from cosmos25.records.choice import choose_step

@@ -19,6 +19,7 @@ from cosmos25.evaluation.rollouts import Rollouts
 from cosmos25.evaluation.sampling import ValidationSampler
 from cosmos25.evaluation.shared_videos import list_shared_videos
 from cosmos25.evaluation.split import BY_CONTENT
+from cosmos25.evaluation.trust import trust_file
 from cosmos25.evaluation.vae_check import warn_if_vae_is_blind
 from cosmos25.evaluation.verdicts import FEW_EPISODES, announce, on_actions
 from cosmos25.evaluation.videos import ValidationVideos
@@ -26,7 +27,6 @@ from cosmos25.generation.edited_trainer import Trainer
 from cosmos25.generation.guardrail import find_checker
 from cosmos25.generation.prompts import check_entries
 from cosmos25.ranking.from_cache import check_weights
-from cosmos25.ranking.trust import trust_file
 from cosmos25.ranks import is_main, on_main, sync_errors
 from cosmos25.records.checkpoint_info import HeldOutInfo
 from cosmos25.records.history import ON_TRAINING_CLIPS, History

@@ -78,7 +78,8 @@ def test_a_stored_cache_keeps_its_model_and_shapes_and_gains_one_for_footage_tha
 def test_a_cache_of_an_earlier_release_keeps_its_first_windows(tmp_path):
     write_mp4(tmp_path / "in/long.mp4", noise(40), fps=10)
     run(tmp_path / "in", cache := tmp_path / "cache", *CAPTION, "--fps", 16, "--width", 48)
-    released = {key: value for key, value in manifest(cache).items() if key not in ("defaults_version", "buckets")}
+    later_keys = ("defaults_version", "buckets", "reading", "default_caption")
+    released = {key: value for key, value in manifest(cache).items() if key not in later_keys}
     (cache / "manifest.json").write_text(json.dumps(released))
     run_with_defaults(tmp_path / "in", cache, *CAPTION)
     assert manifest(cache) == released

@@ -66,7 +66,7 @@ def test_streamed_layers_give_the_same_features(device, monkeypatch):
 
 def test_a_cache_keeps_the_precision_of_its_vae(tmp_path):
     write_clips(tmp_path / "clips", 1, seed=0)
-    flags = ["--dataset_name", str(tmp_path / "clips"), "--output_dir", str(tmp_path / "cache"), "--buckets", "5x32x32"]
+    flags = ["--dataset_name", str(tmp_path / "clips"), "--output_dir", str(tmp_path / "cache"), "--buckets", "9x32x32"]
     for typed, files in [(["--vae_dtype", "bf16"], 1), ([], 1), (["--vae_dtype", "fp32"], 2)]:
         preprocess.main(preprocess.parse_args(flags + typed))
         assert len(list(tmp_path.glob("cache/latents/*/*"))) == files

@@ -8,7 +8,8 @@ import sys
 import pytest
 import torch
 from results.runs import LORA, PROMPT, RECORDER, decoded, gap, generate, train
-from safetensors.torch import load_file, save_file
+from runs import with_other_weights
+from safetensors.torch import load_file
 
 from cosmos25 import InputError
 from cosmos25.cli.commands import script_path
@@ -38,14 +39,6 @@ def other_model(tmp_path_factory):
     """Not the miniature, so it stands for NVIDIA's weights."""
     folder = shutil.copytree(MINIATURE_DIR, tmp_path_factory.mktemp("other") / "model")
     return with_other_weights(folder, "vae", "transformer")
-
-
-def with_other_weights(folder, *parts):
-    for part in parts:
-        (file,) = (folder / part).glob("*.safetensors")
-        save_file({key: tensor * 0.9 for key, tensor in load_file(file).items()}, file.with_suffix(".new"))
-        file.with_suffix(".new").replace(file)
-    return folder
 
 
 def test_the_miniature_needs_no_guardrail_with_a_tuned_vae(tmp_path):

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from cosmos25.convert.training_info import TrainingInfo
+from cosmos25.evaluation.controls import Recorded, Trial, make_plans
 from cosmos25.evaluation.intervals import are_significant, chance_of_difference, mean_of, share_of
+from cosmos25.evaluation.trust import Trust, judge, obstacle_to_trials
 from cosmos25.model.actions import Normalizer
-from cosmos25.ranking.controls import Recorded, Trial, make_plans
-from cosmos25.ranking.trust import Trust, judge, obstacle_to_trials
 
 FRAMES = 40
 RAMP = np.linspace(0, 1, FRAMES)

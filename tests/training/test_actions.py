@@ -99,7 +99,8 @@ def test_the_bad_news_comes_first_in_the_log_the_report_and_the_card(robot, tmp_
     run = train(LORA, robot, tmp_path / "run", RUN, "--learning_rate 1e-5")
     page, card = (re.sub("<[^>]*>", "", (run / name).read_text("utf-8")) for name in ("report.html", "README.md"))
     for text in (caplog.text[caplog.text.rindex("Step 2:") :].partition("\n")[2], page, card):
-        assert text.index("The model is no better than a still frame") < text.index("The held-out loss at")
+        assert text.index("can rank policies") < text.index("is not ahead of a still frame")
+        assert text.index("is not ahead of a still frame") < text.index("The held-out loss at")
         assert "too few to rely on" in text and "The model uses its actions" not in text
     assert card.index("still frame") < card.index("```python")
     assert "Holding out 1 of the 5 videos" in caplog.text

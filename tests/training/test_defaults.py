@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from results.runs import RECORDER, Recorder, decoded, export, gap
-from runs import SHAPE, column, open_data, reset_accelerate, weights, words
+from runs import SHAPE, column, open_data, reset_accelerate, weights, with_other_weights, words
 from safetensors.torch import load_file, save_file
 from training.conftest import make_cache
 
@@ -159,10 +159,7 @@ def test_those_videos_cost_a_few_percent(cache, flags):
 
 
 def test_without_the_guardrail_the_run_says_once_how_to_get_videos(clips, tmp_path, caplog):
-    model = shutil.copytree(MINIATURE_DIR, tmp_path / "model")
-    (vae,) = (model / "vae").glob("*.safetensors")
-    save_file({key: tensor * 0.9 for key, tensor in load_file(vae).items()}, vae.with_suffix(".new"))
-    vae.with_suffix(".new").replace(vae)
+    model = with_other_weights(shutil.copytree(MINIATURE_DIR, tmp_path / "model"), "vae", "transformer")
     run = train(clips, tmp_path / "run", QUICK, SHAPE, "--pretrained_model_name_or_path", model)
     assert caplog.text.count("pip install cosmos_guardrail") == 1 and not (run / "validation").exists()
 

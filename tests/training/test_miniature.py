@@ -10,7 +10,7 @@ import torch
 from runs import command
 
 from cosmos25.model import shapes
-from cosmos25.model.files import MINIATURE_DIR, is_miniature
+from cosmos25.model.files import MINIATURE_DIR, fingerprint, is_miniature
 
 
 def test_it_is_at_most_8_mb():
@@ -42,7 +42,7 @@ def test_the_recipe_builds_a_whole_pipeline(tmp_path):
     command(sys.executable, "tools/build_miniature.py", *flags)
     files = [{path.relative_to(folder) for path in folder.rglob("*")} for folder in (tmp_path / "built", MINIATURE_DIR)]
     assert files[0] == files[1]
-    assert is_miniature(MINIATURE_DIR) and not is_miniature(tmp_path / "built")
+    assert is_miniature(MINIATURE_DIR) and fingerprint(tmp_path / "built", "vae") != fingerprint(MINIATURE_DIR, "vae")
 
 
 @pytest.mark.slow

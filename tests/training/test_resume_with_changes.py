@@ -205,7 +205,7 @@ def test_a_change_in_the_actions_names_is_found(tmp_path):
 def test_a_change_in_the_validation_split_is_found(tmp_path):
     shapes.write_clips(tmp_path / "data/train", 2, seed=0)
     shapes.write_clips(tmp_path / "data/validation", 1, seed=1)
-    run = train(LORA, tmp_path / "data", tmp_path / "run", SHAPE, "--rank 1 --max_train_steps 1")
+    run = train(LORA, tmp_path / "data", tmp_path / "run", SHAPE, "--rank 1 --max_train_steps 1 --eval_steps 1")
     shapes.write_clips(tmp_path / "data/validation", 1, seed=2)
     with pytest.raises(InputError, match="held_out_files was"):
         go_on(run, "--max_train_steps 2")

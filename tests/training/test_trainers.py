@@ -59,7 +59,7 @@ def test_the_package_imports_no_script():
 
 def test_imports_run_one_way():
     layers = ["storage", "cli", "model", "records", "data", "tuned", "convert", "generation", "evaluation"]
-    layers += ["publishing", "training", "checkup"]
+    layers += ["ranking", "publishing", "training", "checkup"]
     for path in (ROOT / "cosmos25").glob("*/**/*.py"):
         own = layers.index(path.relative_to(ROOT).parts[1])
         used = re.findall(r"^\s*(?:from|import) cosmos25(?:\.| import )(\w+)", path.read_text(), re.MULTILINE)
@@ -267,12 +267,15 @@ def test_the_released_config_has_the_published_parameter_count():
         assert CosmosTransformer3DModel(**released_config("2B")).num_parameters() == 2_059_174_912
 
 
-@pytest.mark.parametrize("script", [LORA, FULL, "preprocess", "generate", "compare", "export", "quickstart"])
+@pytest.mark.parametrize(
+    "script", [LORA, FULL, "preprocess", "generate", "compare", "evaluate", "export", "quickstart"]
+)
 def test_help_gives_each_default(script, capsys):
     with pytest.raises(SystemExit, match="0"):
         importlib.import_module(script).parse_args(["--help"])
-    shown = {"preprocess": "in this precision (default: fp32)", "generate": "to this folder (default: outputs/videos)"}
+    shown = {"preprocess": "(default: train)", "generate": "to this folder (default: outputs/videos)"}
     shown |= {"export": "the trained one. The default is 1.", "quickstart": "this many steps (default: 200)"}
+    shown["evaluate"] = "results.json here (default: outputs/evaluation)"
     shown["compare"] = "its videos here (default: outputs/comparison)"
     text = " ".join(capsys.readouterr().out.split())
     assert shown.get(script, "--adam_beta2 X (default: 0.999)") in text and "default: None" not in text

@@ -103,6 +103,9 @@ class CacheBuilder:
             self._find_missing(plan, model_dir, fingerprints)
             on_main(_check_before_encoding, plan, samples_seen)
             self._encode(plan, model_dir)
+            as_stored = replace(self.options, vae_dtype=plan.options.vae_dtype, vae_tiling=plan.options.vae_tiling)
+            if as_stored != self.options:  # The next run will ask for what this one chose.
+                request = on_main(lambda: request_key(read(), as_stored))
             return on_main(self._publish, plan, last_run, request)
 
     def _reader(self, download: bool) -> Callable[[], Listing]:

@@ -229,7 +229,7 @@ def _manifest(clips: list[Clip], cutter: Cutter, listing: Listing, options: Cach
         reading = {name: getattr(options, name) for name in READING_FLAGS if getattr(options, name)}
         manifest = replace(
             manifest,
-            dataset_key=dataset_key(options.dataset_name),
+            dataset_key=dataset_key(options.dataset_name) if options.action_column else None,
             reading=reading | {"dataset_revision": listing.commit, "action_shift": listing.action_shift},
             default_caption=None if all(each.has_own_caption for each in samples) else options.default_caption,
         )

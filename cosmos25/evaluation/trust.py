@@ -10,10 +10,10 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from cosmos25.convert.training_info import TrainingInfo
+from cosmos25.evaluation.controls import Trial, Trials
 from cosmos25.evaluation.intervals import Estimate, correlation_of, mean_of, share_of
 from cosmos25.evaluation.verdicts import FEW_EPISODES, Level, Verdict
 from cosmos25.model.files import read_json
-from cosmos25.ranking.controls import Trial, Trials
 from cosmos25.storage.outputs import write_file
 
 MANY_EPISODES = 20  # From so many on, a figure that falls short is a "no" without its whole interval doing so.
