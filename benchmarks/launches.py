@@ -18,6 +18,7 @@ import torch
 from cosmos25.checkup.measuring import StepTimer, table
 from cosmos25.checkup.steps import ROBOT_SHAPE, VIDEO_SHAPE, build_model
 from cosmos25.model.clip_shape import Shape, shape_name
+from cosmos25.model.encoders import release_memory
 from cosmos25.tuned.cost_model import Workload
 
 SHAPES = {"robot": ROBOT_SHAPE, "video": VIDEO_SHAPE}
@@ -33,6 +34,8 @@ ROUNDS = 5
 
 def measure(shape: Shape, variant: str) -> list[str]:
     torch.compiler.reset()  # or a second shape would be compiled for sizes that vary
+    release_memory()
+    left_over = torch.cuda.memory_allocated()  # of the variants before
     device = torch.device("cuda")
     timer = StepTimer(build_model("2B", device), Workload(shape), device)
     timing = VARIANTS[variant](timer)
@@ -42,7 +45,7 @@ def measure(shape: Shape, variant: str) -> list[str]:
     before = mock_cuda.counters()
     timer.step(timing)
     after = mock_cuda.counters()
-    peak = torch.cuda.max_memory_allocated() / 2**30
+    peak = (torch.cuda.max_memory_allocated() - left_over) / 2**30
     host_seconds = statistics.median(timer.time_step(timing) for _ in range(ROUNDS))
     counts = [f"{after[name] - before[name]:,}" for name in ("launches", "syncs")]
     return [shape_name(shape), timing.name, *counts, f"{1000 * host_seconds:.0f}", f"{peak:.2f}"]

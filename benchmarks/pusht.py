@@ -50,6 +50,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--max_train_steps", type=int, default=6000)
     add("--train_batch_size", type=int, default=32)
     add("--episodes", type=int, default=HELD_OUT, help="Evaluate from so many starts.")
+    add("--max_episode_steps", type=int, default=NUM_STEPS)
     add("--num_inference_steps", type=int, default=4)
     return parser.parse_args(argv)
 
@@ -101,7 +102,7 @@ def train(args: argparse.Namespace, cache: Path) -> Path:
 
 
 def evaluate(args: argparse.Namespace, weights: Path, episodes: Path) -> dict:
-    output = weights / f"evaluation-{args.num_inference_steps}-steps"
+    output = weights / f"evaluation-{args.max_episode_steps}-{args.num_inference_steps}"
     run(
         "evaluate.py",
         weights=weights,
@@ -109,14 +110,15 @@ def evaluate(args: argparse.Namespace, weights: Path, episodes: Path) -> dict:
         policy=[f"{policies.__name__}:{name}" for name in POLICIES],
         predict_every=world.LOOK_EVERY,
         episodes=args.episodes,
+        max_episode_steps=args.max_episode_steps,
         num_inference_steps=args.num_inference_steps,
         output_dir=output,
     )
     return json.loads((output / "results.json").read_bytes())
 
 
-def true_returns(name: str, seeds: list[int]) -> list[float]:
-    return [world.play(getattr(policies, name), seed, NUM_STEPS, every_frame=False).rewards.sum() for seed in seeds]
+def true_returns(name: str, seeds: list[int], num_steps: int) -> list[float]:
+    return [world.play(getattr(policies, name), seed, num_steps, every_frame=False).rewards.sum() for seed in seeds]
 
 
 def mean_maximum_rank_violation(true: np.ndarray, predicted: np.ndarray) -> float:
@@ -132,7 +134,7 @@ def main(args: argparse.Namespace) -> None:
     results = evaluate(args, weights, episodes)
 
     seeds = [int(Path(start).stem) for start in results["starts"]]
-    true = np.mean([true_returns(name, seeds) for name in POLICIES], axis=1)
+    true = np.mean([true_returns(name, seeds, args.max_episode_steps) for name in POLICIES], axis=1)
     predicted = np.mean(list(results["returns"].values()), axis=1)
     print("\n| policy | true return | predicted |\n|---|---|---|")
     for row in zip(POLICIES, true, predicted, strict=True):
