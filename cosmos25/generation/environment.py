@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium import spaces
 
 from cosmos25 import register_env
@@ -102,6 +103,7 @@ class WorldEnv(gym.Env):
             self._starts = Starts.of_dataset(str(dataset_name), self._info if info.cameras else info, max_samples)
         self._last_options: dict = {}  # Without a dataset, a reset without options repeats them.
 
+        self._checks_units = self.model.checks_units
         self.new_frames: list[np.ndarray] = []  # the whole ones of the last step, as the model has them
         self._is_running = False
         self._result: StepResult | None = None  # of a step that has been taken, until `step` returns it
@@ -190,7 +192,10 @@ class WorldEnv(gym.Env):
     @staticmethod
     def step_together(envs: Sequence["WorldEnv"], actions: np.ndarray) -> None:
         """Take an action in each, and predict those that are due in one batch. `step` then returns the results."""
+        if any(env._checks_units for env in envs):
+            envs[0].model.action_spec.check_units(torch.tensor(actions), "the actions")
         for env, action in zip(envs, actions, strict=True):
+            env._checks_units = False  # Units do not change on the way, but a later action may be extreme.
             env._queue(action)
         due = [env for env in envs if env._is_prediction_due()]
         first_actions = [env._num_steps - env._episode.num_queued for env in due]

@@ -157,8 +157,8 @@ class Episode:
     # For an environment, which takes one action at a time, and predicts many episodes at once.
 
     def queue(self, actions: ArrayLike) -> None:
-        """Take actions, and leave their prediction to `step_together`."""
-        checked, _ = self._check_actions(actions)
+        """Take actions, and leave their prediction to `step_together`. The caller checks their units."""
+        checked, _ = self._check_actions(actions, checks_units=False)
         self._position = self._position.with_actions(checked)
 
     @property
@@ -206,7 +206,9 @@ class Episode:
         self._given_frames = copy.deepcopy(frames)
         self._observe(position.frames)
 
-    def _check_actions(self, actions: ArrayLike, is_whole_plan: bool = False) -> tuple[Tensor, bool]:
+    def _check_actions(
+        self, actions: ArrayLike, is_whole_plan: bool = False, checks_units: bool = True
+    ) -> tuple[Tensor, bool]:
         """Raw [batch, n, size], and whether they came as a batch."""
         names = [name for name in getattr(actions, "columns", ()) if isinstance(name, str)]  # of a DataFrame
         rows = by_name(as_array(actions, "actions", np.float32), names, self._spec.names, "the table of actions")
@@ -217,8 +219,9 @@ class Episode:
             raise InputError(f"the actions are {list(rows.shape)}, and must be {[*batch_shape, 'n', 'size']}")
         is_batch = rows.ndim == 3
         checked = self._spec.rows(rows.copy() if is_batch else rows[None].copy())
-        if self._checks_units:
+        if checks_units and self._checks_units and checked.numel():
             self._spec.check_units(checked, "the actions", is_whole=is_whole_plan)
+            self._checks_units = False  # Units do not change on the way, but a later action may be extreme.
         self._has_warned = self._has_warned or self._spec.warn_if_far(checked, "the actions")
         return checked, is_batch
 

@@ -189,3 +189,11 @@ def test_a_folder_of_frames_finds_its_actions(tmp_path, place, captions):
         Image.fromarray(frame).save(tmp_path / f"take/{number}.png")
     (sample,) = listing(tmp_path, action_column=["action"], default_caption="go").samples
     assert (len(sample.media.frames), sample.robot["actions"].rows.tolist()) == (3, ROWS)
+
+
+@pytest.mark.parametrize(
+    "text", ["success\nFalse\nFalse\nTrue", "FALSE\r\nFALSE\r\nTRUE\r\n", ",success\n0,False\n1,False\n2,True"]
+)
+def test_flags_of_success_may_be_words(tmp_path, text):
+    (tmp_path / "a.csv").write_bytes(text.encode())
+    assert read_numbers(tmp_path / "a.csv", "a.csv", "success").rows.flatten().tolist() == [0, 0, 1]

@@ -157,6 +157,15 @@ def test_a_plan_in_other_units_is_refused_unless_it_is_accepted(world, model, tm
     assert len(list(tmp_path.glob("*.mp4"))) == 1
 
 
+def test_an_environment_checks_the_units_of_its_first_actions_and_takes_a_later_extreme_one(model, arm):
+    env = cosmos25.WorldEnv(model, arm, **QUICK)
+    env.reset()
+    with pytest.raises(InputError, match="too large"):
+        env.step(57.3 * ACTIONS[0])
+    env.step(ACTIONS[0])
+    assert env.step(ACTIONS[1] / 100)[4]["is_fresh"]
+
+
 def test_cameras_keep_the_keys_that_a_policy_was_trained_on(tmp_path):
     names = "observation.images.left.wrist", "observation.images.right.wrist"
     data = with_cameras(write_arm(tmp_path / "data", units=[1]), *names)

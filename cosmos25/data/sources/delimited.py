@@ -20,6 +20,7 @@ TEXT_DELIMITERS = ",;\t|"
 NUMBER_DELIMITERS = ";\t, "
 HEADER_SEARCH_LINES = 50
 COMMENT = re.compile(r" *#(?![A-Z])")  # not a spreadsheet's #N/A or #DIV/0!
+TRUE_OR_FALSE = re.compile(r'(?<![^\n,;\t"])(?:(true)|false)(?![^\n,;\t"])', re.IGNORECASE)  # as a whole cell
 NO_VALUES = re.compile(r'(?:[\s,;"?-]|#[\w/]+[!?]|[#<]?n/?a>?|null|none)+', re.IGNORECASE)
 
 
@@ -100,6 +101,7 @@ def read_number_rows(text: str, name: str, is_data: Callable[[str], bool]) -> tu
     """The rows, and the columns' labels. No row may be lost or gained: every later one would get the wrong frame."""
     is_double_spaced = "\n" not in text.replace("\n\n", "")
     text = text.replace("\u2212", "-").rstrip(",;\t \n")
+    text = TRUE_OR_FALSE.sub(lambda cell: "1" if cell[1] else "0", text)
     lines = text.split("\n\n" if is_double_spaced else "\n")
     last_row = next(filterfalse(COMMENT.match, reversed(lines)), "")
     delimiter = detect_dialect([last_row], NUMBER_DELIMITERS).delimiter
