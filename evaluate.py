@@ -21,6 +21,7 @@ from cosmos25.cli.log import start_log
 from cosmos25.cli.parser import Parser
 from cosmos25.cli.walkthrough import start_afresh
 from cosmos25.convert.loading import load_weights
+from cosmos25.data.cache_marks import is_cache
 from cosmos25.errors import InputError
 from cosmos25.evaluation.compared_model import ComparedModel
 from cosmos25.evaluation.verdicts import announce
@@ -82,6 +83,10 @@ def open_environment(args: argparse.Namespace) -> WorldEnv:
         )
     runtime.check_can_run(weights)
     args.dataset_name = args.dataset_name or ComparedModel(args.weights, weights).dataset(may_be_cache=False)
+    if is_cache(Path(args.dataset_name)):
+        raise InputError(
+            f"{args.dataset_name} is a cache, and starts are raw frames: pass its source as --dataset_name"
+        )
     return WorldEnv(
         WorldModel(weights, runtime, args.allow_other_units),
         args.dataset_name,

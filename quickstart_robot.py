@@ -41,7 +41,7 @@ HISTORY = 4  # the frames before the given one
 CHUNK = 8  # the new frames of one prediction
 LENGTH = 36  # the actions of an episode
 HOLD = 4  # Each push is held for this many frames.
-TRAINING_EPISODES = 256
+TRAINING_EPISODES = 320
 NEW_EPISODES = 16
 SHAPE: dict = {"height": shapes.SIDE, "width": shapes.SIDE, "num_frames": 13}
 COLUMNS: dict = {"action_column": "action", "state_column": "position", "reward_column": "reward"}
@@ -53,6 +53,7 @@ TRAINING: dict = {
     "lr_warmup_steps": 30,
     "adam_beta2": 0.99,
     "flow_shift": 10,
+    "eval_fraction": 0.18,  # enough episodes for a verdict
     "compile": "off",
     "checkpointing_steps": 600,
 }
@@ -281,7 +282,8 @@ def rank_policies(folder: Path, recorded_starts: np.ndarray) -> dict[str, Return
     """With evaluate.py, and then in the true simulator from the same starts."""
     names = [f"{script_path('quickstart_robot.py').stem}:{name}" for name in POLICIES]
     output = folder / "evaluation"
-    run("evaluate.py", weights=folder / "world", policy=names, predict_every=HOLD, output_dir=output)
+    world: dict = {"weights": folder / "world", "dataset_name": folder / "episodes"}
+    run("evaluate.py", **world, policy=names, predict_every=HOLD, output_dir=output)
     results = json.loads((output / "results.json").read_bytes())
 
     starts = recorded_starts[[int(Path(file).stem) for file in results["starts"]]]

@@ -193,7 +193,8 @@ def test_a_full_disk_leaves_the_cache_valid(original, clips, cache, encoded):
 def test_a_killed_run_carries_on_and_two_processes_give_the_same_bytes(clips, tmp_path, encoded):
     write_clips(clips / "more", 60, seed=1)
     damage_the_middle(clips / "00003.mp4")
-    script = [ROOT / "preprocess.py", "--dataset_name", clips, "--output_dir"]
+    shape = ["--buckets", "9x32x32", "--max_windows", "1"]
+    script = [ROOT / "preprocess.py", *shape, "--dataset_name", clips, "--output_dir"]
     killed = subprocess.Popen([sys.executable, *script, tmp_path / "killed"], stderr=subprocess.DEVNULL)
     while not list((tmp_path / "killed").glob("latents/*/*.safetensors")):
         with pytest.raises(subprocess.TimeoutExpired):
@@ -223,7 +224,7 @@ def test_two_processes_give_the_same_aligned_videos(tmp_path):
     for number in range(3):
         write_mp4(tmp_path / f"in/{number}.mp4", numbered(9, 10 * number))
         write_mp4(tmp_path / f"in/depth/{number}.mp4", numbered(9, 100 + 10 * number))
-    flags = ["--default_caption", "x", "--aligned_column", "depth"]
+    flags = ["--default_caption", "x", "--aligned_column", "depth", "--buckets", "9x32x32"]
     run(tmp_path / "in", tmp_path / "alone", *flags)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])

@@ -103,12 +103,15 @@ def test_names_stay_text_and_the_users_files_stay(world, tmp_path, monkeypatch):
         (["--policy", "no/checkpoint"], "LeRobot"),
         (["--policy", REST, "--episodes", 0], "--episodes"),
         (["--policy", REST, "--rename_map", "a=b"], "--rename_map"),
+        (["--policy", REST, "--dataset_name", "{cache}"], "cache.*--dataset_name"),
         (["--policy", REST, "--weights", "{lora}"], "--action_column"),
     ],
 )
 def test_bad_input_is_named_before_anything_is_written(world, lora_run, tmp_path, flags, named):
     with pytest.raises(InputError, match=named):
-        evaluate(tmp_path, "--weights", world, *(str(flag).format(lora=lora_run) for flag in flags))
+        evaluate(
+            tmp_path, "--weights", world, *(str(flag).format(lora=lora_run, cache=world / "cache") for flag in flags)
+        )
     assert not list(tmp_path.iterdir())
 
 

@@ -20,7 +20,17 @@ def runs(yellow_cache, tmp_path_factory):
     data = [{"width": 16}, {"width": 32, "image_path": "start.png"}, {"width": 48, "num_inference_steps": 2}]
     (folder / "v.json").write_text(json.dumps([{"caption": "a", "num_frames": 5} | entry for entry in data]))
     flags = ["--dataset_name", yellow_cache, "--validation_file", folder / "v.json", "--num_inference_steps", 1]
-    flags += ["--max_train_steps", 2, "--validation_steps", 1, "--learning_rate", 1e-4, "--use_ema"]
+    flags += [
+        "--max_train_steps",
+        2,
+        "--validation_steps",
+        1,
+        "--learning_rate",
+        1e-4,
+        "--use_ema",
+        "--sampler",
+        "stock",
+    ]
     flags += ["--eval_fraction", 0.25, "--eval_steps", 1, "--max_eval_samples", 2, "--train_batch_size", 3]
     Recorder.videos.clear()
     train(yellow_cache, folder / "alone", *flags, "--gradient_accumulation_steps", 2, *RECORDER, full=True)

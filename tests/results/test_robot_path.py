@@ -61,11 +61,21 @@ def test_an_imported_checkpoint_trains_further_with_nvidias_scale(tmp_path, monk
     (tmp_path / "download").mkdir()
     native = (export("world", "nvidia", tmp_path / "native") / "model.pt").rename(tmp_path / "download" / "model.pt")
     bridge = export(native, "diffusers", tmp_path / "bridge")
-    flags = ["--pretrained_model_name_or_path", bridge, "--learning_rate", 1e-9, "--max_train_steps", 1]
+    flags = [
+        "--pretrained_model_name_or_path",
+        bridge,
+        "--learning_rate",
+        1e-9,
+        "--max_train_steps",
+        1,
+        "--allow_other_units",
+    ]
     further = train(tmp_path / "world" / "cache", tmp_path / "further", *flags)
     torch.testing.assert_close(load_file(further / EXTRA_FILE), load_file(tmp_path / "world" / EXTRA_FILE))
     assert TrainingInfo.read(further).actions.std == Normalizer.from_scale(BRIDGE_SCALE).std
-    generate(tmp_path / "again", "--weights", further, "--image", "first.png", "--actions", "plan.csv")
+    generate(
+        tmp_path / "again", "--weights", further, "--image", "first.png", "--actions", "plan.csv", "--allow_other_units"
+    )
     assert len(decoded(tmp_path / "again" / "0001-plan-seed0.mp4")) == 15
 
 

@@ -61,7 +61,7 @@ def test_large_ones_are_decoded_in_tiles_and_raw_features_go_through_the_trained
     yellow_cache, tmp_path, recorder
 ):
     data = ["--dataset_name", str(yellow_cache.parent / "clips"), "--output_dir", str(tmp_path / "raw")]
-    preprocess.main(preprocess.parse_args([*data, "--raw_text"]))
+    preprocess.main(preprocess.parse_args([*data, "--raw_text", "--buckets", "9x32x32"]))
     (file := tmp_path / "wide.json").write_text('[{"caption": "a", "height": 16, "width": 288, "num_frames": 1}]')
     run = train(
         tmp_path / "raw", tmp_path / "run", "--validation_file", file, "--lora_layers", "crossattn_proj.0", *RECORDER

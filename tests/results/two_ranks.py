@@ -28,12 +28,12 @@ class Saver:
         return frames
 
 
-def fail_on_second_use(method):
+def fail_on_second_use(method, layout):
     uses = itertools.count(1)
 
     def failing(*arguments):
         if next(uses) == 2:
-            raise RuntimeError("only this rank fails")
+            raise RuntimeError(f"only this rank fails under {layout}")
         return method(*arguments)
 
     return failing
@@ -47,5 +47,5 @@ if __name__ == "__main__":
         (frames := Path(folder) / f"{layout}-frames").mkdir(exist_ok=True)
         os.environ.update(FRAMES_TO=str(frames), ACCELERATE_USE_FSDP=str(layout == "fsdp"), FSDP_VERSION="2")
         if layout != "ddp" and os.environ["RANK"] == "1":
-            AutoencoderKLWan.encode = fail_on_second_use(encode)
+            AutoencoderKLWan.encode = fail_on_second_use(encode, layout)
         trainer.main(trainer.parse_args([*flags, *extra, "--output_dir", f"{folder}/{layout}"]))

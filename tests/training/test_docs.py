@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from frozen import documented_edit, edited
 from PIL import Image
-from robots import arm_actions, arm_frames, write_arm, write_robot
+from robots import CAMERAS, arm_actions, arm_frames, write_arm, write_robot
 from runs import ROOT, SHAPE, command, metrics, reset_accelerate
 from safetensors.torch import load_file
 
@@ -101,6 +101,7 @@ def test_commands(page, cache, tmp_path, monkeypatch):
     (tmp_path / "other_cache").symlink_to(cache)
     if "preprocess.py" not in " ".join(commands(page)):
         (tmp_path / "cache").symlink_to(cache)
+    monkeypatch.setitem(CAMERAS, "observation.images.wrist", (40, 40))  # Stable-Baselines3's network needs 36.
     write_arm(tmp_path / "user" / "my_robot", units=[1, 1])
     write_robot(tmp_path / "square", episodes=1)
     (tmp_path / "recording.mp4").symlink_to("square/0.mp4")

@@ -64,12 +64,12 @@ def test_it_takes_its_shape_from_the_cache_and_counts_the_disk_that_the_run_then
 
 
 @pytest.mark.slow
-def test_nvidias_model_is_counted_from_raw_data_without_a_login(clips, tmp_path, hub, capsys, caplog):
+def test_nvidias_model_is_counted_from_raw_data_without_a_login(clips, tmp_path, hub, capsys):
     train(LORA, clips, tmp_path / "run", SHAPE, NVIDIA, "--dry_run --gpu_memory_gib 24 --max_train_steps 10")
     printed = capsys.readouterr().out
     assert "45,875,200 trained" in printed and "Would encode 8 clips" in printed
     assert 15 < float(printed.partition("Download, counted: ")[2].partition(" GB")[0]) < 30
-    assert "the real run would stop" in caplog.text and not (tmp_path / "run").exists()
+    assert printed.count("A real run would stop") == 1 and not (tmp_path / "run").exists()
 
 
 def test_a_cache_on_the_hub_is_checked_by_its_index_and_takes_a_revision_and_a_subfolder(cache, tmp_path, hub):
