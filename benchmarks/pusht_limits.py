@@ -25,8 +25,8 @@ STEPS = 4
 
 def corner_errors(pictures: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """Of the block as a policy reads it, in the simulator's units. The block is 120 long."""
-    corners = [[read_pose(picture).to_world(CORNERS) for picture in each] for each in (pictures, truth)]
-    return np.abs(np.subtract(*corners)).mean(axis=1)
+    ours, true = (np.array([read_pose(picture).to_world(CORNERS) for picture in each]) for each in (pictures, truth))
+    return np.abs(ours - true).mean(axis=1)
 
 
 @contextmanager

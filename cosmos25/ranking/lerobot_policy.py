@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from lerobot.configs.policies import PreTrainedConfig
 from lerobot.envs.utils import preprocess_observation
+from lerobot.policies import PreTrainedPolicy
 from lerobot.policies.factory import get_policy_class, make_pre_post_processors
 from lerobot.processor import bind_relative_anchor, policy_output_to_transition, transition_to_policy_action
 from peft import PeftConfig, PeftModel
@@ -74,7 +75,7 @@ class LeRobotPolicy:
         return {names.get(key, key): value for key, value in observation.items()}
 
 
-def _load(config: PreTrainedConfig) -> torch.nn.Module:
+def _load(config: PreTrainedConfig) -> PreTrainedPolicy:
     kind = get_policy_class(config.type)
     path = str(config.pretrained_path)
     if not config.use_peft:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 import torch
@@ -51,8 +52,9 @@ def _play_batch(
     space = envs[0].observation_space
     for _ in range(envs[0].max_episode_steps):
         if running := [index for index, env in enumerate(envs) if env.is_running]:
-            batch = concatenate(space, observations, create_empty_array(space, len(envs)))
-            actions = policy(batch, [env.task for env in envs])  # type: ignore[arg-type]
+            batch = cast(dict, create_empty_array(space, len(envs)))
+            concatenate(space, observations, out=batch)
+            actions = policy(batch, [env.task for env in envs])
             checked = _checked(name, actions, (len(envs), *envs[0].action_space.shape))
             WorldEnv.step_together([envs[index] for index in running], checked[running])
         for index in running:

@@ -139,10 +139,12 @@ def _compiled(backend: Backend, recompute: str) -> Callable[..., Tensor]:
     # It warns of in-place operations under a policy. Ours change only temporaries, which are never kept.
     logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
 
-    def run(tensors: list, matrices: list, norms: list[Tensor], scales: tuple[float, ...], *sizes: int) -> Tensor:
+    def run(
+        tensors: list, matrices: list, norms: list[Tensor], scales: tuple[float, ...], frames: int, is_large: bool
+    ) -> Tensor:
         make_casts = functools.partial(_cast_small_matrices, matrices, scales, tensors[0].dtype)
         cast = checkpoint(make_casts, use_reentrant=False) if recompute == "none" else make_casts()  # None is kept.
-        return _flat_block(tensors, matrices, cast, norms, scales, *sizes)
+        return _flat_block(tensors, matrices, cast, norms, scales, frames, is_large)
 
     def block(*arguments: Any) -> Tensor:
         if recompute == "selective":
