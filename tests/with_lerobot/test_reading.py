@@ -57,10 +57,10 @@ def test_clips_hold_what_lerobots_loader_gives(recorded, tmp_path, make):
     theirs = load(tmp_path / "data", tolerance_s=0.01)
     flags = {"buckets": [Bucket(9, HEIGHT, WIDTH)], "action_column": ["action"], "camera": [CAMERA]}
     ours = CacheBuilder(CacheOptions(str(tmp_path / "data"), output_dir=tmp_path / "cache", **flags)).preview()
-    episodes = theirs.meta.episodes
-    starts = [
-        first for each in episodes for first in range(each["dataset_from_index"], each["dataset_to_index"] - 8, 8)
-    ]
+    starts = []
+    for each in theirs.meta.episodes:
+        last = each["dataset_to_index"] - 9  # With next.success, a clip ends where the episode does.
+        starts += [*range(each["dataset_from_index"], last, 8), last]
     assert not ours.skipped
     for clip, first in zip(ours.clips, starts, strict=True):
         rows = [theirs[index] for index in range(first, first + 9)]

@@ -31,6 +31,7 @@ def test_a_dataset_that_lerobot_wrote_trains_with_its_own_actions_and_frames(rec
                 written = frames_of(episode, camera, (32, 32))[first : first + 9]
                 assert numbers(tile) == numbers(written) and difference(tile, written) < 10
             seen.append(numbers(truth[:, :, :32])[0])
-    assert sorted(windows) == [(e, first) for e, length in enumerate(LENGTHS) for first in range(0, length - 8, 8)]
+    lasts = enumerate(length - 9 for length in LENGTHS)  # With next.success, a clip ends where the episode does.
+    assert sorted(windows) == [(episode, first) for episode, last in lasts for first in [*range(0, last, 8), last]]
     # A cache keeps the true frames of an episode's first three windows.
     assert sorted(seen) == [PER_EPISODE * episode + first for episode in range(len(LENGTHS)) for first in (0, 8, 16)]
