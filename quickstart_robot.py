@@ -1,4 +1,4 @@
-"""Make a simulator of the miniature, with the real scripts, in under ten minutes on two cores.
+"""Make a simulator of the miniature, with the real scripts, on any CPU.
 
 The "robot" is a puck that slides in a bowl. An action pushes it to the right and down, its state is its position, and
 its reward is minus its distance from a goal. One frame does not show where it is going.
