@@ -12,6 +12,7 @@ import time
 
 import torch
 from torch.distributed.tensor import DTensor
+from tqdm import tqdm
 
 from cosmos25 import InputError
 
@@ -66,6 +67,21 @@ def signal_in_evaluation(step, trainer):
             time.sleep(60)
 
     after_loss(trainer, send)
+
+
+def signal_while_the_bar_is_drawn(step, trainer):
+    """tqdm then holds the lock that logging needs, and does not release it on an exception."""
+    display = tqdm.display
+    unsent = [signal.SIGTERM]
+
+    def send(bar, *arguments, **options):
+        if bar.n == step and unsent:
+            os.kill(os.getpid(), unsent.pop())
+            time.sleep(1)
+        return display(bar, *arguments, **options)
+
+    tqdm.display = send
+    after_loss(trainer, lambda model, batch, args: time.sleep(0.1))  # tqdm draws no more often than this
 
 
 def signal_after(seconds, trainer):

@@ -82,6 +82,12 @@ def test_a_signal_is_served_while_the_step_is_inside_one_call(cache, tmp_path, u
     assert_identical(run, unbroken)
 
 
+def test_a_signal_is_served_while_the_main_thread_holds_a_lock(cache, tmp_path):
+    in_the_bar = partial(faults.signal_while_the_bar_is_drawn, 1)
+    finish(start(LORA, cache, run := tmp_path / "run", "--max_train_steps 1000", prepare=in_the_bar), 75)
+    assert checkpoints(run) == [1]
+
+
 def test_a_signal_while_the_average_is_evaluated_saves_each_set_of_weights_as_itself(cache, tmp_path):
     flags = "--max_train_steps 4 --use_ema --eval_fraction 0.2 --eval_steps 3 --max_eval_samples 1"
     finish(start(FULL, cache, unbroken := tmp_path / "unbroken", flags))

@@ -89,11 +89,11 @@ class StopSignals:
             return
         try:
             self.is_stopping = True
-            self._interrupt_main_thread()
             if self.save(self.group):
                 self.exit_status = REQUEUE_STATUS
             self._largest(0)  # The first rank to exit makes the launcher end the others.
         finally:
+            self._interrupt_main_thread()
             self.state.lock.release()
             if not self.loop_has_ended.wait(PATIENCE_SECONDS):
                 os._exit(self.exit_status)
@@ -136,7 +136,7 @@ class StopSignals:
         return list(values)
 
     def _interrupt_main_thread(self) -> None:
-        """So that it leaves the processor to the save."""
+        """Only after the save: an interrupted library may never release a lock that the save needs, as tqdm does."""
         self.is_interrupting = True
         if hasattr(signal, "pthread_kill"):
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
