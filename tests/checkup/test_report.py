@@ -37,6 +37,7 @@ def pretend(tmp_path, monkeypatch):
     return lambda name, share=1000: Part(name, f"pretend:{name}", share)
 
 
+@pytest.mark.slow
 def test_a_part_that_crashes_hangs_or_lacks_a_library_does_not_stop_the_rest(pretend, tmp_path):
     parts = [pretend("crashes"), pretend("hangs", share=5), pretend("lacks"), pretend("passes")]
     with pytest.raises(InputError, match="did not pass: crashes; hangs\\."):
@@ -48,6 +49,7 @@ def test_a_part_that_crashes_hangs_or_lacks_a_library_does_not_stop_the_rest(pre
         assert text in report
 
 
+@pytest.mark.slow
 def test_only_its_own_report_is_replaced(pretend, tmp_path):
     for _ in range(2):
         check([pretend("passes")], tmp_path / "ours", seconds=60)

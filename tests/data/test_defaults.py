@@ -159,6 +159,7 @@ def test_robot_data_in_another_format_is_named_with_the_way_to_convert_it(tmp_pa
             run(dataset, tmp_path / "cache", "--action_column", "action")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["real", "formats"])
 def test_every_sample_clip_is_used(shared_clips, tmp_path, folder):
     clips = shutil.copytree(shared_clips / folder, tmp_path / "in")

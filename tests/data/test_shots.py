@@ -146,6 +146,7 @@ def test_a_flash_is_no_cut_unless_another_picture_follows(tmp_path, length, ligh
     assert cuts[-1] <= 24 + length
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", [0, 255])
 @pytest.mark.parametrize("length", [2, 10, 48])
 @pytest.mark.parametrize("rows", [0, 32])

@@ -80,12 +80,14 @@ def test_the_frozen_world_model_replays_an_episode_as_it_did():
     pd.testing.assert_frame_equal(ours, frozen, rtol=0, atol=1e-2)
 
 
+@pytest.mark.slow
 def test_the_frozen_weights_of_an_edited_trainer_run_with_its_diff_on_todays_trainer():
     run_script(LORA, "--dataset_name cache --dry_run", edit="A control video")  # which leaves mine.py
     run_script("generate", CONTROLLED_VIDEO_FLAGS, "--output_dir again")
     assert_same_video("again/*.mp4", "controlled_video/*.mp4")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "world-models.md"])
 def test_the_programs_on_a_world_model_run(page):
     move_to_here("world")

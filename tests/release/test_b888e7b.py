@@ -31,6 +31,7 @@ def assert_reproduces(output, run):
     torch.testing.assert_close(weights(Path(output)), weights(FROZEN / run), rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", RUNS)
 def test_a_new_run_gives_the_frozen_losses(run):
     train(run, "--output_dir again")
@@ -43,6 +44,7 @@ def test_a_frozen_checkpoint_resumes_to_the_frozen_losses(run):
     assert_reproduces("resumed", run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", ["lora_8bit", "full_8bit_ema"])
 def test_a_frozen_run_goes_on_in_its_own_folder(run):
     train(run, f"--output_dir {run} --resume_from_checkpoint latest --max_train_steps 6")

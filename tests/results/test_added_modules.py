@@ -71,6 +71,7 @@ def test_an_input_module_that_the_prediction_does_not_use_is_refused(lora_run, t
     assert not list(tmp_path.glob("*.mp4"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", USES)
 def test_a_used_module_passes_and_the_check_leaves_no_trace(lora_run, tmp_path, recorder, caplog, way):
     weights = write_weights(lora_run, tmp_path / "weights", ["gain"])
@@ -90,6 +91,7 @@ def test_any_other_unused_module_gets_the_same_warning_with_and_without_a_traine
     assert with_trainer == without_trainer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("has_added_modules", "extra_passes"), [(False, 0), (True, 2)])
 def test_the_check_costs_a_pass_for_each_used_module_once(lora_run, tmp_path, capsys, has_added_modules, extra_passes):
     trainer = write_trainer(tmp_path, use="print('pass')")

@@ -61,6 +61,7 @@ def test_the_videos_are_generates_and_the_base_is_loaded_once(lora_run, tmp_path
     assert re.findall("<tr><th>(.*?)</th><td>", page.partition("Settings that differ")[2]) == ["step", "lora_scale"]
 
 
+@pytest.mark.slow
 def test_a_prompt_file_gives_what_it_gives_generate(lora_run, tmp_path):
     entry = {"caption": PROMPT, "total_frames": 17, "guidance_scale": 2, "seed": 4}
     (tmp_path / "long.json").write_text(json.dumps(entry))
@@ -76,6 +77,7 @@ def test_a_prompt_file_gives_what_it_gives_generate(lora_run, tmp_path):
     assert gap(two_steps, generated) == 0 < gap(one_step, generated)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guidance", [[], ["--guidance_scale", 3]], ids=["default", "typed"])
 def test_distilled_weights_get_no_guidance_and_the_others_theirs(lora_run, full_run, tmp_path, recorder, guidance):
     distilled = shutil.copytree(full_run / "transformer", tmp_path / "distilled/transformer").parent
@@ -110,6 +112,7 @@ def test_users_text_stays_text_and_their_files_stay(lora_run, tmp_path):
         compare(tmp_path, "--weights", lora_run)
 
 
+@pytest.mark.slow
 def test_held_out_episodes_score_as_in_validation_from_the_dataset_or_the_cache(world, tmp_path):
     flags = "--weights", world, "--horizon", 20, "--sampler", "stock", "--episodes", "all"
     page = compare(tmp_path / "raw", *flags)
@@ -129,6 +132,7 @@ def test_held_out_episodes_score_as_in_validation_from_the_dataset_or_the_cache(
     assert f"<td>{at_eight.mean():.3g} ± {at_eight.std() / np.sqrt(len(at_eight)):.2g}</td>" in page
 
 
+@pytest.mark.slow
 def test_few_steps_are_well_placed_and_the_base_is_where_training_began(world, tmp_path):
     flags = "--episodes", 1, "--horizon", 4, "--base", "--num_inference_steps", 1, 2
     page = compare(tmp_path, "--weights", world, *flags)
@@ -139,6 +143,7 @@ def test_few_steps_are_well_placed_and_the_base_is_where_training_began(world, t
     assert len(re.findall('class="verdict doubt">[^<]*4 episodes', page)) == 2
 
 
+@pytest.mark.slow
 def test_generate_scores_a_replay_as_compare_does_and_says_whether_it_was_trained_on(world, tmp_path, caplog):
     data = world.with_name("data")
     held = held_out_numbers(world)
@@ -160,6 +165,7 @@ def test_generate_scores_a_replay_as_compare_does_and_says_whether_it_was_traine
     assert [listed["psnr"], listed["ssim"]] == pytest.approx([scores["psnr"].mean(), scores["ssim"].mean()])
 
 
+@pytest.mark.slow
 def test_a_cache_with_its_numbers_in_another_order_scores_the_same(world, tmp_path):
     swapped = write_arm(tmp_path / "data", order=(2, 0, 1), units=[1] * 6)
     shape = "--height", 32, "--width", 64, "--num_frames", 9, "--tile_cameras"
@@ -208,6 +214,7 @@ def test_an_interrupted_comparison_leaves_no_old_page(lora_run, tmp_path, record
     assert not (tmp_path / "comparison.html").exists()
 
 
+@pytest.mark.slow
 def test_names_stay_text_and_overwrite_nothing(world, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("truth", "=1+1"):

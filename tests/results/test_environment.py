@@ -127,12 +127,14 @@ def test_success_is_learnt_beside_the_reward(tmp_path):
     assert first_success == pytest.approx(12, abs=4)
 
 
+@pytest.mark.slow
 def test_the_last_rows_reward_is_kept_beside_the_others(tmp_path):
     data = with_columns(write_arm(tmp_path / "data", units=[1]), **{"next.reward": [-0.01] * 24 + [10]})
     run = train(data, tmp_path / "run", *ARM, *OUTCOMES)
     assert torch.cat(cached(run, "rewards")).flatten().tolist() == pytest.approx([-0.01] * 23 + [9.99])
 
 
+@pytest.mark.slow
 def test_actions_that_copy_the_state_are_taken_a_row_later_in_training_and_in_replays(tmp_path):
     data = with_columns(write_arm(tmp_path / "data", units=[1]), action=lambda table: table["observation.state"])
     run = train(data, tmp_path / "run", *ARM, *OUTCOMES)
@@ -166,6 +168,7 @@ def test_an_environment_checks_the_units_of_its_first_actions_and_takes_a_later_
     assert env.step(ACTIONS[1] / 100)[4]["is_fresh"]
 
 
+@pytest.mark.slow
 def test_cameras_keep_the_keys_that_a_policy_was_trained_on(tmp_path):
     names = "observation.images.left.wrist", "observation.images.right.wrist"
     data = with_cameras(write_arm(tmp_path / "data", units=[1]), *names)

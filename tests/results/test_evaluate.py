@@ -67,6 +67,7 @@ def test_a_policy_that_looks_less_often_sees_the_same_and_its_video_has_every_fr
     assert len(decoded(tmp_path / "videos/policy1-episode1.mp4")) == 11
 
 
+@pytest.mark.slow
 def test_the_page_the_report_and_the_card_lead_with_one_verdict(tmp_path, caplog):
     """An untrained model earns the same whatever is done."""
     data = write_arm(tmp_path / "data", units=[1] * 12)
@@ -115,6 +116,7 @@ def test_bad_input_is_named_before_anything_is_written(world, lora_run, tmp_path
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_vae_that_cannot_show_the_footage_is_named_before_the_first_step(yellow_cache, tmp_path, caplog):
     caplog.set_level(logging.INFO, "cosmos25")
     train(yellow_cache, tmp_path / "shapes", "--max_train_steps", 1, "--eval_fraction", 0)

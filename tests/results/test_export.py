@@ -195,6 +195,7 @@ def test_a_lora_as_diffusers_examples_save_it(tmp_path, dora):
     assert_same_function(load(export(tmp_path, "merged", tmp_path / "merged", "--lora_alpha", 4)), adapted)
 
 
+@pytest.mark.slow
 def test_a_native_checkpoint_becomes_a_pipeline_that_trains(full_run, yellow_cache, native_base, tmp_path):
     tuned = torch.load(export(full_run, "nvidia", tmp_path / "native", "--use_ema") / "model.pt")
     state = native_base | {key.replace("net.", "net_ema.", 1): tensor for key, tensor in tuned.items()}

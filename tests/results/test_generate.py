@@ -55,6 +55,7 @@ def test_an_adapter_at_a_scale_beside_its_base(lora_run, tmp_path, recorder, dev
     assert found == ("h264", "yuv420p", 16, 64, 9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ema", [False, True])
 def test_a_full_fine_tune_from_a_picture(full_run, tmp_path, recorder, device, ema):
     picture = write_picture(tmp_path / "start.png")
@@ -64,6 +65,7 @@ def test_a_full_fine_tune_from_a_picture(full_run, tmp_path, recorder, device, e
     assert gap(recorder.videos[0], stock_video(stock_pipeline(device, transformer=transformer), image=picture)) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offload", ["model", "blocks"])
 def test_offloading_an_adapter_that_goes_on_from_a_video(lora_run, yellow_cache, tmp_path, recorder, device, offload):
     clip = yellow_cache.parent / "clips" / "00001.mp4"
@@ -74,6 +76,7 @@ def test_offloading_an_adapter_that_goes_on_from_a_video(lora_run, yellow_cache,
     assert gap(recorder.videos[0], expected) <= 1
 
 
+@pytest.mark.slow
 def test_several_prompts_and_seeds_overwrite_nothing(tmp_path, recorder, device, monkeypatch):
     monkeypatch.setattr("cosmos25.generation.video.PROMPTS_AT_A_TIME", 1)
     generate(tmp_path, "--prompt", "../a", "b", "--seed", 3, 4, "--num_frames", 1, *RECORDER)

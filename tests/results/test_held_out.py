@@ -70,6 +70,7 @@ def test_an_edited_loss_is_logged_by_noise_level_and_by_dataset(yellow_cache, tm
     assert "<b>other" not in section + (run / "report.html").read_text() and str(tmp_path) not in section
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["no", "bf16"])
 def test_evaluation_changes_the_run_by_no_bit(yellow_cache, tmp_path, precision, repeatable):
     common = [*HELD_OUT, "--lora_dropout", 0.3, "--mixed_precision", precision]

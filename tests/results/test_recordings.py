@@ -37,6 +37,7 @@ def run(arm):
     return train(arm, arm.with_name("run"), *ARM, "--eval_fraction", 0.25)
 
 
+@pytest.mark.slow
 def test_what_an_ancestor_was_trained_on_is_never_held_out(arm, run, tmp_path):
     assert held_out(run, arm) == [False, False, False, True]
     continued = train(arm, tmp_path / "continued", *ARM, "--eval_fraction", 0.75, "--init_lora", run)
@@ -45,6 +46,7 @@ def test_what_an_ancestor_was_trained_on_is_never_held_out(arm, run, tmp_path):
     assert held_out(continued, arm) == held_out(resumed, arm) == [False, False, False, True]
 
 
+@pytest.mark.slow
 def test_an_episode_of_the_same_number_in_another_dataset_is_another(arm, tmp_path):
     small = write_arm(tmp_path / "small", units=[1.01] * 2)
     for number, path in enumerate(small.glob("videos/*high/*.mp4")):  # Copies of the other's would not be held out.
@@ -54,6 +56,7 @@ def test_an_episode_of_the_same_number_in_another_dataset_is_another(arm, tmp_pa
     assert held_out(blend, write_arm(tmp_path / "unseen", units=[1.02] * 4)) == [None] * 4
 
 
+@pytest.mark.slow
 def test_splits_that_both_count_from_zero_are_told_apart(tmp_path):
     for split, size in {"train": 3, "validation": 2}.items():
         write_robot(tmp_path / "data" / split, episodes=size)
@@ -68,6 +71,7 @@ def test_splits_that_both_count_from_zero_are_told_apart(tmp_path):
     assert answers == [("train", False)] * 3 + [("validation", True)] * 2
 
 
+@pytest.mark.slow
 def test_weights_that_do_not_record_their_episodes_say_unknown_and_so_do_their_descendants(arm, run, tmp_path):
     older = shutil.copytree(run, tmp_path / "older", ignore=shutil.ignore_patterns("checkpoint-*", "cache", "run.json"))
     replace(TrainingInfo.read(run), datasets=None, knows_its_episodes=False).write(older)
@@ -101,6 +105,7 @@ def test_the_environment_reads_the_columns_of_training_and_passes_over_what_it_s
     assert gap(starts["Turn."], np.uint8(200)) <= 2
 
 
+@pytest.mark.slow
 def test_the_version_tag_is_read_and_its_commit_again_offline(arm, tmp_path, hub, monkeypatch):
     repo = hub.serve("lab/arm", write_arm(tmp_path / "main", units=[1.01] * 2), "dataset", others={"v2.1": arm})
     run = train("lab/arm", tmp_path / "run", *ARM, "--eval_fraction", 0.25)
@@ -113,6 +118,7 @@ def test_the_version_tag_is_read_and_its_commit_again_offline(arm, tmp_path, hub
     assert cosmos25.WorldEnv(run, "lab/arm").reset()[1]["is_held_out"] and not hub.requests
 
 
+@pytest.mark.slow
 def test_a_recording_that_was_never_pushed_is_found(arm, tmp_path, hub, monkeypatch):
     shutil.copytree(arm, tmp_path / "lerobot/lab/arm")
     monkeypatch.setenv("HF_LEROBOT_HOME", str(tmp_path / "lerobot"))

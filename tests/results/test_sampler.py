@@ -68,6 +68,7 @@ def test_a_video_is_the_stock_pipelines(tmp_path, recorder, device, start, guida
     assert np.mean(recorder.videos[0] == expected) > 0.999
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["text", "video"])
 def test_a_distilled_video_is_the_stock_pipelines_with_that_scheduler(tmp_path, recorder, device, start):
     flags, options = start_from(start, tmp_path)
@@ -101,6 +102,7 @@ def test_a_long_video_continues_from_its_own_frames_whatever_the_checker_does_to
     assert gap(decoded(next(tmp_path.glob("0002-*.mp4"))), 0) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("total", [6, 9, 10, 13, 30])
 @pytest.mark.parametrize("keep_original", [False, True])
 def test_no_frame_of_a_long_video_is_repeated_lost_or_kept(tmp_path, monkeypatch, total, keep_original):
@@ -147,6 +149,7 @@ def with_info(weights, folder, **changes):
     return cosmos25.WorldModel.from_pretrained(folder / "weights", mixed_precision="no")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("guidance", "timestep"), [(1, -1), (7, 0.0001)])
 def test_each_video_of_a_batch_is_the_stock_pipelines(untrained, tmp_path, device, guidance, timestep):
     model = with_info(untrained, tmp_path, conditional_frame_timestep=timestep)
@@ -170,6 +173,7 @@ def test_chunks_chain_and_each_gets_its_own_actions(untrained, tmp_path):
     assert model.rollout(CLIPS[0, 0], np.zeros((0, 1))).shape == (1, 32, 32, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flow_shift", "sigmas"),
     [

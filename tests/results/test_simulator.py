@@ -95,6 +95,7 @@ def test_the_cache_has_each_frames_state_and_the_sum_of_the_rewards_that_led_to_
     assert last["successes"].flatten().tolist() == [0] * 6 + [1] * 2
 
 
+@pytest.mark.slow
 def test_a_success_on_the_last_row_alone_is_not_lost(tmp_path):
     data = write_arm(tmp_path / "data", units=[1])
     table = pd.read_parquet(data / "data/episode_000000.parquet")
@@ -189,6 +190,7 @@ def test_states_and_rewards_are_those_of_the_last_step(model):
         model.start(VIEW, state=[1, 2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["merged", "nvidia", "diffusers"])
 def test_an_export_keeps_the_state_and_the_reward(world, model, tmp_path, kind):
     exported = cosmos25.WorldModel.from_pretrained(export(world, kind, tmp_path), mixed_precision="no")
@@ -277,6 +279,7 @@ def test_episodes_start_from_the_datasets_held_out_ones(model, arm):
 GIVEN = {"observation": {"pixels": VIEW, "agent_pos": STATE}, "seed": 5}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("every", "fresh"), [(8, [8, 16, 20]), (2, [2, 4, 6, 8, 10, 12, 14, 16, 18, 20]), (6, [6, 8, 12, 16, 18, 20])]
 )
@@ -454,6 +457,7 @@ def test_a_start_is_encoded_once_and_a_preview_decodes_only_its_own_frames(model
     assert vae_calls[1:] == [("decode", 1, 2), ("decode", 1, 2), ("encode", 1, 5), ("decode", 1, 3)]
 
 
+@pytest.mark.slow
 def test_only_the_environment_runs_the_vae_in_bf16(world):
     exact = cosmos25.WorldModel.from_pretrained(world, mixed_precision="bf16")
     fast = cosmos25.WorldEnv(world, mixed_precision="bf16").model

@@ -121,6 +121,7 @@ def test_the_cards_code_names_the_cameras(tiled, monkeypatch):
     assert names["video"]["wrist"].shape == (9, 24, 40, 3)
 
 
+@pytest.mark.slow
 def test_a_replay_takes_the_cameras_and_checks_the_rate(arm, tiled, model, tmp_path, recorder):
     generate(tmp_path, "--weights", tiled, "--dataset_name", arm, "--episode", 1, *RECORDER)
     (video,) = recorder.videos
@@ -162,6 +163,7 @@ def test_a_plan_goes_by_its_names_and_is_checked_for_its_units(tiled, model, tmp
         generate("out", *flags, *named)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_any_way_of_cutting_the_actions_keeps_time_and_ends_chunks_alike(model, seed):
     frame, actions = to_model_frame(VIEW, model.info), arm_actions(0, 35)

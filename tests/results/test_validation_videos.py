@@ -47,6 +47,7 @@ def test_they_are_what_the_stock_pipeline_makes_of_the_saved_adapter(yellow_cach
     assert min(gap(base, tuned) for base, tuned in zip(expected[:3], expected[3:], strict=True)) > 5
 
 
+@pytest.mark.slow
 def test_a_long_one_is_generates(yellow_cache, tmp_path):
     (tmp_path / "long.json").write_text(json.dumps({"caption": PROMPT, "total_frames": 13}))
     run = train(yellow_cache, tmp_path / "run", "--validation_file", tmp_path / "long.json", "--max_train_steps", 1)
@@ -96,6 +97,7 @@ def test_a_resumed_run_loads_no_text_encoder_and_forgets_undone_videos(yellow_ca
     assert "<script" not in page and "&lt;script&gt;alert(1)&lt;/script&gt; {{ 7 * 7 }} é" in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("good_videos", [0, 1])
 def test_a_failure_stops_the_run_before_step_1_and_never_after(
     yellow_cache, tmp_path, recorder, monkeypatch, caplog, good_videos

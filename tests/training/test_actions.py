@@ -95,6 +95,7 @@ def test_a_rollout_is_what_the_saved_world_model_predicts(robot, world):
     assert "frames ahead" in page and f"validation/step-2/episode-{held_out[0]['source'][0]}.mp4" in page
 
 
+@pytest.mark.slow
 def test_the_bad_news_comes_first_in_the_log_the_report_and_the_card(robot, tmp_path, caplog):
     run = train(LORA, robot, tmp_path / "run", RUN, "--learning_rate 1e-5")
     page, card = (re.sub("<[^>]*>", "", (run / name).read_text("utf-8")) for name in ("report.html", "README.md"))
@@ -118,6 +119,7 @@ def test_a_resumed_run_is_the_unbroken_one(robot, world, tmp_path):
     assert_identical(train(LORA, robot, tmp_path / "run", *flags), world)
 
 
+@pytest.mark.slow
 def test_a_full_fine_tune_averages_resumes_and_pushes_its_mlps_and_head(simulator, tmp_path, hub):
     flags = "--max_train_steps 3 --checkpointing_steps 2 --use_ema --context_frames 5"
     unbroken = train(FULL, simulator, tmp_path / "unbroken", flags)
@@ -142,6 +144,7 @@ def test_an_adapter_resumes_with_its_head_and_passes_it_on(simulator, tmp_path):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_another_robot_is_not_blended_and_needs_new_mlps(robot, cache, world, tmp_path):
     other = cache_robot(tmp_path / "other", size=4, episodes=1)
     for second in (other, cache):
@@ -160,6 +163,7 @@ def test_another_robot_is_not_blended_and_needs_new_mlps(robot, cache, world, tm
     )
 
 
+@pytest.mark.slow
 def test_rollouts_that_nobody_asked_for_cannot_stop_a_run(robot, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("cosmos25.generation.guardrail.MiniatureChecker.check_text_safety", lambda *_: False)
     with pytest.raises(InputError, match="refuses the prompt"):
@@ -172,6 +176,7 @@ def test_prompts_are_refused_for_a_model_with_actions(robot, tmp_path):
         train(LORA, robot, tmp_path / "run", "--validation_prompt ball")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_truth", [True, False])
 def test_an_image_to_world_run_is_compared_with_the_true_future(cache, tmp_path, has_truth):
     copy = shutil.copytree(cache, tmp_path / "cache", ignore=None if has_truth else shutil.ignore_patterns("truth"))

@@ -120,6 +120,7 @@ def test_a_cache_that_cannot_be_read(tmp_path, no_models, manifest, message):
         train(LORA, tmp_path, tmp_path / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", [LORA, FULL, "preprocess", "generate", "export", "quickstart"])
 def test_a_library_that_is_too_old_is_named_before_it_is_imported(tmp_path, script):
     (tmp_path / "torch-1.13.0.dist-info").mkdir()
@@ -172,6 +173,7 @@ def test_a_folder_in_use_by_a_live_run(cache, tmp_path, no_models):
         train(LORA, cache, tmp_path, "--resume_from_checkpoint latest")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layers", "message"),
     [

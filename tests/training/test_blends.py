@@ -24,6 +24,7 @@ def run(arm):
     return train(LORA, arm, arm.with_name("run"), RUN)
 
 
+@pytest.mark.slow
 def test_numbers_are_matched_by_name(arm, tmp_path, caplog):
     swapped = train(LORA, [arm, write_arm(tmp_path / "swapped", order=(2, 0, 1))], tmp_path / "run", RUN)
     assert column(swapped, "grad_norm") == column(train(LORA, [arm, arm], tmp_path / "plain", RUN), "grad_norm")
@@ -32,6 +33,7 @@ def test_numbers_are_matched_by_name(arm, tmp_path, caplog):
     assert "far outside" not in caplog.text
 
 
+@pytest.mark.slow
 def test_further_training_keeps_the_weights_own_order(arm, run, tmp_path):
     flags = RUN, "--init_lora", run
     swapped = train(LORA, write_arm(tmp_path / "swapped", order=(2, 0, 1)), tmp_path / "run", *flags)
@@ -90,6 +92,7 @@ def test_other_units_are_named_in_a_blend_and_in_one_episode(arm, tmp_path, capl
     assert "In episode_000002 of" in caplog.text and "its range in most episodes" in caplog.text
 
 
+@pytest.mark.slow
 def test_other_units_are_named_when_data_is_added_on_resuming(arm, run, tmp_path, caplog):
     flags = RUN, "--max_train_steps 3 --resume_with_changes --resume_from_checkpoint", run / "checkpoint-2"
     degrees = write_arm(tmp_path / "degrees", units=DEGREES)
@@ -101,6 +104,7 @@ def test_other_units_are_named_when_data_is_added_on_resuming(arm, run, tmp_path
     assert (after.mean, after.high[2]) == (before.mean, before.high[2]) and after.low[2] < -120
 
 
+@pytest.mark.slow
 def test_a_real_robots_episodes_raise_no_alarm(shared_clips, tmp_path, caplog):
     run = train(LORA, shared_clips / "robot", tmp_path / "run", RUN, "--fps 2")
     assert "far outside" not in caplog.text

@@ -47,6 +47,7 @@ def step_of(name, tmp_path):
     return int(checkpoint.name.partition("-")[2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("losses", "step", "best"),
     [
@@ -82,6 +83,7 @@ def interrupt_before(step, monkeypatch):
     return pytest.raises(InputError, match="preempted")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [3, 4])
 def test_after_a_rollback_a_run_is_never_its_abandoned_weights(cache, tmp_path, monkeypatch, stop):
     run = train(LORA, cache, tmp_path / "run", EVERY_STEP, "--max_train_steps 3")
@@ -164,6 +166,7 @@ def test_a_merge_is_pushed_and_loads_by_its_id(with_losses, tmp_path, hub):
     )
 
 
+@pytest.mark.slow
 def test_a_base_that_has_changed_under_its_name_is_refused_unless_it_is_named(cache, tmp_path):
     base = shutil.copytree(MINIATURE_DIR, tmp_path / "base")
     run = train(LORA, cache, tmp_path / "run", "--max_train_steps 1 --pretrained_model_name_or_path", base)

@@ -132,6 +132,7 @@ def test_weights_that_need_a_trainer_or_an_extra_say_so(controlled, tmp_path):
     assert "'--trainer', 'mine.py'" in (run / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_an_export_and_an_offloaded_model_run_the_edit_too(controlled, tmp_path):
     mine, clips, run = controlled
     flags = "--trainer", mine, "--dataset_name", clips
@@ -210,6 +211,7 @@ def test_a_trainer_that_a_run_holds_is_never_imported(posed, tmp_path):
 HOOK = "    transformer.proj_out.register_forward_hook(lambda layer, inputs, output: 2 * output)\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "needs_trainer"),
     [
@@ -227,6 +229,7 @@ def test_only_an_edit_of_the_prediction_needs_the_trainer(cache, tmp_path, chang
     assert bool(TrainingInfo.read(run).trainer_flags) == needs_trainer
 
 
+@pytest.mark.slow
 def test_a_stock_layer_that_an_edit_replaces_gets_its_trained_weights(cache, tmp_path):
     fresh = "    class Mine(torch.nn.Linear): ...\n"
     fresh += "    transformer.proj_out = Mine(*transformer.proj_out.weight.T.shape, bias=False)\n"
@@ -241,6 +244,7 @@ def test_validation_names_an_entry_that_only_training_has(cache, tmp_path):
         train_with(mine, cache, tmp_path / "run", "--max_train_steps 1 --validation_prompt ball")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [LORA, FULL])
 def test_a_sigma_for_each_frame(cache, tmp_path, name):
     terms = (

@@ -55,12 +55,14 @@ def small_run(tmp_path_factory):
     return train(clips, clips.with_name("run"), MINIATURE, QUICK, "--trigger_word zq7")
 
 
+@pytest.mark.slow
 def test_real_footage_means_the_real_model(clips, tmp_path, hub, caplog, capsys):
     train(clips, tmp_path / "run", "--dry_run")
     assert "nvidia/Cosmos-Predict2.5-2B" in caplog.messages[0]
     assert "for 2,000 x" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_model_that_is_not_named_is_that_of_the_cache_the_run_or_the_adapter(tmp_path, hub):
     hub.serve("lab/model", MINIATURE_DIR, revision="v2")
     clips = write_noise(tmp_path / "clips", 1)
@@ -116,6 +118,7 @@ def test_with_too_few_videos_the_loss_is_on_training_clips_and_named_so(small_ru
     assert not (small_run / "best.json").exists()
 
 
+@pytest.mark.slow
 def test_copies_of_a_video_are_on_one_side_also_across_datasets(tmp_path):
     clips = write_noise(tmp_path / "clips", 6)
     other = shutil.copytree(clips, tmp_path / "other")
@@ -158,6 +161,7 @@ def test_those_videos_cost_a_few_percent(cache, flags):
     assert args.num_validation_videos in (1, 2) and passes <= 0.05 * 2 * args.max_train_steps * args.global_batch_size
 
 
+@pytest.mark.slow
 def test_without_the_guardrail_the_run_says_once_how_to_get_videos(clips, tmp_path, caplog):
     model = with_other_weights(shutil.copytree(MINIATURE_DIR, tmp_path / "model"), "vae", "transformer")
     run = train(clips, tmp_path / "run", QUICK, SHAPE, "--pretrained_model_name_or_path", model)
@@ -180,6 +184,7 @@ def test_a_typed_flag_wins_over_a_prompt_file(tmp_path):
     assert [listed[key] for key in ("num_frames", "height", "seed", "num_inference_steps")] == [5, 48, 7, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "suited", "other"), [(2, "euler", "stock"), (16, "stock", "euler")])
 def test_the_sampler_suits_the_number_of_steps_in_generation_and_validation(cache, tmp_path, steps, suited, other):
     flags = "--guidance_scale 1 --num_inference_steps", steps

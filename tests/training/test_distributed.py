@@ -129,6 +129,7 @@ def test_sigma_and_rotary_tables_stay_fp32_under_sharded_bf16(cache, tmp_path, n
         assert column(run, "loss") == pytest.approx(column(single, "loss"), rel=0.05)
 
 
+@pytest.mark.slow
 def test_one_ranks_failure_ends_all_with_its_cause(cache, tmp_path):
     logs = finish(start(LORA, cache, tmp_path / "run", ranks=2, prepare=partial(faults.crash_in_step, 2)), 1)
     assert "fell off the bus" in logs[1]

@@ -181,6 +181,7 @@ def test_the_cache_page_reads_a_cache(cache, monkeypatch):
     assert names["latents"].shape == (16, 3, 4, 4) and len(names["text"]) == 512
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_weighted_by_sigma_is_trained_and_evaluated(cache, tmp_path, monkeypatch):
     edit = 'return error.square().mean(dim=(1, 2, 3, 4)) * (1 + batch["sigma"])'
     source = (ROOT / "train_cosmos25_t2w_lora.py").read_text()

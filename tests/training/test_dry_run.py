@@ -53,6 +53,7 @@ def test_a_damaged_cache_file_is_found_before_step_one(cache, tmp_path, dry, dam
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_it_takes_its_shape_from_the_cache_and_counts_the_disk_that_the_run_then_takes(bucket_cache, tmp_path, capsys):
     flags = "--max_train_steps 1 --use_ema"
     train(FULL, bucket_cache, tmp_path / "run", flags, "--dry_run")
@@ -72,6 +73,7 @@ def test_nvidias_model_is_counted_from_raw_data_without_a_login(clips, tmp_path,
     assert printed.count("A real run would stop") == 1 and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_cache_on_the_hub_is_checked_by_its_index_and_takes_a_revision_and_a_subfolder(cache, tmp_path, hub):
     shutil.copytree(cache, tmp_path / "v1" / "small")
     (tmp_path / "main").mkdir()

@@ -69,6 +69,7 @@ def assert_resumes_exactly(name, data, run, *flags):
     assert_identical(resumed, run)
 
 
+@pytest.mark.slow
 def test_a_masked_loss(edit, clips, cache, tmp_path):
     masked = shutil.copytree(clips, tmp_path / "clips")
     for video in masked.glob("*.mp4"):
@@ -79,6 +80,7 @@ def test_a_masked_loss(edit, clips, cache, tmp_path):
     assert_equivalent(run, train(edit(LORA, left_half), cache, tmp_path / "by hand", flags))
 
 
+@pytest.mark.slow
 @BOTH
 def test_an_added_head_is_trained_logged_saved_and_resumed(edit, cache, tmp_path, name, repeatable):
     mine = edit(name, *documented(HEAD))
@@ -99,6 +101,7 @@ def test_the_stock_pipeline_loads_an_adapter_that_has_extra_weights_beside_it(ed
     assert pipeline.get_active_adapters() and "does not load `extra_weights" in (run / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_two_groups_follow_the_schedule_from_their_own_learning_rates(edit, cache, tmp_path, repeatable):
     mine = edit(LORA, *documented(GROUPS))
     flags = TWO_STEPS, "--lr_scheduler warmup_lambda --lr_warmup_steps 4 --adam_weight_decay 0"
@@ -111,6 +114,7 @@ def test_two_groups_follow_the_schedule_from_their_own_learning_rates(edit, cach
         train(LORA, cache, run, *flags, "--resume_from_checkpoint checkpoint-1")
 
 
+@pytest.mark.slow
 def test_another_sigma_with_its_own_flag(edit, cache, tmp_path):
     by_sigma_and_step = (LOSS, '    return batch["sigma"] + 10 * batch["step"] + 1e-9 * error.mean()\n')
     mine = edit(LORA, *documented("Another σ"), by_sigma_and_step)
@@ -169,6 +173,7 @@ def test_a_lora_is_known_as_one_whatever_its_flags_are_called(edit, cache, tmp_p
     assert "load_lora_weights" in card and "subfolder" not in card
 
 
+@pytest.mark.slow
 def test_a_sigma_for_each_frame_keeps_its_shape_in_the_held_out_loss(edit, cache, tmp_path):
     drawn = ("torch.tensor(sigma, dtype=torch.float32)", "torch.from_numpy(rng.random(frames, np.float32))")
     used = ("view(-1, 1, 1, 1, 1)", "view(len(latents), 1, latents.shape[2], 1, 1)")
@@ -217,6 +222,7 @@ OTHER_PREDICTION = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [*SAME_PREDICTION, *OTHER_PREDICTION])
 def test_weights_need_their_trainer_only_if_it_predicts_otherwise(edit, cache, tmp_path, change):
     mine = edit(LORA, (SAME_PREDICTION | OTHER_PREDICTION)[change])
@@ -249,6 +255,7 @@ def test_a_head_may_check_its_own_values(edit, cache, tmp_path):
     assert not info.get("input_modules") and not info.get("trainer_flags")
 
 
+@pytest.mark.slow
 def test_hooks_give_the_stock_forwards_losses(edit, cache, tmp_path):
     hooks = """    block = transformer.transformer_blocks[1]
     block.attn1.register_forward_hook(lambda module, inputs, output: output * 0.5)
@@ -261,6 +268,7 @@ def test_hooks_give_the_stock_forwards_losses(edit, cache, tmp_path):
     assert column(hooked, "loss") != pytest.approx(column(train(LORA, cache, tmp_path / "plain", flags), "loss"), 0.01)
 
 
+@pytest.mark.slow
 def test_an_added_flag_takes_any_value_is_recorded_and_is_never_published(edit, cache, tmp_path, hub, caplog):
     seed = '    add("--seed",'
     added = (
@@ -314,6 +322,7 @@ def test_a_stock_weight_that_is_unfrozen_beside_a_bf16_lora_trains_in_fp32(edit,
     torch.testing.assert_close(first - last, 1e-4 * mean / variance.sqrt(), rtol=0, atol=3e-7)
 
 
+@pytest.mark.slow
 def test_an_optimisers_flag_can_change_on_resuming_but_not_its_class(edit, cache, tmp_path):
     mine = edit(LORA, (ADAMW, "torch.optim.SGD(parameters, args.learning_rate, momentum=args.adam_beta1)"))
     run = train(mine, cache, tmp_path / "run", TWO_STEPS, "--adam_beta1 0.5")
@@ -326,6 +335,7 @@ def test_an_optimisers_flag_can_change_on_resuming_but_not_its_class(edit, cache
         train(LORA, cache, tmp_path / "adam", *resume)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("term", ["flow[:, None]", "flow.mean()", "error.square().mean((1, 3, 4))"])
 def test_a_term_that_is_not_one_value_a_clip_is_refused(edit, cache, tmp_path, term):
     loss = f'    flow = error.square().mean(dim=(1, 2, 3, 4))\n    return {{"flow": flow, "other": {term}}}\n'
@@ -381,6 +391,7 @@ def test_what_fsdp2_cannot_do_is_refused(edit, cache, tmp_path):
         assert message in logs[0] and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_refuses_an_added_module_of_another_size(edit, cache, tmp_path):
     attach, loss = documented(HEAD)
     run = train(edit(LORA, attach, loss), cache, tmp_path / "run", "--max_train_steps 1")

@@ -26,6 +26,7 @@ def impatient(monkeypatch):
     monkeypatch.setattr(_http.time, "sleep", lambda seconds: None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [LORA, FULL])
 def test_a_push_holds_the_result_and_a_card_whose_snippet_runs(cache, tmp_path, hub, monkeypatch, name):
     base = "nvidia/Cosmos-Predict2.5-2B"
@@ -86,6 +87,7 @@ def test_a_push_neither_goes_public_nor_replaces_a_model_unasked(cache, tmp_path
         train(LORA, cache, tmp_path / "second" / "run", "--max_train_steps 1 --push_to_hub")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [403, "drop"])
 def test_a_failed_upload_keeps_the_weights_and_prints_a_retry_that_works(cache, tmp_path, hub, fault):
     hub.faults["/commit/"] = fault
@@ -98,12 +100,14 @@ def test_a_failed_upload_keeps_the_weights_and_prints_a_retry_that_works(cache, 
     torch.testing.assert_close(weights(repo.folder), weights(run))
 
 
+@pytest.mark.slow
 def test_a_cache_trains_by_its_hub_id(cache, tmp_path, hub, repeatable):
     hub.serve("tester/clips", cache, kind="dataset")
     by_id = train(LORA, "tester/clips", tmp_path / "by id", "--max_train_steps 2")
     assert_identical(by_id, train(LORA, cache, tmp_path / "local", "--max_train_steps 2"))
 
 
+@pytest.mark.slow
 def test_a_push_replaces_weights_whole_and_never_mixes_kinds(cache, tmp_path, hub):
     train(FULL, cache, tmp_path / "first", PUSH, "--use_ema --hub_push_checkpoints")
     repo = hub.repos["model", "tester/mine"]
@@ -116,6 +120,7 @@ def test_a_push_replaces_weights_whole_and_never_mixes_kinds(cache, tmp_path, hu
         train(LORA, cache, tmp_path / "third", PUSH)
 
 
+@pytest.mark.slow
 def test_a_lengthened_run_pushes_to_its_own_repository(cache, tmp_path, hub):
     for steps in (1, 2):
         run = train(

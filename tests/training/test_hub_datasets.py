@@ -26,6 +26,7 @@ def owner_pushes(repo, tmp_path):
     repo.folder = write_v3(tmp_path / "pushed", count=6)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_from_its_own_cache_without_the_hub(arm, tmp_path, hub, monkeypatch, repeatable):
     whole = train(LORA, "lab/arm", tmp_path / "whole", RUN, 4)
     run = train(LORA, "lab/arm", tmp_path / "run", RUN, 2)
@@ -51,6 +52,7 @@ def test_a_lost_cache_is_made_again_from_the_commit_that_was_read(arm, tmp_path)
     assert json.loads((run / "run.json").read_text())["settings"]["clips"] == [18]
 
 
+@pytest.mark.slow
 def test_a_cache_on_the_hub_stays_at_its_commit(cache, bucket_cache, tmp_path, hub, monkeypatch):
     repo = hub.serve("lab/cache", cache, "dataset")
     run = train(LORA, "lab/cache", tmp_path / "run", "--max_train_steps 1")
@@ -72,6 +74,7 @@ def test_a_trainer_says_what_is_wasted_and_what_is_skipped(tmp_path, caplog):
     assert "--max_samples 1 --shuffle_seed 0" in caplog.messages[waste[0]]
 
 
+@pytest.mark.slow
 def test_a_trainer_takes_a_subset_and_its_dry_run_no_footage(arm, tmp_path, hub, capsys):
     train(LORA, "lab/arm", tmp_path / "run", RUN, 1, "--max_samples 2 --dry_run")
     assert "in 2 files" in capsys.readouterr().out and all(name.startswith("meta/") for name in hub.downloads)
@@ -91,6 +94,7 @@ def test_two_ranks_ask_the_hub_no_more_than_one(arm, tmp_path, hub):
     assert asked[0] and asked[0] == asked[1]
 
 
+@pytest.mark.slow
 def test_a_branch_encodes_its_own_cache_offline(arm, tmp_path, hub, monkeypatch):
     run = train(LORA, "lab/arm", tmp_path / "run", RUN, 2)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
@@ -98,6 +102,7 @@ def test_a_branch_encodes_its_own_cache_offline(arm, tmp_path, hub, monkeypatch)
     assert column(branch, "step") == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_cache_that_an_earlier_release_made_is_resumed_on_although_the_data_now_reads_otherwise(tmp_path):
     data = write_v3(tmp_path / "arm")
     run = train(LORA, data, tmp_path / "run", RUN, 1)

@@ -45,6 +45,7 @@ def test_folders_that_a_run_does_not_need_stay_and_are_not_pushed(cache, tmp_pat
         train(FULL, cache, run, LATEST, "--max_train_steps 2 --validation_prompt ball")
 
 
+@pytest.mark.slow
 def test_an_edited_card_stays_and_an_unedited_one_is_renewed(cache, finished, tmp_path):
     run = shutil.copytree(finished, tmp_path / "run")
     train(LORA, cache, run, RUN, LATEST, "--max_train_steps 4")
@@ -54,6 +55,7 @@ def test_an_edited_card_stays_and_an_unedited_one_is_renewed(cache, finished, tm
     assert (run / "README.md").read_text() == edited and '"steps": 5' in (run / "README.new.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_card_that_was_edited_on_the_hub_stays(cache, tmp_path, hub):
     run = train(LORA, cache, tmp_path / "run", PUSH)
     folder = hub.repos["model", "tester/run"].folder
@@ -117,6 +119,7 @@ def test_a_cache_cannot_point_outside_its_folder(cache, tmp_path, place):
         train(LORA, copy, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_folders_with_brackets_in_their_names_work(clips, tmp_path):
     data = shutil.copytree(clips, tmp_path / "clips [2024]")
     (data / "manifest.json").write_text('{"recorded": 2024}')

@@ -36,6 +36,7 @@ def offline_wandb(tmp_path_factory, monkeypatch):
     wandb.teardown()
 
 
+@pytest.mark.slow
 def test_a_world_model_sends_predictions_and_no_true_frame(tmp_path, hub, offline_wandb, caplog):
     write_robot(tmp_path / "robot")
     run = train(LORA, tmp_path / "robot", tmp_path / "run", *ROBOT, PUSH, "--report_to wandb")

@@ -55,6 +55,7 @@ def test_an_error_while_raw_data_is_encoded_is_told_by_the_main_rank(clips, tmp_
     assert f"{CAUSE} (on process 1)" in finish(ranks, 1)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("asked", ["", slow("--validation_episodes 1")])
 def test_a_guardrail_that_one_rank_lacks_is_lacked_by_all(tmp_path, asked):
     write_robot(tmp_path / "robot")

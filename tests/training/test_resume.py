@@ -66,6 +66,7 @@ def test_twelve_kills_at_random_moments_change_nothing(cache, bucket_cache, tmp_
     assert column(run, "eval_loss") and not list(run.glob(".[sd]*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGINT])
 def test_a_signal_saves_and_exits_for_a_requeue(cache, tmp_path, unbroken, number):
     finish(start(LORA, cache, run := tmp_path / "run", SHORT, prepare=partial(faults.signal_in_step, number, 4)), 75)
@@ -88,6 +89,7 @@ def test_a_signal_is_served_while_the_main_thread_holds_a_lock(cache, tmp_path):
     assert checkpoints(run) == [1]
 
 
+@pytest.mark.slow
 def test_a_signal_while_the_average_is_evaluated_saves_each_set_of_weights_as_itself(cache, tmp_path):
     flags = "--max_train_steps 4 --use_ema --eval_fraction 0.2 --eval_steps 3 --max_eval_samples 1"
     finish(start(FULL, cache, unbroken := tmp_path / "unbroken", flags))
@@ -145,6 +147,7 @@ def test_sigterm_to_the_launcher_in_a_long_step_saves_the_last_one(cache, tmp_pa
     assert checkpoints(tmp_path / "run") == [2] and load_verified(tmp_path / "run/checkpoint-2")
 
 
+@pytest.mark.slow
 def test_by_default_the_clock_keeps_one_checkpoint_fresh(cache, tmp_path, monkeypatch):
     seen, loss = [], trainer.flow_matching_loss
     monkeypatch.setattr(
@@ -156,6 +159,7 @@ def test_by_default_the_clock_keeps_one_checkpoint_fresh(cache, tmp_path, monkey
     assert seen[-5:] == [[1], [2], [3], [3, 4], [3, 5]] and checkpoints(tmp_path) == [3, 6]
 
 
+@pytest.mark.slow
 def test_a_run_whose_checkpoints_do_not_fit_is_refused_with_a_limit_that_does(cache, tmp_path, monkeypatch):
     flags = "--max_train_steps 8 --checkpointing_steps 1"
     whole = train(FULL, cache, tmp_path / "whole", "--max_train_steps 1")
@@ -167,12 +171,14 @@ def test_a_run_whose_checkpoints_do_not_fit_is_refused_with_a_limit_that_does(ca
     assert checkpoints(train(FULL, cache, tmp_path / "run", flags, "--checkpoints_total_limit 2")) == [7, 8]
 
 
+@pytest.mark.slow
 def test_a_hangup_does_not_stop_a_run_under_nohup(cache, tmp_path, unbroken):
     hang_up = partial(faults.signal_in_step, signal.SIGHUP, 3, inherited=signal.SIG_IGN, seconds=0.3)
     finish(start(LORA, cache, run := tmp_path / "run", SHORT, prepare=hang_up))
     assert_identical(run, unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault",
     [faults.crash_in_step, faults.crash_while_loading_step, faults.exit_in_step, faults.crash_while_showing_step],
@@ -199,6 +205,7 @@ def test_an_error_on_another_rank_saves_the_last_good_step_too(cache, tmp_path, 
     assert checkpoints(run) == [2, 3] and load_verified(run / "checkpoint-3")
 
 
+@pytest.mark.slow
 def test_a_run_that_applied_no_step_fails(cache, tmp_path, monkeypatch):
     loss = trainer.flow_matching_loss
     monkeypatch.setattr(trainer, "flow_matching_loss", lambda *inputs: torch.nan * loss(*inputs))
@@ -208,6 +215,7 @@ def test_a_run_that_applied_no_step_fails(cache, tmp_path, monkeypatch):
     assert not list(tmp_path.glob("*.safetensors"))
 
 
+@pytest.mark.slow
 def test_paged_state_is_loaded_into_paged_buffers(cache, tmp_path, monkeypatch, repeatable):
     """A CPU has no paged memory, so this follows the buffers that bitsandbytes would page."""
     from bitsandbytes.optim import AdamW8bit
@@ -226,6 +234,7 @@ def test_paged_state_is_loaded_into_paged_buffers(cache, tmp_path, monkeypatch, 
     assert in_use == {id(buffer) for _, buffer in made}
 
 
+@pytest.mark.slow
 def test_a_kill_during_the_last_videos_costs_no_training(cache, tmp_path, unbroken):
     flags = f"{SHORT} {LATEST} --validation_prompt ball --validation_steps 6 --num_inference_steps 1"
     finish(start(LORA, cache, run := tmp_path / "run", flags, prepare=faults.kill_in_later_videos), -signal.SIGKILL)
@@ -241,6 +250,7 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "damage"),
     [
@@ -266,6 +276,7 @@ def test_when_all_checkpoints_are_damaged_the_run_does_not_start_over(cache, tmp
     assert history(run) == history(unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [20_000, 200_000], ids=["weights", "optimiser"])
 def test_a_full_disk_loses_nothing(cache, tmp_path, unbroken, limit):
     flags, fill = f"{SHORT} --checkpoints_total_limit 1", partial(faults.fill_disk_in_step, 3, limit)
@@ -290,6 +301,7 @@ def test_resuming_as_another_run_names_what_differs(cache, bucket_cache, tmp_pat
     assert_identical(run, unbroken)
 
 
+@pytest.mark.slow
 def test_a_run_is_lengthened_unless_its_schedule_ends_with_it(cache, tmp_path, unbroken):
     finish(start(LORA, cache, run := tmp_path / "run", SHORT, "--max_train_steps 3"))
     finish(start(LORA, cache, run, SHORT, LATEST, "--gradient_checkpointing none"))
@@ -326,6 +338,7 @@ def poisoned(cache, tmp_path):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_step_that_is_not_finite_is_skipped_and_its_clip_named(poisoned, tmp_path, ranks):
     flags = f"--max_train_steps 8 --checkpointing_steps 1 --rank 4 --train_batch_size {2 // ranks}"

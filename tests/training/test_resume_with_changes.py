@@ -26,6 +26,7 @@ def go_on(run, *flags):
     return run
 
 
+@pytest.mark.slow
 def test_run_args_resumes_from_any_folder_and_after_a_move(cache, tmp_path, monkeypatch, repeatable):
     flags = "--rank 2 --conditional_frame_timestep=-1 --lr_scheduler lambda_linear --lr_scheduler_kwargs"
     flags = flags, ['{"cycle_lengths": 9, "f_min": 0.5}']
@@ -39,6 +40,7 @@ def test_run_args_resumes_from_any_folder_and_after_a_move(cache, tmp_path, monk
     assert (run / "run.args").read_text().count("--dataset_name") == 1 and not (tmp_path / "my run").exists()
 
 
+@pytest.mark.slow
 def test_after_an_edit_of_run_args_the_log_names_the_file_that_resumes(cache, tmp_path, caplog):
     run = train(LORA, cache, tmp_path / "run", "--rank 2 --max_train_steps 1")
     (run / "run.args").write_text((run / "run.args").read_text() + "# my note\n")
@@ -68,6 +70,7 @@ def test_a_change_is_refused_then_allowed_recorded_and_marked(cache, tmp_path):
     assert "After step 2, learning_rate changed from 0.001 to 0.0001" in (run / "report.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_new_clips_are_refused_before_they_are_encoded_and_then_taken(clips, tmp_path):
     data = shutil.copytree(clips, tmp_path / "clips")
     flags = "--rank 2 --max_train_steps 1 --eval_fraction 0.4 --max_eval_samples 2 --trigger_word sks"
@@ -84,6 +87,7 @@ def test_new_clips_are_refused_before_they_are_encoded_and_then_taken(clips, tmp
     assert "trigger word: sks" in (run / "README.md").read_text() and "sks" in (run / "report.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_a_branch_that_was_killed_before_its_first_checkpoint_resumes_from_its_source(cache, tmp_path, repeatable):
     flags = "--rank 2 --max_train_steps 3"
     source = train(LORA, cache, tmp_path / "source", flags, "--checkpointing_steps 1")
@@ -97,12 +101,14 @@ def test_a_branch_that_was_killed_before_its_first_checkpoint_resumes_from_its_s
         assert_identical(again(), whole)
 
 
+@pytest.mark.slow
 def test_an_abandoned_checkpoint_keeps_its_own_history(cache, tmp_path):
     run = train(LORA, cache, tmp_path / "run", "--rank 2 --max_train_steps 3 --checkpointing_steps 1")
     go_on(run, "--resume_from_checkpoint checkpoint-1 --learning_rate 0.01 --resume_with_changes")
     assert column(next(run.glob("abandoned-*-checkpoint-2")), "lr") == [1e-3, 1e-3]
 
 
+@pytest.mark.slow
 def test_losses_from_before_a_change_in_what_is_measured_are_not_compared(cache, tmp_path):
     run = train(LORA, cache, tmp_path / "run", "--rank 2 --max_train_steps 1 --eval_fraction 0.3")
     go_on(run, "--max_train_steps 2 --conditional_frame_probs 0,0,1 --resume_with_changes")
@@ -110,6 +116,7 @@ def test_losses_from_before_a_change_in_what_is_measured_are_not_compared(cache,
     assert "Losses up to step 1 are left out" in card and "% below" not in card
 
 
+@pytest.mark.slow
 def test_a_held_out_clip_whose_caption_was_rewritten_is_not_compared_with_its_earlier_self(clips, tmp_path):
     data = shutil.copytree(clips, tmp_path / "data")
     run = train(LORA, data, tmp_path / "run", SHAPE, "--rank 2 --max_train_steps 1 --eval_fraction 0.3")
@@ -122,6 +129,7 @@ def test_a_held_out_clip_whose_caption_was_rewritten_is_not_compared_with_its_ea
     assert [line["step"] for line in History.read(run / "metrics.jsonl").comparable] == [2]
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_resumes_by_that_name(cache, tmp_path):
     flags = "--rank 2 --eval_fraction 0.3 --checkpointing_steps 1"
     run = train(LORA, cache, tmp_path / "run", flags, "--max_train_steps 2")
@@ -136,6 +144,7 @@ def test_the_best_checkpoint_resumes_by_that_name(cache, tmp_path):
         go_on(unmeasured, "--resume_from_checkpoint best")
 
 
+@pytest.mark.slow
 def test_a_run_that_stopped_early_says_so_and_a_change_renews_its_patience(cache, tmp_path, caplog):
     flags = "--rank 2 --max_train_steps 9 --eval_fraction 0.3 --eval_steps 1 --early_stopping_patience 1"
     run = go_on(train(LORA, cache, tmp_path / "run", flags, "--learning_rate 0"))
@@ -143,6 +152,7 @@ def test_a_run_that_stopped_early_says_so_and_a_change_renews_its_patience(cache
     assert len(column(go_on(run, "--seed 1 --resume_with_changes"), "loss")) == 2
 
 
+@pytest.mark.slow
 def test_of_the_checkpoints_for_a_lower_loss_only_the_best_stays(cache, tmp_path, monkeypatch):
     real, losses = trainer.flow_matching_loss, torch.tensor([9.0, 8, 7, 6, 5, 4, 6, 7])
 
@@ -183,6 +193,7 @@ def test_the_headline_has_the_standard_error_of_its_clips():
     assert "one clip, so its uncertainty is unknown" in history.verdict("base", 1)
 
 
+@pytest.mark.slow
 def test_a_change_in_raw_data_is_found_without_the_caches_state_folder(clips, tmp_path):
     own = shutil.copytree(clips, tmp_path / "clips")
     run = train(LORA, own, tmp_path / "run", SHAPE, "--rank 1 --max_train_steps 1")

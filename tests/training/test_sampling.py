@@ -70,6 +70,7 @@ def test_a_cap_keeps_the_same_clips_in_every_epoch(cache, bucket_cache):
     assert set(Counter(sources(data, 30)).values()) == {3}
 
 
+@pytest.mark.slow
 def test_a_blended_run_logs_each_real_share(cache, bucket_cache, tmp_path):
     flags = "--dataset_probs 3,1 --stopping_strategy first_exhausted --train_batch_size 4"
     run = train(LORA, [cache, bucket_cache], tmp_path / "run", flags)

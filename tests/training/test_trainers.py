@@ -107,6 +107,7 @@ def test_the_stock_pipeline_loads_the_adapter_at_its_trained_strength(cache, tmp
     torch.testing.assert_close(frozen, BASE, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["no", "bf16"])
 def test_step_one_sees_the_base_and_trains_fp32_weights(cache, tmp_path, precision):
     flags = "--max_train_steps 1 --mixed_precision", precision
@@ -119,6 +120,7 @@ def test_step_one_sees_the_base_and_trains_fp32_weights(cache, tmp_path, precisi
         assert any((x != x.bfloat16()).any() for x in weights(run).values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_raw", [False, True])
 def test_a_full_fine_tune_trains_the_projection_only_on_raw_text(cache, raw_text_cache, tmp_path, is_raw):
     run = train(FULL, raw_text_cache if is_raw else cache, tmp_path / "run", "--max_train_steps 2 --cfg_dropout 0")
@@ -128,6 +130,7 @@ def test_a_full_fine_tune_trains_the_projection_only_on_raw_text(cache, raw_text
     assert str(ROOT) not in (run / "transformer" / "config.json").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [LORA, FULL])
 def test_the_forward_and_the_split_of_a_batch_do_not_change_the_run(bucket_cache, tmp_path, name):
     common = "--max_train_steps 3 --conditional_frame_probs 1,1,1 --adam_epsilon 1e-4"
@@ -149,12 +152,14 @@ def test_one_step_is_adamw_on_the_clipped_gradient(cache, tmp_path):
     torch.testing.assert_close(ours, expected, rtol=0, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_raw_data_gives_the_run_that_its_cache_gives(clips, cache, tmp_path, repeatable):
     direct = train(LORA, clips, tmp_path / "direct", SHAPE, "--num_train_epochs 2 --train_batch_size 5")
     assert column(direct, "step") == [1, 2, 3, 4]
     assert_identical(direct, train(LORA, cache, tmp_path / "cached", "--max_train_steps 4 --train_batch_size 5"))
 
 
+@pytest.mark.slow
 def test_a_trainer_takes_the_flags_that_the_data_messages_advise(clips, cache, tmp_path):
     (bare := tmp_path / "bare").mkdir()
     shutil.copy(next(clips.glob("*.mp4")), bare)
@@ -170,6 +175,7 @@ def test_a_trainer_takes_the_flags_that_the_data_messages_advise(clips, cache, t
         train(LORA, cache, tmp_path / "cached", "--camera top")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_metadata", [True, False])
 def test_a_run_starts_from_an_adapter_and_resumes(cache, tmp_path, has_metadata, repeatable):
     first = train(LORA, cache, tmp_path / "first", "--max_train_steps 2 --rank 4 --lora_alpha 12")
@@ -189,6 +195,7 @@ def test_a_run_starts_from_an_adapter_and_resumes(cache, tmp_path, has_metadata,
         train(LORA, cache, tmp_path / "other", *start, *resume, "--init_lora", unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved_by", ["a Diffusers example", "ComfyUI"])
 def test_a_run_starts_from_an_adapter_under_other_names(cache, tmp_path, saved_by):
     first = train(LORA, cache, tmp_path / "first", "--max_train_steps 2 --rank 4 --lora_layers to_q,to_out.0")
@@ -235,6 +242,7 @@ def test_a_machine_without_a_compiler_trains_unless_compiling_was_typed(cache, t
     assert not placement.can_compile(args, gpu) and "Steps will be slower" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--float8_base", "--use_paged_adam"])
 def test_memory_savers_stay_near_the_plain_run(cache, tmp_path, flag):
     flags = "--max_train_steps 4 --train_batch_size 4"
@@ -243,6 +251,7 @@ def test_memory_savers_stay_near_the_plain_run(cache, tmp_path, flag):
     assert column(saving, "loss") == pytest.approx(column(plain, "loss"), rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_run_records_itself_but_no_token(cache, tmp_path):
     run = train(LORA, cache, tmp_path / "run", "--max_train_steps 5 --profile --checkpointing_minutes 1e-9")
     record = json.loads((run / "run.json").read_text())

@@ -88,10 +88,11 @@ def projecting_model(lora):
     return make_model(lora, config=config, target_modules=["to_v", "ff.net.2"])
 
 
-@pytest.mark.parametrize("everywhere", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["some", "all"])
+@pytest.mark.slow
+@pytest.mark.parametrize("everywhere", [False, True], ids=["some", "all"])
 @pytest.mark.parametrize("kind", EDITS)
 def test_a_layers_hook_still_runs(kind, everywhere):
-    """Each kind of edit on each module, made after tuning. In the quick test, the kinds share the rarer modules out."""
+    """Each kind of edit on each module, made after tuning. With "some", the kinds share the rarer modules out."""
     original, inputs = projecting_model(lora=True), make_inputs(text_width=40)
     original.requires_grad_()
     paths, turn = called_paths(copy.deepcopy(original)), list(EDITS).index(kind)
@@ -247,6 +248,7 @@ def with_a_stock_block():
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [action_model, with_a_stock_block])
 def test_counted_memory_follows_the_edits(make):
     workload, plan = Workload((13, 128, 256), bf16=False, compile=False), RecomputePlan.uniform(3, "none")
@@ -262,8 +264,8 @@ def test_counted_memory_follows_the_edits(make):
     assert counted > 1.05 * (unedited.cost(plan).memory - unedited.resident)
 
 
-@pytest.mark.parametrize("plan", ["offloaded", pytest.param("mixed", marks=pytest.mark.slow)])
 @pytest.mark.slow
+@pytest.mark.parametrize("plan", ["offloaded", "mixed"])
 def test_edited_models_are_counted_under_context_parallelism(plan):
     def cost(model):
         return CostModel(model, Workload((9, 64, 64), context_size=2), 8).cost(PLANS[plan])

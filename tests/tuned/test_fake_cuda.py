@@ -47,6 +47,7 @@ def kernel_calls(request, monkeypatch):
     return calls
 
 
+@pytest.mark.slow
 @needs_fake_cuda
 def test_every_plan_runs_forward_on_cuda_with_each_kernel(kernel_calls):
     _, loss = fake_loss("cuda")

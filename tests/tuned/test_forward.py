@@ -200,6 +200,7 @@ ADAPTERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:`lora_bias=True`")
 @pytest.mark.parametrize("plan", ["none", "selective", "full"])
 @pytest.mark.parametrize("adapter", ADAPTERS)

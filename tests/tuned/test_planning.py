@@ -50,11 +50,13 @@ def test_only_full_recompute_repeats_self_attention(monkeypatch, plan, calls):
     assert key_lengths.count(3 * 3 * 5) == calls
 
 
+@pytest.mark.slow
 def test_a_step_reads_no_value_back_from_the_device():
     # Fake tensors have no values, so `.item()` or a branch on a tensor would raise.
     assert count_fake_step(make_model(True), Workload((9, 32, 32)), PLANS["mixed"]).flops > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plan", PLANS)
 def test_a_step_frees_everything_without_the_garbage_collector(plan):
     model, inputs = tuned_copy(make_model(True), plan=PLANS[plan]), make_inputs()
@@ -94,6 +96,7 @@ def test_a_block_keeps_16_tensors_or_2_or_1_or_none(costs):
     assert costs.count(CHUNKED).working < costs.count(SELECTIVE).working
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "plan"),
     [
@@ -130,12 +133,14 @@ def test_less_memory_gives_a_slower_plan_that_still_fits(costs):
     assert fastest_fitting(costs, "auto", Budget(5 * GIB, math.inf)) is None
 
 
+@pytest.mark.slow
 def test_a_named_mode_is_kept_or_refused_with_the_flags_that_help(costs):
     assert choose_plan(costs.transformer, "selective", memory_gib=80, **SETTINGS).blocks == (SELECTIVE,) * 28
     with pytest.raises(InputError, match=r"needs at least 4\d.*23.0 GiB free.*--gradient_checkpointing auto.*float8"):
         choose_plan(costs.transformer, "none", memory_gib=24, **SETTINGS)
 
 
+@pytest.mark.slow
 def test_sharding_and_context_parallelism_divide_what_they_should():
     model, shape = weightless_model("2B", lora=False), (49, 480, 832)
     alone, split = CostModel(model, Workload(shape), 8), CostModel(model, Workload(shape, context_size=4), 8, shards=8)
@@ -176,6 +181,7 @@ def test_plans_are_checked():
         tuned_copy(make_model(True), plan=RecomputePlan.uniform(2, "full"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", CUDA_ATTENTION)
 def test_with_each_cuda_kernel_a_block_offloads_two_tensors_and_keeps_none(monkeypatch, kernel):
     """Fake tensors run these operators' shape functions and autograd formulas without a GPU."""
@@ -197,6 +203,7 @@ def test_the_benchmarks_bf16_emulation_computes_the_same_step():
     assert all((emulated[name] - value).norm() < 0.03 * value.norm() for name, value in native.items())
 
 
+@pytest.mark.slow
 def test_hours_equal_a_worked_value(costs):
     flops = step_flops(costs.transformer, shape=(49, 480, 832), batch_size=1)
     assert flops == pytest.approx(480e12, rel=0.01)
