@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from tqdm import tqdm
 
 from cosmos25 import InputError
+from cosmos25.training.ema import PowerEMA
 
 
 def after_loss(trainer, act):
@@ -69,19 +70,35 @@ def signal_in_evaluation(step, trainer):
     after_loss(trainer, send)
 
 
-def signal_while_the_bar_is_drawn(step, trainer):
+def signal_while_the_bar_is_drawn(checkpoint, trainer):
     """tqdm then holds the lock that logging needs, and does not release it on an exception."""
     display = tqdm.display
-    unsent = [signal.SIGTERM]
 
     def send(bar, *arguments, **options):
-        if bar.n == step and unsent:
-            os.kill(os.getpid(), unsent.pop())
-            time.sleep(1)
+        if checkpoint.name == f"checkpoint-{bar.n}" and not checkpoint.exists():
+            os.kill(os.getpid(), signal.SIGTERM)
+            while not checkpoint.exists():
+                time.sleep(0.1)
         return display(bar, *arguments, **options)
 
     tqdm.display = send
     after_loss(trainer, lambda model, batch, args: time.sleep(0.1))  # tqdm draws no more often than this
+
+
+def signal_before_rank_0_evaluates(step, trainer):
+    """The last rank has then swapped its EMA in, and rank 0 has not."""
+    from cosmos25.evaluation.trackers import Trackers
+
+    Trackers.log_metrics = lambda self, line: line["step"] == step and time.sleep(60)
+    swap = PowerEMA.swap
+    swaps = itertools.count()
+
+    def swap_and_send(ema):
+        swap(ema)
+        if is_last_rank() and next(swaps) == 2:  # Step 0's evaluation took two.
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    PowerEMA.swap = swap_and_send
 
 
 def signal_after(seconds, trainer):

@@ -1,6 +1,5 @@
 """NVIDIA's power-function average of the weights (Karras et al., EDM2), whose memory grows with the run."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -35,13 +34,10 @@ class PowerEMA:
         for weight, average in self.pairs.values():
             average.lerp_(local_part(weight).to(average.device), 1 - beta)
 
-    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Those that are not in the model: the average or, while that is swapped in, the trained weights.
-
-        They are sharded as the weights are. From the host they visit the GPU one at a time.
-        """
-        for name, (weight, average) in self.pairs.items():
-            yield name, as_sharded(average, weight)
+    def pick(self, name: str, is_average: bool) -> torch.Tensor:
+        """The average or the trained weight, wherever it now is, sharded as the weight is and on its device."""
+        weight, set_aside = self.pairs[name]
+        return weight if is_average == self.is_swapped_in else as_sharded(set_aside, weight)
 
     def swap(self) -> None:
         """Put the average into the model, or take it out again."""

@@ -252,7 +252,7 @@ def add_output_flags(parser: TrainerParser) -> None:
     add(
         "--checkpointing_minutes",
         type=positive_float,
-        help="Also keep a checkpoint this often. By default, one is replaced every 15 minutes.",
+        help="Also keep a checkpoint this often. A temporary one is replaced every 15 minutes anyway.",
     )
     add("--checkpoints_total_limit", type=positive_int, help="Keep this many checkpoints, and the best.")
     add("--resume_from_checkpoint", help="Name a checkpoint, RUN/best, or latest, which starts afresh without one.")

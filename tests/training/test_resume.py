@@ -84,9 +84,20 @@ def test_a_signal_is_served_while_the_step_is_inside_one_call(cache, tmp_path, u
 
 
 def test_a_signal_is_served_while_the_main_thread_holds_a_lock(cache, tmp_path):
-    in_the_bar = partial(faults.signal_while_the_bar_is_drawn, 1)
-    finish(start(LORA, cache, run := tmp_path / "run", "--max_train_steps 1000", prepare=in_the_bar), 75)
+    run = tmp_path / "run"
+    in_the_bar = partial(faults.signal_while_the_bar_is_drawn, run / "checkpoint-1")
+    finish(start(LORA, cache, run, "--max_train_steps 1000", prepare=in_the_bar), 75)
     assert checkpoints(run) == [1]
+
+
+@pytest.mark.slow
+def test_a_signal_that_finds_the_average_in_only_one_shard_mixes_no_weights(cache, tmp_path):
+    flags = "--max_train_steps 3 --use_ema --eval_fraction 0.2 --eval_steps 3 --max_eval_samples 2"
+    options = {"ranks": 2, "environment": FSDP}
+    finish(start(FULL, cache, unbroken := tmp_path / "unbroken", flags, **options))
+    in_between = partial(faults.signal_before_rank_0_evaluates, 3)
+    finish(start(FULL, cache, run := tmp_path / "run", flags, prepare=in_between, **options), 75)
+    torch.testing.assert_close(weights(run / "checkpoint-3"), weights(unbroken / "checkpoint-3"), rtol=0, atol=0)
 
 
 @pytest.mark.slow
@@ -148,14 +159,15 @@ def test_sigterm_to_the_launcher_in_a_long_step_saves_the_last_one(cache, tmp_pa
 
 
 @pytest.mark.slow
-def test_by_default_the_clock_keeps_one_checkpoint_fresh(cache, tmp_path, monkeypatch):
+@pytest.mark.parametrize("flags", ["", "--checkpointing_minutes 120"])
+def test_by_default_the_clock_keeps_one_checkpoint_fresh(cache, tmp_path, monkeypatch, flags):
     seen, loss = [], trainer.flow_matching_loss
     monkeypatch.setattr(
         trainer, "flow_matching_loss", lambda *given: seen.append(checkpoints(tmp_path)) or loss(*given)
     )
     monkeypatch.setattr("cosmos25.training.checkpoints.checkpointer.CLOCK_MINUTES", 0)
     monkeypatch.setattr("cosmos25.training.checkpoints.checkpointer.CLOCK_COST_SHARE", math.inf)
-    train(LORA, cache, tmp_path, "--max_train_steps 6 --checkpointing_steps 3 --rank 1")
+    train(LORA, cache, tmp_path, "--max_train_steps 6 --checkpointing_steps 3 --rank 1", flags)
     assert seen[-5:] == [[1], [2], [3], [3, 4], [3, 5]] and checkpoints(tmp_path) == [3, 6]
 
 

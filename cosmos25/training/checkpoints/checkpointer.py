@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import shutil
 import time
 from collections.abc import Iterator
@@ -56,6 +57,7 @@ class Checkpointer:
         self.optimizer = optimizer
         self.saved_step = run.first_step
         self.saved_at = time.monotonic()
+        self.kept_at = self.saved_at  # of the last one that is not temporary
         self.save_seconds = 0.0
         self.tensors = tensors_to_save(run, transformer)  # listed now, since FSDP2 swaps them out during a pass
         self.disk_need = DiskNeed.count(run, transformer, keeps_best=any(cache.held_out for cache in data.caches))
@@ -77,9 +79,11 @@ class Checkpointer:
     def save_if_due(self, state: TrainState) -> None:
         """A checkpoint of the best step, or by the default clock, is temporary: a later one replaces it."""
         args = self.args
-        (is_overdue,) = largest(self._is_overdue())
+        seconds_kept = time.monotonic() - self.kept_at
+        is_timed = seconds_kept > 60 * (args.checkpointing_minutes or math.inf)
+        is_timed, is_overdue = map(bool, largest(is_timed, self._is_overdue()))
         is_scheduled = state.step % args.checkpointing_steps == 0 or state.step == args.max_train_steps
-        is_kept = is_scheduled or state.needs_checkpoint or (is_overdue and args.checkpointing_minutes)
+        is_kept = is_scheduled or state.needs_checkpoint or is_timed
         if not (is_kept or is_overdue or state.step == state.history.best_step):
             return
         with state.changing():
@@ -90,7 +94,7 @@ class Checkpointer:
     @contextmanager
     def saving_on_exit(self, state: TrainState) -> Iterator[None]:
         """A signal or an error inside is met with a checkpoint, and a good end with the final weights."""
-        self.saved_at = time.monotonic()
+        self.saved_at = self.kept_at = time.monotonic()
         on_main(point_at_best, self.args.output_dir, state.history)
         with StopSignals(state, partial(self._save_on_signal, state)):
             try:
@@ -119,15 +123,19 @@ class Checkpointer:
         self.saved_step = state.step
         self.saved_at = time.monotonic()
         self.save_seconds = self.saved_at - started
+        if not is_temporary:
+            self.kept_at = self.saved_at
 
     def _is_overdue(self) -> bool:
         seconds = time.monotonic() - self.saved_at
-        if self.args.checkpointing_minutes:
-            return seconds > 60 * self.args.checkpointing_minutes
         if not is_main() or seconds < max(60 * CLOCK_MINUTES, self.save_seconds / CLOCK_COST_SHARE):
             return False
         # This one was not counted before step 1, so it must leave room for the next that was.
-        return free_bytes(self.args.output_dir) > 2 * self.disk_need.checkpoint
+        if free_bytes(self.args.output_dir) > 2 * self.disk_need.checkpoint:
+            return True
+        logger.warning("No checkpoint is saved by the clock, since the disk has room for fewer than two more")
+        self.saved_at = time.monotonic()
+        return False
 
     def _has_new_work(self, state: TrainState) -> bool:
         return state.step > self.saved_step and state.history.has_applied_a_step and not state.is_updating
@@ -182,12 +190,16 @@ class Checkpointer:
         point_at_best(output, state.history)
 
     def _gather_weights(self, state: TrainState, cpu_group: ProcessGroup | None = None) -> dict[str, Tensors]:
-        """By subfolder."""
-        in_model = gather_on_main(self.tensors.items(), cpu_group)
-        if not state.ema:
-            return {"": in_model}
-        set_aside = in_model | gather_on_main(state.ema.tensors(), cpu_group)
-        return {"": set_aside, "ema": in_model} if state.ema.is_swapped_in else {"": in_model, "ema": set_aside}
+        """By subfolder. Each rank picks its own shards, since a signal may find only some with the EMA swapped in."""
+        ema = state.ema
+        if not ema:
+            return {"": gather_on_main(self.tensors.items(), cpu_group)}
+        others = gather_on_main(
+            ((name, each) for name, each in self.tensors.items() if name not in ema.pairs), cpu_group
+        )
+        trained = gather_on_main(((name, ema.pick(name, is_average=False)) for name in ema.pairs), cpu_group)
+        average = gather_on_main(((name, ema.pick(name, is_average=True)) for name in ema.pairs), cpu_group)
+        return {"": others | trained, "ema": others | average}
 
     def _write_weights(self, weights: dict[str, Tensors], folder: Path, step: int) -> None:
         info = replace(self.run.training_info, step=step)
