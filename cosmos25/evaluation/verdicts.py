@@ -72,7 +72,7 @@ def on_loss(history: History, step: int, start_name: str) -> Verdict:
         ending = f"The run later got worse than the {start_name}, with {last['eval_loss']:.4f} at step {last['step']}"
         return Verdict(Level.UNSURE, f"{sentence} {ending}; the weights here are those of step {step}.")
     num_clips = (history.evaluation_of(step) or {}).get("eval_clips", 0)
-    is_sure = num_clips >= FEW_CLIPS and not history.is_on_training_clips
+    is_sure = num_clips >= FEW_CLIPS and not history.is_on_training_clips and not history.is_unmeasured(step)
     return Verdict(Level.GOOD if is_sure else Level.UNSURE, sentence)
 
 

@@ -14,7 +14,14 @@ from cosmos25.convert.weights import Weights
 from cosmos25.errors import InputError
 from cosmos25.model.files import CAPTION_FILE, EXTRA_FILE, INFO_FILE
 from cosmos25.publishing.model_card import CARD_FILE, NOTICE_FILE, is_as_written, model_card
-from cosmos25.publishing.repository import UNKNOWN_RUN, Destination, Repository, check_repository, create_repository
+from cosmos25.publishing.repository import (
+    KINDS_OF_WEIGHTS,
+    UNKNOWN_RUN,
+    Destination,
+    Repository,
+    check_repository,
+    create_repository,
+)
 from cosmos25.publishing.saved_step import SavedStep
 from cosmos25.records.public import UPLOADS
 from cosmos25.records.run_info import RunInfo
@@ -38,7 +45,7 @@ def replaceable_runs(run_info: RunInfo | None, name: str) -> tuple[str | None, .
 
 
 def saved_step_to_push(weights: Weights) -> SavedStep:
-    """Weights that are clearly worse than their base go only by their own name, and not by their run's."""
+    """Weights that are clearly worse than their base, or may be, go only by their own name, and not by their run's."""
     steps = []
     for source in weights.sources:
         folder = source.path.absolute().parent
@@ -47,9 +54,11 @@ def saved_step_to_push(weights: Weights) -> SavedStep:
             source.path.absolute(),
         )
         saved = SavedStep.read(folder.parent if is_average_of_named else folder)
-        if saved.is_clearly_worse and saved.run_folder == Path(source.name).absolute():
+        is_doubtful = saved.is_clearly_worse or saved.history.is_unmeasured(saved.step)
+        if is_doubtful and saved.run_folder == Path(source.name).absolute():
+            doubt = "are clearly worse than" if saved.is_clearly_worse else "have not been compared with"
             raise InputError(
-                f"the weights of {source.name} are clearly worse than the {saved.start_name}: to push them anyway, name"
+                f"the weights of {source.name} {doubt} the {saved.start_name}: to push them anyway, name"
                 f" {Path(source.name, f'checkpoint-{saved.step}')}"
             )
         steps.append(saved)
@@ -108,7 +117,7 @@ def push_checkpoint(saved: SavedStep, destination: Destination) -> None:
 
 
 def weights_name(uploads: Uploads) -> str:
-    return LORA_FILE if LORA_FILE in uploads else "transformer/"
+    return next((kind for kind in KINDS_OF_WEIGHTS if kind in uploads), "transformer/")
 
 
 def weight_uploads(saved: SavedStep, patterns: Collection[str]) -> Uploads:

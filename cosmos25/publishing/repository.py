@@ -6,6 +6,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 
+from cosmos25.convert.locating import COMFYUI_FILE, NVIDIA_FILE
 from cosmos25.convert.training_info import LORA_FILE
 from cosmos25.errors import InputError
 from cosmos25.model.files import INFO_FILE
@@ -13,6 +14,7 @@ from cosmos25.publishing.model_card import CARD_FILE, NOTICE_FILE
 from cosmos25.storage.hub import failing_with
 
 ADVICE = "cannot push to {}: check --hub_model_id, and run `hf auth login` with a write token"
+KINDS_OF_WEIGHTS = (LORA_FILE, "transformer/", NVIDIA_FILE, COMFYUI_FILE)  # A repository holds one.
 UNKNOWN_RUN = "unknown"  # what filled a repository that does not say so
 
 
@@ -21,9 +23,7 @@ class Destination:
     name: str
     is_public: bool
     is_typed: bool  # in this very command, and so not taken from a file or a folder's name
-    replaceable_runs: tuple[
-        str | None, ...
-    ] = ()  # the pushing run's id, and that of a run which it was told to replace
+    replaceable_runs: tuple[str | None, ...] = ()  # the pushing run, and one that it was told to replace
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def check_repository(destination: Destination, weights_name: str) -> Repository:
 
     if info.private is False and not destination.is_public:
         raise InputError(f"{repo_id} is public: pass --hub_public to push there, or another --hub_model_id")
-    weights = [file for file in files if file.startswith((LORA_FILE, "transformer/"))]
+    weights = [file for file in files if file.startswith(KINDS_OF_WEIGHTS)]
     if other := [file for file in weights if not file.startswith(weights_name)]:
         raise InputError(
             f"{repo_id} holds another kind of weights ({other[0]}), which loaders could take: name another"

@@ -18,6 +18,7 @@ SIGMA_KEY, DATASET_KEY = "eval_loss_by_sigma/", "eval_loss_by_dataset/"
 SHUFFLED_KEY = "eval_loss_shuffled_actions"
 GAP_KEY, GAP_ERROR_KEY = "eval_action_gap", "eval_action_gap_standard_error"
 ON_TRAINING_CLIPS = "train_"  # in front of each eval_ key, where nothing is held out
+START_KEY = "eval_start_estimate"  # after a change in what is measured
 FEW_CLIPS = 8
 CLEARLY_WORSE = 1.1  # times the held-out loss of step 0
 CURVES = ("step", "loss", "lr", "grad_norm", "step_seconds")
@@ -117,12 +118,22 @@ class History:
         """The latest of trained weights up to that step."""
         return next((line for line in reversed(self.comparable) if 0 < line["step"] <= step), None)
 
+    def is_unmeasured(self, step: int) -> bool:
+        """In a run that measures others."""
+        return bool(self.evaluations) and all(line["step"] != step for line in self.evaluations)
+
+    def start_loss(self, line: Metrics) -> float:
+        """Step 0's loss on what that evaluation measured. It is NaN where that is unknown."""
+        if line.get("eval_since"):
+            return line.get(START_KEY, math.nan)
+        return next((each["eval_loss"] for each in self.evaluations if each["step"] == 0), math.nan)
+
     def is_clearly_worse(self, step: int) -> bool:
         """Than the weights that the run started from, as far as that was measured."""
         line = self.evaluation_of(step)
-        if not line or not self.start or not math.isfinite(self.start["eval_loss"]):
+        if not line or not math.isfinite(self.start_loss(line)):
             return False
-        return not line["eval_loss"] <= CLEARLY_WORSE * self.start["eval_loss"]
+        return not line["eval_loss"] <= CLEARLY_WORSE * self.start_loss(line)
 
     @property
     def clips_measured(self) -> int | None:
@@ -135,7 +146,7 @@ class History:
     def has_learnt(self, step: int) -> bool:
         """As far as the losses say anything against it."""
         line = self.evaluation_of(step)
-        return not (self.start and line) or line["eval_loss"] < self.start["eval_loss"]
+        return not line or math.isnan(self.start_loss(line)) or line["eval_loss"] < self.start_loss(line)
 
     @property
     def evaluations_since_best(self) -> int:
@@ -154,6 +165,10 @@ class History:
         sentences = [f"The {self.loss_name} at step {line['step']} is {line['eval_loss']:.4f}."]
         if self.since:
             sentences.append(f"Losses up to step {self.since} are left out, since a change altered what is measured.")
+            if not self.has_learnt(step):
+                comparison = "clearly worse" if self.is_clearly_worse(step) else "no better"
+                estimate = f"whose loss is now about {self.start_loss(line):.4f}"
+                sentences.append(f"These weights are {comparison} than the {start_name}, {estimate}.")
         elif start and 0 < start["eval_loss"] < math.inf:
             change = line["eval_loss"] / start["eval_loss"] - 1
             comparison = f"{-change:.1%} below" if change < 0 else "no better than"
@@ -161,6 +176,8 @@ class History:
                 comparison = "clearly worse than"
             sentences = [f"{sentences[0][:-1]}: {comparison} the {start['eval_loss']:.4f} of the {start_name}."]
             sentences.append(self._uncertainty(line))
+        if line["step"] != step:
+            sentences.insert(0, f"Step {step} itself has not been measured.")
         if best and best is not line and not self.is_clearly_worse(int(best["step"])):
             sentences.append(f"The best is {best['eval_loss']:.4f}, at step {best['step']}.")
         return " ".join(filter(None, sentences))

@@ -1,6 +1,7 @@
 """Measure whether the run learns: the held-out loss, and validation videos."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,7 +30,7 @@ from cosmos25.generation.prompts import check_entries
 from cosmos25.ranking.from_cache import check_weights
 from cosmos25.ranks import is_main, on_main, sync_errors
 from cosmos25.records.checkpoint_info import HeldOutInfo
-from cosmos25.records.history import ON_TRAINING_CLIPS, History
+from cosmos25.records.history import ON_TRAINING_CLIPS, START_KEY, History
 from cosmos25.storage.outputs import check_replaceable, claim
 from cosmos25.training.checkpoints.settings import resume_rule
 from cosmos25.training.data.selection import held_out_by
@@ -73,6 +74,7 @@ class Validator:
                 f" (at most {self.held_out.cost:.1%} of the work)"
             )
 
+        self.start_estimate = math.nan
         self.sampler: ValidationSampler | None = None
         self.videos: ValidationVideos | None = None
         self.rollouts: Rollouts | None = None
@@ -118,6 +120,8 @@ class Validator:
         """Before the first step: measure where the run starts, or make up for what a stopped run left out."""
         if self.sampler:
             on_main(self._open_folder, state)
+        if state.history.since:
+            self.start_estimate = self._estimate_start_loss(transformer, state)
         self.evaluate(transformer, state, metrics_logger)
         state.needs_checkpoint = False  # No step has been taken since the last one.
         self.make_videos(transformer, state, metrics_logger)
@@ -138,6 +142,8 @@ class Validator:
         line["eval_seconds"] = time.perf_counter() - started
         if history.since:
             line["eval_since"] = history.since
+        if math.isfinite(self.start_estimate):
+            line[START_KEY] = self.start_estimate
         loss = line["eval_loss"]
         if self.is_on_training_clips:
             line = {key if key == "step" else ON_TRAINING_CLIPS + key: value for key, value in line.items()}
@@ -171,6 +177,18 @@ class Validator:
             metrics_logger.log_videos(state.step, maker.shared_at(state.step), scores)
         if state.stops_early or state.step == self.args.max_train_steps:
             self._check_ranking(transformer, state)
+
+    def _estimate_start_loss(self, transformer: CosmosTransformer3DModel, state: TrainState) -> float:
+        """Step 0's weights are gone, so their loss is taken to change as much as these weights' does."""
+        history = state.history
+        if not (history.evaluations and self.held_out.clips):
+            return math.nan
+        last = history.evaluations[-1]
+        if history.comparable:
+            return history.start_loss(last)
+        with self._evaluating(transformer, state):
+            line, _ = self.held_out.measure(transformer, state.step)
+        return history.start_loss(last) * line["eval_loss"] / (last["eval_loss"] or math.nan)
 
     def _check_ranking(self, transformer: CosmosTransformer3DModel, state: TrainState) -> None:
         output = self.args.output_dir

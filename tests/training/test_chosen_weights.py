@@ -147,6 +147,37 @@ def test_clearly_worse_weights_are_pushed_only_by_their_own_name(with_losses, tm
     assert "clearly worse" in headline(repo)
 
 
+@pytest.mark.slow
+def test_weights_that_were_stopped_before_an_evaluation_are_pushed_only_by_their_own_name(
+    with_losses, tmp_path, hub, monkeypatch
+):
+    with interrupt_before(4, monkeypatch):
+        with_losses([1.0, 0.5, 0.5, 3.0, 3.0], "--eval_steps 2")
+    with pytest.raises(InputError, match="not been compared.*checkpoint-3"):
+        push(tmp_path / "run")
+    push(tmp_path / "run/checkpoint-3")
+    assert headline(hub.repos["model", "tester/run"]).strip().startswith("Step 3 itself has not been measured.")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("last", "step"), [(4.2, 3), (4.6, 2)])
+def test_a_collapse_is_noticed_after_a_change_in_what_is_measured(with_losses, tmp_path, last, step):
+    """The change doubles step 1's loss, so the base model's is taken to be 4."""
+    with_losses([2.0, 0.5])
+    change = "--resume_from_checkpoint latest --resume_with_changes --conditional_frame_probs 0,1,0"
+    with_losses([0.0, 1.0, 0.9], change)
+    assert step_of(with_losses([0.0, 0.0, 0.0, last], change), tmp_path) == step
+
+
+@pytest.mark.slow
+def test_an_export_does_not_replace_the_runs_published_weights(cache, tmp_path, hub):
+    run = train(FULL, cache, tmp_path / "run", "--max_train_steps 1 --push_to_hub")
+    published = hub.repos["model", "tester/run"].files()
+    with pytest.raises(InputError, match="another kind of weights"):
+        push(run, "--format nvidia")
+    assert hub.repos["model", "tester/run"].files() == published
+
+
 @pytest.mark.parametrize("conversion", ["", "--format diffusers"])
 def test_any_checkpoint_is_pushed_with_its_own_card_and_the_run_stays(with_losses, hub, conversion):
     run = with_losses([1.0, 0.8, 0.5])
