@@ -61,8 +61,9 @@ def shape_of(row: Row) -> Shape:
 
 def usual_shape(cache: Cache) -> Shape:
     spread = range(0, len(cache.rows), len(cache.rows) // CLIPS_FOR_USUAL_SHAPE + 1)
-    ((shape, _),) = Counter(shape_of(cache.rows[position]) for position in spread).most_common(1)
-    return shape
+    counts = Counter(shape_of(cache.rows[position]) for position in spread)
+    of_videos = [shape for shape in counts if shape[0] > 1]  # Stills decide only where there is nothing else.
+    return max(of_videos or counts, key=counts.__getitem__)
 
 
 def clips_for_whole_run(args: Namespace) -> float:

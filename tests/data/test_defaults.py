@@ -3,16 +3,19 @@
 import json
 import random
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from data.caches import index, manifest, run, run_with_defaults
 from data.media import gradient, write_files
+from PIL import Image
 
 from cosmos25 import InputError
 from cosmos25.data.buckets import VideoShape, best_bucket, candidate_buckets, choose_buckets, picture_kept
 from cosmos25.data.clip import Bucket
 from cosmos25.data.trigger_words import with_trigger_word
+from cosmos25.evaluation.held_out import usual_shape
 from cosmos25.model.clip_shape import check_clip_shape, count_tokens
 from cosmos25.storage.video_writer import write_mp4
 
@@ -95,6 +98,16 @@ def test_windows_span_a_long_take_without_its_black_start_and_do_not_swamp_the_r
     starts = rows[rows.source == "take.mp4"].start_seconds
     assert len(rows) == 12 and (len(starts), starts.min(), starts.max()) == (6, 2, pytest.approx(423 / 16))
     assert all(frame.mean() > 64 for clip in encoded()[0] for frame in clip)
+
+
+def test_photos_neither_cut_a_video_short_nor_set_the_usual_shape(tmp_path):
+    write_mp4(tmp_path / "in/take.mp4", noise(54))
+    for number, frame in enumerate(noise(7)):
+        Image.fromarray(frame).save(tmp_path / f"in/photo{number}.png")
+    run_with_defaults(tmp_path / "in", tmp_path / "cache", *CAPTION, *MINIATURE)
+    rows = index(tmp_path / "cache")
+    assert sorted(rows.num_frames) == [1] * 7 + [9] * 6
+    assert usual_shape(SimpleNamespace(rows=rows.to_dict("records")))[0] == 9
 
 
 def test_footage_that_is_all_dark_is_kept(tmp_path):

@@ -149,13 +149,14 @@ def _choose_buckets(samples: list[Sample], scene_cutter: SceneCutter, options: C
 def _without_swamping(clips: list[Clip], notes: list[str]) -> list[Clip]:
     """Those that a long video keeps are spread over it."""
     by_video = [list(windows) for _, windows in groupby(clips, key=lambda clip: (clip.sample, clip.source))]
-    counts = [len(windows) for windows in by_video]
+    counts = [len(windows) for windows in by_video if windows[0].bucket.num_frames > 1]
     if len(counts) < 2:
         return clips
     most = min(MOST_TIMES_USUAL * statistics.median_high(counts), sum(counts) - max(counts))
     most = max(most, FEW_WINDOWS)
     if long := [windows[0].source for windows in by_video if len(windows) > most]:
-        notes.append(warning_text(f"Long videos that give only {most} clips each, so as not to swamp the rest", long))
+        limit = f"Long videos that give only {most} clips each, so as not to swamp the rest (--max_windows 0 takes all)"
+        notes.append(warning_text(limit, long))
     return [windows[index] for windows in by_video for index in evenly_spaced(len(windows), min(len(windows), most))]
 
 
