@@ -55,7 +55,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--dataset_name", help="Start from this dataset's held-out episodes. The default is the run's first.")
     add("--any_episode", action="store_true", help="The model has not seen this dataset, so all of it is held out.")
     add("--episodes", type=positive_int, help=f"Play so many. The default is each start once, up to {USUAL_EPISODES}.")
-    add("--max_episode_steps", type=positive_int, help="The default is the length of the longest start's episode.")
+    add("--max_episode_steps", type=positive_int, help="The default is as far as the model is checked.")
     add("--success_threshold", type=float, help="Count a step with this reward as a success.")
     add("--num_inference_steps", type=flags.step_count, default=WORLD_MODEL_STEPS, help="Sample in so many steps.")
     add("--seed", type=random_seed, default=0, help="It chooses the first start, and all the noise.")
@@ -105,11 +105,15 @@ def main(args: argparse.Namespace) -> None:
     count = args.episodes or min(env.starts.count, USUAL_EPISODES)
 
     with flags.explaining_failures():
+        trust = check_environment(
+            env, args.num_inference_steps, args.batch_size, args.any_episode, args.success_threshold
+        )
+        if trust.horizons and not args.max_episode_steps:
+            env.max_episode_steps = trust.horizons[-1].steps
         played = {}
         for name, load in loaders.items():
             played[name] = list(play(name, load(env.model.device), env, count, args.batch_size, args.seed))
             release_memory()
-        trust = check_environment(env, args.num_inference_steps, args.batch_size, args.any_episode)
 
     start_afresh(args.output_dir, OUTPUTS)
     settings = {name: getattr(args, name) for name in ("weights", "dataset_name", "num_inference_steps", "seed")}

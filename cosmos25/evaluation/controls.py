@@ -61,7 +61,8 @@ def idle_actions(episode: Recorded, episodes: Sequence[Recorded], info: Training
     else:
         idle = first
     all_actions = np.concatenate([each.actions for each in episodes]).reshape(-1, size)
-    is_switch = [len(np.unique(column)) <= 2 for column in all_actions.T]  # such as a gripper
+    is_switch = np.array([len(np.unique(column)) <= 2 for column in all_actions.T])
+    is_switch |= ["gripper" in name.lower() for name in info.actions.names or [""]]
     return np.tile(np.where(is_switch, first, idle), info.actions.frame_skip)
 
 
@@ -69,7 +70,11 @@ def make_plans(episodes: Sequence[Recorded], info: TrainingInfo) -> torch.Tensor
     """Raw [episodes, plans, frames, width]. The best episode borrows the worst one's actions, and so on."""
     length = max(len(episode.actions) for episode in episodes)
     order = sorted(range(len(episodes)), key=lambda number: episodes[number].earnings)
+    # An idle episode's actions would only repeat the check of doing nothing.
+    moving = [number for number in order if np.ptp(episodes[number].actions, axis=0).any()]
     lenders = dict(zip(order, reversed(order), strict=True))
+    if len(moving) > len(order) / 3:
+        lenders |= dict(zip(moving, reversed(moving), strict=True))
     plans = []
     for number, episode in enumerate(episodes):
         own = episode.actions, idle_actions(episode, episodes, info)[None], episodes[lenders[number]].actions

@@ -43,11 +43,12 @@ def correlation_of(one: np.ndarray, other: np.ndarray) -> Estimate:
 
 
 def chance_of_difference(differences: np.ndarray) -> float:
-    """The p-value of a paired t-test."""
+    """The p-value of a paired t-test, or of the sign test where that shows all there is."""
     if len(differences) < 2 or not differences.any():
         return 1.0
-    if not np.ptp(differences):  # Then only their signs are evidence.
-        return 2.0 ** (1 - len(differences))
+    untied = differences[differences != 0]
+    if not np.ptp(np.abs(untied)):  # Then only their signs are evidence, as with successes.
+        return float(stats.binomtest(int((untied > 0).sum()), len(untied)).pvalue)
     return float(stats.ttest_1samp(differences, 0).pvalue)
 
 

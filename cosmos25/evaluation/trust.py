@@ -112,9 +112,8 @@ class Trust:
     def deciding(self, steps: int | None = None) -> Horizon | None:
         """For episodes of so many steps, and by default as long as the recorded ones."""
         covering = [horizon for horizon in self.horizons if steps and horizon.steps >= steps] or self.horizons[-1:]
-        passed = [horizon for horizon in covering if horizon.can_rank]
-        failed = [horizon for horizon in covering if horizon.can_rank is False]
-        return passed[-1] if passed else next(iter(failed or covering), None)
+        answered = [horizon for horizon in covering if horizon.can_rank is not None]
+        return next(iter(answered or covering), None)
 
     def can_rank(self, steps: int | None = None) -> bool | None:
         horizon = self.deciding(steps)
@@ -164,8 +163,9 @@ def judge(trials: Trials, frame_skip: int) -> Trust:
     lengths = [len(trial.recorded) for each in trials.values() for trial in each]
     if not lengths:
         return Trust(obstacle="too few held-out episodes have a recorded reward or success")
+    longest = np.quantile(lengths, 0.75, method="lower")  # A few long episodes show nothing of what comes later.
     horizons = []
-    for frames in sorted({math.ceil(share * max(lengths)) for share in HORIZON_SHARES}):
+    for frames in sorted({math.ceil(share * longest) for share in HORIZON_SHARES}):
         results = {measure: _check(measure, each, frames) for measure, each in trials.items()}
         checks = [check for of_measure, _ in results.values() for check in of_measure]
         lacks = [lack for _, lack in results.values()]
@@ -188,18 +188,23 @@ class Scores(NamedTuple):
 def _check(measure: str, trials: list[Trial], frames: int) -> tuple[list[Check], str | None]:
     scores = _score_successes(trials, frames) if measure == "success" else _score_returns(trials, frames)
     recorded, (own, idle, other), is_good, is_failure, lead = scores
-    if is_good.sum() < LEAST_GROUP or not lead > 0:
-        return [], NO_SUCCESSES
-    estimates = {"idle": mean_of((own - idle)[is_good] / lead), "other": mean_of((own - other)[is_good] / lead)}
+    has_good_ones = is_good.sum() >= LEAST_GROUP and lead > 0
     has_failures = is_failure.sum() >= LEAST_GROUP
-    if has_failures:
-        midpoint = (recorded[is_good].mean() + recorded[is_failure].mean()) / 2
-        of_failures = {"follows": correlation_of(recorded, own), "failures": share_of(own[is_failure] < midpoint)}
-        estimates = of_failures | estimates
+    estimates = {}
+    if has_good_ones and has_failures:
+        estimates["follows"] = correlation_of(recorded, own)
+    if has_failures and (has_good_ones or measure == "success"):  # An invented success shows without a true one.
+        midpoint = 0.5 if measure == "success" else (recorded[is_good].mean() + recorded[is_failure].mean()) / 2
+        estimates["failures"] = share_of(own[is_failure] < midpoint)
+    if has_good_ones:
+        estimates["idle"] = mean_of((own - idle)[is_good] / lead)
+        estimates["other"] = mean_of((own - other)[is_good] / lead)
     checks = [
         Check(name, measure, estimate, _passes(QUESTIONS[name], estimate, len(trials)))
         for name, estimate in estimates.items()
     ]
+    if not has_good_ones:
+        return checks, NO_SUCCESSES
     return checks, None if has_failures else NO_FAILURES
 
 
@@ -223,14 +228,14 @@ def _score_returns(trials: list[Trial], frames: int) -> Scores:
     predicted = np.stack([trial.predicted[:, :frames].sum(axis=1, dtype=float) for trial in trials], axis=1)
 
     starts = np.column_stack([np.ones(len(trials)), (first - first.mean()) * lengths])
-    expected = starts @ np.linalg.lstsq(starts, recorded)[0]
+    gains = recorded - first * lengths
+    expected = first * lengths + starts @ np.linalg.lstsq(starts, gains)[0]
     earned = recorded - expected
     tolerance = 1e-6 * np.abs(recorded).max()
     lower_third, upper_third = np.quantile(earned, [1 / 3, 2 / 3])
     is_good = earned >= upper_third - tolerance
     is_good &= earned > tolerance
     # Among experts alone, even the worst episodes gain much.
-    gains = recorded - first * lengths
     good_gain = gains[is_good].mean() if is_good.any() else 0.0
     is_failure = (earned <= lower_third + tolerance) & (gains <= max(good_gain, 0) / 2) & ~is_good
     lead = float(earned[is_good].mean()) if is_good.any() else 0.0

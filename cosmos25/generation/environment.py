@@ -3,6 +3,7 @@
 import copy
 import inspect
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -170,6 +171,10 @@ class WorldEnv(gym.Env):
     def max_episode_steps(self) -> int:
         return self._max_episode_steps
 
+    @max_episode_steps.setter
+    def max_episode_steps(self, steps: int) -> None:
+        self._max_episode_steps = steps
+
     @property
     def starts(self) -> Starts:
         return self._starts
@@ -214,6 +219,13 @@ class WorldEnv(gym.Env):
             return SUCCESS_THRESHOLD / self.model.action_spec.frame_skip if is_flag else None
         if not isinstance(threshold, Real) or not (info.rewards or self.reward_fn):
             raise InputError("success_threshold is a number, and needs a model with a reward or a reward_fn")
+        frame_skip = self.model.action_spec.frame_skip
+        highest = info.rewards.high[0] if info.rewards and info.rewards.high and not self.reward_fn else math.inf
+        if highest / frame_skip < float(threshold) <= highest:
+            raise InputError(
+                f"no step reaches a success_threshold of {threshold}, since {frame_skip} steps share each frame's"
+                f" reward: for a reward that is paid once, pass {float(threshold) / frame_skip:.3g}"
+            )
         return float(threshold)
 
     def _describe(self, result: StepResult) -> dict[str, object]:
@@ -331,9 +343,12 @@ class WorldEnv(gym.Env):
             self._observation = self._observe(frame, state)
 
             of_frame = self.reward_fn(self._observation) if self.reward_fn else new.rewards[number]
+            is_success = self._is_success(of_frame if self.reward_fn else of_frame / frame_skip, new.successes[number])
+            if is_success:  # No later step is left to earn the rest of the frame's reward.
+                end = start + frame_skip
             reward += float(of_frame) * (end - self._num_paid) / frame_skip
             self._num_paid = end
-            if self._is_success(of_frame if self.reward_fn else of_frame / frame_skip, new.successes[number]):
+            if is_success:
                 return StepResult(reward, is_fresh=True, is_success=True)
         return StepResult(reward, is_fresh=True)
 

@@ -5,7 +5,7 @@ from itertools import islice
 
 from tqdm import tqdm
 
-from cosmos25.evaluation.controls import HORIZON, MOST_EPISODES, PLANS, Recorded, joined, make_plans, run_trials
+from cosmos25.evaluation.controls import HORIZON, MOST_EPISODES, PLANS, Recorded, Trial, joined, make_plans, run_trials
 from cosmos25.evaluation.trust import Trust, judge, obstacle_to_trials
 from cosmos25.generation.environment import WorldEnv
 from cosmos25.generation.recordings import RawEpisode
@@ -13,7 +13,9 @@ from cosmos25.generation.sampler import SamplingOptions
 from cosmos25.generation.world_model import WorldModel
 
 
-def check_environment(env: WorldEnv, num_inference_steps: int, batch_size: int, is_unseen: bool = False) -> Trust:
+def check_environment(
+    env: WorldEnv, num_inference_steps: int, batch_size: int, is_unseen: bool, success_threshold: float | None
+) -> Trust:
     """`is_unseen` is the user's word for episodes of which the weights know nothing."""
     model = env.model
     info = model.info
@@ -37,7 +39,11 @@ def check_environment(env: WorldEnv, num_inference_steps: int, batch_size: int, 
         batch = episodes[first : first + size]
         length = max(len(episode.actions) for episode in batch)
         parts.append(run_trials(model.sampler, options, info, batch, plans[first : first + size, :, :length]))
-    return judge(joined(parts), frame_skip)
+    trials = joined(parts)
+    if success_threshold is not None:  # Then that ends episodes, and not the model's own success.
+        least = success_threshold * frame_skip
+        trials["success"] = [Trial(each.recorded >= least, each.predicted >= least) for each in trials["return"]]
+    return judge(trials, frame_skip)
 
 
 def _read(recording: RawEpisode, model: WorldModel, options: SamplingOptions, horizon: int) -> Recorded:

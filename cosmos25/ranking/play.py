@@ -50,12 +50,14 @@ def _play_batch(
         played.append(Played(info["source"], frames=[env.render()] if number < SHOWN_EPISODES else []))
 
     space = envs[0].observation_space
+    taken = []
     for _ in range(envs[0].max_episode_steps):
         if running := [index for index, env in enumerate(envs) if env.is_running]:
             batch = cast(dict, create_empty_array(space, len(envs)))
             concatenate(space, observations, out=batch)
             actions = policy(batch, [env.task for env in envs])
             checked = _checked(name, actions, (len(envs), *envs[0].action_space.shape))
+            taken.append(checked[running])
             WorldEnv.step_together([envs[index] for index in running], checked[running])
         for index in running:
             episode = played[index]
@@ -64,6 +66,9 @@ def _play_batch(
             if episode.frames:
                 episode.frames += envs[index].new_frames
         progress.update(len(envs))
+    model = envs[0].model
+    if model.checks_units:  # One step cannot show that actions are too small.
+        model.action_spec.check_units(torch.tensor(np.concatenate(taken)), f"the actions of {name}", is_whole=True)
     return played
 
 

@@ -26,6 +26,7 @@ OUTPUTS = (PAGE_FILE, RESULTS_FILE, VIDEO_FOLDER)
 class Pair(NamedTuple):
     better: str
     worse: str
+    measure: str  # "success" or "return"
     difference: Estimate
     can_be_told_apart: bool
 
@@ -60,19 +61,29 @@ class Results:
         return pd.Series(values, dtype=float).groupby(self.starts).mean().to_numpy()
 
     def figures(self) -> dict[str, dict[str, Estimate]]:
-        """From the best policy to the worst."""
-        figures = {name: {"return": mean_of(self.by_start(returns))} for name, returns in self.returns.items()}
+        """From the best policy to the worst. Success comes first, since it ends an episode and so cuts its return."""
+        estimate_return = mean_of if self.has_rewards else share_of
+        figures = {name: {"return": estimate_return(self.by_start(each))} for name, each in self.returns.items()}
         if self.tells_success:
             for name, successes in self.successes.items():
                 figures[name]["success"] = share_of(self.by_start(successes))
-        return dict(sorted(figures.items(), key=lambda item: -item[1]["return"].value))
+        merits = {
+            name: (self.by_start(self.successes[name]).mean(), own["return"].value) for name, own in figures.items()
+        }
+        return {name: figures[name] for name in sorted(merits, key=merits.__getitem__, reverse=True)}
 
     def pairs(self) -> list[Pair]:
-        """Each start is paired with itself."""
-        names = list(itertools.combinations(self.figures(), 2))
-        gaps = [self.by_start(self.returns[better]) - self.by_start(self.returns[worse]) for better, worse in names]
-        are_apart = are_significant([chance_of_difference(gap) for gap in gaps])
-        return [Pair(*pair, mean_of(gap), bool(apart)) for pair, gap, apart in zip(names, gaps, are_apart, strict=True)]
+        """Each start is paired with itself. Returns are compared only where neither policy ever succeeds."""
+        pairs = []
+        chances = []
+        for better, worse in itertools.combinations(self.figures(), 2):
+            measure = "success" if any(self.successes[better]) else "return"
+            values = self.successes if measure == "success" else self.returns
+            gaps = self.by_start(values[better]) - self.by_start(values[worse])
+            pairs.append(Pair(better, worse, measure, mean_of(gaps), can_be_told_apart=False))
+            chances.append(chance_of_difference(gaps))
+        are_apart = are_significant(chances)
+        return [pair._replace(can_be_told_apart=bool(apart)) for pair, apart in zip(pairs, are_apart, strict=True)]
 
     def write(self) -> Path:
         """Returns the page."""

@@ -21,3 +21,14 @@ def wander(observation):
 
 def single(observation):
     return REST
+
+
+class DegreesAfterAPause:
+    def reset(self):
+        self.factors = iter([0, 57.3])
+
+    def __call__(self, observation):
+        return next(self.factors) * np.tile([1, 1, -2], (len(observation["agent_pos"]), 1))
+
+
+degrees_after_a_pause = DegreesAfterAPause()

@@ -117,6 +117,19 @@ def test_without_a_success_column_only_a_threshold_tells_success(model, arm, wit
 
 
 @pytest.mark.slow
+def test_a_frame_of_two_steps_pays_its_whole_bonus_however_often_the_policy_looks(tmp_path):
+    data = with_columns(write_arm(tmp_path / "data", units=[1]), **{"next.reward": [0.0] * 24 + [10]})
+    model = cosmos25.WorldModel.from_pretrained(train(data, tmp_path / "run", *ARM, *OUTCOMES, "--fps", 5))
+    model.transformer.outcome_head.register_forward_hook(lambda module, inputs, outcomes: 0 * outcomes + 99)
+    for every in (1, 2, 4):
+        env = cosmos25.WorldEnv(model, data, predict_every=every, **QUICK)
+        env.reset()
+        assert [env.step(action)[1:3] for action in ACTIONS[:every]][-1] == (10, True)
+    with pytest.raises(InputError, match="pass 4.5"):
+        cosmos25.WorldEnv(model, data, success_threshold=9)
+
+
+@pytest.mark.slow
 def test_success_is_learnt_beside_the_reward(tmp_path):
     data = with_columns(write_arm(tmp_path / "data"), **{"next.success": np.arange(25) >= 12})
     flags = "--max_train_steps", 120, "--train_batch_size", 4, "--learning_rate", 1e-3, "--eval_fraction", 0

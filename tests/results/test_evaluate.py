@@ -15,6 +15,9 @@ from robots import write_arm
 import cosmos25
 import evaluate as evaluate_script
 from cosmos25 import InputError
+from cosmos25.evaluation.trust import Trust
+from cosmos25.ranking.play import Played
+from cosmos25.ranking.results import Results
 from cosmos25.storage.video_writer import write_mp4
 
 ARM = ["--action_column", "action", "--height", 32, "--width", 32, "--num_frames", 9, "--rank", 2]
@@ -83,6 +86,26 @@ def test_the_page_the_report_and_the_card_lead_with_one_verdict(tmp_path, caplog
     assert (run / "README.md").read_text("utf-8").split("when you generate.\n\n")[1].startswith(results["verdict"])
     in_training = json.loads((run / "validation/step-1/can_rank.json").read_text())["horizons"]
     assert [each["steps"] for each in in_training] == [each["steps"] for each in results["checks"]] == [6, 12, 24]
+    assert results["max_episode_steps"] == 24  # Any more, and no model could get a "yes".
+
+
+def test_a_policy_that_succeeds_comes_first_although_that_cuts_its_return(tmp_path):
+    results = Results(tmp_path, {"weights": "world"}, Trust(), 60, 10, has_rewards=True, tells_success=True)
+    for name, total_reward, is_success in [("lingers", 22, False), ("idle", 3, False), ("succeeds", 14, True)]:
+        results.add(name, [Played(f"start {number}", total_reward, is_success) for number in range(10)])
+    assert "<b>100%</b>" in results.write().read_text("utf-8")
+    assert [(*pair[:3], pair.difference.value, pair.can_be_told_apart) for pair in results.pairs()] == [
+        ("succeeds", "lingers", "success", 1, True),
+        ("succeeds", "idle", "success", 1, True),
+        ("lingers", "idle", "return", 19, True),
+    ]
+
+
+def test_a_policy_in_other_units_is_refused_although_its_first_action_hides_them(world, tmp_path):
+    with pytest.raises(InputError, match="degrees_after_a_pause are .* too large"):
+        evaluate(
+            tmp_path, "--weights", world, "--policy", "results.policies:degrees_after_a_pause", "--max_episode_steps", 2
+        )
 
 
 def test_names_stay_text_and_the_users_files_stay(world, tmp_path, monkeypatch):

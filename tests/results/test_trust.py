@@ -82,6 +82,58 @@ def test_the_verdict_says_how_far_it_holds_and_survives_its_file(tmp_path):
     assert Trust.of_step(tmp_path, 3, TrainingInfo(actions=Normalizer.from_scale([1]))) == trust
 
 
+def test_success_that_is_invented_shows_although_the_record_has_next_to_none():
+    successes = [Trial((RAMP == 1) & (number < 2), np.ones((3, FRAMES), bool)) for number in range(40)]
+    assert judge({"return": trials_of("true"), "success": successes}, frame_skip=1).can_rank() is False
+
+
+@pytest.mark.parametrize(("pays_for_motion", "answer"), [(False, True), (True, False)])
+def test_idle_episodes_do_not_excuse_a_model_that_pays_for_any_motion(pays_for_motion, answer):
+    rng = np.random.default_rng(0)
+    skills = np.r_[np.zeros(14), rng.uniform(0.5, 1, 26)]
+    episodes = [
+        Recorded(None, None, None, skill * rng.normal(size=(FRAMES, 2)), skill * RAMP, None) for skill in skills
+    ]
+    info = TrainingInfo(actions=Normalizer(2, 1, (0, 0), (1, 1), type="changes"))
+    trials = []
+    for skill, plans in zip(skills, make_plans(episodes, info).numpy(), strict=True):
+        paid = 0.9 * plans.any(axis=(1, 2)) if pays_for_motion else [skill, 0, 0]
+        trials.append(Trial(skill * RAMP, np.outer(paid + rng.normal(0, 0.01, 3), RAMP)))
+    assert trust_in(trials).can_rank() is answer
+
+
+def test_a_cost_for_each_step_until_success_leaves_the_verdict_to_success():
+    trials = {"return": [], "success": []}
+    for number in range(40):
+        length = 15 + number // 2 if number % 2 else 60
+        success = (np.arange(length) == length - 1) & bool(number % 2)
+        trials["return"].append(Trial(-np.ones(length), -np.ones((3, length))))
+        trials["success"].append(Trial(success, np.outer([True, False, False], success)))
+    assert judge(trials, frame_skip=1).can_rank() is True
+
+
+def test_neither_a_longer_horizon_nor_one_long_episode_speaks_for_another_length():
+    trials = trials_of("true")
+    rewards = np.r_[RAMP, np.ones(200)]
+    assert trust_in([*trials, Trial(rewards, np.outer([1, 0, 0], rewards))]).reach == 2 * FRAMES
+    for trial in trials:
+        trial.predicted[:, : FRAMES // 4] = trial.recorded[0]
+    assert [trust_in(trials).can_rank(steps) for steps in (20, 80)] == [False, True]
+
+
+def test_a_gripper_is_known_by_its_name_too():
+    info = TrainingInfo(actions=Normalizer(2, 1, (0, 0), (1, 1), names=("x", "gripper.pos"), type="changes"))
+    episode = Recorded(None, None, None, np.float32([[1, 1], [2, 0.98], [3, 0]]), None, None)
+    assert make_plans([episode], info)[0, 1, 0].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("wins", "losses", "ties", "chance"), [(4, 0, 16, 2 / 16), (5, 0, 0, 2 / 32), (7, 1, 3, 18 / 256)]
+)
+def test_successes_are_compared_by_the_exact_sign_test(wins, losses, ties, chance):
+    assert chance_of_difference(np.repeat([1.0, -1, 0], [wins, losses, ties])) == pytest.approx(chance)
+
+
 def test_few_episodes_decide_nothing():
     info = TrainingInfo(rewards=Normalizer.from_scale([1]))
     assert obstacle_to_trials(info, 7).can_rank() is None and obstacle_to_trials(info, 8) is None
