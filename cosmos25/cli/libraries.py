@@ -83,9 +83,20 @@ def import_bitsandbytes_quietly() -> None:
             del sys.modules["kernels"]
 
 
+def check_torchvision() -> None:
+    """Transformers would report one that does not suit torch as a missing language model."""
+    try:
+        importlib.import_module("torchvision")
+    except RuntimeError as error:
+        raise InputError(
+            f"torchvision was built for another torch ({error}): install both in one call, from the same index"
+        ) from error
+
+
 def import_libraries() -> None:
     """Import Diffusers and what it brings in, without the lines that they print."""
     for name in IMPORT_NOISE:
         logging.getLogger(name).addFilter(is_not_import_noise)
+    check_torchvision()
     import_bitsandbytes_quietly()
     importlib.import_module("diffusers.models.transformers.transformer_cosmos")

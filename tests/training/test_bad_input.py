@@ -132,6 +132,12 @@ def test_a_library_that_is_too_old_is_named_before_it_is_imported(tmp_path, scri
     assert "the old torch was imported" in command(launch, status=1, environment=allowed)
 
 
+def test_a_torchvision_for_another_torch_is_named(tmp_path):
+    (tmp_path / "torchvision.py").write_text("raise RuntimeError('operator torchvision::nms does not exist')")
+    said = command(sys.executable, f"{LORA}.py", status=1, environment={"PYTHONPATH": str(tmp_path)})
+    assert "torchvision was built for another torch" in said and "Traceback" not in said
+
+
 def test_a_transfer_that_breaks_off(cache, tmp_path, monkeypatch):
     def break_off(*_, **__):
         raise RuntimeError("Data processing error: CAS service error")  # how hf_xet reports it
