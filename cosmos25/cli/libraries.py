@@ -85,6 +85,8 @@ def import_bitsandbytes_quietly() -> None:
 
 def check_torchvision() -> None:
     """Transformers would report one that does not suit torch as a missing language model."""
+    if not importlib.util.find_spec("torchvision"):
+        return
     try:
         importlib.import_module("torchvision")
     except RuntimeError as error:
