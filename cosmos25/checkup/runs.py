@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 import cosmos25
 from cosmos25.checkup.machine import ON_GPU
+from cosmos25.checkup.part import SKIPPED_STATUS
 from cosmos25.cli.commands import as_words, run_script, script_path
 from cosmos25.errors import InputError
 from cosmos25.model import shapes
@@ -120,7 +121,7 @@ def ddp_memory(scratch: Path) -> Iterator[str]:
     """On a transformer so large, and clips so small, that nearly all memory goes by the number of weights."""
     if torch.cuda.device_count() < 2:
         yield "It takes two GPUs to check that DDP holds the gradients only once."
-        return
+        sys.exit(SKIPPED_STATUS)
     model = shutil.copytree(MINIATURE_DIR, scratch / "wide", ignore=shutil.ignore_patterns("transformer"))
     small = CosmosTransformer3DModel.from_pretrained(MINIATURE_DIR / "transformer")
     wide = CosmosTransformer3DModel.from_config(small.config, num_attention_heads=64, num_layers=4)

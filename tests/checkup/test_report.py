@@ -108,7 +108,9 @@ def test_a_resume_that_forgets_the_optimiser_fails_the_check(tmp_path, monkeypat
 def test_every_part_passes(tmp_path):
     command([sys.executable, "-m", "cosmos25.checkup", "--minutes", 30, "--output_dir", tmp_path])
     report = (tmp_path / REPORT).read_text()
-    assert report.count("| passed |") == len(PARTS)
+    lacks_two_gpus = torch.cuda.device_count() < 2
+    assert ("memory under DDP | skipped" in report) == lacks_two_gpus
+    assert report.count("| passed |") == len(PARTS) - lacks_two_gpus
     assert ("No GPU was checked" in report) != torch.cuda.is_available()
 
 
