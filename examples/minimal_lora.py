@@ -58,7 +58,8 @@ def main(args: argparse.Namespace) -> None:
 
     torch.manual_seed(SEED)
     transformer.requires_grad_(False)
-    transformer.add_adapter(LoraConfig(r=RANK, lora_alpha=RANK, target_modules=LORA_LAYERS))
+    lora_config = LoraConfig(r=RANK, lora_alpha=RANK, target_modules=LORA_LAYERS)
+    transformer.add_adapter(lora_config)
     cast_training_params(transformer)  # to fp32
     transformer.enable_gradient_checkpointing()
     transformer.to(device).train()
@@ -102,7 +103,7 @@ def main(args: argparse.Namespace) -> None:
     CosmosLoraLoaderMixin.save_lora_weights(
         args.output_dir,
         get_peft_model_state_dict(transformer),
-        transformer_lora_adapter_metadata={"r": RANK, "lora_alpha": RANK, "target_modules": LORA_LAYERS},
+        transformer_lora_adapter_metadata=lora_config.to_dict(),
     )
 
 
