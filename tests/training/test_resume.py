@@ -12,10 +12,12 @@ import sys
 from functools import partial
 from types import SimpleNamespace
 
+import accelerate
 import datasets
 import faults
 import pytest
 import torch
+from packaging.version import Version
 from runs import FSDP, FULL, LORA, ROOT, SHAPE, assert_identical, column, finish, history, start, train, weights
 from safetensors.torch import load_file, save_file
 
@@ -144,6 +146,7 @@ def test_a_signal_at_any_moment_leaves_the_ranks_at_one_step(cache, tmp_path, en
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(Version(accelerate.__version__) < Version("1.16"), reason="its launcher passes no signal on")
 def test_sigterm_to_the_launcher_in_a_long_step_saves_the_last_one(cache, tmp_path):
     slow_step = (
         '    if batch["step"][0] == 3:\n        print("in step 3", flush=True)\n        __import__("time").sleep(60)\n'
