@@ -11,7 +11,7 @@ from cosmos25.generation.extras import NO_EXTRAS, Extras
 from cosmos25.generation.prediction import Prediction
 from cosmos25.generation.rollout_state import NO_ROBOT_STATE, PromptFeatures, RolloutState
 from cosmos25.generation.sampler import Sampler, SamplingOptions
-from cosmos25.model.actions import CHANGES, TARGETS, hold_last
+from cosmos25.model.actions import CHANGES, TARGETS, find_grippers, hold_last
 
 MOST_EPISODES = 60
 HORIZON = 256  # frames, unless an evaluation runs longer
@@ -61,9 +61,8 @@ def idle_actions(episode: Recorded, episodes: Sequence[Recorded], info: Training
     else:
         idle = first
     all_actions = np.concatenate([each.actions for each in episodes]).reshape(-1, size)
-    is_switch = np.array([len(np.unique(column)) <= 2 for column in all_actions.T])
-    is_switch |= ["gripper" in name.lower() for name in info.actions.names or [""]]
-    return np.tile(np.where(is_switch, first, idle), info.actions.frame_skip)
+    is_gripper = find_grippers(all_actions, info.actions.names)
+    return np.tile(np.where(is_gripper, first, idle), info.actions.frame_skip)
 
 
 def make_plans(episodes: Sequence[Recorded], info: TrainingInfo) -> torch.Tensor:

@@ -28,6 +28,13 @@ BRIDGE_SCALE = (20.0, 20.0, 20.0, 20.0, 20.0, 20.0, 1.0)  # NVIDIA's factors on 
 ARGUMENTS = list(inspect.signature(CosmosTransformer3DModel.forward).parameters)[1:]
 
 
+def find_grippers(actions: np.ndarray, names: Sequence[str] | None) -> np.ndarray:
+    """Which columns of raw actions hold an opening or a switch. It is a setting, even where the others are changes."""
+    is_switch = np.array([len(np.unique(column)) <= 2 for column in actions.T])
+    is_named = ["gripper" in name.lower() for name in names or [""]]
+    return is_switch | is_named
+
+
 @dataclasses.dataclass(frozen=True)
 class Normalizer:
     """How raw actions, states or rewards become the network's numbers.

@@ -67,6 +67,16 @@ def test_changes_are_known_from_the_states_and_a_blend_of_rates_keeps_their_sum(
         torch.testing.assert_close(clip["actions"].view(-1, 3, 3).sum(dim=1), clip["states"].diff(dim=0))
 
 
+def test_a_grippers_opening_is_not_divided_with_the_changes(tmp_path):
+    blend = [write_arm(tmp_path / "fast", fps=30), write_arm(tmp_path / "slow", order=(2, 0, 1))]
+    for info in tmp_path.glob("*/meta/info.json"):
+        info.write_text(info.read_text().replace("roll", "gripper"))
+    _, data = open_data(blend, RUN, "--fps 10 --action_type changes --allow_other_units --output_dir", tmp_path / "run")
+    slow = data.caches[1]
+    actions = slow.read(slow.rows[0]["extra_file"])["actions"].view(-1, 3)
+    assert actions.mean(dim=0).tolist() == pytest.approx([1 / 3, 0, -2], abs=0.15)
+
+
 @pytest.mark.slow
 def test_states_are_not_blended_with_commands_nor_one_layout_with_another(arm, run, tmp_path):
     states = train(LORA, arm, tmp_path / "states", RUN, "--action_column observation.state")

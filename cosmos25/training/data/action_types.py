@@ -7,7 +7,7 @@ import torch
 
 from cosmos25.data.cache.reader import Cache
 from cosmos25.errors import InputError
-from cosmos25.model.actions import CHANGES, TARGETS
+from cosmos25.model.actions import CHANGES, TARGETS, Normalizer, find_grippers
 
 MOST_CLIPS = 256
 CLOSE = 0.5  # An action explains the next state if it leaves less than this share of the spread.
@@ -40,9 +40,10 @@ def sample_clips(cache: Cache) -> list[dict[str, torch.Tensor]]:
     return [cache.read(cache.rows[int(position)]["extra_file"]) for position in positions]
 
 
-def with_spread_actions(cache: Cache, action_type: str | None, frame_skip: int) -> Cache:
+def with_spread_actions(cache: Cache, action_type: str | None, wanted: Normalizer) -> Cache:
     """For a dataset with fewer actions a frame than the model: each is repeated, and a change is then divided."""
     stored = cache.manifest.robot_columns["actions"]
+    frame_skip = wanted.frame_skip
     if stored.frame_skip == frame_skip or action_type == TARGETS:
         return cache
     if action_type is None:
@@ -51,8 +52,8 @@ def with_spread_actions(cache: Cache, action_type: str | None, frame_skip: int) 
             " the rest: --action_type targets repeats each action, as suits velocities too, and changes divides it"
         )
     rows = torch.cat([clip["actions"] for clip in sample_clips(cache)])  # already repeated, and in the model's order
-    is_switch = [len(column.unique()) == 2 for column in rows.view(-1, stored.size).T]  # such as a gripper
+    is_gripper = find_grippers(rows.view(-1, stored.size).numpy(), wanted.names)
     repeated = np.arange(frame_skip) * stored.frame_skip // frame_skip
     shares = 1 / np.bincount(repeated)[repeated]
-    gain = np.where(is_switch, 1.0, shares[:, None]).flatten()
+    gain = np.where(is_gripper, 1.0, shares[:, None]).flatten()
     return replace(cache, action_gain=torch.from_numpy(gain).float())

@@ -61,7 +61,7 @@ def with_normalizers(run: Run, caches: Sequence[Cache]) -> list[Cache]:
         ordered.append(replace(cache, column_order=orders))
     action_type = choose_action_type(run, caches, trained.get("actions"))
     spreading = TARGETS if repeats_all_actions(run.defaults_version) else action_type
-    ordered = [with_spread_actions(cache, spreading, blanks["actions"].frame_skip) for cache in ordered]
+    ordered = [with_spread_actions(cache, spreading, blanks["actions"]) for cache in ordered]
 
     is_as_before = run.checkpoint and not run.args.resume_with_changes
     checks_units = not (run.args.allow_other_units or is_as_before)
