@@ -26,9 +26,10 @@ from cosmos25.publishing.saved_step import SavedStep
 from cosmos25.records.public import UPLOADS
 from cosmos25.records.run_info import RunInfo
 from cosmos25.storage.hub import failing_with
-from cosmos25.storage.outputs import is_replaceable
+from cosmos25.storage.outputs import MARKS, is_replaceable
 
 logger = logging.getLogger(__name__)
+NEW_CARD_FILE = "README.new.md"  # beside a card that was edited
 TRAINED_FILES = (LORA_FILE, "transformer/config.json", "transformer/diffusion_pytorch_model*", EXTRA_FILE, CAPTION_FILE)
 WEIGHT_FILES = (*TRAINED_FILES, *(f"ema/{pattern}" for pattern in TRAINED_FILES))
 REPLACED_FILES = (*WEIGHT_FILES, f"ema/{INFO_FILE}", "validation/step-*.mp4")
@@ -90,20 +91,36 @@ def push_model(
     uploads |= {name: video.path for name, video in saved.videos().items()}
     uploads[NOTICE_FILE] = NOTICE.encode()
 
-    own_card = saved.folder / CARD_FILE
-    is_edited_here = saved.run_info and not exported and not is_replaceable(own_card)
-    card = own_card.read_bytes() if is_edited_here else model_card(saved, repository.id).encode()
+    edited = edited_card(saved.folder) if saved.run_info and not exported else None
+    card = edited or model_card(saved, repository.id).encode()
     create_repository(repository, destination.is_public)
     with failing_with("the upload failed."):
         published = repository.written_card()
         if not published or is_as_written(published) or published in (card, earlier_card):
             uploads[CARD_FILE] = card
         else:
-            logger.warning(f"The card of {repository.id} was edited, so it stays. The new one is README.new.md there")
-            uploads["README.new.md"] = card
+            logger.warning(f"The card of {repository.id} was edited, so it stays. The new one is {NEW_CARD_FILE} there")
+            uploads[NEW_CARD_FILE] = card
         logger.info(f"Uploading {', '.join(sorted(uploads))}")
         commit(repository, uploads, REPLACED_FILES, f"Add the weights of step {saved.step}")
     logger.info(f"Pushed to {repository.id} on the Hub")
+
+
+def edited_card(folder: Path) -> bytes | None:
+    """The user's own edit of the card of these weights. An older card has other verdicts, and may be private."""
+    card = folder / CARD_FILE
+    if is_replaceable(card):
+        return None
+    if (folder / NEW_CARD_FILE).exists():
+        logger.warning(
+            f"{card} is not pushed, since it is older than the weights. To push yours, take the results from"
+            f" {NEW_CARD_FILE}, delete that, and run export.py --push_to_hub"
+        )
+        return None
+    if not (folder / MARKS / CARD_FILE).exists():
+        logger.warning(f"{card} is not pushed, since nothing shows who wrote it. Edit the new card on the Hub")
+        return None
+    return card.read_bytes()
 
 
 def push_checkpoint(saved: SavedStep, destination: Destination) -> None:

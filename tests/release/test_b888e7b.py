@@ -61,6 +61,14 @@ def test_a_frozen_run_keeps_its_split_and_a_card_that_may_have_been_edited():
     assert Path("full/checkpoint-2/metrics.jsonl").exists()
 
 
+def test_a_frozen_card_is_not_published_since_it_may_hold_what_is_private(hub):
+    with open("lora/README.md", "a") as card:
+        card.write("Nightjar")
+    run_script("export", "--weights lora --push_to_hub")
+    published = (hub.repos["model", "tester/lora"].folder / "README.md").read_text()
+    assert "2.0% below" in published and "Nightjar" not in published
+
+
 def test_the_frozen_cache_opens_as_the_docs_say():
     rows = datasets.load_dataset("cache", split="train")
     assert len(rows) == 5

@@ -189,6 +189,24 @@ def test_any_checkpoint_is_pushed_with_its_own_card_and_the_run_stays(with_losse
     assert "20.0% below" in headline(repo) and not repo.private and snapshot(run) == before
 
 
+def test_an_edited_card_is_pushed_only_with_the_weights_that_it_describes(with_losses, hub, caplog):
+    run = with_losses([1.0, 0.8])
+    card = run / "README.md"
+    card.write_text(card.read_text() + "For towels.")
+    push(run, "--hub_model_id tester/first")
+    assert (hub.repos["model", "tester/first"].folder / "README.md").read_text() == card.read_text()
+
+    with_losses([1.0, 0.8, 0.9], "--resume_from_checkpoint latest")
+    push(run, "--hub_model_id tester/second")
+    assert "10.0% below" in headline(hub.repos["model", "tester/second"])
+    assert "README.md is not pushed" in caplog.text and card.read_text().endswith("For towels.")
+
+    (run / "README.new.md").replace(card)
+    card.write_text(card.read_text() + "For shirts.")
+    push(run, "--hub_model_id tester/second")
+    assert (hub.repos["model", "tester/second"].folder / "README.md").read_text() == card.read_text()
+
+
 def test_a_merge_is_pushed_and_loads_by_its_id(with_losses, tmp_path, hub):
     run = with_losses([1.0, 0.8])
     push(run, "--format merged --output_dir", tmp_path / "merged")
