@@ -88,6 +88,19 @@ def test_a_bad_array_is_named(tmp_path, name, content, message):
         read_array(write_files(tmp_path, {name: content}) / name, name, "pose")
 
 
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_frame_numbers_are_not_taken_for_the_values_that_are_missing(tmp_path, delimiter):
+    def read(text):
+        path = write_files(tmp_path, {"a.csv": text.replace(",", delimiter)}) / "a.csv"
+        return read_numbers(path, "a.csv", "success").rows.ravel().tolist()
+
+    assert read("success,\n0,\n0,\n1,\n,\n") == read("frame,success,\n0,0,\n1,0,\n2,1,\n") == [0, 0, 1]
+    with pytest.raises(FormatError, match="a.csv: 'frame.+success' above line 2"):
+        read("frame,success\n0,\n1,\n2,\n")
+    with pytest.raises(FormatError, match="a.csv only numbers its rows"):
+        read("frame\n0\n1\n2\n")
+
+
 @pytest.mark.filterwarnings("ignore:overflow")
 def test_a_damaged_array_gives_numbers_or_a_message(tmp_path):
     rng = random.Random(0)

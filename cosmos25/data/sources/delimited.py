@@ -100,13 +100,15 @@ def read_text_rows(text: str, name: str, wanted: ColumnNames) -> Table:
 def read_number_rows(text: str, name: str, is_data: Callable[[str], bool]) -> tuple[np.ndarray, list[str]]:
     """The rows, and the columns' labels. No row may be lost or gained: every later one would get the wrong frame."""
     is_double_spaced = "\n" not in text.replace("\n\n", "")
-    text = text.replace("\u2212", "-").rstrip(",;\t \n")
+    content = text.rstrip(",;\t \n")
+    empty_cells = text.removeprefix(content).partition("\n")[0]  # of the last row: they may show the delimiter
+    text = content.replace("\u2212", "-") + empty_cells
     text = TRUE_OR_FALSE.sub(lambda cell: "1" if cell[1] else "0", text)
     lines = text.split("\n\n" if is_double_spaced else "\n")
     last_row = next(filterfalse(COMMENT.match, reversed(lines)), "")
-    delimiter = detect_dialect([last_row], NUMBER_DELIMITERS).delimiter
-    if delimiter not in last_row:  # a single column
-        delimiter = " "
+    delimiter = detect_dialect([last_row.rstrip()], NUMBER_DELIMITERS).delimiter
+    if delimiter not in last_row.rstrip():  # a single column
+        delimiter = "\t" if "\t" in last_row else " "
     if delimiter != ",":
         lines = [line.replace(",", ".") for line in lines]
 
@@ -128,6 +130,8 @@ def read_number_rows(text: str, name: str, is_data: Callable[[str], bool]) -> tu
     if len(header) == width:
         cells = cells.set_axis(header, axis=1).loc[:, map(is_data, header)]
         title_lines -= 1
+    if cells.empty:
+        raise FormatError(f"{name} only numbers its rows: add a column of values")
     if title_lines > 0:
         warn(f"The numbers are read from line {start + 1} on, and what lies above is taken for a title", name)
 
