@@ -26,10 +26,10 @@ from cosmos25.publishing.saved_step import SavedStep
 from cosmos25.records.public import UPLOADS
 from cosmos25.records.run_info import RunInfo
 from cosmos25.storage.hub import failing_with
-from cosmos25.storage.outputs import MARKS, is_replaceable
+from cosmos25.storage.outputs import is_replaceable, mark_path, new_text_path
 
 logger = logging.getLogger(__name__)
-NEW_CARD_FILE = "README.new.md"  # beside a card that was edited
+NEW_CARD_FILE = new_text_path(Path(CARD_FILE)).name
 TRAINED_FILES = (LORA_FILE, "transformer/config.json", "transformer/diffusion_pytorch_model*", EXTRA_FILE, CAPTION_FILE)
 WEIGHT_FILES = (*TRAINED_FILES, *(f"ema/{pattern}" for pattern in TRAINED_FILES))
 REPLACED_FILES = (*WEIGHT_FILES, f"ema/{INFO_FILE}", "validation/step-*.mp4")
@@ -111,13 +111,13 @@ def edited_card(folder: Path) -> bytes | None:
     card = folder / CARD_FILE
     if is_replaceable(card):
         return None
-    if (folder / NEW_CARD_FILE).exists():
+    if new_text_path(card).exists():
         logger.warning(
-            f"{card} is not pushed, since it is older than the weights. To push yours, take the results from"
+            f"{card} is not pushed, since a trainer has written a newer one. To push yours, take the results from"
             f" {NEW_CARD_FILE}, delete that, and run export.py --push_to_hub"
         )
         return None
-    if not (folder / MARKS / CARD_FILE).exists():
+    if not mark_path(card).exists():
         logger.warning(f"{card} is not pushed, since nothing shows who wrote it. Edit the new card on the Hub")
         return None
     return card.read_bytes()

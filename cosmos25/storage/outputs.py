@@ -26,10 +26,19 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 SCRATCH = ".saving"
 
 
+def mark_path(path: Path) -> Path:
+    return path.parent / MARKS / path.name
+
+
+def new_text_path(path: Path) -> Path:
+    """Where our text goes when the file has been edited: README.new.md for README.md."""
+    return path.with_name(f"{path.stem}.new{path.suffix}")
+
+
 def is_replaceable(path: Path) -> bool:
     if not os.path.lexists(path):
         return True
-    mark = path.parent / MARKS / path.name
+    mark = mark_path(path)
     if not mark.is_file():
         return False
     written = mark.read_bytes()
@@ -51,7 +60,7 @@ def check_replaceable(folder: Path, names: Iterable[str]) -> None:
 
 
 def mark_as_made(path: Path, written: bytes = b"") -> None:
-    write_file(path.parent / MARKS / path.name, written)
+    write_file(mark_path(path), written)
 
 
 def claim(path: Path) -> None:
@@ -63,7 +72,7 @@ def claim(path: Path) -> None:
 def write_unless_edited(path: Path, text: str) -> Path:
     """Write a card or a notice. If somebody else's text is there, it stays and ours goes beside it. Returns where."""
     if not is_replaceable(path) and path.read_bytes() != text.encode():
-        beside = path.with_name(f"{path.stem}.new{path.suffix}")
+        beside = new_text_path(path)
         logger.warning(f"{path} may have been edited, so it is left as it is. The new text is in {beside}")
         return write_unless_edited(beside, text)
     write_file(path, text.encode())

@@ -10,7 +10,7 @@ from cosmos25.publishing import push
 from cosmos25.publishing.model_card import CARD_FILE, NOTICE_FILE, model_card
 from cosmos25.publishing.repository import Destination, Repository, check_repository
 from cosmos25.publishing.saved_step import SavedStep
-from cosmos25.storage.outputs import MARKS, write_unless_edited
+from cosmos25.storage.outputs import mark_path, write_unless_edited
 from cosmos25.training.run import Run, TrainState
 
 logger = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def publish(run: Run, state: TrainState) -> None:
     args = run.args
     output = args.output_dir
     saved = SavedStep.read(output)
-    mark = output / MARKS / CARD_FILE
+    mark = mark_path(output / CARD_FILE)
     earlier_card = mark.read_bytes() if mark.exists() else None
     write_unless_edited(output / CARD_FILE, model_card(saved, args.hub_model_id if args.push_to_hub else "."))
     write_unless_edited(output / NOTICE_FILE, NOTICE)
